@@ -1,0 +1,67 @@
+# make demo [SQL=dump.sql]   show capture and replication on throw-away servers
+# make test [ONLY=name]      the tests; make test-all adds the slow ones
+# make bench [ONLY=name]     benchmarks beside CREATE SUBSCRIPTION
+# make lint                  rustfmt and clippy
+# make install [PG_CONFIG=…] [PREFIX=…] [DESTDIR=…]
+
+PG_CONFIG ?= /usr/lib/postgresql/15/bin/pg_config
+PREFIX ?= /usr/local
+CARGO ?= cargo
+CARGO_TARGET_DIR ?= target
+
+override PG_CONFIG := $(or $(shell command -v '$(PG_CONFIG)'),$(PG_CONFIG))
+export PG_CONFIG CARGO_TARGET_DIR
+export PGRX_PG_CONFIG_PATH = $(PG_CONFIG)
+
+VERSION := $(shell sed -n "s/^default_version = '\(.*\)'/\1/p" extension/pg_cdc.control)
+DEBUG := $(CARGO_TARGET_DIR)/debug
+RELEASE := $(CARGO_TARGET_DIR)/release
+
+# The extension's script is the files that sql/order lists.
+SCRIPT := $(addprefix sql/,$(shell grep -v '^\#' sql/order))
+
+# Gathers the extension's three files in $(1)/extension.
+define stage
+	@rm -rf '$(1)/extension' && mkdir '$(1)/extension'
+	@cp '$(1)/libpg_cdc.so' '$(1)/extension/pg_cdc.so'
+	@cp extension/pg_cdc.control '$(1)/extension/'
+	@cat $(SCRIPT) > '$(1)/extension/pg_cdc--$(VERSION).sql'
+endef
+
+.PHONY: build release packages demo test test-all bench lint install clean
+
+build: packages
+	$(CARGO) build --locked --workspace
+	$(call stage,$(DEBUG))
+
+release: packages
+	$(CARGO) build --locked --workspace --release
+	$(call stage,$(RELEASE))
+
+packages:
+	@scripts/install-packages
+
+demo: build
+	@'$(DEBUG)/demo' $(if $(SQL),"$$SQL")
+
+test: build
+	PG_CDC_SHOW_LOGS=1 $(CARGO) test --locked --workspace --exclude pg_cdc -- $(ONLY)
+
+test-all: build
+	PG_CDC_SHOW_LOGS=1 PG_CDC_THOROUGH=1 $(CARGO) test --locked --workspace --exclude pg_cdc -- $(ONLY)
+
+bench: release
+	@'$(RELEASE)/bench' $(ONLY)
+
+lint: packages
+	$(CARGO) fmt --all --check
+	$(CARGO) clippy --locked --workspace --all-targets -- --deny warnings
+
+install: release
+	install -D -m 755 -t "$(DESTDIR)$$('$(PG_CONFIG)' --pkglibdir)" '$(RELEASE)/extension/pg_cdc.so'
+	install -D -m 644 -t "$(DESTDIR)$$('$(PG_CONFIG)' --sharedir)/extension" \
+		'$(RELEASE)/extension/pg_cdc.control' '$(RELEASE)/extension/pg_cdc--$(VERSION).sql'
+	install -D -m 755 -t '$(DESTDIR)$(PREFIX)/bin' '$(RELEASE)/pgcdc'
+
+clean:
+	$(CARGO) clean

@@ -1,0 +1,74 @@
+//! The `pgcdc` program as a child process.
+
+use std::process::{Child, Command, ExitStatus, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use tempfile::NamedTempFile;
+
+use crate::installation::build_folder;
+use crate::server::clear_pg_variables;
+use crate::{Database, wait_for};
+
+/// The `pgcdc` that was built, with no `PG*` variable set.
+pub fn pgcdc() -> Result<Command> {
+    let mut command = Command::new(build_folder()?.join("pgcdc"));
+    clear_pg_variables(&mut command);
+    Ok(command)
+}
+
+/// A running `pgcdc agent`, killed when dropped.
+pub struct Agent {
+    process: Child,
+    log: NamedTempFile,
+}
+
+impl Agent {
+    /// Starts `pgcdc agent -d distributor` with more `arguments`.
+    pub fn start(distributor: &Database, arguments: &[&str]) -> Result<Self> {
+        let log = NamedTempFile::new()?;
+        let mut command = pgcdc()?;
+        command.args(["agent", "-d", &distributor.conninfo()]).args(arguments);
+        let process = command.stdin(Stdio::null()).stderr(log.reopen()?).spawn().context("could not run pgcdc")?;
+        Ok(Self { process, log })
+    }
+
+    /// Runs `pgcdc agent --once`, which must succeed, and returns what it logged.
+    pub fn once(distributor: &Database) -> Result<String> {
+        let (status, log) = Self::start(distributor, &["--once"])?.finish()?;
+        ensure!(status.success(), "the agent ended with {status}:\n{log}");
+        Ok(log)
+    }
+
+    /// Its process id.
+    pub fn pid(&self) -> u32 {
+        self.process.id()
+    }
+
+    /// What it has logged so far.
+    pub fn log(&self) -> Result<String> {
+        Ok(std::fs::read_to_string(self.log.path())?)
+    }
+
+    /// Sends it a signal.
+    pub fn signal(&self, signal: Signal) -> Result<()> {
+        Ok(kill(Pid::from_raw(self.pid().try_into()?), signal)?)
+    }
+
+    /// Waits for it to end by itself, and returns how it did and what it logged.
+    pub fn finish(mut self) -> Result<(ExitStatus, String)> {
+        wait_for("the agent to end", || Ok(self.process.try_wait()?.is_some()))?;
+        Ok((self.process.wait()?, self.log()?))
+    }
+}
+
+impl Drop for Agent {
+    fn drop(&mut self) {
+        let _ = self.process.kill();
+        let _ = self.process.wait();
+        if std::env::var_os("PG_CDC_SHOW_LOGS").is_some() {
+            eprintln!("--- the agent's log\n{}", self.log().unwrap_or_default());
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! SQL on a throw-away server, with results as text.
+
+use std::fmt::Write;
+
+use anyhow::{Context, Result, bail, ensure};
+use postgres::error::DbError;
+use postgres::{Client, NoTls, SimpleQueryMessage};
+
+use crate::{Server, wait_for};
+
+/// One database. Each call on it takes a new connection, so it outlives a restart of its server.
+#[derive(Clone)]
+pub struct Database<'server> {
+    server: &'server Server,
+    name: String,
+}
+
+impl<'server> Database<'server> {
+    pub(crate) fn new(server: &'server Server, name: &str) -> Self {
+        Self { server, name: name.into() }
+    }
+
+    /// The server that holds it.
+    pub fn server(&self) -> &'server Server {
+        self.server
+    }
+
+    /// Its name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// A keyword string that reaches it as the superuser.
+    pub fn conninfo(&self) -> String {
+        let word = |text: &str| text.replace('\\', "\\\\").replace(' ', "\\ ").replace('\'', "\\'");
+        let (host, port) = (word(&self.server.folder().to_string_lossy()), self.server.port());
+        format!("host={host} port={port} user=postgres dbname={}", word(&self.name))
+    }
+
+    /// A connection that lasts.
+    pub fn session(&self) -> Result<Session> {
+        Ok(Session(Client::connect(&self.conninfo(), NoTls)?))
+    }
+
+    /// [`Session::run`].
+    pub fn run(&self, sql: &str) -> Result<()> {
+        self.session()?.run(sql)
+    }
+
+    /// [`Session::rows`].
+    pub fn rows(&self, sql: &str) -> Result<Vec<String>> {
+        self.session()?.rows(sql)
+    }
+
+    /// [`Session::value`].
+    pub fn value(&self, sql: &str) -> Result<String> {
+        self.session()?.value(sql)
+    }
+
+    /// [`Session::error`].
+    pub fn error(&self, sql: &str) -> Result<DbError> {
+        self.session()?.error(sql)
+    }
+
+    /// Waits until `condition`, a query for one boolean, is true.
+    pub fn wait_until(&self, condition: &str) -> Result<()> {
+        let mut session = self.session()?;
+        wait_for(condition, || Ok(session.rows(condition)? == ["t"]))
+    }
+
+    /// Creates the extension and enables the database.
+    pub fn enable(&self) -> Result<()> {
+        self.run("CREATE EXTENSION IF NOT EXISTS pg_cdc")?;
+        self.run("CALL cdc.enable_db()")
+    }
+
+    /// Subscribes `subscriber` to `publication`, for an agent to push to.
+    pub fn subscribe(&self, name: &str, publication: &str, subscriber: &Database) -> Result<()> {
+        let call = "CALL cdc.create_subscription($1::text, $2::text, subscriber => $3::text)";
+        self.session()?.0.execute(call, &[&name, &publication, &subscriber.conninfo()])?;
+        Ok(())
+    }
+
+    /// A table's row count and a hash of its rows as text, in any order, whatever the database's settings.
+    pub fn digest(&self, table: &str) -> Result<String> {
+        self.value(&format!(
+            "SET DateStyle = ISO; SET IntervalStyle = postgres; SET extra_float_digits = 3; SET bytea_output = hex;
+             SET lc_monetary = 'C'; SET TimeZone = UTC; SET search_path = public;
+             SELECT count(*), sum(hashtextextended(ROW(digested.*)::text COLLATE \"C\", 0)) FROM {table} digested"
+        ))
+    }
+
+    /// Fails unless each table holds the same rows here and in `other`.
+    pub fn ensure_equal(&self, other: &Database, tables: &[&str]) -> Result<()> {
+        let mut differences = String::new();
+        for table in tables {
+            let (ours, theirs) = (self.digest(table)?, other.digest(table)?);
+            if ours != theirs {
+                writeln!(differences, "{table} (rows|hash): {ours} in {}, {theirs} in {}", self.name, other.name)?;
+            }
+        }
+        ensure!(differences.is_empty(), "tables differ:\n{differences}");
+        Ok(())
+    }
+}
+
+/// A connection.
+pub struct Session(pub Client);
+
+impl Session {
+    /// Runs statements. Several in one call are one transaction unless they say otherwise.
+    pub fn run(&mut self, sql: &str) -> Result<()> {
+        self.rows(sql).map(drop)
+    }
+
+    /// The rows of the last query in `sql`, as `psql -At` prints them, but with `NULL` spelt out.
+    pub fn rows(&mut self, sql: &str) -> Result<Vec<String>> {
+        let mut rows = Vec::new();
+        for message in self.0.simple_query(sql).with_context(|| format!("in: {sql}"))? {
+            match message {
+                SimpleQueryMessage::RowDescription(_) => rows.clear(),
+                SimpleQueryMessage::Row(row) => {
+                    rows.push((0..row.len()).map(|i| row.get(i).unwrap_or("NULL")).collect::<Vec<_>>().join("|"));
+                }
+                _ => {}
+            }
+        }
+        Ok(rows)
+    }
+
+    /// The only row of a query.
+    pub fn value(&mut self, sql: &str) -> Result<String> {
+        match <[String; 1]>::try_from(self.rows(sql)?) {
+            Ok([row]) => Ok(row),
+            Err(rows) => bail!("expected one row, got {rows:?} from: {sql}"),
+        }
+    }
+
+    /// The error that `sql` must raise.
+    pub fn error(&mut self, sql: &str) -> Result<DbError> {
+        match self.0.batch_execute(sql) {
+            Ok(()) => bail!("expected an error from: {sql}"),
+            Err(error) => error.as_db_error().cloned().with_context(|| format!("{error} in: {sql}")),
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! A private PostgreSQL installation that has the extension.
+//!
+//! The server finds its libraries and shared files relative to its own executable. So a copy of
+//! `postgres`, with links to the rest in the same layout, takes our files without any write to the
+//! system's folders.
+
+use std::ffi::OsString;
+use std::fs;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+/// Where a server's programs are.
+pub(crate) struct Installation {
+    /// The relocated server.
+    pub postgres: PathBuf,
+    /// The original folder of programs: `initdb`, `psql`, `pgbench`, ….
+    pub programs: PathBuf,
+}
+
+impl Installation {
+    /// Lays out the installation that `PG_CONFIG` names under `root`.
+    pub fn create(root: &Path) -> Result<Self> {
+        let programs = pg_config("--bindir")?;
+        let libraries = pg_config("--pkglibdir")?;
+        let share = pg_config("--sharedir")?;
+        let extensions = share.join("extension");
+        let relocated = |path: &Path| root.join(path.strip_prefix("/").unwrap_or(path));
+
+        for folder in [&programs, &extensions, &libraries] {
+            fs::create_dir_all(relocated(folder))?;
+            for created in relocated(folder).ancestors().take_while(|path| path.starts_with(root)) {
+                open_to_all(created)?;
+            }
+        }
+        let postgres = relocated(&programs).join("postgres");
+        install(&programs.join("postgres"), &postgres)?;
+
+        let built = build_folder()?.join("extension");
+        for file in fs::read_dir(&built).with_context(|| format!("{} is missing: run make build", built.display()))? {
+            let file = file?;
+            let is_library = file.path().extension().is_some_and(|suffix| suffix == "so");
+            let folder = if is_library { &libraries } else { &extensions };
+            install(&file.path(), &relocated(folder).join(file.file_name()))?;
+        }
+        for folder in [&libraries, &share, &extensions] {
+            link_missing_entries(folder, &relocated(folder))?;
+        }
+        Ok(Self { postgres, programs })
+    }
+}
+
+/// The target folder of the profile that the running program was built in.
+pub(crate) fn build_folder() -> Result<PathBuf> {
+    let program = std::env::current_exe()?;
+    let folder = program.ancestors().skip(1).find(|folder| !folder.ends_with("deps"));
+    Ok(folder.context("the running program has no folder")?.to_owned())
+}
+
+fn pg_config(option: &str) -> Result<PathBuf> {
+    let program = std::env::var_os("PG_CONFIG").unwrap_or_else(|| OsString::from("pg_config"));
+    let output = Command::new(&program).arg(option).output();
+    let output = output.with_context(|| format!("could not run {}: set PG_CONFIG", program.display()))?;
+    ensure!(output.status.success(), "pg_config {option} failed");
+    Ok(String::from_utf8(output.stdout)?.trim_end().into())
+}
+
+fn install(from: &Path, to: &Path) -> Result<()> {
+    fs::copy(from, to).with_context(|| format!("could not copy {}", from.display()))?;
+    open_to_all(to)
+}
+
+/// The server may run as another user than we do, whatever our umask.
+fn open_to_all(path: &Path) -> Result<()> {
+    Ok(fs::set_permissions(path, fs::Permissions::from_mode(0o755))?)
+}
+
+fn link_missing_entries(from: &Path, to: &Path) -> Result<()> {
+    for entry in fs::read_dir(from)? {
+        let entry = entry?;
+        let link = to.join(entry.file_name());
+        if !link.exists() {
+            symlink(entry.path(), link)?;
+        }
+    }
+    Ok(())
+}

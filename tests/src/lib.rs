@@ -1,0 +1,17 @@
+//! Throw-away PostgreSQL servers with pg_cdc installed, for the tests, the demo and the benchmarks.
+//!
+//! Everything here runs what `make build` left in the target folder, and touches nothing outside
+//! a temporary folder per server.
+
+#![forbid(unsafe_code)]
+
+mod agent;
+mod database;
+mod installation;
+mod server;
+mod wait;
+
+pub use agent::{Agent, pgcdc};
+pub use database::{Database, Session};
+pub use server::{Server, ServerBuilder};
+pub use wait::{DEADLINE, wait_for, wait_within};

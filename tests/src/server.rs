@@ -1,0 +1,220 @@
+//! A PostgreSQL server in a temporary folder, reached through a socket in that folder.
+
+use std::fs::{self, File, OpenOptions};
+use std::io::Write;
+use std::os::unix::fs::{PermissionsExt, chown};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::Mutex;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::{Pid, Uid, User};
+use tempfile::TempDir;
+
+use crate::installation::Installation;
+use crate::{Database, wait_for};
+
+/// What every server starts from. Tests crash processes, never the machine, so `fsync` is off.
+const SETTINGS: &[(&str, &str)] = &[
+    ("listen_addresses", ""),
+    ("port", "5432"),
+    ("wal_level", "logical"),
+    ("shared_preload_libraries", "pg_cdc"),
+    ("fsync", "off"),
+    ("shared_buffers", "32MB"),
+    ("log_line_prefix", "%m [%p] %b: "),
+];
+
+/// The choices that are made before a server first starts.
+pub struct ServerBuilder {
+    settings: Vec<(String, String)>,
+}
+
+impl ServerBuilder {
+    /// Adds a line to `postgresql.conf`.
+    pub fn set(mut self, name: &str, value: &str) -> Self {
+        self.settings.push((name.into(), value.into()));
+        self
+    }
+
+    /// Leaves the library out, as on a subscriber.
+    pub fn without_pg_cdc(self) -> Self {
+        self.set("shared_preload_libraries", "").set("wal_level", "replica")
+    }
+
+    /// Makes the data folder, and leaves the server stopped.
+    pub fn create(self) -> Result<Server> {
+        let folder = tempfile::Builder::new().prefix("pg_cdc-").tempdir()?;
+        let installation = Installation::create(&folder.path().join("installation"))?;
+        let port = self.settings.iter().rfind(|(name, _)| name == "port").context("no port is set")?.1.parse()?;
+        let server = Server { postmaster: Mutex::new(None), user: server_user()?, port, installation, folder };
+        server.hand_over(server.folder())?;
+
+        let options = ["--no-sync", "--auth=trust", "--username=postgres", "--encoding=UTF8", "--locale=C.UTF-8"];
+        server.administer("initdb", &options)?;
+        let mut conf = OpenOptions::new().append(true).open(server.data_folder().join("postgresql.conf"))?;
+        writeln!(conf, "unix_socket_directories = '{}'", server.folder().display())?;
+        for (name, value) in &self.settings {
+            writeln!(conf, "{name} = '{value}'")?;
+        }
+        Ok(server)
+    }
+
+    /// Makes the server and starts it.
+    pub fn start(self) -> Result<Server> {
+        let server = self.create()?;
+        server.start()?;
+        Ok(server)
+    }
+}
+
+/// A server that is stopped and removed when dropped. Its superuser is `postgres`.
+pub struct Server {
+    postmaster: Mutex<Option<Child>>,
+    user: Option<User>,
+    port: u16,
+    installation: Installation,
+    folder: TempDir,
+}
+
+impl Server {
+    /// A server that is ready for `CREATE EXTENSION pg_cdc`.
+    pub fn builder() -> ServerBuilder {
+        ServerBuilder { settings: SETTINGS.iter().map(|&(name, value)| (name.into(), value.into())).collect() }
+    }
+
+    /// The folder that holds the socket, the log and the data folder.
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
+    }
+
+    /// `PGDATA`.
+    pub fn data_folder(&self) -> PathBuf {
+        self.folder().join("data")
+    }
+
+    /// The port, which also names the socket.
+    pub fn port(&self) -> u16 {
+        self.port
+    }
+
+    /// All that the server has logged.
+    pub fn log(&self) -> Result<String> {
+        Ok(String::from_utf8_lossy(&fs::read(self.folder().join("log"))?).into_owned())
+    }
+
+    /// A database that exists.
+    pub fn database(&self, name: &str) -> Database<'_> {
+        Database::new(self, name)
+    }
+
+    /// A new, empty database.
+    pub fn create_database(&self, name: &str) -> Result<Database<'_>> {
+        self.database("postgres").run(&format!("CREATE DATABASE \"{}\"", name.replace('"', "\"\"")))?;
+        Ok(self.database(name))
+    }
+
+    /// One of PostgreSQL's client programs, which reaches this server as its superuser by default.
+    pub fn client(&self, program: &str) -> Command {
+        let mut command = Command::new(self.installation.programs.join(program));
+        clear_pg_variables(&mut command);
+        command.env("PGHOST", self.folder()).env("PGPORT", self.port.to_string()).env("PGUSER", "postgres");
+        command
+    }
+
+    /// Runs a program that works on the data folder, such as `pg_resetwal`.
+    pub fn administer(&self, program: &str, arguments: &[&str]) -> Result<()> {
+        let output = self.as_server_user(&self.installation.programs.join(program)).args(arguments).output()?;
+        ensure!(output.status.success(), "{program} failed: {}", String::from_utf8_lossy(&output.stderr));
+        Ok(())
+    }
+
+    /// Makes a file or folder the server's own, and private.
+    pub fn hand_over(&self, path: &Path) -> Result<()> {
+        if let Some(user) = &self.user {
+            chown(path, Some(user.uid.as_raw()), Some(user.gid.as_raw()))?;
+        }
+        let mode = if path.is_dir() { 0o700 } else { 0o600 };
+        Ok(fs::set_permissions(path, fs::Permissions::from_mode(mode))?)
+    }
+
+    /// Starts the server and waits until it takes connections.
+    pub fn start(&self) -> Result<()> {
+        let log = File::options().create(true).append(true).open(self.folder().join("log"))?;
+        let mut command = self.as_server_user(&self.installation.postgres);
+        let mut postmaster = command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).spawn()?;
+        let started = wait_for("the server to start", || {
+            if let Some(status) = postmaster.try_wait()? {
+                bail!("the server ended with {status}:\n{}", self.log()?);
+            }
+            let status = fs::read_to_string(self.data_folder().join("postmaster.pid")).unwrap_or_default();
+            Ok(status.lines().next() == Some(&postmaster.id().to_string()) && status.contains("\nready"))
+        });
+        self.replace_postmaster(Some(postmaster))?;
+        started
+    }
+
+    /// A fast shutdown.
+    pub fn stop(&self) -> Result<()> {
+        self.shut_down(Signal::SIGINT)
+    }
+
+    /// An immediate shutdown: what was not written is lost, and the next start recovers.
+    pub fn crash(&self) -> Result<()> {
+        self.shut_down(Signal::SIGQUIT)
+    }
+
+    fn shut_down(&self, signal: Signal) -> Result<()> {
+        let Some(mut postmaster) = self.replace_postmaster(None)? else { return Ok(()) };
+        let pid = Pid::from_raw(postmaster.id().try_into()?);
+        kill(pid, signal)?;
+        wait_for("the server to stop", || Ok(postmaster.try_wait()?.is_some())).inspect_err(|_| {
+            let _ = kill(pid, Signal::SIGQUIT);
+        })
+    }
+
+    fn replace_postmaster(&self, new: Option<Child>) -> Result<Option<Child>> {
+        let mut postmaster = self.postmaster.lock().map_err(|_| anyhow!("a thread panicked"))?;
+        Ok(std::mem::replace(&mut postmaster, new))
+    }
+
+    fn as_server_user(&self, program: &Path) -> Command {
+        let mut command = Command::new(program);
+        clear_pg_variables(&mut command);
+        command.current_dir(self.folder()).env("PGDATA", self.data_folder());
+        if let Some(user) = &self.user {
+            command.uid(user.uid.as_raw()).gid(user.gid.as_raw());
+        }
+        command
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        // The test runner shows this only for a test that failed.
+        if std::env::var_os("PG_CDC_SHOW_LOGS").is_some() {
+            let log = self.log().unwrap_or_default();
+            let lines: Vec<_> = log.lines().collect();
+            eprintln!("--- the end of the server's log\n{}", lines[lines.len().saturating_sub(40)..].join("\n"));
+        }
+        let _ = self.crash();
+    }
+}
+
+/// Keeps the caller's own connection settings from sending a program to another server.
+pub(crate) fn clear_pg_variables(command: &mut Command) {
+    for (name, _) in std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"PG")) {
+        command.env_remove(name);
+    }
+}
+
+/// PostgreSQL refuses to run as root.
+fn server_user() -> Result<Option<User>> {
+    if !Uid::effective().is_root() {
+        return Ok(None);
+    }
+    let user = User::from_name("postgres")?.or(User::from_name("nobody")?);
+    user.map(Some).context("the server cannot run as root, and there is no user postgres or nobody")
+}

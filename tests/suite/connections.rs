@@ -1,0 +1,1 @@
+//! Connections as psql takes them.
