@@ -1,1 +1,28 @@
-//! Connections as psql takes them.
+//! Connections as psql takes them. libpq is the specification; `docs/connections.md` lists the differences.
+//!
+//! [`Target::parse`] gathers `keywords` from the text (`conninfo`, `url`), the `service_file` and the `environment`,
+//! in that order of precedence, and checks them into a `target` with its `hosts`.
+//!
+//! [`Target::connect`] makes `attempts` on those hosts. Each reads the `password_file`, opens a `socket`, perhaps
+//! starts `tls` and checks the `server_name`, and hands the stream to `session`. Only that last step speaks the
+//! protocol through tokio-postgres, so that another kind of client can share the rest.
+
+mod attempts;
+mod conninfo;
+mod environment;
+mod error;
+mod hosts;
+mod keywords;
+mod password_file;
+mod server_name;
+mod service_file;
+mod session;
+mod socket;
+mod target;
+mod tls;
+mod url;
+
+pub use environment::Environment;
+pub use error::ConnectionError;
+pub use session::Connection;
+pub use target::Target;
