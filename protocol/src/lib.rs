@@ -1,1 +1,24 @@
+//! The formats that carry a change from the log to a subscriber, in the order that it meets them:
+//!
+//! 1. [`pgoutput`]: the messages of PostgreSQL's output plugin;
+//! 2. [`batch`]: a run of those messages, as a log reader hands it to ingest;
+//! 3. [`segment`]: a row of a publication's queue, as ingest writes it and an agent reads it.
+//!
+//! Values stay the text that PostgreSQL printed under [`settings`]; nothing here looks inside one.
+//! There is no I/O, and no input makes a decoder panic.
 
+#![forbid(unsafe_code)]
+
+pub mod batch;
+pub mod pgoutput;
+mod position;
+mod row;
+pub mod segment;
+pub mod settings;
+mod table;
+mod wire;
+
+pub use position::{Lsn, Transaction, Xid};
+pub use row::{Row, Value};
+pub use table::{ArticleId, Column, ColumnNumber, RelationId, Table};
+pub use wire::FormatError;

@@ -1,0 +1,83 @@
+//! A run of pgoutput messages, as a log reader hands it to ingest.
+//!
+//! A batch may end anywhere, inside a transaction too, so that no size of transaction needs more
+//! memory than another. Batches can be joined by putting one after the other. They are never stored.
+
+use crate::pgoutput::Message;
+use crate::wire::{Cursor, put_counted};
+use crate::{FormatError, Lsn, Xid};
+
+/// The size at which a batch is handed over without waiting for the log to be drained.
+pub const FULL: usize = 1 << 20;
+
+/// A batch that is being filled.
+#[derive(Default)]
+pub struct BatchWriter {
+    messages: Vec<u8>,
+}
+
+impl BatchWriter {
+    /// Adds a pgoutput message.
+    pub fn push(&mut self, message: &[u8]) {
+        put_counted(&mut self.messages, message);
+    }
+
+    /// The bytes that it holds.
+    pub fn size(&self) -> usize {
+        self.messages.len()
+    }
+
+    /// Returns the batch and starts the next.
+    pub fn finish(&mut self, progress: Progress) -> Vec<u8> {
+        let mut batch = Vec::with_capacity(self.messages.len() + 21);
+        batch.extend(progress.read_lsn.0.to_be_bytes());
+        batch.extend(progress.recent_xid.0.to_be_bytes());
+        batch.push(progress.releases_log.into());
+        put_counted(&mut batch, &self.messages);
+        self.messages.clear();
+        self.messages.shrink_to(2 * FULL);
+        batch
+    }
+}
+
+/// How far the log reader had come at the end of a batch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Progress {
+    /// Every transaction that committed below this is complete in this batch or an earlier one.
+    pub read_lsn: Lsn,
+    /// A recent id, from which those in the batch take their epoch.
+    pub recent_xid: Xid,
+    /// The position is worth storing even without a message, so that the slot can move.
+    pub releases_log: bool,
+}
+
+/// A batch that is being read.
+pub struct Batch<'a> {
+    /// Where it ends.
+    pub progress: Progress,
+    messages: &'a [u8],
+}
+
+impl<'a> Batch<'a> {
+    /// The batches that were joined in `bytes`.
+    pub fn split(bytes: &'a [u8]) -> impl Iterator<Item = Result<Self, FormatError>> {
+        Cursor(bytes).repeat(|cursor| {
+            let progress = Progress {
+                read_lsn: Lsn(cursor.u64()?),
+                recent_xid: Xid(cursor.u64()?),
+                releases_log: cursor.u8()? != 0,
+            };
+            Ok(Self { progress, messages: cursor.counted()? })
+        })
+    }
+
+    /// Whether it brings nothing but progress.
+    pub fn is_empty(&self) -> bool {
+        self.messages.is_empty()
+    }
+
+    /// Its messages.
+    pub fn messages(&self) -> impl Iterator<Item = Result<Message<'a>, FormatError>> + use<'a> {
+        Cursor(self.messages).repeat(|cursor| Message::parse(cursor.counted()?))
+    }
+}

@@ -1,0 +1,149 @@
+//! The messages of the `pgoutput` plugin, in version 1 of its protocol with values as text.
+//!
+//! A transaction arrives whole and after its commit: `Begin`, its changes, `Commit`. A `Relation`
+//! comes before the first change to a table, and again whenever the table may have been altered.
+
+use crate::wire::Cursor;
+use crate::{FormatError, Lsn, RelationId, Row, Table};
+
+/// One message.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Message<'a> {
+    /// A transaction starts.
+    Begin {
+        /// Where its commit record starts.
+        lsn: Lsn,
+        /// Microseconds since 2000.
+        commit_time: i64,
+        /// Its id, without the epoch.
+        xid: u32,
+    },
+    /// It ends.
+    Commit,
+    /// The layout of a table's rows from here on.
+    Relation(Relation),
+    /// A row changed.
+    Change(RelationId, Change<'a>),
+    /// One statement emptied these tables.
+    Truncate(Vec<RelationId>),
+    /// The name of a type or of an origin, which we have no use for.
+    Aside,
+}
+
+/// What happened to a row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Change<'a> {
+    /// The new row.
+    Insert(Row<'a>),
+    /// The old row, unless the new one's key is the same and is sent; and the new row.
+    Update(Option<OldRow<'a>>, Row<'a>),
+    /// The old row.
+    Delete(OldRow<'a>),
+}
+
+/// As much of a row's past as its table's replica identity logs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct OldRow<'a> {
+    /// The values.
+    pub row: Row<'a>,
+    /// False where only the key's columns hold their values, and the others NULL.
+    pub is_whole: bool,
+}
+
+/// A table as the decoder saw it. Names are in the database's encoding.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Relation {
+    /// The id that changes refer to.
+    pub id: RelationId,
+    schema: Vec<u8>,
+    name: Vec<u8>,
+    has_full_identity: bool,
+    columns: Vec<RelationColumn>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+struct RelationColumn {
+    is_identity: bool,
+    name: Vec<u8>,
+    type_oid: u32,
+    typmod: i32,
+}
+
+impl Relation {
+    /// Whether it has this name.
+    pub fn is(&self, schema: &str, name: &str) -> bool {
+        self.schema == schema.as_bytes() && self.name == name.as_bytes()
+    }
+
+    /// Whether its rows can be read as `table`'s, and its old rows hold enough to find `table`'s.
+    pub fn matches(&self, table: &Table) -> bool {
+        let same_columns = self.columns.len() == table.columns.len()
+            && self.columns.iter().zip(&table.columns).all(|(sent, described)| {
+                sent.name == described.name.as_bytes()
+                    && (sent.type_oid, sent.typmod) == (described.type_oid, described.typmod)
+            });
+        let sends_key =
+            !table.key.is_empty() && self.columns.iter().map(|column| column.is_identity).eq(table.marks(&table.key));
+        same_columns && (self.has_full_identity || sends_key)
+    }
+
+    fn parse(cursor: &mut Cursor) -> Result<Self, FormatError> {
+        let column = |cursor: &mut Cursor| {
+            Ok(RelationColumn {
+                is_identity: cursor.u8()? & 1 != 0,
+                name: cursor.terminated()?.into(),
+                type_oid: cursor.u32()?,
+                typmod: cursor.u32()?.cast_signed(),
+            })
+        };
+        Ok(Self {
+            id: RelationId(cursor.u32()?),
+            schema: cursor.terminated()?.into(),
+            name: cursor.terminated()?.into(),
+            has_full_identity: cursor.u8()? == b'f',
+            columns: (0..cursor.u16()?).map(|_| column(cursor)).collect::<Result<_, _>>()?,
+        })
+    }
+}
+
+impl<'a> Message<'a> {
+    /// Reads one whole message.
+    pub fn parse(bytes: &'a [u8]) -> Result<Self, FormatError> {
+        let cursor = &mut Cursor(bytes);
+        Ok(match cursor.u8()? {
+            b'B' => {
+                Self::Begin { lsn: Lsn(cursor.u64()?), commit_time: cursor.u64()?.cast_signed(), xid: cursor.u32()? }
+            }
+            b'C' => Self::Commit,
+            b'R' => Self::Relation(Relation::parse(cursor)?),
+            b'I' => Self::Change(RelationId(cursor.u32()?), Change::Insert(new_row(cursor)?)),
+            b'U' => {
+                let relation = RelationId(cursor.u32()?);
+                let old = if cursor.0.starts_with(b"N") { None } else { Some(old_row(cursor)?) };
+                Self::Change(relation, Change::Update(old, new_row(cursor)?))
+            }
+            b'D' => Self::Change(RelationId(cursor.u32()?), Change::Delete(old_row(cursor)?)),
+            b'T' => {
+                // CASCADE has been expanded into the list, and sequences are not replicated.
+                let (count, _options) = (cursor.u32()?, cursor.u8()?);
+                Self::Truncate((0..count).map(|_| cursor.u32().map(RelationId)).collect::<Result<_, _>>()?)
+            }
+            b'Y' | b'O' => Self::Aside,
+            tag => return Err(FormatError::UnknownTag { what: "pgoutput message", tag }),
+        })
+    }
+}
+
+fn new_row<'a>(cursor: &mut Cursor<'a>) -> Result<Row<'a>, FormatError> {
+    match cursor.u8()? {
+        b'N' => Row::parse(cursor),
+        tag => Err(FormatError::UnknownTag { what: "kind of new row", tag }),
+    }
+}
+
+fn old_row<'a>(cursor: &mut Cursor<'a>) -> Result<OldRow<'a>, FormatError> {
+    match cursor.u8()? {
+        tag @ (b'K' | b'O') => Ok(OldRow { row: Row::parse(cursor)?, is_whole: tag == b'O' }),
+        tag => Err(FormatError::UnknownTag { what: "kind of old row", tag }),
+    }
+}

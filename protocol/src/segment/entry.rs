@@ -1,0 +1,108 @@
+//! The entries of a segment. Each is a tag byte and its fields.
+
+use crate::wire::{Cursor, put_counted};
+use crate::{ArticleId, FormatError, Lsn, Row, Table, Transaction, Xid};
+
+/// One step of a publication's stream.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Entry<'a> {
+    /// What follows belongs to this transaction. A segment that continues one repeats it.
+    Transaction(Transaction),
+    /// The shape of an article's rows from here on, as a [`Table`] in JSON.
+    Table(ArticleId, &'a [u8]),
+    /// A row changed.
+    Command(ArticleId, Command<'a>),
+    /// One statement emptied these articles.
+    Truncate(Vec<ArticleId>),
+    /// Changes to the article are missing here, for this reason.
+    Gap(ArticleId, &'a str),
+    /// The transaction ends.
+    Commit,
+}
+
+/// What to do to a row. An old row holds the key's values, or all of them where there is no key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Command<'a> {
+    /// The new row.
+    Insert(Row<'a>),
+    /// The old row, unless the new one holds the same key; and the new row.
+    Update(Option<Row<'a>>, Row<'a>),
+    /// The old row.
+    Delete(Row<'a>),
+}
+
+impl Table {
+    /// The form in which [`Entry::Table`] holds it.
+    pub fn encode(&self) -> Result<Vec<u8>, FormatError> {
+        serde_json::to_vec(self).map_err(malformed)
+    }
+
+    /// Reads that form.
+    pub fn decode(bytes: &[u8]) -> Result<Self, FormatError> {
+        serde_json::from_slice(bytes).map_err(malformed)
+    }
+}
+
+impl<'a> Entry<'a> {
+    pub(super) fn put(&self, out: &mut Vec<u8>) {
+        let mut start = |tag, number: u32| {
+            out.push(tag);
+            out.extend(number.to_be_bytes());
+        };
+        match self {
+            Self::Transaction(transaction) => {
+                out.push(b'B');
+                for field in [transaction.lsn.0, transaction.xid.0, transaction.commit_time.cast_unsigned()] {
+                    out.extend(field.to_be_bytes());
+                }
+            }
+            Self::Table(article, description) => {
+                start(b'R', article.0);
+                put_counted(out, description);
+            }
+            Self::Command(article, command) => {
+                let (tag, old, new) = match *command {
+                    Command::Insert(new) => (b'I', None, Some(new)),
+                    Command::Update(None, new) => (b'U', None, Some(new)),
+                    Command::Update(old, new) => (b'K', old, Some(new)),
+                    Command::Delete(old) => (b'D', Some(old), None),
+                };
+                start(tag, article.0);
+                old.iter().chain(&new).for_each(|row| row.put(out));
+            }
+            Self::Truncate(articles) => {
+                start(b'T', articles.len() as u32);
+                out.extend(articles.iter().flat_map(|article| article.0.to_be_bytes()));
+            }
+            Self::Gap(article, reason) => {
+                start(b'G', article.0);
+                put_counted(out, reason.as_bytes());
+            }
+            Self::Commit => out.push(b'C'),
+        }
+    }
+
+    pub(super) fn parse(cursor: &mut Cursor<'a>) -> Result<Self, FormatError> {
+        let article = |cursor: &mut Cursor| cursor.u32().map(ArticleId);
+        Ok(match cursor.u8()? {
+            b'B' => Self::Transaction(Transaction {
+                lsn: Lsn(cursor.u64()?),
+                xid: Xid(cursor.u64()?),
+                commit_time: cursor.u64()?.cast_signed(),
+            }),
+            b'R' => Self::Table(article(cursor)?, cursor.counted()?),
+            b'I' => Self::Command(article(cursor)?, Command::Insert(Row::parse(cursor)?)),
+            b'U' => Self::Command(article(cursor)?, Command::Update(None, Row::parse(cursor)?)),
+            b'K' => Self::Command(article(cursor)?, Command::Update(Some(Row::parse(cursor)?), Row::parse(cursor)?)),
+            b'D' => Self::Command(article(cursor)?, Command::Delete(Row::parse(cursor)?)),
+            b'T' => Self::Truncate((0..cursor.u32()?).map(|_| article(cursor)).collect::<Result<_, _>>()?),
+            b'G' => Self::Gap(article(cursor)?, str::from_utf8(cursor.counted()?).map_err(malformed)?),
+            b'C' => Self::Commit,
+            tag => return Err(FormatError::UnknownTag { what: "queue entry", tag }),
+        })
+    }
+}
+
+fn malformed(error: impl ToString) -> FormatError {
+    FormatError::Malformed(error.to_string())
+}

@@ -1,0 +1,144 @@
+//! A segment: one stored row of a publication's queue.
+//!
+//! A segment holds whole transactions in commit order, except that its first may have begun in the
+//! segment before and its last may go on in the next. It describes every table that it mentions, so
+//! it can be read with no catalog and no earlier segment.
+//!
+//! ```text
+//! version (1 byte), the Head before it, the Head after it, the entries' size (4 bytes), the entries as an LZ4 block
+//! ```
+
+mod entry;
+
+pub use entry::{Command, Entry};
+
+use crate::wire::Cursor;
+use crate::{FormatError, Lsn};
+
+/// The version of the format that this release writes.
+pub const VERSION: u8 = 1;
+
+/// No LZ4 block expands by more, so a larger claim is refused before any memory is taken.
+const MAX_EXPANSION: usize = 255;
+
+/// The end of a queue, as it stands between two segments.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize)]
+pub struct Head {
+    /// The number of segments so far, which is also the number of the last.
+    pub segments: u64,
+    /// The number of transactions that have ended.
+    pub transactions: u64,
+    /// The number of commands.
+    pub commands: u64,
+    /// The last transaction that has ended.
+    pub complete_lsn: Lsn,
+    /// The last transaction that has begun.
+    pub last_lsn: Lsn,
+}
+
+impl Head {
+    /// Whether the last transaction goes on in the next segment.
+    pub fn is_open(&self) -> bool {
+        self.last_lsn != self.complete_lsn
+    }
+
+    /// Moves the head past `entry`.
+    pub fn advance(&mut self, entry: &Entry) {
+        match entry {
+            Entry::Transaction(transaction) => self.last_lsn = transaction.lsn,
+            Entry::Command(..) | Entry::Truncate(_) | Entry::Gap(..) => self.commands += 1,
+            Entry::Commit => {
+                self.transactions += 1;
+                self.complete_lsn = self.last_lsn;
+            }
+            Entry::Table(..) => {}
+        }
+    }
+
+    fn put(&self, out: &mut Vec<u8>) {
+        for field in [self.segments, self.transactions, self.commands, self.complete_lsn.0, self.last_lsn.0] {
+            out.extend(field.to_be_bytes());
+        }
+    }
+
+    fn parse(cursor: &mut Cursor) -> Result<Self, FormatError> {
+        Ok(Self {
+            segments: cursor.u64()?,
+            transactions: cursor.u64()?,
+            commands: cursor.u64()?,
+            complete_lsn: Lsn(cursor.u64()?),
+            last_lsn: Lsn(cursor.u64()?),
+        })
+    }
+}
+
+/// A segment's entries, and the heads on either side of them.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Segment {
+    /// Equal to the previous segment's `after`, which is how a reader knows that none is missing.
+    pub before: Head,
+    /// The head once this segment is stored.
+    pub after: Head,
+    entries: Vec<u8>,
+}
+
+impl Segment {
+    /// An empty segment that follows `head`.
+    pub fn following(head: Head) -> Self {
+        Self { before: head, after: Head { segments: head.segments + 1, ..head }, entries: Vec::new() }
+    }
+
+    /// Adds an entry.
+    pub fn push(&mut self, entry: &Entry) {
+        self.after.advance(entry);
+        entry.put(&mut self.entries);
+    }
+
+    /// Whether it has no entry.
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    /// Its entries.
+    pub fn entries(&self) -> impl Iterator<Item = Result<Entry<'_>, FormatError>> {
+        Cursor(&self.entries).repeat(Entry::parse)
+    }
+
+    /// Its stored form.
+    pub fn encode(&self) -> Vec<u8> {
+        let mut out = vec![VERSION];
+        self.before.put(&mut out);
+        self.after.put(&mut out);
+        out.extend((self.entries.len() as u32).to_be_bytes());
+        out.extend(lz4_flex::compress(&self.entries));
+        out
+    }
+
+    /// A stored segment's `before` and `after`, without the work of decompressing it.
+    pub fn heads(bytes: &[u8]) -> Result<(Head, Head), FormatError> {
+        Self::parse_heads(&mut Cursor(bytes))
+    }
+
+    fn parse_heads(cursor: &mut Cursor) -> Result<(Head, Head), FormatError> {
+        match cursor.u8()? {
+            VERSION => Ok((Head::parse(cursor)?, Head::parse(cursor)?)),
+            version => Err(FormatError::NewerVersion(version)),
+        }
+    }
+
+    /// Reads the stored form.
+    pub fn decode(bytes: &[u8]) -> Result<Self, FormatError> {
+        let mut cursor = Cursor(bytes);
+        let (before, after) = Self::parse_heads(&mut cursor)?;
+        let size = cursor.u32()? as usize;
+        if size / MAX_EXPANSION > cursor.0.len() {
+            return Err(FormatError::CutOff);
+        }
+        let entries =
+            lz4_flex::decompress(cursor.0, size).map_err(|error| FormatError::Malformed(error.to_string()))?;
+        if entries.len() != size {
+            return Err(FormatError::CutOff);
+        }
+        Ok(Self { before, after, entries })
+    }
+}
