@@ -1,0 +1,133 @@
+//! The decoder turns the log into batches of pgoutput messages for its log reader.
+//!
+//! It is a process of its own because PostgreSQL delivers a transaction whole, inside one call in
+//! which nothing may be written. Here that call simply blocks on the pipe while the log reader stores
+//! what came before. So a transaction of any size needs no second spill to disk, the two work side
+//! by side, and the process that writes never has a historic snapshot.
+
+use std::time::{Duration, Instant};
+
+use pg_cdc_protocol::Lsn;
+use pg_cdc_protocol::batch::{self, BatchWriter, Progress};
+
+use crate::postgres::pipe::Sender;
+use crate::postgres::slot::{Decoding, Record};
+use crate::postgres::worker::Assignment;
+use crate::postgres::{latch, wal};
+use crate::reader_state::ReaderState;
+
+/// The least time between two batches that are not full, so that a busy server's commits share one.
+const NAP: Duration = Duration::from_millis(10);
+
+/// The longest that a change is held back while there is more log to read.
+const LINGER: Duration = Duration::from_millis(100);
+
+/// How often the slot follows log that holds nothing for us. Other databases do not ring our doorbell.
+const IDLE_ROUND: Duration = Duration::from_secs(1);
+
+/// Log with no commit in it is worth letting go at this size.
+const NOTABLE_BYTES: u64 = 1 << 20;
+
+pub fn run(state: &ReaderState, assignment: Assignment) {
+    let mut outbox = Outbox::new(Sender::attach(assignment.pipe), assignment.start);
+    let mut decoding = Decoding::start(assignment.database, assignment.start);
+    let mut others = OthersWork::default();
+    loop {
+        let round = Instant::now();
+        // An asynchronous commit cannot be decoded until it is flushed.
+        let committed = state.committed.get();
+        wal::flush(committed);
+
+        let end = wal::flushed();
+        while decoding.position() < end {
+            others.note(decoding.next_record(&mut |message| outbox.push(message)));
+            outbox.read_lsn = outbox.read_lsn.max(decoding.position());
+            if outbox.is_due() {
+                outbox.send(others.is_worth_releasing(&outbox, &decoding));
+                decoding.confirm(state.stored.get());
+            }
+        }
+        outbox.send(others.is_worth_releasing(&outbox, &decoding));
+        decoding.confirm(state.stored.get());
+
+        latch::sleep_until(round + NAP);
+        state.doorbell.arm();
+        if state.committed.get() == committed {
+            latch::wait(IDLE_ROUND);
+        }
+    }
+}
+
+/// The batch that is being filled.
+struct Outbox {
+    pipe: Sender,
+    batch: BatchWriter,
+    /// Decoding starts over at the slot's `restart_lsn`, but this never goes below the stored position.
+    read_lsn: Lsn,
+    /// `read_lsn` and the time, at the last batch.
+    sent: (Lsn, Instant),
+    /// The same at the last batch that the log reader will store.
+    stored: (Lsn, Instant),
+    records: u32,
+}
+
+impl Outbox {
+    fn new(pipe: Sender, start: Lsn) -> Self {
+        let (sent, stored) = ((Lsn(0), Instant::now()), (start, Instant::now()));
+        Self { pipe, batch: BatchWriter::default(), read_lsn: start, sent, stored, records: 0 }
+    }
+
+    fn push(&mut self, message: &[u8]) {
+        // Before rather than after, so that a batch never waits to be sent for want of a Commit.
+        if self.batch.size() >= batch::FULL {
+            self.send(false);
+        }
+        self.batch.push(message);
+    }
+
+    /// Asked between two records. Ending a batch at half its size here spares small transactions a cut.
+    fn is_due(&mut self) -> bool {
+        self.records = self.records.wrapping_add(1);
+        self.batch.size() >= batch::FULL / 2 || self.records.is_multiple_of(256) && self.sent.1.elapsed() >= LINGER
+    }
+
+    fn send(&mut self, releases_log: bool) {
+        let is_stored = releases_log || self.batch.size() > 0;
+        if is_stored || self.read_lsn > self.sent.0 {
+            let progress = Progress { read_lsn: self.read_lsn, recent_xid: wal::next_xid(), releases_log };
+            self.pipe.send(&self.batch.finish(progress));
+            self.sent = (self.read_lsn, Instant::now());
+        }
+        if is_stored {
+            self.stored = self.sent;
+        }
+    }
+}
+
+/// Decides when the slot should move though nothing was captured.
+///
+/// The slot may only follow the stored position, or a slot that someone has tampered with could not be
+/// told from ours. But storing the position writes log, which must not be a reason to store it again.
+/// So only the work of others counts.
+#[derive(Default)]
+struct OthersWork {
+    until: Lsn,
+    bytes_since: u64,
+}
+
+impl OthersWork {
+    fn note(&mut self, record: Record) {
+        self.bytes_since += record.size;
+        if record.ends_others_transaction || self.bytes_since >= NOTABLE_BYTES {
+            *self = Self { until: record.end, bytes_since: 0 };
+        }
+    }
+
+    fn is_worth_releasing(&self, outbox: &Outbox, decoding: &Decoding) -> bool {
+        let (stored_lsn, stored_at) = outbox.stored;
+        let is_unconfirmed = self.until > stored_lsn && stored_at.elapsed() >= IDLE_ROUND;
+        // The slot keeps log from its restart_lsn, which moves only at a later record of running transactions.
+        let is_held = self.until > decoding.restart_lsn() && decoding.next_restart_needs() > stored_lsn;
+        (is_unconfirmed || is_held) && outbox.read_lsn > stored_lsn
+    }
+}

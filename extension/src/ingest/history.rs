@@ -1,0 +1,162 @@
+//! A batch's way into the change tables. Changes are gathered by instance, then written in bulk.
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use pg_cdc_protocol::pgoutput::Change;
+use pg_cdc_protocol::{Lsn, Transaction, Value};
+
+use super::route::{Instance, InstanceId, Route};
+use super::store::Tables;
+use crate::mask;
+use crate::postgres::append::{Appender, append};
+use crate::postgres::field::Field;
+use crate::postgres::transaction::try_values;
+
+/// `__$operation`.
+#[derive(Clone, Copy)]
+enum Operation {
+    Delete = 1,
+    Insert = 2,
+    BeforeUpdate = 3,
+    AfterUpdate = 4,
+    Truncate = 6,
+}
+
+/// What is waiting to be written. It borrows its rows from the batch.
+pub struct History<'a> {
+    tables: Tables,
+    changes: BTreeMap<InstanceId, Pending<'a>>,
+    truncates: Vec<(InstanceId, Lsn, i64)>,
+    transactions: Vec<Transaction>,
+}
+
+struct Pending<'a> {
+    instance: Rc<Instance>,
+    changes: Vec<(Lsn, i64, Change<'a>)>,
+}
+
+impl<'a> History<'a> {
+    pub fn new(tables: Tables) -> Self {
+        Self { tables, changes: BTreeMap::new(), truncates: Vec::new(), transactions: Vec::new() }
+    }
+
+    /// True if the table is captured.
+    pub fn add(&mut self, route: &Route, lsn: Lsn, seqval: i64, change: Change<'a>) -> bool {
+        for instance in route.instances.iter().filter(|instance| !instance.is_stopped()) {
+            let new = || Pending { instance: Rc::clone(instance), changes: Vec::new() };
+            self.changes.entry(instance.id).or_insert_with(new).changes.push((lsn, seqval, change));
+        }
+        !route.instances.is_empty()
+    }
+
+    /// True if the table is captured.
+    pub fn add_truncate(&mut self, route: &Route, lsn: Lsn, seqval: i64) -> bool {
+        self.truncates.extend(route.instances.iter().map(|instance| (instance.id, lsn, seqval)));
+        !route.instances.is_empty()
+    }
+
+    pub fn add_transaction(&mut self, transaction: Transaction) {
+        self.transactions.push(transaction);
+    }
+
+    pub fn flush(&mut self) {
+        self.flush_changes();
+        append(self.tables.markers, self.truncates.drain(..), |table, (instance, lsn, seqval)| {
+            let operation = Field::Integer(Operation::Truncate as i32);
+            table.push([Field::Integer(instance.0), Field::Lsn(lsn), Field::Bigint(seqval), operation]);
+        });
+        append(self.tables.transactions, self.transactions.drain(..), |table, transaction| {
+            table.push([
+                Field::Lsn(transaction.lsn),
+                Field::Xid(transaction.xid),
+                Field::Time(transaction.commit_time),
+            ]);
+        });
+    }
+
+    /// A value that a change table cannot take stops that instance at a gap, and no other. All of them
+    /// share one subtransaction, so that the usual case costs one however many tables there are.
+    fn flush_changes(&mut self) {
+        while !self.changes.is_empty() {
+            let writing = Cell::new(None);
+            let written = try_values(|| {
+                for (&id, pending) in &self.changes {
+                    writing.set(Some(id));
+                    let mut writer = RowWriter::new(&pending.instance);
+                    append(pending.instance.change_table, &pending.changes, |table, change| {
+                        writer.write(table, change)
+                    });
+                }
+            });
+            let Err(failure) = written else { return self.changes.clear() };
+            match writing.get().and_then(|id| self.changes.remove(&id)) {
+                Some(Pending { instance, changes }) => {
+                    let first = changes.first().map_or(Lsn(0), |&(lsn, ..)| lsn);
+                    instance.stop(first, &format!("A change could not be stored: {}.", failure.message));
+                }
+                None => failure.raise(),
+            }
+        }
+    }
+}
+
+/// Turns changes into the rows of one change table. The vectors are kept only to be used again.
+struct RowWriter<'i, 'a> {
+    instance: &'i Instance,
+    old: Vec<Value<'a>>,
+    new: Vec<Value<'a>>,
+    every_column: Vec<u8>,
+    changed: Vec<u8>,
+}
+
+impl<'i, 'a> RowWriter<'i, 'a> {
+    fn new(instance: &'i Instance) -> Self {
+        let mut every_column = Vec::new();
+        mask::fill(&mut every_column, instance.columns.iter().map(|_| true));
+        Self { instance, old: Vec::new(), new: Vec::new(), every_column, changed: Vec::new() }
+    }
+
+    fn write(&mut self, table: &mut Appender, &(lsn, seqval, change): &(Lsn, i64, Change<'a>)) {
+        let Self { instance, old, new, every_column, changed } = self;
+        let mut put = |operation: Operation, mask: &[u8], row: &[Value]| {
+            let head = [Field::Lsn(lsn), Field::Bigint(seqval), Field::Integer(operation as i32), Field::Bytes(mask)];
+            table.push(head.into_iter().chain(instance.columns.iter().map(
+                |position| match position.map(|at| row[at]) {
+                    Some(Value::Text(text)) => Field::Text(text),
+                    _ => Field::Null,
+                },
+            )));
+        };
+
+        old.clear();
+        new.clear();
+        match change {
+            Change::Insert(row) => {
+                new.extend(row.values());
+                put(Operation::Insert, every_column, new);
+            }
+            Change::Delete(before) => {
+                old.extend(before.row.values());
+                put(Operation::Delete, every_column, old);
+            }
+            // The route has made sure that the old row is there and whole, large values included.
+            Change::Update(before, after) => {
+                old.extend(before.iter().flat_map(|before| before.row.values()));
+                new.extend(after.values().zip(old.iter()).map(|(value, &was)| value.or(was)));
+                let differs = |at: usize| old[at] != new[at];
+                if instance.key.iter().copied().any(differs) {
+                    put(Operation::Delete, every_column, old);
+                    put(Operation::Insert, every_column, new);
+                    return;
+                }
+                mask::fill(changed, instance.columns.iter().map(|position| position.is_some_and(differs)));
+                if changed.iter().any(|&byte| byte != 0) {
+                    put(Operation::BeforeUpdate, changed, old);
+                    put(Operation::AfterUpdate, changed, new);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,189 @@
+//! Ingest: from batches of pgoutput messages to change rows and queue segments.
+//!
+//! [`Ingest::store`] runs inside one transaction, and writes the history, the queues and the position
+//! that they reach. A crash therefore keeps all three or none, and decoding resumes at the stored
+//! position. That is the whole of "exactly once".
+//!
+//! A change is named by its transaction's commit LSN and its ordinal in that transaction. A batch may
+//! end inside a transaction; the position then says how many of its changes are stored, and they are
+//! passed over when the transaction is decoded again. Readers do not see them before its end, since
+//! `max_lsn` moves only at a commit.
+//!
+//! Nothing here knows where batches come from, or reads today's catalog to interpret yesterday's log.
+
+mod history;
+mod queue;
+mod route;
+pub mod store;
+
+use pg_cdc_protocol::batch::Batch;
+use pg_cdc_protocol::pgoutput::{Change, Message};
+use pg_cdc_protocol::{FormatError, Lsn, RelationId, Transaction, Value, Xid};
+
+use self::history::History;
+use self::queue::Queues;
+use self::route::{Route, Router};
+use self::store::{Position, State, Tables};
+use crate::postgres::error::OrRaise;
+
+/// What is kept between batches. It is of no use after an error: load it again.
+pub struct Ingest {
+    position: Position,
+    tables: Tables,
+    router: Router,
+    queues: Queues,
+    current: Option<Current>,
+}
+
+/// The source transaction that is being read.
+struct Current {
+    transaction: Transaction,
+    log_lsn: Lsn,
+    changes: i64,
+    already_stored: i64,
+    is_in_history: bool,
+}
+
+impl Ingest {
+    /// Reads the stored state. Raises an error where the log that follows it cannot be had.
+    pub fn load() -> Self {
+        let State { position, tables, routes, heads } = store::load();
+        let router = Router::new(routes).or_raise("a stored route");
+        Self { position, tables, router, queues: Queues::new(heads), current: None }
+    }
+
+    /// Where decoding resumes.
+    pub fn stored_lsn(&self) -> Lsn {
+        self.position.read_lsn
+    }
+
+    /// Stores joined batches, and returns the LSN below which all that committed is then readable.
+    pub fn store(&mut self, batches: &[u8]) -> Lsn {
+        self.try_store(batches).or_raise("the change stream")
+    }
+
+    fn try_store(&mut self, batches: &[u8]) -> Result<Lsn, FormatError> {
+        let mut history = History::new(self.tables);
+        let (mut read_lsn, mut last_commit, mut is_worth_storing) = (self.position.read_lsn, None, false);
+        for batch in Batch::split(batches) {
+            let batch = batch?;
+            for message in batch.messages() {
+                match message? {
+                    Message::Begin { lsn, commit_time, xid } => {
+                        self.begin(lsn, batch.progress.recent_xid.widen(xid), commit_time)?;
+                    }
+                    Message::Relation(relation) => self.router.learn(relation),
+                    Message::Change(relation, change) => self.change(relation, change, &mut history)?,
+                    Message::Truncate(relations) => self.truncate(&relations, &mut history)?,
+                    Message::Commit => last_commit = Some(self.commit(&mut history)?),
+                    Message::Aside => {}
+                }
+            }
+            read_lsn = batch.progress.read_lsn;
+            is_worth_storing |= batch.progress.releases_log || !batch.is_empty();
+        }
+
+        if is_worth_storing {
+            history.flush();
+            self.queues.flush();
+            self.position.read_lsn = read_lsn;
+            store::advance(&mut self.position, last_commit);
+        }
+        Ok(read_lsn)
+    }
+
+    fn begin(&mut self, log_lsn: Lsn, xid: Xid, commit_time: i64) -> Result<(), FormatError> {
+        let Position { read_lsn, partial_lsn, partial_changes, lsn_offset, .. } = self.position;
+        // A commit that starts exactly where reading stopped is the next one, hence not `<=`.
+        if self.current.is_some() || log_lsn < read_lsn || partial_lsn.is_some_and(|partial| partial != log_lsn) {
+            return Err(FormatError::Malformed(format!("the transaction at {log_lsn} is out of order")));
+        }
+        let transaction = Transaction { lsn: Lsn(log_lsn.0 + lsn_offset), xid, commit_time };
+        let already_stored = partial_changes.unwrap_or(0);
+        // What was stored of it before may have been history.
+        self.current =
+            Some(Current { transaction, log_lsn, changes: 0, already_stored, is_in_history: already_stored > 0 });
+        Ok(())
+    }
+
+    fn change<'a>(
+        &mut self,
+        relation: RelationId,
+        change: Change<'a>,
+        history: &mut History<'a>,
+    ) -> Result<(), FormatError> {
+        let Some(current) = count_change(&mut self.current, &mut self.position)? else { return Ok(()) };
+        let transaction = current.transaction;
+
+        if self.router.is_control(relation) {
+            let Change::Insert(row) = change else { return Ok(()) };
+            let Some(Value::Text(announced)) = row.values().nth(1) else {
+                return Err(FormatError::Malformed("a control row has no message".into()));
+            };
+            history.flush();
+            let route = self.router.adopt(store::adopt_route(transaction.lsn, announced))?;
+            self.queues.forget_description(route);
+            current.is_in_history = true;
+        } else if let Some((route, is_as_described)) = self.router.find(relation) {
+            if is_as_described && route.can_carry(&change) {
+                current.is_in_history |= history.add(route, transaction.lsn, current.changes, change);
+                self.queues.add(route, transaction, change);
+            } else {
+                break_off(route, transaction, &mut self.queues);
+            }
+        }
+        Ok(())
+    }
+
+    fn truncate(&mut self, relations: &[RelationId], history: &mut History) -> Result<(), FormatError> {
+        let Some(current) = count_change(&mut self.current, &mut self.position)? else { return Ok(()) };
+        let routes: Vec<_> = relations.iter().filter_map(|&relation| self.router.route(relation)).collect();
+        for route in &routes {
+            current.is_in_history |= history.add_truncate(route, current.transaction.lsn, current.changes);
+        }
+        self.queues.add_truncate(&routes, current.transaction);
+        Ok(())
+    }
+
+    fn commit(&mut self, history: &mut History) -> Result<Transaction, FormatError> {
+        let current = self.current.take().ok_or_else(outside_transaction)?;
+        if current.changes < current.already_stored {
+            return Err(FormatError::Malformed(format!("the transaction at {} has lost changes", current.log_lsn)));
+        }
+        if current.is_in_history {
+            history.add_transaction(current.transaction);
+        }
+        self.queues.commit(current.transaction);
+        (self.position.partial_lsn, self.position.partial_changes) = (None, None);
+        Ok(current.transaction)
+    }
+}
+
+/// Gives the next change its ordinal. `None` for one that was stored before a restart.
+fn count_change<'a>(
+    current: &'a mut Option<Current>,
+    position: &mut Position,
+) -> Result<Option<&'a mut Current>, FormatError> {
+    let current = current.as_mut().ok_or_else(outside_transaction)?;
+    current.changes += 1;
+    if current.changes <= current.already_stored {
+        return Ok(None);
+    }
+    (position.partial_lsn, position.partial_changes) = (Some(current.log_lsn), Some(current.changes));
+    Ok(Some(current))
+}
+
+/// The table was altered behind the back of our event triggers. Its readers and subscribers run into a
+/// gap here, and every other table goes on.
+fn break_off(route: &Route, transaction: Transaction, queues: &mut Queues) {
+    const REASON: &str =
+        "The table's columns or replica identity were changed while pg_cdc's event triggers did not fire.";
+    for instance in &route.instances {
+        instance.stop(transaction.lsn, REASON);
+    }
+    queues.add_gap(route, transaction, REASON);
+}
+
+fn outside_transaction() -> FormatError {
+    FormatError::Malformed("a message is outside any transaction".into())
+}

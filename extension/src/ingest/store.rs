@@ -1,0 +1,112 @@
+//! The log reader's calls into SQL, which `sql/reader` answers. All need a transaction.
+
+use pg_cdc_protocol::segment::{Head, Segment};
+use pg_cdc_protocol::{Lsn, RelationId, Transaction, Xid};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use super::route::{InstanceId, PublicationId, StoredRoute};
+use crate::postgres::error::OrRaise;
+use crate::postgres::field::Field;
+use crate::postgres::spi::query;
+
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    Reading,
+    Paused,
+    Disabled,
+}
+
+#[derive(Deserialize)]
+pub struct State {
+    pub position: Position,
+    #[serde(flatten)]
+    pub tables: Tables,
+    pub routes: Vec<StoredRoute>,
+    pub heads: Vec<(PublicationId, Head)>,
+}
+
+/// A row of `cdc_internal.positions`.
+#[derive(Deserialize)]
+pub struct Position {
+    id: i64,
+    pub read_lsn: Lsn,
+    pub partial_lsn: Option<Lsn>,
+    pub partial_changes: Option<i64>,
+    pub lsn_offset: u64,
+}
+
+/// The tables beside the change tables that are written in bulk.
+#[derive(Clone, Copy, Deserialize)]
+pub struct Tables {
+    pub transactions: RelationId,
+    pub markers: RelationId,
+}
+
+fn fetch<T: DeserializeOwned>(sql: &std::ffi::CStr, arguments: &[Field]) -> T {
+    serde_json::from_slice(&query(sql, arguments)).or_raise("pg_cdc's catalog")
+}
+
+pub fn is_installed() -> bool {
+    fetch(c"SELECT to_json(EXISTS (SELECT FROM pg_extension WHERE extname = 'pg_cdc'))", &[])
+}
+
+/// Holds until the transaction ends.
+pub fn mode() -> Mode {
+    fetch(c"SELECT to_json(cdc_internal.reader_mode())", &[])
+}
+
+pub fn load() -> State {
+    fetch(c"SELECT cdc_internal.ingest_state()", &[])
+}
+
+pub fn adopt_route(lsn: Lsn, announced: &[u8]) -> StoredRoute {
+    fetch(c"SELECT cdc_internal.adopt_route($1, $2::jsonb)", &[Field::Lsn(lsn), Field::Text(announced)])
+}
+
+pub fn open_gap(instance: InstanceId, lsn: Lsn, reason: &str) {
+    let arguments = [Field::Integer(instance.0), Field::Lsn(lsn), Field::Text(reason.as_bytes())];
+    query(c"SELECT cdc_internal.open_gap($1, $2, $3)", &arguments);
+}
+
+pub fn append_segment(publication: PublicationId, segment: &Segment, xids: &[Xid]) {
+    let xids = format!("{{{}}}", xids.iter().map(|xid| xid.0.to_string()).collect::<Vec<_>>().join(","));
+    let count = |count: u64| Field::Bigint(count.cast_signed());
+    let head = segment.after;
+    query(
+        c"SELECT cdc_internal.store_segment($1, $2, $3, $4, $5, $6, $7, $8::xid8[], $9)",
+        &[
+            Field::Integer(publication.0),
+            Field::Lsn(head.last_lsn),
+            count(head.segments),
+            count(head.transactions),
+            count(head.commands),
+            Field::Lsn(head.complete_lsn),
+            Field::Lsn(segment.before.complete_lsn),
+            Field::Text(xids.as_bytes()),
+            Field::Bytes(&segment.encode()),
+        ],
+    );
+}
+
+/// Stores `position` as the successor of the one that it was loaded or last stored as.
+pub fn advance(position: &mut Position, last_commit: Option<Transaction>) {
+    query(
+        c"SELECT cdc_internal.store_position($1, $2, $3::pg_lsn, $4::bigint, $5::pg_lsn, $6::timestamptz)",
+        &[
+            Field::Bigint(position.id),
+            Field::Lsn(position.read_lsn),
+            position.partial_lsn.map_or(Field::Null, Field::Lsn),
+            position.partial_changes.map_or(Field::Null, Field::Bigint),
+            last_commit.map_or(Field::Null, |last| Field::Lsn(last.lsn)),
+            last_commit.map_or(Field::Null, |last| Field::Time(last.commit_time)),
+        ],
+    );
+    position.id += 1;
+}
+
+/// True if there is more to do.
+pub fn clean_up() -> bool {
+    fetch(c"SELECT to_json(cdc_internal.clean_up())", &[])
+}

@@ -1,0 +1,104 @@
+//! A database's log reader: the worker that takes batches from a decoder and stores them.
+//!
+//! It does not try to mend anything. On any error it ends, its transaction rolls back, its decoder
+//! ends with it, and the launcher starts another at the stored position.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+use pg_cdc_protocol::batch;
+use pgrx::PgSqlErrorCode::ERRCODE_CONNECTION_FAILURE;
+
+use crate::ingest::Ingest;
+use crate::ingest::store::{self, Mode};
+use crate::postgres::error::Failure;
+use crate::postgres::pipe::{Received, Receiver};
+use crate::postgres::transaction::in_transaction;
+use crate::postgres::worker::{self, Assignment};
+use crate::postgres::{latch, slot};
+use crate::reader_state::ReaderState;
+
+/// The least time between two cleanups.
+const CLEANUP_INTERVAL: Duration = Duration::from_secs(1);
+
+/// The least time between two looks at whether capture is still paused.
+const PAUSED_NAP: Duration = Duration::from_millis(20);
+
+/// Every wait ends by a latch; this only bounds the harm of a wake-up that was lost.
+const LONGEST_WAIT: Duration = Duration::from_secs(10);
+
+pub fn run(state: &ReaderState, assignment: Assignment) {
+    worker::become_writer();
+    let mut cleanup = Cleanup { last: Instant::now(), is_wanted: true };
+    loop {
+        let committed = state.committed.get();
+        match in_transaction(|| if store::is_installed() { store::mode() } else { Mode::Disabled }) {
+            Mode::Reading => read(state, assignment, &mut cleanup),
+            Mode::Paused => {
+                // Any commit in the database may be the one that resumes us.
+                worker::report_activity(c"paused");
+                latch::sleep_until(Instant::now() + PAUSED_NAP);
+                let wait = cleanup.run_if_due();
+                state.doorbell.arm();
+                if state.committed.get() == committed {
+                    latch::wait(wait);
+                }
+                cleanup.is_wanted = true;
+            }
+            // The extension was dropped, or disable_db() was interrupted. The slot would hold log for ever.
+            Mode::Disabled => return slot::drop(assignment.database),
+        }
+    }
+}
+
+/// Stores batches until capture is paused or disabled.
+fn read(state: &ReaderState, assignment: Assignment, cleanup: &mut Cleanup) {
+    let Some(mut ingest) = in_transaction(|| (store::mode() == Mode::Reading).then(Ingest::load)) else { return };
+    let mut pipe = Receiver::start_decoder(Assignment { start: ingest.stored_lsn(), ..assignment });
+    worker::report_activity(c"reading the log");
+
+    let mut batches = Vec::new();
+    loop {
+        let wait = cleanup.run_if_due();
+        // Join what has piled up, so that a slow commit is shared by more changes.
+        while batches.len() < batch::FULL {
+            match pipe.receive() {
+                Received::Message(batch) => batches.extend_from_slice(batch),
+                Received::Nothing => break,
+                Received::End => Failure::new(ERRCODE_CONNECTION_FAILURE, "the decoder has ended").raise(),
+            }
+        }
+        if batches.is_empty() {
+            latch::wait(wait);
+            continue;
+        }
+
+        let stored = in_transaction(|| (store::mode() == Mode::Reading).then(|| ingest.store(&batches)));
+        let Some(captured) = stored else { break };
+        state.stored.raise(ingest.stored_lsn());
+        state.set_captured(captured);
+        cleanup.is_wanted = true;
+        batches.clear();
+        batches.shrink_to(3 * batch::FULL);
+    }
+    state.is_decoding.store(false, SeqCst);
+    pipe.stop_decoder();
+}
+
+/// Whatever makes something removable is a commit, so cleanup is wanted only after there has been log to read.
+struct Cleanup {
+    last: Instant,
+    is_wanted: bool,
+}
+
+impl Cleanup {
+    /// Returns how long the caller may sleep.
+    fn run_if_due(&mut self) -> Duration {
+        if self.is_wanted && self.last.elapsed() >= CLEANUP_INTERVAL {
+            self.is_wanted = in_transaction(|| store::mode() != Mode::Disabled && store::clean_up());
+            self.last = Instant::now();
+            worker::report_statistics();
+        }
+        if self.is_wanted { CLEANUP_INTERVAL.saturating_sub(self.last.elapsed()) } else { LONGEST_WAIT }
+    }
+}

@@ -1,0 +1,152 @@
+//! Bulk inserts into a table of ours, as COPY makes them: many rows to a page and a log record, and no
+//! planner. Indexes are kept up; triggers, constraints and defaults are not looked at.
+
+use pg_cdc_protocol::RelationId;
+use pgrx::PgSqlErrorCode::ERRCODE_DATATYPE_MISMATCH;
+use pgrx::pg_sys::{self, Datum, Oid};
+
+use super::error::Failure;
+use super::field::Field;
+
+/// How many rows go into the table at once.
+const ROWS_AT_ONCE: usize = 500;
+
+/// Opens `table`, unless there are no `items`, and lets `write` push any number of rows for each.
+pub fn append<T>(table: RelationId, items: impl IntoIterator<Item = T>, mut write: impl FnMut(&mut Appender, T)) {
+    let mut appender = None;
+    for item in items {
+        write(appender.get_or_insert_with(|| Appender::open(table)), item);
+    }
+    if let Some(appender) = appender {
+        appender.close();
+    }
+}
+
+/// An open table. What it allocates is in its executor's memory.
+pub struct Appender {
+    relation: pg_sys::Relation,
+    executor: *mut pg_sys::EState,
+    target: *mut pg_sys::ResultRelInfo,
+    /// A copy of the table's, which slots need not pin.
+    descriptor: pg_sys::TupleDesc,
+    /// Holds the values of the rows that are waiting.
+    row_memory: pg_sys::MemoryContext,
+    columns: Vec<ColumnInput>,
+    slots: Vec<*mut pg_sys::TupleTableSlot>,
+    waiting: usize,
+    terminated: Vec<u8>,
+}
+
+struct ColumnInput {
+    type_oid: Oid,
+    typmod: i32,
+    function: pg_sys::FmgrInfo,
+    parameter: Oid,
+}
+
+impl Appender {
+    fn open(table: RelationId) -> Self {
+        // SAFETY: inside a transaction, these are the steps of COPY FROM.
+        unsafe {
+            let relation = pg_sys::table_open(Oid::from(table.0), pg_sys::RowExclusiveLock as i32);
+            let executor = pg_sys::CreateExecutorState();
+            let outer = pg_sys::MemoryContextSwitchTo((*executor).es_query_cxt);
+            let target: *mut pg_sys::ResultRelInfo = pg_sys::palloc0(size_of::<pg_sys::ResultRelInfo>()).cast();
+            pg_sys::InitResultRelInfo(target, relation, 0, std::ptr::null_mut(), 0);
+            pg_sys::ExecOpenIndices(target, false);
+
+            let descriptor = pg_sys::CreateTupleDescCopy((*relation).rd_att);
+            let columns = (*descriptor).attrs.as_slice((*descriptor).natts as usize).iter().map(|attribute| {
+                let (mut input, mut parameter, mut function) =
+                    (Oid::INVALID, Oid::INVALID, pg_sys::FmgrInfo::default());
+                pg_sys::getTypeInputInfo(attribute.atttypid, &mut input, &mut parameter);
+                pg_sys::fmgr_info(input, &mut function);
+                ColumnInput { type_oid: attribute.atttypid, typmod: attribute.atttypmod, function, parameter }
+            });
+            let columns = columns.collect();
+            let row_memory = (*pg_sys::MakePerTupleExprContext(executor)).ecxt_per_tuple_memory;
+            pg_sys::MemoryContextSwitchTo(outer);
+            let (slots, terminated) = (Vec::new(), Vec::new());
+            Self { relation, executor, target, descriptor, row_memory, columns, slots, waiting: 0, terminated }
+        }
+    }
+
+    /// Adds a row. Columns past the last field are NULL.
+    pub fn push<'a>(&mut self, fields: impl IntoIterator<Item = Field<'a>>) {
+        // SAFETY: the slot has a value and a null flag for each of `columns`, and each datum has its column's type.
+        unsafe {
+            let outer = pg_sys::CurrentMemoryContext;
+            if self.waiting == self.slots.len() {
+                pg_sys::CurrentMemoryContext = (*self.executor).es_query_cxt;
+                self.slots.push(pg_sys::MakeTupleTableSlot(self.descriptor, &raw const pg_sys::TTSOpsVirtual));
+            }
+            pg_sys::CurrentMemoryContext = self.row_memory;
+            let slot = self.slots[self.waiting];
+            let fields = fields.into_iter().chain(std::iter::repeat(Field::Null));
+            for (index, (column, field)) in self.columns.iter_mut().zip(fields).enumerate() {
+                let datum = column.datum(field, &mut self.terminated);
+                *(*slot).tts_values.add(index) = datum.unwrap_or(Datum::null());
+                *(*slot).tts_isnull.add(index) = datum.is_none();
+            }
+            pg_sys::ExecStoreVirtualTuple(slot);
+            pg_sys::CurrentMemoryContext = outer;
+        }
+        self.waiting += 1;
+        if self.waiting == ROWS_AT_ONCE {
+            self.flush();
+        }
+    }
+
+    fn flush(&mut self) {
+        pgrx::check_for_interrupts!();
+        // SAFETY: the first `waiting` slots are filled, and are cleared before their values are freed.
+        unsafe {
+            let outer = pg_sys::MemoryContextSwitchTo(self.row_memory);
+            let (slots, command) = (&mut self.slots[..self.waiting], pg_sys::GetCurrentCommandId(true));
+            pg_sys::table_multi_insert(
+                self.relation,
+                slots.as_mut_ptr(),
+                slots.len() as i32,
+                command,
+                0,
+                std::ptr::null_mut(),
+            );
+            for &mut slot in slots {
+                let (no_conflict, no_arbiters) = (std::ptr::null_mut(), std::ptr::null_mut());
+                pg_sys::ExecInsertIndexTuples(self.target, slot, self.executor, false, false, no_conflict, no_arbiters);
+                pg_sys::ExecClearTuple(slot);
+            }
+            pg_sys::MemoryContextSwitchTo(outer);
+            pg_sys::MemoryContextReset(self.row_memory);
+        }
+        self.waiting = 0;
+    }
+
+    fn close(mut self) {
+        self.flush();
+        // SAFETY: `self` is consumed. The lock stays until the transaction ends.
+        unsafe {
+            pg_sys::ExecCloseIndices(self.target);
+            pg_sys::FreeExecutorState(self.executor);
+            pg_sys::table_close(self.relation, pg_sys::NoLock as i32);
+        }
+    }
+}
+
+impl ColumnInput {
+    fn datum(&mut self, field: Field, terminated: &mut Vec<u8>) -> Option<Datum> {
+        match field {
+            Field::Null => None,
+            Field::Text(text) if self.type_oid != pg_sys::TEXTOID => {
+                terminated.clear();
+                terminated.extend_from_slice(text);
+                terminated.push(0);
+                let text = terminated.as_mut_ptr().cast();
+                // SAFETY: the function and its parameters are this column's, and it keeps no pointer to the text.
+                Some(unsafe { pg_sys::InputFunctionCall(&mut self.function, text, self.parameter, self.typmod) })
+            }
+            field if field.type_oid() == self.type_oid => field.datum(),
+            _ => Failure::new(ERRCODE_DATATYPE_MISMATCH, "a table of pg_cdc has been altered").raise(),
+        }
+    }
+}

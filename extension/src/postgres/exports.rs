@@ -1,0 +1,121 @@
+//! Every symbol that PostgreSQL looks up in the library. `sql/library.sql` declares the functions.
+
+#![allow(missing_docs, clippy::undocumented_unsafe_blocks, reason = "in what pgrx's macros generate")]
+
+use std::ffi::CString;
+
+use pgrx::pg_sys::{self, Datum, Oid};
+use pgrx::{pg_extern, pg_guard};
+
+use super::error::OrRaise;
+use super::{hooks, shared, spi, wal, worker};
+use crate::reader_state::ReaderState;
+use crate::{decoder, launcher, log_reader, mask, pending};
+
+pgrx::pg_module_magic!();
+
+#[pg_guard]
+pub extern "C-unwind" fn _PG_init() {
+    // SAFETY: plain globals.
+    let (is_preloading, is_upgrading) =
+        unsafe { (pg_sys::process_shared_preload_libraries_in_progress, pg_sys::IsBinaryUpgrade) };
+    if is_preloading && !is_upgrading {
+        shared::request();
+        hooks::install();
+        worker::register_launcher();
+    }
+}
+
+#[pg_guard]
+#[unsafe(no_mangle)]
+pub extern "C-unwind" fn pg_cdc_launcher_main(_unused: Datum) {
+    launcher::run();
+}
+
+#[pg_guard]
+#[unsafe(no_mangle)]
+pub extern "C-unwind" fn pg_cdc_log_reader_main(_unused: Datum) {
+    worker::serve(|state| &state.reader_pid, log_reader::run);
+}
+
+#[pg_guard]
+#[unsafe(no_mangle)]
+pub extern "C-unwind" fn pg_cdc_decoder_main(_unused: Datum) {
+    worker::serve(|state| &state.decoder_pid, decoder::run);
+}
+
+fn own_reader() -> Option<&'static ReaderState> {
+    // SAFETY: a plain global.
+    ReaderState::of(unsafe { pg_sys::MyDatabaseId })
+}
+
+/// Whether the library is in `shared_preload_libraries`.
+#[pg_extern]
+fn is_preloaded() -> bool {
+    shared::exists()
+}
+
+/// The role whose rights are in force.
+#[pg_extern]
+fn caller() -> Oid {
+    // SAFETY: a backend always has one.
+    unsafe { pg_sys::GetUserId() }
+}
+
+/// Whether the procedure that asks may COMMIT.
+#[pg_extern]
+fn may_commit() -> bool {
+    // SAFETY: reads SPI's stack, which may be empty.
+    unsafe { pg_sys::SPI_inside_nonatomic_context() }
+}
+
+/// Whether this transaction holds a stronger lock on the relation than queries take.
+#[pg_extern]
+fn is_locked_for_ddl(relation: Oid) -> bool {
+    // SAFETY: looks in the backend's own table of locks, for any OID.
+    unsafe { pg_sys::CheckRelationOidLockedByMe(relation, pg_sys::ShareUpdateExclusiveLock as i32, true) }
+}
+
+/// Runs a query under a new snapshot, whatever the transaction's isolation.
+#[pg_extern]
+fn run_at_latest_snapshot(query: &str) {
+    spi::query_at_latest_snapshot(&CString::new(query).or_raise("the query"));
+}
+
+/// Has the log reader read all that is in the log, and returns where that ends.
+#[pg_extern]
+fn request_capture() -> i64 {
+    let end = wal::inserted();
+    own_reader().inspect(|state| state.announce(end));
+    end.0.cast_signed()
+}
+
+/// Has the launcher look at the slots.
+#[pg_extern]
+fn wake_launcher() {
+    shared::launcher().ring();
+}
+
+/// Ends this database's workers, and waits for them.
+#[pg_extern]
+fn stop_reader() {
+    own_reader().inspect(|state| worker::stop_reader(state));
+}
+
+/// The log reader's state as JSON, or NULL where the launcher keeps none for this database.
+#[pg_extern]
+fn reader_report() -> Option<String> {
+    own_reader().map(ReaderState::report)
+}
+
+/// The first transaction of a segment that a subscriber lacks, as JSON.
+#[pg_extern]
+fn first_pending(segment: &[u8], applied_lsn: &str) -> Option<String> {
+    applied_lsn.parse().and_then(|applied| pending::first_after(segment, applied)).or_raise("a queue segment")
+}
+
+/// The union of two update masks.
+#[pg_extern]
+fn mask_or(one: &[u8], other: &[u8]) -> Vec<u8> {
+    mask::union(one, other)
+}

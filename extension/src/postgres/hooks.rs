@@ -1,0 +1,118 @@
+//! The two things that we do in users' backends: ring the doorbell after a commit, and get out of the
+//! way of a command that needs a database to itself.
+
+use std::ffi::{CStr, c_char, c_void};
+use std::sync::OnceLock;
+
+use pg_cdc_protocol::Lsn;
+use pgrx::pg_sys::{self, NodeTag};
+use pgrx::{PgList, pg_guard};
+
+use super::{OWN_ORIGIN, worker};
+use crate::reader_state::ReaderState;
+
+static NEXT_UTILITY_HOOK: OnceLock<pg_sys::ProcessUtility_hook_type> = OnceLock::new();
+
+/// Only while `shared_preload_libraries` is being loaded.
+pub(super) fn install() {
+    // SAFETY: both callbacks stay loaded for good.
+    unsafe {
+        pg_sys::RegisterXactCallback(Some(after_transaction), std::ptr::null_mut());
+        NEXT_UTILITY_HOOK.get_or_init(|| pg_sys::ProcessUtility_hook);
+        pg_sys::ProcessUtility_hook = Some(process_utility);
+    }
+}
+
+/// Runs once the commit is done. It takes no lock, allocates nothing and cannot fail.
+extern "C-unwind" fn after_transaction(event: pg_sys::XactEvent::Type, _: *mut c_void) {
+    // SAFETY: plain globals.
+    let (database, end, origin) =
+        unsafe { (pg_sys::MyDatabaseId, pg_sys::XactLastCommitEnd, pg_sys::replorigin_session_origin) };
+    if event == pg_sys::XactEvent::XACT_EVENT_COMMIT
+        && origin != OWN_ORIGIN
+        && let Some(state) = ReaderState::of(database)
+    {
+        state.announce(Lsn(end));
+    }
+}
+
+unsafe extern "C-unwind" {
+    /// The function itself, not pgrx's guarded wrapper.
+    fn standard_ProcessUtility(
+        statement: *mut pg_sys::PlannedStmt,
+        text: *const c_char,
+        is_read_only: bool,
+        context: pg_sys::ProcessUtilityContext::Type,
+        parameters: pg_sys::ParamListInfo,
+        environment: *mut pg_sys::QueryEnvironment,
+        destination: *mut pg_sys::DestReceiver,
+        completion: *mut pg_sys::QueryCompletion,
+    );
+}
+
+/// Has no guard, on purpose: pgrx would catch every error of every utility statement and raise it anew,
+/// without its position, its context or an SQLSTATE that pgrx does not know. An ERROR jumps over this
+/// frame, which holds nothing to drop.
+#[allow(clippy::too_many_arguments, reason = "the hook's signature")]
+unsafe extern "C-unwind" fn process_utility(
+    statement: *mut pg_sys::PlannedStmt,
+    text: *const c_char,
+    is_read_only: bool,
+    context: pg_sys::ProcessUtilityContext::Type,
+    parameters: pg_sys::ParamListInfo,
+    environment: *mut pg_sys::QueryEnvironment,
+    destination: *mut pg_sys::DestReceiver,
+    completion: *mut pg_sys::QueryCompletion,
+) {
+    let next = NEXT_UTILITY_HOOK.get().copied().flatten().unwrap_or(standard_ProcessUtility);
+    // SAFETY: the statement is PostgreSQL's own, and the arguments are passed on as they came.
+    unsafe {
+        if context == pg_sys::ProcessUtilityContext::PROCESS_UTILITY_TOPLEVEL {
+            make_way((*statement).utilityStmt);
+        }
+        next(statement, text, is_read_only, context, parameters, environment, destination, completion);
+    }
+}
+
+/// Takes the lock that the command is about to take, which keeps new workers out, and ends those inside.
+#[pg_guard]
+unsafe extern "C-unwind" fn make_way(statement: *mut pg_sys::Node) {
+    // SAFETY: the caller passes a parse tree, inside a transaction.
+    unsafe {
+        let Some((name, lock)) = database_to_vacate(statement) else { return };
+        let database = pg_sys::get_database_oid(name, true);
+        if let Some(state) = ReaderState::of(database)
+            && !pg_sys::IsTransactionBlock()
+            && pg_sys::pg_database_ownercheck(database, pg_sys::GetUserId())
+        {
+            pg_sys::LockSharedObject(pg_sys::DatabaseRelationId, database, 0, lock as i32);
+            worker::stop_reader(state);
+        }
+    }
+}
+
+/// The database that a statement needs to have to itself, and the lock that it takes on it.
+unsafe fn database_to_vacate(statement: *mut pg_sys::Node) -> Option<(*const c_char, u32)> {
+    // SAFETY: each node is read as what its tag says, and the options of both commands are DefElems.
+    unsafe {
+        let option = |options: *mut pg_sys::List, name: &CStr| {
+            let options = PgList::<pg_sys::DefElem>::from_pg(options);
+            options.iter_ptr().find(|&option| CStr::from_ptr((*option).defname) == name && !(*option).arg.is_null())
+        };
+        let alone = |name: *mut c_char| (name.cast_const(), pg_sys::AccessExclusiveLock);
+        match (*statement).type_ {
+            NodeTag::T_DropdbStmt => Some(alone((*statement.cast::<pg_sys::DropdbStmt>()).dbname)),
+            NodeTag::T_RenameStmt => {
+                let rename = &*statement.cast::<pg_sys::RenameStmt>();
+                (rename.renameType == pg_sys::ObjectType::OBJECT_DATABASE).then(|| alone(rename.subname))
+            }
+            NodeTag::T_AlterDatabaseStmt => {
+                let alter = &*statement.cast::<pg_sys::AlterDatabaseStmt>();
+                option(alter.options, c"tablespace").map(|_| alone(alter.dbname))
+            }
+            NodeTag::T_CreatedbStmt => option((*statement.cast::<pg_sys::CreatedbStmt>()).options, c"template")
+                .map(|template| (pg_sys::defGetString(template).cast_const(), pg_sys::ShareLock)),
+            _ => None,
+        }
+    }
+}

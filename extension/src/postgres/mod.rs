@@ -1,0 +1,24 @@
+//! Small safe wrappers around PostgreSQL's C interface. This is the only place with `unsafe` code,
+//! and the only one that knows which version of PostgreSQL it is built for.
+//!
+//! Two facts stand behind every safety note here. A PostgreSQL process has one thread, so its globals
+//! can be read and set at will. And pgrx turns an ERROR into a panic, which becomes an ERROR again at
+//! the next `#[pg_guard]`; so nothing is released in a `Drop` that an aborted transaction or an ending
+//! process releases anyway.
+
+pub mod append;
+pub mod error;
+mod exports;
+pub mod field;
+mod hooks;
+pub mod latch;
+pub mod pipe;
+pub mod shared;
+pub mod slot;
+pub mod spi;
+pub mod transaction;
+pub mod wal;
+pub mod worker;
+
+/// `DoNotReplicateId`: the origin of the log reader's own writes.
+const OWN_ORIGIN: pgrx::pg_sys::RepOriginId = u16::MAX;

@@ -1,0 +1,76 @@
+//! Our shared memory: the launcher's doorbell, and a [`ReaderState`] for each replication slot.
+
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::Relaxed;
+
+use pgrx::{PgSharedMemoryInitialization, pg_guard, pg_shmem_init, pg_sys};
+
+use super::latch::Doorbell;
+use crate::reader_state::ReaderState;
+
+#[repr(C)]
+struct Header {
+    launcher: Doorbell,
+    readers: [ReaderState; 0],
+}
+
+/// Null unless the library was preloaded.
+struct Area(AtomicPtr<Header>);
+
+static AREA: Area = Area(AtomicPtr::new(std::ptr::null_mut()));
+
+fn slots() -> usize {
+    // SAFETY: the setting is fixed when the server starts.
+    unsafe { pg_sys::max_replication_slots as usize }
+}
+
+fn size() -> usize {
+    size_of::<Header>() + slots() * size_of::<ReaderState>()
+}
+
+impl PgSharedMemoryInitialization for Area {
+    type Value = ();
+
+    unsafe fn on_shmem_request(&'static self) {
+        // SAFETY: called from the hook that is meant for it.
+        unsafe { pg_sys::RequestAddinShmemSpace(size()) };
+    }
+
+    unsafe fn on_shmem_startup(&'static self, (): ()) {
+        let mut found = false;
+        // SAFETY: the postmaster is alone here, and gets `size()` aligned bytes. All zeros is a valid state.
+        unsafe {
+            let area = pg_sys::ShmemInitStruct(c"pg_cdc".as_ptr(), size(), &mut found);
+            if !found {
+                area.write_bytes(0, size());
+            }
+            self.0.store(area.cast(), Relaxed);
+        }
+    }
+}
+
+/// Asks for the memory. Only while `shared_preload_libraries` is being loaded.
+#[allow(clippy::undocumented_unsafe_blocks, unexpected_cfgs, reason = "in pgrx's macro")]
+pub(super) fn request() {
+    pg_shmem_init!(AREA);
+}
+
+pub fn exists() -> bool {
+    !AREA.0.load(Relaxed).is_null()
+}
+
+/// In the order of the server's replication slots. Empty unless the library was preloaded.
+pub fn readers() -> &'static [ReaderState] {
+    if !exists() {
+        return &[];
+    }
+    // SAFETY: that many follow the header, for as long as this process lives, and hold only atomics.
+    unsafe { std::slice::from_raw_parts((&raw const (*AREA.0.load(Relaxed)).readers).cast(), slots()) }
+}
+
+/// Rung when a slot of ours has come or gone.
+pub fn launcher() -> &'static Doorbell {
+    static NOBODY: Doorbell = Doorbell::new();
+    // SAFETY: as above.
+    unsafe { AREA.0.load(Relaxed).as_ref() }.map_or(&NOBODY, |header| &header.launcher)
+}

@@ -1,0 +1,45 @@
+//! Transactions of a background worker.
+
+use std::panic::AssertUnwindSafe;
+
+use pgrx::{PgTryBuilder, pg_sys};
+
+use super::error::Failure;
+
+/// Runs `body` in a transaction, and commits. An error leaves the rollback to the end of the process.
+pub fn in_transaction<T>(body: impl FnOnce() -> T) -> T {
+    // SAFETY: workers call this outside any transaction. Input functions and TOAST need the snapshot.
+    unsafe {
+        pg_sys::SetCurrentStatementStartTimestamp();
+        pg_sys::StartTransactionCommand();
+        pg_sys::PushActiveSnapshot(pg_sys::GetTransactionSnapshot());
+        let result = body();
+        pg_sys::PopActiveSnapshot();
+        pg_sys::CommitTransactionCommand();
+        result
+    }
+}
+
+/// Runs `body` in a subtransaction. An error that blames the values is rolled back and returned.
+pub fn try_values(body: impl FnOnce()) -> Result<(), Failure> {
+    // SAFETY: this is what PL/pgSQL does for a block with an exception handler.
+    unsafe {
+        let (context, owner) = (pg_sys::CurrentMemoryContext, pg_sys::CurrentResourceOwner);
+        pg_sys::BeginInternalSubTransaction(std::ptr::null());
+        let outcome = PgTryBuilder::new(AssertUnwindSafe(|| {
+            body();
+            Ok(())
+        }))
+        .catch_others(|error| match Failure::caught(&error) {
+            failure if failure.is_about_values() => Err(failure),
+            _ => error.rethrow(),
+        })
+        .execute();
+        match outcome {
+            Ok(()) => pg_sys::ReleaseCurrentSubTransaction(),
+            Err(_) => pg_sys::RollbackAndReleaseCurrentSubTransaction(),
+        }
+        (pg_sys::CurrentMemoryContext, pg_sys::CurrentResourceOwner) = (context, owner);
+        outcome
+    }
+}

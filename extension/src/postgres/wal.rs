@@ -1,0 +1,39 @@
+//! Positions in the write-ahead log of a primary.
+
+use pg_cdc_protocol::{Lsn, Xid};
+use pgrx::pg_sys;
+
+/// Decoding may read up to here.
+pub fn flushed() -> Lsn {
+    // SAFETY: the timeline is optional.
+    Lsn(unsafe { pg_sys::GetFlushRecPtr(std::ptr::null_mut()) })
+}
+
+/// Makes the log durable up to `end`, which must be the end of a record. It mostly is already.
+pub fn flush(end: Lsn) {
+    // SAFETY: any position up to the end of the last record may be asked for.
+    unsafe { pg_sys::XLogFlush(end.0) };
+}
+
+/// The end of the last record that anyone has begun to insert.
+pub fn inserted() -> Lsn {
+    // SAFETY: reads shared memory under its spinlock, and a value that is fixed at start.
+    let (next, segment_size) = unsafe { (pg_sys::GetXLogInsertRecPtr(), pg_sys::wal_segment_size as u64) };
+    // That is where the next record will start. After a full page it lies past a header that is not
+    // written yet, and can be neither flushed nor reached.
+    let (long_header, short_header) =
+        (size_of::<pg_sys::XLogLongPageHeaderData>() as u64, size_of::<pg_sys::XLogPageHeaderData>() as u64);
+    Lsn(if next % segment_size == long_header {
+        next - long_header
+    } else if next % u64::from(pg_sys::XLOG_BLCKSZ) == short_header {
+        next - short_header
+    } else {
+        next
+    })
+}
+
+/// The id that the next transaction gets.
+pub fn next_xid() -> Xid {
+    // SAFETY: reads shared memory under its lock.
+    Xid(unsafe { pg_sys::ReadNextFullTransactionId() }.value)
+}

@@ -1,0 +1,96 @@
+/*
+ * What the log reader has stored.  It alone writes these tables and the change tables, each batch in one
+ * transaction, so any snapshot of them shows one point of the stream.
+ */
+
+/*
+ * That point.  Each batch replaces the row with one that has the next id.  The key then refuses a second
+ * writer, and the row is found at once however many dead ones an old snapshot keeps alive.
+ *
+ * read_lsn and partial_lsn are the log's own.  Every other LSN that we store has lsn_offset added, which
+ * lets ours keep rising on a cluster whose own are lower.
+ */
+CREATE TABLE cdc_internal.positions (
+    id              bigint PRIMARY KEY,
+    read_lsn        pg_lsn NOT NULL,  -- every transaction that committed below it is stored
+    partial_lsn     pg_lsn,           -- a transaction that is stored in part, and not yet readable
+    partial_changes bigint,           -- how many of its changes are stored
+    lsn_offset      numeric(20) NOT NULL DEFAULT 0,
+    max_lsn         pg_lsn NOT NULL,  -- the last transaction that is stored whole
+    max_commit_time timestamptz
+);
+
+CREATE VIEW cdc_internal.position AS
+    SELECT * FROM cdc_internal.positions ORDER BY id DESC LIMIT 1;
+
+/* Where each source's changes go, at that point. */
+CREATE TABLE cdc_internal.routes (
+    source_id integer PRIMARY KEY,
+    route     jsonb NOT NULL
+);
+
+/* The transactions that history mentions. */
+CREATE TABLE cdc_internal.transactions (
+    lsn         pg_lsn PRIMARY KEY,
+    xid         xid8 NOT NULL,
+    commit_time timestamptz NOT NULL
+);
+CREATE INDEX ON cdc_internal.transactions (commit_time, lsn);
+
+/* An instance's history is a run of change tables.  The last one is being written. */
+CREATE TABLE cdc_internal.change_tables (
+    id          integer PRIMARY KEY GENERATED ALWAYS AS IDENTITY,
+    instance_id integer NOT NULL,
+    first_lsn   pg_lsn NOT NULL
+);
+CREATE INDEX ON cdc_internal.change_tables (instance_id, id);
+
+/* Changes that name no row.  They are kept apart so that a reader finds them without a scan. */
+CREATE TABLE cdc_internal.markers (
+    instance_id integer,
+    lsn         pg_lsn,
+    seqval      bigint,
+    operation   integer NOT NULL,
+    PRIMARY KEY (instance_id, lsn, seqval)
+);
+
+/* Stretches of an instance's history that are missing.  Nothing is captured while one is open. */
+CREATE TABLE cdc_internal.gaps (
+    instance_id integer,
+    from_lsn    pg_lsn,
+    to_lsn      pg_lsn,
+    reason      text NOT NULL,
+    PRIMARY KEY (instance_id, from_lsn)
+);
+
+/*
+ * The queues: a row per segment, in the format of protocol/src/segment.  Cleanup empties a queue's last
+ * row rather than delete it, so that row always tells where the queue ends.
+ */
+CREATE TABLE cdc_internal.queue (
+    publication_id integer,
+    last_lsn       pg_lsn,           -- the last transaction that it touches
+    segments       bigint,           -- its number
+    transactions   bigint NOT NULL,  -- how many have ended, here and before
+    commands       bigint NOT NULL,  -- likewise
+    complete_lsn   pg_lsn NOT NULL,  -- the last transaction that has ended
+    after_lsn      pg_lsn NOT NULL,  -- the same, before this segment
+    unsettled_xids xid8[],           -- its transactions that were logged but not yet visible
+    segment        bytea,
+    PRIMARY KEY (publication_id, last_lsn, segments)
+);
+ALTER TABLE cdc_internal.queue ALTER segment SET STORAGE EXTERNAL;  -- it is compressed already
+CREATE INDEX ON cdc_internal.queue (publication_id, after_lsn) WHERE unsettled_xids IS NOT NULL;
+
+/* The last row of a queue, if it ever had one. */
+CREATE FUNCTION cdc_internal.queue_head(publication integer) RETURNS SETOF cdc_internal.queue
+LANGUAGE sql STABLE
+BEGIN ATOMIC
+    SELECT * FROM cdc_internal.queue WHERE publication_id = publication
+    ORDER BY last_lsn DESC, segments DESC LIMIT 1;
+END;
+
+CREATE FUNCTION cdc_internal.change_table_name(id integer) RETURNS text
+LANGUAGE sql IMMUTABLE
+RETURN 'cdc_internal.changes_' || id::text;
+

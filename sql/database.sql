@@ -1,0 +1,195 @@
+/*
+ * Enabling and disabling a database.
+ *
+ * A slot cannot be made in a transaction that has written, must be younger than the publication that it
+ * decodes, and outlives a rollback.  So these procedures commit between steps, and undo by hand.  A
+ * procedure that commits can have no SET clause; hence they only call the functions above them.
+ */
+
+CREATE FUNCTION cdc.is_enabled() RETURNS boolean
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+RETURN EXISTS (SELECT FROM cdc_internal.position);
+COMMENT ON FUNCTION cdc.is_enabled IS 'whether cdc.enable_db() has been called in this database';
+
+CREATE FUNCTION cdc_internal.require_alone(procedure text, may_commit boolean) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF NOT may_commit THEN
+        RAISE active_sql_transaction USING
+            MESSAGE = format('%s cannot run inside a transaction block', procedure),
+            HINT = 'Send the CALL by itself: not after BEGIN, in a function, or in one string with other statements.';
+    END IF;
+END $$;
+
+/* The first step.  What an earlier attempt left is taken over. */
+CREATE FUNCTION cdc_internal.declare_database() RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM cdc_internal.require_preloaded();
+    IF current_setting('wal_level') <> 'logical' THEN
+        RAISE object_not_in_prerequisite_state USING
+            MESSAGE = format('wal_level is %s, and pg_cdc needs logical', current_setting('wal_level')),
+            HINT = 'Run ALTER SYSTEM SET wal_level = logical, and restart the server.';
+    ELSIF getdatabaseencoding() NOT IN ('UTF8', 'SQL_ASCII') THEN
+        RAISE feature_not_supported USING
+            MESSAGE = format('pg_cdc does not support the database encoding %s', getdatabaseencoding()),
+            HINT = 'Use a database whose encoding is UTF8.';
+    END IF;
+
+    LOCK TABLE cdc_internal.log_reader IN SHARE UPDATE EXCLUSIVE MODE;
+    IF EXISTS (SELECT FROM cdc_internal.log_reader) THEN
+        RETURN;
+    ELSIF EXISTS (SELECT FROM pg_publication WHERE pubname = 'pg_cdc') THEN
+        RAISE duplicate_object USING
+            MESSAGE = 'a publication named pg_cdc is in the way',
+            HINT = 'Rename it, or DROP PUBLICATION pg_cdc if an earlier installation left it.';
+    END IF;
+    PERFORM cdc_internal.drop_slot();
+    CREATE PUBLICATION pg_cdc FOR TABLE cdc_internal.control WITH (publish_via_partition_root = false);
+    INSERT INTO cdc_internal.log_reader (system_identifier, timeline, database) SELECT * FROM cdc_internal.here;
+END $$;
+
+/* The second step.  A new slot waits for every transaction that has written, in any database. */
+CREATE FUNCTION cdc_internal.create_slot() RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    writers text;
+BEGIN
+    LOCK TABLE cdc_internal.log_reader IN SHARE UPDATE EXCLUSIVE MODE;
+    IF EXISTS (SELECT FROM pg_replication_slots WHERE slot_name = cdc_internal.slot_name()) THEN
+        RETURN;
+    ELSIF (SELECT count(*) FROM pg_replication_slots) >= current_setting('max_replication_slots')::integer THEN
+        RAISE configuration_limit_exceeded USING
+            MESSAGE = format('no replication slot is free: max_replication_slots is %s',
+                             current_setting('max_replication_slots')),
+            HINT = 'Drop a slot that is not needed, or raise max_replication_slots and restart the server.';
+    END IF;
+
+    SELECT string_agg(writer, ', ') INTO writers FROM (
+        SELECT format('process %s', pid) FROM pg_stat_activity WHERE backend_xid IS NOT NULL
+        UNION ALL
+        SELECT format('prepared transaction %L', gid) FROM pg_prepared_xacts) running(writer);
+    IF writers IS NOT NULL THEN
+        RAISE NOTICE 'waiting for open transactions to end: %', writers;
+    END IF;
+    PERFORM pg_create_logical_replication_slot(cdc_internal.slot_name(), 'pgoutput');
+END $$;
+
+/* The last step.  The log reader's first act is to store its position, which makes the database enabled. */
+CREATE FUNCTION cdc_internal.await_reader() RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    started timestamptz := clock_timestamp();
+    reader  record;
+BEGIN
+    PERFORM cdc_internal.wake_launcher();
+    LOOP
+        reader := cdc_internal.reader();
+        EXIT WHEN reader.is_decoding;
+        IF reader.failures > 3 THEN
+            RAISE object_not_in_prerequisite_state USING
+                MESSAGE = format('the log reader could not start: %s', reader.last_failure),
+                HINT = coalesce(reader.advice, 'The server''s log has the details.');
+        ELSIF reader.failures IS NULL AND clock_timestamp() - started > '5 s' THEN
+            RAISE object_not_in_prerequisite_state USING
+                MESSAGE = 'the pg_cdc launcher is not running',
+                HINT = 'It takes a background worker: raise max_worker_processes, and restart the server.';
+        END IF;
+        PERFORM pg_sleep(0.005);
+    END LOOP;
+END $$;
+
+/* Undoes the first step, and all that has been declared and stored since. */
+CREATE FUNCTION cdc_internal.forget_database() RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    name text;
+BEGIN
+    PERFORM cdc_internal.hold_reader();
+    DELETE FROM cdc_internal.log_reader;
+    IF NOT FOUND THEN
+        RETURN;
+    END IF;
+
+    -- History goes first: waiting for its readers must not keep the application's tables locked.
+    FOR name IN SELECT cdc_internal.change_table_name(id) FROM cdc_internal.change_tables LOOP
+        EXECUTE format('DROP TABLE IF EXISTS %s', name);
+    END LOOP;
+    TRUNCATE cdc_internal.routes, cdc_internal.transactions, cdc_internal.change_tables, cdc_internal.markers,
+             cdc_internal.gaps, cdc_internal.queue;
+    DELETE FROM cdc_internal.positions;
+
+    PERFORM cdc_internal.drop_query_functions(i) FROM cdc_internal.instances i;
+    DELETE FROM cdc_internal.instances;
+    DELETE FROM cdc_internal.subscriptions;
+    DELETE FROM cdc_internal.articles;
+    DELETE FROM cdc_internal.publications;
+    PERFORM cdc_internal.release_sources(ARRAY(SELECT id FROM cdc_internal.sources));
+    DROP PUBLICATION IF EXISTS pg_cdc;
+    NOTIFY pg_cdc_subscriptions;
+END $$;
+
+/* Frees the slot and the workers.  The launcher may start another before it sees that the slot is gone. */
+CREATE FUNCTION cdc_internal.drop_slot() RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    FOR attempt IN 1 .. 2147483647 LOOP
+        PERFORM cdc_internal.stop_reader();
+        BEGIN
+            PERFORM pg_drop_replication_slot(cdc_internal.slot_name())
+            FROM pg_replication_slots WHERE slot_name = cdc_internal.slot_name();
+            PERFORM cdc_internal.wake_launcher();
+            EXIT WHEN cdc_internal.reader_report() IS NULL;
+        EXCEPTION WHEN object_in_use OR undefined_object THEN
+            IF attempt = 100 THEN
+                RAISE NOTICE 'waiting for the slot: %', SQLERRM;
+            END IF;
+        END;
+        PERFORM pg_sleep(0.01);
+    END LOOP;
+END $$;
+
+CREATE PROCEDURE cdc.enable_db()
+LANGUAGE plpgsql AS $$
+DECLARE
+    code    pg_catalog.text;
+    message pg_catalog.text;
+    hint    pg_catalog.text;
+BEGIN
+    PERFORM cdc_internal.require_superuser(cdc_internal.caller(), 'enable pg_cdc');
+    PERFORM cdc_internal.require_alone('cdc.enable_db()', cdc_internal.may_commit());
+    IF cdc.is_enabled() THEN
+        PERFORM cdc_internal.require_capture();
+        RAISE NOTICE 'pg_cdc is already enabled in this database';
+        RETURN;
+    END IF;
+
+    PERFORM cdc_internal.declare_database();
+    COMMIT;
+    BEGIN
+        PERFORM cdc_internal.create_slot();
+        PERFORM cdc_internal.await_reader();
+        RETURN;
+    EXCEPTION WHEN OTHERS OR query_canceled THEN
+        GET STACKED DIAGNOSTICS code = RETURNED_SQLSTATE, message = MESSAGE_TEXT, hint = PG_EXCEPTION_HINT;
+    END;
+    CALL cdc.disable_db();
+    RAISE USING ERRCODE = code, MESSAGE = message, DETAIL = 'The database has been left as it was.',
+        HINT = CASE WHEN hint OPERATOR(pg_catalog.=) '' THEN 'Call cdc.enable_db() again when the cause is gone.' ELSE hint END;
+END $$;
+COMMENT ON PROCEDURE cdc.enable_db IS 'makes this database''s replication slot and starts its log reader';
+
+CREATE PROCEDURE cdc.disable_db()
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM cdc_internal.require_superuser(cdc_internal.caller(), 'disable pg_cdc');
+    PERFORM cdc_internal.require_alone('cdc.disable_db()', cdc_internal.may_commit());
+    COMMIT;
+    SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
+    PERFORM cdc_internal.forget_database();
+    COMMIT;
+    PERFORM cdc_internal.drop_slot();
+END $$;
+COMMENT ON PROCEDURE cdc.disable_db IS
+    'drops all history, publications and subscriptions, and frees the slot and the log reader';
+

@@ -1,0 +1,56 @@
+/* Every grant, in one place.  First all is taken away, whatever ALTER DEFAULT PRIVILEGES gave. */
+
+DO $$
+DECLARE
+    grantee  text;
+    relation pg_class;
+BEGIN
+    FOR grantee IN
+        SELECT 'PUBLIC' UNION
+        SELECT a.grantee::regrole::text FROM pg_default_acl, aclexplode(defaclacl) a WHERE a.grantee NOT IN (0, defaclrole)
+    LOOP
+        EXECUTE format('REVOKE ALL ON SCHEMA cdc, cdc_internal FROM %1$s; '
+                       'REVOKE ALL ON ALL ROUTINES IN SCHEMA cdc_internal FROM %1$s; '
+                       -- Nobody may keep a caller in a table, to use once the role is no longer theirs.
+                       'REVOKE ALL ON TYPE cdc_internal.caller FROM %1$s', grantee);
+    END LOOP;
+
+    FOR relation IN SELECT * FROM pg_class WHERE relnamespace = 'cdc_internal'::regnamespace AND relkind IN ('r', 'v', 'S') LOOP
+        PERFORM cdc_internal.protect(relation.oid, holds_values => relation.relname IN ('queue', 'deliveries'));
+        IF relation.relkind <> 'v' THEN
+            PERFORM pg_extension_config_dump(relation.oid, '');
+        END IF;
+    END LOOP;
+END $$;
+
+GRANT USAGE ON SCHEMA cdc, cdc_internal TO PUBLIC;
+GRANT EXECUTE ON ALL ROUTINES IN SCHEMA cdc TO PUBLIC;
+GRANT SELECT ON cdc.subscription_status TO PUBLIC;
+
+/* The entry points.  Each checks its caller. */
+GRANT EXECUTE ON FUNCTION
+    cdc_internal.caller,
+    cdc_internal.require_superuser,
+    cdc_internal.set_paused,
+    cdc_internal.get_min_lsn,
+    cdc_internal.read_changes,
+    cdc_internal.enable_table,
+    cdc_internal.disable_table,
+    cdc_internal.create_publication,
+    cdc_internal.drop_publication,
+    cdc_internal.create_subscription,
+    cdc_internal.drop_subscription,
+    cdc_internal.subscription_status,
+    cdc_internal.agent_interface,
+    cdc_internal.agent_subscriptions,
+    cdc_internal.agent_start,
+    cdc_internal.agent_snapshot,
+    cdc_internal.agent_read,
+    cdc_internal.agent_report
+TO PUBLIC;
+
+/* Last, so that they do not fire for the commands above. */
+CREATE EVENT TRIGGER pg_cdc_ddl ON ddl_command_end EXECUTE FUNCTION cdc_internal.on_ddl();
+CREATE EVENT TRIGGER pg_cdc_rewrite ON table_rewrite EXECUTE FUNCTION cdc_internal.on_ddl();
+ALTER EVENT TRIGGER pg_cdc_ddl ENABLE ALWAYS;
+ALTER EVENT TRIGGER pg_cdc_rewrite ENABLE ALWAYS;

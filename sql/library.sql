@@ -1,0 +1,50 @@
+/* What SQL cannot say.  Each is described where it is written, in extension/src/postgres/exports.rs. */
+
+CREATE FUNCTION cdc_internal.is_preloaded() RETURNS boolean
+    LANGUAGE c STABLE AS 'MODULE_PATHNAME', 'is_preloaded_wrapper';
+
+CREATE FUNCTION cdc_internal.may_commit() RETURNS boolean
+    LANGUAGE c AS 'MODULE_PATHNAME', 'may_commit_wrapper';
+
+CREATE FUNCTION cdc_internal.is_locked_for_ddl(relation oid) RETURNS boolean
+    LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'is_locked_for_ddl_wrapper';
+
+CREATE FUNCTION cdc_internal.run_at_latest_snapshot(query text) RETURNS void
+    LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'run_at_latest_snapshot_wrapper';
+
+CREATE FUNCTION cdc_internal.request_capture() RETURNS bigint
+    LANGUAGE c AS 'MODULE_PATHNAME', 'request_capture_wrapper';
+
+CREATE FUNCTION cdc_internal.wake_launcher() RETURNS void
+    LANGUAGE c AS 'MODULE_PATHNAME', 'wake_launcher_wrapper';
+
+CREATE FUNCTION cdc_internal.stop_reader() RETURNS void
+    LANGUAGE c AS 'MODULE_PATHNAME', 'stop_reader_wrapper';
+
+CREATE FUNCTION cdc_internal.reader_report() RETURNS text
+    LANGUAGE c AS 'MODULE_PATHNAME', 'reader_report_wrapper';
+
+CREATE FUNCTION cdc_internal.first_pending(segment bytea, applied_lsn text) RETURNS text
+    LANGUAGE c IMMUTABLE STRICT AS 'MODULE_PATHNAME', 'first_pending_wrapper';
+
+CREATE FUNCTION cdc_internal.mask_or(bytea, bytea) RETURNS bytea
+    LANGUAGE c IMMUTABLE STRICT PARALLEL SAFE AS 'MODULE_PATHNAME', 'mask_or_wrapper';
+
+CREATE AGGREGATE cdc_internal.mask_union(bytea) (SFUNC = cdc_internal.mask_or, STYPE = bytea, PARALLEL = SAFE);
+
+/*
+ * A SECURITY DEFINER function cannot see who called it, and an argument of type regrole could be a lie.
+ * A value of this type is the role that was current where it was made: caller() is the only way to
+ * make one, since its input function refuses everything.
+ */
+CREATE TYPE cdc_internal.caller;
+CREATE FUNCTION cdc_internal.caller_in(cstring) RETURNS cdc_internal.caller
+    LANGUAGE internal IMMUTABLE STRICT AS 'shell_in';
+CREATE FUNCTION cdc_internal.caller_out(cdc_internal.caller) RETURNS cstring
+    LANGUAGE internal IMMUTABLE STRICT AS 'oidout';
+CREATE TYPE cdc_internal.caller (INPUT = cdc_internal.caller_in, OUTPUT = cdc_internal.caller_out, LIKE = oid);
+CREATE CAST (cdc_internal.caller AS oid) WITHOUT FUNCTION;
+
+CREATE FUNCTION cdc_internal.caller() RETURNS cdc_internal.caller
+    LANGUAGE c STABLE AS 'MODULE_PATHNAME', 'caller_wrapper';
+

@@ -1,0 +1,86 @@
+/* Whether the log reader can go on from where it stands. */
+
+/* The launcher finds enabled databases by this name, and a restored copy never finds its original's slot. */
+CREATE FUNCTION cdc_internal.slot_name() RETURNS name
+LANGUAGE sql STABLE
+RETURN (SELECT 'pg_cdc_' || oid::text FROM pg_database WHERE datname = current_database());
+
+CREATE VIEW cdc_internal.here AS
+    SELECT (pg_control_system()).system_identifier,
+           CASE WHEN NOT pg_is_in_recovery() THEN left(pg_walfile_name(pg_current_wal_lsn()), 8) END AS timeline,
+           oid AS database
+    FROM pg_database WHERE datname = current_database();
+
+/* Enabled, and in the very database, cluster and timeline where that was done.  Elsewhere we stay inert. */
+CREATE FUNCTION cdc_internal.is_at_home() RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM cdc_internal.log_reader
+                   JOIN cdc_internal.here USING (system_identifier, timeline, database));
+END $$;
+
+/* Why the log after our position cannot be had, or NULL.  None of these conditions mends itself. */
+CREATE FUNCTION cdc_internal.fault() RETURNS text
+LANGUAGE plpgsql AS $$
+DECLARE
+    -- The position is read after the slot, because it moves before the slot does.
+    slot pg_replication_slots := (SELECT s FROM pg_replication_slots s WHERE slot_name = cdc_internal.slot_name());
+BEGIN
+    RETURN CASE
+        WHEN NOT cdc_internal.is_at_home()
+            THEN 'This database is a copy, or was restored, upgraded or promoted, since it was enabled.'
+        WHEN slot.slot_name IS NULL
+            THEN format('Replication slot %s has been dropped.', cdc_internal.slot_name())
+        WHEN slot.wal_status = 'lost'
+            THEN format('Replication slot %s has lost log that it needs; see max_slot_wal_keep_size.', slot.slot_name)
+        WHEN slot.confirmed_flush_lsn > (SELECT read_lsn FROM cdc_internal.position)
+            THEN format('Replication slot %s has been moved past changes that were not captured.', slot.slot_name)
+    END;
+END $$;
+
+CREATE FUNCTION cdc_internal.require_preloaded() RETURNS void
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF NOT cdc_internal.is_preloaded() THEN
+        RAISE object_not_in_prerequisite_state USING
+            MESSAGE = 'pg_cdc is not in shared_preload_libraries',
+            HINT = 'Add pg_cdc to shared_preload_libraries in postgresql.conf, and restart the server.';
+    END IF;
+END $$;
+
+CREATE FUNCTION cdc_internal.require_enabled() RETURNS void
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF NOT EXISTS (SELECT FROM cdc_internal.position) THEN
+        RAISE object_not_in_prerequisite_state USING
+            MESSAGE = format('pg_cdc is not enabled in database "%s"', current_database()),
+            HINT = 'A superuser enables it with CALL cdc.enable_db().';
+    END IF;
+END $$;
+
+/* What is written from now on can be captured. */
+CREATE FUNCTION cdc_internal.require_capture() RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    fault text;
+BEGIN
+    PERFORM cdc_internal.require_enabled();
+    PERFORM cdc_internal.require_preloaded();
+    fault := cdc_internal.fault();
+    IF fault IS NOT NULL THEN
+        RAISE object_not_in_prerequisite_state USING
+            MESSAGE = 'capture cannot go on in this database',
+            DETAIL = fault,
+            HINT = 'History up to cdc.get_max_lsn() is still readable.  To start afresh, which drops it, '
+                   'call cdc.disable_db() and then cdc.enable_db().';
+    END IF;
+END $$;
+
+/* What the log reader says of itself.  All NULL where the launcher does not know of this database. */
+CREATE FUNCTION cdc_internal.reader(
+    OUT is_decoding boolean, OUT captured_lsn pg_lsn, OUT failures integer, OUT last_failure text, OUT advice text)
+LANGUAGE sql AS $$
+    SELECT * FROM json_to_record(cdc_internal.reader_report()::json)
+        AS report(is_decoding boolean, captured_lsn pg_lsn, failures integer, last_failure text, advice text)
+$$;
+

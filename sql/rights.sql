@@ -1,0 +1,124 @@
+/* Who may do what.  Each require_ function returns, or raises an error that names what is lacking. */
+
+CREATE FUNCTION cdc_internal.require_argument(name text, value anyelement) RETURNS void
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF value IS NULL THEN
+        RAISE invalid_parameter_value USING MESSAGE = format('%s must not be null', name);
+    END IF;
+END $$;
+
+CREATE FUNCTION cdc_internal.is_superuser(caller cdc_internal.caller) RETURNS boolean
+LANGUAGE sql STABLE
+RETURN EXISTS (SELECT FROM pg_roles WHERE oid = caller::oid AND rolsuper);
+
+CREATE FUNCTION cdc_internal.require_superuser(caller cdc_internal.caller, action text) RETURNS void
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF NOT cdc_internal.is_superuser(caller) THEN
+        RAISE insufficient_privilege USING
+            MESSAGE = format('permission denied to %s', action),
+            HINT = 'Only a superuser may do this.';
+    END IF;
+END $$;
+
+/* A REPLICATION role can decode every table anyway, so it gains nothing from the queue. */
+CREATE FUNCTION cdc_internal.require_replicator(caller cdc_internal.caller) RETURNS void
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF NOT EXISTS (SELECT FROM pg_roles WHERE oid = caller::oid AND (rolsuper OR rolreplication)) THEN
+        RAISE insufficient_privilege USING
+            MESSAGE = 'permission denied for subscriptions',
+            DETAIL = 'Only superusers and roles with the REPLICATION attribute may deliver or see them.',
+            HINT = format('A superuser can allow it with ALTER ROLE %s REPLICATION.', caller::oid::regrole);
+    END IF;
+END $$;
+
+CREATE FUNCTION cdc_internal.require_owner(caller cdc_internal.caller, relation regclass) RETURNS void
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    owner regrole := (SELECT relowner FROM pg_class WHERE oid = relation);
+BEGIN
+    PERFORM cdc_internal.require_argument('source', relation);
+    IF NOT (cdc_internal.is_superuser(caller) OR coalesce(pg_has_role(caller::oid, owner, 'USAGE'), false)) THEN
+        RAISE insufficient_privilege USING
+            MESSAGE = format('must be owner of table %s', relation),
+            HINT = format('Ask its owner, %s, or a superuser.', owner);
+    END IF;
+END $$;
+
+/* The instance of that name, for a caller who may read all that it holds. */
+CREATE FUNCTION cdc_internal.readable_instance(caller cdc_internal.caller, instance_name text)
+RETURNS cdc_internal.instances
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    reader   oid := caller::oid;
+    instance cdc_internal.instances;
+    source   pg_class;
+    lacking  text;
+BEGIN
+    PERFORM cdc_internal.require_argument('capture_instance', instance_name);
+    SELECT * INTO instance FROM cdc_internal.instances WHERE name = instance_name;
+    IF NOT FOUND THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = format('capture instance "%s" does not exist', instance_name),
+            HINT = 'cdc.enable_table() makes one, named <schema>_<table> by default.';
+    END IF;
+    IF cdc_internal.is_superuser(caller) THEN
+        RETURN instance;
+    END IF;
+
+    SELECT c.* INTO source FROM cdc_internal.sources s JOIN pg_class c ON c.oid = s.relation
+    WHERE s.id = instance.source_id;
+    lacking := CASE
+        WHEN has_schema_privilege(reader, source.relnamespace, 'USAGE') IS NOT TRUE
+            THEN format('USAGE on schema %s', source.relnamespace::regnamespace)
+        WHEN EXISTS (SELECT FROM cdc_internal.instance_columns c
+                     WHERE c.instance_id = instance.id
+                       AND has_column_privilege(reader, source.oid, c.name, 'SELECT') IS NOT TRUE)
+            THEN format('SELECT on every captured column of %s', source.oid::regclass)
+        WHEN instance.gate IS NOT NULL AND pg_has_role(reader, instance.gate, 'USAGE') IS NOT TRUE
+            THEN format('membership in role %s', instance.gate)
+        WHEN source.relrowsecurity
+             AND NOT (SELECT rolbypassrls FROM pg_roles WHERE oid = reader)
+             AND (source.relforcerowsecurity OR NOT pg_has_role(reader, source.relowner, 'USAGE'))
+            THEN format('the right to bypass the row security of %s', source.oid::regclass)
+    END;
+    IF lacking IS NOT NULL THEN
+        RAISE insufficient_privilege USING
+            MESSAGE = format('permission denied for capture instance "%s"', instance_name),
+            DETAIL = format('Reading it takes %s.', lacking),
+            HINT = format('Have that granted to %s.', reader::regrole);
+    END IF;
+    RETURN instance;
+END $$;
+
+CREATE FUNCTION cdc_internal.refuse_outside_writer() RETURNS trigger
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM cdc_internal.require_superuser(cdc_internal.caller(), format('change %s', TG_RELID::regclass));
+    RETURN NULL;
+END $$;
+
+/*
+ * Closes one of our tables to everyone but superusers, whatever ALTER DEFAULT PRIVILEGES says.  Members
+ * of pg_write_all_data need no grant, so a trigger stops them.  For pg_read_all_data, row security with
+ * no policy hides the tables that hold users' values.
+ */
+CREATE FUNCTION cdc_internal.protect(relation regclass, holds_values boolean) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    grantees text := (SELECT string_agg(DISTINCT ', ' || grantee::regrole::text, '')
+                      FROM pg_class, aclexplode(relacl) WHERE oid = relation AND grantee NOT IN (0, relowner));
+BEGIN
+    EXECUTE format('REVOKE ALL ON %s FROM PUBLIC%s', relation, grantees);
+    IF (SELECT relkind FROM pg_class WHERE oid = relation) = 'r' THEN
+        EXECUTE format('CREATE TRIGGER refuse_outside_writer BEFORE INSERT OR UPDATE OR DELETE ON %s '
+                       'EXECUTE FUNCTION cdc_internal.refuse_outside_writer()', relation);
+        EXECUTE format('ALTER TABLE %s ENABLE ALWAYS TRIGGER refuse_outside_writer', relation);
+    END IF;
+    IF holds_values THEN
+        EXECUTE format('ALTER TABLE %s ENABLE ROW LEVEL SECURITY', relation);
+    END IF;
+END $$;
+

@@ -1,0 +1,53 @@
+/*
+ * Locks tables against writers, and those in "altered" against readers too.  Once it returns, every
+ * transaction that wrote to them before has ended and is visible, and none writes until ours ends.
+ *
+ * Whoever waits for a strong lock makes everyone else queue behind it.  So an attempt gets 100 ms for all
+ * its locks, and lets go of them if it fails.  The table that it failed on goes first next time: that
+ * settles on the one which the application's transactions take first.  The caller's lock_timeout, if any,
+ * bounds the attempts together.
+ */
+CREATE FUNCTION cdc_internal.lock_tables(tables regclass[], altered regclass[]) RETURNS void
+LANGUAGE plpgsql
+SET deadlock_timeout = '20ms'  -- the deadlock check is also what makes autovacuum give way
+AS $$
+DECLARE
+    patience text := current_setting('lock_timeout');
+    started  timestamptz := clock_timestamp();
+    deadline timestamptz;
+    wanted   regclass;
+    holders  text;
+BEGIN
+    FOR attempt IN 1 .. 2147483647 LOOP
+        BEGIN
+            deadline := clock_timestamp() + interval '100 ms';
+            FOREACH wanted IN ARRAY tables LOOP
+                PERFORM set_config('lock_timeout',
+                                   greatest(ceil(1000 * extract(epoch FROM deadline - clock_timestamp())), 1)::text, true);
+                EXECUTE format('LOCK TABLE ONLY %s IN %s MODE', wanted,
+                               CASE WHEN wanted = ANY (altered) THEN 'ACCESS EXCLUSIVE' ELSE 'SHARE ROW EXCLUSIVE' END);
+            END LOOP;
+            PERFORM set_config('lock_timeout', patience, true);
+            RETURN;
+        EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
+            tables := wanted || array_remove(tables, wanted);
+        END;
+
+        holders := (SELECT format('It is locked by %s.',
+                                  coalesce(string_agg(DISTINCT coalesce('process ' || l.pid, 'a prepared transaction'), ', '),
+                                           'short transactions'))
+                    FROM pg_locks l JOIN pg_database d ON d.oid = l.database
+                    WHERE d.datname = current_database() AND l.relation = wanted AND l.granted
+                      AND l.pid IS DISTINCT FROM pg_backend_pid());
+        IF patience <> '0' AND clock_timestamp() - started >= patience::interval THEN
+            RAISE lock_not_available USING
+                MESSAGE = format('could not lock table %s within lock_timeout', wanted),
+                DETAIL = holders,
+                HINT = 'Try again when they have finished, or raise lock_timeout.';
+        ELSIF attempt = 3 THEN
+            RAISE NOTICE 'waiting for a lock on table %', wanted USING DETAIL = holders;
+        END IF;
+        PERFORM pg_sleep(least(0.05 * attempt, 1));
+    END LOOP;
+END $$;
+
