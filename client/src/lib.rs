@@ -2,4 +2,10 @@
 
 #![forbid(unsafe_code)]
 
+pub mod agent;
 pub mod connection;
+mod failure;
+mod name;
+mod pinned;
+
+pub use failure::Failure;

@@ -1,0 +1,258 @@
+//! Ordered apply: every command as the publisher made it, in its order.
+//!
+//! Statements are prepared once and sent without waiting for their answers, each of which must say that
+//! exactly one row was hit. A long run of inserts into one table goes by COPY, which keeps their order.
+
+use std::cell::RefCell;
+use std::collections::{HashMap, VecDeque};
+use std::error::Error;
+use std::pin::pin;
+use std::rc::Rc;
+
+use bytes::{BufMut, BytesMut};
+use futures_util::future::{LocalBoxFuture, MaybeDone, maybe_done};
+use futures_util::{FutureExt, SinkExt};
+use pg_cdc_protocol::segment::Command;
+use pg_cdc_protocol::{FormatError, Row, Value};
+use tokio_postgres::error::SqlState;
+use tokio_postgres::types::{Format, IsNull, ToSql, Type, to_sql_checked};
+use tokio_postgres::{Client, Statement};
+
+use super::statements::{self, Shape};
+use crate::Failure;
+use crate::agent::destination::Destination;
+use crate::name::{Quoted, list};
+
+/// The most statements that may await their answer. Half are collected at a time, so that writes stay large.
+const WINDOW: usize = 1024;
+
+/// From this many inserts on, COPY is worth its two round trips.
+const COPY_FROM_ROWS: usize = 32;
+
+/// COPY data is sent in pieces of about this size, so that the subscriber starts while we encode.
+const COPY_CHUNK: usize = 64 << 10;
+
+/// Each pattern of unchanged large values is a statement of its own, and a wide table has many patterns.
+const STATEMENTS_PER_TABLE: usize = 100;
+
+/// A destination, and the statements that the subscriber has prepared for it.
+pub struct Prepared {
+    pub destination: Destination,
+    statements: RefCell<HashMap<Shape, Statement>>,
+}
+
+impl Prepared {
+    pub fn new(destination: Destination) -> Self {
+        Self { destination, statements: RefCell::default() }
+    }
+}
+
+/// Commands on their way into an open transaction. Nothing else may use the client until `finish`.
+pub struct Pipeline<'a> {
+    subscriber: &'a Client,
+    role: Option<Quoted>,
+    /// Inserts that are held back to see how long their run gets.
+    run: Option<(Rc<Prepared>, Vec<Row<'a>>)>,
+    sent: VecDeque<Sent<'a>>,
+}
+
+struct Sent<'a> {
+    answer: MaybeDone<LocalBoxFuture<'a, Result<u64, tokio_postgres::Error>>>,
+    table: Rc<Prepared>,
+    /// `None` for a statement that changes no row.
+    command: Option<Command<'a>>,
+}
+
+impl<'a> Pipeline<'a> {
+    pub fn new(subscriber: &'a Client) -> Self {
+        Self { subscriber, role: None, run: None, sent: VecDeque::new() }
+    }
+
+    pub async fn send(&mut self, table: Rc<Prepared>, command: Command<'a>, may_copy: bool) -> Result<(), Failure> {
+        if !statements::fits(&table.destination, command) {
+            return Err(FormatError::Malformed("a row does not match its table's description".into()).into());
+        }
+        match (command, &mut self.run) {
+            (Command::Insert(row), Some((run_table, rows))) if Rc::ptr_eq(run_table, &table) => rows.push(row),
+            (Command::Insert(row), _) if may_copy => {
+                self.end_run().await?;
+                self.run = Some((table, vec![row]));
+            }
+            _ => {
+                self.end_run().await?;
+                self.execute(table, command).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// One statement, since foreign keys may join the tables; and no CASCADE, since only the publisher's count.
+    pub async fn truncate(&mut self, tables: &[Rc<Prepared>]) -> Result<(), Failure> {
+        let Some(first) = tables.first() else { return Ok(()) };
+        self.finish().await?;
+        let owner = &first.destination.owner;
+        self.role = tables.iter().all(|table| table.destination.owner == *owner).then(|| owner.clone());
+        let role = if self.role.is_some() { first.destination.become_owner() } else { "SET LOCAL ROLE NONE".into() };
+        let names = list(tables.iter().map(|table| format!("ONLY {}", table.destination.name)));
+        let truncated = self.subscriber.batch_execute(&format!("{role}; TRUNCATE {names}")).await;
+        truncated.map_err(|error| first.destination.blame(error.into(), None))
+    }
+
+    /// Sends what is held back, and checks every answer.
+    pub async fn finish(&mut self) -> Result<(), Failure> {
+        self.end_run().await?;
+        self.collect(0).await
+    }
+
+    async fn end_run(&mut self) -> Result<(), Failure> {
+        let Some((table, rows)) = self.run.take() else { return Ok(()) };
+        if rows.len() >= COPY_FROM_ROWS {
+            self.become_owner(&table);
+            self.collect(0).await?;
+            return copy(self.subscriber, &table.destination, &rows)
+                .await
+                .map_err(|error| table.destination.blame(error.into(), None));
+        }
+        for row in rows {
+            self.execute(Rc::clone(&table), Command::Insert(row)).await?;
+        }
+        Ok(())
+    }
+
+    async fn execute(&mut self, table: Rc<Prepared>, command: Command<'a>) -> Result<(), Failure> {
+        self.become_owner(&table);
+        let (shape, values) = statements::plan(&table.destination, command);
+        let known = table.statements.borrow().get(&shape).cloned();
+        let statement = match known {
+            Some(statement) => statement,
+            None => self.prepare(&table, shape).await?,
+        };
+        let subscriber = self.subscriber;
+        let answer = async move { subscriber.execute_raw(&statement, values.into_iter().map(Parameter)).await };
+        self.enqueue(answer.boxed_local(), table, Some(command));
+        if self.sent.len() >= WINDOW {
+            self.collect(WINDOW / 2).await?;
+        }
+        Ok(())
+    }
+
+    async fn prepare(&mut self, table: &Prepared, shape: Shape) -> Result<Statement, Failure> {
+        self.collect(0).await?;
+        let statement = self.subscriber.prepare(&shape.sql(&table.destination)).await;
+        let statement = statement.map_err(|error| table.destination.blame(error.into(), None))?;
+        let mut statements = table.statements.borrow_mut();
+        if statements.len() >= STATEMENTS_PER_TABLE {
+            statements.clear();
+        }
+        statements.insert(shape, statement.clone());
+        Ok(statement)
+    }
+
+    fn become_owner(&mut self, table: &Rc<Prepared>) {
+        if self.role.as_ref() != Some(&table.destination.owner) {
+            self.role = Some(table.destination.owner.clone());
+            let (subscriber, sql) = (self.subscriber, table.destination.become_owner());
+            self.enqueue(
+                async move { subscriber.batch_execute(&sql).await.map(|()| 0) }.boxed_local(),
+                Rc::clone(table),
+                None,
+            );
+        }
+    }
+
+    /// A request is written when its future is first polled, so that is done here, in order.
+    fn enqueue(
+        &mut self,
+        answer: LocalBoxFuture<'a, Result<u64, tokio_postgres::Error>>,
+        table: Rc<Prepared>,
+        command: Option<Command<'a>>,
+    ) {
+        let mut answer = maybe_done(answer);
+        (&mut answer).now_or_never();
+        self.sent.push_back(Sent { answer, table, command });
+    }
+
+    /// Checks answers, oldest first, until no more than `outstanding` are left.
+    async fn collect(&mut self, outstanding: usize) -> Result<(), Failure> {
+        while self.sent.len() > outstanding
+            && let Some(Sent { mut answer, table, command }) = self.sent.pop_front()
+        {
+            (&mut answer).await;
+            let failure = match (std::pin::Pin::new(&mut answer).take_output(), command) {
+                (Some(Err(error)), _) => error.into(),
+                (Some(Ok(rows)), Some(command)) if rows != 1 => miscount(command, rows),
+                _ => continue,
+            };
+            return Err(table.destination.blame(failure, command.map(statements::identifying_row)));
+        }
+        Ok(())
+    }
+}
+
+fn miscount(command: Command, rows: u64) -> Failure {
+    match (command, rows) {
+        (Command::Insert(_), _) => {
+            Failure::new(&SqlState::TRIGGERED_ACTION_EXCEPTION, "a trigger or rule has swallowed an insert")
+        }
+        (Command::Update(..), 0) => {
+            Failure::new(&SqlState::NO_DATA_FOUND, "the row to update is not on the subscriber")
+        }
+        (Command::Delete(_), 0) => Failure::new(&SqlState::NO_DATA_FOUND, "the row to delete is not on the subscriber"),
+        _ => Failure::new(&SqlState::TOO_MANY_ROWS, format!("{rows} rows on the subscriber have the same key")),
+    }
+}
+
+async fn copy(subscriber: &Client, destination: &Destination, rows: &[Row<'_>]) -> Result<(), tokio_postgres::Error> {
+    let columns = list(destination.columns.iter().map(|column| &column.name));
+    let mut sink = pin!(subscriber.copy_in(&format!("COPY {} ({columns}) FROM STDIN", destination.name)).await?);
+    let mut data = BytesMut::new();
+    for row in rows {
+        for (index, value) in row.values().enumerate() {
+            put_copy_value(&mut data, value);
+            data.put_u8(if index + 1 == row.width() { b'\n' } else { b'\t' });
+        }
+        if data.len() >= COPY_CHUNK {
+            sink.send(data.split().freeze()).await?;
+        }
+    }
+    sink.send(data.freeze()).await?;
+    sink.finish().await.map(drop)
+}
+
+/// COPY's text format.
+fn put_copy_value(data: &mut BytesMut, value: Value) {
+    let Value::Text(mut text) = value else { return data.put_slice(b"\\N") };
+    while let Some(special) = text.iter().position(|byte| matches!(byte, b'\\' | b'\t' | b'\n' | b'\r')) {
+        data.put_slice(&text[..special]);
+        data.put_slice(match text[special] {
+            b'\t' => b"\\t",
+            b'\n' => b"\\n",
+            b'\r' => b"\\r",
+            _ => b"\\\\",
+        });
+        text = &text[special + 1..];
+    }
+    data.put_slice(text);
+}
+
+/// A value that goes to the subscriber as text, for its own input function to read.
+#[derive(Debug)]
+struct Parameter<'a>(Value<'a>);
+
+impl ToSql for Parameter<'_> {
+    fn to_sql(&self, _: &Type, out: &mut BytesMut) -> Result<IsNull, Box<dyn Error + Sync + Send>> {
+        let Value::Text(text) = self.0 else { return Ok(IsNull::Yes) };
+        out.put_slice(text);
+        Ok(IsNull::No)
+    }
+
+    fn accepts(_: &Type) -> bool {
+        true
+    }
+
+    fn encode_format(&self, _: &Type) -> Format {
+        Format::Text
+    }
+
+    to_sql_checked!();
+}
