@@ -1,0 +1,205 @@
+//! The application is left alone, and no change of a table's shape is passed over.
+
+use anyhow::Result;
+
+use crate::stage::{Pair, T, assert_error, assert_mentions, captured, publisher, server};
+
+#[test]
+fn a_kind_of_table_that_is_not_followed_is_refused() -> Result<()> {
+    let server = server()?;
+    let db = publisher(
+        &server,
+        &format!(
+            "{T} CREATE VIEW v AS SELECT 1 AS i; CREATE UNLOGGED TABLE unlogged (i int); CREATE TABLE empty ();
+             CREATE TABLE whole (i int) PARTITION BY LIST (i); CREATE TABLE part PARTITION OF whole DEFAULT;
+             CREATE TABLE parent (i int); CREATE TABLE child () INHERITS (parent);
+             CREATE TABLE derived (i int, k int GENERATED ALWAYS AS (i) STORED PRIMARY KEY)"
+        ),
+    )?;
+    for (table, reason) in [
+        ("v", "not a table"),
+        ("unlogged", "unlogged"),
+        ("empty", "no column"),
+        ("whole", "partitioned"),
+        ("part", "a partition"),
+        ("parent", "inheritance"),
+        ("child", "inheritance"),
+        ("derived", "generated column k"),
+        ("pg_class", "system table"),
+        ("cdc_internal.queue", "system table"),
+    ] {
+        assert_error(db.error(&format!("CALL cdc.enable_table('{table}')"))?, "0A000", &[reason, "HINT"]);
+        assert_error(db.error(&format!("CALL cdc.create_publication('p', '{{t,{table}}}')"))?, "0A000", &[reason]);
+    }
+    assert_error(db.error("CALL cdc.enable_table('nope')")?, "42P01", &["nope"]);
+    assert_error(db.error("CALL cdc.create_publication('p', '{t,nope}')")?, "42P01", &["nope"]);
+    assert_error(db.error("CALL cdc.enable_table(NULL)")?, "22023", &["source"]);
+    assert_eq!(db.rows("SELECT tablename FROM pg_publication_tables")?, ["control"]);
+    Ok(())
+}
+
+#[test]
+fn a_schema_change_is_refused_with_the_way_out() -> Result<()> {
+    let server = server()?;
+    let db = publisher(
+        &server,
+        "CREATE SCHEMA s; CREATE TYPE mood AS ENUM ('sad'); CREATE TYPE pair AS (a int, m mood); CREATE TABLE shape (i int);
+         CREATE TABLE s.t (id int PRIMARY KEY, v text, p pair[], r shape); CREATE TABLE root (LIKE s.t) PARTITION BY LIST (id)",
+    )?;
+    for (start, stop, way_out) in [
+        ("CALL cdc.enable_table('s.t')", "CALL cdc.disable_table('s.t')", "cdc.disable_table('s.t', 's_t')"),
+        ("CALL cdc.create_publication('p', '{s.t}')", "CALL cdc.drop_publication('p')", "cdc.drop_publication('p')"),
+    ] {
+        db.run(start)?;
+        for ddl in [
+            "ALTER TABLE s.t ADD w int",
+            "ALTER TABLE s.t DROP v",
+            "ALTER TABLE s.t RENAME v TO w",
+            "ALTER TABLE s.t ALTER id TYPE bigint",
+            "ALTER TABLE s.t ALTER v TYPE text USING upper(v)",
+            "ALTER TABLE s.t RENAME TO u",
+            "ALTER TABLE s.t SET SCHEMA public",
+            "ALTER TABLE s.t DROP CONSTRAINT t_pkey",
+            "ALTER TABLE s.t REPLICA IDENTITY NOTHING",
+            "ALTER SCHEMA s RENAME TO z",
+            "ALTER TYPE mood RENAME VALUE 'sad' TO 'glad'",
+            "ALTER TYPE pair ADD ATTRIBUTE c int",
+            "ALTER TABLE shape ADD j int",
+            "DROP TYPE mood CASCADE",
+            "DROP TABLE s.t",
+            "DROP SCHEMA s CASCADE",
+            "ALTER PUBLICATION pg_cdc DROP TABLE s.t",
+            "SET session_replication_role = replica; ALTER TABLE s.t ADD w int",
+        ] {
+            assert_error(db.error(ddl)?, "0A000", &["s.t", way_out]);
+        }
+        assert_error(db.error("CREATE TABLE kid () INHERITS (s.t)")?, "0A000", &["inheritance"]);
+        assert_error(db.error("ALTER TABLE root ATTACH PARTITION s.t DEFAULT")?, "0A000", &["partition"]);
+
+        for harmless in ["CREATE INDEX i ON s.t (v); DROP INDEX s.i", "VACUUM FULL s.t", "REINDEX TABLE CONCURRENTLY s.t"] {
+            db.run(harmless)?;
+        }
+        db.run("ALTER TABLE s.t ALTER v SET DEFAULT 'x'; GRANT SELECT ON s.t TO PUBLIC; CREATE TEMP TABLE scratch (i int)")?;
+        db.run(stop)?;
+    }
+    db.run("DROP TABLE s.t")
+}
+
+#[test]
+fn an_old_snapshot_does_not_get_past_the_guard() -> Result<()> {
+    let server = server()?;
+    let db = publisher(&server, &format!("{T} CREATE TABLE u (i int)"))?;
+    let (mut altering, mut enabling) = (db.session()?, db.session()?);
+    for session in [&mut altering, &mut enabling] {
+        session.run("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")?;
+    }
+    db.run("CALL cdc.enable_table('t'); ALTER TABLE u ADD j int")?;
+    assert_error(altering.error("ALTER TABLE t ADD w int")?, "0A000", &["its columns"]);
+    assert_error(enabling.error("CALL cdc.enable_table('u')")?, "0A000", &["its columns"]);
+    Ok(())
+}
+
+#[test]
+fn a_change_behind_the_guards_back_is_a_gap_for_that_table_alone() -> Result<()> {
+    for ddl in ["ALTER TABLE t DROP v, ADD w text", "ALTER TABLE t REPLICA IDENTITY DEFAULT"] {
+        let server = server()?;
+        let pair = Pair::new(&server, &format!("{T} CREATE TABLE other (i int)"))?;
+        let db = &pair.publisher;
+        pair.deliver()?;
+        db.run("INSERT INTO t VALUES (1, 'a')")?;
+        let before = db.value("SELECT cdc.wait_for_capture()")?;
+        db.run(&format!("ALTER EVENT TRIGGER pg_cdc_ddl DISABLE; {ddl}; DELETE FROM t; INSERT INTO other VALUES (1)"))?;
+
+        assert_eq!(captured(db, "SELECT i FROM cdc.get_all_changes_public_other()")?, ["1"]);
+        assert_error(db.error("SELECT cdc.get_all_changes_public_t()")?, "ZC001", &["gap", "event triggers"]);
+        assert_eq!(db.rows(&format!("SELECT v FROM cdc.get_all_changes_public_t(to_lsn => '{before}')"))?, ["a"]);
+        assert_mentions(&pair.fail()?, &["changes are missing", "public.t"]);
+        assert_eq!(pair.status("state, applied_lsn, error_sqlstate")?, format!("stopped|{before}|ZC001"));
+    }
+    Ok(())
+}
+
+#[test]
+fn our_publication_cannot_be_dropped_or_altered() -> Result<()> {
+    let server = server()?;
+    let db = publisher(&server, T)?;
+    for ddl in [
+        "DROP PUBLICATION pg_cdc",
+        "ALTER PUBLICATION pg_cdc RENAME TO other",
+        "ALTER PUBLICATION pg_cdc SET (publish = 'insert')",
+        "ALTER PUBLICATION pg_cdc SET TABLE t",
+    ] {
+        assert_error(db.error(ddl)?, "2BP01", &["cdc.disable_db()"]);
+    }
+    Ok(())
+}
+
+#[test]
+fn the_applications_writes_go_on_working() -> Result<()> {
+    let server = server()?;
+    let pair = Pair::new(
+        &server,
+        "CREATE TABLE keyless (a int); CREATE TABLE none (id int PRIMARY KEY); ALTER TABLE none REPLICA IDENTITY NOTHING;
+         CREATE TABLE g (id int PRIMARY KEY, a int, b int GENERATED ALWAYS AS (a * 2) STORED)",
+    )?;
+    let db = &pair.publisher;
+    db.run("CREATE PUBLICATION everything FOR ALL TABLES")?;
+    pair.deliver()?;
+    for _ in 0..2 {
+        db.run(
+            "INSERT INTO keyless VALUES (1); UPDATE keyless SET a = 2; INSERT INTO none VALUES (1); DELETE FROM none;
+             DELETE FROM g; INSERT INTO g VALUES (1, 1); UPDATE g SET a = 3",
+        )?;
+        pair.deliver()?;
+    }
+    // Our own tables are in that publication too, and are updated and deleted from.
+    db.wait_until("SELECT count(segment) = 0 FROM cdc_internal.queue")?;
+
+    // These tables could not be updated under their own identity any more, so they keep ours.
+    db.run("CALL cdc.disable_db()")?;
+    db.run("UPDATE keyless SET a = 3; DELETE FROM none")?;
+    let identities = "SELECT relreplident FROM pg_class WHERE relname IN ('g', 'keyless', 'none') ORDER BY relname";
+    assert_eq!(db.rows(identities)?, ["d", "f", "f"]);
+    Ok(())
+}
+
+#[test]
+fn a_column_list_that_would_break_updates_is_refused_in_either_order() -> Result<()> {
+    let server = server()?;
+    let db = publisher(&server, T)?;
+    let theirs = "CREATE PUBLICATION theirs FOR TABLE t (id)";
+    db.run(theirs)?;
+    assert_error(db.error("CALL cdc.enable_table('t')")?, "0A000", &["publication theirs", "UPDATE"]);
+    db.run("CALL cdc.create_publication('keeps_its_identity', '{t}'); UPDATE t SET v = 'a'")?;
+
+    db.run("DROP PUBLICATION theirs; CALL cdc.enable_table('t')")?;
+    assert_error(db.error(theirs)?, "0A000", &["publication theirs"]);
+    db.run("UPDATE t SET v = 'b'")
+}
+
+#[test]
+fn enabling_waits_for_an_open_writer_without_making_others_wait() -> Result<()> {
+    for call in ["CALL cdc.enable_table('t'); CALL cdc.create_publication('p', '{t}')", "CALL cdc.create_publication('p', '{t}')"] {
+        let server = server()?;
+        let db = publisher(&server, T)?;
+        let subscriber = server.create_database("subscriber")?;
+        let mut writer = db.session()?;
+        let pid = writer.value("BEGIN; INSERT INTO t VALUES (1, 'a'); SELECT pg_backend_pid()")?;
+        assert_error(db.error(&format!("SET lock_timeout = '300ms'; {call}"))?, "55P03", &[&format!("process {pid}")]);
+
+        std::thread::scope(|scope| {
+            let enabling = scope.spawn(|| db.run(call));
+            db.wait_until("SELECT count(*) > 0 FROM pg_locks WHERE relation = 't'::regclass AND NOT granted")?;
+            // Were it queued behind the enabling, which waits for the writer, this would never return.
+            db.run("SET statement_timeout = '60s'; INSERT INTO t VALUES (0, 'passing')")?;
+            writer.run("INSERT INTO t VALUES (2, 'b'); COMMIT")?;
+            enabling.join().expect("the enabling panicked")
+        })?;
+        db.subscribe("s", "p", &subscriber)?;
+        pg_cdc_tests::Agent::once(&db)?;
+        writer.run("INSERT INTO t VALUES (3, 'c')")?;
+        pg_cdc_tests::Agent::once(&db)?;
+        assert_eq!(subscriber.rows("SELECT id FROM t ORDER BY id")?, ["0", "1", "2", "3"]);
+    }
+    Ok(())
+}

@@ -1,0 +1,190 @@
+//! The agent at work: its modes, its errors, and the queue behind it.
+
+use anyhow::Result;
+use nix::sys::signal::Signal;
+use pg_cdc_tests::{Agent, Server, pgcdc, wait_for};
+
+use crate::stage::{Pair, T, assert_mentions, publisher, server};
+
+const QUEUED: &str = "SELECT count(segment) FROM cdc_internal.queue";
+
+#[test]
+fn one_agent_pushes_to_subscriptions_as_they_come_and_go() -> Result<()> {
+    let server = server()?;
+    let db = publisher(&server, &format!("{T} CREATE TABLE u (i int)"))?;
+    let (both, one) = (server.create_database("both")?, server.create_database("one")?);
+    let agent = Agent::start(&db, &[])?;
+    db.run("CALL cdc.create_publication('both', '{t,u}'); CALL cdc.create_publication('one', '{u}')")?;
+    db.subscribe("both", "both", &both)?;
+    db.subscribe("one", "one", &one)?;
+    db.wait_until("SELECT bool_and(state = 'streaming') FROM cdc.subscription_status")?;
+
+    db.run("INSERT INTO t VALUES (1); INSERT INTO u VALUES (1)")?;
+    both.wait_until("SELECT count(*) = 1 FROM t, u")?;
+    one.wait_until("SELECT count(*) = 1 FROM u")?;
+    assert_eq!(one.value("SELECT to_regclass('t')")?, "NULL");
+
+    db.run("CALL cdc.drop_subscription('one'); CALL cdc.drop_publication('one'); INSERT INTO u VALUES (2)")?;
+    both.wait_until("SELECT count(*) = 2 FROM u")?;
+    db.wait_until("SELECT count(*) = 0 FROM pg_stat_activity WHERE datname = 'one'")?;
+    assert_eq!(one.rows("TABLE u")?, ["1"]);
+    db.wait_until("SELECT count(DISTINCT publication_id) = 1 FROM cdc_internal.queue")?;
+
+    agent.signal(Signal::SIGTERM)?;
+    assert!(agent.finish()?.0.success());
+    Ok(())
+}
+
+#[test]
+fn a_pull_agent_takes_its_connections_as_psql_does() -> Result<()> {
+    let server = server()?;
+    let db = publisher(&server, &format!("{T} INSERT INTO t VALUES (1)"))?;
+    let (branch, other) = (server.create_database("branch")?, server.create_database("other")?);
+    db.run("CALL cdc.create_publication('p', '{t}'); CALL cdc.create_subscription('s', 'p')")?;
+    assert_mentions(&Agent::once(&db)?, &["no subscription has an address"]);
+
+    let run = |arguments: &[&str]| {
+        let mut agent = pgcdc()?;
+        agent.env("PGHOST", server.folder()).env("PGUSER", "postgres").env("PGDATABASE", "publisher");
+        let output = agent.args(["agent", "--once"]).args(arguments).output()?;
+        anyhow::Ok((output.status.code(), String::from_utf8(output.stderr)?))
+    };
+    assert_eq!(run(&["--subscription", "s", "--subscriber", "postgresql:///branch"])?.0, Some(0));
+    db.ensure_equal(&branch, &["t"])?;
+
+    for (arguments, status, cause) in [
+        (&["--subscription", "s"][..], 1, "--subscriber"),
+        (&["--subscription", "nope"], 1, "\"nope\" does not exist"),
+        (&["--subscription", "s", "--subscriber", other.name()], 1, "no record of it"),
+        (&["-d", "branch"], 1, "extension is not in"),
+        (&["--subscriber", "branch"], 2, "--subscription"),
+        (&["-d", "nonsense=1"], 2, "nonsense"),
+    ] {
+        let (code, log) = run(arguments)?;
+        assert_eq!(code, Some(status), "{log}");
+        assert_mentions(&log, &[cause]);
+    }
+    Ok(())
+}
+
+#[test]
+fn an_unreachable_subscriber_is_named_and_tried_again() -> Result<()> {
+    let (server, away) = (server()?, Server::builder().without_pg_cdc().create()?);
+    let pair = Pair::between(publisher(&server, T)?, away.database("postgres"), false)?;
+    assert_mentions(&pair.fail()?, &["subscriber", &away.folder().to_string_lossy(), "HINT"]);
+    assert_eq!(pair.status("state, error_sqlstate, error_hint IS NOT NULL")?, "retrying|08001|t");
+
+    let _agent = Agent::start(&pair.publisher, &[])?;
+    pair.publisher.run("INSERT INTO t VALUES (1)")?;
+    away.start()?;
+    pair.catch_up()?;
+    assert_eq!(pair.status("error_message")?, "NULL");
+    Ok(())
+}
+
+#[test]
+fn a_subscription_stops_at_the_very_transaction_that_fails() -> Result<()> {
+    let server = server()?;
+    let pair = Pair::new(&server, &format!("{T} INSERT INTO t VALUES (1, 'a')"))?;
+    let db = &pair.publisher;
+    pair.deliver()?;
+
+    for (round, (edit, statement, error, repair)) in (1..).zip([
+        ("DELETE FROM t WHERE id = 1", "UPDATE t SET v = 'b' WHERE id = 1", "P0002|public.t|(id)=(1)", "INSERT INTO t VALUES (1)"),
+        ("INSERT INTO t VALUES (50)", "INSERT INTO t SELECT generate_series(2, 99)", "23505|public.t|(id)=(50)", "DELETE FROM t WHERE id = 50"),
+    ]) {
+        pair.subscriber.run(edit)?;
+        let (before, with, after) = (-10 * round, -10 * round - 1, -10 * round - 2);
+        db.run("CALL cdc.pause_capture()")?;
+        db.run(&format!("INSERT INTO t VALUES ({before})"))?;
+        db.run(&format!("INSERT INTO t VALUES ({with}); {statement}"))?;
+        db.run(&format!("INSERT INTO t VALUES ({after})"))?;
+        db.run("CALL cdc.resume_capture()")?;
+
+        assert_mentions(&pair.fail()?, &["stopped", "HINT"]);
+        let lsn = |id| db.value(&format!(r#"SELECT "__$start_lsn" FROM cdc.get_all_changes_public_t() WHERE id = {id}"#));
+        assert_eq!(
+            pair.status("state, applied_lsn, error_lsn, oldest_pending_lsn, pending_transactions, error_sqlstate, error_table, error_key")?,
+            format!("stopped|{}|{1}|{1}|2|{error}", lsn(before)?, lsn(with)?)
+        );
+        assert_eq!(pair.subscriber.value("SELECT min(id) FROM t")?, before.to_string());
+        pair.subscriber.run(repair)?;
+        pair.deliver()?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_stopped_subscription_holds_up_no_other() -> Result<()> {
+    let server = server()?;
+    let pair = Pair::new(&server, T)?;
+    let broken = server.create_database("broken")?;
+    pair.publisher.subscribe("broken", "p", &broken)?;
+    pair.deliver()?;
+    broken.run("DROP TABLE t")?;
+
+    let _agent = Agent::start(&pair.publisher, &[])?;
+    pair.publisher.run("INSERT INTO t VALUES (1)")?;
+    pair.publisher.wait_until("SELECT error_sqlstate = '42P01' FROM cdc.subscription_status WHERE subscription = 'broken'")?;
+    pair.publisher.run("INSERT INTO t VALUES (2)")?;
+    pair.subscriber.wait_until("SELECT count(*) = 2 FROM t")
+}
+
+#[test]
+fn the_queue_is_kept_for_the_slowest_subscriber_and_no_longer() -> Result<()> {
+    let server = server()?;
+    let pair = Pair::new(&server, T)?;
+    let (db, slow) = (&pair.publisher, server.create_database("slow")?);
+    db.subscribe("slow", "p", &slow)?;
+    pair.deliver()?;
+    for id in 1..=3 {
+        db.run(&format!("INSERT INTO t VALUES ({id}), (-{id})"))?;
+        assert!(Agent::start(db, &["--once", "--subscription", "s"])?.finish()?.0.success());
+    }
+    let pending = "SELECT subscription, pending_transactions, pending_commands, lag > '0', oldest_pending_lsn > applied_lsn
+                   FROM cdc.subscription_status";
+    assert_eq!(db.rows(pending)?, ["s|0|0|f|NULL", "slow|3|6|t|t"]);
+    assert_eq!(db.value(QUEUED)?, "3");
+
+    pair.deliver()?;
+    db.ensure_equal(&slow, &["t"])?;
+    wait_for("cleanup", || Ok(db.value(QUEUED)? == "0"))?;
+    db.run("INSERT INTO t VALUES (4)")?;
+    pair.deliver()
+}
+
+#[test]
+fn a_subscriber_that_is_behind_the_cleanup_gets_an_error_and_no_later_change() -> Result<()> {
+    let server = server()?;
+    let pair = Pair::new(&server, T)?;
+    let (db, postgres) = (&pair.publisher, server.database("postgres"));
+    pair.deliver()?;
+    postgres.run("CREATE DATABASE backup TEMPLATE subscriber")?;
+    db.run("INSERT INTO t VALUES (1)")?;
+    pair.deliver()?;
+    wait_for("cleanup", || Ok(db.value(QUEUED)? == "0"))?;
+
+    postgres.run("DROP DATABASE subscriber WITH (FORCE)")?;
+    postgres.run("ALTER DATABASE backup RENAME TO subscriber")?;
+    for later in ["", "INSERT INTO t VALUES (2)"] {
+        db.run(later)?;
+        assert_mentions(&pair.fail()?, &["no longer holds", "create it again"]);
+        assert_eq!(pair.subscriber.value("SELECT count(*) FROM t")?, "0");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_segment_that_is_missing_in_the_middle_is_noticed() -> Result<()> {
+    let server = server()?;
+    let pair = Pair::new(&server, T)?;
+    pair.deliver()?;
+    for id in 1..=3 {
+        pair.publisher.run(&format!("INSERT INTO t VALUES ({id})"))?;
+        pair.publisher.run("SELECT cdc.wait_for_capture()")?;
+    }
+    pair.publisher.run("DELETE FROM cdc_internal.queue WHERE segments = 2")?;
+    assert_mentions(&pair.fail()?, &["no longer holds"]);
+    assert_eq!(pair.subscriber.value("SELECT count(*) FROM t WHERE id > 1")?, "0");
+    Ok(())
+}

@@ -1,0 +1,201 @@
+//! The snapshot: what it creates, what it refuses, and where it meets the stream.
+
+use anyhow::Result;
+use pg_cdc_tests::{Agent, Server};
+
+use crate::stage::{Pair, T, assert_mentions, publisher, server, server_with_absent_standby, while_commit_is_held};
+
+const LOG: &str = "CREATE TABLE log (n int)";
+const NOTHING_MADE: &str = "SELECT count(*) FROM pg_namespace WHERE nspname = 'pgcdc'";
+
+#[test]
+fn it_creates_the_tables_as_pg_dump_describes_them() -> Result<()> {
+    let server = server()?;
+    let db = publisher(
+        &server,
+        r#"CREATE SCHEMA shop; CREATE SCHEMA types; CREATE EXTENSION btree_gist; CREATE EXTENSION "uuid-ossp";
+           CREATE TYPE types.mood AS ENUM ('sad', 'glad'); CREATE DOMAIN types.positive AS int DEFAULT 1 NOT NULL CHECK (VALUE > 0);
+           CREATE TYPE types.line AS (n types.positive, moods types.mood[], s text COLLATE "C");
+           CREATE SEQUENCE shop.tickets AS int INCREMENT -2 CYCLE;
+           CREATE TABLE shop.customers (id int GENERATED ALWAYS AS IDENTITY (START 10) PRIMARY KEY, name text COLLATE "C" NOT NULL UNIQUE,
+               token uuid DEFAULT uuid_generate_v4(), mood types.mood DEFAULT 'glad' CHECK (mood <> 'sad'), lines types.line[]);
+           CREATE TABLE shop.orders (id bigserial PRIMARY KEY, customer int REFERENCES shop.customers ON DELETE CASCADE DEFERRABLE,
+               ticket int DEFAULT nextval('shop.tickets'), net numeric(12, 2), gross numeric GENERATED ALWAYS AS (net * 1.2) STORED,
+               during tsrange, placed timestamptz DEFAULT now(), EXCLUDE USING gist (customer WITH =, during WITH &&));
+           CREATE INDEX recent ON shop.orders (placed DESC) WHERE net > 0; CREATE UNIQUE INDEX ON shop.customers (lower(name));
+           INSERT INTO shop.customers (name) VALUES ('a'); INSERT INTO shop.orders (customer, net) VALUES (10, 5)"#,
+    )?;
+    let pair = Pair::between(db, server.create_database("subscriber")?, false)?;
+    pair.deliver()?;
+
+    let dump = |database| {
+        let options = ["--schema-only", "--no-publications", "--schema=shop", "--schema=types", "--restrict-key=k", database];
+        anyhow::Ok(String::from_utf8(server.client("pg_dump").args(options).output()?.stdout)?)
+    };
+    assert_mentions(&dump("subscriber")?, &["CREATE TABLE shop.orders"]);
+    assert_eq!(dump("subscriber")?, dump("publisher")?);
+    Ok(())
+}
+
+#[test]
+fn what_needs_an_unpublished_object_stays_behind_with_a_warning() -> Result<()> {
+    let server = server()?;
+    let db = publisher(
+        &server,
+        "CREATE FUNCTION f(int) RETURNS int IMMUTABLE RETURN $1; CREATE TABLE private (id int PRIMARY KEY);
+         CREATE TABLE t (id int PRIMARY KEY DEFAULT f(1), p int REFERENCES private); CREATE INDEX by_f ON t (f(id));
+         INSERT INTO t VALUES (1)",
+    )?;
+    let subscriber = server.create_database("subscriber")?;
+    db.run("CALL cdc.create_publication('p', '{t}')")?;
+    db.subscribe("s", "p", &subscriber)?;
+    let log = Agent::once(&db)?;
+    assert_mentions(&log, &["default of public.t.id stays", "index public.by_f stays", "t_p_fkey of public.t stays"]);
+    db.ensure_equal(&subscriber, &["t"])
+}
+
+#[test]
+fn a_transaction_in_progress_is_streamed_and_a_later_one_is_not_doubled() -> Result<()> {
+    for epoch in ["0", "5"] {
+        let server = Server::builder().create()?;
+        server.administer("pg_resetwal", &["--epoch", epoch, "data"])?;
+        server.start()?;
+        let pair = Pair::new(&server, LOG)?;
+        let db = &pair.publisher;
+        assert_eq!(db.value("SELECT pg_current_xact_id()::text::bigint >> 32")?, epoch);
+
+        // While capture is paused, the stream starts before all of these, and only their xids can decide.
+        db.run("CALL cdc.pause_capture()")?;
+        let (mut earlier, mut later) = (db.session()?, db.session()?);
+        earlier.run("BEGIN; SAVEPOINT s; INSERT INTO log VALUES (1)")?;
+        db.run("INSERT INTO log VALUES (2)")?;
+        later.run("BEGIN; INSERT INTO log VALUES (3)")?;
+        assert_mentions(&pair.fail()?, &["copied 1 rows", "paused"]);
+        earlier.run("COMMIT")?;
+        later.run("COMMIT")?;
+        db.run("CALL cdc.resume_capture()")?;
+        pair.deliver()?;
+        assert_eq!(pair.subscriber.rows("TABLE log ORDER BY n")?, ["1", "2", "3"]);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_commit_that_is_logged_but_not_visible_is_neither_lost_nor_cleaned_up() -> Result<()> {
+    let server = server_with_absent_standby()?;
+    let pair = Pair::new(&server, LOG)?;
+    let (db, late) = (&pair.publisher, server.create_database("late")?);
+    pair.deliver()?;
+    db.run("INSERT INTO log VALUES (0)")?;
+    db.run("SELECT cdc.wait_for_capture()")?;
+
+    while_commit_is_held(db, "INSERT INTO log VALUES (1)", || {
+        // The only subscriber gets all three, so cleanup would take them were it not for the held one.
+        db.run("INSERT INTO log VALUES (2)")?;
+        Agent::once(db)?;
+        db.wait_until("SELECT min(segments) > 1 FROM cdc_internal.queue")?;
+        assert_eq!(db.rows("TABLE log ORDER BY n")?, ["0", "2"]);
+        db.subscribe("late", "p", &late)?;
+        Agent::once(db).map(drop)
+    })?;
+    db.run("INSERT INTO log VALUES (3)")?;
+    pair.deliver()?;
+    assert_eq!(late.rows("TABLE log ORDER BY n")?, ["0", "1", "2", "3"]);
+    Ok(())
+}
+
+#[test]
+fn a_truncate_that_the_snapshot_waited_for_is_not_applied_again() -> Result<()> {
+    let server = server()?;
+    let pair = Pair::new(&server, &format!("{T} INSERT INTO t VALUES (1)"))?;
+    let mut writer = pair.publisher.session()?;
+    writer.run("BEGIN; TRUNCATE t; INSERT INTO t VALUES (2)")?;
+    let _agent = Agent::start(&pair.publisher, &[])?;
+    pair.publisher.wait_until("SELECT count(*) = 1 FROM pg_locks WHERE NOT granted")?;
+    assert_eq!(pair.status("state")?, "snapshot");
+    writer.run("COMMIT")?;
+    pair.catch_up()
+}
+
+#[test]
+fn an_interrupted_snapshot_leaves_nothing() -> Result<()> {
+    let server = server()?;
+    let pair = Pair::new(&server, &format!("{T} {LOG}; INSERT INTO t VALUES (1); INSERT INTO log VALUES (1)"))?;
+    // It gets stuck on its last table, when the first is created and filled.
+    pair.subscriber.run(&format!(
+        "{LOG}; CREATE FUNCTION stall() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN PERFORM pg_advisory_xact_lock(1); RETURN NULL; END $$;
+         CREATE TRIGGER stall AFTER INSERT ON log EXECUTE FUNCTION stall(); ALTER TABLE log ENABLE ALWAYS TRIGGER stall"
+    ))?;
+    let mut blocker = pair.subscriber.session()?;
+    blocker.run("SELECT pg_advisory_lock(1)")?;
+    let agent = Agent::start(&pair.publisher, &[])?;
+    pair.subscriber.wait_until("SELECT count(*) = 1 FROM pg_locks WHERE NOT granted")?;
+    pair.publisher.run("INSERT INTO log VALUES (2)")?;
+    drop((agent, blocker));
+
+    assert_eq!(pair.subscriber.value("SELECT to_regclass('t'), count(*) FROM log")?, "NULL|0");
+    pair.deliver()
+}
+
+#[test]
+fn a_target_that_cannot_take_the_rows_is_refused_and_left_as_it_was() -> Result<()> {
+    let server = server()?;
+    let pair = Pair::new(&server, &format!("{LOG}; CREATE TABLE t (id int PRIMARY KEY, v numeric); INSERT INTO t VALUES (1, 1.5)"))?;
+    for (table, cause) in [
+        ("CREATE TABLE t (id int, v numeric); INSERT INTO t VALUES (7)", "is not empty"),
+        ("CREATE TABLE t (id int)", "has no writable column \"v\""),
+        ("CREATE TABLE t (id int, v numeric(5))", "as numeric(5,0), not numeric"),
+        ("CREATE TABLE t (id int, v numeric) PARTITION BY LIST (id)", "is not an ordinary table"),
+        ("CREATE TABLE t (id int, v numeric CHECK (v > 2))", "violates check constraint"),
+    ] {
+        pair.subscriber.run(table)?;
+        let before = pair.subscriber.digest("t")?;
+        assert_mentions(&pair.fail()?, &[cause, "run the agent again"]);
+        assert_eq!(pair.status("state, applied_lsn, error_table")?, "stopped|NULL|public.t");
+        assert_eq!(pair.subscriber.digest("t")?, before);
+        assert_eq!(pair.subscriber.value(&format!("SELECT to_regclass('log'), ({NOTHING_MADE})"))?, "NULL|0");
+        pair.subscriber.run("DROP TABLE t")?;
+    }
+
+    pair.subscriber.run("CREATE TABLE t (extra text DEFAULT 'mine', v numeric, id int)")?;
+    Agent::once(&pair.publisher)?;
+    pair.publisher.run("INSERT INTO t VALUES (2, 2); UPDATE t SET v = v * 2")?;
+    Agent::once(&pair.publisher)?;
+    assert_eq!(pair.subscriber.rows("TABLE t ORDER BY id")?, ["mine|3.0|1", "mine|4|2"]);
+    assert_eq!(pair.status("state, error_message")?, "streaming|NULL");
+    Ok(())
+}
+
+#[test]
+fn a_table_cannot_be_fed_by_itself_or_twice() -> Result<()> {
+    let server = server()?;
+    let pair = Pair::new(&server, LOG)?;
+    pair.deliver()?;
+    for (subscriber, cause) in [(&pair.publisher, "the publisher itself"), (&pair.subscriber, "\"s\" already feeds public.log")] {
+        pair.publisher.subscribe("wrong", "p", subscriber)?;
+        assert_mentions(&pair.fail()?, &[cause]);
+        pair.publisher.run("CALL cdc.drop_subscription('wrong')")?;
+    }
+    assert_eq!(pair.publisher.value(NOTHING_MADE)?, "0");
+
+    pair.publisher.run("CALL cdc.drop_subscription('s'); INSERT INTO log VALUES (1)")?;
+    pair.publisher.subscribe("s", "p", &pair.subscriber)?;
+    pair.deliver()
+}
+
+#[test]
+fn row_security_gives_an_error_rather_than_fewer_rows() -> Result<()> {
+    let server = server()?;
+    let pair = Pair::new(
+        &server,
+        &format!(
+            "{T} INSERT INTO t VALUES (1), (2); CREATE ROLE agent LOGIN REPLICATION; GRANT SELECT ON t TO agent;
+             ALTER TABLE t ENABLE ROW LEVEL SECURITY; CREATE POLICY one ON t USING (id = 1)"
+        ),
+    )?;
+    let distributor = format!("{} user=agent", pair.publisher.conninfo());
+    let output = pg_cdc_tests::pgcdc()?.args(["agent", "--once", "-d", &distributor]).output()?;
+    assert_mentions(&String::from_utf8(output.stderr)?, &["row-level security"]);
+    assert_eq!(pair.subscriber.value(NOTHING_MADE)?, "0");
+    Ok(())
+}

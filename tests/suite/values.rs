@@ -1,0 +1,122 @@
+//! Values arrive as they are, by every path and under any settings.
+
+use anyhow::Result;
+use pg_cdc_tests::Agent;
+
+use crate::stage::{Pair, assert_mentions, captured, server};
+
+/// Defaults under which values print or read differently. No two databases get the same.
+const ON_PUBLISHER: &[&str] = &[
+    "DateStyle = 'SQL, DMY'",
+    "IntervalStyle = sql_standard",
+    "extra_float_digits = -3",
+    "bytea_output = escape",
+    "TimeZone = 'Asia/Kolkata'",
+    "client_encoding = LATIN1",
+    "quote_all_identifiers = on",
+];
+const ON_SUBSCRIBER: &[&str] = &[
+    "DateStyle = 'Postgres, YMD'",
+    "IntervalStyle = iso_8601",
+    "array_nulls = off",
+    "xmloption = document",
+    "standard_conforming_strings = off",
+    "search_path = nowhere",
+];
+
+/// Sends `rows` through the snapshot, INSERT, COPY, matching by whole row, and the change table.
+fn carry(types: &str, columns: &str, rows: &str) -> Result<()> {
+    let server = server()?;
+    let schema = format!("{types} CREATE TABLE x ({columns}); INSERT INTO x VALUES {rows}");
+    let pair = Pair::new(&server, &schema)?;
+    let mut writer = pair.publisher.session()?;
+    writer.run("CREATE TEMP TABLE original AS TABLE x")?;
+    for (database, settings) in [(&pair.publisher, ON_PUBLISHER), (&pair.subscriber, ON_SUBSCRIBER)] {
+        for setting in settings {
+            writer.run(&format!("ALTER DATABASE {} SET {setting}", database.name()))?;
+        }
+    }
+    crate::stage::signal_worker(&pair.publisher, "pg_terminate_backend", "log reader")?;
+    pair.deliver()?;
+
+    for step in ["INSERT INTO x TABLE original", "DELETE FROM x", "INSERT INTO x SELECT original.* FROM original, generate_series(1, 40)"] {
+        writer.run(step)?;
+        pair.deliver()?;
+    }
+
+    let names = writer.value("SELECT string_agg(attname, ', ' ORDER BY attnum) FROM pg_attribute WHERE attrelid = 'x'::regclass AND attnum > 0")?;
+    writer.run("SET search_path = pg_catalog")?;
+    let distinct = |from| format!("SELECT DISTINCT ROW({names})::text FROM {from} ORDER BY 1");
+    assert_eq!(writer.rows(&distinct("cdc.get_all_changes_public_x()"))?, writer.rows(&distinct("public.x"))?);
+    Ok(())
+}
+
+#[test]
+fn numbers_and_dates_keep_every_digit_and_special_value() -> Result<()> {
+    carry(
+        "",
+        "f float8, r float4, n numeric, d date, z timestamptz, b bigint",
+        "('NaN', 'Infinity', 'NaN', '0300-05-01 BC', 'infinity', 9007199254740993),
+         ('-0', 1e-45, 'Infinity', '-infinity', '20000-01-01', 0),
+         ('5e-324', 0.1, 1e-40, NULL, '1850-01-01 12:00:00.000001', 0),
+         (0.1::float8 + 0.2::float8, NULL, 1.500, NULL, NULL, -9223372036854775808)",
+    )
+}
+
+#[test]
+fn settings_do_not_change_what_a_value_means() -> Result<()> {
+    carry(
+        "",
+        "d date, i interval, f float8, b bytea, m money, x xml, t timetz, c regclass, s text",
+        r"(make_date(2031, 4, 5), '-1 day -2 hours', pi(), '\x00ff5c', 1234.56, 'text <b/> only', '01:02+03', 'x', '€ 漢')",
+    )
+}
+
+#[test]
+fn null_is_not_confused_with_what_looks_like_it() -> Result<()> {
+    carry(
+        "CREATE TYPE pair AS (a int, b int);",
+        "s text, j jsonb, p pair",
+        r#"(NULL, NULL, NULL), ('', 'null', '(,)'), ('null', '"null"', '(1,)'), ('\N', '{}', NULL),
+           (E'a\t\n\\.\n\r', '[]', NULL), ('\.', NULL, NULL), (NULL, NULL, '(,)')"#,
+    )
+}
+
+#[test]
+fn arrays_keep_bounds_dimensions_and_nulls() -> Result<()> {
+    carry(
+        "CREATE TYPE e AS ENUM ('a b'); CREATE DOMAIN ints AS int[];",
+        "a text[], b box[], e e[], nested ints[]",
+        r#"('[-2:0]={a,NULL,"NULL"}', '{(1,1),(0,0);(3,3),(2,2)}', '{"a b",NULL}', '{"{1,2}","{3}"}'),
+           ('{{a,b},{c,d}}', NULL, '{}', NULL), ('{}', NULL, NULL, NULL), ('{""}', NULL, NULL, NULL)"#,
+    )
+}
+
+#[test]
+fn lengths_are_not_cut_and_rarer_types_come_through() -> Result<()> {
+    carry(
+        "CREATE EXTENSION hstore; CREATE TYPE span AS RANGE (subtype = float8); CREATE DOMAIN code AS char(4) NOT NULL;",
+        r#"c char(5), cs char(2)[], b bit(4), vb varbit, v varchar(3), o "char", n name, k code, t boolean, i inet, u uuid,
+           h hstore, s span, ms span_multirange, r tstzrange, ts tsvector, l pg_lsn, iv int2vector, y interval year, acl aclitem"#,
+        "('ab', '{a,bc}', '1010', '101', 'a  ', 'x', 'nm', 'zz', true, '10.0.0.1', gen_random_uuid(),
+          'a=>NULL', '[1.5,2)', '{[1,2),[3,4)}', '[2020-01-01,)', 'a:1 b:2', '1/A', '1 2', '3 years', 'postgres=r/postgres')",
+    )
+}
+
+#[test]
+fn bytes_that_are_no_text_are_captured_and_stop_a_subscriber() -> Result<()> {
+    let server = server()?;
+    server.database("postgres").run("CREATE DATABASE raw TEMPLATE template0 ENCODING SQL_ASCII LOCALE 'C'")?;
+    let raw = server.database("raw");
+    raw.run("CREATE TABLE t (v text)")?;
+    raw.enable()?;
+    let pair = Pair::between(raw.clone(), server.create_database("subscriber")?, true)?;
+    Agent::once(&raw)?;
+    raw.run("INSERT INTO t VALUES ('é')")?;
+    pair.deliver()?;
+
+    raw.run(r"INSERT INTO t VALUES (E'\xe9')")?;
+    assert_eq!(captured(&raw, "SELECT convert_to(v, 'SQL_ASCII') FROM cdc.get_all_changes_public_t()")?, [r"\xc3a9", r"\xe9"]);
+    assert_mentions(&pair.fail()?, &["invalid byte sequence", "public.t"]);
+    Ok(())
+}
