@@ -85,7 +85,7 @@ impl<'server> Database<'server> {
     pub fn digest(&self, table: &str) -> Result<String> {
         self.value(&format!(
             "SET DateStyle = ISO; SET IntervalStyle = postgres; SET extra_float_digits = 3; SET bytea_output = hex;
-             SET lc_monetary = 'C'; SET TimeZone = UTC; SET search_path = public;
+             SET lc_monetary = 'C'; SET TimeZone = UTC; SET search_path = public; SET quote_all_identifiers = off;
              SELECT count(*), sum(hashtextextended(ROW(digested.*)::text COLLATE \"C\", 0)) FROM {table} digested"
         ))
     }

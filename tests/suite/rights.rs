@@ -53,7 +53,11 @@ fn the_invoking_role_counts_and_cannot_be_forged() -> Result<()> {
 
     let as_outsider = |sql| db.error(&format!("SET ROLE outsider; {sql}"));
     assert_error(as_outsider("SELECT cdc_internal.get_min_lsn('10', 'public_t')")?, "0A000", &[]);
-    assert_error(as_outsider("SELECT cdc_internal.get_min_lsn(10::oid::cdc_internal.caller, 'public_t')")?, "42846", &[]);
+    assert_error(
+        as_outsider("SELECT cdc_internal.get_min_lsn(10::oid::cdc_internal.caller, 'public_t')")?,
+        "42846",
+        &[],
+    );
     assert_error(as_outsider("SELECT cdc_internal.get_min_lsn(NULL, 'public_t')")?, "42501", &[]);
     assert_error(as_outsider("SELECT cdc_internal.disable_table(NULL, 't', NULL, false)")?, "42501", &[]);
     assert_error(as_outsider("CREATE TABLE kept AS SELECT cdc_internal.caller()")?, "42501", &[]);
@@ -65,7 +69,11 @@ fn an_owner_enables_a_table_and_only_a_superuser_the_rest() -> Result<()> {
     let server = server()?;
     let db = publisher(&server, &format!("{T} CREATE ROLE owner; CREATE ROLE other; ALTER TABLE t OWNER TO owner"))?;
     assert_error(db.error("SET ROLE other; CALL cdc.enable_table('t')")?, "42501", &["must be owner", "Ask its owner"]);
-    assert_error(db.error("SET ROLE owner; CALL cdc.enable_table('t', role_name => 'gate')")?, "42501", &["create role"]);
+    assert_error(
+        db.error("SET ROLE owner; CALL cdc.enable_table('t', role_name => 'gate')")?,
+        "42501",
+        &["create role"],
+    );
     db.run("SET ROLE owner; CALL cdc.enable_table('t'); INSERT INTO t VALUES (1)")?;
     assert_eq!(captured(&db, &format!("SET ROLE owner; {}", READS[0]))?, ["1"]);
     assert_error(db.error("SET ROLE other; CALL cdc.disable_table('t')")?, "42501", &["must be owner"]);
@@ -112,7 +120,11 @@ fn blanket_grants_do_not_open_our_tables() -> Result<()> {
     for table in db.rows("SELECT tablename FROM pg_tables WHERE schemaname = 'cdc_internal'")? {
         assert_error(db.error(&format!("SET ROLE writes_all; DELETE FROM cdc_internal.{table}"))?, "42501", &[]);
     }
-    assert_error(db.error("SET ROLE writes_all; INSERT INTO cdc_internal.control (message) VALUES ('{}')")?, "42501", &[]);
+    assert_error(
+        db.error("SET ROLE writes_all; INSERT INTO cdc_internal.control (message) VALUES ('{}')")?,
+        "42501",
+        &[],
+    );
     Ok(())
 }
 
@@ -138,7 +150,7 @@ fn no_users_code_runs_in_the_log_reader_or_travels_to_a_subscriber() -> Result<(
 #[test]
 fn a_subscribers_trigger_runs_as_the_tables_owner() -> Result<()> {
     let server = server()?;
-    let pair = Pair::new(&server, &format!("{T} INSERT INTO t VALUES (0)"))?;
+    let pair = Pair::new(&server, &format!("{T} INSERT INTO t VALUES (0); CREATE TABLE agents_own AS SELECT 1"))?;
     pair.subscriber.run(&format!(
         "CREATE ROLE owner; GRANT CREATE ON SCHEMA public TO owner; SET ROLE owner; {T} CREATE TABLE seen (who name);
          CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS
@@ -149,6 +161,8 @@ fn a_subscribers_trigger_runs_as_the_tables_owner() -> Result<()> {
     ))?;
     pair.deliver()?;
     pair.publisher.run("UPDATE t SET v = 'a'; TRUNCATE t; INSERT INTO t SELECT generate_series(1, 100)")?;
+    pair.deliver()?;
+    pair.publisher.run("TRUNCATE agents_own, t; INSERT INTO t VALUES (1); INSERT INTO agents_own VALUES (2)")?;
     pair.deliver()?;
     assert_eq!(pair.subscriber.rows("SELECT DISTINCT who FROM seen")?, ["owner"]);
     Ok(())
@@ -169,9 +183,9 @@ fn an_agent_needs_no_superuser_and_is_told_each_right_that_it_lacks() -> Result<
     for (words, database, grant) in [
         ("ALTER ROLE agent REPLICATION", &db, "ALTER ROLE agent REPLICATION"),
         ("GRANT SET ON PARAMETER", &db, "GRANT SET ON PARAMETER session_replication_role TO agent"),
+        ("needs CREATE", &subscriber, "GRANT CREATE ON DATABASE subscriber TO agent"),
         ("needs SELECT", &db, "GRANT SELECT ON t TO agent"),
         ("permission denied for schema public", &subscriber, "GRANT CREATE ON SCHEMA public TO agent"),
-        ("needs CREATE", &subscriber, "GRANT CREATE ON DATABASE subscriber TO agent"),
     ] {
         let output = run()?;
         assert_eq!(output.status.code(), Some(1));

@@ -110,13 +110,13 @@ impl Delivery {
             Some(position) => position,
             None => {
                 let publisher = Distributor::connect(&self.distributor).await?;
-                snapshot::take(&distributor, &publisher, &subscriber, &self.subscription, &standing).await?
+                snapshot::take(&distributor, publisher, &subscriber, &self.subscription, &standing).await?
             }
         };
         info!("streaming from {}", position.applied_lsn);
         self.stream(&distributor, &subscriber, position).await?;
         info!("delivered up to {}", self.flushed.unwrap_or_default());
-        subscriber.close().await;
+        tokio::join!(subscriber.close(), distributor.close());
         Ok(())
     }
 

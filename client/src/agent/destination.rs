@@ -92,9 +92,9 @@ impl Destination {
         Ok(Some(Self { name, owner, columns, extra_columns, has_key, table: table.clone() }))
     }
 
-    /// The statement that gives the rest of the transaction the owner's rights.
+    /// Gives what follows the owner's rights. A trigger that was deferred would run later, with someone else's.
     pub fn become_owner(&self) -> String {
-        format!("SET LOCAL ROLE {}", self.owner)
+        format!("SET LOCAL ROLE {}; SET CONSTRAINTS ALL IMMEDIATE", self.owner)
     }
 
     /// Adds the table to an error, and the row's key if it is known.

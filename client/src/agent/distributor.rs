@@ -80,6 +80,11 @@ impl Distributor {
         }
     }
 
+    /// Says goodbye, which spares the server's log a complaint.
+    pub async fn close(self) {
+        self.0.close().await;
+    }
+
     /// For reading the published tables, which are in the same database.
     pub fn client(&self) -> &Client {
         &self.0

@@ -70,6 +70,7 @@ async fn run_once(options: &Options) -> Result<(), Failure> {
     let deliveries =
         subscriptions.into_iter().map(|subscription| Delivery::new(subscription, options, goal.clone()).run());
     let (captured, delivered) = tokio::join!(captured, join_all(deliveries));
+    distributor.close().await;
 
     captured.map_err(|failure| failure.context("only what was already queued could be delivered"))?;
     match delivered.iter().filter(|&&is_done| !is_done).count() {

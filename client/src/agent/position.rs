@@ -73,6 +73,17 @@ impl Position {
         }
     }
 
+    /// Makes the tables if they are missing.
+    pub async fn prepare(subscriber: &Client) -> Result<(), Failure> {
+        if tables_exist(subscriber).await? {
+            return Ok(());
+        }
+        subscriber.batch_execute(CREATE_TABLES).await.map_err(|error| {
+            let failure = Failure::from(error).context("could not create schema pgcdc on the subscriber");
+            failure.hint("The agent keeps its position there, for which its role needs CREATE on the database.")
+        })
+    }
+
     /// Records a snapshot, in the transaction that loads it.
     pub async fn create(
         subscriber: &Client,
@@ -80,9 +91,6 @@ impl Position {
         articles: &[Article],
         meeting: &Meeting,
     ) -> Result<(), Failure> {
-        if !tables_exist(subscriber).await? {
-            subscriber.batch_execute(CREATE_TABLES).await?;
-        }
         let ids: Vec<_> = articles.iter().map(|article| i64::from(article.id.0)).collect();
         let tables: Vec<_> = articles.iter().map(|article| Quoted::table(&article.table).to_string()).collect();
         let sql = "
@@ -102,9 +110,6 @@ impl Position {
         table: &Quoted,
         among: &[Subscription],
     ) -> Result<Option<String>, Failure> {
-        if !tables_exist(subscriber).await? {
-            return Ok(None);
-        }
         let sql = "SELECT name FROM pgcdc.subscriptions JOIN pgcdc.articles ON subscription = id
                    WHERE destination = $1 AND id::text = ANY ($2) LIMIT 1";
         let ids: Vec<_> = among.iter().map(|subscription| &subscription.id).collect();

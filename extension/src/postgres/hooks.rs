@@ -5,10 +5,10 @@ use std::ffi::{CStr, c_char, c_void};
 use std::sync::OnceLock;
 
 use pg_cdc_protocol::Lsn;
-use pgrx::pg_sys::{self, NodeTag};
+use pgrx::pg_sys::{self, NodeTag, Oid};
 use pgrx::{PgList, pg_guard};
 
-use super::{OWN_ORIGIN, worker};
+use super::{OWN_ORIGIN, spi, worker};
 use crate::reader_state::ReaderState;
 
 static NEXT_UTILITY_HOOK: OnceLock<pg_sys::ProcessUtility_hook_type> = OnceLock::new();
@@ -75,10 +75,17 @@ unsafe extern "C-unwind" fn process_utility(
 }
 
 /// Takes the lock that the command is about to take, which keeps new workers out, and ends those inside.
+/// DROP EXTENSION would take its locks in the wrong order, and deadlock with a batch that is being stored.
 #[pg_guard]
 unsafe extern "C-unwind" fn make_way(statement: *mut pg_sys::Node) {
     // SAFETY: the caller passes a parse tree, inside a transaction.
     unsafe {
+        if drops_extension(statement)
+            && pg_sys::superuser()
+            && pg_sys::get_extension_oid(c"pg_cdc".as_ptr(), true) != Oid::INVALID
+        {
+            spi::query(c"LOCK TABLE cdc_internal.positions", &[]);
+        }
         let Some((name, lock)) = database_to_vacate(statement) else { return };
         let database = pg_sys::get_database_oid(name, true);
         if let Some(state) = ReaderState::of(database)
@@ -87,6 +94,18 @@ unsafe extern "C-unwind" fn make_way(statement: *mut pg_sys::Node) {
         {
             pg_sys::LockSharedObject(pg_sys::DatabaseRelationId, database, 0, lock as i32);
             worker::stop_reader(state);
+        }
+    }
+}
+
+unsafe fn drops_extension(statement: *mut pg_sys::Node) -> bool {
+    // SAFETY: the node is read as what its tag says, and an extension is named by one String.
+    unsafe {
+        (*statement).type_ == NodeTag::T_DropStmt && {
+            let drop = &*statement.cast::<pg_sys::DropStmt>();
+            let names = PgList::<pg_sys::String>::from_pg(drop.objects);
+            drop.removeType == pg_sys::ObjectType::OBJECT_EXTENSION
+                && names.iter_ptr().any(|name| CStr::from_ptr((*name).sval) == c"pg_cdc")
         }
     }
 }

@@ -59,7 +59,7 @@ pub struct Pipeline<'a> {
 struct Sent<'a> {
     answer: MaybeDone<LocalBoxFuture<'a, Result<u64, tokio_postgres::Error>>>,
     table: Rc<Prepared>,
-    /// `None` for a statement that changes no row.
+    /// `None` for a statement whose rows are not counted.
     command: Option<Command<'a>>,
 }
 
@@ -89,13 +89,19 @@ impl<'a> Pipeline<'a> {
     /// One statement, since foreign keys may join the tables; and no CASCADE, since only the publisher's count.
     pub async fn truncate(&mut self, tables: &[Rc<Prepared>]) -> Result<(), Failure> {
         let Some(first) = tables.first() else { return Ok(()) };
-        self.finish().await?;
-        let owner = &first.destination.owner;
-        self.role = tables.iter().all(|table| table.destination.owner == *owner).then(|| owner.clone());
-        let role = if self.role.is_some() { first.destination.become_owner() } else { "SET LOCAL ROLE NONE".into() };
-        let names = list(tables.iter().map(|table| format!("ONLY {}", table.destination.name)));
-        let truncated = self.subscriber.batch_execute(&format!("{role}; TRUNCATE {names}")).await;
-        truncated.map_err(|error| first.destination.blame(error.into(), None))
+        self.end_run().await?;
+        if tables.iter().all(|table| table.destination.owner == first.destination.owner) {
+            let names = list(tables.iter().map(|table| format!("ONLY {}", table.destination.name)));
+            self.become_owner(first);
+            self.enqueue_text(first, format!("TRUNCATE {names}"));
+            return Ok(());
+        }
+        // No one owner may truncate them all. A replica's DELETE is not held to foreign keys.
+        for table in tables {
+            self.become_owner(table);
+            self.enqueue_text(table, format!("DELETE FROM ONLY {}", table.destination.name));
+        }
+        Ok(())
     }
 
     /// Sends what is held back, and checks every answer.
@@ -151,13 +157,17 @@ impl<'a> Pipeline<'a> {
     fn become_owner(&mut self, table: &Rc<Prepared>) {
         if self.role.as_ref() != Some(&table.destination.owner) {
             self.role = Some(table.destination.owner.clone());
-            let (subscriber, sql) = (self.subscriber, table.destination.become_owner());
-            self.enqueue(
-                async move { subscriber.batch_execute(&sql).await.map(|()| 0) }.boxed_local(),
-                Rc::clone(table),
-                None,
-            );
+            self.enqueue_text(table, table.destination.become_owner());
         }
+    }
+
+    fn enqueue_text(&mut self, table: &Rc<Prepared>, sql: String) {
+        let subscriber = self.subscriber;
+        self.enqueue(
+            async move { subscriber.batch_execute(&sql).await.map(|()| 0) }.boxed_local(),
+            Rc::clone(table),
+            None,
+        );
     }
 
     /// A request is written when its future is first polled, so that is done here, in order.

@@ -42,7 +42,7 @@ const TAKE_TURN: &str = "SELECT pg_advisory_xact_lock(482788402275)";
 /// Fills the subscriber. `publisher` is a second connection, which holds the snapshot.
 pub async fn take(
     distributor: &Distributor,
-    publisher: &Distributor,
+    publisher: Distributor,
     subscriber: &Client,
     subscription: &Subscription,
     standing: &Standing,
@@ -58,6 +58,7 @@ pub async fn take(
             .hint(format!("Check the subscriber's address. If it is right: {START_OVER}")));
     }
     refuse_loop(publisher.client(), subscriber).await?;
+    Position::prepare(subscriber).await?;
     distributor.report(subscription, State::Snapshot, None).await?;
 
     let articles = &standing.articles;
@@ -92,7 +93,7 @@ pub async fn take(
         subscriber.batch_execute(&destination.become_owner()).await?;
         rows += copy(publisher.client(), subscriber, article, "").await?;
     }
-    publisher.client().batch_execute("COMMIT").await?;
+    publisher.close().await;
     subscriber.batch_execute("SET LOCAL ROLE NONE").await?;
     schema.finish_tables(subscriber).await?;
 
