@@ -68,7 +68,10 @@ fn all_changes_show_each_operation_under_each_filter() -> Result<()> {
     let (insert, before, after) = (r"2|\x03|1|a", r"3|\x02|1|a", r"4|\x02|1|NULL");
     let rest = [r"1|\x03|1|NULL", r"2|\x03|2|b", r"1|\x03|2|b"];
     assert_eq!(captured(&db, &format!("{ALL}()"))?, [&[insert, after][..], &rest].concat());
-    assert_eq!(db.rows(&format!("{ALL}(row_filter => ' All Update Old ')"))?, [&[insert, before, after][..], &rest].concat());
+    assert_eq!(
+        db.rows(&format!("{ALL}(row_filter => ' All Update Old ')"))?,
+        [&[insert, before, after][..], &rest].concat()
+    );
     Ok(())
 }
 
@@ -130,7 +133,9 @@ fn the_mask_is_one_big_endian_number_over_the_captured_columns() -> Result<()> {
     db.run("UPDATE w SET c1 = 1; UPDATE w SET c9 = 1; UPDATE w SET c2 = 1, c10 = 1")?;
     let masks = captured(&db, r#"SELECT "__$update_mask" FROM cdc.get_all_changes_public_w()"#)?;
     assert_eq!(masks, [r"\x03ff", r"\x0001", r"\x0100", r"\x0202"]);
-    let net = format!(r#"SELECT "__$update_mask" FROM cdc.get_net_changes_public_w('{start}', row_filter => 'all with mask')"#);
+    let net = format!(
+        r#"SELECT "__$update_mask" FROM cdc.get_net_changes_public_w('{start}', row_filter => 'all with mask')"#
+    );
     assert_eq!(db.value(&net)?, r"\x0303");
     Ok(())
 }
@@ -262,7 +267,8 @@ fn disabling_drops_the_history_and_gives_the_table_its_identity_back() -> Result
         "CREATE TABLE t (id int NOT NULL, v text); CREATE UNIQUE INDEX by_id ON t (id);
          ALTER TABLE t REPLICA IDENTITY USING INDEX by_id",
     )?;
-    let identity = "SELECT relreplident, indisreplident FROM pg_class c JOIN pg_index ON indrelid = c.oid WHERE relname = 't'";
+    let identity =
+        "SELECT relreplident, indisreplident FROM pg_class c JOIN pg_index ON indrelid = c.oid WHERE relname = 't'";
     db.run("CALL cdc.enable_table('t'); CALL cdc.enable_table('t', 'other'); INSERT INTO t VALUES (1, 'a')")?;
     db.run("CALL cdc.disable_table('t', 'other'); UPDATE t SET v = 'b'")?;
     assert_eq!(captured(&db, &format!("{NET}()"))?, ["2|NULL|1|b"]);
@@ -307,7 +313,11 @@ fn instance_names_are_adjusted_or_refused() -> Result<()> {
     assert_error(db.error("CALL cdc.enable_table('t', repeat('x', 41))")?, "22023", &["40 bytes"]);
     assert_error(db.error("CALL cdc.enable_table('t', role_name => '')")?, "22023", &["role_name"]);
     assert_error(db.error("CALL cdc.enable_table('m')")?, "42701", &["Rename"]);
-    assert_error(db.error("CALL cdc.enable_table('a.b_c', 'n', supports_net_changes => true)")?, "22023", &["primary key"]);
+    assert_error(
+        db.error("CALL cdc.enable_table('a.b_c', 'n', supports_net_changes => true)")?,
+        "22023",
+        &["primary key"],
+    );
     db.run("CALL cdc.enable_table('t', supports_net_changes => false)")?;
     assert_error(db.error(&format!("{NET}()"))?, "42883", &[]);
     Ok(())

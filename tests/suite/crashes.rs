@@ -82,7 +82,8 @@ fn the_subscriber_crashes_and_the_slot_keeps_moving() -> Result<()> {
         let now = publisher.value("SELECT pg_current_wal_lsn()")?;
         let moved = format!("CHECKPOINT; SELECT restart_lsn > '{now}' FROM pg_replication_slots");
         wait_for("the slot to move", || Ok(publisher.value(&moved)? == "t"))?;
-        publisher.wait_until("SELECT state = 'retrying' AND pending_transactions >= 300 FROM cdc.subscription_status")?;
+        publisher
+            .wait_until("SELECT state = 'retrying' AND pending_transactions >= 300 FROM cdc.subscription_status")?;
         subscriber.server().start()
     })
 }
@@ -90,7 +91,8 @@ fn the_subscriber_crashes_and_the_slot_keeps_moving() -> Result<()> {
 #[test]
 fn a_subscriber_that_crashes_after_cleanup_has_all_that_it_acknowledged() -> Result<()> {
     let server = server()?;
-    let other = Server::builder().without_pg_cdc().set("synchronous_commit", "off").set("wal_writer_delay", "10s").start()?;
+    let other =
+        Server::builder().without_pg_cdc().set("synchronous_commit", "off").set("wal_writer_delay", "10s").start()?;
     let pair = Pair::between(publisher(&server, "CREATE TABLE log (n int)")?, other.database("postgres"), false)?;
     for rows in [0, 1, 100_000] {
         pair.publisher.run(&format!("INSERT INTO log SELECT generate_series(1, {rows})"))?;

@@ -64,7 +64,9 @@ fn it_runs_alone_and_can_be_repeated() -> Result<()> {
     let server = server()?;
     let db = server.database("postgres");
     db.run(&format!("CREATE EXTENSION pg_cdc; {T}"))?;
-    for call in ["CALL cdc.enable_table('t')", "CALL cdc.create_publication('p', '{t}')", "SELECT cdc.wait_for_capture()"] {
+    for call in
+        ["CALL cdc.enable_table('t')", "CALL cdc.create_publication('p', '{t}')", "SELECT cdc.wait_for_capture()"]
+    {
         assert_error(db.error(call)?, "55000", &["cdc.enable_db()"]);
     }
     for call in ["CALL cdc.enable_db()", "CALL cdc.disable_db()"] {
@@ -91,7 +93,10 @@ fn a_cancelled_wait_for_an_open_writer_leaves_nothing() -> Result<()> {
     let mut writer = db.session()?;
     let pid = writer.value("BEGIN; INSERT INTO t VALUES (1); SELECT pg_backend_pid()")?;
 
-    let psql = server.client("psql").args(["-X", "-c", "SET statement_timeout = '1s'", "-c", "CALL cdc.enable_db()"]).output()?;
+    let psql = server
+        .client("psql")
+        .args(["-X", "-c", "SET statement_timeout = '1s'", "-c", "CALL cdc.enable_db()"])
+        .output()?;
     crate::stage::assert_mentions(&String::from_utf8(psql.stderr)?, &[&format!("process {pid}"), "statement timeout"]);
     assert_eq!(db.value(LEFTOVERS)?, NOTHING);
     Ok(())

@@ -76,10 +76,14 @@ fn a_schema_change_is_refused_with_the_way_out() -> Result<()> {
         assert_error(db.error("CREATE TABLE kid () INHERITS (s.t)")?, "0A000", &["inheritance"]);
         assert_error(db.error("ALTER TABLE root ATTACH PARTITION s.t DEFAULT")?, "0A000", &["partition"]);
 
-        for harmless in ["CREATE INDEX i ON s.t (v); DROP INDEX s.i", "VACUUM FULL s.t", "REINDEX TABLE CONCURRENTLY s.t"] {
+        for harmless in
+            ["CREATE INDEX i ON s.t (v); DROP INDEX s.i", "VACUUM FULL s.t", "REINDEX TABLE CONCURRENTLY s.t"]
+        {
             db.run(harmless)?;
         }
-        db.run("ALTER TABLE s.t ALTER v SET DEFAULT 'x'; GRANT SELECT ON s.t TO PUBLIC; CREATE TEMP TABLE scratch (i int)")?;
+        db.run(
+            "ALTER TABLE s.t ALTER v SET DEFAULT 'x'; GRANT SELECT ON s.t TO PUBLIC; CREATE TEMP TABLE scratch (i int)",
+        )?;
         db.run(stop)?;
     }
     db.run("DROP TABLE s.t")
@@ -179,7 +183,10 @@ fn a_column_list_that_would_break_updates_is_refused_in_either_order() -> Result
 
 #[test]
 fn enabling_waits_for_an_open_writer_without_making_others_wait() -> Result<()> {
-    for call in ["CALL cdc.enable_table('t'); CALL cdc.create_publication('p', '{t}')", "CALL cdc.create_publication('p', '{t}')"] {
+    for call in [
+        "CALL cdc.enable_table('t'); CALL cdc.create_publication('p', '{t}')",
+        "CALL cdc.create_publication('p', '{t}')",
+    ] {
         let server = server()?;
         let db = publisher(&server, T)?;
         let subscriber = server.create_database("subscriber")?;

@@ -63,7 +63,9 @@ fn a_transaction_that_is_stored_in_part_is_hidden_and_then_finished_once() -> Re
     let end = db.value("SELECT pg_current_wal_lsn()")?;
     db.run("CREATE TABLE uncaptured AS SELECT 1")?;
     db.wait_until("SELECT count(*) = 1 FROM pg_locks WHERE NOT granted")?;
-    db.wait_until("SELECT count(*) = 1 FROM pg_stat_activity WHERE datname = 'subscriber' AND state = 'idle in transaction'")?;
+    db.wait_until(
+        "SELECT count(*) = 1 FROM pg_stat_activity WHERE datname = 'subscriber' AND state = 'idle in transaction'",
+    )?;
 
     assert_eq!(db.value("SELECT count(*) > 0 FROM cdc_internal.changes_1")?, "t");
     assert_eq!(db.value(COUNT)?, "0|0");
@@ -98,7 +100,8 @@ fn asynchronous_commits_are_not_jumped_over_before_or_after_a_crash() -> Result<
 
 #[test]
 fn savepoints_and_prepared_transactions_count_only_as_they_commit() -> Result<()> {
-    let server = Server::builder().set("logical_decoding_work_mem", "64kB").set("max_prepared_transactions", "2").start()?;
+    let server =
+        Server::builder().set("logical_decoding_work_mem", "64kB").set("max_prepared_transactions", "2").start()?;
     let pair = Pair::new(&server, T)?;
     let db = &pair.publisher;
     pair.deliver()?;
@@ -136,7 +139,11 @@ fn a_pause_lasts_through_a_restart_and_loses_nothing() -> Result<()> {
     assert_eq!(db.rows(IDS)?, [""; 0]);
     db.run("CALL cdc.resume_capture()")?;
     assert_eq!(captured(&db, IDS)?, ["1"]);
-    assert_error(db.error("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT cdc.wait_for_capture()")?, "25001", &["snapshot"]);
+    assert_error(
+        db.error("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT cdc.wait_for_capture()")?,
+        "25001",
+        &["snapshot"],
+    );
     Ok(())
 }
 
@@ -160,7 +167,9 @@ fn a_slot_that_was_tampered_with_stops_capture_for_good() -> Result<()> {
             assert_error(db.error(call)?, "55000", &[cause, "cdc.disable_db()"]);
         }
         if cause != "dropped" {
-            wait_for("the log reader's error", || Ok(server.log()?.contains("log reader: ERROR:  capture cannot go on")))?;
+            wait_for("the log reader's error", || {
+                Ok(server.log()?.contains("log reader: ERROR:  capture cannot go on"))
+            })?;
         }
         assert_eq!(db.rows(IDS)?, ["1"]);
         db.run("CALL cdc.disable_db()")?;
@@ -180,7 +189,8 @@ fn the_slot_follows_other_databases_writes_and_then_all_is_quiet() -> Result<()>
 
     let noise = other.value("CREATE TABLE noise AS SELECT generate_series(1, 500000); SELECT pg_current_xact_id()")?;
     let end = other.value("SELECT pg_current_wal_lsn()")?;
-    let moved = format!("SELECT restart_lsn >= '{end}' AND catalog_xmin::text::bigint > {noise} FROM pg_replication_slots");
+    let moved =
+        format!("SELECT restart_lsn >= '{end}' AND catalog_xmin::text::bigint > {noise} FROM pg_replication_slots");
     wait_for("the slot to follow", || Ok(other.value(&format!("CHECKPOINT; {moved}"))? == "t"))?;
 
     // Quiet is a stretch longer than any timer of ours in which no transaction writes, even after a checkpoint.
@@ -200,7 +210,9 @@ fn a_failing_log_reader_shows_why_and_takes_nothing_else_down() -> Result<()> {
     let mut bystander = db.session()?;
     db.run("CALL cdc.enable_table('t')")?;
     db.run("SELECT cdc.wait_for_capture()")?;
-    db.run("ALTER TABLE cdc_internal.positions ADD CONSTRAINT broken CHECK (false) NOT VALID; INSERT INTO t VALUES (1)")?;
+    db.run(
+        "ALTER TABLE cdc_internal.positions ADD CONSTRAINT broken CHECK (false) NOT VALID; INSERT INTO t VALUES (1)",
+    )?;
     assert_error(db.error("SELECT cdc.wait_for_capture()")?, "55000", &["log reader has failed", "\"broken\""]);
 
     bystander.run("ALTER TABLE cdc_internal.positions DROP CONSTRAINT broken")?;
@@ -243,7 +255,8 @@ fn a_dump_restores_with_its_history_and_stays_inert() -> Result<()> {
     pair.publisher.run("SELECT cdc.wait_for_capture()")?;
     let (restored, dump) = (server.create_database("restored")?, tempfile::NamedTempFile::new()?);
     assert!(server.client("pg_dump").arg("-f").arg(dump.path()).arg("publisher").status()?.success());
-    let restore = server.client("psql").args(["-Xq", "-v", "ON_ERROR_STOP=1", "restored", "-f"]).arg(dump.path()).output()?;
+    let restore =
+        server.client("psql").args(["-Xq", "-v", "ON_ERROR_STOP=1", "restored", "-f"]).arg(dump.path()).output()?;
     assert!(restore.status.success(), "{restore:?}");
 
     assert_eq!(restored.rows(IDS)?, ["1"]);
@@ -272,7 +285,8 @@ fn a_log_reader_that_waits_for_a_standby_does_not_hold_up_shutdown() -> Result<(
 
 #[test]
 fn an_error_in_a_utility_statement_keeps_its_code_and_context() -> Result<()> {
-    let error = server()?.database("postgres").error("DO $$ BEGIN RAISE SQLSTATE 'AB123' USING COLUMN = 'c'; END $$")?;
+    let error =
+        server()?.database("postgres").error("DO $$ BEGIN RAISE SQLSTATE 'AB123' USING COLUMN = 'c'; END $$")?;
     assert_eq!((error.code().code(), error.column()), ("AB123", Some("c")));
     assert!(error.where_().is_some_and(|context| context.contains("at RAISE")));
     Ok(())

@@ -105,7 +105,8 @@ fn a_subscription_made_under_load_balances_at_every_look() -> Result<()> {
     for _ in 0..if is_thorough() { 200 } else { 30 } {
         advance(&pair.subscriber, 100)?;
         let history = reader.value(HISTORY)?;
-        let count = history.strip_suffix("|t").unwrap_or_else(|| panic!("the history does not add up: {history}")).parse()?;
+        let count =
+            history.strip_suffix("|t").unwrap_or_else(|| panic!("the history does not add up: {history}")).parse()?;
         assert!(count >= seen);
         seen = count;
     }

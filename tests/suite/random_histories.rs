@@ -19,7 +19,9 @@ fn statement(random: &mut Rng) -> String {
         10..12 => format!("INSERT INTO {table} SELECT g, {n} FROM generate_series({id}, 50) g ON CONFLICT DO NOTHING"),
         12..18 => format!("UPDATE {table} SET n = {n} WHERE id <= {id}"),
         18..23 => format!("UPDATE {table} SET body = {body} WHERE {one_row}"),
-        23..29 => format!("UPDATE {table} SET id = {other} WHERE {one_row} AND NOT EXISTS (SELECT FROM keyed WHERE id = {other})"),
+        23..29 => format!(
+            "UPDATE {table} SET id = {other} WHERE {one_row} AND NOT EXISTS (SELECT FROM keyed WHERE id = {other})"
+        ),
         29..34 => format!("DELETE FROM {table} WHERE {one_row}"),
         34..36 => format!("DELETE FROM {table} WHERE id > {id}"),
         36..39 => format!("SAVEPOINT s; {}; ROLLBACK TO s", statement(random)),
@@ -52,7 +54,11 @@ fn check(seed: u64) -> Result<()> {
     let mut random = Rng::with_seed(seed);
     let server = server()?;
     let is_captured = seed % 3 != 2;
-    let pair = Pair::between(publisher(&server, &format!("{BIG} {SCHEMA}"))?, server.create_database("subscriber")?, is_captured)?;
+    let pair = Pair::between(
+        publisher(&server, &format!("{BIG} {SCHEMA}"))?,
+        server.create_database("subscriber")?,
+        is_captured,
+    )?;
     let db = &pair.publisher;
     let mut writer = db.session()?;
     writer.run("CREATE TABLE mirror (LIKE keyed INCLUDING ALL)")?;
@@ -82,5 +88,6 @@ fn check(seed: u64) -> Result<()> {
 
 #[test]
 fn subscriber_net_changes_and_all_changes_each_give_the_live_table() -> Result<()> {
-    (0..if is_thorough() { 40 } else { 6 }).try_for_each(|seed| check(seed).with_context(|| format!("with seed {seed}")))
+    (0..if is_thorough() { 40 } else { 6 })
+        .try_for_each(|seed| check(seed).with_context(|| format!("with seed {seed}")))
 }

@@ -90,8 +90,18 @@ fn a_subscription_stops_at_the_very_transaction_that_fails() -> Result<()> {
     pair.deliver()?;
 
     for (round, (edit, statement, error, repair)) in (1..).zip([
-        ("DELETE FROM t WHERE id = 1", "UPDATE t SET v = 'b' WHERE id = 1", "P0002|public.t|(id)=(1)", "INSERT INTO t VALUES (1)"),
-        ("INSERT INTO t VALUES (50)", "INSERT INTO t SELECT generate_series(2, 99)", "23505|public.t|(id)=(50)", "DELETE FROM t WHERE id = 50"),
+        (
+            "DELETE FROM t WHERE id = 1",
+            "UPDATE t SET v = 'b' WHERE id = 1",
+            "P0002|public.t|(id)=(1)",
+            "INSERT INTO t VALUES (1)",
+        ),
+        (
+            "INSERT INTO t VALUES (50)",
+            "INSERT INTO t SELECT generate_series(2, 99)",
+            "23505|public.t|(id)=(50)",
+            "DELETE FROM t WHERE id = 50",
+        ),
     ]) {
         pair.subscriber.run(edit)?;
         let (before, with, after) = (-10 * round, -10 * round - 1, -10 * round - 2);
@@ -102,7 +112,8 @@ fn a_subscription_stops_at_the_very_transaction_that_fails() -> Result<()> {
         db.run("CALL cdc.resume_capture()")?;
 
         assert_mentions(&pair.fail()?, &["stopped", "HINT"]);
-        let lsn = |id| db.value(&format!(r#"SELECT "__$start_lsn" FROM cdc.get_all_changes_public_t() WHERE id = {id}"#));
+        let lsn =
+            |id| db.value(&format!(r#"SELECT "__$start_lsn" FROM cdc.get_all_changes_public_t() WHERE id = {id}"#));
         assert_eq!(
             pair.status("state, applied_lsn, error_lsn, oldest_pending_lsn, pending_transactions, error_sqlstate, error_table, error_key")?,
             format!("stopped|{}|{1}|{1}|2|{error}", lsn(before)?, lsn(with)?)
@@ -125,7 +136,8 @@ fn a_stopped_subscription_holds_up_no_other() -> Result<()> {
 
     let _agent = Agent::start(&pair.publisher, &[])?;
     pair.publisher.run("INSERT INTO t VALUES (1)")?;
-    pair.publisher.wait_until("SELECT error_sqlstate = '42P01' FROM cdc.subscription_status WHERE subscription = 'broken'")?;
+    pair.publisher
+        .wait_until("SELECT error_sqlstate = '42P01' FROM cdc.subscription_status WHERE subscription = 'broken'")?;
     pair.publisher.run("INSERT INTO t VALUES (2)")?;
     pair.subscriber.wait_until("SELECT count(*) = 2 FROM t")
 }
@@ -141,7 +153,8 @@ fn the_queue_is_kept_for_the_slowest_subscriber_and_no_longer() -> Result<()> {
         db.run(&format!("INSERT INTO t VALUES ({id}), (-{id})"))?;
         assert!(Agent::start(db, &["--once", "--subscription", "s"])?.finish()?.0.success());
     }
-    let pending = "SELECT subscription, pending_transactions, pending_commands, lag > '0', oldest_pending_lsn > applied_lsn
+    let pending =
+        "SELECT subscription, pending_transactions, pending_commands, lag > '0', oldest_pending_lsn > applied_lsn
                    FROM cdc.subscription_status";
     assert_eq!(db.rows(pending)?, ["s|0|0|f|NULL", "slow|3|6|t|t"]);
     assert_eq!(db.value(QUEUED)?, "3");

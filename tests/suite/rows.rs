@@ -75,7 +75,12 @@ fn a_key_can_be_equal_and_spelt_differently() -> Result<()> {
     replicate(
         "CREATE EXTENSION citext; CREATE TYPE e AS ENUM ('x'); CREATE DOMAIN de AS e;
          CREATE TABLE k (n numeric, c citext, d de, b char(3), PRIMARY KEY (n, c, d, b))",
-        &["INSERT INTO k VALUES (1.0, 'a', 'x', 'pq')", "UPDATE k SET n = 1.00", "UPDATE k SET c = 'A'", "UPDATE k SET n = n"],
+        &[
+            "INSERT INTO k VALUES (1.0, 'a', 'x', 'pq')",
+            "UPDATE k SET n = 1.00",
+            "UPDATE k SET c = 'A'",
+            "UPDATE k SET n = n",
+        ],
         "TABLE k",
         &["1.00|A|x|pq "],
     )

@@ -29,7 +29,8 @@ fn it_creates_the_tables_as_pg_dump_describes_them() -> Result<()> {
     pair.deliver()?;
 
     let dump = |database| {
-        let options = ["--schema-only", "--no-publications", "--schema=shop", "--schema=types", "--restrict-key=k", database];
+        let options =
+            ["--schema-only", "--no-publications", "--schema=shop", "--schema=types", "--restrict-key=k", database];
         anyhow::Ok(String::from_utf8(server.client("pg_dump").args(options).output()?.stdout)?)
     };
     assert_mentions(&dump("subscriber")?, &["CREATE TABLE shop.orders"]);
@@ -140,7 +141,10 @@ fn an_interrupted_snapshot_leaves_nothing() -> Result<()> {
 #[test]
 fn a_target_that_cannot_take_the_rows_is_refused_and_left_as_it_was() -> Result<()> {
     let server = server()?;
-    let pair = Pair::new(&server, &format!("{LOG}; CREATE TABLE t (id int PRIMARY KEY, v numeric); INSERT INTO t VALUES (1, 1.5)"))?;
+    let pair = Pair::new(
+        &server,
+        &format!("{LOG}; CREATE TABLE t (id int PRIMARY KEY, v numeric); INSERT INTO t VALUES (1, 1.5)"),
+    )?;
     for (table, cause) in [
         ("CREATE TABLE t (id int, v numeric); INSERT INTO t VALUES (7)", "is not empty"),
         ("CREATE TABLE t (id int)", "has no writable column \"v\""),
@@ -171,7 +175,9 @@ fn a_table_cannot_be_fed_by_itself_or_twice() -> Result<()> {
     let server = server()?;
     let pair = Pair::new(&server, LOG)?;
     pair.deliver()?;
-    for (subscriber, cause) in [(&pair.publisher, "the publisher itself"), (&pair.subscriber, "\"s\" already feeds public.log")] {
+    for (subscriber, cause) in
+        [(&pair.publisher, "the publisher itself"), (&pair.subscriber, "\"s\" already feeds public.log")]
+    {
         pair.publisher.subscribe("wrong", "p", subscriber)?;
         assert_mentions(&pair.fail()?, &[cause]);
         pair.publisher.run("CALL cdc.drop_subscription('wrong')")?;

@@ -65,7 +65,8 @@ impl<'s> Pair<'s> {
     /// Waits until a running agent has delivered all, and checks that the subscriber is equal.
     pub fn catch_up(&self) -> Result<()> {
         self.publisher.run("SELECT cdc.wait_for_capture()")?;
-        self.publisher.wait_until("SELECT state = 'streaming' AND oldest_pending_lsn IS NULL FROM cdc.subscription_status")?;
+        self.publisher
+            .wait_until("SELECT state = 'streaming' AND oldest_pending_lsn IS NULL FROM cdc.subscription_status")?;
         self.ensure_equal()
     }
 

@@ -34,7 +34,12 @@ fn an_address_with_a_password_is_refused_without_repeating_it() -> Result<()> {
     let server = server()?;
     let db = publisher(&server, T)?;
     db.run("CALL cdc.create_publication('p', '{t}')")?;
-    for address in ["host=h password=hush", "password = hush", "postgresql://u:hush@h/d", "postgres://h/d?sslmode=require&password=hush"] {
+    for address in [
+        "host=h password=hush",
+        "password = hush",
+        "postgresql://u:hush@h/d",
+        "postgres://h/d?sslmode=require&password=hush",
+    ] {
         let error = db.error(&format!("CALL cdc.create_subscription('s', 'p', '{address}')"))?;
         assert!(!error.to_string().contains("hush"));
         assert_error(error, "22023", &["password file"]);
@@ -55,7 +60,8 @@ fn a_table_has_full_identity_only_while_something_needs_it() -> Result<()> {
         ("drop_publication('p')", "d,d"),
     ] {
         db.run(&format!("CALL cdc.{call}"))?;
-        let query = "SELECT string_agg(relreplident, ',' ORDER BY relname) FROM pg_class WHERE relname IN ('keyless', 't')";
+        let query =
+            "SELECT string_agg(relreplident, ',' ORDER BY relname) FROM pg_class WHERE relname IN ('keyless', 't')";
         assert_eq!(db.value(query)?, identities, "after {call}");
     }
     assert_eq!(db.rows("SELECT tablename FROM pg_publication_tables")?, ["control"]);

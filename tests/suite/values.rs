@@ -39,7 +39,11 @@ fn carry(types: &str, columns: &str, rows: &str) -> Result<()> {
     crate::stage::signal_worker(&pair.publisher, "pg_terminate_backend", "log reader")?;
     pair.deliver()?;
 
-    for step in ["INSERT INTO x TABLE original", "DELETE FROM x", "INSERT INTO x SELECT original.* FROM original, generate_series(1, 40)"] {
+    for step in [
+        "INSERT INTO x TABLE original",
+        "DELETE FROM x",
+        "INSERT INTO x SELECT original.* FROM original, generate_series(1, 40)",
+    ] {
         writer.run(step)?;
         pair.deliver()?;
     }
@@ -116,7 +120,10 @@ fn bytes_that_are_no_text_are_captured_and_stop_a_subscriber() -> Result<()> {
     pair.deliver()?;
 
     raw.run(r"INSERT INTO t VALUES (E'\xe9')")?;
-    assert_eq!(captured(&raw, "SELECT convert_to(v, 'SQL_ASCII') FROM cdc.get_all_changes_public_t()")?, [r"\xc3a9", r"\xe9"]);
+    assert_eq!(
+        captured(&raw, "SELECT convert_to(v, 'SQL_ASCII') FROM cdc.get_all_changes_public_t()")?,
+        [r"\xc3a9", r"\xe9"]
+    );
     assert_mentions(&pair.fail()?, &["invalid byte sequence", "public.t"]);
     Ok(())
 }
