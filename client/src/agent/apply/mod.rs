@@ -2,7 +2,7 @@
 //!
 //! This file decides what to apply and when to commit; `ordered` sends it. A commit falls only at the end
 //! of a source transaction, so the subscriber shows no state but one that the publisher committed. Many
-//! source transactions share one: all that end in one fetch of the queue.
+//! source transactions share one, but none waits for more to be fetched.
 
 mod ordered;
 mod statements;
@@ -22,6 +22,10 @@ use super::position::Position;
 use crate::Failure;
 use crate::name::shown;
 
+/// A commit is due after this many commands. A row's dead versions cannot be pruned before it, so a row that
+/// every transaction updates gets slower to find with each one that shares the commit.
+const COMMANDS_PER_COMMIT: usize = 2000;
+
 pub struct Applier<'c> {
     subscriber: &'c Client,
     position: Position,
@@ -30,8 +34,8 @@ pub struct Applier<'c> {
     careful_until: Lsn,
     articles: HashMap<ArticleId, Article>,
     current: Option<Transaction>,
-    /// Whether the subscriber is in a transaction.
-    is_open: bool,
+    /// While the subscriber is in a transaction, the number of commands in it.
+    uncommitted: Option<usize>,
     has_committed: bool,
 }
 
@@ -52,7 +56,7 @@ impl<'c> Applier<'c> {
             careful_until,
             articles: HashMap::new(),
             current: None,
-            is_open: false,
+            uncommitted: None,
             has_committed: false,
         })
     }
@@ -93,15 +97,16 @@ impl<'c> Applier<'c> {
             match entry? {
                 Entry::Transaction(transaction) => {
                     self.current = Some(transaction);
-                    if !self.is_open && transaction.lsn > self.position.applied_lsn {
+                    if self.uncommitted.is_none() && transaction.lsn > self.position.applied_lsn {
                         self.position.begin(self.subscriber).await?;
-                        self.is_open = true;
+                        self.uncommitted = Some(0);
                     }
                 }
                 Entry::Table(article, description) => self.describe(article, description)?,
                 Entry::Command(article, command) => {
                     if let Some(table) = self.table_to_change(article, &mut pipeline).await? {
                         pipeline.send(table, command, self.last_begun() > self.careful_until).await?;
+                        self.uncommitted = self.uncommitted.map(|commands| commands + 1);
                     }
                 }
                 Entry::Truncate(articles) => {
@@ -121,10 +126,12 @@ impl<'c> Applier<'c> {
                 }
                 Entry::Commit => {
                     let lsn = self.last_begun();
-                    if self.is_open && (lsn == commit_at || lsn <= self.careful_until) {
+                    let is_due =
+                        |commands| commands >= COMMANDS_PER_COMMIT || lsn == commit_at || lsn <= self.careful_until;
+                    if self.uncommitted.is_some_and(is_due) {
                         pipeline.finish().await?;
                         self.position.commit(self.subscriber, lsn).await?;
-                        (self.is_open, self.has_committed) = (false, true);
+                        (self.uncommitted, self.has_committed) = (None, true);
                         pipeline = Pipeline::new(self.subscriber);
                     }
                 }
