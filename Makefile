@@ -57,7 +57,9 @@ lint: packages
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --locked --workspace --all-targets -- --deny warnings
 
-install: release
+# Under sudo there is often no cargo on the PATH. Then what "make release" has built is installed.
+install: $(if $(shell command -v '$(CARGO)'),release)
+	@test -f '$(RELEASE)/extension/pg_cdc.so' || { echo 'cargo is not on the PATH: run "make release" as yourself first' >&2; exit 1; }
 	install -D -m 755 -t "$(DESTDIR)$$('$(PG_CONFIG)' --pkglibdir)" '$(RELEASE)/extension/pg_cdc.so'
 	install -D -m 644 -t "$(DESTDIR)$$('$(PG_CONFIG)' --sharedir)/extension" \
 		'$(RELEASE)/extension/pg_cdc.control' '$(RELEASE)/extension/pg_cdc--$(VERSION).sql'
