@@ -63,7 +63,9 @@ BEGIN
                                   FROM cdc_internal.routes, jsonb_array_elements(route->'instances') i)
     LOOP
         BEGIN
-            EXECUTE format('LOCK TABLE %1$s NOWAIT; DROP TABLE %1$s', cdc_internal.change_table_name(orphan.id));
+            IF to_regclass(cdc_internal.change_table_name(orphan.id)) IS NOT NULL THEN
+                EXECUTE format('LOCK TABLE %1$s NOWAIT; DROP TABLE %1$s', cdc_internal.change_table_name(orphan.id));
+            END IF;
             DELETE FROM cdc_internal.change_tables WHERE id = orphan.id;
             DELETE FROM cdc_internal.markers WHERE instance_id = orphan.instance_id;
             DELETE FROM cdc_internal.gaps WHERE instance_id = orphan.instance_id;

@@ -17,7 +17,7 @@ CREATE FUNCTION cdc_internal.resolve(route jsonb) RETURNS jsonb
 LANGUAGE plpgsql AS $$
 BEGIN
     RETURN jsonb_set(route, '{instances}', to_jsonb(ARRAY(
-        SELECT i || jsonb_build_object('change_table', cdc_internal.change_table_name(t.id)::regclass::oid::bigint)
+        SELECT i || jsonb_build_object('change_table', coalesce(to_regclass(cdc_internal.change_table_name(t.id))::oid::bigint, 0))
         FROM jsonb_array_elements(route->'instances') i,
              LATERAL (SELECT max(id) FROM cdc_internal.change_tables WHERE instance_id = (i->'id')::integer) t(id)
         WHERE NOT EXISTS (SELECT FROM cdc_internal.gaps WHERE instance_id = (i->'id')::integer AND to_lsn IS NULL))));
@@ -55,7 +55,10 @@ LANGUAGE sql STABLE AS $$
     SELECT id FROM found WHERE id IS NOT NULL
 $$;
 
-/* Columns are named by ordinal, so that no name of a user's can clash with ours, and a rename is free. */
+/*
+ * Columns are named by ordinal, so that no name of a user's can clash with ours, and a rename is free.
+ * The route may be old: a type that it names can be gone by now, or be another one.
+ */
 CREATE FUNCTION cdc_internal.add_change_table(instance jsonb, lsn pg_lsn) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -68,6 +71,12 @@ BEGIN
                    name, (SELECT string_agg(format('c%s %s', ordinal, type), ', ' ORDER BY ordinal)
                           FROM jsonb_array_elements_text(instance->'types') WITH ORDINALITY c(type, ordinal)));
     PERFORM cdc_internal.protect(name::regclass, holds_values => true);
+    IF EXISTS (SELECT FROM pg_attribute WHERE attrelid = name::regclass AND attnum > 0
+               AND cdc_internal.stored_type(atttypid, atttypmod) <> format_type(atttypid, atttypmod)) THEN
+        RAISE undefined_object USING MESSAGE = 'the type of a column has been replaced';
+    END IF;
+EXCEPTION WHEN undefined_object OR invalid_schema_name THEN
+    PERFORM cdc_internal.open_gap((instance->'id')::integer, lsn, format('Its change table could not be made: %s.', SQLERRM));
 END $$;
 
 /* Takes up a route that announce() put in the stream, and returns it resolved. */
@@ -79,7 +88,8 @@ BEGIN
     WHERE announced->'instances' <> '[]' OR announced->'articles' <> '[]';
 
     PERFORM cdc_internal.add_change_table(i, lsn) FROM jsonb_array_elements(announced->'instances') i
-    WHERE NOT EXISTS (SELECT FROM cdc_internal.change_tables WHERE instance_id = (i->'id')::integer);
+    WHERE NOT EXISTS (SELECT FROM cdc_internal.change_tables WHERE instance_id = (i->'id')::integer)
+      AND NOT EXISTS (SELECT FROM cdc_internal.gaps WHERE instance_id = (i->'id')::integer);
     RETURN cdc_internal.resolve(announced);
 END $$;
 

@@ -13,7 +13,7 @@ BEGIN
         RAISE invalid_parameter_value USING
             MESSAGE = 'subscriber must not be empty',
             HINT = 'Leave it out for a subscription whose agent is given --subscriber.';
-    ELSIF address ~ '(^|[\s''?&])(ssl)?password\s*=' OR address ~ '^\s*postgres(ql)?://[^/@:]*:[^/@]*@' THEN
+    ELSIF address ~ '(^|[[:space:]''?&])(ssl)?password[[:space:]]*=' OR address ~ 'postgres(ql)?://[^/@:]*:[^/@]*@' THEN
         RAISE invalid_parameter_value USING
             MESSAGE = 'subscriber must not hold a password',
             HINT = 'The agent finds it as psql would: put it in the password file where the agent runs.';

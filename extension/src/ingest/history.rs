@@ -12,7 +12,7 @@ use super::store::Tables;
 use crate::mask;
 use crate::postgres::append::{Appender, append};
 use crate::postgres::field::Field;
-use crate::postgres::transaction::try_values;
+use crate::postgres::transaction::try_data;
 
 /// `__$operation`.
 #[derive(Clone, Copy)]
@@ -81,7 +81,7 @@ impl<'a> History<'a> {
     fn flush_changes(&mut self) {
         while !self.changes.is_empty() {
             let writing = Cell::new(None);
-            let written = try_values(|| {
+            let written = try_data(|| {
                 for (&id, pending) in &self.changes {
                     writing.set(Some(id));
                     let mut writer = RowWriter::new(&pending.instance);

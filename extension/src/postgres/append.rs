@@ -48,7 +48,10 @@ impl Appender {
     fn open(table: RelationId) -> Self {
         // SAFETY: inside a transaction, these are the steps of COPY FROM.
         unsafe {
-            let relation = pg_sys::table_open(Oid::from(table.0), pg_sys::RowExclusiveLock as i32);
+            let relation = pg_sys::try_table_open(Oid::from(table.0), pg_sys::RowExclusiveLock as i32);
+            if relation.is_null() {
+                not_as_we_made_it();
+            }
             let executor = pg_sys::CreateExecutorState();
             let outer = pg_sys::MemoryContextSwitchTo((*executor).es_query_cxt);
             let target: *mut pg_sys::ResultRelInfo = pg_sys::palloc0(size_of::<pg_sys::ResultRelInfo>()).cast();
@@ -57,6 +60,9 @@ impl Appender {
 
             let descriptor = pg_sys::CreateTupleDescCopy((*relation).rd_att);
             let columns = (*descriptor).attrs.as_slice((*descriptor).natts as usize).iter().map(|attribute| {
+                if attribute.attisdropped {
+                    not_as_we_made_it();
+                }
                 let (mut input, mut parameter, mut function) =
                     (Oid::INVALID, Oid::INVALID, pg_sys::FmgrInfo::default());
                 pg_sys::getTypeInputInfo(attribute.atttypid, &mut input, &mut parameter);
@@ -146,7 +152,11 @@ impl ColumnInput {
                 Some(unsafe { pg_sys::InputFunctionCall(&mut self.function, text, self.parameter, self.typmod) })
             }
             field if field.type_oid() == self.type_oid => field.datum(),
-            _ => Failure::new(ERRCODE_DATATYPE_MISMATCH, "a table of pg_cdc has been altered").raise(),
+            _ => not_as_we_made_it(),
         }
     }
+}
+
+fn not_as_we_made_it() -> ! {
+    Failure::new(ERRCODE_DATATYPE_MISMATCH, "a table of pg_cdc has been altered or dropped").raise()
 }

@@ -28,11 +28,13 @@ impl Failure {
         Self { code: report.sql_error_code(), message: report.message().into(), hint: report.hint().map(Into::into) }
     }
 
-    /// Whether the values are at fault, so that trying again cannot help: classes 22 and 54.
-    pub(super) fn is_about_values(&self) -> bool {
-        use PgSqlErrorCode::{ERRCODE_DATA_EXCEPTION, ERRCODE_PROGRAM_LIMIT_EXCEEDED};
+    /// Whether the rows or their table are at fault, so that trying again cannot help: classes 22, 42 and 54.
+    pub(super) fn is_about_data(&self) -> bool {
+        use PgSqlErrorCode::*;
         let class = self.code as i32 & 0xfff; // ERRCODE_TO_CATEGORY
-        [ERRCODE_DATA_EXCEPTION as i32, ERRCODE_PROGRAM_LIMIT_EXCEEDED as i32].contains(&class)
+        [ERRCODE_DATA_EXCEPTION, ERRCODE_SYNTAX_ERROR_OR_ACCESS_RULE_VIOLATION, ERRCODE_PROGRAM_LIMIT_EXCEEDED]
+            .into_iter()
+            .any(|code| code as i32 == class)
     }
 
     fn report(&self) -> ErrorReport {

@@ -20,8 +20,8 @@ pub fn in_transaction<T>(body: impl FnOnce() -> T) -> T {
     }
 }
 
-/// Runs `body` in a subtransaction. An error that blames the values is rolled back and returned.
-pub fn try_values(body: impl FnOnce()) -> Result<(), Failure> {
+/// Runs `body` in a subtransaction. An error that blames the data is rolled back and returned.
+pub fn try_data(body: impl FnOnce()) -> Result<(), Failure> {
     // SAFETY: this is what PL/pgSQL does for a block with an exception handler.
     unsafe {
         let (context, owner) = (pg_sys::CurrentMemoryContext, pg_sys::CurrentResourceOwner);
@@ -31,7 +31,7 @@ pub fn try_values(body: impl FnOnce()) -> Result<(), Failure> {
             Ok(())
         }))
         .catch_others(|error| match Failure::caught(&error) {
-            failure if failure.is_about_values() => Err(failure),
+            failure if failure.is_about_data() => Err(failure),
             _ => error.rethrow(),
         })
         .execute();
