@@ -140,6 +140,15 @@ impl Server {
         Ok(fs::set_permissions(path, fs::Permissions::from_mode(mode))?)
     }
 
+    /// Compiles a locale, such as `ja_JP.UTF-8`, for this server alone. It takes effect at the next start.
+    pub fn add_locale(&self, name: &str) -> Result<()> {
+        let (language, encoding) = name.split_once('.').context("a locale's name ends in its encoding")?;
+        let mut localedef = self.as_server_user(Path::new("localedef"));
+        let status = localedef.args(["-i", language, "-f", encoding]).arg(self.folder().join(name)).status()?;
+        ensure!(status.success(), "localedef could not make {name}");
+        Ok(())
+    }
+
     /// Starts the server and waits until it takes connections.
     pub fn start(&self) -> Result<()> {
         let log = File::options().create(true).append(true).open(self.folder().join("log"))?;
@@ -183,7 +192,7 @@ impl Server {
     fn as_server_user(&self, program: &Path) -> Command {
         let mut command = Command::new(program);
         clear_pg_variables(&mut command);
-        command.current_dir(self.folder()).env("PGDATA", self.data_folder());
+        command.current_dir(self.folder()).env("PGDATA", self.data_folder()).env("LOCPATH", self.folder());
         if let Some(user) = &self.user {
             command.uid(user.uid.as_raw()).gid(user.gid.as_raw());
         }

@@ -1,7 +1,7 @@
 //! Values arrive as they are, by every path and under any settings.
 
 use anyhow::Result;
-use pg_cdc_tests::Agent;
+use pg_cdc_tests::{Agent, Server};
 
 use crate::stage::{Pair, assert_mentions, captured, server};
 
@@ -74,6 +74,24 @@ fn settings_do_not_change_what_a_value_means() -> Result<()> {
         "d date, i interval, f float8, b bytea, m money, x xml, t timetz, c regclass, s text",
         r"(make_date(2031, 4, 5), '-1 day -2 hours', pi(), '\x00ff5c', 1234.56, 'text <b/> only', '01:02+03', 'x', '€ 漢')",
     )
+}
+
+#[test]
+fn money_keeps_its_amount_between_locales() -> Result<()> {
+    let server = Server::builder().create()?;
+    server.add_locale("ja_JP.UTF-8")?;
+    server.add_locale("de_DE.UTF-8")?;
+    server.start()?;
+    let (publisher, subscriber) = (server.create_database("publisher")?, server.create_database("subscriber")?);
+    publisher.run("ALTER DATABASE publisher SET lc_monetary = 'ja_JP.UTF-8'; ALTER DATABASE subscriber SET lc_monetary = 'de_DE.UTF-8'")?;
+    publisher.run("CREATE TABLE t (m money); INSERT INTO t VALUES (1234)")?;
+    publisher.enable()?;
+    let pair = Pair::between(publisher, subscriber, true)?;
+    pair.deliver()?;
+    pair.publisher.run("UPDATE t SET m = m * 2")?;
+    pair.deliver()?;
+    assert_eq!(pair.publisher.value("SELECT m FROM cdc.get_all_changes_public_t()")?, "￥2,468");
+    Ok(())
 }
 
 #[test]
