@@ -9,6 +9,9 @@ CREATE FUNCTION cdc_internal.may_commit() RETURNS boolean
 CREATE FUNCTION cdc_internal.is_locked_for_ddl(relation oid) RETURNS boolean
     LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'is_locked_for_ddl_wrapper';
 
+CREATE FUNCTION cdc_internal.is_own_ddl() RETURNS boolean
+    LANGUAGE c STABLE AS 'MODULE_PATHNAME', 'is_own_ddl_wrapper';
+
 CREATE FUNCTION cdc_internal.run_at_latest_snapshot(query text) RETURNS void
     LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'run_at_latest_snapshot_wrapper';
 

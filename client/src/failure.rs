@@ -18,6 +18,8 @@ struct Report {
     sqlstate: String,
     message: String,
     hint: Option<String>,
+    #[serde(skip)]
+    is_servers_hint: bool,
     lsn: Option<String>,
     table: Option<String>,
     key: Option<String>,
@@ -41,7 +43,9 @@ impl Failure {
             "25006", // a standby
             "55P03", // a lock
         ];
-        PASSING.iter().any(|prefix| self.0.sqlstate.starts_with(prefix))
+        // This is how a full lock table is reported, and a snapshot would fill it again each time.
+        let is_out_of_locks = self.is(&SqlState::OUT_OF_MEMORY) && self.0.message.contains("shared memory");
+        PASSING.iter().any(|prefix| self.0.sqlstate.starts_with(prefix)) && !is_out_of_locks
     }
 
     pub(crate) fn is(&self, code: &SqlState) -> bool {
@@ -54,9 +58,12 @@ impl Failure {
         self
     }
 
-    /// Names the way out, unless a more exact one is known.
+    /// Names the way out, unless a more exact one is known. A server's hint gives way: it is meant for whoever
+    /// wrote the statement, and following it (TRUNCATE … CASCADE) could harm a subscriber.
     pub(crate) fn hint(mut self, hint: impl Into<String>) -> Self {
-        self.0.hint.get_or_insert_with(|| hint.into());
+        if self.0.hint.is_none() || std::mem::take(&mut self.0.is_servers_hint) {
+            self.0.hint = Some(hint.into());
+        }
         self
     }
 
@@ -78,7 +85,7 @@ impl Failure {
 
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Report { sqlstate, message, hint, lsn, table, key } = &*self.0;
+        let Report { sqlstate, message, hint, lsn, table, key, .. } = &*self.0;
         write!(f, "{message} (SQLSTATE {sqlstate}")?;
         for (label, value) in [("transaction", lsn), ("table", table), ("key", key)] {
             value.iter().try_for_each(|value| write!(f, ", {label} {value}"))?;
@@ -94,8 +101,9 @@ impl From<tokio_postgres::Error> for Failure {
     fn from(error: tokio_postgres::Error) -> Self {
         if let Some(error) = error.as_db_error() {
             let detail = error.detail().map(|detail| format!(": {detail}")).unwrap_or_default();
-            let failure = Self::new(error.code(), format!("{}{detail}", error.message()));
-            return error.hint().into_iter().fold(failure, Self::hint);
+            let mut failure = Self::new(error.code(), format!("{}{detail}", error.message()));
+            (failure.0.hint, failure.0.is_servers_hint) = (error.hint().map(Into::into), error.hint().is_some());
+            return failure;
         }
         let is_lost = error.is_closed() || error.source().is_some_and(|cause| cause.is::<std::io::Error>());
         let code = if is_lost { SqlState::CONNECTION_FAILURE } else { SqlState::INTERNAL_ERROR };

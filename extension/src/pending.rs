@@ -1,9 +1,9 @@
-//! Finding a subscriber's position inside a segment, for `cdc.subscription_status`.
+//! Finding a subscriber's position inside a segment, for `cdc_internal.queue_at()`.
 
 use pg_cdc_protocol::segment::{Entry, Segment};
 use pg_cdc_protocol::{FormatError, Lsn};
 
-/// The first transaction after `applied`, and the queue's totals before it, as JSON.
+/// The first transaction after `applied`, and what the queue's head was before it, as JSON.
 pub fn first_after(stored: &[u8], applied: Lsn) -> Result<Option<String>, FormatError> {
     let segment = Segment::decode(stored)?;
     let mut head = segment.before;
@@ -15,6 +15,8 @@ pub fn first_after(stored: &[u8], applied: Lsn) -> Result<Option<String>, Format
                     "since_2000": format!("{} microseconds", transaction.commit_time),
                     "transactions_before": head.transactions,
                     "commands_before": head.commands,
+                    // Nothing can be said of a position that lies before this segment.
+                    "mark": (head.last_lsn <= applied).then_some(head.last_commit_time),
                 });
                 return Ok(Some(found.to_string()));
             }

@@ -56,7 +56,7 @@ proptest! {
         let read = Segment::decode(&segment_of(&entries).encode())?;
         prop_assert_eq!(read.entries().collect::<Result<Vec<_>, _>>()?, entries);
         let lsn = TRANSACTION.lsn;
-        prop_assert_eq!(read.after, Head { segments: 1, transactions: 1, commands: 6, complete_lsn: lsn, last_lsn: lsn });
+        prop_assert_eq!(read.after, Head { segments: 1, transactions: 1, commands: 6, complete_lsn: lsn, last_lsn: lsn, last_commit_time: -5 });
     }
 
     #[test]
@@ -88,7 +88,7 @@ fn a_segment_of_a_later_release_is_named_as_such() {
 #[test]
 fn a_segment_that_claims_an_impossible_size_is_refused() {
     let mut stored = segment_of(&[Entry::Commit]).encode();
-    stored[81..85].fill(0xff);
+    stored[97..101].fill(0xff);
     assert_eq!(Segment::decode(&stored), Err(FormatError::CutOff));
 }
 

@@ -105,7 +105,6 @@ BEGIN
 
     PERFORM cdc_internal.add_instance_columns(instance.id, source);
     PERFORM cdc_internal.announce(source);
-    -- Like any DDL, this ends in check_sources(), which catches a description read under an old snapshot.
     PERFORM cdc_internal.create_query_functions(instance);
 END $$;
 

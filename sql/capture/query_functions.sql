@@ -12,7 +12,7 @@ LANGUAGE sql IMMUTABLE AS $$
 $$;
 
 CREATE FUNCTION cdc_internal.create_query_functions(instance cdc_internal.instances) RETURNS void
-LANGUAGE plpgsql AS $$
+LANGUAGE plpgsql SET pg_cdc.is_own_ddl = on AS $$
 DECLARE
     kind    record;
     columns text;
@@ -39,7 +39,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION cdc_internal.drop_query_functions(instance cdc_internal.instances) RETURNS void
-LANGUAGE plpgsql AS $$
+LANGUAGE plpgsql SET pg_cdc.is_own_ddl = on AS $$
 DECLARE
     kind       record;
     dependents text;

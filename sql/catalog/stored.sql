@@ -74,7 +74,8 @@ CREATE TABLE cdc_internal.queue (
     transactions   bigint NOT NULL,  -- how many have ended, here and before
     commands       bigint NOT NULL,  -- likewise
     complete_lsn   pg_lsn NOT NULL,  -- the last transaction that has ended
-    after_lsn      pg_lsn NOT NULL,  -- the same, before this segment
+    mark           bigint NOT NULL,  -- the commit time of last_lsn
+    after_lsn      pg_lsn NOT NULL,  -- complete_lsn before this segment
     unsettled_xids xid8[],           -- its transactions that were logged but not yet visible
     segment        bytea,
     PRIMARY KEY (publication_id, last_lsn, segments)

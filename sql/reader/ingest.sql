@@ -40,7 +40,7 @@ BEGIN
         'heads', to_jsonb(ARRAY(
             SELECT jsonb_build_array(id, jsonb_build_object(
                        'segments', segments, 'transactions', transactions, 'commands', commands,
-                       'complete_lsn', complete_lsn, 'last_lsn', last_lsn))
+                       'complete_lsn', complete_lsn, 'last_lsn', last_lsn, 'last_commit_time', mark))
             FROM cdc_internal.queue_ids() id, cdc_internal.queue_head(id))));
 END $$;
 
@@ -60,7 +60,7 @@ $$;
  * The route may be old: a type that it names can be gone by now, or be another one.
  */
 CREATE FUNCTION cdc_internal.add_change_table(instance jsonb, lsn pg_lsn) RETURNS void
-LANGUAGE plpgsql AS $$
+LANGUAGE plpgsql SET pg_cdc.is_own_ddl = on AS $$
 DECLARE
     name text;
 BEGIN
@@ -105,11 +105,11 @@ END $$;
 /* A commit is logged a moment before it is visible, or long before where it waits for a standby. */
 CREATE FUNCTION cdc_internal.store_segment(
     publication integer, last_lsn pg_lsn, segments bigint, transactions bigint, commands bigint,
-    complete_lsn pg_lsn, after_lsn pg_lsn, xids xid8[], segment bytea) RETURNS void
+    complete_lsn pg_lsn, mark bigint, after_lsn pg_lsn, xids xid8[], segment bytea) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO cdc_internal.queue
-    VALUES (publication, last_lsn, segments, transactions, commands, complete_lsn, after_lsn,
+    VALUES (publication, last_lsn, segments, transactions, commands, complete_lsn, mark, after_lsn,
             (SELECT array_agg(xid) FROM pg_current_snapshot() now, unnest(xids) xid
              WHERE NOT pg_visible_in_snapshot(xid, now)),
             segment);

@@ -28,7 +28,7 @@ BEGIN
 END $$;
 
 /* What an agent needs to start on a subscription.  A copy of the distributor gives none of it away. */
-CREATE FUNCTION cdc_internal.agent_start(caller cdc_internal.caller, subscription uuid) RETURNS jsonb
+CREATE FUNCTION cdc_internal.agent_start(caller cdc_internal.caller, subscription uuid, applied pg_lsn) RETURNS jsonb
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     publication integer := (cdc_internal.agent_subscription(caller, subscription)).publication_id;
@@ -39,9 +39,11 @@ BEGIN
     RETURN jsonb_build_object(
         'acknowledged_lsn', (SELECT applied_lsn FROM cdc_internal.deliveries WHERE subscription_id = subscription),
         'max_lsn', cdc.get_max_lsn(),
+        'mark', (SELECT mark FROM cdc_internal.queue_at(publication, applied)),
         'articles', to_jsonb(ARRAY(
             SELECT jsonb_build_object('id', a.id, 'relation', s.relation::oid::bigint,
-                                      'table', s.description || jsonb_build_object('key', s.key))
+                                      'table', s.description || jsonb_build_object('key', s.key),
+                                      'generated', jsonb_path_query_array(s.description, '$.generated.name'))
             FROM cdc_internal.articles a JOIN cdc_internal.sources s ON s.id = a.source_id
             WHERE a.publication_id = publication ORDER BY a.id)));
 END $$;
@@ -54,6 +56,7 @@ CREATE FUNCTION cdc_internal.agent_snapshot(caller cdc_internal.caller, subscrip
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     publication integer := (cdc_internal.agent_subscription(caller, subscription)).publication_id;
+    start_lsn   pg_lsn := cdc_internal.settled_lsn(publication);
 BEGIN
     PERFORM cdc_internal.require_capture();
     -- The tables are copied as they are now, so they must be what the stream describes.
@@ -61,7 +64,8 @@ BEGIN
     WHERE a.publication_id = publication;
     RETURN jsonb_build_object(
         'snapshot', pg_current_snapshot(),
-        'start_lsn', cdc_internal.settled_lsn(publication),
+        'start_lsn', start_lsn,
+        'mark', (SELECT mark FROM cdc_internal.queue_at(publication, start_lsn)),
         'horizon_lsn', (SELECT pg_current_wal_insert_lsn() + lsn_offset FROM cdc_internal.position));
 END $$;
 
@@ -94,6 +98,7 @@ BEGIN
     SET state = new_state, error = new_error, applied_lsn = greatest(applied_lsn, applied),
         last_sync_time = CASE WHEN applied IS NULL THEN last_sync_time ELSE now() END,
         agent_pid = pg_backend_pid(), reported_at = now()
-    WHERE subscription_id = subscription;
+    WHERE subscription_id = subscription
+      AND NOT (state = 'streaming' AND new_state = 'streaming' AND applied IS NULL);  -- an idle agent writes nothing
 END $$;
 

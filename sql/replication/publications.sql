@@ -53,7 +53,6 @@ BEGIN
         INSERT INTO cdc_internal.articles (publication_id, source_id) VALUES (publication, source.id);
         PERFORM cdc_internal.announce(source);
     END LOOP;
-    PERFORM cdc_internal.run_at_latest_snapshot('SELECT cdc_internal.check_sources(false)');
 END $$;
 
 CREATE PROCEDURE cdc.create_publication(name text, tables regclass[] DEFAULT '{}')

@@ -14,7 +14,9 @@ LANGUAGE sql STABLE AS $$
                       UNION ALL SELECT rngsubtype FROM pg_range WHERE t.oid IN (rngtypid, rngmultitypid)) parts(part)
         WHERE t.typnamespace <> 'pg_catalog'::regnamespace
     )
-    SELECT t.* FROM used JOIN pg_type t USING (oid) WHERE t.typnamespace <> 'pg_catalog'::regnamespace
+    -- OFFSET keeps the planner, which expects many more rows, from scanning all of pg_type.
+    SELECT t.* FROM used, LATERAL (SELECT * FROM pg_type WHERE oid = used.oid OFFSET 0) t
+    WHERE t.typnamespace <> 'pg_catalog'::regnamespace
 $$;
 
 /*
@@ -22,7 +24,10 @@ $$;
  * types.  Generated columns are not logged.  NULL for a table that is gone.
  */
 CREATE FUNCTION cdc_internal.describe(relation regclass) RETURNS jsonb
-LANGUAGE sql STABLE SET quote_all_identifiers = off AS $$
+LANGUAGE plpgsql STABLE SET quote_all_identifiers = off AS $$
+DECLARE
+    result jsonb;
+BEGIN
     WITH columns AS (
         SELECT attnum, attgenerated <> '' AS is_generated,
                jsonb_build_object('number', attnum, 'name', attname, 'type', format_type(atttypid, atttypmod),
@@ -41,9 +46,10 @@ LANGUAGE sql STABLE SET quote_all_identifiers = off AS $$
                              WHERE attrelid = t.typrelid AND attnum > 0 AND NOT attisdropped ORDER BY attnum
                          ))
                   FROM cdc_internal.types_in(relation) t))
-    FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
-    WHERE c.oid = relation
-$$;
+    INTO result FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+    WHERE c.oid = relation;
+    RETURN result;
+END $$;
 
 /* The indexes that identify a row at every moment.  A deferrable one does not: its keys can be doubled. */
 CREATE FUNCTION cdc_internal.keys(relation regclass)

@@ -100,10 +100,12 @@ END $$;
 
 /* Whether all of a table's changes reach the log reader. */
 CREATE FUNCTION cdc_internal.is_decoded(relation regclass) RETURNS boolean
-LANGUAGE sql STABLE
-RETURN EXISTS (SELECT FROM pg_publication p JOIN pg_publication_rel r ON r.prpubid = p.oid
-               WHERE p.pubname = 'pg_cdc' AND p.pubinsert AND p.pubupdate AND p.pubdelete AND p.pubtruncate
-                 AND NOT p.pubviaroot AND r.prrelid = relation AND r.prattrs IS NULL AND r.prqual IS NULL);
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM pg_publication p JOIN pg_publication_rel r ON r.prpubid = p.oid
+                   WHERE p.pubname = 'pg_cdc' AND p.pubinsert AND p.pubupdate AND p.pubdelete AND p.pubtruncate
+                     AND NOT p.pubviaroot AND r.prrelid = relation AND r.prattrs IS NULL AND r.prqual IS NULL);
+END $$;
 
 /* Checks every source, or those that this transaction has locked as DDL does. */
 CREATE FUNCTION cdc_internal.check_sources(everything boolean) RETURNS void
@@ -123,6 +125,14 @@ BEGIN
        OR EXISTS (SELECT FROM unnest(row_types) r WHERE cdc_internal.is_locked_for_ddl(r));
 END $$;
 
+/* Catches a description that was read under an old snapshot. */
+CREATE FUNCTION cdc_internal.check_new_source(source cdc_internal.sources) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM cdc_internal.run_at_latest_snapshot(
+        format('SELECT cdc_internal.check_source(s) FROM cdc_internal.sources s WHERE id = %s', source.id));
+END $$;
+
 /* A rewrite can change values and leave the description as it was. */
 CREATE FUNCTION cdc_internal.check_rewrite(rewritten regclass) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
@@ -137,7 +147,10 @@ LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit 
 DECLARE
     changes_values constant integer := 2 | 4;  -- AT_REWRITE_DEFAULT_VAL | AT_REWRITE_COLUMN_REWRITE
 BEGIN
-    IF TG_EVENT = 'ddl_command_end' THEN
+    -- Our own DDL ends in check_new_source().  Checking all at each step would take quadratic time, under locks.
+    IF cdc_internal.is_own_ddl() THEN
+        RETURN;
+    ELSIF TG_EVENT = 'ddl_command_end' THEN
         -- These commands can reach a table without locking it.
         PERFORM cdc_internal.run_at_latest_snapshot(format('SELECT cdc_internal.check_sources(%L)',
             TG_TAG ~ '^(ALTER|DROP) (TYPE|DOMAIN|SCHEMA|EXTENSION|OWNED|PUBLICATION)$'));

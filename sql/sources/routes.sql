@@ -8,15 +8,19 @@
 
 /* What identifies a row of a table that is not yet a source: what its identity logs, else its primary key. */
 CREATE FUNCTION cdc_internal.natural_key(relation regclass) RETURNS smallint[]
-LANGUAGE sql STABLE
-RETURN coalesce((SELECT columns FROM cdc_internal.keys(relation) WHERE is_identity OR is_primary
-                 ORDER BY is_identity DESC LIMIT 1), '{}');
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN coalesce((SELECT columns FROM cdc_internal.keys(relation) WHERE is_identity OR is_primary
+                     ORDER BY is_identity DESC LIMIT 1), '{}');
+END $$;
 
 /* Whether use_source() would have to alter the table. */
 CREATE FUNCTION cdc_internal.lacks_identity(relation regclass, for_capture boolean) RETURNS boolean
-LANGUAGE sql STABLE
-RETURN (SELECT relreplident <> 'f' FROM pg_class WHERE oid = relation)
-   AND (for_capture OR NOT EXISTS (SELECT FROM cdc_internal.keys(relation) WHERE is_identity));
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT relreplident <> 'f' FROM pg_class WHERE oid = relation)
+       AND (for_capture OR NOT EXISTS (SELECT FROM cdc_internal.keys(relation) WHERE is_identity));
+END $$;
 
 /* Locks tables that are about to be captured or published, once it is known that they can be. */
 CREATE FUNCTION cdc_internal.lock_for_use(tables regclass[], for_capture boolean) RETURNS void
@@ -30,7 +34,7 @@ END $$;
 
 /* Makes a locked table a source, or an existing source fit for one more use. */
 CREATE FUNCTION cdc_internal.use_source(used regclass, for_capture boolean) RETURNS cdc_internal.sources
-LANGUAGE plpgsql AS $$
+LANGUAGE plpgsql SET pg_cdc.is_own_ddl = on SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     natural_key smallint[] := cdc_internal.natural_key(used);
     identity    "char" := (SELECT relreplident FROM pg_class WHERE oid = used);
@@ -50,6 +54,7 @@ BEGIN
             natural_key, needs_full, identity)
     ON CONFLICT (relation) DO UPDATE SET needs_old_rows = s.needs_old_rows OR for_capture
     RETURNING * INTO source;
+    PERFORM cdc_internal.check_new_source(source);
     RETURN source;
 END $$;
 
@@ -104,7 +109,7 @@ $$;
 
 /* To be called for sources that have lost an instance or an article: undoes what is no longer needed. */
 CREATE FUNCTION cdc_internal.release_sources(source_ids integer[]) RETURNS void
-LANGUAGE plpgsql AS $$
+LANGUAGE plpgsql SET pg_cdc.is_own_ddl = on AS $$
 DECLARE
     source   cdc_internal.sources;
     tables   regclass[] := ARRAY(SELECT relation FROM cdc_internal.sources JOIN pg_class ON oid = relation

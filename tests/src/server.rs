@@ -192,7 +192,11 @@ impl Server {
     fn as_server_user(&self, program: &Path) -> Command {
         let mut command = Command::new(program);
         clear_pg_variables(&mut command);
-        command.current_dir(self.folder()).env("PGDATA", self.data_folder()).env("LOCPATH", self.folder());
+        command
+            .env_remove("RUST_BACKTRACE")
+            .current_dir(self.folder())
+            .env("PGDATA", self.data_folder())
+            .env("LOCPATH", self.folder());
         if let Some(user) = &self.user {
             command.uid(user.uid.as_raw()).gid(user.gid.as_raw());
         }

@@ -201,3 +201,84 @@ fn a_segment_that_is_missing_in_the_middle_is_noticed() -> Result<()> {
     assert_eq!(pair.subscriber.value("SELECT count(*) FROM t WHERE id > 1")?, "0");
     Ok(())
 }
+
+#[test]
+fn a_publisher_that_was_put_back_to_a_copy_is_noticed_however_far_it_gets() -> Result<()> {
+    let (server, other) = (server()?, Server::builder().without_pg_cdc().start()?);
+    let pair = Pair::between(publisher(&server, T)?, other.database("postgres"), false)?;
+    let (db, copy) = (&pair.publisher, server.folder().join("copy"));
+    pair.deliver()?;
+    server.stop()?;
+    assert!(std::process::Command::new("cp").arg("-a").arg(server.data_folder()).arg(&copy).status()?.success());
+    server.start()?;
+    db.run("CREATE TABLE filler AS SELECT generate_series(1, 1000); INSERT INTO t VALUES (1)")?;
+    pair.deliver()?;
+
+    server.stop()?;
+    std::fs::remove_dir_all(server.data_folder())?;
+    std::fs::rename(copy, server.data_folder())?;
+    server.start()?;
+    for sql in [
+        "INSERT INTO t VALUES (2)",
+        "CREATE TABLE filler AS SELECT generate_series(1, 100000); INSERT INTO t VALUES (3)",
+    ] {
+        db.run(sql)?;
+        db.run("SELECT cdc.wait_for_capture()")?;
+        assert_mentions(&pair.fail()?, &["has been restored", "create it again"]);
+    }
+    assert_eq!(pair.subscriber.rows("SELECT id FROM t")?, ["1"]);
+    Ok(())
+}
+
+#[test]
+fn a_trigger_that_drops_rows_is_an_error_on_every_path() -> Result<()> {
+    let server = server()?;
+    let pair = Pair::new(&server, &format!("{T} INSERT INTO t VALUES (0)"))?;
+    pair.subscriber.run(&format!(
+        "{T} CREATE FUNCTION swallow() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RETURN NULL; END $$;
+         CREATE TRIGGER swallow BEFORE INSERT ON t FOR EACH ROW WHEN (NEW.id % 50 = 0) EXECUTE FUNCTION swallow()"
+    ))?;
+    for change in ["", "INSERT INTO t SELECT generate_series(1, 99)", "INSERT INTO t VALUES (100)"] {
+        pair.publisher.run(change)?;
+        pair.subscriber.run("ALTER TABLE t ENABLE ALWAYS TRIGGER swallow")?;
+        assert_mentions(&pair.fail()?, &["let in 0 of 1 rows"]);
+        pair.subscriber.run("ALTER TABLE t DISABLE TRIGGER swallow")?;
+        pair.deliver()?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_truncate_never_reaches_a_table_that_only_the_subscriber_has() -> Result<()> {
+    let server = server()?;
+    let pair = Pair::new(&server, &format!("{T} INSERT INTO t VALUES (1)"))?;
+    pair.deliver()?;
+    pair.subscriber.run("CREATE TABLE mine (id int REFERENCES t); INSERT INTO mine VALUES (1)")?;
+    pair.publisher.run("TRUNCATE t CASCADE")?;
+    let log = pair.fail()?;
+    assert!(log.contains("\"mine\" references \"t\"") && !log.contains("CASCADE"), "{log}");
+    assert_eq!(pair.subscriber.rows("TABLE mine")?, ["1"]);
+    Ok(())
+}
+
+#[test]
+fn an_agent_that_hangs_is_reported_by_the_next() -> Result<()> {
+    let server = server()?;
+    let pair = Pair::new(&server, T)?;
+    pair.deliver()?;
+    let mut hanging = pair.subscriber.session()?;
+    hanging.run("BEGIN; SELECT FROM pgcdc.subscriptions FOR UPDATE")?;
+    pair.publisher.run("INSERT INTO t VALUES (1)")?;
+    let _agent = Agent::start(&pair.publisher, &[])?;
+    pair.publisher
+        .wait_until("SELECT state = 'retrying' AND error_message ~ 'another agent' FROM cdc.subscription_status")?;
+    drop(hanging);
+    pair.catch_up()?;
+
+    // Nor does the error of an agent with a wrong address stay on show.
+    let wrong = server.database("postgres").conninfo();
+    let (status, _) =
+        Agent::start(&pair.publisher, &["--once", "--subscription", "s", "--subscriber", &wrong])?.finish()?;
+    assert_eq!(status.code(), Some(1));
+    pair.catch_up()
+}

@@ -92,6 +92,7 @@ fn an_owner_enables_a_table_and_only_a_superuser_the_rest() -> Result<()> {
     ] {
         assert_error(owner.error(&format!("CALL cdc.{call}"))?, "42501", &["superuser"]);
     }
+    assert_error(owner.error("SET pg_cdc.is_own_ddl = on")?, "42501", &[]);
     assert_error(owner.error("TABLE cdc.subscription_status")?, "42501", &["REPLICATION"]);
     owner.run("CALL cdc.disable_table('t')")
 }

@@ -16,6 +16,9 @@ fn it_creates_the_tables_as_pg_dump_describes_them() -> Result<()> {
         r#"CREATE SCHEMA shop; CREATE SCHEMA types; CREATE EXTENSION btree_gist; CREATE EXTENSION "uuid-ossp";
            CREATE TYPE types.mood AS ENUM ('sad', 'glad'); CREATE DOMAIN types.positive AS int DEFAULT 1 NOT NULL CHECK (VALUE > 0);
            CREATE TYPE types.line AS (n types.positive, moods types.mood[], s text COLLATE "C");
+           CREATE COLLATION types.blind (provider = icu, locale = 'und-u-ks-level1', deterministic = false);
+           CREATE TABLE shop.notes (code text COLLATE "en-x-icu" PRIMARY KEY, tag text COLLATE types.blind UNIQUE, body text);
+           CREATE INDEX ON shop.notes USING gin (to_tsvector('english', body));
            CREATE SEQUENCE shop.tickets AS int INCREMENT -2 CYCLE;
            CREATE TABLE shop.customers (id int GENERATED ALWAYS AS IDENTITY (START 10) PRIMARY KEY, name text COLLATE "C" NOT NULL UNIQUE,
                token uuid DEFAULT uuid_generate_v4(), mood types.mood DEFAULT 'glad' CHECK (mood <> 'sad'), lines types.line[]);
@@ -51,7 +54,10 @@ fn what_needs_an_unpublished_object_stays_behind_with_a_warning() -> Result<()> 
     db.run("CALL cdc.create_publication('p', '{t}')")?;
     db.subscribe("s", "p", &subscriber)?;
     let log = Agent::once(&db)?;
-    assert_mentions(&log, &["default of public.t.id stays", "index public.by_f stays", "t_p_fkey of public.t stays"]);
+    assert_mentions(
+        &log,
+        &["default of public.t.id stays", "index public.by_f stays", "foreign key t_p_fkey of public.t stays"],
+    );
     db.ensure_equal(&subscriber, &["t"])
 }
 
@@ -143,13 +149,18 @@ fn a_target_that_cannot_take_the_rows_is_refused_and_left_as_it_was() -> Result<
     let server = server()?;
     let pair = Pair::new(
         &server,
-        &format!("{LOG}; CREATE TABLE t (id int PRIMARY KEY, v numeric); INSERT INTO t VALUES (1, 1.5)"),
+        &format!(
+            "{LOG}; CREATE TABLE t (id int PRIMARY KEY, v numeric, twice numeric GENERATED ALWAYS AS (2 * v) STORED);
+ INSERT INTO t VALUES (1, 1.5)"
+        ),
     )?;
     for (table, cause) in [
         ("CREATE TABLE t (id int, v numeric); INSERT INTO t VALUES (7)", "is not empty"),
         ("CREATE TABLE t (id int)", "has no writable column \"v\""),
         ("CREATE TABLE t (id int, v numeric(5))", "as numeric(5,0), not numeric"),
-        ("CREATE TABLE t (id int, v numeric) PARTITION BY LIST (id)", "is not an ordinary table"),
+        ("CREATE TABLE t (id int, v numeric) PARTITION BY LIST (id)", "is not an ordinary, logged table"),
+        ("CREATE UNLOGGED TABLE t (id int, v numeric)", "is not an ordinary, logged table"),
+        ("CREATE TABLE t (id int, v numeric, twice numeric)", "\"twice\" of public.t is not generated"),
         ("CREATE TABLE t (id int, v numeric CHECK (v > 2))", "violates check constraint"),
     ] {
         pair.subscriber.run(table)?;
@@ -203,5 +214,48 @@ fn row_security_gives_an_error_rather_than_fewer_rows() -> Result<()> {
     let output = pg_cdc_tests::pgcdc()?.args(["agent", "--once", "-d", &distributor]).output()?;
     assert_mentions(&String::from_utf8(output.stderr)?, &["row-level security"]);
     assert_eq!(pair.subscriber.value(NOTHING_MADE)?, "0");
+    Ok(())
+}
+
+#[test]
+fn a_type_that_only_has_the_same_name_is_refused() -> Result<()> {
+    let server = server()?;
+    let (amount, address) =
+        ("CREATE DOMAIN amount AS numeric(12, 4);", "CREATE TYPE address AS (city text, street text);");
+    let pair = Pair::new(&server, &format!("{amount} {address} CREATE TABLE t (a amount, b address[])"))?;
+    for (types, cause) in [
+        ("CREATE DOMAIN amount AS numeric(12, 2)", "a domain over numeric(12,2), not a domain over numeric(12,4)"),
+        ("CREATE TYPE address AS (street text, city text)", "(street text, city text), not (city text, street text)"),
+    ] {
+        pair.subscriber.run(types)?;
+        assert_mentions(&pair.fail()?, &[cause]);
+        pair.subscriber.run("DROP TYPE IF EXISTS amount, address")?;
+    }
+    pair.subscriber.run(&format!("{amount} {address}"))?;
+    pair.deliver()
+}
+
+#[test]
+fn a_foreign_key_that_the_publishers_rows_break_is_made_not_valid() -> Result<()> {
+    let server = server()?;
+    let orphan =
+        "CREATE TABLE c (t_id int REFERENCES t); SET session_replication_role = replica; INSERT INTO c VALUES (1)";
+    let pair = Pair::new(&server, &format!("{T} {orphan}"))?;
+    pair.deliver()?;
+    assert_eq!(pair.subscriber.value("SELECT convalidated FROM pg_constraint WHERE conname = 'c_t_id_fkey'")?, "f");
+    Ok(())
+}
+
+#[test]
+fn waiting_for_one_table_does_not_deadlock_the_application_on_another() -> Result<()> {
+    let server = server()?;
+    let pair = Pair::new(&server, &format!("{T} {LOG}"))?;
+    let mut application = pair.publisher.session()?;
+    application.run("BEGIN; TRUNCATE log")?;
+    let agent = Agent::start(&pair.publisher, &[])?;
+    pg_cdc_tests::wait_for("the agent to wait", || Ok(agent.log()?.contains("exclusive lock")))?;
+    application.run("SET LOCAL deadlock_timeout = '5s'; TRUNCATE t; INSERT INTO t VALUES (1); COMMIT")?;
+    pair.catch_up()?;
+    assert!(!server.log()?.contains("deadlock"));
     Ok(())
 }

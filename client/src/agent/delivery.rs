@@ -11,7 +11,7 @@ use super::apply::Applier;
 use super::distributor::{Distributor, State, Subscription};
 use super::position::Position;
 use super::queue::QueueReader;
-use super::{HEARTBEAT, Options, START_OVER, snapshot};
+use super::{HEARTBEAT, Options, changes_missing, snapshot};
 use crate::connection::{Connection, Target};
 use crate::{Failure, pinned};
 
@@ -58,11 +58,14 @@ impl Delivery {
     pub async fn run(mut self) -> bool {
         let span = info_span!("subscription", name = self.subscription.name);
         async {
+            let mut missing_after = None;
             loop {
                 let was_careful_until = self.careful_until;
                 let Err(failure) = self.attempt().await else { return true };
                 if self.careful_until > was_careful_until {
                     debug!("looking for the transaction at fault: {failure}");
+                } else if failure.is(&changes_missing()) && missing_after.replace(self.flushed) != Some(self.flushed) {
+                    debug!("looking whether another agent has delivered it: {failure}");
                 } else if failure.is(&SqlState::T_R_SERIALIZATION_FAILURE) {
                     info!("{failure}");
                     self.backoff.wait().await;
@@ -101,13 +104,10 @@ impl Delivery {
 
         // The subscriber first: another agent may be moving both, and it moves the subscriber last.
         let position = Position::read(&subscriber, &self.subscription).await?;
-        let standing = distributor.standing(&self.subscription).await?;
+        let applied = position.as_ref().map_or(Lsn(0), |position| position.applied_lsn);
+        let standing = distributor.standing(&self.subscription, applied).await?;
         let position = match position {
-            Some(position) if position.applied_lsn > standing.max_lsn => {
-                let message = format!("the subscriber is at {}, ahead of the distributor", position.applied_lsn);
-                return Err(Failure::new(&SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message).hint(START_OVER));
-            }
-            Some(position) => position,
+            Some(position) => position.check_against(&standing).map(|()| position)?,
             None => {
                 let publisher = Distributor::connect(&self.distributor).await?;
                 snapshot::take(&distributor, publisher, &subscriber, &self.subscription, &standing).await?
@@ -121,7 +121,14 @@ impl Delivery {
     }
 
     async fn connect_to_subscriber(&self) -> Result<Connection, Failure> {
-        let stored = || Target::parse(self.subscription.subscriber.as_deref().unwrap_or_default());
+        let stored = || {
+            Target::parse(self.subscription.subscriber.as_deref().unwrap_or_default()).map_err(|error| {
+                let failure =
+                    Failure::new(&SqlState::INVALID_PARAMETER_VALUE, format!("the subscription's address: {error}"));
+                failure
+                    .hint("Create the subscription again with an address that psql would take, or pass --subscriber.")
+            })
+        };
         let target = self.subscriber.clone().map_or_else(stored, Ok)?;
         let subscriber = pinned::connect(&target).await.map_err(|failure| failure.context("subscriber"))?;
         // A position is reported once it is committed, which must therefore mean flushed.
@@ -174,7 +181,12 @@ impl Delivery {
             }
             if segments.is_empty() {
                 tokio::select! {
-                    () = distributor.wait_for_news(HEARTBEAT) => {}
+                    has_news = distributor.wait_for_news(HEARTBEAT) => {
+                        // Another agent, one with a wrong address say, may have left its error there.
+                        if !has_news {
+                            distributor.report(subscription, State::Streaming, None).await?;
+                        }
+                    }
                     Ok(()) = goal.changed() => {}
                     // Nothing is sent to an idle subscriber, so this means that its connection is lost.
                     () = subscriber.notified() => subscriber.batch_execute("").await?,

@@ -37,7 +37,7 @@ pub struct Column {
 
 #[derive(Deserialize)]
 struct FoundTable {
-    kind: char,
+    is_ordinary: bool,
     owner: String,
     columns: Vec<FoundColumn>,
 }
@@ -59,15 +59,16 @@ impl Destination {
         let found =
             subscriber.query_typed_opt(include_str!("destination.sql"), &[(&name.as_str(), Type::TEXT)]).await?;
         let Some(found) = found else { return Ok(None) };
-        let FoundTable { kind, owner, columns: mut found } = found.try_get::<_, Json<_>>(0)?.0;
+        let FoundTable { is_ordinary, owner, columns: mut found } = found.try_get::<_, Json<_>>(0)?.0;
 
         let mismatch = |code, problem: String| {
             Failure::new(code, format!("on the subscriber, {} {problem}", shown(table)))
                 .hint("Make it match the publisher's table, and run the agent again.")
                 .in_table(shown(table))
         };
-        if kind != 'r' {
-            return Err(mismatch(&SqlState::WRONG_OBJECT_TYPE, "is not an ordinary table".into()));
+        // An unlogged table would lose its rows in a crash, and the position would not.
+        if !is_ordinary {
+            return Err(mismatch(&SqlState::WRONG_OBJECT_TYPE, "is not an ordinary, logged table".into()));
         }
         let mut columns = Vec::new();
         for column in &table.columns {
@@ -113,4 +114,13 @@ impl Destination {
             .unzip();
         failure.in_row(format!("({})=({})", list(names), list(values)))
     }
+}
+
+/// A trigger or rule of the subscriber's can drop a row without an error.
+pub fn all_inserted(sent: u64, inserted: u64) -> Result<u64, Failure> {
+    if inserted == sent {
+        return Ok(inserted);
+    }
+    let message = format!("a trigger or rule on the subscriber let in {inserted} of {sent} rows");
+    Err(Failure::new(&SqlState::TRIGGERED_ACTION_EXCEPTION, message))
 }

@@ -1,6 +1,6 @@
 -- The table named by $1, as destination.rs reads it.  No row where there is none.
 SELECT json_build_object(
-    'kind', c.relkind,
+    'is_ordinary', c.relkind = 'r' AND c.relpersistence = 'p',
     'owner', pg_get_userbyid(c.relowner),
     'columns', ARRAY(
         SELECT json_build_object(

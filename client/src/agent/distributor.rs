@@ -29,6 +29,8 @@ pub struct Standing {
     /// What an agent last reported. The subscriber may be further.
     pub acknowledged_lsn: Option<Lsn>,
     pub max_lsn: Lsn,
+    /// What the subscriber's mark must be. `None` where the queue does not reach back to its position.
+    pub mark: Option<i64>,
     pub articles: Vec<Article>,
 }
 
@@ -37,6 +39,8 @@ pub struct Article {
     pub id: ArticleId,
     pub relation: RelationId,
     pub table: Table,
+    /// The names of its generated columns, which are not among the table's.
+    pub generated: Vec<String>,
 }
 
 /// Where a snapshot meets the stream.
@@ -45,6 +49,7 @@ pub struct Meeting {
     /// A `pg_snapshot`.
     pub snapshot: String,
     pub start_lsn: Lsn,
+    pub mark: i64,
     pub horizon_lsn: Lsn,
 }
 
@@ -99,8 +104,9 @@ impl Distributor {
         self.fetch("SELECT cdc_internal.agent_subscriptions(cdc_internal.caller())", &[]).await
     }
 
-    pub async fn standing(&self, subscription: &Subscription) -> Result<Standing, Failure> {
-        self.fetch("SELECT cdc_internal.agent_start(cdc_internal.caller(), $1::uuid)", &[&subscription.id]).await
+    pub async fn standing(&self, subscription: &Subscription, applied: Lsn) -> Result<Standing, Failure> {
+        let sql = "SELECT cdc_internal.agent_start(cdc_internal.caller(), $1::uuid, $2::pg_lsn)";
+        self.fetch(sql, &[&subscription.id, &applied.to_string()]).await
     }
 
     /// For the snapshot of the transaction that is open on this connection.
@@ -156,8 +162,8 @@ impl Distributor {
         Ok(self.0.batch_execute(&format!("LISTEN pg_cdc_queue_{}", subscription.publication_id)).await?)
     }
 
-    /// Returns at a notification, when the connection is lost, or after `timeout`.
-    pub async fn wait_for_news(&self, timeout: Duration) {
-        let _ = tokio::time::timeout(timeout, self.0.notified()).await;
+    /// True at a notification or when the connection is lost; false after `timeout`.
+    pub async fn wait_for_news(&self, timeout: Duration) -> bool {
+        tokio::time::timeout(timeout, self.0.notified()).await.is_ok()
     }
 }

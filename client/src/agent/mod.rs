@@ -32,6 +32,11 @@ use crate::connection::Target;
 /// The way out where a subscriber cannot be brought up to date from the queue.
 pub(crate) const START_OVER: &str = "Drop the subscription, empty the subscriber's tables, and create it again.";
 
+/// The code that a reader of history gets for the same.
+fn changes_missing() -> SqlState {
+    SqlState::from_code("ZC001")
+}
+
 /// Notifications wake the agent. This only keeps it visible as alive, and finds a connection that is dead.
 const HEARTBEAT: Duration = Duration::from_secs(5);
 
@@ -55,6 +60,7 @@ pub async fn run(options: Options) -> Result<(), Failure> {
 async fn run_once(options: &Options) -> Result<(), Failure> {
     let distributor = Distributor::connect(&options.distributor).await?;
     let subscriptions = chosen(&distributor, options).await?;
+    warn_of_unserved(&distributor, options).await?;
     if subscriptions.is_empty() {
         info!("no subscription has an address, so there is nothing to deliver");
         return Ok(());
@@ -115,6 +121,7 @@ async fn follow_subscriptions(
 ) -> Result<std::convert::Infallible, Failure> {
     distributor.listen_for_subscriptions().await?;
     info!("connected to {}", options.distributor);
+    warn_of_unserved(distributor, options).await?;
     loop {
         let subscriptions = chosen(distributor, options).await?;
         for (_, dropped) in
@@ -130,6 +137,17 @@ async fn follow_subscriptions(
         }
         distributor.wait_for_news(HEARTBEAT).await;
     }
+}
+
+async fn warn_of_unserved(distributor: &Distributor, options: &Options) -> Result<(), Failure> {
+    if options.subscription.is_none() {
+        for Subscription { name, .. } in
+            distributor.subscriptions().await?.iter().filter(|pulled| pulled.subscriber.is_none())
+        {
+            warn!("subscription {name:?} has no address: it needs an agent with --subscription and --subscriber");
+        }
+    }
+    Ok(())
 }
 
 async fn chosen(distributor: &Distributor, options: &Options) -> Result<Vec<Subscription>, Failure> {

@@ -12,7 +12,8 @@ use tokio_postgres::Client;
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::{Json, Type};
 
-use super::distributor::{Article, Meeting, Subscription};
+use super::START_OVER;
+use super::distributor::{Article, Meeting, Standing, Subscription};
 use crate::Failure;
 use crate::name::Quoted;
 
@@ -22,7 +23,7 @@ const FORMAT: i32 = 1;
 const CREATE_TABLES: &str = "
     CREATE SCHEMA IF NOT EXISTS pgcdc;
     CREATE TABLE pgcdc.subscriptions (
-        id uuid PRIMARY KEY, format integer NOT NULL, name text NOT NULL, applied_lsn pg_lsn NOT NULL);
+        id uuid PRIMARY KEY, format integer NOT NULL, name text NOT NULL, applied_lsn pg_lsn NOT NULL, mark bigint NOT NULL);
     CREATE TABLE pgcdc.articles (
         subscription uuid REFERENCES pgcdc.subscriptions ON DELETE CASCADE, article integer, destination text NOT NULL,
         snapshot pg_snapshot NOT NULL, horizon_lsn pg_lsn NOT NULL, PRIMARY KEY (subscription, article));
@@ -33,6 +34,8 @@ pub struct Position {
     id: String,
     /// Every transaction of the publication up to this one is on the subscriber.
     pub applied_lsn: Lsn,
+    /// The commit time of the last of them, which tells it from any other that a restored publisher gave that LSN.
+    pub mark: i64,
     copies: HashMap<ArticleId, Copy>,
 }
 
@@ -54,7 +57,7 @@ impl Position {
             return Ok(None);
         }
         let sql = "
-            SELECT format, json_build_object('id', id, 'applied_lsn', applied_lsn, 'copies', (
+            SELECT format, json_build_object('id', id, 'applied_lsn', applied_lsn, 'mark', mark, 'copies', (
                 SELECT coalesce(json_object_agg(article, json_build_object(
                     'xmax', pg_snapshot_xmax(snapshot)::text::numeric,
                     'running', ARRAY(SELECT pg_snapshot_xip(snapshot)::text::numeric),
@@ -94,13 +97,15 @@ impl Position {
         let ids: Vec<_> = articles.iter().map(|article| i64::from(article.id.0)).collect();
         let tables: Vec<_> = articles.iter().map(|article| Quoted::table(&article.table).to_string()).collect();
         let sql = "
-            WITH added AS (INSERT INTO pgcdc.subscriptions VALUES ($1::text::uuid, $2, $3, $4::text::pg_lsn) RETURNING id)
+            WITH added AS (INSERT INTO pgcdc.subscriptions VALUES ($1::text::uuid, $2, $3, $4::text::pg_lsn, $9) RETURNING id)
             INSERT INTO pgcdc.articles
             SELECT id, article, destination, $7::text::pg_snapshot, $8::text::pg_lsn
             FROM added, unnest($5::bigint[], $6::text[]) copied(article, destination)";
         let (start, horizon) = (meeting.start_lsn.to_string(), meeting.horizon_lsn.to_string());
         let (id, name) = (&subscription.id, &subscription.name);
-        subscriber.execute(sql, &[id, &FORMAT, name, &start, &ids, &tables, &meeting.snapshot, &horizon]).await?;
+        subscriber
+            .execute(sql, &[id, &FORMAT, name, &start, &ids, &tables, &meeting.snapshot, &horizon, &meeting.mark])
+            .await?;
         Ok(())
     }
 
@@ -126,26 +131,51 @@ impl Position {
                 .is_some_and(|copy| lsn < copy.horizon_lsn && xid < copy.xmax && !copy.running.contains(&xid))
     }
 
-    /// Opens a transaction on the subscriber, unless another agent has been there.
+    /// Opens a transaction on the subscriber, unless another agent has been there or is there still.
     pub async fn begin(&self, subscriber: &Client) -> Result<(), Failure> {
         let sql = "SELECT FROM pgcdc.subscriptions WHERE id = $1::uuid AND applied_lsn = $2::pg_lsn FOR UPDATE";
         let lsn = self.applied_lsn.to_string();
         let arguments = [(&self.id as _, Type::TEXT), (&lsn as _, Type::TEXT)];
-        let ((), locked) =
-            tokio::try_join!(biased; subscriber.batch_execute("BEGIN"), subscriber.query_typed_opt(sql, &arguments))?;
-        locked.map(drop).ok_or_else(overtaken)
+        let locked = tokio::try_join!(
+            biased;
+            subscriber.batch_execute("BEGIN; SET LOCAL lock_timeout = '5s'"),
+            subscriber.query_typed_opt(sql, &arguments),
+            subscriber.batch_execute("SET LOCAL lock_timeout = 0"),
+        );
+        match locked.map_err(Failure::from) {
+            Ok(((), row, ())) => row.map(drop).ok_or_else(overtaken),
+            Err(failure) if failure.is(&SqlState::LOCK_NOT_AVAILABLE) => Err(Failure::new(
+                &SqlState::LOCK_NOT_AVAILABLE,
+                "another agent has a transaction open on the subscriber",
+            )
+            .hint("If that agent hangs, end it, or end its session there with pg_terminate_backend().")),
+            Err(failure) => Err(failure),
+        }
     }
 
-    /// Commits it, with the position moved to `lsn`.
-    pub async fn commit(&mut self, subscriber: &Client, lsn: Lsn) -> Result<(), Failure> {
-        let sql = "UPDATE pgcdc.subscriptions SET applied_lsn = $2::pg_lsn WHERE id = $1::uuid";
-        let text = lsn.to_string();
-        let arguments = [(&self.id as _, Type::TEXT), (&text as _, Type::TEXT)];
-        // Should the update fail, COMMIT rolls back.
-        let update = subscriber.query_typed(sql, &arguments);
-        tokio::try_join!(biased; subscriber.batch_execute("SET LOCAL ROLE NONE"), update, subscriber.batch_execute("COMMIT"))?;
-        self.applied_lsn = lsn;
+    /// Commits it, with the position moved past `last`.
+    pub async fn commit(&mut self, subscriber: &Client, last: Transaction) -> Result<(), Failure> {
+        let sql = "UPDATE pgcdc.subscriptions SET applied_lsn = $2::pg_lsn, mark = $3 WHERE id = $1::uuid";
+        let lsn = last.lsn.to_string();
+        let arguments = [(&self.id as _, Type::TEXT), (&lsn as _, Type::TEXT), (&last.commit_time as _, Type::INT8)];
+        tokio::try_join!(
+            biased;
+            subscriber.batch_execute("SET LOCAL ROLE NONE"),
+            subscriber.query_typed(sql, &arguments),
+            subscriber.batch_execute("COMMIT"), // which rolls back if the update has failed
+        )?;
+        (self.applied_lsn, self.mark) = (last.lsn, last.commit_time);
         Ok(())
+    }
+
+    /// Fails if the subscriber has transactions that the publisher no longer knows of, or lacks some below its LSN.
+    pub fn check_against(&self, standing: &Standing) -> Result<(), Failure> {
+        if self.applied_lsn <= standing.max_lsn && standing.mark.is_none_or(|mark| mark == self.mark) {
+            return Ok(());
+        }
+        let message =
+            format!("the publisher has been restored to a point before the subscriber's, {}", self.applied_lsn);
+        Err(Failure::new(&SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message).hint(START_OVER))
     }
 }
 

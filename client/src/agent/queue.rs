@@ -2,10 +2,9 @@
 
 use pg_cdc_protocol::Lsn;
 use pg_cdc_protocol::segment::{Head, Segment};
-use tokio_postgres::error::SqlState;
 
-use super::START_OVER;
 use super::distributor::{Distributor, Subscription};
+use super::{START_OVER, changes_missing};
 use crate::Failure;
 
 pub struct QueueReader<'a> {
@@ -41,7 +40,6 @@ impl<'a> QueueReader<'a> {
 
     fn missing(&self) -> Failure {
         let lsn = self.head.map_or(self.start, |head| head.complete_lsn);
-        Failure::new(&SqlState::from_code("ZC001"), format!("the queue no longer holds what follows {lsn}"))
-            .hint(START_OVER)
+        Failure::new(&changes_missing(), format!("the queue no longer holds what follows {lsn}")).hint(START_OVER)
     }
 }

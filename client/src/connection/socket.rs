@@ -64,16 +64,12 @@ pub(super) struct SocketSettings {
 
 impl SocketSettings {
     pub fn new(keywords: &Keywords) -> Result<Self, ConnectionError> {
-        let mut keepalive = TcpKeepalive::new();
-        if let Some(seconds) = keywords.positive("keepalives_idle")? {
-            keepalive = keepalive.with_time(Duration::from_secs(seconds.into()));
-        }
-        if let Some(seconds) = keywords.positive("keepalives_interval")? {
-            keepalive = keepalive.with_interval(Duration::from_secs(seconds.into()));
-        }
-        if let Some(count) = keywords.positive("keepalives_count")? {
-            keepalive = keepalive.with_retries(count);
-        }
+        // The system's own take hours to find that a server has vanished.
+        let seconds = |keyword, default| Ok(Duration::from_secs(keywords.positive(keyword)?.unwrap_or(default).into()));
+        let keepalive = TcpKeepalive::new()
+            .with_time(seconds("keepalives_idle", 30)?)
+            .with_interval(seconds("keepalives_interval", 10)?)
+            .with_retries(keywords.positive("keepalives_count")?.unwrap_or(3));
         Ok(Self {
             keepalive: (keywords.integer("keepalives")? != Some(0)).then_some(keepalive),
             user_timeout: keywords.positive("tcp_user_timeout")?.map(|millis| Duration::from_millis(millis.into())),

@@ -75,7 +75,7 @@ pub fn append_segment(publication: PublicationId, segment: &Segment, xids: &[Xid
     let count = |count: u64| Field::Bigint(count.cast_signed());
     let head = segment.after;
     query(
-        c"SELECT cdc_internal.store_segment($1, $2, $3, $4, $5, $6, $7, $8::xid8[], $9)",
+        c"SELECT cdc_internal.store_segment($1, $2, $3, $4, $5, $6, $7, $8, $9::xid8[], $10)",
         &[
             Field::Integer(publication.0),
             Field::Lsn(head.last_lsn),
@@ -83,6 +83,7 @@ pub fn append_segment(publication: PublicationId, segment: &Segment, xids: &[Xid
             count(head.transactions),
             count(head.commands),
             Field::Lsn(head.complete_lsn),
+            Field::Bigint(head.last_commit_time),
             Field::Lsn(segment.before.complete_lsn),
             Field::Text(xids.as_bytes()),
             Field::Bytes(&segment.encode()),

@@ -5,7 +5,7 @@
 use std::ffi::CString;
 
 use pgrx::pg_sys::{self, Datum, Oid};
-use pgrx::{pg_extern, pg_guard};
+use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting, pg_extern, pg_guard};
 
 use super::error::OrRaise;
 use super::{hooks, shared, spi, wal, worker};
@@ -14,11 +14,17 @@ use crate::{decoder, launcher, log_reader, mask, pending};
 
 pgrx::pg_module_magic!();
 
+static IS_OWN_DDL: GucSetting<bool> = GucSetting::<bool>::new(false);
+
 #[pg_guard]
 pub extern "C-unwind" fn _PG_init() {
     // SAFETY: plain globals.
     let (is_preloading, is_upgrading) =
         unsafe { (pg_sys::process_shared_preload_libraries_in_progress, pg_sys::IsBinaryUpgrade) };
+    let purpose = c"Set by pg_cdc while it runs DDL that its event triggers need not check.";
+    let flags = GucFlags::NO_SHOW_ALL | GucFlags::DISALLOW_IN_AUTO_FILE;
+    GucRegistry::define_bool_guc(c"pg_cdc.is_own_ddl", purpose, c"", &IS_OWN_DDL, GucContext::Suset, flags);
+
     if is_preloading && !is_upgrading {
         shared::request();
         hooks::install();
@@ -74,6 +80,12 @@ fn may_commit() -> bool {
 fn is_locked_for_ddl(relation: Oid) -> bool {
     // SAFETY: looks in the backend's own table of locks, for any OID.
     unsafe { pg_sys::CheckRelationOidLockedByMe(relation, pg_sys::ShareUpdateExclusiveLock as i32, true) }
+}
+
+/// `pg_cdc.is_own_ddl`. Only once the library is loaded is it certain that a superuser set it.
+#[pg_extern]
+fn is_own_ddl() -> bool {
+    IS_OWN_DDL.get()
 }
 
 /// Runs a query under a new snapshot, whatever the transaction's isolation.

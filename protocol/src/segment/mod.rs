@@ -34,6 +34,8 @@ pub struct Head {
     pub complete_lsn: Lsn,
     /// The last transaction that has begun.
     pub last_lsn: Lsn,
+    /// Its commit time. A restored publisher uses LSNs a second time, but not with the same times.
+    pub last_commit_time: i64,
 }
 
 impl Head {
@@ -45,7 +47,9 @@ impl Head {
     /// Moves the head past `entry`.
     pub fn advance(&mut self, entry: &Entry) {
         match entry {
-            Entry::Transaction(transaction) => self.last_lsn = transaction.lsn,
+            Entry::Transaction(transaction) => {
+                (self.last_lsn, self.last_commit_time) = (transaction.lsn, transaction.commit_time)
+            }
             Entry::Command(..) | Entry::Truncate(_) | Entry::Gap(..) => self.commands += 1,
             Entry::Commit => {
                 self.transactions += 1;
@@ -59,6 +63,7 @@ impl Head {
         for field in [self.segments, self.transactions, self.commands, self.complete_lsn.0, self.last_lsn.0] {
             out.extend(field.to_be_bytes());
         }
+        out.extend(self.last_commit_time.to_be_bytes());
     }
 
     fn parse(cursor: &mut Cursor) -> Result<Self, FormatError> {
@@ -68,6 +73,7 @@ impl Head {
             commands: cursor.u64()?,
             complete_lsn: Lsn(cursor.u64()?),
             last_lsn: Lsn(cursor.u64()?),
+            last_commit_time: cursor.u64()?.cast_signed(),
         })
     }
 }

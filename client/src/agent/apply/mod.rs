@@ -16,9 +16,9 @@ use tokio_postgres::Client;
 use tokio_postgres::error::SqlState;
 
 use self::ordered::{Pipeline, Prepared};
-use super::START_OVER;
 use super::destination::Destination;
 use super::position::Position;
+use super::{START_OVER, changes_missing};
 use crate::Failure;
 use crate::name::shown;
 
@@ -118,8 +118,7 @@ impl<'c> Applier<'c> {
                 }
                 Entry::Gap(article, reason) => {
                     if let Some(table) = self.table_to_change(article, &mut pipeline).await? {
-                        let failure =
-                            Failure::new(&SqlState::from_code("ZC001"), format!("changes are missing: {reason}"));
+                        let failure = Failure::new(&changes_missing(), format!("changes are missing: {reason}"));
                         let failure = failure.hint(format!("Create the publication again. {START_OVER}"));
                         return Err(table.destination.blame(failure, None));
                     }
@@ -128,9 +127,11 @@ impl<'c> Applier<'c> {
                     let lsn = self.last_begun();
                     let is_due =
                         |commands| commands >= COMMANDS_PER_COMMIT || lsn == commit_at || lsn <= self.careful_until;
-                    if self.uncommitted.is_some_and(is_due) {
+                    if let Some(last) = self.current
+                        && self.uncommitted.is_some_and(is_due)
+                    {
                         pipeline.finish().await?;
-                        self.position.commit(self.subscriber, lsn).await?;
+                        self.position.commit(self.subscriber, last).await?;
                         (self.uncommitted, self.has_committed) = (None, true);
                         pipeline = Pipeline::new(self.subscriber);
                     }

@@ -20,7 +20,7 @@ use tokio_postgres::{Client, Statement};
 
 use super::statements::{self, Shape};
 use crate::Failure;
-use crate::agent::destination::Destination;
+use crate::agent::destination::{Destination, all_inserted};
 use crate::name::{Quoted, list};
 
 /// The most statements that may await their answer. Half are collected at a time, so that writes stay large.
@@ -115,9 +115,9 @@ impl<'a> Pipeline<'a> {
         if rows.len() >= COPY_FROM_ROWS {
             self.become_owner(&table);
             self.collect(0).await?;
-            return copy(self.subscriber, &table.destination, &rows)
-                .await
-                .map_err(|error| table.destination.blame(error.into(), None));
+            let copied = copy(self.subscriber, &table.destination, &rows).await.map_err(Failure::from);
+            let checked = copied.and_then(|inserted| all_inserted(rows.len() as u64, inserted));
+            return checked.map(drop).map_err(|failure| table.destination.blame(failure, None));
         }
         for row in rows {
             self.execute(Rc::clone(&table), Command::Insert(row)).await?;
@@ -188,31 +188,29 @@ impl<'a> Pipeline<'a> {
             && let Some(Sent { mut answer, table, command }) = self.sent.pop_front()
         {
             (&mut answer).await;
-            let failure = match (std::pin::Pin::new(&mut answer).take_output(), command) {
-                (Some(Err(error)), _) => error.into(),
-                (Some(Ok(rows)), Some(command)) if rows != 1 => miscount(command, rows),
-                _ => continue,
+            let checked = match (std::pin::Pin::new(&mut answer).take_output(), command) {
+                (Some(Err(error)), _) => Err(error.into()),
+                (Some(Ok(rows)), Some(command)) => hit_one_row(command, rows),
+                _ => Ok(()),
             };
-            return Err(table.destination.blame(failure, command.map(statements::identifying_row)));
+            checked.map_err(|failure| table.destination.blame(failure, command.map(statements::identifying_row)))?;
         }
         Ok(())
     }
 }
 
-fn miscount(command: Command, rows: u64) -> Failure {
+fn hit_one_row(command: Command, rows: u64) -> Result<(), Failure> {
+    let missing = |verb| Failure::new(&SqlState::NO_DATA_FOUND, format!("the row to {verb} is not on the subscriber"));
     match (command, rows) {
-        (Command::Insert(_), _) => {
-            Failure::new(&SqlState::TRIGGERED_ACTION_EXCEPTION, "a trigger or rule has swallowed an insert")
-        }
-        (Command::Update(..), 0) => {
-            Failure::new(&SqlState::NO_DATA_FOUND, "the row to update is not on the subscriber")
-        }
-        (Command::Delete(_), 0) => Failure::new(&SqlState::NO_DATA_FOUND, "the row to delete is not on the subscriber"),
-        _ => Failure::new(&SqlState::TOO_MANY_ROWS, format!("{rows} rows on the subscriber have the same key")),
+        (_, 1) => Ok(()),
+        (Command::Insert(_), _) => all_inserted(1, rows).map(drop),
+        (Command::Update(..), 0) => Err(missing("update")),
+        (Command::Delete(_), 0) => Err(missing("delete")),
+        _ => Err(Failure::new(&SqlState::TOO_MANY_ROWS, format!("{rows} rows on the subscriber have the same key"))),
     }
 }
 
-async fn copy(subscriber: &Client, destination: &Destination, rows: &[Row<'_>]) -> Result<(), tokio_postgres::Error> {
+async fn copy(subscriber: &Client, destination: &Destination, rows: &[Row<'_>]) -> Result<u64, tokio_postgres::Error> {
     let columns = list(destination.columns.iter().map(|column| &column.name));
     let mut sink = pin!(subscriber.copy_in(&format!("COPY {} ({columns}) FROM STDIN", destination.name)).await?);
     let mut data = BytesMut::new();
@@ -226,7 +224,7 @@ async fn copy(subscriber: &Client, destination: &Destination, rows: &[Row<'_>]) 
         }
     }
     sink.send(data.freeze()).await?;
-    sink.finish().await.map(drop)
+    sink.finish().await
 }
 
 /// COPY's text format.

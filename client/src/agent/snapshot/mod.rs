@@ -15,12 +15,13 @@
 //! (`cdc_internal.settled_lsn`).
 //!
 //! The subscriber gets tables, rows and position in one transaction, so an interrupted snapshot leaves
-//! nothing, and two are never mixed. No writer on the publisher is blocked, and no second slot is used.
+//! nothing, and two are never mixed. It needs no second slot, and no stronger lock than any query takes.
 
+mod checks;
 mod schema;
 
 use std::pin::pin;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::{SinkExt, TryStreamExt};
@@ -28,16 +29,17 @@ use tokio_postgres::Client;
 use tokio_postgres::error::SqlState;
 use tracing::info;
 
+use self::checks::{claim_empty, refuse_loop, refuse_other_types, refuse_second_feeder};
 use self::schema::Schema;
 use super::START_OVER;
-use super::destination::Destination;
+use super::destination::{Destination, all_inserted};
 use super::distributor::{Article, Distributor, Standing, State, Subscription};
 use super::position::{Position, overtaken};
 use crate::Failure;
 use crate::name::{Quoted, list, shown};
 
 /// Snapshots into one database take turns, since they may need the same schemas and types. "pgcdc" in ASCII.
-const TAKE_TURN: &str = "SELECT pg_advisory_xact_lock(482788402275)";
+const TURN: i64 = 0x70_67_63_64_63;
 
 /// Fills the subscriber. `publisher` is a second connection, which holds the snapshot.
 pub async fn take(
@@ -48,7 +50,11 @@ pub async fn take(
     standing: &Standing,
 ) -> Result<Position, Failure> {
     let started = Instant::now();
-    subscriber.batch_execute(&format!("BEGIN; {TAKE_TURN}")).await?;
+    subscriber.batch_execute("BEGIN").await?;
+    if !subscriber.query_one("SELECT pg_try_advisory_xact_lock($1)", &[&TURN]).await?.try_get::<_, bool>(0)? {
+        info!("waiting for another snapshot into this subscriber");
+        subscriber.execute("SELECT pg_advisory_xact_lock($1)", &[&TURN]).await?;
+    }
     if Position::read(subscriber, subscription).await?.is_some() {
         return Err(overtaken());
     }
@@ -75,16 +81,12 @@ pub async fn take(
         claim_empty(subscriber, article, destination).await?;
     }
 
-    // LOCK takes no snapshot. Were S older than the locks, a TRUNCATE in between would leave it an empty table.
-    let tables = list(articles.iter().map(|article| format!("ONLY {}", Quoted::table(&article.table))));
-    let begin = format!("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; LOCK {tables} IN ACCESS SHARE MODE");
-    publisher.client().batch_execute(&begin).await.map_err(|error| {
-        Failure::from(error).context("publisher").hint("The agent's role needs SELECT on every published table.")
-    })?;
+    lock_published_tables(publisher.client(), articles).await?;
     let meeting = publisher.meeting(subscription).await?;
 
     let schema = Schema::read(publisher.client(), &missing).await?;
     schema.create_tables(subscriber).await?;
+    refuse_other_types(publisher.client(), subscriber, articles).await?;
     let mut rows = 0;
     for article in &missing {
         rows += copy(publisher.client(), subscriber, article, "(FREEZE)").await?;
@@ -104,52 +106,32 @@ pub async fn take(
     Position::read(subscriber, subscription).await?.ok_or_else(overtaken)
 }
 
-/// A physical copy of a server has its identifier, but not its start time.
-async fn refuse_loop(publisher: &Client, subscriber: &Client) -> Result<(), Failure> {
-    let sql = "SELECT concat_ws(' ', (pg_control_system()).system_identifier, pg_postmaster_start_time(), current_database())";
-    let (one, other) = tokio::try_join!(publisher.query_typed_one(sql, &[]), subscriber.query_typed_one(sql, &[]))?;
-    if one.try_get::<_, &str>(0)? == other.try_get::<_, &str>(0)? {
-        return Err(Failure::new(&SqlState::INVALID_PARAMETER_VALUE, "the subscriber is the publisher itself")
-            .hint("Give the subscription the address of another database."));
+/// Opens the publisher's transaction. LOCK takes no snapshot, so S is younger than the locks: were it older, a
+/// TRUNCATE in between would leave it an empty table. We do not wait long with some of them in hand, or
+/// the application could be the one to lose a deadlock.
+async fn lock_published_tables(publisher: &Client, articles: &[Article]) -> Result<(), Failure> {
+    let tables = list(articles.iter().map(|article| format!("ONLY {}", Quoted::table(&article.table))));
+    let begin = format!(
+        "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL lock_timeout = '100ms';
+         LOCK {tables} IN ACCESS SHARE MODE; SET LOCAL lock_timeout = 0"
+    );
+    for attempt in 1.. {
+        match publisher.batch_execute(&begin).await.map_err(Failure::from) {
+            Ok(()) => break,
+            Err(failure) if failure.is(&SqlState::LOCK_NOT_AVAILABLE) => publisher.batch_execute("ROLLBACK").await?,
+            Err(failure) if failure.is(&SqlState::INSUFFICIENT_PRIVILEGE) => {
+                return Err(failure
+                    .context("publisher")
+                    .hint("The agent's role needs SELECT on every published table."));
+            }
+            Err(failure) => return Err(failure.context("publisher")),
+        }
+        if attempt == 5 {
+            info!("waiting for a transaction that has an exclusive lock on a published table");
+        }
+        tokio::time::sleep(Duration::from_millis(100)).await;
     }
     Ok(())
-}
-
-async fn refuse_second_feeder(subscriber: &Client, article: &Article, others: &[Subscription]) -> Result<(), Failure> {
-    let Some(other) = Position::feeder_of(subscriber, &Quoted::table(&article.table), others).await? else {
-        return Ok(());
-    };
-    let table = shown(&article.table);
-    Err(Failure::new(
-        &SqlState::DUPLICATE_OBJECT,
-        format!("subscription {other:?} already feeds {table} on this subscriber"),
-    )
-    .hint("Drop one of the two subscriptions.")
-    .in_table(table))
-}
-
-/// Keeps other writers out of a table that exists, and checks that it is empty.
-async fn claim_empty(subscriber: &Client, article: &Article, destination: &Destination) -> Result<(), Failure> {
-    let Destination { name, .. } = destination;
-    let found = async {
-        subscriber
-            .batch_execute(&format!("LOCK ONLY {name} IN EXCLUSIVE MODE; {}", destination.become_owner()))
-            .await?;
-        let row = subscriber.query_typed_opt(&format!("SELECT FROM ONLY {name} LIMIT 1"), &[]).await?;
-        subscriber.batch_execute("SET LOCAL ROLE NONE").await.map(|()| row)
-    };
-    let failure = match found.await {
-        Ok(None) => return Ok(()),
-        Ok(Some(_)) => {
-            let message = format!("table {} on the subscriber is not empty", shown(&article.table));
-            Failure::new(&SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
-                .hint("Nothing was changed. Truncate or drop it there, and run the agent again.")
-        }
-        Err(error) => {
-            Failure::from(error).context("subscriber").hint("The agent's role must be the table's owner, or a member.")
-        }
-    };
-    Err(destination.blame(failure, None))
 }
 
 async fn copy(publisher: &Client, subscriber: &Client, article: &Article, options: &str) -> Result<u64, Failure> {
@@ -158,14 +140,16 @@ async fn copy(publisher: &Client, subscriber: &Client, article: &Article, option
     let copied = async {
         let mut rows = pin!(publisher.copy_out(&format!("{copy} TO STDOUT")).await?);
         let mut sink = pin!(subscriber.copy_in::<_, Bytes>(&format!("{copy} FROM STDIN {options}")).await?);
+        let mut sent = 0;
         while let Some(row) = rows.try_next().await? {
             sink.feed(row).await?;
+            sent += 1;
         }
-        sink.finish().await
+        all_inserted(sent, sink.finish().await?)
     };
     let table = shown(&article.table);
-    copied.await.map_err(|error| {
-        Failure::from(error)
+    copied.await.map_err(|failure| {
+        failure
             .context(format_args!("could not copy {table}"))
             .hint("Nothing was changed on the subscriber. Mend the cause, and run the agent again.")
             .in_table(table)

@@ -1,6 +1,7 @@
 //! Creating on the subscriber the tables that it lacks, and what they need. `schema.sql` says what that is.
 
 use tokio_postgres::Client;
+use tokio_postgres::error::SqlState;
 use tracing::warn;
 
 use crate::Failure;
@@ -51,19 +52,37 @@ impl Schema {
                 warn!("{kind} {name} stays behind: it needs something that is not published, or is not immutable");
                 continue;
             };
-            let created = async {
-                if !exists(subscriber, kind, name).await? {
-                    subscriber.batch_execute(statement).await?;
-                }
-                Ok(())
-            };
-            created.await.map_err(|error: tokio_postgres::Error| {
-                Failure::from(error)
-                    .context(format_args!("could not create {kind} {name} on the subscriber"))
-                    .hint("Nothing was changed there. Provide what is missing, or create the table there yourself, and run the agent again.")
+            create(subscriber, kind, name, statement).await.map_err(|error| {
+                let failure =
+                    Failure::from(error).context(format_args!("could not create {kind} {name} on the subscriber"));
+                let advice = if failure.is(&SqlState::OUT_OF_MEMORY) {
+                    "Raise max_locks_per_transaction"
+                } else {
+                    "Functions and grants are not copied: provide what is missing, or create the table yourself,"
+                };
+                failure.hint(format!("Nothing was changed there. {advice} and run the agent again."))
             })?;
         }
         Ok(())
+    }
+}
+
+async fn create(subscriber: &Client, kind: &str, name: &str, statement: &str) -> Result<(), tokio_postgres::Error> {
+    if exists(subscriber, kind, name).await? {
+        return Ok(());
+    }
+    if kind != "foreign key" {
+        return subscriber.batch_execute(statement).await;
+    }
+    // A publisher that was loaded with its triggers off can hold rows that break its own foreign keys.
+    match subscriber.batch_execute(&format!("SAVEPOINT validating; {statement}; RELEASE validating")).await {
+        Err(error) if error.code() == Some(&SqlState::FOREIGN_KEY_VIOLATION) => {
+            warn!("{kind} {name} is NOT VALID on the subscriber, since published rows violate it");
+            subscriber
+                .batch_execute(&format!("ROLLBACK TO validating; RELEASE validating; {statement} NOT VALID"))
+                .await
+        }
+        outcome => outcome,
     }
 }
 
@@ -72,6 +91,7 @@ async fn exists(subscriber: &Client, kind: &str, name: &str) -> Result<bool, tok
     let lookup = match kind {
         "schema" => "SELECT to_regnamespace($1) IS NOT NULL",
         "type" => "SELECT to_regtype($1) IS NOT NULL",
+        "collation" => "SELECT to_regcollation($1) IS NOT NULL",
         "sequence" => "SELECT to_regclass($1) IS NOT NULL",
         _ => return Ok(false),
     };

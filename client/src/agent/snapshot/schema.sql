@@ -35,11 +35,11 @@ constraints AS (
     SELECT * FROM pg_constraint
     WHERE conrelid = ANY ($1) AND contype IN ('p', 'u', 'x', 'c', 'f') OR contypid IN (SELECT oid FROM types) AND contype = 'c'
 ),
--- What holds an expression, and all that it refers to.  Built-in objects are not listed in pg_depend.
+-- What holds an expression, and all that it refers to beyond what initdb makes (OIDs below 16384).
 needs AS (
     SELECT d.classid, d.objid, d.refclassid, d.refobjid
     FROM pg_depend d
-    WHERE d.deptype = 'n' AND (d.classid, d.objid) IN (
+    WHERE d.deptype = 'n' AND d.refobjid >= 16384 AND (d.classid, d.objid) IN (
         SELECT 'pg_attrdef'::regclass, oid FROM pg_attrdef WHERE adrelid = ANY ($1)
         UNION ALL SELECT 'pg_constraint'::regclass, oid FROM constraints WHERE contype <> 'f'
         UNION ALL SELECT 'pg_class'::regclass, indexrelid FROM pg_index WHERE indrelid = ANY ($1)
@@ -57,7 +57,7 @@ sequences AS (
 ),
 left_behind(classid, objid) AS (
     SELECT classid, objid FROM needs
-    WHERE refclassid <> 'pg_namespace'::regclass AND (refclassid, refobjid) NOT IN (
+    WHERE refclassid NOT IN ('pg_namespace'::regclass, 'pg_collation'::regclass) AND (refclassid, refobjid) NOT IN (
         SELECT classid, objid FROM extension_members
         UNION ALL SELECT 'pg_type'::regclass, oid FROM pg_type WHERE oid IN (SELECT oid FROM type_tree)
                                                                   OR typelem IN (SELECT oid FROM type_tree)
@@ -82,15 +82,31 @@ collations AS (
     SELECT c.oid, format(' COLLATE %s.%I', c.collnamespace::regnamespace, c.collname) AS clause
     FROM pg_collation c WHERE c.collname <> 'default'
 ),
+own_collations AS (
+    SELECT * FROM pg_collation
+    WHERE collnamespace <> 'pg_catalog'::regnamespace AND oid IN (
+        SELECT attcollation FROM pg_attribute WHERE attrelid = ANY ($1) OR attrelid IN (SELECT typrelid FROM types)
+        UNION ALL SELECT typcollation FROM types
+        UNION ALL SELECT rngcollation FROM pg_range WHERE rngtypid IN (SELECT oid FROM types)
+        UNION ALL SELECT refobjid FROM needs WHERE refclassid = 'pg_collation'::regclass)
+),
 steps(stage, place, kind, name, is_left_behind, statement) AS (
     SELECT 1, oid::bigint, 'schema', oid::regnamespace::text, false, format('CREATE SCHEMA %I', nspname)
     FROM pg_namespace
     WHERE oid IN (SELECT relnamespace FROM pg_class WHERE oid = ANY ($1) UNION SELECT typnamespace FROM types
-                  UNION SELECT relnamespace FROM sequences UNION SELECT extnamespace FROM extensions)
+                  UNION SELECT relnamespace FROM sequences UNION SELECT extnamespace FROM extensions
+                  UNION SELECT collnamespace FROM own_collations)
     UNION ALL
     SELECT 2, oid::bigint, 'extension', quote_ident(extname), false,
            format('CREATE EXTENSION IF NOT EXISTS %I SCHEMA %s CASCADE', extname, extnamespace::regnamespace)
     FROM extensions
+    UNION ALL
+    SELECT 3, oid::bigint, 'collation', oid::regcollation::text, false,
+           format('CREATE COLLATION %s (%s, deterministic = %L)', oid::regcollation,
+                  CASE collprovider WHEN 'i' THEN format('provider = icu, locale = %L', colliculocale)
+                                    ELSE format('lc_collate = %L, lc_ctype = %L', collcollate, collctype) END,
+                  collisdeterministic::text)
+    FROM own_collations
     UNION ALL
     SELECT 3, seqrelid::bigint, 'sequence', seqrelid::regclass::text, false,
            format('CREATE SEQUENCE %s AS %s %s', seqrelid::regclass, seqtypid::regtype, options)
@@ -145,7 +161,8 @@ steps(stage, place, kind, name, is_left_behind, statement) AS (
     FROM pg_index
     WHERE indrelid = ANY ($1) AND indisvalid AND indexrelid NOT IN (SELECT conindid FROM constraints WHERE contype <> 'f')
     UNION ALL
-    SELECT CASE contype WHEN 'f' THEN 8 ELSE 7 END, oid::bigint, 'constraint',
+    SELECT CASE contype WHEN 'f' THEN 8 ELSE 7 END, oid::bigint,
+           CASE contype WHEN 'f' THEN 'foreign key' ELSE 'constraint' END,
            format('%I of %s', conname, CASE conrelid WHEN 0 THEN contypid::regtype::text ELSE conrelid::regclass::text END),
            verdict.is_left_behind,
            format('ALTER TABLE %s ADD CONSTRAINT %I %s', conrelid::regclass, conname, pg_get_constraintdef(oid))

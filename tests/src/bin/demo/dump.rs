@@ -14,6 +14,14 @@ use crate::{heading, run_agent, type_in};
 const TABLES: &str = "SELECT oid::regclass FROM pg_class WHERE relkind IN ('r', 'p') AND NOT relispartition
                       AND relnamespace::regnamespace::text !~ '^(pg_.*|information_schema|cdc_internal)$' ORDER BY oid::regclass::text";
 
+/// A function of the dump's own that a generated column of table $1 calls. Functions are not replicated.
+const GENERATING_FUNCTION: &str = "
+    SELECT d.refobjid::regprocedure::text
+    FROM pg_attribute JOIN pg_attrdef a ON (adrelid, adnum) = (attrelid, attnum)
+    JOIN pg_depend d ON (d.classid, d.objid, d.refclassid) = (a.tableoid, a.oid, 'pg_proc'::regclass)
+    WHERE attrelid = $1::text::regclass AND attgenerated <> ''
+      AND NOT EXISTS (SELECT FROM pg_depend e WHERE (e.classid, e.objid, e.deptype) = (d.refclassid, d.refobjid, 'e')) LIMIT 1";
+
 /// Changes one row of a table in whatever way the table allows, and says how. The dump's own triggers and
 /// foreign keys are kept out of it, since they know nothing of such a change.
 const CHANGE_A_ROW: &str = r#"
@@ -46,6 +54,9 @@ const CHANGE_A_ROW: &str = r#"
                        'INSERT INTO %1$s (%2$s) OVERRIDING SYSTEM VALUE SELECT %2$s FROM gone', t, columns);
         GET DIAGNOSTICS hit = ROW_COUNT;
         change := CASE hit WHEN 0 THEN 'none: it is empty' ELSE 'deleted, put back' END;
+        changed_column := NULL;
+    EXCEPTION WHEN integrity_constraint_violation THEN
+        change := 'none: a constraint refuses';
         changed_column := NULL;
     END $$"#;
 
@@ -156,6 +167,10 @@ fn show_database(publisher: &Database, subscriber: &Database) -> Result<()> {
 fn capture_all(session: &mut Session) -> Result<Vec<Table>> {
     let mut tables = Vec::new();
     for name in session.rows(TABLES)? {
+        if let Some(row) = session.0.query_opt(GENERATING_FUNCTION, &[&name])? {
+            println!("{name} is left out. A subscriber would need function {} first.", row.try_get::<_, &str>(0)?);
+            continue;
+        }
         if let Err(error) =
             session.0.execute("CALL cdc.enable_table($1::text::regclass, if_not_exists => true)", &[&name])
         {
