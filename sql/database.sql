@@ -44,6 +44,11 @@ BEGIN
             MESSAGE = 'a publication named pg_cdc is in the way',
             HINT = 'Rename it, or DROP PUBLICATION pg_cdc if an earlier installation left it.';
     END IF;
+    IF EXISTS (SELECT FROM pg_publication WHERE puballtables) THEN
+        RAISE WARNING 'a publication FOR ALL TABLES also publishes the tables of pg_cdc'
+            USING DETAIL = 'A subscription to it stops at the first change to a table that its subscriber lacks.',
+                  HINT = 'Let that publication name your tables or schemas instead.';
+    END IF;
     PERFORM cdc_internal.drop_slot();
     CREATE PUBLICATION pg_cdc FOR TABLE cdc_internal.control WITH (publish_via_partition_root = false);
     INSERT INTO cdc_internal.log_reader (system_identifier, timeline, database) SELECT * FROM cdc_internal.here;
@@ -105,6 +110,7 @@ LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     name text;
 BEGIN
+    LOCK TABLE cdc_internal.log_reader IN EXCLUSIVE MODE;
     PERFORM cdc_internal.hold_reader();
     DELETE FROM cdc_internal.log_reader;
     IF NOT FOUND THEN
@@ -115,8 +121,8 @@ BEGIN
     FOR name IN SELECT cdc_internal.change_table_name(id) FROM cdc_internal.change_tables LOOP
         EXECUTE format('DROP TABLE IF EXISTS %s', name);
     END LOOP;
-    TRUNCATE cdc_internal.routes, cdc_internal.transactions, cdc_internal.change_tables, cdc_internal.markers,
-             cdc_internal.gaps, cdc_internal.queue;
+    TRUNCATE cdc_internal.routes, cdc_internal.transactions, cdc_internal.markers, cdc_internal.gaps, cdc_internal.queue;
+    DELETE FROM cdc_internal.change_tables;  -- an old snapshot must miss the tables, not find that there are none
     DELETE FROM cdc_internal.positions;
 
     PERFORM cdc_internal.drop_query_functions(i) FROM cdc_internal.instances i;

@@ -27,10 +27,11 @@ GRANT USAGE ON SCHEMA cdc, cdc_internal TO PUBLIC;
 GRANT EXECUTE ON ALL ROUTINES IN SCHEMA cdc TO PUBLIC;
 GRANT SELECT ON cdc.subscription_status TO PUBLIC;
 
-/* The entry points.  Each checks its caller. */
+/* The entry points.  Each checks its caller, unless it neither changes nor shows anything. */
 GRANT EXECUTE ON FUNCTION
     cdc_internal.caller,
     cdc_internal.require_superuser,
+    cdc_internal.check_index_drop,
     cdc_internal.set_paused,
     cdc_internal.get_min_lsn,
     cdc_internal.read_changes,

@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use pg_cdc_protocol::Lsn;
 use pg_cdc_protocol::batch::{self, BatchWriter, Progress};
 
+use crate::postgres::decoding::{Decoding, Record};
 use crate::postgres::pipe::Sender;
-use crate::postgres::slot::{Decoding, Record};
 use crate::postgres::worker::Assignment;
 use crate::postgres::{latch, wal};
 use crate::reader_state::ReaderState;

@@ -10,6 +10,9 @@ use crate::{FormatError, Lsn, Xid};
 /// The size at which a batch is handed over without waiting for the log to be drained.
 pub const FULL: usize = 1 << 20;
 
+/// The largest message. With the rest of its batch it stays under the 1 GiB that PostgreSQL can allocate.
+pub const MAX_MESSAGE: usize = 1_000_000_000;
+
 /// A batch that is being filled.
 #[derive(Default)]
 pub struct BatchWriter {

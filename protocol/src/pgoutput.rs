@@ -26,6 +26,8 @@ pub enum Message<'a> {
     Change(RelationId, Change<'a>),
     /// One statement emptied these tables.
     Truncate(Vec<RelationId>),
+    /// Not pgoutput's own: our decoder sends it in place of a change that is too large to print.
+    TooLarge(RelationId),
     /// The name of a type or of an origin, which we have no use for.
     Aside,
 }
@@ -128,10 +130,16 @@ impl<'a> Message<'a> {
                 let (count, _options) = (cursor.u32()?, cursor.u8()?);
                 Self::Truncate((0..count).map(|_| cursor.u32().map(RelationId)).collect::<Result<_, _>>()?)
             }
+            b'!' => Self::TooLarge(RelationId(cursor.u32()?)),
             b'Y' | b'O' => Self::Aside,
             tag => return Err(FormatError::UnknownTag { what: "pgoutput message", tag }),
         })
     }
+}
+
+/// Encodes [`Message::TooLarge`].
+pub fn too_large(relation: RelationId) -> Vec<u8> {
+    [&b"!"[..], &relation.0.to_be_bytes()].concat()
 }
 
 fn new_row<'a>(cursor: &mut Cursor<'a>) -> Result<Row<'a>, FormatError> {

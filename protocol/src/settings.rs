@@ -13,6 +13,9 @@ pub const PINNED: &[(&str, &str)] = &[
     ("xmloption", "content"),
     ("quote_all_identifiers", "off"),
     // The meaning of our own statements.
+    ("role", "none"),
+    ("exit_on_error", "off"),
+    ("plpgsql.extra_errors", "none"),
     ("search_path", "pg_catalog, pg_temp"),
     ("standard_conforming_strings", "on"),
     ("row_security", "off"),

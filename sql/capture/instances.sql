@@ -68,7 +68,7 @@ DECLARE
     key      smallint[];
 BEGIN
     PERFORM cdc_internal.require_owner(caller, captured);
-    PERFORM cdc_internal.require_capture();
+    PERFORM cdc_internal.begin_declaration();
     IF octet_length(capture_instance) NOT BETWEEN 1 AND 40 THEN
         RAISE invalid_parameter_value USING
             MESSAGE = format('capture_instance must have 1 to 40 bytes, not %s', octet_length(capture_instance)),

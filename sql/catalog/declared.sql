@@ -21,7 +21,7 @@ CREATE TABLE cdc_internal.sources (
     row_types       oid[] NOT NULL,       -- the relations that define composite types in its columns
     key             smallint[] NOT NULL,  -- what finds a row on a subscriber; empty for the whole row
     needs_old_rows  boolean NOT NULL,     -- we rely on REPLICA IDENTITY FULL
-    former_identity "char" NOT NULL       -- relreplident before we came
+    former_identity "char"                -- relreplident before we made it FULL, if we did
 );
 
 CREATE TABLE cdc_internal.instances (

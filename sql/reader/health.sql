@@ -76,6 +76,14 @@ BEGIN
     END IF;
 END $$;
 
+/* The same for a transaction that declares something, which disable_db() must then wait for. */
+CREATE FUNCTION cdc_internal.begin_declaration() RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    LOCK TABLE cdc_internal.log_reader IN ROW SHARE MODE;
+    PERFORM cdc_internal.require_capture();
+END $$;
+
 /* What the log reader says of itself.  All NULL where the launcher does not know of this database. */
 CREATE FUNCTION cdc_internal.reader(
     OUT is_decoding boolean, OUT captured_lsn pg_lsn, OUT failures integer, OUT last_failure text, OUT advice text)

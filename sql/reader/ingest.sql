@@ -96,7 +96,8 @@ END $$;
 CREATE FUNCTION cdc_internal.open_gap(instance integer, lsn pg_lsn, reason text) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
-    INSERT INTO cdc_internal.gaps VALUES (instance, lsn, NULL, reason) ON CONFLICT DO NOTHING;
+    DELETE FROM cdc_internal.gaps WHERE instance_id = instance AND from_lsn >= lsn;
+    INSERT INTO cdc_internal.gaps VALUES (instance, lsn, NULL, reason);
     RAISE WARNING 'capture instance "%" has stopped at %',
         coalesce((SELECT name FROM cdc_internal.instances WHERE id = instance), instance::text), lsn
         USING DETAIL = reason;

@@ -31,7 +31,7 @@ DECLARE
     source      cdc_internal.sources;
 BEGIN
     PERFORM cdc_internal.require_superuser(caller, 'create a publication');
-    PERFORM cdc_internal.require_capture();
+    PERFORM cdc_internal.begin_declaration();
     PERFORM cdc_internal.require_name(new_name);
     tables := ARRAY(SELECT t FROM unnest(tables) WITH ORDINALITY u(t, place) GROUP BY t ORDER BY min(place));
     IF tables = '{}' OR array_position(tables, NULL) IS NOT NULL THEN

@@ -7,7 +7,7 @@ DECLARE
     subscription uuid;
 BEGIN
     PERFORM cdc_internal.require_superuser(caller, 'create a subscription');
-    PERFORM cdc_internal.require_capture();
+    PERFORM cdc_internal.begin_declaration();
     PERFORM cdc_internal.require_name(new_name);
     IF trim(address) = '' THEN
         RAISE invalid_parameter_value USING

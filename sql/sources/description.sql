@@ -42,7 +42,8 @@ BEGIN
         'types', (SELECT jsonb_object_agg(t.oid::regtype, ARRAY(
                              SELECT enumlabel::text FROM pg_enum WHERE enumtypid = t.oid ORDER BY enumsortorder
                          ) || ARRAY(
-                             SELECT format('%I %s', attname, format_type(atttypid, atttypmod)) FROM pg_attribute
+                             SELECT format('%s %I %s', attnum, attname, format_type(atttypid, atttypmod))
+                             FROM pg_attribute
                              WHERE attrelid = t.typrelid AND attnum > 0 AND NOT attisdropped ORDER BY attnum
                          ))
                   FROM cdc_internal.types_in(relation) t))

@@ -141,6 +141,19 @@ BEGIN
     FROM cdc_internal.sources s WHERE relation = rewritten AND cdc_internal.is_at_home();
 END $$;
 
+/* Called before DROP INDEX CONCURRENTLY, from extension/src/postgres/hooks.rs. */
+CREATE FUNCTION cdc_internal.check_index_drop(dropped oid) RETURNS void
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM cdc_internal.refuse_change(s, 'its key')
+    FROM pg_index i JOIN pg_class c ON c.oid = i.indexrelid JOIN cdc_internal.sources s ON s.relation = i.indrelid
+    JOIN LATERAL cdc_internal.keys(s.relation) k ON k.index = c.relname
+    WHERE i.indexrelid = dropped AND cdc_internal.is_at_home()
+      AND (k.is_identity
+           OR k.columns IN (SELECT s.key UNION SELECT key FROM cdc_internal.instances WHERE source_id = s.id)
+              AND NOT EXISTS (SELECT FROM cdc_internal.keys(s.relation) WHERE columns = k.columns AND index <> k.index));
+END $$;
+
 /* Under REPEATABLE READ the transaction's own snapshot would miss a table that was enabled after it. */
 CREATE FUNCTION cdc_internal.on_ddl() RETURNS event_trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$

@@ -37,11 +37,13 @@ CREATE FUNCTION cdc_internal.use_source(used regclass, for_capture boolean) RETU
 LANGUAGE plpgsql SET pg_cdc.is_own_ddl = on SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     natural_key smallint[] := cdc_internal.natural_key(used);
-    identity    "char" := (SELECT relreplident FROM pg_class WHERE oid = used);
-    needs_full  boolean := for_capture OR natural_key = '{}' OR identity = 'n';
+    former      "char";
     source      cdc_internal.sources;
 BEGIN
     IF cdc_internal.lacks_identity(used, for_capture) THEN
+        -- An identity whose index has been dropped acts as NOTHING.
+        SELECT CASE WHEN relreplident = 'i' AND cdc_internal.lacks_identity(used, false) THEN 'n' ELSE relreplident END
+        INTO former FROM pg_class WHERE oid = used;
         EXECUTE format('ALTER TABLE ONLY %s REPLICA IDENTITY FULL', used);
     END IF;
     IF NOT cdc_internal.is_decoded(used) THEN
@@ -51,8 +53,9 @@ BEGIN
     INSERT INTO cdc_internal.sources AS s (relation, description, row_types, key, needs_old_rows, former_identity)
     VALUES (used, cdc_internal.describe(used),
             ARRAY(SELECT typrelid FROM cdc_internal.types_in(used) WHERE typrelid <> 0),
-            natural_key, needs_full, identity)
-    ON CONFLICT (relation) DO UPDATE SET needs_old_rows = s.needs_old_rows OR for_capture
+            natural_key, for_capture OR natural_key = '{}' OR former IS NOT NULL, former)
+    ON CONFLICT (relation) DO UPDATE
+    SET needs_old_rows = s.needs_old_rows OR for_capture, former_identity = coalesce(former, s.former_identity)
     RETURNING * INTO source;
     PERFORM cdc_internal.check_new_source(source);
     RETURN source;
@@ -88,8 +91,8 @@ BEGIN
 END $$;
 
 /*
- * The REPLICA IDENTITY clause that gives a source its own setting back, or NULL where it must stay FULL:
- * because we still need that, or because someone else's publication may have come to rely on it.
+ * The REPLICA IDENTITY clause that gives a source its own setting back, or NULL where it stays FULL: because
+ * its owner chose that, we still need it, or someone else's publication may have come to rely on it.
  */
 CREATE FUNCTION cdc_internal.former_identity(source cdc_internal.sources) RETURNS text
 LANGUAGE sql STABLE AS $$
@@ -117,12 +120,13 @@ DECLARE
     identity text;
 BEGIN
     PERFORM cdc_internal.lock_tables(tables,
-        ARRAY(SELECT relation FROM cdc_internal.sources WHERE id = ANY (source_ids) AND needs_old_rows));
+        ARRAY(SELECT relation FROM cdc_internal.sources WHERE id = ANY (source_ids) AND former_identity IS NOT NULL));
 
     FOR source IN
         UPDATE cdc_internal.sources s
         SET needs_old_rows = EXISTS (SELECT FROM cdc_internal.instances WHERE source_id = s.id)
-            OR EXISTS (SELECT FROM cdc_internal.articles WHERE source_id = s.id) AND (key = '{}' OR former_identity = 'n')
+            OR EXISTS (SELECT FROM cdc_internal.articles WHERE source_id = s.id)
+               AND (key = '{}' OR former_identity IS NOT DISTINCT FROM 'n')
         WHERE id = ANY (source_ids) RETURNING *
     LOOP
         PERFORM cdc_internal.announce(source);
@@ -135,6 +139,7 @@ BEGIN
         identity := cdc_internal.former_identity(source);
         IF identity IS NOT NULL THEN
             EXECUTE format('ALTER TABLE ONLY %s REPLICA IDENTITY %s', source.relation, identity);
+            UPDATE cdc_internal.sources SET former_identity = NULL WHERE id = source.id;
         END IF;
     END LOOP;
 END $$;

@@ -322,33 +322,3 @@ fn instance_names_are_adjusted_or_refused() -> Result<()> {
     assert_error(db.error(&format!("{NET}()"))?, "42883", &[]);
     Ok(())
 }
-
-#[test]
-fn a_row_that_cannot_be_stored_stops_its_instance_and_no_other() -> Result<()> {
-    let server = server()?;
-    // It fills a page, so that it no longer fits with our columns in front.
-    let columns = (0..1016).map(|n| format!("c{n} bigint DEFAULT 0")).collect::<Vec<_>>().join(", ");
-    let db = publisher(&server, &format!("{T} CREATE TABLE wide ({columns})"))?;
-    db.run("CALL cdc.enable_table('t'); CALL cdc.enable_table('wide')")?;
-    db.run("INSERT INTO t VALUES (1); INSERT INTO wide DEFAULT VALUES; INSERT INTO t VALUES (2)")?;
-    assert_eq!(captured(&db, "SELECT id FROM cdc.get_all_changes_public_t()")?, ["1", "2"]);
-    assert_error(db.error("SELECT cdc.get_all_changes_public_wide()")?, "ZC001", &["gap", "row is too big"]);
-    Ok(())
-}
-
-#[test]
-fn a_type_that_is_dropped_during_a_backlog_holds_up_no_other_table() -> Result<()> {
-    let server = server()?;
-    let schema = "CREATE EXTENSION citext; CREATE TABLE seen (c citext); CREATE TABLE unseen (c citext)";
-    let db = publisher(&server, &format!("{T} {schema}"))?;
-    db.run("CALL cdc.enable_table('t'); CALL cdc.enable_table('seen')")?;
-    db.run("SELECT cdc.wait_for_capture()")?;
-    db.run(
-        "CALL cdc.pause_capture(); CALL cdc.enable_table('unseen');
-         INSERT INTO seen VALUES ('a'); INSERT INTO unseen VALUES ('a'); INSERT INTO t VALUES (1);
-         CALL cdc.disable_table('seen'); CALL cdc.disable_table('unseen'); DROP EXTENSION citext CASCADE",
-    )?;
-    db.run("CALL cdc.resume_capture()")?;
-    assert_eq!(captured(&db, "SELECT id FROM cdc.get_all_changes_public_t()")?, ["1"]);
-    Ok(())
-}

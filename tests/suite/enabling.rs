@@ -157,3 +157,31 @@ fn each_database_has_a_log_reader_of_its_own() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn disabling_waits_for_a_table_that_is_being_enabled() -> Result<()> {
+    let server = server()?;
+    let db = publisher(&server, T)?;
+    let mut enabling = db.session()?;
+    enabling.run("BEGIN; CALL cdc.enable_table('t')")?;
+    std::thread::scope(|scope| {
+        let disabling = scope.spawn(|| db.run("CALL cdc.disable_db()"));
+        db.wait_until("SELECT count(*) = 1 FROM pg_locks WHERE NOT granted")?;
+        enabling.run("COMMIT")?;
+        disabling.join().expect("the disabling panicked")
+    })?;
+    db.enable()?;
+    db.run("CALL cdc.enable_table('t'); INSERT INTO t VALUES (1)")?;
+    assert_eq!(captured(&db, "SELECT id FROM cdc.get_all_changes_public_t()")?, ["1"]);
+    Ok(())
+}
+
+#[test]
+fn a_publication_of_all_tables_gets_a_warning() -> Result<()> {
+    let server = server()?;
+    server.database("postgres").run("CREATE EXTENSION pg_cdc; CREATE PUBLICATION everything FOR ALL TABLES")?;
+    let psql = server.client("psql").args(["-X", "-c", "CALL cdc.enable_db()"]).output()?;
+    assert!(psql.status.success());
+    crate::stage::assert_mentions(&String::from_utf8(psql.stderr)?, &["WARNING", "FOR ALL TABLES"]);
+    Ok(())
+}

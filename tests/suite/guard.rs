@@ -64,6 +64,7 @@ fn a_schema_change_is_refused_with_the_way_out() -> Result<()> {
             "ALTER SCHEMA s RENAME TO z",
             "ALTER TYPE mood RENAME VALUE 'sad' TO 'glad'",
             "ALTER TYPE pair ADD ATTRIBUTE c int",
+            "ALTER TYPE pair DROP ATTRIBUTE m, ADD ATTRIBUTE m mood",
             "ALTER TABLE shape ADD j int",
             "DROP TYPE mood CASCADE",
             "DROP TABLE s.t",
@@ -207,6 +208,36 @@ fn enabling_waits_for_an_open_writer_without_making_others_wait() -> Result<()> 
         writer.run("INSERT INTO t VALUES (3, 'c')")?;
         pg_cdc_tests::Agent::once(&db)?;
         assert_eq!(subscriber.rows("SELECT id FROM t ORDER BY id")?, ["0", "1", "2", "3"]);
+    }
+    Ok(())
+}
+
+#[test]
+fn the_index_that_identifies_rows_cannot_be_dropped_even_concurrently() -> Result<()> {
+    let server = server()?;
+    let db = publisher(
+        &server,
+        "CREATE TABLE t (id int NOT NULL, v text); CREATE UNIQUE INDEX by_id ON t (id); CREATE INDEX by_v ON t (v);
+         ALTER TABLE t REPLICA IDENTITY USING INDEX by_id; INSERT INTO t VALUES (1)",
+    )?;
+    for call in ["CALL cdc.create_publication('p', '{t}')", "CALL cdc.enable_table('t')"] {
+        db.run(call)?;
+        assert_error(db.error("DROP INDEX CONCURRENTLY by_id")?, "0A000", &["its key"]);
+        db.run("UPDATE t SET v = 'still works'")?;
+    }
+    db.run("DROP INDEX CONCURRENTLY by_v")?;
+    db.run("DROP INDEX CONCURRENTLY IF EXISTS by_v")
+}
+
+#[test]
+fn tables_that_got_out_of_step_can_each_be_released() -> Result<()> {
+    let server = server()?;
+    let db = publisher(&server, "CREATE TABLE a (i int); CREATE TABLE b (i int); CREATE TABLE c (i int)")?;
+    db.run("CALL cdc.create_publication('a', '{a}'); CALL cdc.create_publication('b', '{b}')")?;
+    db.run("SET pg_cdc.is_own_ddl = on; ALTER TABLE a ADD j int; ALTER TABLE b ADD j int")?;
+    assert_error(db.error("CALL cdc.enable_table('a')")?, "0A000", &["cdc.drop_publication('a')"]);
+    for call in ["enable_table('c')", "drop_publication('a')", "drop_publication('b')", "enable_table('a')"] {
+        db.run(&format!("CALL cdc.{call}"))?;
     }
     Ok(())
 }

@@ -291,3 +291,28 @@ fn an_error_in_a_utility_statement_keeps_its_code_and_context() -> Result<()> {
     assert!(error.where_().is_some_and(|context| context.contains("at RAISE")));
     Ok(())
 }
+
+#[test]
+fn a_databases_defaults_do_not_reach_the_workers() -> Result<()> {
+    let server = server()?;
+    let pair = Pair::new(&server, &format!("{T} CREATE ROLE application"))?;
+    let mut session = pair.publisher.session()?;
+    let pid = session.value("SELECT pid FROM pg_stat_activity WHERE backend_type = 'pg_cdc log reader'")?;
+    for setting in [
+        "role = application",
+        "default_transaction_read_only = on",
+        "default_transaction_isolation = serializable",
+        "statement_timeout = 1",
+        "plpgsql.extra_errors = 'all'",
+    ] {
+        session.run(&format!("ALTER DATABASE publisher SET {setting}"))?;
+    }
+    session.run(&format!("SELECT pg_terminate_backend({pid}, 60000); CALL cdc.enable_table('t', 'second')"))?;
+    session.run("INSERT INTO t SELECT generate_series(1, 10000)")?;
+    session.run("SELECT cdc.wait_for_capture()")?;
+    assert_eq!(session.value("SELECT count(*) FROM cdc.get_all_changes_second()")?, "10000");
+    session.run("ALTER DATABASE publisher RESET statement_timeout")?;
+    Agent::once(&pair.publisher)?;
+    assert_eq!(pair.subscriber.value("SELECT count(*) FROM t")?, "10000");
+    Ok(())
+}

@@ -5,6 +5,7 @@ mod connections;
 mod crashes;
 mod demo;
 mod enabling;
+mod gaps;
 mod guard;
 mod log_reader;
 mod pgbench;

@@ -65,5 +65,10 @@ fn a_table_has_full_identity_only_while_something_needs_it() -> Result<()> {
         assert_eq!(db.value(query)?, identities, "after {call}");
     }
     assert_eq!(db.rows("SELECT tablename FROM pg_publication_tables")?, ["control"]);
+
+    // What the owner chooses meanwhile stays.
+    db.run("CALL cdc.create_publication('p', '{t}'); CALL cdc.enable_table('t'); CALL cdc.disable_table('t')")?;
+    db.run("ALTER TABLE t REPLICA IDENTITY FULL; CALL cdc.drop_publication('p')")?;
+    assert_eq!(db.value("SELECT relreplident FROM pg_class WHERE relname = 't'")?, "f");
     Ok(())
 }

@@ -26,6 +26,11 @@ use self::route::{Route, Router};
 use self::store::{Position, State, Tables};
 use crate::postgres::error::OrRaise;
 
+/// The reasons for a gap.
+const ALTERED: &str =
+    "The table's columns or replica identity were changed while pg_cdc's event triggers did not fire.";
+const TOO_LARGE: &str = "A row is too large to decode: its old and new values print as more than 1 GB.";
+
 /// What is kept between batches. It is of no use after an error: load it again.
 pub struct Ingest {
     position: Position,
@@ -75,6 +80,7 @@ impl Ingest {
                     Message::Relation(relation) => self.router.learn(relation),
                     Message::Change(relation, change) => self.change(relation, change, &mut history)?,
                     Message::Truncate(relations) => self.truncate(&relations, &mut history)?,
+                    Message::TooLarge(relation) => self.too_large(relation)?,
                     Message::Commit => last_commit = Some(self.commit(&mut history)?),
                     Message::Aside => {}
                 }
@@ -129,8 +135,17 @@ impl Ingest {
                 current.is_in_history |= history.add(route, transaction.lsn, current.changes, change);
                 self.queues.add(route, transaction, change);
             } else {
-                break_off(route, transaction, &mut self.queues);
+                break_off(route, transaction, ALTERED, &mut self.queues);
             }
+        }
+        Ok(())
+    }
+
+    fn too_large(&mut self, relation: RelationId) -> Result<(), FormatError> {
+        if let Some(current) = count_change(&mut self.current, &mut self.position)?
+            && let Some(route) = self.router.route(relation)
+        {
+            break_off(route, current.transaction, TOO_LARGE, &mut self.queues);
         }
         Ok(())
     }
@@ -173,15 +188,12 @@ fn count_change<'a>(
     Ok(Some(current))
 }
 
-/// The table was altered behind the back of our event triggers. Its readers and subscribers run into a
-/// gap here, and every other table goes on.
-fn break_off(route: &Route, transaction: Transaction, queues: &mut Queues) {
-    const REASON: &str =
-        "The table's columns or replica identity were changed while pg_cdc's event triggers did not fire.";
+/// The table's readers and subscribers run into a gap here, and every other table goes on.
+fn break_off(route: &Route, transaction: Transaction, reason: &str, queues: &mut Queues) {
     for instance in &route.instances {
-        instance.stop(transaction.lsn, REASON);
+        instance.stop(transaction.lsn, reason);
     }
-    queues.add_gap(route, transaction, REASON);
+    queues.add_gap(route, transaction, reason);
 }
 
 fn outside_transaction() -> FormatError {

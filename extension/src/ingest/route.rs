@@ -50,19 +50,20 @@ pub struct Instance {
     /// In the order of the change table. `None` for one that the source no longer has.
     pub columns: Vec<Option<usize>>,
     pub key: Vec<usize>,
-    is_stopped: Cell<bool>,
+    stopped_at: Cell<Option<Lsn>>,
 }
 
 impl Instance {
-    /// Records a gap from `lsn` on, and takes no more changes.
+    /// Records a gap from `lsn` on, and takes no more changes. Earlier ones that then fail to be stored widen it.
     pub fn stop(&self, lsn: Lsn, reason: &str) {
-        if !self.is_stopped.replace(true) {
+        if self.stopped_at.get().is_none_or(|stopped_at| lsn < stopped_at) {
+            self.stopped_at.set(Some(lsn));
             store::open_gap(self.id, lsn, reason);
         }
     }
 
     pub fn is_stopped(&self) -> bool {
-        self.is_stopped.get()
+        self.stopped_at.get().is_some()
     }
 }
 
@@ -88,7 +89,7 @@ impl Route {
             change_table: stored.change_table,
             columns: stored.columns.iter().map(|&number| table.position(number)).collect(),
             key: stored.key.iter().filter_map(|&number| table.position(number)).collect(),
-            is_stopped: Cell::new(false),
+            stopped_at: Cell::new(None),
         };
         Ok(Self {
             description: table.encode()?,

@@ -1,9 +1,10 @@
 //! Errors, as values until they are raised.
 
 use std::fmt::Display;
+use std::panic::AssertUnwindSafe;
 
 use pgrx::pg_sys::panic::{CaughtError, ErrorReport};
-use pgrx::{PgLogLevel, PgSqlErrorCode};
+use pgrx::{PgLogLevel, PgSqlErrorCode, PgTryBuilder};
 
 /// What an ERROR says.
 pub struct Failure {
@@ -28,13 +29,40 @@ impl Failure {
         Self { code: report.sql_error_code(), message: report.message().into(), hint: report.hint().map(Into::into) }
     }
 
-    /// Whether the rows or their table are at fault, so that trying again cannot help: classes 22, 42 and 54.
+    /// Whether the data is at fault, so that trying again cannot help. A type's input function
+    /// may raise any code, so this is every error but those of the server's own circumstances.
     pub(super) fn is_about_data(&self) -> bool {
         use PgSqlErrorCode::*;
         let class = self.code as i32 & 0xfff; // ERRCODE_TO_CATEGORY
-        [ERRCODE_DATA_EXCEPTION, ERRCODE_SYNTAX_ERROR_OR_ACCESS_RULE_VIOLATION, ERRCODE_PROGRAM_LIMIT_EXCEEDED]
-            .into_iter()
-            .any(|code| code as i32 == class)
+        let passing = [
+            ERRCODE_CONNECTION_EXCEPTION,
+            ERRCODE_TRANSACTION_ROLLBACK,
+            ERRCODE_INSUFFICIENT_RESOURCES,
+            ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+            ERRCODE_OPERATOR_INTERVENTION,
+            ERRCODE_SYSTEM_ERROR,
+        ];
+        !passing.into_iter().any(|code| code as i32 == class)
+    }
+
+    /// Runs `body`, and returns an error for which `is_wanted` holds. The caller must undo what `body` left.
+    pub(super) fn catch(is_wanted: fn(&Self) -> bool, body: impl FnOnce()) -> Result<(), Self> {
+        PgTryBuilder::new(AssertUnwindSafe(|| {
+            body();
+            Ok(())
+        }))
+        .catch_others(|error| match Self::caught(&error) {
+            failure if is_wanted(&failure) => Err(failure),
+            _ => error.rethrow(),
+        })
+        .execute()
+    }
+
+    /// Whether a value was too large or too deep to print. The allocator's refusal has no code of its own.
+    pub(super) fn is_about_size(&self) -> bool {
+        use PgSqlErrorCode::*;
+        matches!(self.code, ERRCODE_PROGRAM_LIMIT_EXCEEDED | ERRCODE_STATEMENT_TOO_COMPLEX)
+            || self.message.starts_with("invalid memory alloc request size")
     }
 
     fn report(&self) -> ErrorReport {

@@ -1,5 +1,5 @@
-//! The two things that we do in users' backends: ring the doorbell after a commit, and get out of the
-//! way of a command that needs a database to itself.
+//! What we do in users' backends: ring the doorbell after a commit, and act before the few commands that
+//! event triggers do not see, or see too late.
 
 use std::ffi::{CStr, c_char, c_void};
 use std::sync::OnceLock;
@@ -8,6 +8,7 @@ use pg_cdc_protocol::Lsn;
 use pgrx::pg_sys::{self, NodeTag, Oid};
 use pgrx::{PgList, pg_guard};
 
+use super::field::Field;
 use super::{OWN_ORIGIN, spi, worker};
 use crate::reader_state::ReaderState;
 
@@ -68,44 +69,58 @@ unsafe extern "C-unwind" fn process_utility(
     // SAFETY: the statement is PostgreSQL's own, and the arguments are passed on as they came.
     unsafe {
         if context == pg_sys::ProcessUtilityContext::PROCESS_UTILITY_TOPLEVEL {
-            make_way((*statement).utilityStmt);
+            before_utility((*statement).utilityStmt);
         }
         next(statement, text, is_read_only, context, parameters, environment, destination, completion);
     }
 }
 
-/// Takes the lock that the command is about to take, which keeps new workers out, and ends those inside.
-/// DROP EXTENSION would take its locks in the wrong order, and deadlock with a batch that is being stored.
 #[pg_guard]
-unsafe extern "C-unwind" fn make_way(statement: *mut pg_sys::Node) {
-    // SAFETY: the caller passes a parse tree, inside a transaction.
+unsafe extern "C-unwind" fn before_utility(statement: *mut pg_sys::Node) {
+    // SAFETY: the caller passes a parse tree, inside a transaction, and it is read as what its tag says.
     unsafe {
-        if drops_extension(statement)
-            && pg_sys::superuser()
-            && pg_sys::get_extension_oid(c"pg_cdc".as_ptr(), true) != Oid::INVALID
-        {
-            spi::query(c"LOCK TABLE cdc_internal.positions", &[]);
+        if (*statement).type_ == NodeTag::T_DropStmt {
+            before_drop(&*statement.cast());
+        } else if let Some((name, lock)) = database_to_vacate(statement) {
+            vacate(pg_sys::get_database_oid(name, true), lock);
         }
-        let Some((name, lock)) = database_to_vacate(statement) else { return };
-        let database = pg_sys::get_database_oid(name, true);
+    }
+}
+
+/// Two kinds of DROP for which an event trigger comes too late.
+unsafe fn before_drop(drop: &pg_sys::DropStmt) {
+    // SAFETY: an extension is named by a String, and an index by a list of them.
+    unsafe {
+        let is_installed = || pg_sys::get_extension_oid(c"pg_cdc".as_ptr(), true) != Oid::INVALID;
+        if drop.removeType == pg_sys::ObjectType::OBJECT_EXTENSION {
+            // It would take its locks in the wrong order, and deadlock with a batch that is being stored.
+            let names = PgList::<pg_sys::String>::from_pg(drop.objects);
+            let is_ours = names.iter_ptr().any(|name| CStr::from_ptr((*name).sval) == c"pg_cdc");
+            if is_ours && pg_sys::superuser() && is_installed() {
+                spi::query(c"LOCK TABLE cdc_internal.positions", &[]);
+            }
+        } else if drop.concurrent && is_installed() {
+            // DROP INDEX CONCURRENTLY commits as it goes, so an error at its end undoes nothing.
+            for name in PgList::<pg_sys::List>::from_pg(drop.objects).iter_ptr() {
+                let (name, flags) = (pg_sys::makeRangeVarFromNameList(name), pg_sys::RVROption::RVR_MISSING_OK);
+                let index =
+                    pg_sys::RangeVarGetRelidExtended(name, pg_sys::NoLock as i32, flags, None, std::ptr::null_mut());
+                spi::query(c"SELECT cdc_internal.check_index_drop($1)", &[Field::Bigint(index.to_u32().into())]);
+            }
+        }
+    }
+}
+
+/// Takes the lock that the command is about to take, which keeps new workers out, and ends those inside.
+fn vacate(database: Oid, lock: u32) {
+    // SAFETY: inside a transaction, whose end releases the lock.
+    unsafe {
         if let Some(state) = ReaderState::of(database)
             && !pg_sys::IsTransactionBlock()
             && pg_sys::pg_database_ownercheck(database, pg_sys::GetUserId())
         {
             pg_sys::LockSharedObject(pg_sys::DatabaseRelationId, database, 0, lock as i32);
             worker::stop_reader(state);
-        }
-    }
-}
-
-unsafe fn drops_extension(statement: *mut pg_sys::Node) -> bool {
-    // SAFETY: the node is read as what its tag says, and an extension is named by one String.
-    unsafe {
-        (*statement).type_ == NodeTag::T_DropStmt && {
-            let drop = &*statement.cast::<pg_sys::DropStmt>();
-            let names = PgList::<pg_sys::String>::from_pg(drop.objects);
-            drop.removeType == pg_sys::ObjectType::OBJECT_EXTENSION
-                && names.iter_ptr().any(|name| CStr::from_ptr((*name).sval) == c"pg_cdc")
         }
     }
 }

@@ -7,6 +7,7 @@
 //! process releases anyway.
 
 pub mod append;
+pub mod decoding;
 pub mod error;
 mod exports;
 pub mod field;

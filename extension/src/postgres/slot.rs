@@ -1,26 +1,17 @@
-//! Our replication slots, and logical decoding through one.
+//! Our replication slots.
 
-use std::ffi::{CStr, CString, c_char, c_int};
+use std::ffi::{CStr, CString};
 
-use pg_cdc_protocol::Lsn;
-use pgrx::PgSqlErrorCode::{ERRCODE_DATA_CORRUPTED, ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE};
-use pgrx::pg_guard;
-use pgrx::pg_sys::{self, LogicalDecodingContext, Oid, TransactionId, XLogRecPtr};
+use pgrx::pg_sys::{self, Oid};
 
-use super::error::Failure;
-use super::{OWN_ORIGIN, shared, wal};
+use super::shared;
 
 /// `ReplicationSlotControlLock`, from lwlocknames.h.
 #[cfg(feature = "pg15")]
 const SLOT_CONTROL_LOCK: usize = 37;
 
-unsafe extern "C-unwind" {
-    /// pgrx has no binding for replication/decode.h.
-    fn LogicalDecodingProcessRecord(context: *mut LogicalDecodingContext, reader: *mut pg_sys::XLogReaderState);
-}
-
 /// As `cdc_internal.slot_name()`.
-fn name(database: Oid) -> CString {
+pub(super) fn name(database: Oid) -> CString {
     CString::new(format!("pg_cdc_{}", database.to_u32())).unwrap_or_default()
 }
 
@@ -51,178 +42,4 @@ pub fn enabled_databases() -> Vec<Option<Oid>> {
 pub fn drop(database: Oid) {
     // SAFETY: this process holds no slot.
     unsafe { pg_sys::ReplicationSlotDrop(name(database).as_ptr(), false) };
-}
-
-/// What was just read.
-pub struct Record {
-    pub end: Lsn,
-    pub size: u64,
-    /// In any database; a log reader's own transactions do not count.
-    pub ends_others_transaction: bool,
-}
-
-/// Takes pgoutput's messages.
-type Sink<'a> = &'a mut dyn FnMut(&[u8]);
-
-/// A decoding context and its slot, held until the process ends.
-///
-/// The process must write nothing: other backends leave it out of their snapshots.
-pub struct Decoding(*mut LogicalDecodingContext);
-
-impl Decoding {
-    /// Prepares to deliver the transactions that commit at `start` or later.
-    pub fn start(database: Oid, start: Lsn) -> Self {
-        // SAFETY: the calls and their order are those of a walsender. The context copies `routine`.
-        unsafe {
-            pg_sys::CheckLogicalDecodingRequirements();
-            pg_sys::ReplicationSlotAcquire(name(database).as_ptr(), true);
-            let slot = &(*pg_sys::MyReplicationSlot).data;
-            // PostgreSQL would skip forward without a word. Only now that we hold the slot is this certain.
-            if slot.confirmed_flush > start.0 || slot.restart_lsn == 0 {
-                let message = "the replication slot no longer has the log at our position";
-                Failure::new(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, message).raise();
-            }
-            let restart_lsn = slot.restart_lsn;
-
-            let mut options = std::ptr::null_mut();
-            for (option, value) in [(c"proto_version", c"1"), (c"publication_names", c"pg_cdc")] {
-                let value = pg_sys::makeString(pg_sys::pstrdup(value.as_ptr()));
-                options = pg_sys::lappend(
-                    options,
-                    pg_sys::makeDefElem(pg_sys::pstrdup(option.as_ptr()), value.cast(), -1).cast(),
-                );
-            }
-            let mut routine = pg_sys::XLogReaderRoutine {
-                page_read: Some(read_page),
-                segment_open: Some(open_segment),
-                segment_close: Some(close_segment),
-            };
-            let context = pg_sys::CreateDecodingContext(
-                start.0,
-                options,
-                false,
-                &mut routine,
-                Some(prepare_write),
-                Some(write),
-                None,
-            );
-            (*context).callbacks.filter_by_origin_cb = Some(is_own_write);
-            pg_sys::XLogBeginRead((*context).reader, restart_lsn);
-            Self(context)
-        }
-    }
-
-    /// The end of the last record that was read.
-    pub fn position(&self) -> Lsn {
-        // SAFETY: the context and its reader are never freed.
-        Lsn(unsafe { (*(*self.0).reader).EndRecPtr })
-    }
-
-    /// Reads one record. If it is a commit, `sink` gets the whole transaction before this returns.
-    pub fn next_record(&mut self, mut sink: Sink) -> Record {
-        pgrx::check_for_interrupts!();
-        // SAFETY: `sink` outlives the one call that uses it, and the record is valid until the next is read.
-        unsafe {
-            let (context, reader) = (self.0, (*self.0).reader);
-            let mut problem = std::ptr::null_mut();
-            if pg_sys::XLogReadRecord(reader, &mut problem).is_null() {
-                let problem = if problem.is_null() { c"no record" } else { CStr::from_ptr(problem) };
-                let message = format!("could not read the log at {}: {}", self.position(), problem.to_string_lossy());
-                Failure::new(ERRCODE_DATA_CORRUPTED, message).raise();
-            }
-            (*context).output_writer_private = (&raw mut sink).cast();
-            pg_sys::ffi::pg_guard_ffi_boundary(|| LogicalDecodingProcessRecord(context, reader));
-
-            let record = (*reader).record;
-            let is_transaction = u32::from((*record).header.xl_rmid) == pg_sys::RmgrIds::RM_XACT_ID;
-            Record {
-                end: self.position(),
-                size: (*record).header.xl_tot_len.into(),
-                ends_others_transaction: is_transaction && (*record).record_origin != OWN_ORIGIN,
-            }
-        }
-    }
-
-    /// Lets the server forget the transactions below `lsn`.
-    pub fn confirm(&mut self, lsn: Lsn) {
-        // SAFETY: we hold the slot, so nobody else moves it.
-        unsafe {
-            if lsn.0 > (*pg_sys::MyReplicationSlot).data.confirmed_flush {
-                pg_sys::LogicalConfirmReceivedLocation(lsn.0);
-            }
-        }
-    }
-
-    /// The server keeps the log from here.
-    pub fn restart_lsn(&self) -> Lsn {
-        // SAFETY: as above.
-        Lsn(unsafe { (*pg_sys::MyReplicationSlot).data.restart_lsn })
-    }
-
-    /// What must be confirmed for `restart_lsn` to move, or zero.
-    pub fn next_restart_needs(&self) -> Lsn {
-        // SAFETY: as above.
-        Lsn(unsafe { (*pg_sys::MyReplicationSlot).candidate_restart_valid })
-    }
-}
-
-/// The flushed log can end inside a record. Flush the rest rather than wait for someone else to.
-#[pg_guard]
-unsafe extern "C-unwind" fn read_page(
-    reader: *mut pg_sys::XLogReaderState,
-    page: XLogRecPtr,
-    length: c_int,
-    record: XLogRecPtr,
-    buffer: *mut c_char,
-) -> c_int {
-    if wal::flushed() < Lsn(page + length as u64) {
-        wal::flush(wal::inserted());
-    }
-    // SAFETY: the arguments are the reader's own.
-    unsafe { pg_sys::read_local_xlog_page(reader, page, length, record, buffer) }
-}
-
-#[pg_guard]
-unsafe extern "C-unwind" fn open_segment(
-    reader: *mut pg_sys::XLogReaderState,
-    segment: pg_sys::XLogSegNo,
-    timeline: *mut pg_sys::TimeLineID,
-) {
-    // SAFETY: the arguments are the reader's own.
-    unsafe { pg_sys::wal_segment_open(reader, segment, timeline) }
-}
-
-#[pg_guard]
-unsafe extern "C-unwind" fn close_segment(reader: *mut pg_sys::XLogReaderState) {
-    // SAFETY: the argument is the reader's own.
-    unsafe { pg_sys::wal_segment_close(reader) }
-}
-
-#[pg_guard]
-unsafe extern "C-unwind" fn prepare_write(
-    context: *mut LogicalDecodingContext,
-    _lsn: XLogRecPtr,
-    _xid: TransactionId,
-    _is_last: bool,
-) {
-    // SAFETY: `out` is the context's own buffer.
-    unsafe { (*(*context).out).len = 0 }
-}
-
-#[pg_guard]
-unsafe extern "C-unwind" fn write(
-    context: *mut LogicalDecodingContext,
-    _lsn: XLogRecPtr,
-    _xid: TransactionId,
-    _is_last: bool,
-) {
-    // SAFETY: we are inside `next_record`, which has put its sink there; `out` holds one message.
-    unsafe {
-        let (sink, out) = ((*context).output_writer_private.cast::<Sink>(), (*context).out);
-        (*sink)(std::slice::from_raw_parts((*out).data.cast(), (*out).len as usize));
-    }
-}
-
-extern "C-unwind" fn is_own_write(_: *mut LogicalDecodingContext, origin: pg_sys::RepOriginId) -> bool {
-    origin == OWN_ORIGIN
 }

@@ -1,8 +1,6 @@
 //! Transactions of a background worker.
 
-use std::panic::AssertUnwindSafe;
-
-use pgrx::{PgTryBuilder, pg_sys};
+use pgrx::pg_sys;
 
 use super::error::Failure;
 
@@ -26,15 +24,7 @@ pub fn try_data(body: impl FnOnce()) -> Result<(), Failure> {
     unsafe {
         let (context, owner) = (pg_sys::CurrentMemoryContext, pg_sys::CurrentResourceOwner);
         pg_sys::BeginInternalSubTransaction(std::ptr::null());
-        let outcome = PgTryBuilder::new(AssertUnwindSafe(|| {
-            body();
-            Ok(())
-        }))
-        .catch_others(|error| match Failure::caught(&error) {
-            failure if failure.is_about_data() => Err(failure),
-            _ => error.rethrow(),
-        })
-        .execute();
+        let outcome = Failure::catch(Failure::is_about_data, body);
         match outcome {
             Ok(()) => pg_sys::ReleaseCurrentSubTransaction(),
             Err(_) => pg_sys::RollbackAndReleaseCurrentSubTransaction(),
