@@ -18,7 +18,7 @@ DEBUG := $(CARGO_TARGET_DIR)/debug
 RELEASE := $(CARGO_TARGET_DIR)/release
 
 # The extension's script is the files that sql/order lists.
-SCRIPT := $(addprefix sql/,$(shell grep -v '^\#' sql/order))
+SCRIPT := $(addprefix sql/,$(shell grep '[.]sql$$' sql/order))
 
 # Gathers the extension's three files in $(1)/extension.
 define stage

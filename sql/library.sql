@@ -15,8 +15,8 @@ CREATE FUNCTION cdc_internal.is_own_ddl() RETURNS boolean
 CREATE FUNCTION cdc_internal.run_at_latest_snapshot(query text) RETURNS void
     LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'run_at_latest_snapshot_wrapper';
 
-CREATE FUNCTION cdc_internal.request_capture() RETURNS bigint
-    LANGUAGE c AS 'MODULE_PATHNAME', 'request_capture_wrapper';
+CREATE FUNCTION cdc_internal.flush_log() RETURNS bigint
+    LANGUAGE c AS 'MODULE_PATHNAME', 'flush_log_wrapper';
 
 CREATE FUNCTION cdc_internal.wake_launcher() RETURNS void
     LANGUAGE c AS 'MODULE_PATHNAME', 'wake_launcher_wrapper';

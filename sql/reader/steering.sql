@@ -70,7 +70,7 @@ BEGIN
             HINT = 'Commit first.';
     END IF;
 
-    target := '0/0'::pg_lsn + cdc_internal.request_capture();
+    target := '0/0'::pg_lsn + cdc_internal.flush_log();
     failures := coalesce((cdc_internal.reader()).failures, 0);
     FOR round IN 1 .. 2147483647 LOOP
         reader := cdc_internal.reader();
@@ -78,7 +78,6 @@ BEGIN
 
         IF round % 20 = 0 THEN
             PERFORM cdc_internal.require_capture();
-            PERFORM cdc_internal.request_capture();  -- in case the launcher was not up to hear the first
         END IF;
         IF clock_timestamp() - started >= timeout THEN
             why := cdc_internal.why_not_reading();

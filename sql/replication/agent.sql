@@ -51,6 +51,9 @@ END $$;
 /*
  * Where the calling transaction's snapshot meets the stream: it holds all that is queued up to start_lsn,
  * and nothing from horizon_lsn on.  Between the two, each transaction's xid decides.
+ *
+ * The log is flushed to the horizon, or a crash could undo an asynchronous commit that has been copied, and
+ * give its xid and LSN to another.
  */
 CREATE FUNCTION cdc_internal.agent_snapshot(caller cdc_internal.caller, subscription uuid) RETURNS jsonb
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
@@ -66,7 +69,7 @@ BEGIN
         'snapshot', pg_current_snapshot(),
         'start_lsn', start_lsn,
         'mark', (SELECT mark FROM cdc_internal.queue_at(publication, start_lsn)),
-        'horizon_lsn', (SELECT pg_current_wal_insert_lsn() + lsn_offset FROM cdc_internal.position));
+        'horizon_lsn', (SELECT '0/0'::pg_lsn + cdc_internal.flush_log() + lsn_offset FROM cdc_internal.position));
 END $$;
 
 /*

@@ -259,3 +259,21 @@ fn waiting_for_one_table_does_not_deadlock_the_application_on_another() -> Resul
     assert!(!server.log()?.contains("deadlock"));
     Ok(())
 }
+
+#[test]
+fn what_was_copied_survives_a_crash_of_the_publisher() -> Result<()> {
+    let server = Server::builder().set("synchronous_commit", "off").set("wal_writer_delay", "10s").start()?;
+    let other = Server::builder().without_pg_cdc().start()?;
+    let pair = Pair::between(publisher(&server, LOG)?, other.database("postgres"), false)?;
+    // A running decoder would flush the commit for its own sake.
+    pair.publisher.run("SET synchronous_commit = on; CALL cdc.pause_capture()")?;
+    pair.publisher.wait_until("SELECT NOT active FROM pg_replication_slots")?;
+    pair.publisher.run("INSERT INTO log VALUES (1)")?;
+    let agent = Agent::start(&pair.publisher, &[])?;
+    pair.publisher.wait_until("SELECT state = 'streaming' FROM cdc.subscription_status")?;
+    drop(agent);
+    server.crash()?;
+    server.start()?;
+    pair.publisher.run("CALL cdc.resume_capture(); INSERT INTO log VALUES (2)")?;
+    pair.deliver()
+}

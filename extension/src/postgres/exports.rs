@@ -94,10 +94,11 @@ fn run_at_latest_snapshot(query: &str) {
     spi::query_at_latest_snapshot(&CString::new(query).or_raise("the query"));
 }
 
-/// Has the log reader read all that is in the log, and returns where that ends.
+/// Flushes all that is in the log, has the log reader read it, and returns where it ends.
 #[pg_extern]
-fn request_capture() -> i64 {
+fn flush_log() -> i64 {
     let end = wal::inserted();
+    wal::flush(end);
     own_reader().inspect(|state| state.announce(end));
     end.0.cast_signed()
 }
