@@ -12,7 +12,7 @@ CREATE FUNCTION cdc_internal.is_locked_for_ddl(relation oid) RETURNS boolean
 CREATE FUNCTION cdc_internal.is_own_ddl() RETURNS boolean
     LANGUAGE c STABLE AS 'MODULE_PATHNAME', 'is_own_ddl_wrapper';
 
-CREATE FUNCTION cdc_internal.run_at_latest_snapshot(query text) RETURNS void
+CREATE FUNCTION cdc_internal.run_at_latest_snapshot(query text) RETURNS text
     LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'run_at_latest_snapshot_wrapper';
 
 CREATE FUNCTION cdc_internal.flush_log() RETURNS bigint

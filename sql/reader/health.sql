@@ -23,8 +23,9 @@ END $$;
 CREATE FUNCTION cdc_internal.fault() RETURNS text
 LANGUAGE plpgsql AS $$
 DECLARE
-    -- The position is read after the slot, because it moves before the slot does.
-    slot pg_replication_slots := (SELECT s FROM pg_replication_slots s WHERE slot_name = cdc_internal.slot_name());
+    -- The position moves before the slot does.  So it is read after the slot, and not under the caller's snapshot.
+    slot     pg_replication_slots := (SELECT s FROM pg_replication_slots s WHERE slot_name = cdc_internal.slot_name());
+    read_lsn pg_lsn := cdc_internal.run_at_latest_snapshot('SELECT read_lsn FROM cdc_internal.position');
 BEGIN
     RETURN CASE
         WHEN NOT cdc_internal.is_at_home()
@@ -33,7 +34,7 @@ BEGIN
             THEN format('Replication slot %s has been dropped.', cdc_internal.slot_name())
         WHEN slot.wal_status = 'lost'
             THEN format('Replication slot %s has lost log that it needs; see max_slot_wal_keep_size.', slot.slot_name)
-        WHEN slot.confirmed_flush_lsn > (SELECT read_lsn FROM cdc_internal.position)
+        WHEN slot.confirmed_flush_lsn > read_lsn
             THEN format('Replication slot %s has been moved past changes that were not captured.', slot.slot_name)
     END;
 END $$;

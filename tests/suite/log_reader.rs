@@ -316,3 +316,17 @@ fn a_databases_defaults_do_not_reach_the_workers() -> Result<()> {
     assert_eq!(pair.subscriber.value("SELECT count(*) FROM t")?, "10000");
     Ok(())
 }
+
+#[test]
+fn an_old_snapshot_does_not_take_the_slots_progress_for_a_fault() -> Result<()> {
+    let server = server()?;
+    let db = publisher(&server, &format!("{T} CREATE TABLE u (i int)"))?;
+    let mut old = db.session()?;
+    old.run("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")?;
+    db.run("CALL cdc.enable_table('t'); INSERT INTO t VALUES (1)")?;
+    let lsn = db.value("SELECT cdc.wait_for_capture()")?;
+    db.wait_until(&format!("SELECT confirmed_flush_lsn > '{lsn}' FROM pg_replication_slots"))?;
+    old.run("CALL cdc.enable_table('u'); INSERT INTO u VALUES (2); COMMIT")?;
+    assert_eq!(captured(&db, "SELECT i FROM cdc.get_all_changes_public_u()")?, ["2"]);
+    Ok(())
+}

@@ -88,10 +88,11 @@ fn is_own_ddl() -> bool {
     IS_OWN_DDL.get()
 }
 
-/// Runs a query under a new snapshot, whatever the transaction's isolation.
+/// Runs a query under a new snapshot, whatever the transaction's isolation, and returns its first value, if any.
 #[pg_extern]
-fn run_at_latest_snapshot(query: &str) {
-    spi::query_at_latest_snapshot(&CString::new(query).or_raise("the query"));
+fn run_at_latest_snapshot(query: &str) -> Option<String> {
+    let value = spi::query_at_latest_snapshot(&CString::new(query).or_raise("the query"));
+    (!value.is_empty()).then(|| String::from_utf8_lossy(&value).into_owned())
 }
 
 /// Flushes all that is in the log, has the log reader read it, and returns where it ends.

@@ -13,12 +13,13 @@ pub fn query(sql: &CStr, arguments: &[Field]) -> Vec<u8> {
 }
 
 /// Runs a query, and the STABLE functions that it calls, under a snapshot of this very moment.
-pub(super) fn query_at_latest_snapshot(sql: &CStr) {
+pub(super) fn query_at_latest_snapshot(sql: &CStr) -> Vec<u8> {
     // SAFETY: a read-only statement uses the active snapshot, which an error pops with the transaction.
     unsafe {
         pg_sys::PushActiveSnapshot(pg_sys::GetLatestSnapshot());
-        execute(sql, &[], true);
+        let result = execute(sql, &[], true);
         pg_sys::PopActiveSnapshot();
+        result
     }
 }
 
