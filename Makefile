@@ -17,15 +17,16 @@ VERSION := $(shell sed -n "s/^default_version = '\(.*\)'/\1/p" extension/pg_cdc.
 DEBUG := $(CARGO_TARGET_DIR)/debug
 RELEASE := $(CARGO_TARGET_DIR)/release
 
-# The extension's script is the files that sql/order lists.
-SCRIPT := $(addprefix sql/,$(shell grep '[.]sql$$' sql/order))
+# An extension's script is the files that its "order" lists.
+script = $(addprefix $(1)/,$(shell grep '[.]sql$$' $(1)/order))
 
-# Gathers the extension's three files in $(1)/extension.
+# Gathers the two extensions' files in $(1)/extension.
 define stage
 	@rm -rf '$(1)/extension' && mkdir '$(1)/extension'
 	@cp '$(1)/libpg_cdc.so' '$(1)/extension/pg_cdc.so'
-	@cp extension/pg_cdc.control '$(1)/extension/'
-	@cat $(SCRIPT) > '$(1)/extension/pg_cdc--$(VERSION).sql'
+	@cp extension/*.control '$(1)/extension/'
+	@cat $(call script,sql) > '$(1)/extension/pg_cdc--$(VERSION).sql'
+	@cat $(call script,sql/sqlserver) > '$(1)/extension/pg_cdc_sqlserver--$(VERSION).sql'
 endef
 
 .PHONY: build release packages demo test test-all bench lint install clean
@@ -62,7 +63,7 @@ install: $(if $(shell command -v '$(CARGO)'),release)
 	@test -f '$(RELEASE)/extension/pg_cdc.so' || { echo 'cargo is not on the PATH: run "make release" as yourself first' >&2; exit 1; }
 	install -D -m 755 -t "$(DESTDIR)$$('$(PG_CONFIG)' --pkglibdir)" '$(RELEASE)/extension/pg_cdc.so'
 	install -D -m 644 -t "$(DESTDIR)$$('$(PG_CONFIG)' --sharedir)/extension" \
-		'$(RELEASE)/extension/pg_cdc.control' '$(RELEASE)/extension/pg_cdc--$(VERSION).sql'
+		'$(RELEASE)/extension/'*.control '$(RELEASE)/extension/'*.sql
 	install -D -m 755 -t '$(DESTDIR)$(PREFIX)/bin' '$(RELEASE)/pgcdc'
 
 clean:

@@ -21,9 +21,8 @@ BEGIN
     END IF;
 END $$;
 
-/* The first step.  What an earlier attempt left is taken over. */
-CREATE FUNCTION cdc_internal.declare_database() RETURNS void
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+CREATE FUNCTION cdc_internal.require_logical_decoding() RETURNS void
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     PERFORM cdc_internal.require_preloaded();
     IF current_setting('wal_level') <> 'logical' THEN
@@ -35,7 +34,19 @@ BEGIN
             MESSAGE = format('pg_cdc does not support the database encoding %s', getdatabaseencoding()),
             HINT = 'Use a database whose encoding is UTF8.';
     END IF;
+END $$;
 
+CREATE FUNCTION cdc_internal.create_own_publication() RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    CREATE PUBLICATION pg_cdc FOR TABLE cdc_internal.control WITH (publish_via_partition_root = false);
+END $$;
+
+/* The first step.  What an earlier attempt left is taken over. */
+CREATE FUNCTION cdc_internal.declare_database() RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM cdc_internal.require_logical_decoding();
     LOCK TABLE cdc_internal.log_reader IN SHARE UPDATE EXCLUSIVE MODE;
     IF EXISTS (SELECT FROM cdc_internal.log_reader) THEN
         RETURN;
@@ -50,8 +61,8 @@ BEGIN
                   HINT = 'Let that publication name your tables or schemas instead.';
     END IF;
     PERFORM cdc_internal.drop_slot();
-    CREATE PUBLICATION pg_cdc FOR TABLE cdc_internal.control WITH (publish_via_partition_root = false);
-    INSERT INTO cdc_internal.log_reader (system_identifier, timeline, database) SELECT * FROM cdc_internal.here;
+    PERFORM cdc_internal.create_own_publication();
+    INSERT INTO cdc_internal.log_reader (system_identifier, timeline, database, installation) SELECT * FROM cdc_internal.here;
 END $$;
 
 /* The second step.  A new slot waits for every transaction that has written, in any database. */
@@ -121,11 +132,16 @@ BEGIN
     FOR name IN SELECT cdc_internal.change_table_name(id) FROM cdc_internal.change_tables LOOP
         EXECUTE format('DROP TABLE IF EXISTS %s', name);
     END LOOP;
-    TRUNCATE cdc_internal.routes, cdc_internal.transactions, cdc_internal.markers, cdc_internal.gaps, cdc_internal.queue;
+    TRUNCATE cdc_internal.routes, cdc_internal.transactions, cdc_internal.markers, cdc_internal.gaps,
+             cdc_internal.ddl_history, cdc_internal.queue;
+    DELETE FROM cdc_internal.low_marks;
     DELETE FROM cdc_internal.change_tables;  -- an old snapshot must miss the tables, not find that there are none
     DELETE FROM cdc_internal.positions;
 
+    PERFORM cdc_internal.lock_sources(ARRAY(SELECT id FROM cdc_internal.sources));
     PERFORM cdc_internal.drop_query_functions(i) FROM cdc_internal.instances i;
+    PERFORM cdc_internal.drop_retired();
+    DELETE FROM cdc_internal.consumers;
     DELETE FROM cdc_internal.instances;
     DELETE FROM cdc_internal.subscriptions;
     DELETE FROM cdc_internal.articles;

@@ -16,7 +16,7 @@ BEGIN
     END LOOP;
 
     FOR relation IN SELECT * FROM pg_class WHERE relnamespace = 'cdc_internal'::regnamespace AND relkind IN ('r', 'v', 'S') LOOP
-        PERFORM cdc_internal.protect(relation.oid, holds_values => relation.relname IN ('queue', 'deliveries'));
+        PERFORM cdc_internal.protect(relation.oid, holds_values => relation.relname IN ('queue', 'deliveries', 'transactions', 'gaps'));
         IF relation.relkind <> 'v' THEN
             PERFORM pg_extension_config_dump(relation.oid, '');
         END IF;
@@ -25,18 +25,42 @@ END $$;
 
 GRANT USAGE ON SCHEMA cdc, cdc_internal TO PUBLIC;
 GRANT EXECUTE ON ALL ROUTINES IN SCHEMA cdc TO PUBLIC;
-GRANT SELECT ON cdc.subscription_status TO PUBLIC;
+GRANT SELECT ON ALL TABLES IN SCHEMA cdc TO PUBLIC;
 
 /* The entry points.  Each checks its caller, unless it neither changes nor shows anything. */
 GRANT EXECUTE ON FUNCTION
     cdc_internal.caller,
     cdc_internal.require_superuser,
     cdc_internal.check_index_drop,
+    cdc_internal.check_truncate,
     cdc_internal.set_paused,
+    cdc_internal.capture_status,
+    cdc_internal.diagnose,
+    cdc_internal.gating_role,
+    cdc_internal.enable_table,
+    cdc_internal.enable_schema,
+    cdc_internal.alter_capture,
+    cdc_internal.disable_table,
+    cdc_internal.cleanup,
+    cdc_internal.readable_instances,
     cdc_internal.get_min_lsn,
     cdc_internal.read_changes,
-    cdc_internal.enable_table,
-    cdc_internal.disable_table,
+    cdc_internal.read_json_changes,
+    cdc_internal.column_names,
+    cdc_internal.as_lsn,
+    cdc_internal.as_moment,
+    cdc_internal.read_as_of,
+    cdc_internal.as_of_query,
+    cdc_internal.changes_to_undo,
+    cdc_internal.copies,
+    cdc_internal.unaltered,
+    cdc_internal.audit,
+    cdc_internal.erase_history,
+    cdc_internal.create_consumer,
+    cdc_internal.drop_consumer,
+    cdc_internal.next_window,
+    cdc_internal.move_consumer,
+    cdc_internal.consumer_status,
     cdc_internal.create_publication,
     cdc_internal.drop_publication,
     cdc_internal.create_subscription,
@@ -52,6 +76,6 @@ TO PUBLIC;
 
 /* Last, so that they do not fire for the commands above. */
 CREATE EVENT TRIGGER pg_cdc_ddl ON ddl_command_end EXECUTE FUNCTION cdc_internal.on_ddl();
-CREATE EVENT TRIGGER pg_cdc_rewrite ON table_rewrite EXECUTE FUNCTION cdc_internal.on_ddl();
+CREATE EVENT TRIGGER pg_cdc_rewrite ON table_rewrite EXECUTE FUNCTION cdc_internal.on_rewrite();
 ALTER EVENT TRIGGER pg_cdc_ddl ENABLE ALWAYS;
 ALTER EVENT TRIGGER pg_cdc_rewrite ENABLE ALWAYS;

@@ -9,6 +9,24 @@ CREATE FUNCTION cdc_internal.may_commit() RETURNS boolean
 CREATE FUNCTION cdc_internal.is_locked_for_ddl(relation oid) RETURNS boolean
     LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'is_locked_for_ddl_wrapper';
 
+CREATE FUNCTION cdc_internal.is_locked_for_writing(relation oid) RETURNS boolean
+    LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'is_locked_for_writing_wrapper';
+
+CREATE FUNCTION cdc_internal.may_be_altered(relation oid) RETURNS boolean
+    LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'may_be_altered_wrapper';
+
+CREATE FUNCTION cdc_internal.forget_alterations() RETURNS void
+    LANGUAGE c AS 'MODULE_PATHNAME', 'forget_alterations_wrapper';
+
+CREATE FUNCTION cdc_internal.ddl_command() RETURNS text
+    LANGUAGE c AS 'MODULE_PATHNAME', 'ddl_command_wrapper';
+
+CREATE FUNCTION cdc_internal.is_in_extension_script() RETURNS boolean
+    LANGUAGE c AS 'MODULE_PATHNAME', 'is_in_extension_script_wrapper';
+
+CREATE FUNCTION cdc_internal.on_rewrite() RETURNS event_trigger
+    LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'on_rewrite_wrapper';
+
 CREATE FUNCTION cdc_internal.is_own_ddl() RETURNS boolean
     LANGUAGE c STABLE AS 'MODULE_PATHNAME', 'is_own_ddl_wrapper';
 
@@ -29,6 +47,9 @@ CREATE FUNCTION cdc_internal.reader_report() RETURNS text
 
 CREATE FUNCTION cdc_internal.first_pending(segment bytea, applied_lsn text) RETURNS text
     LANGUAGE c IMMUTABLE STRICT AS 'MODULE_PATHNAME', 'first_pending_wrapper';
+
+CREATE FUNCTION cdc_internal.segment_mentions(segment bytea, wanted text) RETURNS boolean
+    LANGUAGE c IMMUTABLE STRICT AS 'MODULE_PATHNAME', 'segment_mentions_wrapper';
 
 CREATE FUNCTION cdc_internal.mask_or(bytea, bytea) RETURNS bytea
     LANGUAGE c IMMUTABLE STRICT PARALLEL SAFE AS 'MODULE_PATHNAME', 'mask_or_wrapper';

@@ -34,64 +34,116 @@ BEGIN
     END IF;
 END $$;
 
+/* Whether the caller has the rights of a role, which may have been dropped. */
+CREATE FUNCTION cdc_internal.acts_as(caller cdc_internal.caller, role oid) RETURNS boolean
+LANGUAGE sql STABLE
+RETURN coalesce(pg_has_role(caller::oid, role, 'USAGE'), false) OR cdc_internal.is_superuser(caller);
+
 CREATE FUNCTION cdc_internal.require_owner(caller cdc_internal.caller, relation regclass) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     owner regrole := (SELECT relowner FROM pg_class WHERE oid = relation);
 BEGIN
     PERFORM cdc_internal.require_argument('source', relation);
-    IF NOT (cdc_internal.is_superuser(caller) OR coalesce(pg_has_role(caller::oid, owner, 'USAGE'), false)) THEN
+    IF NOT cdc_internal.acts_as(caller, owner) THEN
         RAISE insufficient_privilege USING
             MESSAGE = format('must be owner of table %s', relation),
             HINT = format('Ask its owner, %s, or a superuser.', owner);
     END IF;
 END $$;
 
-/* The instance of that name, for a caller who may read all that it holds. */
-CREATE FUNCTION cdc_internal.readable_instance(caller cdc_internal.caller, instance_name text)
-RETURNS cdc_internal.instances
+CREATE FUNCTION cdc_internal.instance_named(instance_name text) RETURNS cdc_internal.instances
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    reader   oid := caller::oid;
     instance cdc_internal.instances;
-    source   pg_class;
-    lacking  text;
 BEGIN
     PERFORM cdc_internal.require_argument('capture_instance', instance_name);
     SELECT * INTO instance FROM cdc_internal.instances WHERE name = instance_name;
     IF NOT FOUND THEN
         RAISE invalid_parameter_value USING
             MESSAGE = format('capture instance "%s" does not exist', instance_name),
-            HINT = 'cdc.enable_table() makes one, named <schema>_<table> by default.';
+            HINT = 'cdc.capture_instances lists those that do, and cdc.enable_table() makes one.';
     END IF;
-    IF cdc_internal.is_superuser(caller) THEN
-        RETURN instance;
-    END IF;
+    RETURN instance;
+END $$;
 
+CREATE FUNCTION cdc_internal.owned_instance(caller cdc_internal.caller, instance_name text)
+RETURNS cdc_internal.instances
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    instance cdc_internal.instances := cdc_internal.instance_named(instance_name);
+BEGIN
+    PERFORM cdc_internal.require_owner(caller, relation) FROM cdc_internal.sources WHERE id = instance.source_id;
+    RETURN instance;
+END $$;
+
+/* What keeps the caller from reading all that an instance holds, or NULL.  A dropped column has no grants left. */
+CREATE FUNCTION cdc_internal.lacking_right(caller cdc_internal.caller, instance cdc_internal.instances) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    reader oid := caller::oid;
+    source pg_class;
+BEGIN
+    IF cdc_internal.is_superuser(caller) THEN
+        RETURN NULL;
+    END IF;
     SELECT c.* INTO source FROM cdc_internal.sources s JOIN pg_class c ON c.oid = s.relation
     WHERE s.id = instance.source_id;
-    lacking := CASE
+    RETURN CASE
         WHEN has_schema_privilege(reader, source.relnamespace, 'USAGE') IS NOT TRUE
             THEN format('USAGE on schema %s', source.relnamespace::regnamespace)
-        WHEN EXISTS (SELECT FROM cdc_internal.instance_columns c
-                     WHERE c.instance_id = instance.id
-                       AND has_column_privilege(reader, source.oid, c.name, 'SELECT') IS NOT TRUE)
-            THEN format('SELECT on every captured column of %s', source.oid::regclass)
-        WHEN instance.gate IS NOT NULL AND pg_has_role(reader, instance.gate, 'USAGE') IS NOT TRUE
+        WHEN has_table_privilege(reader, source.oid, 'SELECT') IS NOT TRUE
+             AND EXISTS (SELECT FROM cdc_internal.instance_columns c
+                         LEFT JOIN pg_attribute a ON (a.attrelid, a.attnum, a.attname) = (source.oid, c.number, c.name)
+                         WHERE c.instance_id = instance.id
+                           AND has_column_privilege(reader, source.oid, a.attnum, 'SELECT') IS NOT TRUE)
+            THEN format('SELECT on every captured column of %s, or on the table if one has been dropped',
+                        source.oid::regclass)
+        WHEN instance.gate IS NOT NULL AND NOT cdc_internal.acts_as(caller, instance.gate)
             THEN format('membership in role %s', instance.gate)
         WHEN source.relrowsecurity
              AND NOT (SELECT rolbypassrls FROM pg_roles WHERE oid = reader)
              AND (source.relforcerowsecurity OR NOT pg_has_role(reader, source.relowner, 'USAGE'))
             THEN format('the right to bypass the row security of %s', source.oid::regclass)
     END;
+END $$;
+
+CREATE FUNCTION cdc_internal.readable_instance(caller cdc_internal.caller, instance_name text)
+RETURNS cdc_internal.instances
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    instance cdc_internal.instances := cdc_internal.instance_named(instance_name);
+    lacking  text := cdc_internal.lacking_right(caller, instance);
+BEGIN
     IF lacking IS NOT NULL THEN
         RAISE insufficient_privilege USING
             MESSAGE = format('permission denied for capture instance "%s"', instance_name),
             DETAIL = format('Reading it takes %s.', lacking),
-            HINT = format('Have that granted to %s.', reader::regrole);
+            HINT = format('Have that granted to %s.', caller::oid::regrole);
     END IF;
     RETURN instance;
 END $$;
+
+/* The same for a typed function, which is bound to one instance and not to whichever has its name. */
+CREATE FUNCTION cdc_internal.readable_instance(caller cdc_internal.caller, instance_id integer)
+RETURNS cdc_internal.instances
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    instance_name text := (SELECT name FROM cdc_internal.instances WHERE id = instance_id);
+BEGIN
+    IF instance_name IS NULL THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = 'the capture instance of this function does not exist',
+            DETAIL = 'It has been dropped, or is newer than this transaction''s snapshot.',
+            HINT = 'cdc.capture_instances lists those that do.';
+    END IF;
+    RETURN cdc_internal.readable_instance(caller, instance_name);
+END $$;
+
+CREATE FUNCTION cdc_internal.readable_instances(caller cdc_internal.caller) RETURNS SETOF cdc_internal.instances
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT * FROM cdc_internal.instances i WHERE cdc_internal.lacking_right(caller, i) IS NULL
+$$;
 
 CREATE FUNCTION cdc_internal.refuse_outside_writer() RETURNS trigger
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$

@@ -6,6 +6,8 @@
 //! All that is `unsafe`, or differs between versions of PostgreSQL, is in [`postgres`].
 
 #[forbid(unsafe_code)]
+mod cleanup;
+#[forbid(unsafe_code)]
 mod decoder;
 #[forbid(unsafe_code)]
 mod ingest;
@@ -15,6 +17,8 @@ mod launcher;
 mod log_reader;
 #[forbid(unsafe_code)]
 mod mask;
+#[forbid(unsafe_code)]
+mod mentions;
 #[forbid(unsafe_code)]
 mod pending;
 mod postgres;

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use pg_cdc_protocol::batch;
 use pgrx::PgSqlErrorCode::ERRCODE_CONNECTION_FAILURE;
 
+use crate::cleanup::Cleanup;
 use crate::ingest::Ingest;
 use crate::ingest::store::{self, Mode};
 use crate::postgres::error::Failure;
@@ -18,18 +19,12 @@ use crate::postgres::worker::{self, Assignment};
 use crate::postgres::{latch, slot};
 use crate::reader_state::ReaderState;
 
-/// The least time between two cleanups.
-const CLEANUP_INTERVAL: Duration = Duration::from_secs(1);
-
 /// The least time between two looks at whether capture is still paused.
 const PAUSED_NAP: Duration = Duration::from_millis(20);
 
-/// Every wait ends by a latch; this only bounds the harm of a wake-up that was lost.
-const LONGEST_WAIT: Duration = Duration::from_secs(10);
-
 pub fn run(state: &ReaderState, assignment: Assignment) {
     worker::become_writer();
-    let mut cleanup = Cleanup { last: Instant::now(), is_wanted: true };
+    let mut cleanup = Cleanup::new();
     loop {
         let committed = state.committed.get();
         match in_transaction(|| if store::is_installed() { store::mode() } else { Mode::Disabled }) {
@@ -38,12 +33,12 @@ pub fn run(state: &ReaderState, assignment: Assignment) {
                 // Any commit in the database may be the one that resumes us.
                 worker::report_activity(c"paused");
                 latch::sleep_until(Instant::now() + PAUSED_NAP);
-                let wait = cleanup.run_if_due();
+                let wait = cleanup.run_if_due(None);
                 state.doorbell.arm();
                 if state.committed.get() == committed {
                     latch::wait(wait);
                 }
-                cleanup.is_wanted = true;
+                cleanup.note_activity();
             }
             // The extension was dropped, or disable_db() was interrupted. The slot would hold log for ever.
             Mode::Disabled => return slot::drop(assignment.database),
@@ -59,7 +54,7 @@ fn read(state: &ReaderState, assignment: Assignment, cleanup: &mut Cleanup) {
 
     let mut batches = Vec::new();
     loop {
-        let wait = cleanup.run_if_due();
+        let wait = cleanup.run_if_due(Some(&mut ingest));
         // Join what has piled up, so that a slow commit is shared by more changes.
         while batches.len() < batch::FULL {
             match pipe.receive() {
@@ -77,28 +72,10 @@ fn read(state: &ReaderState, assignment: Assignment, cleanup: &mut Cleanup) {
         let Some(captured) = stored else { break };
         state.stored.raise(ingest.stored_lsn());
         state.set_captured(captured);
-        cleanup.is_wanted = true;
+        cleanup.note_activity();
         batches.clear();
         batches.shrink_to(3 * batch::FULL);
     }
     state.is_decoding.store(false, SeqCst);
     pipe.stop_decoder();
-}
-
-/// Whatever makes something removable is a commit, so cleanup is wanted only after there has been log to read.
-struct Cleanup {
-    last: Instant,
-    is_wanted: bool,
-}
-
-impl Cleanup {
-    /// Returns how long the caller may sleep.
-    fn run_if_due(&mut self) -> Duration {
-        if self.is_wanted && self.last.elapsed() >= CLEANUP_INTERVAL {
-            self.is_wanted = in_transaction(|| store::mode() != Mode::Disabled && store::clean_up());
-            self.last = Instant::now();
-            worker::report_statistics();
-        }
-        if self.is_wanted { CLEANUP_INTERVAL.saturating_sub(self.last.elapsed()) } else { LONGEST_WAIT }
-    }
 }

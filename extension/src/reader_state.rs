@@ -5,6 +5,7 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU8, AtomicU32, AtomicU64};
+use std::time::SystemTime;
 
 use pg_cdc_protocol::Lsn;
 use pgrx::pg_sys::Oid;
@@ -27,6 +28,8 @@ pub struct ReaderState {
     pub stored: RisingLsn,
     /// At or past `stored`, with nothing of ours in between.
     captured: RisingLsn,
+    /// When a commit last found all earlier ones captured, in microseconds since 1970.
+    behind_since: AtomicU64,
     pub is_decoding: AtomicBool,
     /// How often the log reader has ended since it last got anywhere.
     pub failures: AtomicU32,
@@ -57,7 +60,12 @@ impl ReaderState {
 
     /// Tells the log reader that the log is worth reading up to `end`.
     pub fn announce(&self, end: Lsn) {
+        let was_caught_up = self.committed.get() <= self.captured.get();
         if self.committed.raise(end) {
+            if was_caught_up {
+                let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+                self.behind_since.store(now.as_micros() as u64, SeqCst);
+            }
             self.doorbell.ring();
         }
     }
@@ -93,6 +101,8 @@ impl ReaderState {
         serde_json::json!({
             "is_decoding": self.is_decoding.load(SeqCst),
             "captured_lsn": self.captured.get().to_string(),
+            "is_behind": self.committed.get() > self.captured.get(),
+            "behind_since": self.behind_since.load(SeqCst),
             "failures": self.failures.load(SeqCst),
             "last_failure": self.last_failure.get(),
             "advice": self.advice.get(),

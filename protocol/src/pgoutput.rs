@@ -3,8 +3,10 @@
 //! A transaction arrives whole and after its commit: `Begin`, its changes, `Commit`. A `Relation`
 //! comes before the first change to a table, and again whenever the table may have been altered.
 
+use std::collections::HashMap;
+
 use crate::wire::Cursor;
-use crate::{FormatError, Lsn, RelationId, Row, Table};
+use crate::{Column, FormatError, Lsn, RelationId, Row, Table};
 
 /// One message.
 #[derive(Debug, PartialEq, Eq)]
@@ -77,16 +79,20 @@ impl Relation {
         self.schema == schema.as_bytes() && self.name == name.as_bytes()
     }
 
-    /// Whether its rows can be read as `table`'s, and its old rows hold enough to find `table`'s.
-    pub fn matches(&self, table: &Table) -> bool {
-        let same_columns = self.columns.len() == table.columns.len()
-            && self.columns.iter().zip(&table.columns).all(|(sent, described)| {
-                sent.name == described.name.as_bytes()
-                    && (sent.type_oid, sent.typmod) == (described.type_oid, described.typmod)
-            });
-        let sends_key =
-            !table.key.is_empty() && self.columns.iter().map(|column| column.is_identity).eq(table.marks(&table.key));
-        same_columns && (self.has_full_identity || sends_key)
+    /// Where each of the table's columns stands in this relation's rows. `None` unless it has just those columns,
+    /// by name and type, and its old rows hold at least the table's key.
+    pub fn positions(&self, table: &Table) -> Option<Vec<usize>> {
+        let sent: HashMap<_, _> =
+            self.columns.iter().enumerate().map(|(at, sent)| (&sent.name[..], (at, sent))).collect();
+        let position = |(described, is_key): (&Column, bool)| {
+            let &(at, sent) = sent.get(described.name.as_bytes())?;
+            let has_type = (sent.type_oid, sent.typmod) == (described.type_oid, described.typmod);
+            (has_type && (self.has_full_identity || sent.is_identity == is_key)).then_some(at)
+        };
+        if self.columns.len() != table.columns.len() || (table.key.is_empty() && !self.has_full_identity) {
+            return None;
+        }
+        table.columns.iter().zip(table.marks(&table.key)).map(position).collect()
     }
 
     fn parse(cursor: &mut Cursor) -> Result<Self, FormatError> {

@@ -10,40 +10,91 @@ CREATE TABLE cdc_internal.log_reader (
     system_identifier bigint NOT NULL,
     timeline          text NOT NULL,
     database          oid NOT NULL,
-    is_paused         boolean NOT NULL DEFAULT false
+    installation      oid NOT NULL,                -- the extension's, which a restored dump does not keep
+    is_paused         boolean NOT NULL DEFAULT false,
+    is_restarting     boolean NOT NULL DEFAULT false
 );
 
 /* The tables that are captured, published, or both. */
 CREATE TABLE cdc_internal.sources (
-    id              integer PRIMARY KEY GENERATED ALWAYS AS IDENTITY,
-    relation        regclass NOT NULL UNIQUE,
-    description     jsonb NOT NULL,
-    row_types       oid[] NOT NULL,       -- the relations that define composite types in its columns
-    key             smallint[] NOT NULL,  -- what finds a row on a subscriber; empty for the whole row
-    needs_old_rows  boolean NOT NULL,     -- we rely on REPLICA IDENTITY FULL
-    former_identity "char"                -- relreplident before we made it FULL, if we did
+    id          integer PRIMARY KEY GENERATED ALWAYS AS IDENTITY,
+    relation    regclass NOT NULL UNIQUE,
+    description jsonb NOT NULL,
+    watched     oid[] NOT NULL,                    -- the relations by whose DDL it can change
+    key         smallint[] NOT NULL DEFAULT '{}',  -- what finds a row on a subscriber; empty for the whole row
+    rewrite     name[]                             -- while a command rewrites it: the columns that have USING
+);
+
+/* The tables that hold a source's rows: itself, or its partitions. */
+CREATE TABLE cdc_internal.leaves (
+    relation  regclass,
+    source_id integer REFERENCES cdc_internal.sources,
+    PRIMARY KEY (relation, source_id)
+);
+CREATE INDEX ON cdc_internal.leaves (source_id);
+
+/* The leaves that we gave REPLICA IDENTITY FULL, and what they had before. */
+CREATE TABLE cdc_internal.identities (
+    relation regclass PRIMARY KEY,
+    former   "char" NOT NULL,  -- relreplident
+    key      smallint[]        -- the columns that it logged, if any
 );
 
 CREATE TABLE cdc_internal.instances (
-    id        integer PRIMARY KEY GENERATED ALWAYS AS IDENTITY,
-    name      text NOT NULL UNIQUE,
-    source_id integer NOT NULL REFERENCES cdc_internal.sources,
-    gate      regrole,
-    key       smallint[] NOT NULL,  -- empty where the table has none
-    has_net   boolean NOT NULL,
-    min_lsn   pg_lsn NOT NULL
+    id                  integer PRIMARY KEY GENERATED ALWAYS AS IDENTITY,
+    name                text NOT NULL UNIQUE,
+    source_id           integer NOT NULL REFERENCES cdc_internal.sources,
+    gate                regrole,
+    key                 smallint[] NOT NULL DEFAULT '{}',  -- ordinals, in the order of its index
+    has_net             boolean NOT NULL DEFAULT false,
+    follows_new_columns boolean NOT NULL,
+    excluded            name[] NOT NULL,
+    tablespace          name,
+    retention           interval,
+    on_truncate         text NOT NULL,
+    created_at          timestamptz NOT NULL DEFAULT clock_timestamp(),
+    needs_refresh       boolean NOT NULL DEFAULT false     -- of its query functions
 );
 CREATE INDEX ON cdc_internal.instances (source_id);
+CREATE UNIQUE INDEX ON cdc_internal.instances (lower(name COLLATE "C"));
+
+CREATE TYPE cdc_internal.column_type AS (id regtype, typmod integer);
 
 /* A column's ordinal is its bit in the update mask, and names it in the change tables. */
 CREATE TABLE cdc_internal.instance_columns (
     instance_id integer REFERENCES cdc_internal.instances ON DELETE CASCADE,
     ordinal     smallint,
-    number      smallint NOT NULL,
+    number      smallint,                           -- in the source; NULL once it is dropped
     name        name NOT NULL,
-    stored_type text NOT NULL,
+    type        cdc_internal.column_type NOT NULL,  -- as it is stored
+    fill        text,                               -- the value that existing rows got when it was added
     PRIMARY KEY (instance_id, ordinal)
 );
+
+/* Instances go by name here, so that one which is disabled and enabled again asks for a reload. */
+CREATE TABLE cdc_internal.consumers (
+    name            text PRIMARY KEY,
+    owner           regrole NOT NULL,
+    instances       text[] NOT NULL,
+    max_hold        interval NOT NULL,
+    next_lsn        pg_lsn,  -- the first that it has not acknowledged; NULL before its first load
+    window_end      pg_lsn,  -- of the window that it has been given
+    window_reload   text[],
+    acknowledged_at timestamptz
+);
+
+/* That a row's past was erased, but not which row it was. */
+CREATE TABLE cdc_internal.erasures (
+    instance_id integer REFERENCES cdc_internal.instances ON DELETE CASCADE,
+    number      bigint,
+    last_lsn    pg_lsn,           -- of the changes that were erased
+    changes     bigint NOT NULL,
+    lsn         pg_lsn NOT NULL,  -- the end of history at the time
+    erased_at   timestamptz NOT NULL DEFAULT clock_timestamp(),
+    erased_by   name NOT NULL DEFAULT session_user,
+    PRIMARY KEY (instance_id, number)
+);
+CREATE SEQUENCE cdc_internal.erasure_numbers;
 
 CREATE TABLE cdc_internal.publications (
     id   integer PRIMARY KEY GENERATED ALWAYS AS IDENTITY,
@@ -69,7 +120,7 @@ CREATE TABLE cdc_internal.subscriptions (
 CREATE TABLE cdc_internal.deliveries (
     subscription_id uuid PRIMARY KEY REFERENCES cdc_internal.subscriptions ON DELETE CASCADE,
     state           text NOT NULL DEFAULT 'new'
-                    CHECK (state IN ('new', 'snapshot', 'streaming', 'retrying', 'stopped')),
+                    CHECK (state IN ('new', 'snapshot', 'streaming', 'retrying', 'stopped', 'expired')),
     applied_lsn     pg_lsn,  -- NULL until the snapshot is applied
     last_sync_time  timestamptz,
     agent_pid       integer,
@@ -80,6 +131,8 @@ CREATE TABLE cdc_internal.deliveries (
 /* The way into the stream: a row is written and deleted at once, and the log keeps it. */
 CREATE TABLE cdc_internal.control (
     id      uuid PRIMARY KEY DEFAULT gen_random_uuid(),
-    message text NOT NULL
+    kind    text NOT NULL,
+    subject text NOT NULL,
+    message text
 );
 

@@ -1,5 +1,5 @@
 /*
- * What the log reader has stored.  It alone writes these tables and the change tables, each batch in one
+ * What the log reader has stored.  It writes these tables and the change tables, each batch in one
  * transaction, so any snapshot of them shows one point of the stream.
  */
 
@@ -31,19 +31,39 @@ CREATE TABLE cdc_internal.routes (
 
 /* The transactions that history mentions. */
 CREATE TABLE cdc_internal.transactions (
-    lsn         pg_lsn PRIMARY KEY,
-    xid         xid8 NOT NULL,
-    commit_time timestamptz NOT NULL
+    lsn           pg_lsn PRIMARY KEY,
+    xid           xid8 NOT NULL,
+    commit_time   timestamptz NOT NULL,
+    instances     integer[] NOT NULL,
+    was_unsettled boolean NOT NULL,  -- it was logged but not yet visible when it was stored
+    changed_by    name,
+    context       text               -- JSON, which the log reader does not parse
 );
 CREATE INDEX ON cdc_internal.transactions (commit_time, lsn);
+CREATE INDEX ON cdc_internal.transactions (lsn) WHERE was_unsettled;
 
-/* An instance's history is a run of change tables.  The last one is being written. */
+/* An instance's history is a run of change tables.  None is ever rewritten. */
 CREATE TABLE cdc_internal.change_tables (
     id          integer PRIMARY KEY GENERATED ALWAYS AS IDENTITY,
     instance_id integer NOT NULL,
-    first_lsn   pg_lsn NOT NULL
+    shape       jsonb NOT NULL,
+    first_lsn   pg_lsn NOT NULL,
+    last_lsn    pg_lsn  -- NULL for the one that is being written, and 0/0 for one that stayed empty
 );
 CREATE INDEX ON cdc_internal.change_tables (instance_id, id);
+
+/*
+ * Where each instance's history starts.  min_lsn rises only past what there was to remove, so a position
+ * on a quiet table does not expire.  A row outlives its instance until cleanup has removed all of that.
+ */
+CREATE TABLE cdc_internal.low_marks (
+    instance_id integer PRIMARY KEY,
+    min_lsn     pg_lsn NOT NULL,
+    min_time    timestamptz NOT NULL,            -- from when on the table's state is known
+    is_raised   boolean NOT NULL DEFAULT false,  -- by cleanup
+    expired_lsn pg_lsn NOT NULL,                 -- nothing below it is readable
+    swept_lsn   pg_lsn NOT NULL                  -- how far its rows of "transactions" have followed
+);
 
 /* Changes that name no row.  They are kept apart so that a reader finds them without a scan. */
 CREATE TABLE cdc_internal.markers (
@@ -51,6 +71,7 @@ CREATE TABLE cdc_internal.markers (
     lsn         pg_lsn,
     seqval      bigint,
     operation   integer NOT NULL,
+    reason      text NOT NULL,
     PRIMARY KEY (instance_id, lsn, seqval)
 );
 
@@ -59,8 +80,28 @@ CREATE TABLE cdc_internal.gaps (
     instance_id integer,
     from_lsn    pg_lsn,
     to_lsn      pg_lsn,
+    from_time   timestamptz NOT NULL,  -- at or before its start
+    to_time     timestamptz,
     reason      text NOT NULL,
     PRIMARY KEY (instance_id, from_lsn)
+);
+
+/* The schema changes of each instance's table.  The row for DROP TABLE outlives the instance. */
+CREATE TABLE cdc_internal.ddl_history (
+    instance_id   integer,
+    lsn           pg_lsn,
+    seqval        bigint,
+    commit_time   timestamptz NOT NULL,
+    instance_name text NOT NULL,
+    source_schema name NOT NULL,
+    source_table  name NOT NULL,
+    former_name   text,  -- of the table, before this change
+    command       text,
+    change        text NOT NULL,
+    is_retype     boolean NOT NULL,
+    is_drop       boolean NOT NULL,
+    left_marker   boolean NOT NULL,
+    PRIMARY KEY (instance_id, lsn, seqval)
 );
 
 /*

@@ -8,7 +8,8 @@ RETURN (SELECT 'pg_cdc_' || oid::text FROM pg_database WHERE datname = current_d
 CREATE VIEW cdc_internal.here AS
     SELECT (pg_control_system()).system_identifier,
            CASE WHEN NOT pg_is_in_recovery() THEN left(pg_walfile_name(pg_current_wal_lsn()), 8) END AS timeline,
-           oid AS database
+           oid AS database,
+           (SELECT oid FROM pg_extension WHERE extname = 'pg_cdc') AS installation
     FROM pg_database WHERE datname = current_database();
 
 /* Enabled, and in the very database, cluster and timeline where that was done.  Elsewhere we stay inert. */
@@ -16,7 +17,8 @@ CREATE FUNCTION cdc_internal.is_at_home() RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN EXISTS (SELECT FROM cdc_internal.log_reader
-                   JOIN cdc_internal.here USING (system_identifier, timeline, database));
+                   JOIN cdc_internal.here USING (system_identifier, timeline, database, installation)
+                   WHERE NOT is_restarting);
 END $$;
 
 /* Why the log after our position cannot be had, or NULL.  None of these conditions mends itself. */
@@ -28,6 +30,8 @@ DECLARE
     read_lsn pg_lsn := cdc_internal.run_at_latest_snapshot('SELECT read_lsn FROM cdc_internal.position');
 BEGIN
     RETURN CASE
+        WHEN (SELECT is_restarting FROM cdc_internal.log_reader)
+            THEN 'A call of cdc.restart_capture() has not finished.'
         WHEN NOT cdc_internal.is_at_home()
             THEN 'This database is a copy, or was restored, upgraded or promoted, since it was enabled.'
         WHEN slot.slot_name IS NULL
@@ -72,8 +76,8 @@ BEGIN
         RAISE object_not_in_prerequisite_state USING
             MESSAGE = 'capture cannot go on in this database',
             DETAIL = fault,
-            HINT = 'History up to cdc.get_max_lsn() is still readable.  To start afresh, which drops it, '
-                   'call cdc.disable_db() and then cdc.enable_db().';
+            HINT = 'History up to cdc.get_max_lsn() is still readable.  '
+                   'CALL cdc.restart_capture() records the gap and goes on.';
     END IF;
 END $$;
 
@@ -87,9 +91,14 @@ END $$;
 
 /* What the log reader says of itself.  All NULL where the launcher does not know of this database. */
 CREATE FUNCTION cdc_internal.reader(
-    OUT is_decoding boolean, OUT captured_lsn pg_lsn, OUT failures integer, OUT last_failure text, OUT advice text)
+    OUT is_decoding boolean, OUT captured_lsn pg_lsn, OUT lag interval,
+    OUT failures integer, OUT last_failure text, OUT advice text)
 LANGUAGE sql AS $$
-    SELECT * FROM json_to_record(cdc_internal.reader_report()::json)
-        AS report(is_decoding boolean, captured_lsn pg_lsn, failures integer, last_failure text, advice text)
+    SELECT is_decoding, captured_lsn,
+           CASE WHEN is_behind THEN greatest(clock_timestamp() - to_timestamp(behind_since / 1e6), '0') ELSE '0' END,
+           failures, last_failure, advice
+    FROM json_to_record(cdc_internal.reader_report()::json) AS report(
+        is_decoding boolean, captured_lsn pg_lsn, is_behind boolean, behind_since bigint,
+        failures integer, last_failure text, advice text)
 $$;
 

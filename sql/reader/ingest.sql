@@ -8,8 +8,8 @@ CREATE FUNCTION cdc_internal.reader_mode() RETURNS text
 LANGUAGE plpgsql AS $$
 BEGIN
     LOCK TABLE cdc_internal.positions IN ROW SHARE MODE;
-    RETURN coalesce((SELECT CASE WHEN is_paused THEN 'paused' ELSE 'reading' END FROM cdc_internal.log_reader),
-                    'disabled');
+    RETURN coalesce((SELECT CASE WHEN is_paused OR is_restarting THEN 'paused' ELSE 'reading' END
+                     FROM cdc_internal.log_reader), 'disabled');
 END $$;
 
 /* A route as ingest needs it: each instance with its current change table, and none that is in a gap. */
@@ -17,10 +17,10 @@ CREATE FUNCTION cdc_internal.resolve(route jsonb) RETURNS jsonb
 LANGUAGE plpgsql AS $$
 BEGIN
     RETURN jsonb_set(route, '{instances}', to_jsonb(ARRAY(
-        SELECT i || jsonb_build_object('change_table', coalesce(to_regclass(cdc_internal.change_table_name(t.id))::oid::bigint, 0))
-        FROM jsonb_array_elements(route->'instances') i,
-             LATERAL (SELECT max(id) FROM cdc_internal.change_tables WHERE instance_id = (i->'id')::integer) t(id)
-        WHERE NOT EXISTS (SELECT FROM cdc_internal.gaps WHERE instance_id = (i->'id')::integer AND to_lsn IS NULL))));
+        SELECT i - 'shape' || jsonb_build_object('change_table', coalesce(
+                   (SELECT to_regclass(cdc_internal.change_table_name(id))::oid::bigint FROM cdc_internal.change_tables
+                    WHERE instance_id = (i->'id')::integer AND last_lsn IS NULL), 0))
+        FROM jsonb_array_elements(route->'instances') i WHERE NOT cdc_internal.is_in_gap((i->'id')::integer))));
 END $$;
 
 /* All that ingest keeps in memory.  The first call takes its position from the slot that enable_db made. */
@@ -55,52 +55,42 @@ LANGUAGE sql STABLE AS $$
     SELECT id FROM found WHERE id IS NOT NULL
 $$;
 
-/*
- * Columns are named by ordinal, so that no name of a user's can clash with ours, and a rename is free.
- * The route may be old: a type that it names can be gone by now, or be another one.
- */
-CREATE FUNCTION cdc_internal.add_change_table(instance jsonb, lsn pg_lsn) RETURNS void
-LANGUAGE plpgsql SET pg_cdc.is_own_ddl = on AS $$
-DECLARE
-    name text;
-BEGIN
-    INSERT INTO cdc_internal.change_tables (instance_id, first_lsn) VALUES ((instance->'id')::integer, lsn)
-    RETURNING cdc_internal.change_table_name(id) INTO name;
-    EXECUTE format('CREATE TABLE %s (lsn pg_lsn, seqval bigint, operation integer, mask bytea, %s, '
-                   'PRIMARY KEY (lsn, seqval, operation)) USING heap',
-                   name, (SELECT string_agg(format('c%s %s', ordinal, type), ', ' ORDER BY ordinal)
-                          FROM jsonb_array_elements_text(instance->'types') WITH ORDINALITY c(type, ordinal)));
-    PERFORM cdc_internal.protect(name::regclass, holds_values => true);
-    IF EXISTS (SELECT FROM pg_attribute WHERE attrelid = name::regclass AND attnum > 0
-               AND cdc_internal.stored_type(atttypid, atttypmod) <> format_type(atttypid, atttypmod)) THEN
-        RAISE undefined_object USING MESSAGE = 'the type of a column has been replaced';
-    END IF;
-EXCEPTION WHEN undefined_object OR invalid_schema_name THEN
-    PERFORM cdc_internal.open_gap((instance->'id')::integer, lsn, format('Its change table could not be made: %s.', SQLERRM));
-END $$;
-
 /* Takes up a route that announce() put in the stream, and returns it resolved. */
-CREATE FUNCTION cdc_internal.adopt_route(lsn pg_lsn, announced jsonb) RETURNS jsonb
+CREATE FUNCTION cdc_internal.adopt_route(lsn pg_lsn, seqval bigint, commit_time timestamptz, announced jsonb)
+RETURNS jsonb
 LANGUAGE plpgsql AS $$
+DECLARE
+    news     jsonb := announced->'news';
+    instance record;
+    was      text;
 BEGIN
-    DELETE FROM cdc_internal.routes WHERE source_id = (announced->'source')::integer;
-    INSERT INTO cdc_internal.routes SELECT (announced->'source')::integer, announced
+    DELETE FROM cdc_internal.routes WHERE source_id = (announced->'source')::integer
+    RETURNING cdc_internal.name_in(route->'table') INTO was;
+    INSERT INTO cdc_internal.routes SELECT (announced->'source')::integer, announced - 'news'
     WHERE announced->'instances' <> '[]' OR announced->'articles' <> '[]';
 
-    PERFORM cdc_internal.add_change_table(i, lsn) FROM jsonb_array_elements(announced->'instances') i
-    WHERE NOT EXISTS (SELECT FROM cdc_internal.change_tables WHERE instance_id = (i->'id')::integer)
-      AND NOT EXISTS (SELECT FROM cdc_internal.gaps WHERE instance_id = (i->'id')::integer);
-    RETURN cdc_internal.resolve(announced);
-END $$;
+    FOR instance IN SELECT * FROM jsonb_to_recordset(announced->'instances') AS (id integer, shape jsonb) LOOP
+        UPDATE cdc_internal.gaps SET to_lsn = lsn, to_time = commit_time
+        WHERE instance_id = instance.id AND to_lsn IS NULL AND news ? 'resumes';
+        IF FOUND OR NOT cdc_internal.is_in_gap(instance.id) AND NOT EXISTS (
+            SELECT FROM cdc_internal.change_tables
+            WHERE instance_id = instance.id AND last_lsn IS NULL AND shape = instance.shape)
+        THEN
+            PERFORM cdc_internal.start_change_table(instance.id, instance.shape, lsn);
+        END IF;
+    END LOOP;
 
-CREATE FUNCTION cdc_internal.open_gap(instance integer, lsn pg_lsn, reason text) RETURNS void
-LANGUAGE plpgsql AS $$
-BEGIN
-    DELETE FROM cdc_internal.gaps WHERE instance_id = instance AND from_lsn >= lsn;
-    INSERT INTO cdc_internal.gaps VALUES (instance, lsn, NULL, reason);
-    RAISE WARNING 'capture instance "%" has stopped at %',
-        coalesce((SELECT name FROM cdc_internal.instances WHERE id = instance), instance::text), lsn
-        USING DETAIL = reason;
+    FOR instance IN
+        SELECT * FROM jsonb_to_recordset(nullif(news->'instances', 'null'))
+            AS (id integer, name text, marker text, is_retype boolean, is_drop boolean)
+    LOOP
+        INSERT INTO cdc_internal.ddl_history
+        VALUES (instance.id, lsn, seqval, commit_time, instance.name, announced#>>'{table,schema}', announced#>>'{table,name}',
+                was, news->>'command', news->>'change', instance.is_retype IS TRUE, instance.is_drop IS TRUE,
+                instance.marker IS NOT NULL);
+        INSERT INTO cdc_internal.markers SELECT instance.id, lsn, seqval, 7, instance.marker WHERE instance.marker IS NOT NULL;
+    END LOOP;
+    RETURN cdc_internal.resolve(announced - 'news');
 END $$;
 
 /* A commit is logged a moment before it is visible, or long before where it waits for a standby. */

@@ -23,6 +23,11 @@ BEGIN
     SELECT * INTO result FROM cdc_internal.subscriptions WHERE id = subscription;
     IF NOT FOUND THEN
         RAISE undefined_object USING MESSAGE = 'the subscription has been dropped';
+    ELSIF EXISTS (SELECT FROM cdc_internal.deliveries WHERE subscription_id = subscription AND state = 'expired') THEN
+        RAISE SQLSTATE 'ZC001' USING
+            MESSAGE = format('subscription "%s" has expired', result.name),
+            DETAIL = 'Capture was restarted after a gap, so changes that it lacks are lost.',
+            HINT = 'Drop the subscription, empty its tables on the subscriber, and create it again.';
     END IF;
     RETURN result;
 END $$;
@@ -101,7 +106,7 @@ BEGIN
     SET state = new_state, error = new_error, applied_lsn = greatest(applied_lsn, applied),
         last_sync_time = CASE WHEN applied IS NULL THEN last_sync_time ELSE now() END,
         agent_pid = pg_backend_pid(), reported_at = now()
-    WHERE subscription_id = subscription
+    WHERE subscription_id = subscription AND state <> 'expired'
       AND NOT (state = 'streaming' AND new_state = 'streaming' AND applied IS NULL);  -- an idle agent writes nothing
 END $$;
 

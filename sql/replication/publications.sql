@@ -49,9 +49,11 @@ BEGIN
 
     PERFORM cdc_internal.lock_for_use(tables, for_capture => false);
     FOREACH published IN ARRAY tables LOOP
-        source := cdc_internal.use_source(published, for_capture => false);
+        source := cdc_internal.use_source(published);
+        UPDATE cdc_internal.sources SET key = cdc_internal.natural_key(published)
+        WHERE id = source.id AND NOT EXISTS (SELECT FROM cdc_internal.articles WHERE source_id = source.id);
         INSERT INTO cdc_internal.articles (publication_id, source_id) VALUES (publication, source.id);
-        PERFORM cdc_internal.announce(source);
+        PERFORM cdc_internal.settle_new_use(source.id);
     END LOOP;
 END $$;
 

@@ -1,27 +1,30 @@
 /* What the catalog says of a table.  A table travels as this description, never as its owner's SQL. */
 
-/* Every user-defined type that a table's values are made of. */
-CREATE FUNCTION cdc_internal.types_in(relation regclass) RETURNS SETOF pg_type
-LANGUAGE sql STABLE AS $$
-    WITH RECURSIVE used(oid) AS (
-        SELECT atttypid FROM pg_attribute WHERE attrelid = relation AND attnum > 0
+/* The enums and composites that each column's values are made of. */
+CREATE FUNCTION cdc_internal.types_in(relation regclass) RETURNS TABLE (number smallint, type oid, row_type oid)
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN QUERY
+    WITH RECURSIVE used(attnum, oid) AS (
+        SELECT attnum, atttypid FROM pg_attribute WHERE attrelid = relation AND attnum > 0
         UNION
-        SELECT part
+        SELECT used.attnum, part
         FROM used JOIN pg_type t USING (oid),
              LATERAL (SELECT t.typbasetype
                       UNION ALL SELECT t.typelem
-                      UNION ALL SELECT atttypid FROM pg_attribute WHERE attrelid = t.typrelid AND attnum > 0
+                      UNION ALL SELECT atttypid FROM pg_attribute a WHERE attrelid = t.typrelid AND a.attnum > 0
                       UNION ALL SELECT rngsubtype FROM pg_range WHERE t.oid IN (rngtypid, rngmultitypid)) parts(part)
         WHERE t.typnamespace <> 'pg_catalog'::regnamespace
     )
     -- OFFSET keeps the planner, which expects many more rows, from scanning all of pg_type.
-    SELECT t.* FROM used, LATERAL (SELECT * FROM pg_type WHERE oid = used.oid OFFSET 0) t
-    WHERE t.typnamespace <> 'pg_catalog'::regnamespace
-$$;
+    SELECT attnum, t.oid, t.typrelid FROM used, LATERAL (SELECT * FROM pg_type WHERE oid = used.oid OFFSET 0) t
+    WHERE t.typtype IN ('e', 'c');
+END $$;
 
 /*
- * All that decides how a table's rows look in the log: its columns, and the labels and attributes of their
- * types.  Generated columns are not logged.  NULL for a table that is gone.
+ * All that decides how a table's rows look in the log.  Generated columns are not logged.  A column's
+ * "forms" are the labels and attributes of its types: while they only grow, old values print as they did.
+ * NULL for a table that is gone.
  */
 CREATE FUNCTION cdc_internal.describe(relation regclass) RETURNS jsonb
 LANGUAGE plpgsql STABLE SET quote_all_identifiers = off AS $$
@@ -33,30 +36,78 @@ BEGIN
                jsonb_build_object('number', attnum, 'name', attname, 'type', format_type(atttypid, atttypmod),
                                   'type_oid', atttypid::bigint, 'typmod', atttypmod) AS description
         FROM pg_attribute WHERE attrelid = relation AND attnum > 0 AND NOT attisdropped
+    ), forms AS (
+        SELECT t.number, jsonb_object_agg(f.part, f.form) AS forms
+        FROM cdc_internal.types_in(relation) t,
+             LATERAL (SELECT 'label ' || oid, enumlabel::text FROM pg_enum WHERE enumtypid = t.type
+                      UNION ALL
+                      SELECT 'row ' || attrelid, string_agg(attnum::text, ' ' ORDER BY attnum) FROM pg_attribute
+                      WHERE attrelid = t.row_type AND attnum > 0 AND NOT attisdropped GROUP BY attrelid) f(part, form)
+        GROUP BY t.number
     )
     SELECT jsonb_build_object(
         'schema', n.nspname,
         'name', c.relname,
         'columns', to_jsonb(ARRAY(SELECT description FROM columns WHERE NOT is_generated ORDER BY attnum)),
         'generated', to_jsonb(ARRAY(SELECT description FROM columns WHERE is_generated ORDER BY attnum)),
-        'types', (SELECT jsonb_object_agg(t.oid::regtype, ARRAY(
-                             SELECT enumlabel::text FROM pg_enum WHERE enumtypid = t.oid ORDER BY enumsortorder
-                         ) || ARRAY(
-                             SELECT format('%s %I %s', attnum, attname, format_type(atttypid, atttypmod))
-                             FROM pg_attribute
-                             WHERE attrelid = t.typrelid AND attnum > 0 AND NOT attisdropped ORDER BY attnum
-                         ))
-                  FROM cdc_internal.types_in(relation) t))
+        'forms', (SELECT jsonb_object_agg(number, forms) FROM forms))
     INTO result FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
     WHERE c.oid = relation;
     RETURN result;
 END $$;
 
-/* The indexes that identify a row at every moment.  A deferrable one does not: its keys can be doubled. */
+/* A description, read back. */
+CREATE FUNCTION cdc_internal.columns_of(description jsonb)
+RETURNS TABLE (number smallint, name name, type cdc_internal.column_type, type_name text, forms jsonb, is_generated boolean)
+LANGUAGE sql IMMUTABLE AS $$
+    SELECT c.number, c.name, (c.type_oid, c.typmod)::cdc_internal.column_type, c.type,
+           coalesce(description->'forms'->c.number::text, '{}'), list = 'generated'
+    FROM unnest('{columns, generated}'::text[]) list,
+         jsonb_to_recordset(description->list) AS c(number smallint, name name, type text, type_oid oid, typmod integer)
+$$;
+
+CREATE FUNCTION cdc_internal.name_in(description jsonb) RETURNS text
+LANGUAGE sql STABLE
+RETURN format('%I.%I', description->>'schema', description->>'name');
+
+/* A table and its partitions, parents first.  Unlike pg_partition_tree(), it locks nothing. */
+CREATE FUNCTION cdc_internal.tree(root regclass) RETURNS TABLE (relation regclass, is_leaf boolean)
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN QUERY
+    WITH RECURSIVE tree(id, kind, depth) AS (
+        SELECT oid, relkind, 0 FROM pg_class WHERE oid = root
+        UNION ALL
+        SELECT inhrelid, (SELECT relkind FROM pg_class WHERE oid = inhrelid), depth + 1
+        FROM tree, LATERAL (SELECT inhrelid FROM pg_inherits WHERE inhparent = id AND kind = 'p' OFFSET 0) children
+    )
+    SELECT id::regclass, kind <> 'p' FROM tree ORDER BY depth, id;
+END $$;
+
+CREATE FUNCTION cdc_internal.watched(source regclass) RETURNS oid[]
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN ARRAY(SELECT relation::oid FROM cdc_internal.tree(source)
+                 UNION SELECT row_type FROM cdc_internal.types_in(source) WHERE row_type <> 0 ORDER BY 1);
+END $$;
+
+/* Whether the catalog has moved on from what we recorded. */
+CREATE FUNCTION cdc_internal.is_outdated(source cdc_internal.sources) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN source.rewrite IS NOT NULL
+        OR source.description IS DISTINCT FROM cdc_internal.describe(source.relation)
+        OR source.watched <> cdc_internal.watched(source.relation);
+END $$;
+
+/*
+ * The indexes that identify a row at every moment.  A deferrable one does not: its keys can be doubled.
+ * "columns" are in the table's order, so that two keys compare equal.
+ */
 CREATE FUNCTION cdc_internal.keys(relation regclass)
-RETURNS TABLE (index name, columns smallint[], is_primary boolean, is_identity boolean)
+RETURNS TABLE (index name, columns smallint[], in_index_order smallint[], is_primary boolean, is_identity boolean)
 LANGUAGE sql STABLE AS $$
-    SELECT c.relname, k.columns, i.indisprimary,
+    SELECT c.relname, k.columns, i.indkey[:i.indnkeyatts - 1], i.indisprimary,
            CASE t.relreplident WHEN 'd' THEN i.indisprimary WHEN 'i' THEN i.indisreplident ELSE false END
     FROM pg_index i JOIN pg_class c ON c.oid = i.indexrelid JOIN pg_class t ON t.oid = i.indrelid,
          LATERAL (SELECT array_agg(attnum ORDER BY attnum) FROM pg_attribute
@@ -65,32 +116,8 @@ LANGUAGE sql STABLE AS $$
       AND cardinality(k.columns) = i.indnkeyatts
 $$;
 
-/*
- * The type in which a change table keeps a column.  Reading a value back must depend on no catalog and run
- * no user's code, so that neither can stop or enter the log reader.  A domain gives way to its base type,
- * and what is neither built in nor an extension's base type is kept as text.
- */
-CREATE FUNCTION cdc_internal.stored_type(type_oid oid, typmod integer) RETURNS text
-LANGUAGE plpgsql STABLE SET quote_all_identifiers = off AS $$
-DECLARE
-    t       pg_type := (SELECT pg_type FROM pg_type WHERE oid = type_oid);
-    element text;
-BEGIN
-    IF t.typtype = 'd' THEN
-        RETURN cdc_internal.stored_type(t.typbasetype, t.typtypmod);
-    ELSIF t.typinput = 'array_in'::regproc THEN
-        element := cdc_internal.stored_type(t.typelem, typmod);
-        -- An array of arrays, through a domain, is not one of more dimensions.
-        RETURN CASE WHEN element LIKE '%[]' OR (element = 'text' AND t.typelem <> 'text'::regtype)
-                    THEN 'text' ELSE element || '[]' END;
-    ELSIF t.typnamespace = 'pg_catalog'::regnamespace THEN
-        IF t.typtype <> 'c' AND t.typcategory <> 'Z' AND t.typname !~ '^(reg|aclitem$)' OR t.typname = 'char' THEN
-            RETURN format_type(type_oid, typmod);
-        END IF;
-    ELSIF t.typtype = 'b' AND EXISTS (SELECT FROM pg_depend
-                                      WHERE classid = 'pg_type'::regclass AND objid = type_oid AND deptype = 'e') THEN
-        RETURN format_type(type_oid, typmod);
-    END IF;
-    RETURN 'text';
-END $$;
-
+/* An instance's key in the same form, with a NULL for a column that is dropped. */
+CREATE FUNCTION cdc_internal.key_numbers(instance cdc_internal.instances) RETURNS smallint[]
+LANGUAGE sql STABLE
+RETURN ARRAY(SELECT number FROM cdc_internal.instance_columns
+             WHERE instance_id = (instance).id AND ordinal = ANY ((instance).key) ORDER BY number);

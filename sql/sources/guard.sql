@@ -6,170 +6,212 @@
  * command touched.
  */
 
+CREATE FUNCTION cdc_internal.refuse_table(relation regclass, reason text, advice text) RETURNS void
+LANGUAGE plpgsql STABLE STRICT AS $$
+BEGIN
+    RAISE feature_not_supported USING MESSAGE = format('pg_cdc cannot follow %s', relation), DETAIL = reason, HINT = advice;
+END $$;
+
 /* Raises an error unless the table can be a source, with or without whole old rows in the log. */
-CREATE FUNCTION cdc_internal.check_table(relation regclass, needs_old_rows boolean, key smallint[]) RETURNS void
+CREATE FUNCTION cdc_internal.check_table(source regclass, needs_old_rows boolean) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    t       pg_class := (SELECT pg_class FROM pg_class WHERE oid = relation);
-    culprit name;
-    reason  text;
-    advice  text := 'Only ordinary, logged tables outside partitioning and inheritance are supported.';
+    t    pg_class := (SELECT pg_class FROM pg_class WHERE oid = source);
+    tree oid[] := ARRAY(SELECT relation FROM cdc_internal.tree(source));
 BEGIN
     IF t.oid IS NULL THEN
-        RAISE undefined_table USING MESSAGE = format('relation with OID %s does not exist', relation::oid);
+        RAISE undefined_table USING MESSAGE = format('relation with OID %s does not exist', source::oid);
     END IF;
-    reason := CASE
-        WHEN t.relkind = 'p' THEN 'It is a partitioned table.'
-        WHEN t.relkind <> 'r' THEN 'It is not a table.'
+    PERFORM cdc_internal.refuse_table(source, CASE
+        WHEN t.relkind NOT IN ('r', 'p') THEN 'It is not a table.'
         WHEN t.relpersistence <> 'p' THEN 'It is temporary or unlogged, so its changes are not in the log.'
-        WHEN t.relnamespace::regnamespace::text IN ('pg_catalog', 'information_schema', 'cdc', 'cdc_internal')
-            THEN 'It is a system table.'
-        WHEN t.relispartition THEN 'It is a partition.'
-        WHEN EXISTS (SELECT FROM pg_inherits WHERE relation IN (inhrelid, inhparent))
-            THEN 'It takes part in inheritance.'
+        WHEN (SELECT nspname FROM pg_namespace WHERE oid = t.relnamespace)
+             IN ('pg_catalog', 'information_schema', 'cdc', 'cdc_internal') THEN 'It is a system table.'
         WHEN NOT EXISTS (SELECT FROM pg_attribute
-                         WHERE attrelid = relation AND attnum > 0 AND NOT attisdropped AND attgenerated = '')
+                         WHERE attrelid = source AND attnum > 0 AND NOT attisdropped AND attgenerated = '')
             THEN 'It has no column that is in the log.'
-    END;
+    END, 'Only ordinary and partitioned tables that are logged are supported.');
 
-    SELECT attname INTO culprit FROM pg_attribute WHERE attrelid = relation AND attnum = ANY (key) AND attgenerated <> '';
-    IF reason IS NULL AND FOUND THEN
-        reason := format('Its key includes the generated column %I, which is not in the log.', culprit);
-        advice := 'Give it a key of ordinary columns.';
-    END IF;
+    PERFORM cdc_internal.refuse_table(source,
+        format('Its partition %s is foreign or unlogged, so its changes are not in the log.', oid::regclass),
+        'Make that partition an ordinary, logged table.')
+    FROM pg_class WHERE oid = ANY (tree) AND (relkind = 'f' OR relkind = 'r' AND relpersistence <> 'p');
 
-    SELECT p.pubname INTO culprit FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid
-    WHERE r.prrelid = relation AND r.prattrs IS NOT NULL AND (p.pubupdate OR p.pubdelete) AND needs_old_rows;
-    IF reason IS NULL AND FOUND THEN
-        reason := format('It needs REPLICA IDENTITY FULL, under which the column list of publication %I '
-                         'makes every UPDATE and DELETE fail.', culprit);
-        advice := 'Leave the column list out of that publication.';
-    END IF;
+    PERFORM cdc_internal.refuse_table(source,
+        format('Column %I is generated in only one of the table and its partition %s.', own.attname, part.attrelid::regclass),
+        'Generate it in both or in neither.')
+    FROM pg_attribute own JOIN pg_attribute part USING (attname)
+    WHERE t.relkind = 'p' AND own.attrelid = source AND part.attrelid = ANY (tree) AND own.attgenerated <> part.attgenerated;
 
-    IF reason IS NOT NULL THEN
+    PERFORM cdc_internal.refuse_table(source,
+        format('It needs REPLICA IDENTITY FULL, under which the column list of publication %I '
+               'makes every UPDATE and DELETE fail.', p.pubname),
+        'Leave the column list out of that publication.')
+    FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid
+    WHERE needs_old_rows AND r.prattrs IS NOT NULL AND (p.pubupdate OR p.pubdelete)
+      AND r.prrelid = ANY (tree || ARRAY(SELECT relid::oid FROM pg_partition_ancestors(source)));
+END $$;
+
+CREATE FUNCTION cdc_internal.check_key(source regclass, key smallint[]) RETURNS void
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    PERFORM cdc_internal.refuse_table(source,
+        format('Its key includes the generated column %I, which is not in the log.', attname),
+        'Give it a key of ordinary columns.')
+    FROM pg_attribute WHERE attrelid = source AND attnum = ANY (key) AND attgenerated <> '';
+END $$;
+
+/* The same for what only a publication asks of a table. */
+CREATE FUNCTION cdc_internal.check_publishable(source regclass, key smallint[]) RETURNS void
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    PERFORM cdc_internal.refuse_table(source, CASE
+        WHEN relkind = 'p' THEN 'It is a partitioned table.'
+        WHEN relispartition THEN 'It is a partition.'
+        WHEN EXISTS (SELECT FROM pg_inherits WHERE source IN (inhrelid, inhparent)) THEN 'It takes part in inheritance.'
+    END, 'Only tables outside partitioning and inheritance can be published.')
+    FROM pg_class WHERE oid = source;
+    PERFORM cdc_internal.check_key(source, key);
+END $$;
+
+/* Refuses a change to "what", unless that is NULL, for the sake of a source's articles or of its instances. */
+CREATE FUNCTION cdc_internal.refuse_change(source cdc_internal.sources, use text, what text) RETURNS void
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    table_name text := cdc_internal.name_in(source.description);
+BEGIN
+    IF what IS NOT NULL THEN
         RAISE feature_not_supported USING
-            MESSAGE = format('pg_cdc cannot follow %s', relation), DETAIL = reason, HINT = advice;
+            MESSAGE = format('cannot change table %s while it is %s', table_name, use),
+            DETAIL = format('pg_cdc does not follow a change to %s.', what),
+            HINT = format('First call %s.', (SELECT string_agg(call, ' and ') FROM (
+                SELECT format('cdc.disable_table(%L, %L)', table_name, name)
+                FROM cdc_internal.instances WHERE source_id = source.id AND use = 'captured'
+                UNION ALL
+                SELECT format('cdc.drop_publication(%L)', p.name)
+                FROM cdc_internal.articles a JOIN cdc_internal.publications p ON p.id = a.publication_id
+                WHERE a.source_id = source.id AND use = 'published') calls(call)));
     END IF;
 END $$;
 
-CREATE FUNCTION cdc_internal.refuse_change(source cdc_internal.sources, what text) RETURNS void
+/* A published table keeps its shape. */
+CREATE FUNCTION cdc_internal.check_articles(source cdc_internal.sources) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    ways_out text := (
-        SELECT string_agg(call, ' and ') FROM (
-            SELECT format('cdc.disable_table(%L, %L)', format('%I.%I', source.description->>'schema',
-                                                              source.description->>'name'), name)
-            FROM cdc_internal.instances WHERE source_id = source.id
-            UNION ALL
-            SELECT format('cdc.drop_publication(%L)', p.name)
-            FROM cdc_internal.articles a JOIN cdc_internal.publications p ON p.id = a.publication_id
-            WHERE a.source_id = source.id) calls(call));
+    was jsonb := source.description;
+    now jsonb;
 BEGIN
-    RAISE feature_not_supported USING
-        MESSAGE = format('cannot change table %I.%I while it is captured or published',
-                         source.description->>'schema', source.description->>'name'),
-        DETAIL = format('pg_cdc does not follow a change to %s.', what),
-        HINT = format('First call %s.', coalesce(ways_out, 'it again in a new transaction'));
+    IF EXISTS (SELECT FROM cdc_internal.articles WHERE source_id = source.id) THEN
+        now := cdc_internal.describe(source.relation);
+        PERFORM cdc_internal.refuse_change(source, 'published', CASE
+            WHEN now IS NULL THEN 'whether it exists'
+            WHEN (now->'schema', now->'name') <> (was->'schema', was->'name') THEN 'its name'
+            WHEN (now->'columns', now->'generated') <> (was->'columns', was->'generated') OR source.rewrite IS NOT NULL
+                THEN 'its columns'
+            WHEN now <> was THEN 'the types of its columns'
+            WHEN source.key <> '{}' AND source.key NOT IN (SELECT columns FROM cdc_internal.keys(source.relation))
+                THEN 'its key'
+        END);
+        PERFORM cdc_internal.check_publishable(source.relation, source.key);
+    END IF;
 END $$;
 
 CREATE FUNCTION cdc_internal.check_source(source cdc_internal.sources) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    was  jsonb := source.description;
-    now  jsonb := cdc_internal.describe(source.relation);
-    what text;
+    is_captured boolean := EXISTS (SELECT FROM cdc_internal.instances WHERE source_id = source.id);
 BEGIN
-    what := CASE
-        WHEN now IS NULL THEN 'whether it exists'
-        WHEN (now->'schema', now->'name') <> (was->'schema', was->'name') THEN 'its name'
-        WHEN (now->'columns', now->'generated') <> (was->'columns', was->'generated') THEN 'its columns'
-        WHEN now <> was THEN 'the types of its columns'
-        WHEN EXISTS (SELECT source.key UNION SELECT key FROM cdc_internal.instances WHERE source_id = source.id
-                     EXCEPT SELECT columns FROM cdc_internal.keys(source.relation) EXCEPT SELECT '{}') THEN 'its key'
-        WHEN (SELECT relreplident FROM pg_class WHERE oid = source.relation) <> 'f'
-             AND (source.needs_old_rows OR NOT EXISTS (SELECT FROM cdc_internal.keys(source.relation)
-                                                       WHERE is_identity AND columns = source.key))
-            THEN 'its replica identity'
-        WHEN NOT cdc_internal.is_decoded(source.relation) THEN 'its place in publication pg_cdc'
-    END;
-    IF what IS NOT NULL THEN
-        PERFORM cdc_internal.refuse_change(source, what);
-    END IF;
-    PERFORM cdc_internal.check_table(source.relation, source.needs_old_rows, source.key);
-END $$;
-
-/* Whether all of a table's changes reach the log reader. */
-CREATE FUNCTION cdc_internal.is_decoded(relation regclass) RETURNS boolean
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    RETURN EXISTS (SELECT FROM pg_publication p JOIN pg_publication_rel r ON r.prpubid = p.oid
-                   WHERE p.pubname = 'pg_cdc' AND p.pubinsert AND p.pubupdate AND p.pubdelete AND p.pubtruncate
-                     AND NOT p.pubviaroot AND r.prrelid = relation AND r.prattrs IS NULL AND r.prqual IS NULL);
-END $$;
-
-/* Checks every source, or those that this transaction has locked as DDL does. */
-CREATE FUNCTION cdc_internal.check_sources(everything boolean) RETURNS void
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    IF NOT cdc_internal.is_at_home() THEN
+    PERFORM cdc_internal.check_articles(source);
+    IF NOT EXISTS (SELECT FROM pg_class WHERE oid = source.relation) THEN
         RETURN;
     END IF;
-    IF NOT cdc_internal.is_decoded('cdc_internal.control') THEN
+
+    PERFORM cdc_internal.refuse_change(source, 'captured', 'its key') FROM cdc_internal.instances i
+    WHERE source_id = source.id AND key <> '{}'
+      AND cdc_internal.key_numbers(i) NOT IN (SELECT columns FROM cdc_internal.keys(source.relation));
+
+    PERFORM cdc_internal.refuse_change(source, CASE WHEN is_captured THEN 'captured' ELSE 'published' END, CASE
+        WHEN c.relreplident <> 'f' AND cdc_internal.needs_old_rows(l.relation) THEN 'its replica identity'
+        WHEN NOT cdc_internal.is_decoded(l.relation) THEN 'its place in publication pg_cdc'
+    END)
+    FROM cdc_internal.leaves l JOIN pg_class c ON c.oid = l.relation WHERE l.source_id = source.id;
+
+    PERFORM cdc_internal.check_table(source.relation, is_captured OR cdc_internal.needs_old_rows(source.relation));
+END $$;
+
+/* Checks every source, or those that this transaction may have altered, and returns the outdated ones. */
+CREATE FUNCTION cdc_internal.check_sources(everything boolean) RETURNS integer[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    source   cdc_internal.sources;
+    outdated integer[] := '{}';
+BEGIN
+    IF NOT cdc_internal.is_at_home() THEN
+        RETURN outdated;
+    ELSIF NOT cdc_internal.is_decoded('cdc_internal.control') THEN
         RAISE dependent_objects_still_exist USING
             MESSAGE = 'cannot change or drop publication pg_cdc',
             DETAIL = 'The log reader depends on it as it is.',
             HINT = 'cdc.disable_db() removes it.';
     END IF;
-    PERFORM cdc_internal.check_source(s) FROM cdc_internal.sources s
-    WHERE everything OR cdc_internal.is_locked_for_ddl(relation)
-       OR EXISTS (SELECT FROM unnest(row_types) r WHERE cdc_internal.is_locked_for_ddl(r));
+    FOR source IN
+        SELECT * FROM cdc_internal.sources
+        WHERE everything OR EXISTS (SELECT FROM unnest(watched) w WHERE cdc_internal.may_be_altered(w)) ORDER BY id
+    LOOP
+        PERFORM cdc_internal.check_source(source);
+        IF cdc_internal.is_outdated(source) THEN
+            outdated := outdated || source.id;
+        END IF;
+    END LOOP;
+    RETURN outdated;
 END $$;
 
-/* Catches a description that was read under an old snapshot. */
-CREATE FUNCTION cdc_internal.check_new_source(source cdc_internal.sources) RETURNS void
-LANGUAGE plpgsql AS $$
-BEGIN
-    PERFORM cdc_internal.run_at_latest_snapshot(
-        format('SELECT cdc_internal.check_source(s) FROM cdc_internal.sources s WHERE id = %s', source.id));
-END $$;
-
-/* A rewrite can change values and leave the description as it was. */
-CREATE FUNCTION cdc_internal.check_rewrite(rewritten regclass) RETURNS void
+CREATE FUNCTION cdc_internal.refuse_old_snapshot() RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    PERFORM cdc_internal.refuse_change(s, 'its columns')
-    FROM cdc_internal.sources s WHERE relation = rewritten AND cdc_internal.is_at_home();
+    RAISE serialization_failure USING
+        MESSAGE = 'could not serialize access: a table or its capture has changed since this transaction began',
+        HINT = 'Retry the transaction.';
+END $$;
+
+CREATE FUNCTION cdc_internal.refuse_outdated(relation regclass) RETURNS void
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF current_setting('transaction_isolation') <> 'read committed' THEN
+        PERFORM cdc_internal.refuse_old_snapshot();
+    END IF;
+    RAISE object_not_in_prerequisite_state USING
+        MESSAGE = format('table %s was changed while pg_cdc''s event triggers did not fire', relation),
+        HINT = 'CALL cdc.restart_capture() takes up its new shape.';
 END $$;
 
 /* Called before DROP INDEX CONCURRENTLY, from extension/src/postgres/hooks.rs. */
 CREATE FUNCTION cdc_internal.check_index_drop(dropped oid) RETURNS void
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    PERFORM cdc_internal.refuse_change(s, 'its key')
+    PERFORM cdc_internal.refuse_change(s, use, 'its key')
     FROM pg_index i JOIN pg_class c ON c.oid = i.indexrelid JOIN cdc_internal.sources s ON s.relation = i.indrelid
     JOIN LATERAL cdc_internal.keys(s.relation) k ON k.index = c.relname
+    JOIN LATERAL (SELECT 'published', s.key
+                  UNION SELECT 'captured', cdc_internal.key_numbers(n) FROM cdc_internal.instances n WHERE source_id = s.id)
+        uses(use, key) ON uses.key = k.columns
     WHERE i.indexrelid = dropped AND cdc_internal.is_at_home()
       AND (k.is_identity
-           OR k.columns IN (SELECT s.key UNION SELECT key FROM cdc_internal.instances WHERE source_id = s.id)
-              AND NOT EXISTS (SELECT FROM cdc_internal.keys(s.relation) WHERE columns = k.columns AND index <> k.index));
+           OR NOT EXISTS (SELECT FROM cdc_internal.keys(s.relation) WHERE columns = k.columns AND index <> k.index));
 END $$;
 
-/* Under REPEATABLE READ the transaction's own snapshot would miss a table that was enabled after it. */
-CREATE FUNCTION cdc_internal.on_ddl() RETURNS event_trigger
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+/* Called from there too, for each table that a TRUNCATE reaches. */
+CREATE FUNCTION cdc_internal.check_truncate(truncated oid) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    changes_values constant integer := 2 | 4;  -- AT_REWRITE_DEFAULT_VAL | AT_REWRITE_COLUMN_REWRITE
+    instance_name text := cdc_internal.run_at_latest_snapshot(format(
+        'SELECT name FROM cdc_internal.leaves JOIN cdc_internal.instances USING (source_id) '
+        'WHERE relation = %s::oid AND on_truncate = ''refuse'' AND cdc_internal.is_at_home() LIMIT 1', truncated));
 BEGIN
-    -- Our own DDL ends in check_new_source().  Checking all at each step would take quadratic time, under locks.
-    IF cdc_internal.is_own_ddl() THEN
-        RETURN;
-    ELSIF TG_EVENT = 'ddl_command_end' THEN
-        -- These commands can reach a table without locking it.
-        PERFORM cdc_internal.run_at_latest_snapshot(format('SELECT cdc_internal.check_sources(%L)',
-            TG_TAG ~ '^(ALTER|DROP) (TYPE|DOMAIN|SCHEMA|EXTENSION|OWNED|PUBLICATION)$'));
-    ELSIF pg_event_trigger_table_rewrite_reason() & changes_values <> 0 THEN
-        PERFORM cdc_internal.run_at_latest_snapshot(format('SELECT cdc_internal.check_rewrite(%s)',
-            pg_event_trigger_table_rewrite_oid()));
+    IF instance_name IS NOT NULL THEN
+        RAISE feature_not_supported USING
+            MESSAGE = format('cannot truncate table %s', truncated::regclass),
+            DETAIL = format('Capture instance "%s" has on_truncate => ''refuse''.', instance_name),
+            HINT = format('Use DELETE, or CALL cdc.alter_capture(%L, on_truncate => ''record'').', instance_name);
     END IF;
 END $$;
-

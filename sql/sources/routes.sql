@@ -1,146 +1,152 @@
 /*
  * Making a table a source, and telling the log reader where its changes go.
  *
- * A declaration locks the table (lock_tables), takes it (use_source), adds its instance or article, and
- * announces the table's new route.  The route travels in the log, so it takes effect at exactly that point
- * of the transaction, however far behind the log reader is, and not at all if the transaction rolls back.
+ * A declaration locks the table (lock_for_use), takes it (use_source), adds its instance or article, and
+ * settles it, which announces the table's new route.  The route travels in the log, so it takes effect at
+ * exactly that point of the transaction, however far behind the log reader is, and not at all if the
+ * transaction rolls back.
  */
-
-/* What identifies a row of a table that is not yet a source: what its identity logs, else its primary key. */
-CREATE FUNCTION cdc_internal.natural_key(relation regclass) RETURNS smallint[]
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    RETURN coalesce((SELECT columns FROM cdc_internal.keys(relation) WHERE is_identity OR is_primary
-                     ORDER BY is_identity DESC LIMIT 1), '{}');
-END $$;
-
-/* Whether use_source() would have to alter the table. */
-CREATE FUNCTION cdc_internal.lacks_identity(relation regclass, for_capture boolean) RETURNS boolean
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    RETURN (SELECT relreplident <> 'f' FROM pg_class WHERE oid = relation)
-       AND (for_capture OR NOT EXISTS (SELECT FROM cdc_internal.keys(relation) WHERE is_identity));
-END $$;
 
 /* Locks tables that are about to be captured or published, once it is known that they can be. */
 CREATE FUNCTION cdc_internal.lock_for_use(tables regclass[], for_capture boolean) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM cdc_internal.check_table(t, for_capture OR cdc_internal.lacks_identity(t, false), cdc_internal.natural_key(t))
-    FROM unnest(tables) t;
-    PERFORM cdc_internal.lock_tables(tables,
-        ARRAY(SELECT t FROM unnest(tables) t WHERE cdc_internal.lacks_identity(t, for_capture)));
+    PERFORM cdc_internal.check_table(t, for_capture OR cdc_internal.identity_key(t) IS NULL) FROM unnest(tables) t;
+    PERFORM cdc_internal.check_publishable(t, cdc_internal.natural_key(t)) FROM unnest(tables) t WHERE NOT for_capture;
+    PERFORM cdc_internal.lock_tables(
+        array_agg(relation),
+        array_agg(relation) FILTER (WHERE is_leaf AND (SELECT relreplident FROM pg_class WHERE oid = relation) <> 'f'
+                                      AND (for_capture OR cdc_internal.identity_key(relation) IS NULL)))
+    FROM unnest(tables) t, cdc_internal.tree(t);
 END $$;
 
-/* Makes a locked table a source, or an existing source fit for one more use. */
-CREATE FUNCTION cdc_internal.use_source(used regclass, for_capture boolean) RETURNS cdc_internal.sources
-LANGUAGE plpgsql SET pg_cdc.is_own_ddl = on SET plan_cache_mode = force_generic_plan AS $$
+/* Makes a locked table a source, unless it is one. */
+CREATE FUNCTION cdc_internal.use_source(used regclass) RETURNS cdc_internal.sources
+LANGUAGE plpgsql AS $$
 DECLARE
-    natural_key smallint[] := cdc_internal.natural_key(used);
-    former      "char";
-    source      cdc_internal.sources;
+    source cdc_internal.sources;
 BEGIN
-    IF cdc_internal.lacks_identity(used, for_capture) THEN
-        -- An identity whose index has been dropped acts as NOTHING.
-        SELECT CASE WHEN relreplident = 'i' AND cdc_internal.lacks_identity(used, false) THEN 'n' ELSE relreplident END
-        INTO former FROM pg_class WHERE oid = used;
-        EXECUTE format('ALTER TABLE ONLY %s REPLICA IDENTITY FULL', used);
-    END IF;
-    IF NOT cdc_internal.is_decoded(used) THEN
-        EXECUTE format('ALTER PUBLICATION pg_cdc ADD TABLE ONLY %s', used);
-    END IF;
-
-    INSERT INTO cdc_internal.sources AS s (relation, description, row_types, key, needs_old_rows, former_identity)
-    VALUES (used, cdc_internal.describe(used),
-            ARRAY(SELECT typrelid FROM cdc_internal.types_in(used) WHERE typrelid <> 0),
-            natural_key, for_capture OR natural_key = '{}' OR former IS NOT NULL, former)
-    ON CONFLICT (relation) DO UPDATE
-    SET needs_old_rows = s.needs_old_rows OR for_capture, former_identity = coalesce(former, s.former_identity)
+    INSERT INTO cdc_internal.sources AS s (relation, description, watched)
+    VALUES (used, cdc_internal.describe(used), cdc_internal.watched(used))
+    ON CONFLICT (relation) DO UPDATE SET key = s.key
     RETURNING * INTO source;
-    PERFORM cdc_internal.check_new_source(source);
     RETURN source;
 END $$;
 
 /*
- * Puts a source's whole route in the stream; extension/src/ingest/route.rs reads it.  Every caller has
- * updated the source's row, so one with an outdated snapshot has failed rather than announce a stale route.
+ * Takes the right to change a source's route, and keeps it to the end of the transaction.  Whoever announces
+ * a route has updated the source's row, so a transaction with an older snapshot fails here rather than
+ * announce a stale one.  The table's lock comes first, as it does in DDL; it holds up no writer.
  */
-CREATE FUNCTION cdc_internal.announce(source cdc_internal.sources) RETURNS void
+CREATE FUNCTION cdc_internal.hold_source(source_id integer) RETURNS cdc_internal.sources
+LANGUAGE plpgsql AS $$
+DECLARE
+    held   regclass := (SELECT relation FROM cdc_internal.sources JOIN pg_class ON oid = relation WHERE id = source_id);
+    source cdc_internal.sources;
+BEGIN
+    IF NOT cdc_internal.is_locked_for_ddl(held) THEN
+        EXECUTE format('LOCK TABLE ONLY %s IN SHARE UPDATE EXCLUSIVE MODE', held);
+    END IF;
+    UPDATE cdc_internal.sources SET key = key WHERE id = source_id RETURNING * INTO source;
+    IF NOT FOUND THEN
+        PERFORM cdc_internal.refuse_old_snapshot();
+    END IF;
+    RETURN source;
+END $$;
+
+/* Puts a row in the stream; extension/src/ingest/control.rs reads it. */
+CREATE FUNCTION cdc_internal.send(kind text, subject text, message text) RETURNS void
+LANGUAGE plpgsql SET enable_seqscan = off AS $$
+DECLARE
+    sent tid;
+BEGIN
+    -- By ctid, which takes no predicate lock that would make serializable transactions conflict.
+    INSERT INTO cdc_internal.control (kind, subject, message) VALUES (kind, subject, message) RETURNING ctid INTO sent;
+    DELETE FROM cdc_internal.control WHERE ctid = sent;
+END $$;
+
+/* Sends a source's whole route, with any news for adopt_route(); extension/src/ingest/route.rs reads it. */
+CREATE FUNCTION cdc_internal.announce(source cdc_internal.sources, news jsonb DEFAULT NULL) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     route jsonb := jsonb_build_object(
         'format', 1,
         'source', source.id,
-        'relation', source.relation::oid::bigint,
-        'table', source.description - '{generated,types}'::text[] || jsonb_build_object('key', source.key),
+        'is_partitioned', EXISTS (SELECT FROM pg_class WHERE oid = source.relation AND relkind = 'p'),
+        'leaves', to_jsonb(ARRAY(SELECT relation::oid::bigint FROM cdc_internal.leaves WHERE source_id = source.id)),
+        'table', source.description - '{generated,forms}'::text[] || jsonb_build_object('key', source.key),
         'instances', to_jsonb(ARRAY(
-            SELECT jsonb_build_object('id', i.id, 'key', i.key,
-                                      'columns', array_agg(c.number ORDER BY c.ordinal),
-                                      'types', array_agg(c.stored_type ORDER BY c.ordinal))
+            SELECT jsonb_build_object(
+                       'id', i.id, 'key', i.key, 'columns', array_agg(c.number ORDER BY c.ordinal),
+                       'shape', jsonb_build_object('types', array_agg(cdc_internal.type_name(c.type) ORDER BY c.ordinal),
+                                                   'tablespace', i.tablespace))
             FROM cdc_internal.instances i JOIN cdc_internal.instance_columns c ON c.instance_id = i.id
             WHERE i.source_id = source.id GROUP BY i.id)),
         'articles', to_jsonb(ARRAY(
             SELECT jsonb_build_object('id', id, 'publication', publication_id)
-            FROM cdc_internal.articles WHERE source_id = source.id)));
-    sent uuid;
+            FROM cdc_internal.articles WHERE source_id = source.id)),
+        'news', news);
 BEGIN
     -- In a SQL_ASCII database a name can be any bytes.  Fail here, not in the log reader.
     PERFORM convert_to(route::text, 'UTF8');
-    INSERT INTO cdc_internal.control (message) VALUES (route::text) RETURNING id INTO sent;
-    DELETE FROM cdc_internal.control WHERE id = sent;
+    PERFORM cdc_internal.send('route', source.id::text, route::text);
 END $$;
 
-/*
- * The REPLICA IDENTITY clause that gives a source its own setting back, or NULL where it stays FULL: because
- * its owner chose that, we still need it, or someone else's publication may have come to rely on it.
- */
-CREATE FUNCTION cdc_internal.former_identity(source cdc_internal.sources) RETURNS text
-LANGUAGE sql STABLE AS $$
-    SELECT CASE source.former_identity
-               WHEN 'd' THEN 'DEFAULT'
-               WHEN 'n' THEN 'NOTHING'
-               WHEN 'i' THEN (SELECT format('USING INDEX %I', index) FROM cdc_internal.keys(source.relation)
-                              WHERE columns = source.key ORDER BY is_primary, index LIMIT 1)
-           END
-    FROM pg_class t
-    WHERE t.oid = source.relation AND t.relreplident = 'f' AND NOT source.needs_old_rows
-      AND NOT EXISTS (SELECT FROM pg_publication_tables pt JOIN pg_publication p USING (pubname)
-                      WHERE pubname <> 'pg_cdc' AND (p.pubupdate OR p.pubdelete)
-                        AND to_regclass(format('%I.%I', pt.schemaname, pt.tablename)) = t.oid
-                        AND (source.key = '{}' OR source.former_identity = 'n' OR pt.rowfilter IS NOT NULL))
-$$;
-
-/* To be called for sources that have lost an instance or an article: undoes what is no longer needed. */
-CREATE FUNCTION cdc_internal.release_sources(source_ids integer[]) RETURNS void
-LANGUAGE plpgsql SET pg_cdc.is_own_ddl = on AS $$
+/* Records a source's leaves, which are none once it is unused, and fits those that came or went. */
+CREATE FUNCTION cdc_internal.update_leaves(source cdc_internal.sources, is_used boolean) RETURNS void
+LANGUAGE plpgsql AS $$
 DECLARE
-    source   cdc_internal.sources;
-    tables   regclass[] := ARRAY(SELECT relation FROM cdc_internal.sources JOIN pg_class ON oid = relation
-                                 WHERE id = ANY (source_ids));
-    identity text;
+    wanted  regclass[] := ARRAY(SELECT relation FROM cdc_internal.tree(source.relation) WHERE is_leaf AND is_used);
+    changed regclass[];
 BEGIN
-    PERFORM cdc_internal.lock_tables(tables,
-        ARRAY(SELECT relation FROM cdc_internal.sources WHERE id = ANY (source_ids) AND former_identity IS NOT NULL));
+    WITH went AS (DELETE FROM cdc_internal.leaves WHERE source_id = source.id AND relation <> ALL (wanted) RETURNING relation),
+         came AS (INSERT INTO cdc_internal.leaves SELECT unnest(wanted), source.id ON CONFLICT DO NOTHING RETURNING relation)
+    SELECT array_agg(relation) INTO changed FROM (TABLE went UNION ALL TABLE came) l;
 
-    FOR source IN
-        UPDATE cdc_internal.sources s
-        SET needs_old_rows = EXISTS (SELECT FROM cdc_internal.instances WHERE source_id = s.id)
-            OR EXISTS (SELECT FROM cdc_internal.articles WHERE source_id = s.id)
-               AND (key = '{}' OR former_identity IS NOT DISTINCT FROM 'n')
-        WHERE id = ANY (source_ids) RETURNING *
-    LOOP
-        PERFORM cdc_internal.announce(source);
-        DELETE FROM cdc_internal.sources
-        WHERE id = source.id AND NOT EXISTS (SELECT FROM cdc_internal.instances WHERE source_id = source.id)
-                             AND NOT EXISTS (SELECT FROM cdc_internal.articles WHERE source_id = source.id);
-        IF FOUND AND cdc_internal.is_decoded(source.relation) THEN
-            EXECUTE format('ALTER PUBLICATION pg_cdc DROP TABLE ONLY %s', source.relation);
-        END IF;
-        identity := cdc_internal.former_identity(source);
-        IF identity IS NOT NULL THEN
-            EXECUTE format('ALTER TABLE ONLY %s REPLICA IDENTITY %s', source.relation, identity);
-            UPDATE cdc_internal.sources SET former_identity = NULL WHERE id = source.id;
-        END IF;
-    END LOOP;
+    PERFORM cdc_internal.lock_tables(ARRAY(SELECT oid FROM pg_class WHERE oid = ANY (changed)), '{}');
+    PERFORM cdc_internal.fit_leaf(leaf) FROM unnest(changed) leaf;
 END $$;
 
+/* To be called for a locked source that has gained or lost an instance or an article. */
+CREATE FUNCTION cdc_internal.settle(settled integer, news jsonb DEFAULT NULL) RETURNS void
+LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    is_published boolean := EXISTS (SELECT FROM cdc_internal.articles WHERE source_id = settled);
+    is_used      boolean := is_published OR EXISTS (SELECT FROM cdc_internal.instances WHERE source_id = settled);
+    source       cdc_internal.sources;
+BEGIN
+    UPDATE cdc_internal.sources SET key = CASE WHEN is_published THEN key ELSE '{}' END WHERE id = settled
+    RETURNING * INTO source;
+    PERFORM cdc_internal.fit_leaf(relation) FROM cdc_internal.leaves JOIN pg_class ON oid = relation
+    WHERE source_id = settled AND is_used;
+    PERFORM cdc_internal.update_leaves(source, is_used);
+    PERFORM cdc_internal.announce(source, news);
+    DELETE FROM cdc_internal.sources WHERE id = settled AND NOT is_used;
+END $$;
+
+/* The same after a gain, which must not rest on a description that was read under an old snapshot. */
+CREATE FUNCTION cdc_internal.settle_new_use(settled integer, news jsonb DEFAULT NULL) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM cdc_internal.settle(settled, news);
+    PERFORM cdc_internal.run_at_latest_snapshot(format(
+        'SELECT cdc_internal.check_source(s), CASE WHEN cdc_internal.is_outdated(s) '
+        'THEN cdc_internal.refuse_outdated(relation) END FROM cdc_internal.sources s WHERE id = %s', settled));
+END $$;
+
+/* Locks sources that are about to lose a use, and so may get their replica identity back. */
+CREATE FUNCTION cdc_internal.lock_sources(source_ids integer[]) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM cdc_internal.lock_tables(coalesce(array_agg(t.relation), '{}'), array_remove(array_agg(i.relation), NULL))
+    FROM cdc_internal.sources s CROSS JOIN cdc_internal.tree(s.relation) t
+    LEFT JOIN cdc_internal.identities i ON i.relation = t.relation
+    WHERE s.id = ANY (source_ids);
+END $$;
+
+CREATE FUNCTION cdc_internal.release_sources(source_ids integer[]) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM cdc_internal.lock_sources(source_ids);
+    PERFORM cdc_internal.settle(id) FROM cdc_internal.sources WHERE id = ANY (source_ids);
+END $$;

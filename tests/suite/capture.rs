@@ -78,10 +78,14 @@ fn all_changes_show_each_operation_under_each_filter() -> Result<()> {
 #[test]
 fn net_changes_count_only_a_keys_first_and_last_operation() -> Result<()> {
     let server = server()?;
-    let db = publisher(&server, &format!("{T} INSERT INTO t SELECT g, 'old' FROM generate_series(4, 12) g"))?;
+    let db = publisher(
+        &server,
+        &format!("{T} INSERT INTO t SELECT g, 'old' FROM generate_series(4, 12) g UNION SELECT 15, 'older'"),
+    )?;
     db.run(ENABLE)?;
     // Each history is the key's operations, in transactions of their own.
-    for (id, history) in (1..).zip(["i", "iu", "id", "u", "ur", "ud", "d", "did", "di", "diu", "udi", "k"]) {
+    let histories = "i iu id u ur ud d did di diu udi k  idi ru";
+    for (id, history) in (1..).zip(histories.split(' ')) {
         for operation in history.chars() {
             db.run(&match operation {
                 'i' => format!("INSERT INTO t VALUES ({id}, 'old')"),
@@ -107,6 +111,8 @@ fn net_changes_count_only_a_keys_first_and_last_operation() -> Result<()> {
         (11, "old", 4, r"\x03"),
         (12, "old", 1, "NULL"),
         (13, "old", 2, "NULL"),
+        (14, "old", 2, "NULL"),
+        (15, "new", 4, r"\x02"),
     ];
     assert_eq!(captured(&db, &format!("{NET}()"))?, expected.map(|(id, v, op, _)| format!("{op}|NULL|{id}|{v}")));
     assert_eq!(
@@ -128,15 +134,26 @@ fn the_mask_is_one_big_endian_number_over_the_captured_columns() -> Result<()> {
         "CREATE TABLE w (c1 int, gone int, c2 int, c3 int, c4 int, c5 int PRIMARY KEY, c6 int, c7 int, c8 int, c9 int, c10 int);
          ALTER TABLE w DROP gone",
     )?;
+    db.run("CALL cdc.enable_table('w', 'three', captured_columns => '{c1,c2,c5}')")?;
     db.run("CALL cdc.enable_table('w'); INSERT INTO w (c5) VALUES (0)")?;
     let start = db.value("SELECT cdc.increment_lsn(cdc.wait_for_capture())")?;
     db.run("UPDATE w SET c1 = 1; UPDATE w SET c9 = 1; UPDATE w SET c2 = 1, c10 = 1")?;
-    let masks = captured(&db, r#"SELECT "__$update_mask" FROM cdc.get_all_changes_public_w()"#)?;
-    assert_eq!(masks, [r"\x03ff", r"\x0001", r"\x0100", r"\x0202"]);
-    let net = format!(
-        r#"SELECT "__$update_mask" FROM cdc.get_net_changes_public_w('{start}', row_filter => 'all with mask')"#
-    );
-    assert_eq!(db.value(&net)?, r"\x0303");
+    for (changes, masks) in [
+        ("all_changes_public_w()", &[r"\x03ff", r"\x0001", r"\x0100", r"\x0202"][..]),
+        (
+            "all_changes_public_w(row_filter => 'all update old')",
+            &[r"\x03ff", r"\x0001", r"\x0001", r"\x0100", r"\x0100", r"\x0202", r"\x0202"],
+        ),
+        (&format!("net_changes_public_w('{start}', row_filter => 'all with mask')"), &[r"\x0303"]),
+        (&format!("net_changes_public_w('{start}', row_filter => 'all with merge')"), &["NULL"]),
+        (&format!("net_changes_public_w('{start}')"), &["NULL"]),
+        ("all_changes_three()", &[r"\x07", r"\x01", r"\x02"]),
+    ] {
+        assert_eq!(captured(&db, &format!(r#"SELECT "__$update_mask" FROM cdc.get_{changes}"#))?, masks, "{changes}");
+    }
+    let read = r"SELECT cdc.changed_columns('public_w', '\x0202'), cdc.changed_columns('public_w', NULL),
+                        cdc.has_column_changed('public_w', 'c9', '\x0100'), cdc.has_column_changed('public_w', 'c9', '\xff')";
+    assert_eq!(db.value(read)?, "{c2,c10}|NULL|t|f");
     Ok(())
 }
 
@@ -312,7 +329,7 @@ fn instance_names_are_adjusted_or_refused() -> Result<()> {
     assert_error(db.error("CALL cdc.enable_table('t', 'a_b_c', if_not_exists => true)")?, "42710", &[]);
     assert_error(db.error("CALL cdc.enable_table('t', repeat('x', 41))")?, "22023", &["40 bytes"]);
     assert_error(db.error("CALL cdc.enable_table('t', role_name => '')")?, "22023", &["role_name"]);
-    assert_error(db.error("CALL cdc.enable_table('m')")?, "42701", &["Rename"]);
+    assert_error(db.error("CALL cdc.enable_table('m')")?, "42701", &["another name"]);
     assert_error(
         db.error("CALL cdc.enable_table('a.b_c', 'n', supports_net_changes => true)")?,
         "22023",

@@ -20,15 +20,16 @@ fn a_kind_of_table_that_is_not_followed_is_refused() -> Result<()> {
         ("v", "not a table"),
         ("unlogged", "unlogged"),
         ("empty", "no column"),
-        ("whole", "partitioned"),
-        ("part", "a partition"),
-        ("parent", "inheritance"),
-        ("child", "inheritance"),
         ("derived", "generated column k"),
         ("pg_class", "system table"),
         ("cdc_internal.queue", "system table"),
     ] {
         assert_error(db.error(&format!("CALL cdc.enable_table('{table}')"))?, "0A000", &[reason, "HINT"]);
+        assert_error(db.error(&format!("CALL cdc.create_publication('p', '{{t,{table}}}')"))?, "0A000", &[reason]);
+    }
+    for (table, reason) in
+        [("whole", "partitioned"), ("part", "a partition"), ("parent", "inheritance"), ("child", "inheritance")]
+    {
         assert_error(db.error(&format!("CALL cdc.create_publication('p', '{{t,{table}}}')"))?, "0A000", &[reason]);
     }
     assert_error(db.error("CALL cdc.enable_table('nope')")?, "42P01", &["nope"]);
@@ -39,55 +40,64 @@ fn a_kind_of_table_that_is_not_followed_is_refused() -> Result<()> {
 }
 
 #[test]
-fn a_schema_change_is_refused_with_the_way_out() -> Result<()> {
+fn a_schema_change_of_a_published_table_is_refused_with_the_way_out() -> Result<()> {
     let server = server()?;
     let db = publisher(
         &server,
         "CREATE SCHEMA s; CREATE TYPE mood AS ENUM ('sad'); CREATE TYPE pair AS (a int, m mood); CREATE TABLE shape (i int);
          CREATE TABLE s.t (id int PRIMARY KEY, v text, p pair[], r shape); CREATE TABLE root (LIKE s.t) PARTITION BY LIST (id)",
     )?;
-    for (start, stop, way_out) in [
-        ("CALL cdc.enable_table('s.t')", "CALL cdc.disable_table('s.t')", "cdc.disable_table('s.t', 's_t')"),
-        ("CALL cdc.create_publication('p', '{s.t}')", "CALL cdc.drop_publication('p')", "cdc.drop_publication('p')"),
+    db.run("CALL cdc.enable_table('s.t'); CALL cdc.create_publication('p', '{s.t}')")?;
+    for ddl in [
+        "ALTER TABLE s.t ADD w int",
+        "ALTER TABLE s.t DROP v",
+        "ALTER TABLE s.t RENAME v TO w",
+        "ALTER TABLE s.t ALTER id TYPE bigint",
+        "ALTER TABLE s.t ALTER v TYPE text USING upper(v)",
+        "ALTER TABLE s.t RENAME TO u",
+        "ALTER TABLE s.t SET SCHEMA public",
+        "ALTER TABLE s.t DROP CONSTRAINT t_pkey",
+        "ALTER SCHEMA s RENAME TO z",
+        "ALTER TYPE mood RENAME VALUE 'sad' TO 'glad'",
+        "ALTER TYPE pair ADD ATTRIBUTE c int",
+        "ALTER TYPE pair DROP ATTRIBUTE m, ADD ATTRIBUTE m mood",
+        "ALTER TABLE shape ADD j int",
+        "DROP TYPE mood CASCADE",
+        "DROP TABLE s.t",
+        "DROP SCHEMA s CASCADE",
+        "SET session_replication_role = replica; ALTER TABLE s.t ADD w int",
     ] {
-        db.run(start)?;
-        for ddl in [
-            "ALTER TABLE s.t ADD w int",
-            "ALTER TABLE s.t DROP v",
-            "ALTER TABLE s.t RENAME v TO w",
-            "ALTER TABLE s.t ALTER id TYPE bigint",
-            "ALTER TABLE s.t ALTER v TYPE text USING upper(v)",
-            "ALTER TABLE s.t RENAME TO u",
-            "ALTER TABLE s.t SET SCHEMA public",
-            "ALTER TABLE s.t DROP CONSTRAINT t_pkey",
-            "ALTER TABLE s.t REPLICA IDENTITY NOTHING",
-            "ALTER SCHEMA s RENAME TO z",
-            "ALTER TYPE mood RENAME VALUE 'sad' TO 'glad'",
-            "ALTER TYPE pair ADD ATTRIBUTE c int",
-            "ALTER TYPE pair DROP ATTRIBUTE m, ADD ATTRIBUTE m mood",
-            "ALTER TABLE shape ADD j int",
-            "DROP TYPE mood CASCADE",
-            "DROP TABLE s.t",
-            "DROP SCHEMA s CASCADE",
-            "ALTER PUBLICATION pg_cdc DROP TABLE s.t",
-            "SET session_replication_role = replica; ALTER TABLE s.t ADD w int",
-        ] {
-            assert_error(db.error(ddl)?, "0A000", &["s.t", way_out]);
-        }
-        assert_error(db.error("CREATE TABLE kid () INHERITS (s.t)")?, "0A000", &["inheritance"]);
-        assert_error(db.error("ALTER TABLE root ATTACH PARTITION s.t DEFAULT")?, "0A000", &["partition"]);
-
-        for harmless in
-            ["CREATE INDEX i ON s.t (v); DROP INDEX s.i", "VACUUM FULL s.t", "REINDEX TABLE CONCURRENTLY s.t"]
-        {
-            db.run(harmless)?;
-        }
-        db.run(
-            "ALTER TABLE s.t ALTER v SET DEFAULT 'x'; GRANT SELECT ON s.t TO PUBLIC; CREATE TEMP TABLE scratch (i int)",
-        )?;
-        db.run(stop)?;
+        assert_error(db.error(ddl)?, "0A000", &["s.t", "cdc.drop_publication('p')"]);
     }
-    db.run("DROP TABLE s.t")
+    assert_error(db.error("CREATE TABLE kid () INHERITS (s.t)")?, "0A000", &["inheritance"]);
+    assert_error(db.error("ALTER TABLE root ATTACH PARTITION s.t DEFAULT")?, "0A000", &["partition"]);
+
+    for harmless in ["CREATE INDEX i ON s.t (v); DROP INDEX s.i", "VACUUM FULL s.t", "REINDEX TABLE CONCURRENTLY s.t"] {
+        db.run(harmless)?;
+    }
+    db.run(
+        "ALTER TABLE s.t ALTER v SET DEFAULT 'x'; GRANT SELECT ON s.t TO PUBLIC; CREATE TEMP TABLE scratch (i int)",
+    )?;
+    db.run("CALL cdc.drop_publication('p'); DROP TABLE s.t")
+}
+
+#[test]
+fn what_capture_and_replication_rest_on_cannot_be_taken_away() -> Result<()> {
+    let server = server()?;
+    let db = publisher(&server, "CREATE TABLE t (id int PRIMARY KEY, v text); CREATE TABLE keyless (i int)")?;
+    db.run("CALL cdc.enable_table('t'); CALL cdc.create_publication('p', '{keyless}')")?;
+    let (captured, published) = ("cdc.disable_table('public.t', 'public_t')", "cdc.drop_publication('p')");
+    for (ddl, way_out) in [
+        ("ALTER TABLE t DROP CONSTRAINT t_pkey", captured),
+        ("ALTER TABLE t DROP id", captured),
+        ("ALTER TABLE t REPLICA IDENTITY DEFAULT", captured),
+        ("ALTER PUBLICATION pg_cdc DROP TABLE t", captured),
+        ("ALTER TABLE keyless REPLICA IDENTITY NOTHING", published),
+        ("ALTER PUBLICATION pg_cdc DROP TABLE keyless", published),
+    ] {
+        assert_error(db.error(ddl)?, "0A000", &[way_out]);
+    }
+    db.run("ALTER TABLE t DROP CONSTRAINT t_pkey, ADD PRIMARY KEY (id)")
 }
 
 #[test]
@@ -99,8 +109,8 @@ fn an_old_snapshot_does_not_get_past_the_guard() -> Result<()> {
         session.run("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")?;
     }
     db.run("CALL cdc.enable_table('t'); ALTER TABLE u ADD j int")?;
-    assert_error(altering.error("ALTER TABLE t ADD w int")?, "0A000", &["its columns"]);
-    assert_error(enabling.error("CALL cdc.enable_table('u')")?, "0A000", &["its columns"]);
+    assert_error(altering.error("ALTER TABLE t ADD w int")?, "40001", &["Retry"]);
+    assert_error(enabling.error("CALL cdc.enable_table('u')")?, "40001", &["Retry"]);
     Ok(())
 }
 

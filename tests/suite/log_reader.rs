@@ -148,7 +148,7 @@ fn a_pause_lasts_through_a_restart_and_loses_nothing() -> Result<()> {
 }
 
 #[test]
-fn a_slot_that_was_tampered_with_stops_capture_for_good() -> Result<()> {
+fn a_slot_that_was_tampered_with_stops_capture() -> Result<()> {
     let advance = "SELECT pg_replication_slot_advance(slot_name, pg_current_wal_lsn()) FROM pg_replication_slots";
     let drop = "SELECT pg_drop_replication_slot(cdc_internal.slot_name())";
     let create = "SELECT pg_create_logical_replication_slot(cdc_internal.slot_name(), 'pgoutput')";
@@ -164,7 +164,7 @@ fn a_slot_that_was_tampered_with_stops_capture_for_good() -> Result<()> {
         db.run("CALL cdc.resume_capture(); INSERT INTO t VALUES (3)")?;
 
         for call in ["SELECT cdc.wait_for_capture()", "CALL cdc.enable_db()", "CALL cdc.enable_table('t', 'again')"] {
-            assert_error(db.error(call)?, "55000", &[cause, "cdc.disable_db()"]);
+            assert_error(db.error(call)?, "55000", &[cause, "cdc.restart_capture()"]);
         }
         if cause != "dropped" {
             wait_for("the log reader's error", || {

@@ -1,19 +1,30 @@
 //! End-to-end tests. Each starts its own servers, and PostgreSQL is the oracle.
 
+mod as_of;
+mod audit;
 mod capture;
 mod connections;
+mod consumers;
 mod crashes;
 mod demo;
 mod enabling;
 mod gaps;
 mod guard;
 mod log_reader;
+mod options;
+mod partitions;
 mod pgbench;
 mod random_histories;
+mod random_schemas;
+mod recipes;
 mod replication;
+mod restart;
+mod retention;
 mod rights;
 mod rows;
+mod schema_changes;
 mod snapshot;
+mod sqlserver;
 mod stage;
 mod subscriptions;
 mod values;

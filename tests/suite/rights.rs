@@ -5,17 +5,50 @@ use pg_cdc_tests::Agent;
 
 use crate::stage::{Pair, T, assert_error, assert_mentions, captured, publisher, server};
 
-const READS: [&str; 3] = [
+/// Each names the instance, and gives 1 to a role that may read it.
+const READS: [&str; 17] = [
     "SELECT count(*) FROM cdc.get_all_changes_public_t()",
     "SELECT count(*) FROM cdc.get_net_changes_public_t(cdc.get_max_lsn())",
+    "SELECT count(*) FROM cdc.get_all_changes('public_t')",
+    "SELECT count(*) FROM cdc.get_net_changes('public_t')",
+    "SELECT count(*) FROM cdc.get_rows_as_of_public_t(now())",
     "SELECT (cdc.get_min_lsn('public_t') IS NOT NULL)::int",
+    r"SELECT cardinality(cdc.changed_columns('public_t', '\x01'))",
+    r"SELECT cdc.has_column_changed('public_t', 'id', '\x01')::int",
+    "BEGIN; CALL cdc.create_consumer('new', '{public_t}'); SELECT 1",
+    "SELECT count(*) FROM cdc.next_window('own')",
+    "SELECT count(*) FROM cdc.fn_cdc_get_all_changes_public_t(cdc.get_max_lsn(), cdc.get_max_lsn(), 'all')",
+    "SELECT (sys.fn_cdc_get_min_lsn('PUBLIC_T') IS NOT NULL)::int",
+    "SELECT sys.fn_cdc_get_column_ordinal('public_t', 'id')",
+    r"SELECT sys.fn_cdc_has_column_changed('public_t', 'id', '\x01')",
+    "SELECT min(column_ordinal) FROM sys.sp_cdc_get_captured_columns('public_t')",
+    "SELECT count(*) FROM sys.sp_cdc_get_ddl_history('public_t')",
+    "SELECT count(*) / 2 FROM sys.sp_cdc_generate_wrapper_function('public_t')",
+];
+
+/// Each has rows of the instance for such a role, and none for another.
+const LISTS: [&str; 9] = [
+    "cdc.audit()",
+    "cdc.audit(source => (SELECT oid FROM pg_class WHERE relname = 't'))",
+    "cdc.capture_instances",
+    "cdc.captured_columns",
+    "cdc.ddl_history",
+    "cdc.transactions",
+    "cdc.change_tables",
+    "cdc.index_columns",
+    "sys.sp_cdc_help_change_data_capture()",
 ];
 
 #[test]
 fn reading_takes_every_column_the_gate_and_no_row_security() -> Result<()> {
     let server = server()?;
     let db = publisher(&server, &format!("{T} CREATE ROLE reader"))?;
-    db.run("CALL cdc.enable_table('t', role_name => 'The Gate'); INSERT INTO t VALUES (1, 'a')")?;
+    db.run(
+        "CREATE EXTENSION pg_cdc_sqlserver; CALL cdc.enable_table('t'); GRANT SELECT ON t TO reader;
+         SET ROLE reader; CALL cdc.create_consumer('own', '{public_t}'); RESET ROLE; REVOKE SELECT ON t FROM reader;
+         CALL cdc.alter_capture('public_t', role_name => 'The Gate'); ALTER TABLE t ALTER id TYPE bigint;
+         INSERT INTO t VALUES (1, 'a')",
+    )?;
     db.run("SELECT cdc.wait_for_capture()")?;
 
     for (change, lacking) in [
@@ -36,6 +69,10 @@ fn reading_takes_every_column_the_gate_and_no_row_security() -> Result<()> {
                 Some(lacking) => assert_error(db.error(&read)?, "42501", &[lacking]),
                 None => assert_eq!(db.value(&read)?, "1", "after {change}"),
             }
+        }
+        for list in LISTS {
+            let rows = db.rows(&format!("SET ROLE reader; SELECT FROM {list}"))?;
+            assert_eq!(rows.is_empty(), lacking.is_some(), "{list} after {change}");
         }
     }
     Ok(())
@@ -200,5 +237,49 @@ fn an_agent_needs_no_superuser_and_is_told_each_right_that_it_lacks() -> Result<
         assert!(output.status.success(), "{output:?}");
         db.ensure_equal(&subscriber, &["t"])?;
     }
+    Ok(())
+}
+
+#[test]
+fn a_new_or_dropped_column_is_read_only_with_a_right_to_it() -> Result<()> {
+    let server = server()?;
+    let db = publisher(&server, &format!("{T} CREATE ROLE reader; GRANT SELECT (id, v) ON t TO reader"))?;
+    db.run("CALL cdc.enable_table('t'); ALTER TABLE t ADD secret text; INSERT INTO t VALUES (1, 'a', 's')")?;
+    let read = "SET ROLE reader; SELECT secret FROM cdc.get_all_changes_public_t()";
+    assert_error(db.error(read)?, "42501", &[]);
+    db.run("ALTER TABLE t DROP secret")?;
+    assert_error(db.error(read)?, "42501", &["dropped"]);
+    db.run("GRANT SELECT ON t TO reader")?;
+    assert_eq!(captured(&db, read)?, ["s"]);
+    Ok(())
+}
+
+#[test]
+fn no_owners_function_check_cast_or_operator_runs_with_our_rights() -> Result<()> {
+    let server = server()?;
+    let db = publisher(&server, "CREATE ROLE owner; GRANT CREATE ON SCHEMA public TO owner")?;
+    let mut owner = db.session()?;
+    owner.run(
+        "SET ROLE owner; SET search_path = public, pg_catalog;
+         CREATE FUNCTION own() RETURNS boolean IMMUTABLE LANGUAGE plpgsql AS
+             $$ BEGIN ASSERT current_user OPERATOR(pg_catalog.=) 'owner'::name; RETURN true; END $$;
+         CREATE TYPE e AS ENUM ('a'); CREATE DOMAIN checked AS varchar CHECK (public.own()); CREATE TYPE wrapped AS (c checked);
+         CREATE FUNCTION to_text(e) RETURNS text RETURN public.own()::text; CREATE CAST (e AS text) WITH FUNCTION to_text AS IMPLICIT;
+         CREATE FUNCTION e_json(e) RETURNS json RETURN to_json(public.own()); CREATE CAST (e AS json) WITH FUNCTION e_json;
+         CREATE FUNCTION same(varchar, varchar) RETURNS boolean RETURN public.own();
+         CREATE OPERATOR = (LEFTARG = varchar, RIGHTARG = varchar, FUNCTION = same);
+         CREATE TABLE t (k checked PRIMARY KEY, e e, w wrapped);
+         CALL cdc.enable_table('t'); INSERT INTO t VALUES ('k', 'a', '(c)');
+         ALTER TABLE t ADD d e DEFAULT 'a', ADD x wrapped DEFAULT '(x)'; UPDATE t SET e = NULL",
+    )?;
+    owner.run("SELECT cdc.wait_for_capture()")?;
+    assert_eq!(owner.value("SELECT * FROM cdc.get_rows_as_of_public_t(now())")?, "k|NULL|(c)|a|(x)");
+    assert_eq!(owner.value("SELECT data->>'d' FROM cdc.get_net_changes('public_t')")?, "a");
+    assert_eq!(owner.rows(r#"SELECT new_row->>'e' FROM cdc.audit(key => '{"k": "k"}')"#)?, ["a", "NULL"]);
+    owner.run(r#"CALL cdc.erase_history('t', '{"k": "k"}')"#)?;
+
+    let forged = r#"SELECT * FROM cdc_internal.read_changes(cdc_internal.caller(), 1, '{"(public.checked,-1)"}', false,
+                    cdc.get_max_lsn(), cdc.get_max_lsn(), 'all', false) AS (l pg_lsn, s bigint, o int, m bytea, k checked)"#;
+    assert_error(owner.error(forged)?, "22023", &["these types"]);
     Ok(())
 }

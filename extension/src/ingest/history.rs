@@ -5,14 +5,16 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use pg_cdc_protocol::pgoutput::Change;
-use pg_cdc_protocol::{Lsn, Transaction, Value};
+use pg_cdc_protocol::{Lsn, Value};
 
+use super::current::Current;
 use super::route::{Instance, InstanceId, Route};
+use super::router::Layout;
 use super::store::Tables;
 use crate::mask;
 use crate::postgres::append::{Appender, append};
 use crate::postgres::field::Field;
-use crate::postgres::transaction::try_data;
+use crate::postgres::transaction::{is_running, try_data};
 
 /// `__$operation`.
 #[derive(Clone, Copy)]
@@ -22,19 +24,28 @@ enum Operation {
     BeforeUpdate = 3,
     AfterUpdate = 4,
     Truncate = 6,
+    Unitemised = 7,
 }
 
 /// What is waiting to be written. It borrows its rows from the batch.
 pub struct History<'a> {
     tables: Tables,
     changes: BTreeMap<InstanceId, Pending<'a>>,
-    truncates: Vec<(InstanceId, Lsn, i64)>,
-    transactions: Vec<Transaction>,
+    /// With whether all of the table was emptied.
+    truncates: Vec<(InstanceId, Lsn, i64, bool)>,
+    transactions: Vec<Current>,
 }
 
 struct Pending<'a> {
     instance: Rc<Instance>,
-    changes: Vec<(Lsn, i64, Change<'a>)>,
+    changes: Vec<PendingChange<'a>>,
+}
+
+struct PendingChange<'a> {
+    lsn: Lsn,
+    seqval: i64,
+    layout: Layout,
+    change: Change<'a>,
 }
 
 impl<'a> History<'a> {
@@ -42,36 +53,50 @@ impl<'a> History<'a> {
         Self { tables, changes: BTreeMap::new(), truncates: Vec::new(), transactions: Vec::new() }
     }
 
-    /// True if the table is captured.
-    pub fn add(&mut self, route: &Route, lsn: Lsn, seqval: i64, change: Change<'a>) -> bool {
+    pub fn add(&mut self, route: &Route, current: &Current, layout: &Layout, change: Change<'a>) {
+        let (lsn, seqval) = (current.transaction.lsn, current.seqval);
         for instance in route.instances.iter().filter(|instance| !instance.is_stopped()) {
             let new = || Pending { instance: Rc::clone(instance), changes: Vec::new() };
-            self.changes.entry(instance.id).or_insert_with(new).changes.push((lsn, seqval, change));
+            let pending = self.changes.entry(instance.id).or_insert_with(new);
+            pending.changes.push(PendingChange { lsn, seqval, layout: Rc::clone(layout), change });
         }
-        !route.instances.is_empty()
     }
 
-    /// True if the table is captured.
-    pub fn add_truncate(&mut self, route: &Route, lsn: Lsn, seqval: i64) -> bool {
-        self.truncates.extend(route.instances.iter().map(|instance| (instance.id, lsn, seqval)));
-        !route.instances.is_empty()
+    pub fn add_truncate(&mut self, route: &Route, current: &Current, is_whole: bool) {
+        let marker = |instance: &Rc<Instance>| (instance.id, current.transaction.lsn, current.seqval, is_whole);
+        self.truncates.extend(route.instances.iter().map(marker));
     }
 
-    pub fn add_transaction(&mut self, transaction: Transaction) {
-        self.transactions.push(transaction);
+    /// Records a transaction that has ended, if history mentions it.
+    pub fn add_transaction(&mut self, ended: Current) {
+        if !ended.instances.is_empty() {
+            self.transactions.push(ended);
+        }
     }
 
     pub fn flush(&mut self) {
         self.flush_changes();
-        append(self.tables.markers, self.truncates.drain(..), |table, (instance, lsn, seqval)| {
-            let operation = Field::Integer(Operation::Truncate as i32);
-            table.push([Field::Integer(instance.0), Field::Lsn(lsn), Field::Bigint(seqval), operation]);
+        append(self.tables.markers, self.truncates.drain(..), |table, (instance, lsn, seqval, is_whole)| {
+            let (operation, reason) = match is_whole {
+                true => (Operation::Truncate, "the table was truncated"),
+                false => (Operation::Unitemised, "a partition was truncated"),
+            };
+            let (operation, reason) = (Field::Integer(operation as i32), Field::Text(reason.as_bytes()));
+            table.push([Field::Integer(instance.0), Field::Lsn(lsn), Field::Bigint(seqval), operation, reason]);
         });
-        append(self.tables.transactions, self.transactions.drain(..), |table, transaction| {
+        let mut ids = Vec::new();
+        append(self.tables.transactions, self.transactions.drain(..), |table, ended| {
+            let Current { transaction, instances, context, .. } = &ended;
+            ids.clear();
+            ids.extend(instances.iter().map(|instance| instance.0));
             table.push([
                 Field::Lsn(transaction.lsn),
                 Field::Xid(transaction.xid),
                 Field::Time(transaction.commit_time),
+                Field::Integers(&ids),
+                Field::Boolean(is_running(transaction.xid)),
+                context.as_ref().map_or(Field::Null, |context| Field::Text(&context.user)),
+                context.as_ref().and_then(|context| context.json.as_deref()).map_or(Field::Null, Field::Text),
             ]);
         });
     }
@@ -93,7 +118,7 @@ impl<'a> History<'a> {
             let Err(failure) = written else { return self.changes.clear() };
             match writing.get().and_then(|id| self.changes.remove(&id)) {
                 Some(Pending { instance, changes }) => {
-                    let first = changes.first().map_or(Lsn(0), |&(lsn, ..)| lsn);
+                    let first = changes.first().map_or(Lsn(0), |change| change.lsn);
                     instance.stop(first, &format!("A change could not be stored: {}.", failure.message));
                 }
                 None => failure.raise(),
@@ -118,16 +143,16 @@ impl<'i, 'a> RowWriter<'i, 'a> {
         Self { instance, old: Vec::new(), new: Vec::new(), every_column, changed: Vec::new() }
     }
 
-    fn write(&mut self, table: &mut Appender, &(lsn, seqval, change): &(Lsn, i64, Change<'a>)) {
+    fn write(&mut self, table: &mut Appender, &PendingChange { lsn, seqval, ref layout, change }: &PendingChange<'a>) {
         let Self { instance, old, new, every_column, changed } = self;
         let mut put = |operation: Operation, mask: &[u8], row: &[Value]| {
             let head = [Field::Lsn(lsn), Field::Bigint(seqval), Field::Integer(operation as i32), Field::Bytes(mask)];
-            table.push(head.into_iter().chain(instance.columns.iter().map(
-                |position| match position.map(|at| row[at]) {
+            table.push(head.into_iter().chain(instance.columns.iter().map(|position| {
+                match position.map(|at| row[layout[at]]) {
                     Some(Value::Text(text)) => Field::Text(text),
                     _ => Field::Null,
-                },
-            )));
+                }
+            })));
         };
 
         old.clear();
@@ -145,7 +170,7 @@ impl<'i, 'a> RowWriter<'i, 'a> {
             Change::Update(before, after) => {
                 old.extend(before.iter().flat_map(|before| before.row.values()));
                 new.extend(after.values().zip(old.iter()).map(|(value, &was)| value.or(was)));
-                let differs = |at: usize| old[at] != new[at];
+                let differs = |at: usize| old[layout[at]] != new[layout[at]];
                 if instance.key.iter().copied().any(differs) {
                     put(Operation::Delete, every_column, old);
                     put(Operation::Insert, every_column, new);

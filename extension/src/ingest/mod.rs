@@ -11,18 +11,27 @@
 //!
 //! Nothing here knows where batches come from, or reads today's catalog to interpret yesterday's log.
 
+mod control;
+mod current;
 mod history;
 mod queue;
 mod route;
+mod router;
 pub mod store;
+
+use std::collections::HashSet;
 
 use pg_cdc_protocol::batch::Batch;
 use pg_cdc_protocol::pgoutput::{Change, Message};
-use pg_cdc_protocol::{FormatError, Lsn, RelationId, Transaction, Value, Xid};
+use pg_cdc_protocol::{FormatError, Lsn, RelationId, Row, Transaction, Xid};
 
+use self::control::Control;
+use self::current::Current;
 use self::history::History;
 use self::queue::Queues;
-use self::route::{Route, Router};
+use self::route::Route;
+pub use self::route::StoredRoute;
+use self::router::Router;
 use self::store::{Position, State, Tables};
 use crate::postgres::error::OrRaise;
 
@@ -40,21 +49,21 @@ pub struct Ingest {
     current: Option<Current>,
 }
 
-/// The source transaction that is being read.
-struct Current {
-    transaction: Transaction,
-    log_lsn: Lsn,
-    changes: i64,
-    already_stored: i64,
-    is_in_history: bool,
-}
-
 impl Ingest {
     /// Reads the stored state. Raises an error where the log that follows it cannot be had.
     pub fn load() -> Self {
         let State { position, tables, routes, heads } = store::load();
-        let router = Router::new(routes).or_raise("a stored route");
-        Self { position, tables, router, queues: Queues::new(heads), current: None }
+        let mut ingest =
+            Self { position, tables, router: Router::default(), queues: Queues::new(heads), current: None };
+        ingest.reroute(routes);
+        ingest
+    }
+
+    /// Takes up stored routes: at the start, and when cleanup has given their instances new change tables.
+    pub fn reroute(&mut self, routes: Vec<StoredRoute>) {
+        for route in routes {
+            self.router.adopt(route).or_raise("a stored route");
+        }
     }
 
     /// Where decoding resumes.
@@ -105,10 +114,7 @@ impl Ingest {
             return Err(FormatError::Malformed(format!("the transaction at {log_lsn} is out of order")));
         }
         let transaction = Transaction { lsn: Lsn(log_lsn.0 + lsn_offset), xid, commit_time };
-        let already_stored = partial_changes.unwrap_or(0);
-        // What was stored of it before may have been history.
-        self.current =
-            Some(Current { transaction, log_lsn, changes: 0, already_stored, is_in_history: already_stored > 0 });
+        self.current = Some(Current::new(transaction, log_lsn, partial_changes.unwrap_or(0)));
         Ok(())
     }
 
@@ -118,74 +124,80 @@ impl Ingest {
         change: Change<'a>,
         history: &mut History<'a>,
     ) -> Result<(), FormatError> {
-        let Some(current) = count_change(&mut self.current, &mut self.position)? else { return Ok(()) };
-        let transaction = current.transaction;
-
         if self.router.is_control(relation) {
-            let Change::Insert(row) = change else { return Ok(()) };
-            let Some(Value::Text(announced)) = row.values().nth(1) else {
-                return Err(FormatError::Malformed("a control row has no message".into()));
-            };
-            history.flush();
-            let route = self.router.adopt(store::adopt_route(transaction.lsn, announced))?;
-            self.queues.forget_description(route);
-            current.is_in_history = true;
-        } else if let Some((route, is_as_described)) = self.router.find(relation) {
-            if is_as_described && route.can_carry(&change) {
-                current.is_in_history |= history.add(route, transaction.lsn, current.changes, change);
-                self.queues.add(route, transaction, change);
-            } else {
-                break_off(route, transaction, ALTERED, &mut self.queues);
+            return if let Change::Insert(row) = change { self.control(row, history) } else { Ok(()) };
+        }
+        let current = self.current.as_mut().ok_or_else(outside_transaction)?;
+        let is_new = current.count_change(&mut self.position);
+        for (route, layout) in self.router.feeds(relation) {
+            current.touch(route);
+            match layout {
+                _ if !is_new => {}
+                Some(layout) if route.can_carry(&change) => {
+                    history.add(route, current, layout, change);
+                    self.queues.add(route, current.transaction, change);
+                }
+                _ => break_off(route, current.transaction, ALTERED, &mut self.queues),
+            }
+        }
+        Ok(())
+    }
+
+    fn control(&mut self, row: Row, history: &mut History) -> Result<(), FormatError> {
+        let current = self.current.as_mut().ok_or_else(outside_transaction)?;
+        match Control::parse(row)? {
+            // It is stored at the commit, so it is not among the changes that are counted.
+            Control::Context(context) => current.context = Some(context),
+            Control::Route(source, announced) => {
+                if current.count_change(&mut self.position) {
+                    history.flush();
+                    let route =
+                        self.router.adopt(store::adopt_route(current.transaction, current.seqval, announced))?;
+                    self.queues.forget_description(&route);
+                }
+                self.router.route(source).inspect(|route| current.touch(route));
             }
         }
         Ok(())
     }
 
     fn too_large(&mut self, relation: RelationId) -> Result<(), FormatError> {
-        if let Some(current) = count_change(&mut self.current, &mut self.position)?
-            && let Some(route) = self.router.route(relation)
-        {
-            break_off(route, current.transaction, TOO_LARGE, &mut self.queues);
+        let current = self.current.as_mut().ok_or_else(outside_transaction)?;
+        if current.count_change(&mut self.position) {
+            for route in self.router.routes(relation) {
+                current.touch(route);
+                break_off(route, current.transaction, TOO_LARGE, &mut self.queues);
+            }
         }
         Ok(())
     }
 
     fn truncate(&mut self, relations: &[RelationId], history: &mut History) -> Result<(), FormatError> {
-        let Some(current) = count_change(&mut self.current, &mut self.position)? else { return Ok(()) };
-        let routes: Vec<_> = relations.iter().filter_map(|&relation| self.router.route(relation)).collect();
-        for route in &routes {
-            current.is_in_history |= history.add_truncate(route, current.transaction.lsn, current.changes);
+        let current = self.current.as_mut().ok_or_else(outside_transaction)?;
+        let mut sources = HashSet::new();
+        let routes = relations.iter().flat_map(|&relation| self.router.routes(relation));
+        let routes: Vec<_> = routes.filter(|route| sources.insert(route.source)).collect();
+        routes.iter().for_each(|route| current.touch(route));
+        if current.count_change(&mut self.position) {
+            for route in &routes {
+                history.add_truncate(route, current, route.leaves.iter().all(|leaf| relations.contains(leaf)));
+            }
+            self.queues.add_truncate(&routes, current.transaction);
         }
-        self.queues.add_truncate(&routes, current.transaction);
         Ok(())
     }
 
     fn commit(&mut self, history: &mut History) -> Result<Transaction, FormatError> {
         let current = self.current.take().ok_or_else(outside_transaction)?;
-        if current.changes < current.already_stored {
-            return Err(FormatError::Malformed(format!("the transaction at {} has lost changes", current.log_lsn)));
+        let transaction = current.transaction;
+        if !current.has_caught_up() {
+            return Err(FormatError::Malformed(format!("the transaction at {} has lost changes", transaction.lsn)));
         }
-        if current.is_in_history {
-            history.add_transaction(current.transaction);
-        }
-        self.queues.commit(current.transaction);
+        history.add_transaction(current);
+        self.queues.commit(transaction);
         (self.position.partial_lsn, self.position.partial_changes) = (None, None);
-        Ok(current.transaction)
+        Ok(transaction)
     }
-}
-
-/// Gives the next change its ordinal. `None` for one that was stored before a restart.
-fn count_change<'a>(
-    current: &'a mut Option<Current>,
-    position: &mut Position,
-) -> Result<Option<&'a mut Current>, FormatError> {
-    let current = current.as_mut().ok_or_else(outside_transaction)?;
-    current.changes += 1;
-    if current.changes <= current.already_stored {
-        return Ok(None);
-    }
-    (position.partial_lsn, position.partial_changes) = (Some(current.log_lsn), Some(current.changes));
-    Ok(Some(current))
 }
 
 /// The table's readers and subscribers run into a gap here, and every other table goes on.

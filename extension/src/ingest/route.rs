@@ -1,10 +1,9 @@
-//! Where each table's changes go, at the point of the stream that ingest has reached.
+//! A source's route: all that takes its changes, as it was declared at some point of the stream.
 
 use std::cell::Cell;
-use std::collections::HashMap;
 use std::rc::Rc;
 
-use pg_cdc_protocol::pgoutput::{Change, Relation};
+use pg_cdc_protocol::pgoutput::Change;
 use pg_cdc_protocol::{ArticleId, ColumnNumber, FormatError, Lsn, RelationId, Table};
 use serde::Deserialize;
 
@@ -12,6 +11,9 @@ use super::store;
 
 /// The version of a route's JSON, which is kept in the log and in `cdc_internal.routes`.
 const FORMAT: u8 = 1;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Deserialize)]
+pub struct SourceId(pub i32);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 pub struct InstanceId(pub i32);
@@ -23,7 +25,9 @@ pub struct PublicationId(pub i32);
 #[derive(Deserialize)]
 pub struct StoredRoute {
     format: u8,
-    relation: RelationId,
+    source: SourceId,
+    is_partitioned: bool,
+    leaves: Vec<RelationId>,
     table: Table,
     instances: Vec<StoredInstance>,
     articles: Vec<Article>,
@@ -33,8 +37,10 @@ pub struct StoredRoute {
 struct StoredInstance {
     id: InstanceId,
     change_table: RelationId,
-    columns: Vec<ColumnNumber>,
-    key: Vec<ColumnNumber>,
+    /// `None` for one that has been dropped.
+    columns: Vec<Option<ColumnNumber>>,
+    /// Places in `columns`, from 1.
+    key: Vec<usize>,
 }
 
 #[derive(Clone, Copy, Deserialize)]
@@ -54,6 +60,12 @@ pub struct Instance {
 }
 
 impl Instance {
+    fn new(stored: StoredInstance, table: &Table) -> Self {
+        let columns: Vec<_> = stored.columns.iter().map(|&number| table.position(number?)).collect();
+        let key = stored.key.iter().filter_map(|ordinal| *columns.get(ordinal.checked_sub(1)?)?).collect();
+        Self { id: stored.id, change_table: stored.change_table, columns, key, stopped_at: Cell::new(None) }
+    }
+
     /// Records a gap from `lsn` on, and takes no more changes. Earlier ones that then fail to be stored widen it.
     pub fn stop(&self, lsn: Lsn, reason: &str) {
         if self.stopped_at.get().is_none_or(|stopped_at| lsn < stopped_at) {
@@ -69,7 +81,11 @@ impl Instance {
 
 /// A source table, and all that takes its changes.
 pub struct Route {
-    table: Table,
+    pub source: SourceId,
+    pub is_partitioned: bool,
+    /// The tables that hold its rows, and under whose ids its changes are logged.
+    pub leaves: Vec<RelationId>,
+    pub table: Table,
     /// `table`, as a segment holds it.
     pub description: Vec<u8>,
     /// For each column, whether it is in the key. Empty where there is no key.
@@ -79,22 +95,18 @@ pub struct Route {
 }
 
 impl Route {
-    fn new(stored: StoredRoute) -> Result<Self, FormatError> {
-        let StoredRoute { format, table, instances, articles, .. } = stored;
+    pub fn new(stored: StoredRoute) -> Result<Self, FormatError> {
+        let StoredRoute { format, source, is_partitioned, leaves, table, instances, articles } = stored;
         if format != FORMAT {
             return Err(FormatError::NewerVersion(format));
         }
-        let instance = |stored: StoredInstance| Instance {
-            id: stored.id,
-            change_table: stored.change_table,
-            columns: stored.columns.iter().map(|&number| table.position(number)).collect(),
-            key: stored.key.iter().filter_map(|&number| table.position(number)).collect(),
-            stopped_at: Cell::new(None),
-        };
         Ok(Self {
+            source,
+            is_partitioned,
+            leaves,
             description: table.encode()?,
             key: if table.key.is_empty() { Vec::new() } else { table.marks(&table.key) },
-            instances: instances.into_iter().map(instance).map(Rc::new).collect(),
+            instances: instances.into_iter().map(|stored| Rc::new(Instance::new(stored, &table))).collect(),
             articles,
             table,
         })
@@ -112,62 +124,5 @@ impl Route {
             }
             Change::Delete(old) => old.row.width() == width && (old.is_whole || !needs_whole),
         }
-    }
-}
-
-/// The routes, and what the stream itself has said of each table.
-#[derive(Default)]
-pub struct Router {
-    tables: HashMap<RelationId, Known>,
-    control: Option<RelationId>,
-}
-
-#[derive(Default)]
-struct Known {
-    route: Option<Route>,
-    relation: Option<Relation>,
-    /// Whether the two agree. Judged only at a change, since either may be about to catch up with the other.
-    agree: Option<bool>,
-}
-
-impl Router {
-    pub fn new(routes: Vec<StoredRoute>) -> Result<Self, FormatError> {
-        let mut router = Self::default();
-        for route in routes {
-            router.adopt(route)?;
-        }
-        Ok(router)
-    }
-
-    /// Replaces a table's route.
-    pub fn adopt(&mut self, stored: StoredRoute) -> Result<&Route, FormatError> {
-        let known = self.tables.entry(stored.relation).or_default();
-        known.agree = None;
-        Ok(known.route.insert(Route::new(stored)?))
-    }
-
-    /// Takes note of a Relation message.
-    pub fn learn(&mut self, relation: Relation) {
-        if relation.is("cdc_internal", "control") {
-            self.control = Some(relation.id);
-        }
-        let known = self.tables.entry(relation.id).or_default();
-        (known.relation, known.agree) = (Some(relation), None);
-    }
-
-    /// Whether rows of this table are announcements of ours.
-    pub fn is_control(&self, relation: RelationId) -> bool {
-        self.control == Some(relation)
-    }
-
-    pub fn route(&self, relation: RelationId) -> Option<&Route> {
-        self.tables.get(&relation)?.route.as_ref()
-    }
-
-    /// A table's route, and whether its rows arrive in the shape that the route describes.
-    pub fn find(&mut self, relation: RelationId) -> Option<(&Route, bool)> {
-        let Known { route, relation, agree } = self.tables.get_mut(&relation)?;
-        let route = route.as_ref()?;
-        Some((route, *agree.get_or_insert_with(|| relation.as_ref().is_some_and(|sent| sent.matches(&route.table)))))
     }
 }

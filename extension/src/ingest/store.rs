@@ -61,8 +61,16 @@ pub fn load() -> State {
     fetch(c"SELECT cdc_internal.ingest_state()", &[])
 }
 
-pub fn adopt_route(lsn: Lsn, announced: &[u8]) -> StoredRoute {
-    fetch(c"SELECT cdc_internal.adopt_route($1, $2::jsonb)", &[Field::Lsn(lsn), Field::Text(announced)])
+pub fn adopt_route(transaction: Transaction, seqval: i64, announced: &[u8]) -> StoredRoute {
+    fetch(
+        c"SELECT cdc_internal.adopt_route($1, $2, $3, $4::jsonb)",
+        &[
+            Field::Lsn(transaction.lsn),
+            Field::Bigint(seqval),
+            Field::Time(transaction.commit_time),
+            Field::Text(announced),
+        ],
+    )
 }
 
 pub fn open_gap(instance: InstanceId, lsn: Lsn, reason: &str) {
@@ -108,6 +116,18 @@ pub fn advance(position: &mut Position, last_commit: Option<Transaction>) {
 }
 
 /// True if there is more to do.
-pub fn clean_up() -> bool {
-    fetch(c"SELECT to_json(cdc_internal.clean_up())", &[])
+pub fn clean_queues() -> bool {
+    fetch(c"SELECT to_json(cdc_internal.clean_queues())", &[])
+}
+
+/// What a round of `cdc_internal.clean_history()` did.
+#[derive(Default, Deserialize)]
+pub struct Cleaned {
+    pub has_more: bool,
+    /// The routes in which an instance has a new change table.
+    pub routes: Vec<StoredRoute>,
+}
+
+pub fn clean_history() -> Cleaned {
+    fetch(c"SELECT cdc_internal.clean_history()", &[])
 }

@@ -8,9 +8,10 @@ use pgrx::pg_sys::{self, Datum, Oid};
 use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting, pg_extern, pg_guard};
 
 use super::error::OrRaise;
-use super::{hooks, shared, spi, wal, worker};
+use super::field::Field;
+use super::{ddl, hooks, shared, spi, wal, worker};
 use crate::reader_state::ReaderState;
-use crate::{decoder, launcher, log_reader, mask, pending};
+use crate::{decoder, launcher, log_reader, mask, mentions, pending};
 
 pgrx::pg_module_magic!();
 
@@ -24,6 +25,9 @@ pub extern "C-unwind" fn _PG_init() {
     let purpose = c"Set by pg_cdc while it runs DDL that its event triggers need not check.";
     let flags = GucFlags::NO_SHOW_ALL | GucFlags::DISALLOW_IN_AUTO_FILE;
     GucRegistry::define_bool_guc(c"pg_cdc.is_own_ddl", purpose, c"", &IS_OWN_DDL, GucContext::Suset, flags);
+    ddl::install();
+    // SAFETY: PostgreSQL has one thread. Under RUST_BACKTRACE, pgrx would add a trace to the errors that users see.
+    unsafe { std::env::set_var("RUST_LIB_BACKTRACE", "0") };
 
     if is_preloading && !is_upgrading {
         shared::request();
@@ -82,6 +86,47 @@ fn is_locked_for_ddl(relation: Oid) -> bool {
     unsafe { pg_sys::CheckRelationOidLockedByMe(relation, pg_sys::ShareUpdateExclusiveLock as i32, true) }
 }
 
+/// Whether this transaction holds a stronger lock on the relation than reading takes.
+#[pg_extern]
+fn is_locked_for_writing(relation: Oid) -> bool {
+    // SAFETY: as above.
+    unsafe { pg_sys::CheckRelationOidLockedByMe(relation, pg_sys::RowExclusiveLock as i32, true) }
+}
+
+/// Whether this transaction may have altered the relation since `forget_alterations()`.
+#[pg_extern]
+fn may_be_altered(relation: Oid) -> bool {
+    ddl::may_be_altered(relation) && is_locked_for_ddl(relation)
+}
+
+#[pg_extern]
+fn forget_alterations() {
+    ddl::forget_alterations();
+}
+
+/// The text of the last statement that fires event triggers.
+#[pg_extern]
+fn ddl_command() -> Option<String> {
+    ddl::command()
+}
+
+/// Whether an extension's script is running, so that whatever is created becomes a part of it.
+#[pg_extern]
+fn is_in_extension_script() -> bool {
+    // SAFETY: a plain global.
+    unsafe { pg_sys::creating_extension }
+}
+
+/// The `table_rewrite` event trigger. Only the parse tree tells a plain change of type from `USING`.
+#[pg_extern]
+fn on_rewrite(call: pg_sys::FunctionCallInfo) {
+    // SAFETY: it is declared as an event trigger, and can be called in no other way.
+    let columns = unsafe { ddl::rewritten_columns(call) };
+    for column in columns.iter().map(|name| Field::Text(name)).chain([Field::Null]) {
+        spi::query(c"SELECT cdc_internal.note_rewrite(pg_event_trigger_table_rewrite_oid(), $1)", &[column]);
+    }
+}
+
 /// `pg_cdc.is_own_ddl`. Only once the library is loaded is it certain that a superuser set it.
 #[pg_extern]
 fn is_own_ddl() -> bool {
@@ -126,6 +171,12 @@ fn reader_report() -> Option<String> {
 #[pg_extern]
 fn first_pending(segment: &[u8], applied_lsn: &str) -> Option<String> {
     applied_lsn.parse().and_then(|applied| pending::first_after(segment, applied)).or_raise("a queue segment")
+}
+
+/// Whether a segment holds the row that `wanted` describes.
+#[pg_extern]
+fn segment_mentions(segment: &[u8], wanted: &str) -> bool {
+    serde_json::from_str::<mentions::Wanted>(wanted).or_raise("the key").is_in(segment).or_raise("a queue segment")
 }
 
 /// The union of two update masks.

@@ -9,18 +9,21 @@ use pgrx::pg_sys::{self, NodeTag, Oid};
 use pgrx::{PgList, pg_guard};
 
 use super::field::Field;
-use super::{OWN_ORIGIN, spi, worker};
+use super::{OWN_ORIGIN, ddl, spi, worker};
 use crate::reader_state::ReaderState;
 
 static NEXT_UTILITY_HOOK: OnceLock<pg_sys::ProcessUtility_hook_type> = OnceLock::new();
+static NEXT_ACCESS_HOOK: OnceLock<pg_sys::object_access_hook_type> = OnceLock::new();
 
 /// Only while `shared_preload_libraries` is being loaded.
 pub(super) fn install() {
-    // SAFETY: both callbacks stay loaded for good.
+    // SAFETY: the callbacks stay loaded for good.
     unsafe {
         pg_sys::RegisterXactCallback(Some(after_transaction), std::ptr::null_mut());
         NEXT_UTILITY_HOOK.get_or_init(|| pg_sys::ProcessUtility_hook);
         pg_sys::ProcessUtility_hook = Some(process_utility);
+        NEXT_ACCESS_HOOK.get_or_init(|| pg_sys::object_access_hook);
+        pg_sys::object_access_hook = Some(object_access);
     }
 }
 
@@ -68,17 +71,26 @@ unsafe extern "C-unwind" fn process_utility(
     let next = NEXT_UTILITY_HOOK.get().copied().flatten().unwrap_or(standard_ProcessUtility);
     // SAFETY: the statement is PostgreSQL's own, and the arguments are passed on as they came.
     unsafe {
-        if context == pg_sys::ProcessUtilityContext::PROCESS_UTILITY_TOPLEVEL {
-            before_utility((*statement).utilityStmt);
-        }
+        before_utility(statement, text, context);
         next(statement, text, is_read_only, context, parameters, environment, destination, completion);
     }
 }
 
 #[pg_guard]
-unsafe extern "C-unwind" fn before_utility(statement: *mut pg_sys::Node) {
+unsafe extern "C-unwind" fn before_utility(
+    planned: *mut pg_sys::PlannedStmt,
+    text: *const c_char,
+    context: pg_sys::ProcessUtilityContext::Type,
+) {
     // SAFETY: the caller passes a parse tree, inside a transaction, and it is read as what its tag says.
     unsafe {
+        let statement = (*planned).utilityStmt;
+        if context != pg_sys::ProcessUtilityContext::PROCESS_UTILITY_SUBCOMMAND {
+            ddl::note_command(&*planned, text);
+        }
+        if context != pg_sys::ProcessUtilityContext::PROCESS_UTILITY_TOPLEVEL {
+            return;
+        }
         if (*statement).type_ == NodeTag::T_DropStmt {
             before_drop(&*statement.cast());
         } else if let Some((name, lock)) = database_to_vacate(statement) {
@@ -87,11 +99,41 @@ unsafe extern "C-unwind" fn before_utility(statement: *mut pg_sys::Node) {
     }
 }
 
+/// TRUNCATE fires no event trigger. This is called for each table that it reaches. Unguarded, as above.
+unsafe extern "C-unwind" fn object_access(
+    access: pg_sys::ObjectAccessType::Type,
+    class: Oid,
+    object: Oid,
+    part: i32,
+    argument: *mut c_void,
+) {
+    // SAFETY: the arguments are passed on as they came.
+    unsafe {
+        if let Some(next) = NEXT_ACCESS_HOOK.get().copied().flatten() {
+            next(access, class, object, part, argument);
+        }
+        if access == pg_sys::ObjectAccessType::OAT_TRUNCATE {
+            before_truncate(object);
+        }
+    }
+}
+
+#[pg_guard]
+unsafe extern "C-unwind" fn before_truncate(table: Oid) {
+    if is_installed() {
+        spi::query(c"SELECT cdc_internal.check_truncate($1)", &[Field::Bigint(table.to_u32().into())]);
+    }
+}
+
+fn is_installed() -> bool {
+    // SAFETY: utility statements run inside a transaction.
+    unsafe { pg_sys::get_extension_oid(c"pg_cdc".as_ptr(), true) != Oid::INVALID }
+}
+
 /// Two kinds of DROP for which an event trigger comes too late.
 unsafe fn before_drop(drop: &pg_sys::DropStmt) {
     // SAFETY: an extension is named by a String, and an index by a list of them.
     unsafe {
-        let is_installed = || pg_sys::get_extension_oid(c"pg_cdc".as_ptr(), true) != Oid::INVALID;
         if drop.removeType == pg_sys::ObjectType::OBJECT_EXTENSION {
             // It would take its locks in the wrong order, and deadlock with a batch that is being stored.
             let names = PgList::<pg_sys::String>::from_pg(drop.objects);

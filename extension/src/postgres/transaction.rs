@@ -1,5 +1,6 @@
 //! Transactions of a background worker.
 
+use pg_cdc_protocol::Xid;
 use pgrx::pg_sys;
 
 use super::error::Failure;
@@ -32,4 +33,10 @@ pub fn try_data(body: impl FnOnce()) -> Result<(), Failure> {
         (pg_sys::CurrentMemoryContext, pg_sys::CurrentResourceOwner) = (context, owner);
         outcome
     }
+}
+
+/// Whether a transaction is not yet visible, as one is for a while after its commit is logged.
+pub fn is_running(xid: Xid) -> bool {
+    // SAFETY: inside a transaction. The slot keeps the id from wrapping around.
+    unsafe { pg_sys::TransactionIdIsInProgress((xid.0 as u32).into()) }
 }

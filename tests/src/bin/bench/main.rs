@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+mod history;
 mod memory;
 mod workload;
 
@@ -23,7 +24,12 @@ fn main() -> Result<()> {
     let only = std::env::args().nth(1);
     let workloads: Vec<_> =
         workload::ALL.iter().filter(|workload| only.as_deref().is_none_or(|name| name == workload.name)).collect();
-    ensure!(!workloads.is_empty(), "the workloads are {:?}", workload::ALL.map(|workload| workload.name));
+    let has_history = only.as_deref().is_none_or(|name| name == "history");
+    ensure!(
+        has_history || !workloads.is_empty(),
+        "choose history, or one of {:?}",
+        workload::ALL.map(|workload| workload.name)
+    );
 
     let (publisher, subscriber) = (tuned().start()?, tuned().without_pg_cdc().start()?);
     println!(
@@ -39,7 +45,7 @@ fn main() -> Result<()> {
         }
         report(workload, &runs, &peaks)?;
     }
-    Ok(())
+    if has_history { history::run(&publisher) } else { Ok(()) }
 }
 
 fn tuned() -> ServerBuilder {

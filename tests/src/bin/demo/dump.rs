@@ -163,7 +163,7 @@ fn show_database(publisher: &Database, subscriber: &Database) -> Result<()> {
     Ok(())
 }
 
-/// Enables every table that can be, and says why the others cannot.
+/// Enables every table that can be both captured and published, and says why the others cannot.
 fn capture_all(session: &mut Session) -> Result<Vec<Table>> {
     let mut tables = Vec::new();
     for name in session.rows(TABLES)? {
@@ -171,9 +171,11 @@ fn capture_all(session: &mut Session) -> Result<Vec<Table>> {
             println!("{name} is left out. A subscriber would need function {} first.", row.try_get::<_, &str>(0)?);
             continue;
         }
-        if let Err(error) =
-            session.0.execute("CALL cdc.enable_table($1::text::regclass, if_not_exists => true)", &[&name])
-        {
+        let calls = [
+            "SELECT cdc_internal.check_publishable($1::text::regclass, '{}')",
+            "CALL cdc.enable_table($1::text::regclass, if_not_exists => true)",
+        ];
+        if let Err(error) = calls.iter().try_for_each(|&call| session.0.execute(call, &[&name]).map(drop)) {
             let refusal = error.as_db_error().with_context(|| error.to_string())?;
             println!("{name} is left out. {}", refusal.detail().unwrap_or(refusal.message()));
             continue;

@@ -7,7 +7,8 @@ COMMENT ON FUNCTION cdc.get_max_lsn IS 'the end of the readable range: all that 
 
 CREATE FUNCTION cdc_internal.get_min_lsn(caller cdc_internal.caller, capture_instance text) RETURNS pg_lsn
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp
-RETURN (cdc_internal.readable_instance(caller, capture_instance)).min_lsn;
+RETURN (SELECT min_lsn FROM cdc_internal.readable_instance(caller, capture_instance) i
+        JOIN cdc_internal.low_marks ON instance_id = i.id);
 
 CREATE FUNCTION cdc.get_min_lsn(capture_instance text) RETURNS pg_lsn
 LANGUAGE sql STABLE

@@ -1,0 +1,34 @@
+//! What users' transactions tell ingest, through rows of `cdc_internal.control`.
+
+use pg_cdc_protocol::{FormatError, Row, Value};
+
+use super::route::SourceId;
+
+pub enum Control<'a> {
+    /// A source's new route, as JSON.
+    Route(SourceId, &'a [u8]),
+    /// `cdc.set_context()` was called.
+    Context(Context),
+}
+
+/// Who made a transaction, and what they said of it.
+pub struct Context {
+    pub user: Vec<u8>,
+    pub json: Option<Vec<u8>>,
+}
+
+impl<'a> Control<'a> {
+    pub fn parse(row: Row<'a>) -> Result<Self, FormatError> {
+        let mut texts = row.values().skip(1).map(|value| if let Value::Text(text) = value { Some(text) } else { None });
+        let mut next = || texts.next().flatten();
+        let source = |id| Some(SourceId(str::from_utf8(id).ok()?.parse().ok()?));
+        match (next(), next(), next()) {
+            (Some(b"route"), Some(id), Some(route)) => source(id).map(|source| Self::Route(source, route)),
+            (Some(b"context"), Some(user), json) => {
+                Some(Self::Context(Context { user: user.into(), json: json.map(Vec::from) }))
+            }
+            _ => None,
+        }
+        .ok_or_else(|| FormatError::Malformed("a control row is of no known kind".into()))
+    }
+}

@@ -1,0 +1,47 @@
+//! The source transaction that is being read.
+
+use pg_cdc_protocol::{Lsn, Transaction};
+
+use super::control::Context;
+use super::route::{InstanceId, Route};
+use super::store::Position;
+
+pub struct Current {
+    pub transaction: Transaction,
+    log_lsn: Lsn,
+    /// The ordinal of the change at hand.
+    pub seqval: i64,
+    already_stored: i64,
+    /// The capture instances whose tables it has touched, in order.
+    pub instances: Vec<InstanceId>,
+    pub context: Option<Context>,
+}
+
+impl Current {
+    pub fn new(transaction: Transaction, log_lsn: Lsn, already_stored: i64) -> Self {
+        Self { transaction, log_lsn, seqval: 0, already_stored, instances: Vec::new(), context: None }
+    }
+
+    /// Gives the next change its ordinal. False for one that was stored before a restart.
+    pub fn count_change(&mut self, position: &mut Position) -> bool {
+        self.seqval += 1;
+        let is_new = self.seqval > self.already_stored;
+        if is_new {
+            (position.partial_lsn, position.partial_changes) = (Some(self.log_lsn), Some(self.seqval));
+        }
+        is_new
+    }
+
+    /// Whether all that was stored of it before a restart has come again.
+    pub fn has_caught_up(&self) -> bool {
+        self.seqval >= self.already_stored
+    }
+
+    pub fn touch(&mut self, route: &Route) {
+        for instance in &route.instances {
+            if let Err(place) = self.instances.binary_search(&instance.id) {
+                self.instances.insert(place, instance.id);
+            }
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! From the table that a change was logged under to the routes that take it.
+//!
+//! A partition feeds the route of each of its ancestors that is a source, and its own if it is one.
+
+use std::cell::OnceCell;
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use pg_cdc_protocol::pgoutput::Relation;
+use pg_cdc_protocol::{FormatError, RelationId};
+
+use super::route::{Route, SourceId, StoredRoute};
+
+/// For each column of a source, where it stands in the rows of one leaf.
+pub type Layout = Rc<[usize]>;
+
+#[derive(Default)]
+pub struct Router {
+    routes: HashMap<SourceId, Rc<Route>>,
+    leaves: HashMap<RelationId, Leaf>,
+    control: Option<RelationId>,
+}
+
+#[derive(Default)]
+struct Leaf {
+    /// What the stream itself last said of it.
+    relation: Option<Relation>,
+    feeds: Vec<Feed>,
+}
+
+struct Feed {
+    route: Rc<Route>,
+    /// Judged only at a change, since route and relation may each be about to catch up with the other.
+    layout: OnceCell<Option<Layout>>,
+}
+
+impl Router {
+    /// Replaces a source's route.
+    pub fn adopt(&mut self, stored: StoredRoute) -> Result<Rc<Route>, FormatError> {
+        let route = Rc::new(Route::new(stored)?);
+        if let Some(former) = self.routes.insert(route.source, Rc::clone(&route)) {
+            for &leaf in &former.leaves {
+                self.leaves.entry(leaf).or_default().feeds.retain(|feed| feed.route.source != route.source);
+            }
+        }
+        for &leaf in &route.leaves {
+            self.leaves.entry(leaf).or_default().feeds.push(Feed { route: Rc::clone(&route), layout: OnceCell::new() });
+        }
+        Ok(route)
+    }
+
+    /// Takes note of a Relation message.
+    pub fn learn(&mut self, relation: Relation) {
+        if relation.is("cdc_internal", "control") {
+            self.control = Some(relation.id);
+        }
+        let leaf = self.leaves.entry(relation.id).or_default();
+        leaf.relation = Some(relation);
+        for feed in &mut leaf.feeds {
+            feed.layout.take();
+        }
+    }
+
+    /// Whether rows of this table are announcements of ours.
+    pub fn is_control(&self, relation: RelationId) -> bool {
+        self.control == Some(relation)
+    }
+
+    pub fn route(&self, source: SourceId) -> Option<&Route> {
+        self.routes.get(&source).map(Rc::as_ref)
+    }
+
+    /// The routes that a table feeds.
+    pub fn routes(&self, relation: RelationId) -> impl Iterator<Item = &Route> {
+        self.leaves.get(&relation).into_iter().flat_map(|leaf| &leaf.feeds).map(|feed| feed.route.as_ref())
+    }
+
+    /// The same, each with the layout of the table's rows, or `None` where they are not as the route describes them.
+    pub fn feeds(&self, relation: RelationId) -> impl Iterator<Item = (&Route, Option<&Layout>)> {
+        self.leaves.get(&relation).into_iter().flat_map(|leaf| {
+            leaf.feeds.iter().map(|Feed { route, layout }| {
+                (route.as_ref(), layout.get_or_init(|| lay_out(leaf.relation.as_ref()?, route)).as_ref())
+            })
+        })
+    }
+}
+
+/// Only a partition may have its columns in another order than the description.
+fn lay_out(relation: &Relation, route: &Route) -> Option<Layout> {
+    relation.positions(&route.table).filter(|positions| route.is_partitioned || positions.is_sorted()).map(Rc::from)
+}

@@ -1,0 +1,100 @@
+//! What the event triggers need to know of a command, and SQL does not tell them.
+
+use std::cell::RefCell;
+use std::ffi::{CStr, c_char};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use pgrx::PgList;
+use pgrx::pg_sys::{self, Datum, NodeTag, Oid};
+
+thread_local! {
+    static COMMAND: RefCell<Option<String>> = const { RefCell::new(None) };
+}
+
+/// A bit for each relation, by the remainder of its OID, that is clear where its catalog is known not to have changed.
+static ALTERED: [AtomicU64; 256] = [const { AtomicU64::new(u64::MAX) }; 256];
+
+fn bit_of(relation: Oid) -> (&'static AtomicU64, u64) {
+    let number = relation.to_u32() as usize;
+    (&ALTERED[number / 64 % ALTERED.len()], 1 << (number % 64))
+}
+
+pub(super) fn install() {
+    // SAFETY: the callback stays loaded for good.
+    unsafe { pg_sys::CacheRegisterRelcacheCallback(Some(on_invalidation), Datum::null()) };
+}
+
+extern "C-unwind" fn on_invalidation(_: Datum, relation: Oid) {
+    if relation == Oid::INVALID {
+        ALTERED.iter().for_each(|word| word.store(u64::MAX, Relaxed));
+    } else {
+        let (word, bit) = bit_of(relation);
+        word.fetch_or(bit, Relaxed);
+    }
+}
+
+/// False only where the relation has not been altered since [`forget_alterations`].
+pub(super) fn may_be_altered(relation: Oid) -> bool {
+    let (word, bit) = bit_of(relation);
+    word.load(Relaxed) & bit != 0
+}
+
+pub(super) fn forget_alterations() {
+    ALTERED.iter().for_each(|word| word.store(0, Relaxed));
+}
+
+/// Keeps the text of a statement that fires event triggers. The query string may hold others, with users' values.
+pub(super) unsafe fn note_command(statement: &pg_sys::PlannedStmt, query: *const c_char) {
+    // SAFETY: the caller passes a utility statement with the string that it was parsed from.
+    unsafe {
+        if !query.is_null() && pg_sys::command_tag_event_trigger_ok(pg_sys::CreateCommandTag(statement.utilityStmt)) {
+            let (mut location, mut length) = (statement.stmt_location, statement.stmt_len);
+            let start = pg_sys::CleanQuerytext(query, &mut location, &mut length);
+            let text = std::slice::from_raw_parts(start.cast(), length as usize);
+            COMMAND.set(Some(String::from_utf8_lossy(text).into_owned()));
+        }
+    }
+}
+
+pub(super) fn command() -> Option<String> {
+    COMMAND.with_borrow(Clone::clone)
+}
+
+/// The columns of a table that is about to be rewritten which get the values of a `USING` expression.
+///
+/// Only in a `table_rewrite` event trigger.
+pub(super) unsafe fn rewritten_columns(call: pg_sys::FunctionCallInfo) -> Vec<Vec<u8>> {
+    // SAFETY: each node is read as what its tag says. Only ALTER TABLE and ALTER TYPE fire this event.
+    unsafe {
+        let statement = node::<pg_sys::EventTriggerData>((*call).context, NodeTag::T_EventTriggerData)
+            .and_then(|event| node::<pg_sys::AlterTableStmt>(event.parsetree, NodeTag::T_AlterTableStmt));
+        let commands = PgList::<pg_sys::AlterTableCmd>::from_pg(statement.map_or(std::ptr::null_mut(), |s| s.cmds));
+        commands
+            .iter_ptr()
+            .filter(|&command| (*command).subtype == pg_sys::AlterTableType::AT_AlterColumnType)
+            .map(|command| (CStr::from_ptr((*command).name), &*(*command).def.cast::<pg_sys::ColumnDef>()))
+            .filter(|(name, column)| !column.raw_default.is_null() && !is_plain_cast(name, column))
+            .map(|(name, _)| name.to_bytes().into())
+            .collect()
+    }
+}
+
+/// `USING column::new_type`, which migration tools write for every retype.
+unsafe fn is_plain_cast(name: &CStr, column: &pg_sys::ColumnDef) -> bool {
+    // SAFETY: each node is read as what its tag says.
+    unsafe {
+        node::<pg_sys::TypeCast>(column.raw_default, NodeTag::T_TypeCast)
+            .filter(|cast| pg_sys::equal(cast.typeName.cast(), column.typeName.cast()))
+            .and_then(|cast| node::<pg_sys::ColumnRef>(cast.arg, NodeTag::T_ColumnRef))
+            .map(|reference| PgList::<pg_sys::Node>::from_pg(reference.fields))
+            .filter(|fields| fields.len() == 1)
+            .and_then(|fields| node::<pg_sys::String>(fields.head()?, NodeTag::T_String))
+            .is_some_and(|field| CStr::from_ptr(field.sval) == name)
+    }
+}
+
+unsafe fn node<'a, T>(pointer: *mut pg_sys::Node, tag: NodeTag) -> Option<&'a T> {
+    // SAFETY: the caller passes NULL or a node, and the tag that goes with `T`.
+    unsafe { pointer.as_ref().filter(|node| node.type_ == tag).map(|_| &*pointer.cast()) }
+}

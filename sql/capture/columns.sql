@@ -1,0 +1,115 @@
+/* An instance's columns.  Ordinals are never reused and never move: a column that is dropped stays. */
+
+CREATE FUNCTION cdc_internal.refuse_metadata_name(source regclass, column_name name) RETURNS void
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF column_name IN ('__$start_lsn', '__$seqval', '__$operation', '__$update_mask') THEN
+        RAISE duplicate_column USING
+            MESSAGE = format('column "%s" of table %s has the name of a metadata column', column_name, source),
+            HINT = 'Give the column another name, or leave it out with excluded_columns.';
+    END IF;
+END $$;
+
+/* Appends the columns of a description that have these names, in the table's order. */
+CREATE FUNCTION cdc_internal.add_columns(instance integer, source regclass, description jsonb, names name[]) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    existing integer := (SELECT count(*) FROM cdc_internal.instance_columns WHERE instance_id = instance);
+BEGIN
+    -- A table can have 1600 columns, and a change table has four of its own.
+    IF existing + cardinality(names) > 1596 THEN
+        RAISE program_limit_exceeded USING
+            MESSAGE = format('cannot capture the %s columns of table %s', existing + cardinality(names), source),
+            DETAIL = 'A capture instance has at most 1596 columns, counting those that were dropped.',
+            HINT = 'Share them between two instances with captured_columns.';
+    END IF;
+    PERFORM cdc_internal.refuse_metadata_name(source, name) FROM unnest(names) name;
+
+    INSERT INTO cdc_internal.instance_columns
+    SELECT instance, existing + row_number() OVER (ORDER BY number), number, name, cdc_internal.stored_type(type)
+    FROM cdc_internal.columns_of(description) WHERE name = ANY (names);
+END $$;
+
+/* A fill's text after its column has been widened.  Only a real prints otherwise than it did. */
+CREATE FUNCTION cdc_internal.widened(fill text, narrow cdc_internal.column_type, wide cdc_internal.column_type)
+RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    EXECUTE format('SELECT %s', cdc_internal.text_of(format('%L::%s::%s', fill, cdc_internal.type_name(narrow),
+                                                            cdc_internal.type_name(wide))))
+    INTO fill;
+    RETURN fill;
+END $$;
+
+/* Why the rows that an instance has captured no longer lead to the table's, or NULL. */
+CREATE FUNCTION cdc_internal.unlogged_change(instance integer, source cdc_internal.sources, now jsonb) RETURNS text
+LANGUAGE sql STABLE AS $$
+    SELECT min(CASE
+        WHEN o.number IS NULL AND source.rewrite IS NOT NULL THEN format('column %I was added by a rewrite', n.name)
+        WHEN o.is_generated THEN format('column %I is no longer generated', n.name)
+        WHEN n.name = ANY (source.rewrite)
+          OR o.number IS NOT NULL AND NOT cdc_internal.is_widening(cdc_internal.base_type(o.type), cdc_internal.base_type(n.type))
+            THEN format('column %I was converted to %s', n.name, n.type_name)
+        WHEN NOT n.forms @> o.forms THEN format('the type of column %I was altered', n.name)
+    END)
+    FROM cdc_internal.instance_columns c JOIN cdc_internal.columns_of(now) n USING (number)
+    LEFT JOIN cdc_internal.columns_of(source.description) o USING (number)
+    WHERE c.instance_id = instance
+$$;
+
+/* Takes an instance from its source's recorded description to a new one. */
+CREATE FUNCTION cdc_internal.follow_columns(
+    instance cdc_internal.instances, source cdc_internal.sources, now jsonb, OUT marker text, OUT is_retype boolean)
+LANGUAGE plpgsql AS $$
+DECLARE
+    before cdc_internal.instance_columns[] :=
+        ARRAY(SELECT c FROM cdc_internal.instance_columns c WHERE instance_id = instance.id ORDER BY ordinal);
+    added  name[];
+BEGIN
+    -- A column that is left out stays out when it is renamed, and so does the next one to bear its name.
+    UPDATE cdc_internal.instances
+    SET excluded = excluded || ARRAY(SELECT n.name FROM cdc_internal.columns_of(source.description) o
+                                     JOIN cdc_internal.columns_of(now) n USING (number)
+                                     WHERE o.name = ANY (excluded) AND n.name <> ALL (excluded))
+    WHERE id = instance.id AND excluded <> '{}';
+
+    -- An extension's type may go with the column, so what history holds of it is read as text.
+    UPDATE cdc_internal.instance_columns c
+    SET number = NULL, type = coalesce(
+            (SELECT c.type FROM pg_type WHERE oid = (c.type).id AND typnamespace = 'pg_catalog'::regnamespace),
+            ('text'::regtype, -1)::cdc_internal.column_type),
+        fill = (SELECT c.fill FROM pg_type WHERE oid = (c.type).id)
+    WHERE instance_id = instance.id AND number NOT IN (SELECT number FROM cdc_internal.columns_of(now) WHERE NOT is_generated);
+
+    UPDATE cdc_internal.instance_columns c
+    SET name = n.name, type = n.stored,
+        fill = CASE WHEN c.fill IS NOT NULL AND cdc_internal.is_widening(c.type, n.stored)
+                    THEN cdc_internal.widened(c.fill, c.type, n.stored) END
+    FROM (SELECT number, name, cdc_internal.stored_type(type) AS stored FROM cdc_internal.columns_of(now)) n
+    WHERE c.instance_id = instance.id AND c.number = n.number AND (c.name, c.type) <> (n.name, n.stored);
+
+    added := ARRAY(SELECT n.name FROM cdc_internal.columns_of(now) n, cdc_internal.instances i
+                   WHERE i.id = instance.id AND i.follows_new_columns AND NOT n.is_generated AND n.name <> ALL (i.excluded)
+                     AND n.number NOT IN (SELECT number FROM unnest(before) WHERE number IS NOT NULL));
+    PERFORM cdc_internal.add_columns(instance.id, source.relation, now, added);
+    -- The value itself: the expression may have been now(), and may be gone again.
+    UPDATE cdc_internal.instance_columns c
+    SET fill = (SELECT array_to_string(attmissingval, '') FROM cdc_internal.leaves l
+                JOIN pg_attribute a ON (a.attrelid, a.attname) = (l.relation, c.name)
+                WHERE l.source_id = source.id AND atthasmissing LIMIT 1)
+    WHERE instance_id = instance.id AND ordinal > cardinality(before);
+
+    PERFORM cdc_internal.refuse_metadata_name(source.relation, name)
+    FROM cdc_internal.instance_columns WHERE instance_id = instance.id;
+    UPDATE cdc_internal.instance_columns c
+    SET name = format('%s__dropped_%s', CASE WHEN octet_length(name) > 44 THEN left(name, 11) ELSE name END, ordinal)
+    WHERE instance_id = instance.id AND number IS NULL
+      AND name IN (SELECT name FROM cdc_internal.instance_columns WHERE instance_id = instance.id AND number IS NOT NULL);
+
+    marker := cdc_internal.unlogged_change(instance.id, source, now);
+    is_retype := EXISTS (SELECT FROM cdc_internal.instance_columns c JOIN unnest(before) b USING (instance_id, ordinal)
+                         WHERE c.number IS NOT NULL AND c.type <> b.type);
+    IF before <> ARRAY(SELECT c FROM cdc_internal.instance_columns c WHERE instance_id = instance.id ORDER BY ordinal) THEN
+        PERFORM cdc_internal.refresh_query_functions(instance.id);
+    END IF;
+END $$;

@@ -1,0 +1,139 @@
+/* What happened, when, and by whom: all tables' history as one list. */
+
+CREATE FUNCTION cdc.set_context(context jsonb) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF octet_length(context::text) > 65536 THEN
+        RAISE program_limit_exceeded USING
+            MESSAGE = format('context must have at most 65536 bytes, not %s', octet_length(context::text)),
+            HINT = 'Keep the rest in a table of your own, and pass its key.';
+    END IF;
+    -- A transaction that cannot write has no history to explain.
+    PERFORM cdc_internal.send('context', session_user, context::text) WHERE current_setting('transaction_read_only') = 'off';
+END $$;
+COMMENT ON FUNCTION cdc.set_context IS 'records the session user and this value with the current transaction';
+
+CREATE TYPE cdc_internal.event AS (
+    lsn pg_lsn, seqval bigint, commit_time timestamptz, operation text, old_row jsonb, new_row jsonb,
+    changed_columns text[], changed_by name, context jsonb);
+
+/* A change of key is stored as a delete and an insert with one seqval.  Here it is the update that it was. */
+CREATE FUNCTION cdc_internal.row_events(instance cdc_internal.instances, from_lsn pg_lsn, to_lsn pg_lsn, key jsonb)
+RETURNS SETOF cdc_internal.event
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    names text[] := ARRAY(SELECT name FROM cdc_internal.instance_columns WHERE instance_id = instance.id ORDER BY ordinal);
+    t     regclass;
+BEGIN
+    FOREACH t IN ARRAY cdc_internal.change_tables_in(instance, from_lsn, to_lsn) LOOP
+        RETURN QUERY EXECUTE format($query$
+            SELECT lsn, seqval, NULL::timestamptz,
+                   CASE WHEN old IS NULL THEN 'insert' WHEN new IS NULL THEN 'delete' ELSE 'update' END, old, new,
+                   ARRAY(SELECT name FROM unnest($3) WITH ORDINALITY c(name, ordinal)
+                         WHERE CASE WHEN mask IS NULL THEN (old->name)::text IS DISTINCT FROM (new->name)::text
+                                    ELSE cdc.is_bit_set(ordinal::integer, mask) END),
+                   NULL::name, NULL::jsonb
+            FROM (SELECT lsn, seqval, (array_agg(image) FILTER (WHERE operation IN (1, 3)))[1] AS old,
+                         (array_agg(image) FILTER (WHERE operation IN (2, 4)))[1] AS new,
+                         cdc_internal.mask_union(mask) FILTER (WHERE operation > 2) AS mask
+                  FROM (SELECT lsn, seqval, operation, mask, %s AS image FROM %s WHERE lsn BETWEEN $1 AND $2 AND %s) images
+                  GROUP BY lsn, seqval) changes$query$,
+            cdc_internal.json_row(instance.id, t, with_later_columns => false), t,
+            CASE WHEN key IS NULL THEN 'true'
+                 ELSE format('(lsn, seqval) IN (SELECT lsn, seqval FROM %s WHERE lsn BETWEEN $1 AND $2 AND %s)',
+                             t, cdc_internal.has_key(instance.id, t, key)) END)
+        USING from_lsn, to_lsn, names;
+    END LOOP;
+END $$;
+
+/* All else that can have changed a row or hidden a change.  None of it names a row. */
+CREATE FUNCTION cdc_internal.table_events(mark cdc_internal.low_marks, since timestamptz, until timestamptz)
+RETURNS TABLE (lsn pg_lsn, seqval bigint, commit_time timestamptz, operation text, changed_by name, context jsonb)
+LANGUAGE sql STABLE AS $$
+    SELECT lsn, seqval, NULL::timestamptz, CASE operation WHEN 6 THEN 'truncate' ELSE 'rewrite' END, NULL::name, NULL::jsonb
+    FROM cdc_internal.markers WHERE instance_id = mark.instance_id AND lsn BETWEEN mark.min_lsn AND cdc.get_max_lsn()
+    UNION ALL
+    SELECT from_lsn, 0, greatest(from_time, since), 'gap', NULL,
+           jsonb_build_object('reason', reason, 'to_lsn', to_lsn, 'to_time', to_time)
+    FROM cdc_internal.gaps
+    WHERE instance_id = mark.instance_id AND (to_lsn < mark.min_lsn OR to_time < since OR from_time > until) IS NOT TRUE
+    UNION ALL
+    SELECT mark.min_lsn - 1, 0, since, 'gap', NULL,
+           jsonb_build_object('reason', 'History has expired.', 'to_lsn', mark.min_lsn - 1, 'to_time', mark.min_time)
+    WHERE mark.is_raised AND since <= mark.min_time
+    UNION ALL
+    -- After that transaction's own changes, and alike for the instances that one call has erased.
+    SELECT lsn, (1::bigint << 62) + number, erased_at, 'erase', erased_by, jsonb_build_object('changes', changes)
+    FROM cdc_internal.erasures WHERE instance_id = mark.instance_id
+$$;
+
+/* The instances that an audit reads.  Asking about a table that nothing captures is an error, not an empty answer. */
+CREATE FUNCTION cdc_internal.audited(caller cdc_internal.caller, audited regclass, wanted jsonb)
+RETURNS cdc_internal.instances[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    captured cdc_internal.instances[] := ARRAY(
+        SELECT i FROM cdc_internal.instances i JOIN cdc_internal.sources s ON s.id = i.source_id
+        WHERE s.relation = coalesce(audited, s.relation));
+    readable cdc_internal.instances[] :=
+        ARRAY(SELECT i FROM unnest(captured) i WHERE cdc_internal.lacking_right(caller, i) IS NULL);
+    keyed    cdc_internal.instances[] := ARRAY(SELECT i FROM unnest(readable) i WHERE cdc_internal.captures_key(i.id, wanted));
+BEGIN
+    IF audited IS NOT NULL AND captured = '{}' THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = format('source %s is not captured', audited), HINT = 'cdc.capture_instances lists the tables that are.';
+    ELSIF audited IS NOT NULL AND readable = '{}' THEN
+        RAISE WARNING 'permission denied for the history of table %', audited
+            USING DETAIL = format('Reading it takes %s.', cdc_internal.lacking_right(caller, captured[1]));
+    ELSIF readable <> '{}' AND keyed = '{}' THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = 'key names a column that is not captured', HINT = 'cdc.captured_columns lists those that are.';
+    END IF;
+    RETURN keyed;
+END $$;
+
+/* Where a table has several instances, each change comes from the one with the most columns that has it. */
+CREATE FUNCTION cdc_internal.audit(caller cdc_internal.caller, since timestamptz, until timestamptz, source regclass, key jsonb)
+RETURNS TABLE (lsn pg_lsn, commit_time timestamptz, xid xid8, table_name text, operation text, old_row jsonb, new_row jsonb,
+               changed_columns text[], changed_by name, context jsonb)
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_column
+DECLARE
+    first pg_lsn := '0/0';
+    last  pg_lsn := cdc.get_max_lsn();
+BEGIN
+    PERFORM cdc_internal.require_enabled(), cdc_internal.check_key_argument(key);
+    IF since IS NOT NULL OR until IS NOT NULL THEN
+        SELECT min(lsn), max(lsn) INTO first, last FROM cdc_internal.transactions
+        WHERE commit_time BETWEEN coalesce(since, '-infinity') AND coalesce(until, 'infinity');
+    END IF;
+
+    RETURN QUERY
+    SELECT DISTINCT ON (e.lsn, e.seqval, i.source_id)
+           e.lsn, moment, t.xid, cdc_internal.name_in(s.description), e.operation, e.old_row, e.new_row, e.changed_columns,
+           coalesce(e.changed_by, t.changed_by), coalesce(e.context, t.context::jsonb)
+    FROM unnest(cdc_internal.audited(caller, source, key)) i
+    JOIN cdc_internal.sources s ON s.id = i.source_id
+    JOIN cdc_internal.low_marks m ON m.instance_id = i.id
+    CROSS JOIN LATERAL (SELECT count(*) FROM cdc_internal.instance_columns WHERE instance_id = i.id) c(width)
+    CROSS JOIN LATERAL (
+        SELECT * FROM cdc_internal.row_events(i, greatest(first, m.min_lsn), last, audit.key)
+        UNION ALL
+        SELECT lsn, seqval, commit_time, operation, NULL, NULL, NULL, changed_by, context
+        FROM cdc_internal.table_events(m, since, until)) e
+    LEFT JOIN cdc_internal.transactions t ON t.lsn = e.lsn AND e.commit_time IS NULL
+    CROSS JOIN coalesce(e.commit_time, t.commit_time) moment
+    WHERE moment BETWEEN coalesce(since, '-infinity') AND coalesce(until, 'infinity')
+    ORDER BY e.lsn, e.seqval, i.source_id, c.width DESC, i.id;
+END $$;
+
+CREATE FUNCTION cdc.audit(
+    since timestamptz DEFAULT NULL, until timestamptz DEFAULT NULL, source regclass DEFAULT NULL, key jsonb DEFAULT NULL)
+RETURNS TABLE (lsn pg_lsn, commit_time timestamptz, xid xid8, table_name text, operation text, old_row jsonb, new_row jsonb,
+               changed_columns text[], changed_by name, context jsonb)
+LANGUAGE sql STABLE
+BEGIN ATOMIC
+    SELECT * FROM cdc_internal.audit(cdc_internal.caller(), since, until, source, key);
+END;
+COMMENT ON FUNCTION cdc.audit IS 'the changes to every table whose history the caller may read, in commit order';
+

@@ -1,0 +1,43 @@
+/* Finding one row's changes by a key such as {"id": 7}. */
+
+CREATE FUNCTION cdc_internal.check_key_argument(key jsonb) RETURNS void
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF jsonb_typeof(key) <> 'object' OR key = '{}' THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = 'key must be a JSON object of column names and values', HINT = 'For example: ''{"id": 7}''.';
+    END IF;
+END $$;
+
+/* Whether an instance has all the columns that a key names. */
+CREATE FUNCTION cdc_internal.captures_key(instance integer, key jsonb) RETURNS boolean
+LANGUAGE sql STABLE
+RETURN NOT EXISTS (SELECT jsonb_object_keys(key)
+                   EXCEPT SELECT name::text FROM cdc_internal.instance_columns WHERE instance_id = instance);
+
+/* A value as its column prints it, and as jsonb: the user may have spelt it otherwise. */
+CREATE FUNCTION cdc_internal.parse_value(name name, type cdc_internal.column_type, value jsonb, OUT as_text text, OUT as_json jsonb)
+LANGUAGE plpgsql STABLE AS $body$
+BEGIN
+    EXECUTE format('SELECT %s, to_jsonb(v) FROM (SELECT %s) k(v)', cdc_internal.text_of('v'), CASE
+        WHEN type.id = 'jsonb'::regtype THEN '$1'
+        WHEN jsonb_typeof(value) = 'array'
+            THEN format($v$v FROM jsonb_to_record(jsonb_build_object('v', $1)) AS (v %s)$v$, cdc_internal.type_name(type))
+        ELSE cdc_internal.parsed($v$$1 #>> '{}'$v$, type) END)
+    INTO as_text, as_json USING value;
+EXCEPTION WHEN data_exception THEN
+    RAISE invalid_parameter_value USING
+        MESSAGE = format('key has a value that does not fit column "%s"', name), DETAIL = SQLERRM;
+END $body$;
+
+/* SQL for whether a row of a change table has a key.  Either form may be the one that a retype has kept. */
+CREATE FUNCTION cdc_internal.has_key(instance integer, change_table regclass, key jsonb) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT string_agg(format('(%s IS NOT DISTINCT FROM %L OR to_jsonb(%s) = %L)',
+                                     cdc_internal.text_of(value), as_text, value, as_json), ' AND ')
+            FROM cdc_internal.instance_columns c JOIN cdc_internal.stored_columns(instance, change_table) USING (ordinal),
+                 LATERAL (SELECT * FROM cdc_internal.parse_value(c.name, c.type, key->c.name) WHERE key ? c.name) parsed
+            WHERE c.instance_id = instance);
+END $$;
+

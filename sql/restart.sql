@@ -1,0 +1,136 @@
+/*
+ * Going on after changes were lost.
+ *
+ * Where the log after our position cannot be had, every instance gets a gap, and publication and slot are made
+ * anew.  Like enable_db, that takes several transactions; is_restarting keeps all else inert between them, and
+ * makes the next call start over.  Where the log reader is well, only the instances that stopped by themselves
+ * are started again.  Either way a gap ends where the log reader meets the route that "resumes".
+ */
+
+/* The first step.  False, having done nothing, where there is no fault. */
+CREATE FUNCTION cdc_internal.abandon_log() RETURNS boolean
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET pg_cdc.is_own_ddl = on AS $$
+DECLARE
+    fault text;
+BEGIN
+    PERFORM cdc_internal.require_enabled(), cdc_internal.require_logical_decoding();
+    LOCK TABLE cdc_internal.log_reader IN SHARE UPDATE EXCLUSIVE MODE;
+    fault := cdc_internal.fault();
+    IF fault IS NULL THEN
+        RETURN false;
+    END IF;
+    LOCK TABLE cdc_internal.log_reader IN EXCLUSIVE MODE;
+    PERFORM cdc_internal.hold_reader();
+
+    UPDATE cdc_internal.log_reader SET is_restarting = true, is_paused = false;
+    INSERT INTO cdc_internal.gaps (instance_id, from_lsn, from_time, reason)
+    SELECT instance_id, greatest(max_lsn + 1, min_lsn), greatest(max_commit_time, min_time), fault
+    FROM cdc_internal.low_marks, cdc_internal.position WHERE NOT cdc_internal.is_in_gap(instance_id);
+    UPDATE cdc_internal.transactions SET was_unsettled = false WHERE was_unsettled;
+    DELETE FROM cdc_internal.routes;
+    DELETE FROM cdc_internal.queue;
+    UPDATE cdc_internal.deliveries SET state = 'expired', error = jsonb_build_object('sqlstate', 'ZC001', 'message', fault)
+    WHERE state <> 'expired';
+    NOTIFY pg_cdc_subscriptions;
+
+    DROP PUBLICATION IF EXISTS pg_cdc;
+    PERFORM cdc_internal.create_own_publication();
+    RETURN true;
+END $$;
+
+/* A restored table has its columns' names, but not their numbers.  follow() drops those that are not found. */
+CREATE FUNCTION cdc_internal.renumber_columns() RETURNS void
+LANGUAGE sql AS $$
+    UPDATE cdc_internal.sources SET description = coalesce(cdc_internal.describe(relation), description);
+    UPDATE cdc_internal.instance_columns c
+    SET number = coalesce((SELECT number FROM cdc_internal.columns_of(description) WHERE name = c.name), -1)
+    FROM cdc_internal.instances i JOIN cdc_internal.sources s ON s.id = i.source_id
+    WHERE i.id = c.instance_id AND c.number IS NOT NULL;
+$$;
+
+CREATE FUNCTION cdc_internal.resume_sources(source_ids integer[]) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM cdc_internal.lock_tables(
+        coalesce(array_agg(t.relation), '{}'), array_agg(t.relation) FILTER (WHERE is_leaf AND relreplident <> 'f'
+                                                                         AND cdc_internal.needs_old_rows(t.relation)))
+    FROM cdc_internal.sources s CROSS JOIN cdc_internal.tree(s.relation) t JOIN pg_class c ON c.oid = t.relation
+    WHERE s.id = ANY (source_ids);
+    PERFORM cdc_internal.follow(id, 'CALL cdc.restart_capture()') FROM unnest(source_ids) id;
+    PERFORM cdc_internal.settle_new_use(id, '{"resumes": true}') FROM cdc_internal.sources WHERE id = ANY (source_ids);
+END $$;
+
+/*
+ * The last step, once there is a slot again.  A copy of a database goes on 16 TB of log later: a position that
+ * someone kept from its original then lies in the gap, and is not taken for one of ours.
+ */
+CREATE FUNCTION cdc_internal.resume_log() RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    start pg_lsn := (SELECT confirmed_flush_lsn FROM pg_replication_slots WHERE slot_name = cdc_internal.slot_name());
+    was   cdc_internal.log_reader;
+    here  cdc_internal.here := (SELECT h FROM cdc_internal.here h);
+BEGIN
+    LOCK TABLE cdc_internal.log_reader IN EXCLUSIVE MODE;
+    PERFORM cdc_internal.hold_reader();
+    SELECT * INTO was FROM cdc_internal.log_reader WHERE is_restarting;
+    IF NOT FOUND THEN
+        RETURN;
+    END IF;
+
+    UPDATE cdc_internal.positions
+    SET id = id + 1, read_lsn = start, partial_lsn = NULL, partial_changes = NULL, lsn_offset = lsn_offset + CASE
+        WHEN (was.system_identifier, was.timeline, was.database, was.installation) = (here.*) THEN 0
+        ELSE greatest(read_lsn - start, 0) + (1::bigint << 44) END;
+    UPDATE cdc_internal.log_reader
+    SET is_restarting = false, (system_identifier, timeline, database, installation) = (SELECT (here).*);
+    IF was.installation <> here.installation THEN
+        PERFORM cdc_internal.renumber_columns();
+    END IF;
+
+    -- No subscription is left that expects a table as it was.
+    DELETE FROM cdc_internal.articles WHERE source_id IN (
+        SELECT id FROM cdc_internal.sources WHERE NOT EXISTS (SELECT FROM pg_class WHERE oid = relation));
+    UPDATE cdc_internal.sources SET key = cdc_internal.natural_key(relation) WHERE id IN (SELECT source_id FROM cdc_internal.articles);
+    PERFORM cdc_internal.resume_sources(ARRAY(SELECT id FROM cdc_internal.sources));
+END $$;
+
+CREATE FUNCTION cdc_internal.resume_stopped() RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    stopped integer[];
+BEGIN
+    PERFORM cdc.wait_for_capture();
+    stopped := ARRAY(SELECT id FROM cdc_internal.sources s WHERE cdc_internal.is_outdated(s)
+                     UNION SELECT source_id FROM cdc_internal.instances WHERE cdc_internal.is_in_gap(id));
+    IF stopped = '{}' THEN
+        RAISE NOTICE 'capture is running, and no capture instance has stopped';
+    END IF;
+    PERFORM cdc_internal.check_articles(s) FROM cdc_internal.sources s WHERE id = ANY (stopped);
+    PERFORM cdc_internal.resume_sources(stopped);
+END $$;
+
+CREATE PROCEDURE cdc.restart_capture()
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM cdc_internal.require_superuser(cdc_internal.caller(), 'restart capture');
+    PERFORM cdc_internal.require_alone('cdc.restart_capture()', cdc_internal.may_commit());
+    COMMIT;
+    SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
+    IF cdc_internal.abandon_log() THEN
+        COMMIT;
+        PERFORM cdc_internal.drop_slot();
+        PERFORM cdc_internal.create_slot();
+        COMMIT;
+        SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
+        PERFORM cdc_internal.resume_log();
+    ELSE
+        PERFORM cdc_internal.resume_stopped();
+    END IF;
+    COMMIT;
+    SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
+    PERFORM cdc_internal.await_reader();
+    PERFORM cdc.wait_for_capture();
+END $$;
+COMMENT ON PROCEDURE cdc.restart_capture IS 'records what was lost as a gap, and goes on capturing';
+

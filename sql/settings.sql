@@ -1,0 +1,17 @@
+/*
+ * The functions that print or parse users' values do so as the log reader does (protocol/src/settings.rs),
+ * whatever their caller has set.
+ */
+DO $$
+DECLARE
+    function text;
+BEGIN
+    FOREACH function IN ARRAY '{follow, read_changes, read_as_of, changes_to_undo, audit, erase_history}'::text[] LOOP
+        EXECUTE format($alter$
+            ALTER FUNCTION cdc_internal.%I
+                SET DateStyle = 'ISO, MDY' SET IntervalStyle = 'postgres' SET TimeZone = 'UTC' SET extra_float_digits = 3
+                SET bytea_output = 'hex' SET lc_monetary = 'C' SET array_nulls = on SET xmloption = 'content'
+                SET quote_all_identifiers = off SET standard_conforming_strings = on SET jit = off$alter$, function);
+    END LOOP;
+END $$;
+

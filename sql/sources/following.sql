@@ -1,0 +1,139 @@
+/*
+ * Following schema changes.  At the end of a DDL command, in its transaction, each source that it changed is
+ * described anew.  Its instances and their query functions take the new shape, and its route is announced
+ * with the news, from which the log reader makes ddl_history and markers.
+ */
+
+/* In words, what sets a table's description apart from the one that we recorded. */
+CREATE FUNCTION cdc_internal.list_changes(source cdc_internal.sources, now jsonb) RETURNS text[]
+LANGUAGE sql STABLE AS $$
+    SELECT ARRAY(
+        SELECT format('table %s renamed to %s', was, cdc_internal.name_in(now))
+        FROM cdc_internal.name_in(source.description) was WHERE was <> cdc_internal.name_in(now)
+    ) || ARRAY(
+        SELECT CASE
+            WHEN n.number IS NULL THEN format('column %I dropped', o.name)
+            WHEN o.number IS NULL THEN format('column %I %s added', n.name, n.type_name)
+            WHEN n.name <> o.name THEN format('column %I renamed to %I', o.name, n.name)
+            WHEN n.type_name <> o.type_name THEN format('column %I changed from %s to %s', n.name, o.type_name, n.type_name)
+            WHEN n.is_generated <> o.is_generated THEN format('column %I no longer generated', n.name)
+            WHEN n.name = ANY (source.rewrite) THEN format('column %I rewritten', n.name)
+            ELSE format('type %s of column %I altered', n.type_name, n.name)
+        END
+        FROM cdc_internal.columns_of(source.description) o FULL JOIN cdc_internal.columns_of(now) n USING (number)
+        WHERE (o.name, o.type, o.type_name, o.is_generated) IS DISTINCT FROM (n.name, n.type, n.type_name, n.is_generated)
+           OR n.name = ANY (source.rewrite) OR NOT n.forms @> o.forms
+        ORDER BY number)
+$$;
+
+/* The same for its partitions.  One that has never held a page brings or takes no row. */
+CREATE FUNCTION cdc_internal.partition_changes(source cdc_internal.sources)
+RETURNS TABLE (change text, moves_rows boolean)
+LANGUAGE sql AS $$
+    SELECT CASE WHEN c.oid IS NULL THEN 'a partition dropped'
+                WHEN now.relation IS NULL THEN format('partition %s detached', relation)
+                ELSE format('partition %s attached', relation) END,
+           coalesce(pg_relation_size(c.oid) > 0, true)
+    FROM (SELECT relation FROM cdc_internal.leaves WHERE source_id = source.id) was
+    FULL JOIN (SELECT relation FROM cdc_internal.tree(source.relation) WHERE is_leaf) now USING (relation)
+    LEFT JOIN pg_class c ON c.oid = relation
+    WHERE was.relation IS NULL OR now.relation IS NULL
+$$;
+
+/* Views on the instances' functions do not hold up a DROP TABLE: they fail when they are next read. */
+CREATE FUNCTION cdc_internal.follow_drop(source cdc_internal.sources, command text) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    instance cdc_internal.instances;
+    affected jsonb := '[]';
+BEGIN
+    FOR instance IN DELETE FROM cdc_internal.instances WHERE source_id = source.id RETURNING * LOOP
+        RAISE NOTICE 'dropping capture instance "%" and its history', instance.name;
+        PERFORM cdc_internal.retire(instance, kind) FROM cdc_internal.kinds() kind;
+        affected := affected || jsonb_build_object('id', instance.id, 'name', instance.name, 'is_drop', true);
+    END LOOP;
+    PERFORM cdc_internal.drop_retired();
+    PERFORM cdc_internal.settle(source.id,
+                                jsonb_build_object('command', command, 'change', 'table dropped', 'instances', affected));
+END $$;
+
+CREATE FUNCTION cdc_internal.follow(source_id integer, command text) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    source     cdc_internal.sources := cdc_internal.hold_source(source_id);
+    now        jsonb := cdc_internal.describe(source.relation);
+    changes    text[];
+    moved_rows text;
+    affected   jsonb;
+BEGIN
+    IF now IS NULL THEN
+        PERFORM cdc_internal.follow_drop(source, command);
+        RETURN;
+    END IF;
+
+    SELECT cdc_internal.list_changes(source, now) || array_agg(DISTINCT change), min(change) FILTER (WHERE moves_rows)
+    INTO changes, moved_rows FROM cdc_internal.partition_changes(source);
+    -- ALTER TYPE locks no table.  Without this, a row that has the old form could commit after the marker.
+    IF EXISTS (SELECT FROM cdc_internal.columns_of(source.description) o JOIN cdc_internal.columns_of(now) n USING (number)
+               WHERE NOT n.forms @> o.forms) THEN
+        PERFORM cdc_internal.lock_tables(ARRAY(SELECT relation FROM cdc_internal.tree(source.relation)), '{}');
+    END IF;
+
+    SELECT jsonb_agg(jsonb_build_object('id', i.id, 'name', i.name, 'is_retype', f.is_retype,
+                                        'marker', coalesce(f.marker, moved_rows)))
+    INTO affected FROM cdc_internal.instances i, cdc_internal.follow_columns(i, source, now) f WHERE i.source_id = source.id;
+
+    UPDATE cdc_internal.sources SET description = now, watched = cdc_internal.watched(relation), rewrite = NULL
+    WHERE id = source.id RETURNING * INTO source;
+    IF changes <> '{}' THEN
+        PERFORM cdc_internal.update_leaves(source, is_used => true);
+        PERFORM cdc_internal.announce(source, jsonb_build_object(
+            'command', command, 'change', array_to_string(changes, '; '), 'instances', affected));
+    END IF;
+END $$;
+
+/* Called before a table is rewritten: for each column that has USING, then with NULL. */
+CREATE FUNCTION cdc_internal.note_rewrite(rewritten oid, using_column text) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    changes_values constant integer := 2 | 4;  -- AT_REWRITE_DEFAULT_VAL | AT_REWRITE_COLUMN_REWRITE
+    source_id integer;
+    source    cdc_internal.sources;
+BEGIN
+    IF pg_event_trigger_table_rewrite_reason() & changes_values = 0 THEN
+        RETURN;
+    END IF;
+    FOREACH source_id IN ARRAY cdc_internal.run_at_latest_snapshot(format(
+        'SELECT ARRAY(SELECT source_id FROM cdc_internal.leaves WHERE relation = %s::oid AND cdc_internal.is_at_home())',
+        rewritten))::integer[]
+    LOOP
+        PERFORM cdc_internal.hold_source(source_id);
+        UPDATE cdc_internal.sources SET rewrite = ARRAY(SELECT unnest(rewrite) UNION SELECT using_column::name EXCEPT SELECT NULL)
+        WHERE id = source_id RETURNING * INTO source;
+        PERFORM cdc_internal.check_articles(source);
+    END LOOP;
+END $$;
+
+CREATE FUNCTION cdc_internal.on_ddl() RETURNS event_trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+DECLARE
+    command text := cdc_internal.ddl_command();
+    -- These commands can reach a table without locking it.
+    everything boolean := TG_TAG ~ '^(ALTER|DROP) (TYPE|DOMAIN|SCHEMA|EXTENSION|OWNED)$|PUBLICATION$';
+BEGIN
+    -- Checking all at each step of our own DDL would take quadratic time, under locks.
+    IF cdc_internal.is_own_ddl() THEN
+        RETURN;
+    END IF;
+    -- Under REPEATABLE READ the transaction's own snapshot would miss a table that was enabled after it.
+    PERFORM cdc_internal.follow(id, command)
+    FROM unnest(cdc_internal.run_at_latest_snapshot(format('SELECT cdc_internal.check_sources(%L)', everything))::integer[]) id;
+    PERFORM cdc_internal.forget_alterations();
+
+    IF TG_TAG LIKE '% EXTENSION' THEN
+        PERFORM cdc_internal.refresh_query_functions(id) FROM cdc_internal.instances WHERE needs_refresh;
+    END IF;
+    IF TG_TAG LIKE 'DROP %' THEN
+        PERFORM cdc_internal.drop_retired();
+    END IF;
+END $$;

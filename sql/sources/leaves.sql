@@ -1,0 +1,96 @@
+/*
+ * What we change on the tables that hold a source's rows: their place in our publication, and their replica
+ * identity.  A partition can serve several sources, so both follow from all its uses together.
+ */
+
+/* Whether all of a table's changes reach the log reader. */
+CREATE FUNCTION cdc_internal.is_decoded(relation regclass) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM pg_publication p JOIN pg_publication_rel r ON r.prpubid = p.oid
+                   WHERE p.pubname = 'pg_cdc' AND p.pubinsert AND p.pubupdate AND p.pubdelete AND p.pubtruncate
+                     AND NOT p.pubviaroot AND r.prrelid = relation AND r.prattrs IS NULL AND r.prqual IS NULL);
+END $$;
+
+/* The key that a table's own replica identity logs, or would if we gave it back.  NULL for none. */
+CREATE FUNCTION cdc_internal.identity_key(leaf regclass) RETURNS smallint[]
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT k.columns FROM cdc_internal.keys(leaf) k
+            JOIN pg_class c ON c.oid = leaf LEFT JOIN cdc_internal.identities i ON i.relation = leaf
+            WHERE k.is_identity
+               OR c.relreplident = 'f' AND (i.former = 'd' AND k.is_primary OR i.former = 'i' AND k.columns = i.key)
+            LIMIT 1);
+END $$;
+
+/* What finds a row on a subscriber: what the table's identity logs, else its primary key, else all of it. */
+CREATE FUNCTION cdc_internal.natural_key(relation regclass) RETURNS smallint[]
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN coalesce(cdc_internal.identity_key(relation),
+                    (SELECT columns FROM cdc_internal.keys(relation) WHERE is_primary), '{}');
+END $$;
+
+/* Whether we rely on REPLICA IDENTITY FULL. */
+CREATE FUNCTION cdc_internal.needs_old_rows(leaf regclass) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM cdc_internal.leaves JOIN cdc_internal.instances USING (source_id) WHERE relation = leaf)
+        OR EXISTS (SELECT FROM cdc_internal.leaves l JOIN cdc_internal.articles USING (source_id)
+                   JOIN cdc_internal.sources s ON s.id = source_id
+                   WHERE l.relation = leaf AND s.key IS DISTINCT FROM cdc_internal.identity_key(leaf));
+END $$;
+
+/*
+ * The REPLICA IDENTITY clause that gives a table its own setting back, or NULL where it stays FULL: because
+ * its owner chose that, or someone else's publication may have come to rely on it.
+ */
+CREATE FUNCTION cdc_internal.former_identity(leaf regclass) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    has_key boolean := cdc_internal.identity_key(leaf) IS NOT NULL;
+BEGIN
+    RETURN (
+        SELECT CASE i.former
+                   WHEN 'd' THEN 'DEFAULT'
+                   WHEN 'n' THEN 'NOTHING'
+                   WHEN 'i' THEN (SELECT format('USING INDEX %I', index) FROM cdc_internal.keys(leaf)
+                                  WHERE columns = i.key ORDER BY is_primary, index LIMIT 1)
+               END
+        FROM cdc_internal.identities i JOIN pg_class c ON c.oid = i.relation
+        WHERE i.relation = leaf AND c.relreplident = 'f'
+          AND NOT EXISTS (SELECT FROM pg_publication p,
+                               LATERAL (SELECT * FROM pg_get_publication_tables(p.pubname::text) OFFSET 0) t
+                          WHERE p.pubname <> 'pg_cdc' AND (p.pubupdate OR p.pubdelete)
+                            AND t.relid IN (SELECT leaf UNION SELECT * FROM pg_partition_ancestors(leaf))
+                            AND (NOT has_key OR t.qual IS NOT NULL)));
+END $$;
+
+/* Makes a locked table what its present uses need, and no more. */
+CREATE FUNCTION cdc_internal.fit_leaf(leaf regclass) RETURNS void
+LANGUAGE plpgsql SET pg_cdc.is_own_ddl = on SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    is_used  boolean := EXISTS (SELECT FROM cdc_internal.leaves WHERE relation = leaf);
+    identity "char" := (SELECT relreplident FROM pg_class WHERE oid = leaf);
+    own_key  smallint[];
+    clause   text;
+BEGIN
+    IF is_used <> cdc_internal.is_decoded(leaf) THEN
+        EXECUTE format('ALTER PUBLICATION pg_cdc %s TABLE ONLY %s', CASE WHEN is_used THEN 'ADD' ELSE 'DROP' END, leaf);
+    END IF;
+
+    IF NOT cdc_internal.needs_old_rows(leaf) THEN
+        clause := cdc_internal.former_identity(leaf);
+        DELETE FROM cdc_internal.identities WHERE relation = leaf AND (clause IS NOT NULL OR NOT is_used);
+        IF clause IS NOT NULL THEN
+            EXECUTE format('ALTER TABLE ONLY %s REPLICA IDENTITY %s', leaf, clause);
+        END IF;
+    ELSIF identity <> 'f' THEN
+        own_key := cdc_internal.identity_key(leaf);
+        DELETE FROM cdc_internal.identities WHERE relation = leaf;
+        -- An identity whose index has been dropped acts as NOTHING.
+        INSERT INTO cdc_internal.identities
+        VALUES (leaf, CASE WHEN identity = 'i' AND own_key IS NULL THEN 'n' ELSE identity END, own_key);
+        EXECUTE format('ALTER TABLE ONLY %s REPLICA IDENTITY FULL', leaf);
+    END IF;
+END $$;

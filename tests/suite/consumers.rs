@@ -1,0 +1,191 @@
+//! Consumers: windows, acknowledgements, reloads, and what cleanup keeps for them.
+
+use anyhow::Result;
+use pg_cdc_tests::{Database, Server};
+
+use crate::stage::{T, assert_error, assert_mentions, captured, publisher, server};
+
+const NEXT: &str = "SELECT * FROM cdc.next_window('c')";
+const RELOAD: &str = "SELECT reload FROM cdc.next_window('c')";
+const ACK: &str =
+    "DO $$ DECLARE l pg_lsn := (SELECT to_lsn FROM cdc.next_window('c')); BEGIN CALL cdc.ack_window('c', l); END $$";
+
+/// A consumer of `t` and `u` that has had its first load.
+fn consumer<'s>(server: &'s Server, options: &str) -> Result<Database<'s>> {
+    let db = publisher(server, &format!("{T} CREATE TABLE u (i int); CREATE TABLE other (i int)"))?;
+    db.run(&format!(
+        "CALL cdc.enable_schema('public'); CALL cdc.create_consumer('c', '{{public_t,public_u}}' {options})"
+    ))?;
+    assert_eq!(db.value("SELECT from_lsn > to_lsn, reload FROM cdc.next_window('c')")?, "t|{public_t,public_u}");
+    db.run(ACK)?;
+    Ok(db)
+}
+
+fn commit(db: &Database, sql: &str) -> Result<String> {
+    db.run(sql)?;
+    db.value("SELECT cdc.wait_for_capture()")
+}
+
+#[test]
+fn a_window_stays_the_same_until_it_is_acknowledged() -> Result<()> {
+    let server = server()?;
+    let db = consumer(&server, "")?;
+    commit(&db, "INSERT INTO other VALUES (1)")?;
+    assert_eq!(db.rows(NEXT)?, [""; 0]);
+
+    let first = commit(&db, "INSERT INTO t VALUES (1)")?;
+    let window = db.value(NEXT)?;
+    assert!(window.ends_with(&format!("|{first}|{{}}")), "{window}");
+    let second = commit(&db, "TRUNCATE u")?;
+    db.run(&format!("BEGIN; CALL cdc.ack_window('c', '{first}'); ROLLBACK"))?;
+    server.crash().and_then(|()| server.start())?;
+    assert_eq!(db.value(NEXT)?, window);
+
+    assert_error(db.error(&format!("CALL cdc.ack_window('c', '{second}')"))?, "22023", &[&first]);
+    db.run(&format!("CALL cdc.ack_window('c', '{first}')"))?;
+    assert_error(db.error(&format!("CALL cdc.ack_window('c', '{first}')"))?, "22023", &["no window"]);
+    assert_eq!(db.value(RELOAD)?, "{public_u}");
+
+    // The table cannot be read as of a point before a marker, so this window has to move on.
+    let third = commit(&db, "TRUNCATE u")?;
+    assert_eq!(db.value("SELECT to_lsn FROM cdc.next_window('c')")?, third);
+    Ok(())
+}
+
+#[test]
+fn a_limit_ends_a_window_at_a_whole_transaction_and_a_seek_repeats_it() -> Result<()> {
+    let server = server()?;
+    let db = consumer(&server, "")?;
+    let first = commit(&db, "INSERT INTO t VALUES (1); UPDATE t SET v = 'a'")?;
+    let second = commit(&db, "INSERT INTO u VALUES (1), (2), (3)")?;
+    let third = commit(&db, "DELETE FROM t")?;
+    for (limit, end) in [(1, &first), (2, &first), (3, &second), (6, &third), (7, &third)] {
+        assert_eq!(&db.value(&format!("BEGIN; SELECT to_lsn FROM cdc.next_window('c', {limit})"))?, end);
+    }
+    assert_eq!(db.value("SELECT oldest_pending_lsn, lag > '0' FROM cdc.consumers")?, format!("{first}|t"));
+    db.run(ACK)?;
+    assert_eq!(db.value("SELECT acknowledged_lsn, lag FROM cdc.consumers")?, format!("{third}|00:00:00"));
+
+    db.run(&format!(
+        "CALL cdc.seek_consumer('c', '{first}'); CALL cdc.create_consumer('d', '{{public_u}}', '{second}')"
+    ))?;
+    for name in ["c", "d"] {
+        assert_eq!(
+            db.value(&format!("SELECT to_lsn, reload FROM cdc.next_window('{name}', 1)"))?,
+            format!("{second}|{{}}")
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn loads_that_overlap_or_fail_happen_exactly_once() -> Result<()> {
+    let server = server()?;
+    let db = consumer(&server, "")?;
+    db.run(
+        "CREATE TABLE loaded (i int);
+         CREATE PROCEDURE load() LANGUAGE plpgsql AS $$ DECLARE w record; BEGIN
+             FOR w IN SELECT * FROM cdc.next_window('c', 3) LOOP
+                 INSERT INTO loaded SELECT i FROM cdc.get_all_changes_public_u(w.from_lsn, w.to_lsn);
+                 CALL cdc.ack_window('c', w.to_lsn);
+             END LOOP; END $$",
+    )?;
+    std::thread::scope(|scope| {
+        let load = || {
+            let mut session = db.session()?;
+            (0..100).try_for_each(|i| {
+                session.run(&format!("INSERT INTO u VALUES ({i})"))?;
+                session.run(&format!("BEGIN; CALL load(); {}", if i % 3 == 0 { "ROLLBACK" } else { "COMMIT" }))
+            })
+        };
+        [scope.spawn(load), scope.spawn(load)]
+            .into_iter()
+            .try_for_each(|loader| loader.join().expect("a loader panicked"))
+    })?;
+    while !captured(&db, NEXT)?.is_empty() {
+        db.run("CALL load()")?;
+    }
+    assert_eq!(db.digest("loaded")?, db.digest("u")?);
+    Ok(())
+}
+
+#[test]
+fn cleanup_waits_for_a_consumer() -> Result<()> {
+    let server = server()?;
+    let db = consumer(&server, "")?;
+    db.run("CALL cdc.alter_capture('public_t', retention => '1 ms'); CALL cdc.alter_capture('public_other', retention => '1 ms')")?;
+    let end = commit(&db, "INSERT INTO t VALUES (1); INSERT INTO other VALUES (1)")?;
+    db.wait_until(&format!("SELECT cdc.get_min_lsn('public_other') > '{end}'"))?;
+    db.run("CALL cdc.cleanup(); CALL cdc.cleanup('public_t', cdc.get_max_lsn() + 1)")?;
+    assert_eq!(db.rows("SELECT id FROM cdc.get_all_changes_public_t()")?, ["1"]);
+    assert_mentions(
+        &db.value("SELECT * FROM cdc.diagnose()")?,
+        &["warning|consumer|consumer c|", "stalled", "drop_consumer"],
+    );
+
+    db.run(&format!("{ACK}; CALL cdc.cleanup()"))?;
+    assert_eq!(db.value(&format!("SELECT cdc.get_min_lsn('public_t') > '{end}'"))?, "t");
+    assert_eq!(db.rows("SELECT FROM cdc.diagnose() UNION ALL SELECT FROM cdc.next_window('c')")?, [""; 0]);
+    Ok(())
+}
+
+#[test]
+fn past_its_limit_a_consumer_is_told_to_reload() -> Result<()> {
+    let server = server()?;
+    let db = consumer(&server, ", max_hold => '200 ms'")?;
+    let end = commit(&db, "INSERT INTO t VALUES (1); INSERT INTO u VALUES (1)")?;
+    assert_eq!(db.value(RELOAD)?, "{}");
+    db.run("CALL cdc.alter_capture('public_t', retention => '1 ms')")?;
+    db.wait_until(&format!("SELECT cdc.get_min_lsn('public_t') > '{end}'"))?;
+    assert_mentions(&db.value("SELECT * FROM cdc.diagnose()")?, &["error|consumer", "public_t", "reload"]);
+    assert_eq!(
+        db.value("SELECT reload, id FROM cdc.next_window('c'), cdc.get_rows_as_of_public_t(to_lsn)")?,
+        "{public_t}|1"
+    );
+    Ok(())
+}
+
+#[test]
+fn a_table_that_was_disabled_meanwhile_is_an_error_and_then_a_reload() -> Result<()> {
+    let server = server()?;
+    let db = consumer(&server, "")?;
+    db.run("CALL cdc.disable_table('t'); INSERT INTO t VALUES (1)")?;
+    assert_error(db.error(NEXT)?, "22023", &["public_t"]);
+    assert_mentions(&db.value("SELECT problem FROM cdc.diagnose()")?, &["public_t", "no longer captured"]);
+    db.run("CALL cdc.enable_table('t')")?;
+    assert_eq!(db.value(RELOAD)?, "{public_t}");
+    Ok(())
+}
+
+#[test]
+fn a_bad_call_is_refused_with_its_cause() -> Result<()> {
+    let server = server()?;
+    let db = consumer(&server, "")?;
+    db.run("CREATE ROLE stranger; GRANT SELECT ON t, u TO stranger")?;
+    for (call, code, word) in [
+        ("CALL cdc.create_consumer('c', '{public_t}')", "42710", "already exists"),
+        ("CALL cdc.create_consumer('', '{public_t}')", "22023", "name"),
+        ("CALL cdc.create_consumer('d', '{}')", "22023", "capture_instances"),
+        ("CALL cdc.create_consumer('d', '{public_t,nope}')", "22023", "nope"),
+        ("CALL cdc.create_consumer('d', '{public_t}', '0/0')", "ZC001", "readable range"),
+        ("CALL cdc.create_consumer('d', '{public_t}', 'F/0')", "ZC002", "readable range"),
+        ("CALL cdc.create_consumer('d', '{public_t}', max_hold => '1 year')", "22023", "90 days"),
+        ("CALL cdc.seek_consumer('c', '0/1')", "ZC001", "readable range"),
+        ("CALL cdc.seek_consumer('c', 'FFFFFFFF/FFFFFFFF')", "ZC002", "readable range"),
+        ("CALL cdc.ack_window('c', NULL)", "22023", "lsn"),
+        ("SELECT cdc.next_window('nope')", "22023", "cdc.consumers"),
+        ("SELECT cdc.next_window('c', 0)", "22023", "max_changes"),
+        ("CALL cdc.drop_consumer('nope')", "22023", "nope"),
+        ("SET ROLE stranger; SELECT cdc.next_window('c')", "42501", "owner"),
+        ("SET ROLE stranger; CALL cdc.seek_consumer('c', cdc.get_max_lsn())", "42501", "owner"),
+        ("SET ROLE stranger; CALL cdc.drop_consumer('c')", "42501", "owner"),
+    ] {
+        assert_error(db.error(call)?, code, &[word]);
+    }
+    assert_eq!(db.rows("SET ROLE stranger; TABLE cdc.consumers")?, [""; 0]);
+    assert_eq!(
+        db.rows("CALL cdc.drop_consumer('c'); CALL cdc.drop_consumer('c', true); TABLE cdc.consumers")?,
+        [""; 0]
+    );
+    Ok(())
+}

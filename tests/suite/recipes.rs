@@ -1,0 +1,92 @@
+//! The recipes of the manual, run as they are printed.
+
+use anyhow::{Context, Result, ensure};
+use pg_cdc_tests::{Database, Server};
+
+use crate::stage::server;
+
+const MANUAL: &str = include_str!("../../docs/recipes.md");
+
+/// The code blocks under a heading.
+fn blocks(heading: &str) -> Result<Vec<&'static str>> {
+    let section = MANUAL.split("\n## ").find(|section| section.starts_with(heading)).context("no such heading")?;
+    Ok(section.split("```").skip(1).step_by(2).filter_map(|block| Some(block.split_once('\n')?.1)).collect())
+}
+
+fn shop(server: &Server) -> Result<Database<'_>> {
+    let db = server.create_database("shop")?;
+    db.enable()?;
+    db.run(blocks("# Recipes")?[0])?;
+    db.run("INSERT INTO orders SELECT g, 'c' || g, g * 10 FROM generate_series(1, 9) g")?;
+    Ok(db)
+}
+
+const WORK: [&str; 6] = [
+    "SELECT",
+    "UPDATE orders SET total = total + 0.5 WHERE id < 4; DELETE FROM orders WHERE id = 5; UPDATE orders SET id = 50 WHERE id = 6",
+    "SELECT",
+    "TRUNCATE orders; INSERT INTO orders VALUES (1, 'new', 1)",
+    "ALTER TABLE orders ALTER id TYPE bigint, ADD note text; INSERT INTO orders VALUES (2, NULL, NULL)",
+    "ALTER TABLE orders ALTER total TYPE numeric USING total * 2",
+];
+
+#[test]
+fn a_warehouse_table_is_kept_current() -> Result<()> {
+    let server = server()?;
+    let db = shop(&server)?;
+    db.run(blocks("Keep a warehouse")?[0])?;
+    let mut loader = db.session()?;
+    for work in WORK {
+        db.run(work)?;
+        db.run("SELECT cdc.wait_for_capture()")?;
+        loader.run("CALL load_warehouse()")?;
+        assert_eq!(db.digest("warehouse_orders")?, db.digest("(SELECT id, customer, total FROM orders)")?, "{work}");
+    }
+    Ok(())
+}
+
+#[test]
+fn two_applications_are_kept_in_step() -> Result<()> {
+    let server = server()?;
+    let (db, billing, folder) = (shop(&server)?, server.create_database("billing")?, tempfile::tempdir()?);
+    let [set_up, job] = blocks("Keep two")?[..] else { panic!("expected two blocks") };
+    db.run(set_up)?;
+    billing.run("CREATE TABLE invoices (order_id int PRIMARY KEY, cents bigint)")?;
+    let psql = server.client("psql");
+    let run = |script: &str| {
+        let mut shell = std::process::Command::new("sh");
+        for (name, value) in psql.get_envs() {
+            match value {
+                Some(value) => shell.env(name, value),
+                None => shell.env_remove(name),
+            };
+        }
+        let script = format!("psql() {{ \"$0\" \"$@\"; }}\n{script}");
+        let output = shell.current_dir(&folder).arg("-c").arg(script).arg(psql.get_program()).output()?;
+        ensure!(output.status.success(), "{output:?}");
+        Ok(())
+    };
+    for work in WORK {
+        db.run(work)?;
+        db.run("SELECT cdc.wait_for_capture()")?;
+        let cut_off_before_acknowledging = job.trim_end().rsplit_once('\n').context("one line")?.0;
+        run(cut_off_before_acknowledging).and_then(|()| run(job))?;
+        assert_eq!(billing.digest("invoices")?, db.digest("(SELECT id, (total * 100)::bigint FROM orders)")?, "{work}");
+    }
+    Ok(())
+}
+
+#[test]
+fn an_auditor_learns_what_happened_to_a_row() -> Result<()> {
+    let server = server()?;
+    let db = shop(&server)?;
+    let [change, question] = blocks("What happened")?[..] else { panic!("expected two blocks") };
+    db.run(change)?;
+    let answer = db.rows(question)?;
+    let untimed: Vec<_> = answer.iter().filter_map(|row| Some(row.split_once('|')?.1)).collect();
+    assert_eq!(
+        untimed,
+        ["insert|{id,customer,total}|NULL|70|NULL|NULL", r#"update|{total}|70|80|postgres|{"clerk": 17}"#]
+    );
+    Ok(())
+}

@@ -1,0 +1,170 @@
+//! What is lost is a gap that `diagnose()` explains and `restart_capture()` ends.
+
+use anyhow::Result;
+use pg_cdc_tests::{Database, Server, wait_for};
+
+use crate::stage::{Pair, T, assert_error, assert_mentions, captured, publisher, server};
+
+const IDS: &str = "SELECT id FROM cdc.get_all_changes_public_t";
+const FINDINGS: &str = "SELECT * FROM cdc.diagnose()";
+
+/// Restarts after a loss that followed `before`, and checks all that a user then meets.
+fn restart(db: &Database, before: &str, cause: &str) -> Result<()> {
+    assert_eq!(db.value("SELECT state FROM cdc.capture_status")?, "needs restart");
+    assert_mentions(&db.rows(FINDINGS)?.concat(), &["error|log|", cause, "cdc.restart_capture()"]);
+    assert_error(db.error("SELECT cdc.next_window('c')")?, "55000", &[cause]);
+    assert_error(db.error("BEGIN; CALL cdc.restart_capture()")?, "25001", &[]);
+    db.run("CALL cdc.restart_capture()")?;
+    db.run("INSERT INTO t (id) VALUES (100)")?;
+
+    let end =
+        db.value(&format!("SELECT to_lsn FROM cdc.gaps WHERE from_lsn - 1 = '{before}' AND reason ~ '{cause}'"))?;
+    assert_eq!(captured(db, &format!("{IDS}(cdc.increment_lsn('{end}'))"))?, ["100"]);
+    assert_eq!(db.rows(&format!("{IDS}(to_lsn => '{before}')"))?, ["1"]);
+    assert_error(db.error(&format!("{IDS}()"))?, "ZC001", &["gap", cause]);
+    assert_error(db.error(&format!("SELECT cdc.get_rows_as_of_public_t('{before}')"))?, "ZC001", &["gap"]);
+    assert_eq!(db.rows("SELECT operation FROM cdc.audit()")?, ["insert", "gap", "insert"]);
+    let reloaded = "(SELECT id FROM cdc.next_window('c'), cdc.get_rows_as_of_public_t(to_lsn) WHERE reload <> '{}')";
+    assert_eq!(db.digest(reloaded)?, db.digest("(SELECT id FROM t)")?);
+    assert_eq!(db.rows(FINDINGS)?, [""; 0]);
+    Ok(())
+}
+
+/// Captures one row, and gives a consumer that has it.
+fn start(db: &Database) -> Result<String> {
+    db.run("CALL cdc.enable_table('t', if_not_exists => true); INSERT INTO t (id) VALUES (1)")?;
+    let end = db.value("SELECT cdc.wait_for_capture()")?;
+    db.run("CALL cdc.create_consumer('c', '{public_t}', cdc.get_max_lsn() + 1)")?;
+    Ok(end)
+}
+
+fn pause(db: &Database) -> Result<()> {
+    db.run("CALL cdc.pause_capture()")?;
+    db.wait_until("SELECT NOT active FROM pg_replication_slots")
+}
+
+#[test]
+fn after_a_dropped_slot_capture_goes_on_and_subscriptions_have_expired() -> Result<()> {
+    let server = server()?;
+    let pair = Pair::new(&server, T)?;
+    let db = &pair.publisher;
+    let before = start(db)?;
+    pair.deliver()?;
+    pause(db)?;
+    db.run("INSERT INTO t VALUES (2); SELECT pg_drop_replication_slot(cdc_internal.slot_name())")?;
+    restart(db, &before, "dropped")?;
+    assert_eq!(pair.status("state")?, "expired");
+    assert_mentions(&pair.fail()?, &["expired", "create it again"]);
+
+    db.run("CALL cdc.drop_subscription('s')")?;
+    pair.subscriber.run("TRUNCATE t")?;
+    db.subscribe("s", "p", &pair.subscriber)?;
+    pair.deliver()?;
+    db.run("DELETE FROM t WHERE id = 2")?;
+    pair.deliver()
+}
+
+#[test]
+fn log_that_is_held_back_is_reported_before_and_after_it_is_lost() -> Result<()> {
+    let server = Server::builder()
+        .set("max_slot_wal_keep_size", "80MB")
+        .set("max_wal_size", "32MB")
+        .set("min_wal_size", "32MB")
+        .start()?;
+    let db = publisher(&server, &format!("{T} CREATE TABLE noise ()"))?;
+    let before = start(&db)?;
+    pause(&db)?;
+    let fill =
+        |segments| (0..segments).try_for_each(|_| db.run("INSERT INTO noise DEFAULT VALUES; SELECT pg_switch_wal()"));
+    fill(3)?;
+    assert_mentions(&db.rows(FINDINGS)?.concat(), &["paused", "resume_capture", "holds back", "It is lost after"]);
+    fill(5)?;
+    db.run("CHECKPOINT")?;
+    restart(&db, &before, "max_slot_wal_keep_size")
+}
+
+#[test]
+fn a_dump_goes_on_in_another_cluster_with_its_columns_renumbered() -> Result<()> {
+    let (server, elsewhere) = (server()?, server()?);
+    let db = publisher(
+        &server,
+        "CREATE TYPE e AS ENUM ('a'); CREATE TABLE t (gone int, id int PRIMARY KEY, e e DEFAULT 'a'); ALTER TABLE t DROP gone",
+    )?;
+    (0..3).try_for_each(|_| db.run("COMMENT ON TABLE t IS 'higher LSNs'; SELECT pg_switch_wal()"))?;
+    db.run("CREATE EXTENSION pg_cdc_sqlserver")?;
+    let before = start(&db)?;
+    let (restored, dump) = (elsewhere.create_database("restored")?, tempfile::NamedTempFile::new()?);
+    assert!(server.client("pg_dump").arg("-f").arg(dump.path()).arg("publisher").status()?.success());
+    let restore =
+        elsewhere.client("psql").args(["-Xq", "-v", "ON_ERROR_STOP=1", "restored", "-f"]).arg(dump.path()).output()?;
+    assert!(restore.status.success(), "{restore:?}");
+
+    restored.run("ALTER TABLE t ADD later int DEFAULT 5")?;
+    restart(&restored, &before, "restored")?;
+    assert_eq!(restored.value("SELECT id, e, later FROM cdc.get_all_changes_public_t(cdc.get_max_lsn())")?, "100|a|5");
+
+    // A position that a reader kept from the original lies in the copy's gap.
+    db.run("INSERT INTO t VALUES (2)")?;
+    let kept = db.value("SELECT cdc.wait_for_capture() + 1")?;
+    assert_error(restored.error(&format!("{IDS}('{kept}')"))?, "ZC001", &["gap"]);
+    Ok(())
+}
+
+#[test]
+fn a_restart_that_is_interrupted_is_finished_by_the_next() -> Result<()> {
+    let server = server()?;
+    let db = publisher(&server, T)?;
+    let before = start(&db)?;
+    pause(&db)?;
+    db.run("SELECT pg_drop_replication_slot(cdc_internal.slot_name())")?;
+    let mut writer = db.session()?;
+    writer.run("BEGIN; CREATE TABLE elsewhere ()")?;
+    std::thread::scope(|scope| {
+        let restarting = scope.spawn(|| db.error("CALL cdc.restart_capture()"));
+        db.wait_until("SELECT pg_cancel_backend(pid) FROM pg_stat_activity WHERE query ~ '^CALL' AND wait_event = 'transactionid'")?;
+        restarting.join().expect("the restart panicked")
+    })?;
+    writer.run("COMMIT")?;
+    assert_mentions(&db.rows(FINDINGS)?.concat(), &["has not finished"]);
+    db.run("CALL cdc.restart_capture()")?;
+    assert_eq!(db.value("SELECT from_lsn - 1, to_lsn IS NOT NULL FROM cdc.gaps")?, format!("{before}|t"));
+    Ok(())
+}
+
+#[test]
+fn an_instance_that_has_stopped_is_restarted_alone() -> Result<()> {
+    let server = server()?;
+    let db = publisher(&server, &format!("{T} CREATE TABLE other (i int)"))?;
+    db.run("CALL cdc.enable_table('other')")?;
+    start(&db)?;
+    db.run("ALTER EVENT TRIGGER pg_cdc_ddl DISABLE; ALTER TABLE t ADD w int, REPLICA IDENTITY DEFAULT; INSERT INTO t VALUES (2)")?;
+    assert_eq!(
+        captured(&db, "SELECT object FROM cdc.diagnose()")?,
+        ["event trigger pg_cdc_ddl", "capture instance public_t"]
+    );
+    assert_error(db.error("SELECT cdc.next_window('c')")?, "ZC001", &["restart_capture"]);
+
+    db.run("ALTER EVENT TRIGGER pg_cdc_ddl ENABLE ALWAYS; INSERT INTO other VALUES (1)")?;
+    db.run("CALL cdc.restart_capture()")?;
+    db.run("CALL cdc.restart_capture()")?;
+    db.run("UPDATE t SET w = 5 WHERE id = 2")?;
+    assert_eq!(captured(&db, "SELECT id, w FROM cdc.gaps g, cdc.get_all_changes_public_t(g.to_lsn + 1)")?, ["2|5"]);
+    assert_eq!(db.rows("SELECT i FROM cdc.get_all_changes_public_other()")?, ["1"]);
+    assert_eq!(db.value("SELECT reload FROM cdc.next_window('c')")?, "{public_t}");
+    Ok(())
+}
+
+#[test]
+fn a_log_reader_that_lags_is_reported_with_what_it_waits_for() -> Result<()> {
+    let server = server()?;
+    let db = publisher(&server, T)?;
+    start(&db)?;
+    db.run("SELECT cdc.wait_for_capture()")?;
+    assert_eq!(db.value("SELECT state, lag FROM cdc.capture_status")?, "running|00:00:00");
+    let mut blocker = db.session()?;
+    let pid = blocker.value("BEGIN; LOCK cdc_internal.changes_1 IN SHARE MODE; SELECT pg_backend_pid()")?;
+    db.run("INSERT INTO t VALUES (2)")?;
+    wait_for("the finding", || Ok(!db.rows(FINDINGS)?.is_empty()))?;
+    assert_mentions(&db.value(FINDINGS)?, &["warning|log|log reader", "behind", &format!("process {pid}")]);
+    Ok(())
+}
