@@ -15,3 +15,7 @@ BEGIN
     END LOOP;
 END $$;
 
+/* A change table may have no statistics yet.  It is in the order of its index, which is right for any range. */
+ALTER FUNCTION cdc_internal.read_changes SET enable_seqscan = off SET enable_bitmapscan = off;
+ALTER FUNCTION cdc_internal.changes_to_undo SET enable_seqscan = off SET enable_bitmapscan = off;
+

@@ -56,7 +56,7 @@ fn read(state: &ReaderState, assignment: Assignment, cleanup: &mut Cleanup) {
     loop {
         let wait = cleanup.run_if_due(Some(&mut ingest));
         // Join what has piled up, so that a slow commit is shared by more changes.
-        while batches.len() < batch::FULL {
+        while batches.len() < ingest.appetite() {
             match pipe.receive() {
                 Received::Message(batch) => batches.extend_from_slice(batch),
                 Received::Nothing => break,
@@ -74,7 +74,7 @@ fn read(state: &ReaderState, assignment: Assignment, cleanup: &mut Cleanup) {
         state.set_captured(captured);
         cleanup.note_activity();
         batches.clear();
-        batches.shrink_to(3 * batch::FULL);
+        batches.shrink_to(2 * ingest.appetite() + batch::FULL);
     }
     state.is_decoding.store(false, SeqCst);
     pipe.stop_decoder();

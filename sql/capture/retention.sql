@@ -81,14 +81,18 @@ CREATE FUNCTION cdc_internal.expire_orphans() RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
     for_ever constant pg_lsn := 'FFFFFFFF/FFFFFFFF';
-    orphans  integer[] := ARRAY(
+    orphans  integer[] := ARRAY(SELECT instance_id FROM cdc_internal.low_marks EXCEPT SELECT id FROM cdc_internal.instances);
+BEGIN
+    IF orphans = '{}' THEN
+        RETURN false;
+    END IF;
+    orphans := ARRAY(
         SELECT instance_id FROM cdc_internal.low_marks m
-        WHERE expired_lsn < for_ever AND NOT EXISTS (SELECT FROM cdc_internal.instances WHERE id = m.instance_id)
+        WHERE instance_id = ANY (orphans) AND expired_lsn < for_ever
           AND (EXISTS (SELECT FROM cdc_internal.change_tables WHERE instance_id = m.instance_id)
                OR EXISTS (SELECT FROM cdc_internal.gaps WHERE instance_id = m.instance_id))
           AND instance_id NOT IN (SELECT (i->'id')::integer FROM cdc_internal.routes, jsonb_array_elements(route->'instances') i)
         FOR UPDATE SKIP LOCKED);
-BEGIN
     UPDATE cdc_internal.low_marks SET expired_lsn = for_ever WHERE instance_id = ANY (orphans);
     UPDATE cdc_internal.change_tables SET last_lsn = '0/0' WHERE instance_id = ANY (orphans);
     DELETE FROM cdc_internal.gaps WHERE instance_id = ANY (orphans);

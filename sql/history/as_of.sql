@@ -75,8 +75,8 @@ BEGIN
     FOREACH t IN ARRAY cdc_internal.change_tables_in(instance, start, cdc.get_max_lsn()) LOOP
         RETURN QUERY EXECUTE format(
             'SELECT ARRAY[%s], CASE WHEN (operation IN (2, 4)) = (lsn > $2) THEN -1 ELSE 1 END '
-            'FROM %s JOIN cdc_internal.transactions USING (lsn) '
-            'WHERE lsn >= $1 AND (lsn > $2) = pg_visible_in_snapshot(xid, $3)',
+            'FROM %s c JOIN cdc_internal.transactions t USING (lsn) '
+            'WHERE c.lsn >= $1 AND t.lsn >= $1 AND (lsn > $2) = pg_visible_in_snapshot(xid, $3)',
             (SELECT string_agg(CASE WHEN c.number IS NULL THEN 'NULL'
                                     ELSE cdc_internal.text_of(cdc_internal.converted(s.value, s.type, c.type)) END,
                                ', ' ORDER BY ordinal)

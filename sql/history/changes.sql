@@ -71,7 +71,7 @@ CREATE FUNCTION cdc_internal.changes_query(
     is_net boolean, row_filter text, has_markers boolean) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    in_range constant text := '(lsn, seqval) >= ($1, $2) AND lsn <= $3';
+    in_range constant text := 'lsn BETWEEN $1 AND $3 AND (lsn > $1 OR seqval >= $2)';
     as_json  boolean := types IS NULL;
     columns  text := 'data';
     nulls    text := 'NULL::jsonb AS data';

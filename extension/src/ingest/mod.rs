@@ -21,7 +21,7 @@ pub mod store;
 
 use std::collections::HashSet;
 
-use pg_cdc_protocol::batch::Batch;
+use pg_cdc_protocol::batch::{self, Batch};
 use pg_cdc_protocol::pgoutput::{Change, Message};
 use pg_cdc_protocol::{FormatError, Lsn, RelationId, Row, Transaction, Xid};
 
@@ -69,6 +69,11 @@ impl Ingest {
     /// Where decoding resumes.
     pub fn stored_lsn(&self) -> Lsn {
         self.position.read_lsn
+    }
+
+    /// How many bytes of batches are worth joining. Each table that they touch has a fixed cost to spread.
+    pub fn appetite(&self) -> usize {
+        batch::FULL * (self.router.sources() / 100).clamp(1, 8)
     }
 
     /// Stores joined batches, and returns the LSN below which all that committed is then readable.

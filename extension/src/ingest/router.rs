@@ -61,6 +61,11 @@ impl Router {
         }
     }
 
+    /// How many tables are captured or published.
+    pub fn sources(&self) -> usize {
+        self.routes.len()
+    }
+
     /// Whether rows of this table are announcements of ours.
     pub fn is_control(&self, relation: RelationId) -> bool {
         self.control == Some(relation)

@@ -9,7 +9,7 @@ use super::error::Failure;
 use super::worker::{Assignment, Role, Worker};
 
 /// Room for the decoder to go on while a batch is stored. A larger message passes through in parts.
-const CAPACITY: usize = 4 * batch::FULL;
+const CAPACITY: usize = 8 * batch::FULL;
 
 /// The log reader's end. The decoder lives no longer than it does, however this process ends.
 pub struct Receiver {
