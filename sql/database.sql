@@ -42,9 +42,33 @@ BEGIN
     CREATE PUBLICATION pg_cdc FOR TABLE cdc_internal.control WITH (publish_via_partition_root = false);
 END $$;
 
+/*
+ * A dump of the schema alone brings change tables and query functions, and no catalog that knows of them.  The
+ * functions that a user's object needs stay until their instance is enabled again.  No new one may get their id.
+ */
+CREATE FUNCTION cdc_internal.drop_leftovers() RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    leftover pg_class;
+BEGIN
+    PERFORM setval('cdc_internal.instances_id_seq', greatest(max(bound[1]::integer), nextval('cdc_internal.instances_id_seq')))
+    FROM pg_proc, regexp_match(pg_get_function_sqlbody(oid), 'read_changes\(cdc_internal\.caller\(\), (\d+),') bound
+    WHERE pronamespace IN ('cdc'::regnamespace, 'cdc_internal'::regnamespace) HAVING count(bound) > 0;
+    FOR leftover IN
+        SELECT * FROM pg_class WHERE relnamespace = 'cdc_internal'::regnamespace AND relname ~ '^changes_\d+$'
+                                  OR relnamespace = 'cdc'::regnamespace AND relname ~ '^(all_changes|net_changes|rows)_' AND relkind = 'c'
+    LOOP
+        IF leftover.relkind = 'r' THEN
+            EXECUTE format('DROP TABLE %s', leftover.oid::regclass);
+        ELSE
+            PERFORM cdc_internal.drop_if_unused(leftover.reltype);
+        END IF;
+    END LOOP;
+END $$;
+
 /* The first step.  What an earlier attempt left is taken over. */
 CREATE FUNCTION cdc_internal.declare_database() RETURNS void
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET pg_cdc.is_own_ddl = on AS $$
 BEGIN
     PERFORM cdc_internal.require_logical_decoding();
     LOCK TABLE cdc_internal.log_reader IN SHARE UPDATE EXCLUSIVE MODE;
@@ -61,6 +85,7 @@ BEGIN
                   HINT = 'Let that publication name your tables or schemas instead.';
     END IF;
     PERFORM cdc_internal.drop_slot();
+    PERFORM cdc_internal.drop_leftovers();
     PERFORM cdc_internal.create_own_publication();
     INSERT INTO cdc_internal.log_reader (system_identifier, timeline, database, installation) SELECT * FROM cdc_internal.here;
 END $$;
@@ -117,7 +142,7 @@ END $$;
 
 /* Undoes the first step, and all that has been declared and stored since. */
 CREATE FUNCTION cdc_internal.forget_database() RETURNS void
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET pg_cdc.is_own_ddl = on AS $$
 DECLARE
     name text;
 BEGIN

@@ -38,14 +38,25 @@ BEGIN
     RETURN true;
 END $$;
 
-/* A restored table has its columns' names, but not their numbers.  follow() drops those that are not found. */
-CREATE FUNCTION cdc_internal.renumber_columns() RETURNS void
+/*
+ * A restored table has its columns in their order, but numbered without holes.  They are found by name, or by place
+ * if they have been renamed since.  follow() drops those that are not found.
+ */
+CREATE FUNCTION cdc_internal.renumber_columns(source cdc_internal.sources) RETURNS void
 LANGUAGE sql AS $$
-    UPDATE cdc_internal.sources SET description = coalesce(cdc_internal.describe(relation), description);
-    UPDATE cdc_internal.instance_columns c
-    SET number = coalesce((SELECT number FROM cdc_internal.columns_of(description) WHERE name = c.name), -1)
-    FROM cdc_internal.instances i JOIN cdc_internal.sources s ON s.id = i.source_id
-    WHERE i.id = c.instance_id AND c.number IS NOT NULL;
+    WITH was AS (SELECT *, row_number() OVER (ORDER BY number) AS place FROM cdc_internal.columns_of(source.description)),
+    now AS (SELECT * FROM cdc_internal.columns_of(cdc_internal.describe(source.relation))),
+    found AS (
+        SELECT was.name AS former_name, now.name, now.number FROM was JOIN now
+        ON now.name = was.name OR (now.number, now.type_name) = (was.place, was.type_name)
+                                  AND now.name NOT IN (SELECT name FROM was) AND was.name NOT IN (SELECT name FROM now)),
+    instances AS (
+        UPDATE cdc_internal.instances
+        SET excluded = excluded || ARRAY(SELECT name FROM found WHERE former_name = ANY (excluded) AND name <> ALL (excluded))
+        WHERE source_id = source.id RETURNING id)
+    UPDATE cdc_internal.instance_columns c SET number = coalesce((SELECT number FROM found WHERE former_name = c.name), -1)
+    WHERE instance_id IN (TABLE instances) AND number IS NOT NULL;
+    UPDATE cdc_internal.sources SET description = coalesce(cdc_internal.describe(relation), description) WHERE id = source.id;
 $$;
 
 CREATE FUNCTION cdc_internal.resume_sources(source_ids integer[]) RETURNS void
@@ -85,7 +96,7 @@ BEGIN
     UPDATE cdc_internal.log_reader
     SET is_restarting = false, (system_identifier, timeline, database, installation) = (SELECT (here).*);
     IF was.installation <> here.installation THEN
-        PERFORM cdc_internal.renumber_columns();
+        PERFORM cdc_internal.renumber_columns(s) FROM cdc_internal.sources s;
     END IF;
 
     -- No subscription is left that expects a table as it was.

@@ -99,6 +99,8 @@ BEGIN
                            AND has_column_privilege(reader, source.oid, a.attnum, 'SELECT') IS NOT TRUE)
             THEN format('SELECT on every captured column of %s, or on the table if one has been dropped',
                         source.oid::regclass)
+        WHEN instance.gate IS NOT NULL AND NOT EXISTS (SELECT FROM pg_roles WHERE oid = instance.gate)
+            THEN 'a gating role that has been dropped, until cdc.alter_capture() sets another role_name'
         WHEN instance.gate IS NOT NULL AND NOT cdc_internal.acts_as(caller, instance.gate)
             THEN format('membership in role %s', instance.gate)
         WHEN source.relrowsecurity

@@ -30,15 +30,17 @@ BEGIN
     FROM cdc_internal.columns_of(description) WHERE name = ANY (names);
 END $$;
 
-/* A fill's text after its column has been widened.  Only a real prints otherwise than it did. */
-CREATE FUNCTION cdc_internal.widened(fill text, narrow cdc_internal.column_type, wide cdc_internal.column_type)
+/* A fill's text in its column's new type, as history's other values are read.  NULL where it does not fit. */
+CREATE FUNCTION cdc_internal.retyped(fill text, was cdc_internal.column_type, now cdc_internal.column_type)
 RETURNS text
-LANGUAGE plpgsql STABLE AS $$
+LANGUAGE plpgsql STABLE STRICT AS $$
 BEGIN
-    EXECUTE format('SELECT %s', cdc_internal.text_of(format('%L::%s::%s', fill, cdc_internal.type_name(narrow),
-                                                            cdc_internal.type_name(wide))))
+    EXECUTE format('SELECT %s', cdc_internal.text_of(
+        cdc_internal.converted(format('%L::%s', fill, cdc_internal.type_name(was)), was, now)))
     INTO fill;
     RETURN fill;
+EXCEPTION WHEN data_exception THEN
+    RETURN NULL;
 END $$;
 
 /* Why the rows that an instance has captured no longer lead to the table's, or NULL. */
@@ -65,13 +67,20 @@ DECLARE
     before cdc_internal.instance_columns[] :=
         ARRAY(SELECT c FROM cdc_internal.instance_columns c WHERE instance_id = instance.id ORDER BY ordinal);
     added  name[];
+    barred name[];
 BEGIN
     -- A column that is left out stays out when it is renamed, and so does the next one to bear its name.
     UPDATE cdc_internal.instances
     SET excluded = excluded || ARRAY(SELECT n.name FROM cdc_internal.columns_of(source.description) o
                                      JOIN cdc_internal.columns_of(now) n USING (number)
                                      WHERE o.name = ANY (excluded) AND n.name <> ALL (excluded))
-    WHERE id = instance.id AND excluded <> '{}';
+    WHERE id = instance.id AND excluded <> '{}' RETURNING excluded INTO barred;
+    barred := ARRAY(SELECT n.name FROM unnest(before) c JOIN cdc_internal.columns_of(now) n USING (number)
+                    WHERE n.name = ANY (barred) AND c.ordinal <> ALL (instance.key));
+    IF barred <> '{}' THEN
+        RAISE NOTICE 'capture instance "%" no longer captures column "%"', instance.name, barred[1]
+            USING DETAIL = 'That name is among its excluded_columns.';
+    END IF;
 
     -- An extension's type may go with the column, so what history holds of it is read as text.
     UPDATE cdc_internal.instance_columns c
@@ -79,12 +88,11 @@ BEGIN
             (SELECT c.type FROM pg_type WHERE oid = (c.type).id AND typnamespace = 'pg_catalog'::regnamespace),
             ('text'::regtype, -1)::cdc_internal.column_type),
         fill = (SELECT c.fill FROM pg_type WHERE oid = (c.type).id)
-    WHERE instance_id = instance.id AND number NOT IN (SELECT number FROM cdc_internal.columns_of(now) WHERE NOT is_generated);
+    WHERE instance_id = instance.id
+      AND number NOT IN (SELECT number FROM cdc_internal.columns_of(now) n WHERE NOT is_generated AND n.name <> ALL (barred));
 
     UPDATE cdc_internal.instance_columns c
-    SET name = n.name, type = n.stored,
-        fill = CASE WHEN c.fill IS NOT NULL AND cdc_internal.is_widening(c.type, n.stored)
-                    THEN cdc_internal.widened(c.fill, c.type, n.stored) END
+    SET name = n.name, type = n.stored, fill = cdc_internal.retyped(c.fill, c.type, n.stored)
     FROM (SELECT number, name, cdc_internal.stored_type(type) AS stored FROM cdc_internal.columns_of(now)) n
     WHERE c.instance_id = instance.id AND c.number = n.number AND (c.name, c.type) <> (n.name, n.stored);
 

@@ -50,18 +50,30 @@ CREATE VIEW cdc_internal.retired AS
     SELECT oid::regtype AS row_type, typrelid, substring(typname FROM '^retired_(.*)_[0-9]+$') AS instance_name
     FROM pg_type WHERE typnamespace = 'cdc_internal'::regnamespace AND typname LIKE 'retired\_%' AND typtype = 'c';
 
+CREATE FUNCTION cdc_internal.drop_if_unused(row_type regtype) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM cdc_internal.drop_row_type(row_type);
+EXCEPTION WHEN OTHERS THEN  -- it is in use, or another transaction has just dropped it
+    RETURN;
+END $$;
+
 CREATE FUNCTION cdc_internal.drop_retired() RETURNS void
 LANGUAGE plpgsql AS $$
-DECLARE
-    retired regtype;
 BEGIN
-    FOREACH retired IN ARRAY ARRAY(SELECT row_type FROM cdc_internal.retired) LOOP
-        BEGIN
-            PERFORM cdc_internal.drop_row_type(retired);
-        EXCEPTION WHEN OTHERS THEN  -- it is in use, or another transaction has just dropped it
-            CONTINUE;
-        END;
-    END LOOP;
+    PERFORM cdc_internal.drop_if_unused(row_type) FROM unnest(ARRAY(SELECT row_type FROM cdc_internal.retired)) row_type;
+END $$;
+
+/* Whether a view or function takes whole rows of ours.  It would show an attribute that is added later as NULL. */
+CREATE FUNCTION cdc_internal.is_read_whole(row_type regtype) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (
+        SELECT FROM unnest(cdc_internal.functions_of(row_type)) f
+        JOIN pg_depend ON (refclassid, refobjid) = ('pg_proc'::regclass, f)
+        WHERE strpos(CASE classid WHEN 'pg_rewrite'::regclass THEN (SELECT ev_action FROM pg_rewrite WHERE oid = objid)
+                                  WHEN 'pg_proc'::regclass THEN (SELECT prosqlbody FROM pg_proc WHERE oid = objid) END::text,
+                     format(':varattno 0 :vartype %s ', row_type::oid)) > 0);
 END $$;
 
 /* The columns of a kind's row type. */
@@ -76,14 +88,17 @@ LANGUAGE sql STABLE AS $$
         SELECT ordinal, name, cdc_internal.type_name(type) FROM cdc_internal.instance_columns WHERE instance_id = instance) c
 $$;
 
-/* False where a user's object is in the way, or a DROP ... CASCADE has taken an attribute. */
+/* False where a user's object is in the way, a DROP ... CASCADE has taken an attribute, or the type is a leftover. */
 CREATE FUNCTION cdc_internal.alter_row_type(instance integer, kind text, row_type regtype) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
     relation oid := (SELECT typrelid FROM pg_type WHERE oid = row_type);
+    added    integer := (SELECT count(*) FROM cdc_internal.result_columns(instance, kind))
+                        - (SELECT relnatts FROM pg_class WHERE oid = relation);
     step     text;
 BEGIN
-    IF EXISTS (SELECT FROM pg_attribute WHERE attrelid = relation AND attisdropped) THEN
+    IF EXISTS (SELECT FROM pg_attribute WHERE attrelid = relation AND attisdropped)
+       OR added < 0 OR added > 0 AND cdc_internal.is_read_whole(row_type) THEN
         RETURN false;
     END IF;
     FOREACH step IN ARRAY ARRAY(

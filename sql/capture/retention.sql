@@ -199,7 +199,7 @@ BEGIN
     IF capture_instance IS NOT NULL THEN
         PERFORM cdc_internal.owned_instance(caller, capture_instance);
     END IF;
-    IF low_water_mark - 1 > cdc.get_max_lsn() THEN
+    IF low_water_mark > cdc.get_max_lsn() + 1 THEN
         RAISE SQLSTATE 'ZC002' USING
             MESSAGE = format('low_water_mark %s is past what has been captured', low_water_mark),
             DETAIL = format('The readable range ends at %s.', cdc.get_max_lsn()),
@@ -217,7 +217,7 @@ BEGIN
         allowed := cdc_internal.cutoff(instance, wanted, clock_timestamp());
         IF allowed < wanted THEN
             RAISE NOTICE 'the history of capture instance "%" is kept from %', instance.name, allowed
-                USING DETAIL = 'A consumer has not acknowledged it.', HINT = 'See cdc.consumers.';
+                USING DETAIL = 'A consumer goes on from there.', HINT = 'See cdc.consumers.';
         END IF;
         PERFORM cdc_internal.raise_mark(instance.id, allowed);
         UPDATE cdc_internal.low_marks SET min_lsn = allowed

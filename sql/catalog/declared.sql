@@ -76,6 +76,7 @@ CREATE TABLE cdc_internal.consumers (
     name            text PRIMARY KEY,
     owner           regrole NOT NULL,
     instances       text[] NOT NULL,
+    instance_ids    integer[] NOT NULL,  -- those that had the names when it last got a window
     max_hold        interval NOT NULL,
     next_lsn        pg_lsn,  -- the first that it has not acknowledged; NULL before its first load
     window_end      pg_lsn,  -- of the window that it has been given

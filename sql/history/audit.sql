@@ -47,7 +47,7 @@ BEGIN
 END $$;
 
 /* All else that can have changed a row or hidden a change.  None of it names a row. */
-CREATE FUNCTION cdc_internal.table_events(mark cdc_internal.low_marks, since timestamptz, until timestamptz)
+CREATE FUNCTION cdc_internal.table_events(mark cdc_internal.low_marks, since timestamptz, until timestamptz, fault text)
 RETURNS TABLE (lsn pg_lsn, seqval bigint, commit_time timestamptz, operation text, changed_by name, context jsonb)
 LANGUAGE sql STABLE AS $$
     SELECT lsn, seqval, NULL::timestamptz, CASE operation WHEN 6 THEN 'truncate' ELSE 'rewrite' END, NULL::name, NULL::jsonb
@@ -57,6 +57,11 @@ LANGUAGE sql STABLE AS $$
            jsonb_build_object('reason', reason, 'to_lsn', to_lsn, 'to_time', to_time)
     FROM cdc_internal.gaps
     WHERE instance_id = mark.instance_id AND (to_lsn < mark.min_lsn OR to_time < since OR from_time > until) IS NOT TRUE
+    UNION ALL
+    -- The gap that restart_capture() will record.
+    SELECT max_lsn + 1, 0, greatest(max_commit_time, mark.min_time, since), 'gap', NULL,
+           jsonb_build_object('reason', fault, 'to_lsn', NULL, 'to_time', NULL)
+    FROM cdc_internal.position WHERE fault IS NOT NULL AND NOT cdc_internal.is_in_gap(mark.instance_id)
     UNION ALL
     SELECT mark.min_lsn - 1, 0, since, 'gap', NULL,
            jsonb_build_object('reason', 'History has expired.', 'to_lsn', mark.min_lsn - 1, 'to_time', mark.min_time)
@@ -78,6 +83,8 @@ DECLARE
     readable cdc_internal.instances[] :=
         ARRAY(SELECT i FROM unnest(captured) i WHERE cdc_internal.lacking_right(caller, i) IS NULL);
     keyed    cdc_internal.instances[] := ARRAY(SELECT i FROM unnest(readable) i WHERE cdc_internal.captures_key(i.id, wanted));
+    fitting  cdc_internal.instances[] :=
+        ARRAY(SELECT i FROM unnest(keyed) i WHERE wanted IS NULL OR cdc_internal.misfit(i.source_id, wanted) IS NULL);
 BEGIN
     IF audited IS NOT NULL AND captured = '{}' THEN
         RAISE invalid_parameter_value USING
@@ -88,11 +95,20 @@ BEGIN
     ELSIF readable <> '{}' AND keyed = '{}' THEN
         RAISE invalid_parameter_value USING
             MESSAGE = 'key names a column that is not captured', HINT = 'cdc.captured_columns lists those that are.';
+    ELSIF keyed <> '{}' AND fitting = '{}' THEN
+        PERFORM cdc_internal.refuse_misfit(cdc_internal.misfit((keyed[1]).source_id, wanted));
     END IF;
-    RETURN keyed;
+    RETURN fitting;
 END $$;
 
-/* Where a table has several instances, each change comes from the one with the most columns that has it. */
+CREATE FUNCTION cdc_internal.append_new(known text[], more text[]) RETURNS text[]
+LANGUAGE sql IMMUTABLE STRICT
+RETURN known || ARRAY(SELECT name FROM unnest(more) name WHERE name <> ALL (known));
+
+CREATE AGGREGATE cdc_internal.merged(text[]) (SFUNC = cdc_internal.append_new, STYPE = text[]);
+CREATE AGGREGATE cdc_internal.merged(jsonb) (SFUNC = jsonb_concat, STYPE = jsonb);
+
+/* Where a table has several instances, a change has the columns of all that hold it. */
 CREATE FUNCTION cdc_internal.audit(caller cdc_internal.caller, since timestamptz, until timestamptz, source regclass, key jsonb)
 RETURNS TABLE (lsn pg_lsn, commit_time timestamptz, xid xid8, table_name text, operation text, old_row jsonb, new_row jsonb,
                changed_columns text[], changed_by name, context jsonb)
@@ -101,6 +117,7 @@ LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp A
 DECLARE
     first pg_lsn := '0/0';
     last  pg_lsn := cdc.get_max_lsn();
+    fault text := CASE WHEN NOT pg_is_in_recovery() THEN cdc_internal.fault() END;
 BEGIN
     PERFORM cdc_internal.require_enabled(), cdc_internal.check_key_argument(key);
     IF since IS NOT NULL OR until IS NOT NULL THEN
@@ -109,22 +126,22 @@ BEGIN
     END IF;
 
     RETURN QUERY
-    SELECT DISTINCT ON (e.lsn, e.seqval, i.source_id)
-           e.lsn, moment, t.xid, cdc_internal.name_in(s.description), e.operation, e.old_row, e.new_row, e.changed_columns,
-           coalesce(e.changed_by, t.changed_by), coalesce(e.context, t.context::jsonb)
+    SELECT e.lsn, min(moment), (array_agg(t.xid))[1], cdc_internal.name_in(s.description), max(e.operation),
+           cdc_internal.merged(e.old_row), cdc_internal.merged(e.new_row),
+           cdc_internal.merged(e.changed_columns ORDER BY i.id),
+           min(coalesce(e.changed_by, t.changed_by))::name, (array_agg(coalesce(e.context, t.context::jsonb) ORDER BY i.id))[1]
     FROM unnest(cdc_internal.audited(caller, source, key)) i
     JOIN cdc_internal.sources s ON s.id = i.source_id
     JOIN cdc_internal.low_marks m ON m.instance_id = i.id
-    CROSS JOIN LATERAL (SELECT count(*) FROM cdc_internal.instance_columns WHERE instance_id = i.id) c(width)
     CROSS JOIN LATERAL (
         SELECT * FROM cdc_internal.row_events(i, greatest(first, m.min_lsn), last, audit.key)
         UNION ALL
         SELECT lsn, seqval, commit_time, operation, NULL, NULL, NULL, changed_by, context
-        FROM cdc_internal.table_events(m, since, until)) e
+        FROM cdc_internal.table_events(m, since, until, fault)) e
     LEFT JOIN cdc_internal.transactions t ON t.lsn = e.lsn AND e.commit_time IS NULL
     CROSS JOIN coalesce(e.commit_time, t.commit_time) moment
     WHERE moment BETWEEN coalesce(since, '-infinity') AND coalesce(until, 'infinity')
-    ORDER BY e.lsn, e.seqval, i.source_id, c.width DESC, i.id;
+    GROUP BY e.lsn, e.seqval, s.id ORDER BY e.lsn, e.seqval, s.id;
 END $$;
 
 CREATE FUNCTION cdc.audit(

@@ -22,14 +22,19 @@ BEGIN
         HINT = 'cdc.consumers lists those that do, and cdc.create_consumer() makes one.';
 END $$;
 
-/* Raises an error unless all of the instances can be read from an LSN on, and keeps cleanup from passing it. */
-CREATE FUNCTION cdc_internal.check_start(caller cdc_internal.caller, instance_names text[], start pg_lsn) RETURNS void
+/* Gives the instances' ids if all can be read from an LSN on, and keeps cleanup from passing it. */
+CREATE FUNCTION cdc_internal.check_start(caller cdc_internal.caller, instance_names text[], start pg_lsn) RETURNS integer[]
 LANGUAGE plpgsql AS $$
 DECLARE
     instances cdc_internal.instances[] := ARRAY(SELECT cdc_internal.readable_instance(caller, n) FROM unnest(instance_names) n);
+    newest    pg_lsn;
 BEGIN
-    PERFORM FROM cdc_internal.low_marks WHERE instance_id IN (SELECT id FROM unnest(instances)) ORDER BY instance_id FOR SHARE;
-    PERFORM cdc_internal.check_range(i, start, greatest(start, '0/1') - 1) FROM unnest(instances) i WHERE start IS NOT NULL;
+    SELECT max(min_lsn) INTO newest FROM (
+        SELECT * FROM cdc_internal.low_marks WHERE instance_id IN (SELECT id FROM unnest(instances)) ORDER BY instance_id FOR SHARE) m;
+    -- The start of a table that has just been enabled is not captured yet.
+    PERFORM cdc_internal.check_range(i, start, least(greatest(start, '0/1') - 1, CASE WHEN start <= newest THEN cdc.get_max_lsn() END))
+    FROM unnest(instances) i WHERE start IS NOT NULL;
+    RETURN ARRAY(SELECT id FROM unnest(instances));
 END $$;
 
 CREATE FUNCTION cdc_internal.create_consumer(
@@ -46,11 +51,11 @@ BEGIN
             MESSAGE = format('max_hold must be between zero and 90 days, not %L', max_hold),
             HINT = 'For longer, the table''s owner raises its retention.';
     END IF;
-    PERFORM cdc_internal.check_start(caller, instance_names, from_lsn);
 
-    INSERT INTO cdc_internal.consumers (name, owner, instances, max_hold, next_lsn)
-    VALUES (new_name, caller::oid, ARRAY(SELECT n FROM unnest(instance_names) WITH ORDINALITY u(n, place)
-                                         GROUP BY n ORDER BY min(place)), max_hold, from_lsn)
+    INSERT INTO cdc_internal.consumers (name, owner, instances, instance_ids, max_hold, next_lsn)
+    VALUES (new_name, caller::oid,
+            ARRAY(SELECT n FROM unnest(instance_names) WITH ORDINALITY u(n, place) GROUP BY n ORDER BY min(place)),
+            cdc_internal.check_start(caller, instance_names, from_lsn), max_hold, from_lsn)
     ON CONFLICT DO NOTHING;
     IF NOT FOUND THEN
         RAISE duplicate_object USING
@@ -95,6 +100,17 @@ BEGIN
         OR EXISTS (SELECT FROM cdc_internal.erasures WHERE instance_id = instance AND last_lsn >= range_start);
 END $$;
 
+/* Whether a consumer must read a table whole, and not its changes up to an LSN.  A later retype can spoil those. */
+CREATE FUNCTION cdc_internal.must_reload(consumer cdc_internal.consumers, instance cdc_internal.instances, range_end pg_lsn)
+RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN instance.id <> ALL (consumer.instance_ids) OR instance.name = ANY (coalesce(consumer.window_reload, '{}'))
+        OR cdc_internal.is_broken(instance.id, consumer.next_lsn, range_end)
+        OR EXISTS (SELECT FROM cdc_internal.ddl_history WHERE instance_id = instance.id AND is_retype AND left_marker
+                                                          AND lsn BETWEEN consumer.next_lsn AND cdc.get_max_lsn());
+END $$;
+
 /* The transaction that holds the nth change of some instances from an LSN on, or NULL. */
 CREATE FUNCTION cdc_internal.nth_change(instances cdc_internal.instances[], start pg_lsn, n bigint) RETURNS pg_lsn
 LANGUAGE plpgsql STABLE AS $$
@@ -123,14 +139,15 @@ DECLARE
 BEGIN
     IF consumer.window_end IS NOT NULL AND NOT EXISTS (
         SELECT FROM unnest(instances) i
-        WHERE CASE WHEN i.name = ANY (consumer.window_reload) THEN cdc_internal.is_broken(i.id, consumer.window_end + 1, max_lsn)
-                   ELSE cdc_internal.is_broken(i.id, consumer.next_lsn, consumer.window_end) END)
+        WHERE CASE WHEN i.name = ANY (consumer.window_reload) AND i.id = ANY (consumer.instance_ids)
+                   THEN cdc_internal.is_broken(i.id, consumer.window_end + 1, max_lsn)
+                   ELSE cdc_internal.must_reload(consumer, i, consumer.window_end) END)
     THEN
         RETURN consumer;
     END IF;
 
-    consumer.window_reload := ARRAY(SELECT name FROM unnest(instances) i
-                                    WHERE cdc_internal.is_broken(i.id, consumer.next_lsn, max_lsn));
+    consumer.window_reload := ARRAY(SELECT name FROM unnest(instances) i WHERE cdc_internal.must_reload(consumer, i, max_lsn));
+    consumer.instance_ids := ARRAY(SELECT id FROM unnest(instances));
     PERFORM cdc_internal.check_range(i, max_lsn + 1, max_lsn) FROM unnest(instances) i WHERE name = ANY (consumer.window_reload);
     consumer.window_end := CASE
         WHEN consumer.window_reload <> '{}' THEN max_lsn
@@ -164,8 +181,9 @@ BEGIN
         PERFORM cdc_internal.require_capture();  -- no row must not hide that nothing is being captured
         RETURN;
     END IF;
-    UPDATE cdc_internal.consumers SET window_end = consumer.window_end, window_reload = consumer.window_reload
-    WHERE name = consumer.name AND (window_end, window_reload) IS DISTINCT FROM (consumer.window_end, consumer.window_reload);
+    UPDATE cdc_internal.consumers c
+    SET window_end = consumer.window_end, window_reload = consumer.window_reload, instance_ids = consumer.instance_ids
+    WHERE name = consumer.name AND c IS DISTINCT FROM consumer;
     RETURN QUERY SELECT coalesce(consumer.next_lsn, consumer.window_end + 1), consumer.window_end, consumer.window_reload;
 END $$;
 
@@ -187,7 +205,7 @@ DECLARE
 BEGIN
     PERFORM cdc_internal.require_argument('lsn', lsn);
     IF NOT is_ack THEN
-        PERFORM cdc_internal.check_start(caller, consumer.instances, least(lsn, 'FFFFFFFF/FFFFFFFE') + 1);
+        consumer.instance_ids := cdc_internal.check_start(caller, consumer.instances, least(lsn, 'FFFFFFFF/FFFFFFFE') + 1);
     ELSIF (lsn BETWEEN lowest AND consumer.window_end) IS NOT TRUE THEN
         RAISE invalid_parameter_value USING
             MESSAGE = format('lsn %s does not end a window that consumer "%s" has been given', lsn, consumer_name),
@@ -201,7 +219,8 @@ BEGIN
             HINT = 'Call cdc.next_window() again.';
     END IF;
     UPDATE cdc_internal.consumers
-    SET next_lsn = lsn + 1, window_end = NULL, window_reload = NULL, acknowledged_at = clock_timestamp()
+    SET next_lsn = lsn + 1, window_end = NULL, window_reload = NULL, acknowledged_at = clock_timestamp(),
+        instance_ids = consumer.instance_ids
     WHERE name = consumer_name;
 END $$;
 

@@ -15,8 +15,9 @@ LANGUAGE sql STABLE
 RETURN NOT EXISTS (SELECT jsonb_object_keys(key)
                    EXCEPT SELECT name::text FROM cdc_internal.instance_columns WHERE instance_id = instance);
 
-/* A value as its column prints it, and as jsonb: the user may have spelt it otherwise. */
-CREATE FUNCTION cdc_internal.parse_value(name name, type cdc_internal.column_type, value jsonb, OUT as_text text, OUT as_json jsonb)
+/* A value as its column prints it, and as jsonb: the user may have spelt it otherwise.  Or why it does not fit. */
+CREATE FUNCTION cdc_internal.parse_value(
+    type cdc_internal.column_type, value jsonb, OUT as_text text, OUT as_json jsonb, OUT misfit text)
 LANGUAGE plpgsql STABLE AS $body$
 BEGIN
     EXECUTE format('SELECT %s, to_jsonb(v) FROM (SELECT %s) k(v)', cdc_internal.text_of('v'), CASE
@@ -26,18 +27,36 @@ BEGIN
         ELSE cdc_internal.parsed($v$$1 #>> '{}'$v$, type) END)
     INTO as_text, as_json USING value;
 EXCEPTION WHEN data_exception THEN
-    RAISE invalid_parameter_value USING
-        MESSAGE = format('key has a value that does not fit column "%s"', name), DETAIL = SQLERRM;
+    misfit := SQLERRM;
 END $body$;
 
-/* SQL for whether a row of a change table has a key.  Either form may be the one that a retype has kept. */
+/* Why no row of a source can have had a key, or NULL.  Before a conversion, it can have had any. */
+CREATE FUNCTION cdc_internal.misfit(source integer, wanted jsonb) RETURNS text
+LANGUAGE sql STABLE AS $$
+    SELECT min(format('column "%s" of table %s: %s', name, relation, misfit))
+    FROM cdc_internal.sources s, cdc_internal.columns_of(description),
+         LATERAL (SELECT * FROM cdc_internal.parse_value(cdc_internal.stored_type(type), wanted->name) WHERE wanted ? name) parsed
+    WHERE s.id = source AND misfit IS NOT NULL
+      AND NOT EXISTS (SELECT FROM cdc_internal.instances i JOIN cdc_internal.ddl_history ON instance_id = i.id
+                      WHERE source_id = source AND is_retype AND left_marker)
+$$;
+
+CREATE FUNCTION cdc_internal.refuse_misfit(misfit text) RETURNS void
+LANGUAGE plpgsql STABLE STRICT AS $$
+BEGIN
+    RAISE invalid_parameter_value USING MESSAGE = 'key has a value that does not fit ' || misfit;
+END $$;
+
+/* SQL for whether a row of a change table has a key.  Any of its forms may be the one that a retype has kept. */
 CREATE FUNCTION cdc_internal.has_key(instance integer, change_table regclass, key jsonb) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN (SELECT string_agg(format('(%s IS NOT DISTINCT FROM %L OR to_jsonb(%s) = %L)',
-                                     cdc_internal.text_of(value), as_text, value, as_json), ' AND ')
-            FROM cdc_internal.instance_columns c JOIN cdc_internal.stored_columns(instance, change_table) USING (ordinal),
-                 LATERAL (SELECT * FROM cdc_internal.parse_value(c.name, c.type, key->c.name) WHERE key ? c.name) parsed
+    RETURN (SELECT string_agg(format('(%s %s OR to_jsonb(%s) = %L)', cdc_internal.text_of(value),
+                                     CASE WHEN key->>c.name IS NULL THEN 'IS NULL'
+                                          ELSE format('IN (%L, %L)', key->>c.name, as_text) END,
+                                     cdc_internal.fit_for_jsonb(value, s.type), as_json), ' AND ')
+            FROM cdc_internal.instance_columns c JOIN cdc_internal.stored_columns(instance, change_table) s USING (ordinal),
+                 LATERAL (SELECT * FROM cdc_internal.parse_value(c.type, key->c.name) WHERE key ? c.name) parsed
             WHERE c.instance_id = instance);
 END $$;
 

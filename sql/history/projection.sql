@@ -92,11 +92,27 @@ BEGIN
             FROM cdc_internal.stored_columns(instance, change_table) WHERE types[ordinal] IS NOT NULL);
 END $$;
 
+/* json can hold what jsonb cannot, such as \u0000.  Such a value becomes a string. */
+CREATE FUNCTION cdc_internal.json_as_jsonb(value anyelement) RETURNS jsonb
+LANGUAGE plpgsql STABLE STRICT AS $$
+BEGIN
+    RETURN to_jsonb(value);
+EXCEPTION WHEN data_exception THEN
+    RETURN to_jsonb(value::text);
+END $$;
+
+/* SQL for a value that to_jsonb() takes. */
+CREATE FUNCTION cdc_internal.fit_for_jsonb(value text, type cdc_internal.column_type) RETURNS text
+LANGUAGE sql STABLE
+RETURN CASE WHEN (type).id IN ('json'::regtype, 'json[]'::regtype) THEN format('cdc_internal.json_as_jsonb(%s)', value)
+            ELSE value END;
+
 /* SQL for a row as jsonb, each value in the type that it had. */
 CREATE FUNCTION cdc_internal.json_row(instance integer, change_table regclass, with_later_columns boolean) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN (SELECT format('(SELECT to_jsonb(r.*) FROM (SELECT %s) r)', string_agg(format('%s AS %I', value, name), ', '))
+    RETURN (SELECT format('(SELECT to_jsonb(r.*) FROM (SELECT %s) r)',
+                          string_agg(format('%s AS %I', cdc_internal.fit_for_jsonb(value, type), name), ', '))
             FROM cdc_internal.stored_columns(instance, change_table) WHERE is_stored OR with_later_columns);
 END $$;
 

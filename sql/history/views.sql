@@ -11,7 +11,7 @@ CREATE VIEW cdc_internal.visible_instances WITH (security_barrier) AS
 
 CREATE VIEW cdc.capture_instances WITH (security_barrier) AS
     SELECT i.name AS capture_instance, relation AS source, source_schema, source_table, min_lsn, min_time,
-           has_net AS supports_net_changes, (SELECT rolname FROM pg_roles WHERE oid = gate) AS role_name,
+           has_net AS supports_net_changes, pg_get_userbyid(gate) AS role_name,
            (SELECT c.relname FROM pg_index x JOIN pg_class c ON c.oid = x.indexrelid
             WHERE x.indrelid = relation AND x.indisunique AND x.indpred IS NULL AND x.indnkeyatts = cardinality(k.numbers)
               AND x.indkey[:x.indnkeyatts - 1] @> k.numbers
@@ -68,9 +68,10 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT name, owner, instances, next_lsn - 1, acknowledged_at,
            window_end, pending,
            CASE WHEN next_lsn IS NOT NULL THEN coalesce(statement_timestamp() - cdc.map_lsn_to_time(pending), '0') END,
-           ARRAY(SELECT name FROM unnest(readable) WHERE cdc_internal.is_broken(id, next_lsn, cdc.get_max_lsn())), max_hold
-    FROM (SELECT *, ARRAY(SELECT i FROM cdc_internal.instances i
-                          WHERE name = ANY (c.instances) AND cdc_internal.lacking_right(caller, i) IS NULL) AS readable
+           ARRAY(SELECT name FROM unnest(readable) i WHERE cdc_internal.must_reload(whole, i, cdc.get_max_lsn())), max_hold
+    FROM (SELECT *, c AS whole,
+                 ARRAY(SELECT i FROM cdc_internal.instances i
+                       WHERE name = ANY (c.instances) AND cdc_internal.lacking_right(caller, i) IS NULL) AS readable
           FROM cdc_internal.consumers c WHERE cdc_internal.acts_as(caller, owner)) own,
          cdc_internal.nth_change(readable, next_lsn, 1) pending
     ORDER BY name

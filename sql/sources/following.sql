@@ -100,14 +100,13 @@ DECLARE
     source_id integer;
     source    cdc_internal.sources;
 BEGIN
-    IF pg_event_trigger_table_rewrite_reason() & changes_values = 0 THEN
-        RETURN;
-    END IF;
     FOREACH source_id IN ARRAY cdc_internal.run_at_latest_snapshot(format(
         'SELECT ARRAY(SELECT source_id FROM cdc_internal.leaves WHERE relation = %s::oid AND cdc_internal.is_at_home())',
         rewritten))::integer[]
     LOOP
-        PERFORM cdc_internal.hold_source(source_id);
+        source := cdc_internal.hold_source(source_id);
+        -- A rewrite for any reason writes out the default of a column that comes with it, and keeps no record of that.
+        CONTINUE WHEN pg_event_trigger_table_rewrite_reason() & changes_values = 0 AND NOT cdc_internal.is_outdated(source);
         UPDATE cdc_internal.sources SET rewrite = ARRAY(SELECT unnest(rewrite) UNION SELECT using_column::name EXCEPT SELECT NULL)
         WHERE id = source_id RETURNING * INTO source;
         PERFORM cdc_internal.check_articles(source);

@@ -75,6 +75,11 @@ DECLARE
     own_key  smallint[];
     clause   text;
 BEGIN
+    -- It has been dropped, and another source may not have heard of that yet.
+    IF identity IS NULL THEN
+        DELETE FROM cdc_internal.identities WHERE relation = leaf;
+        RETURN;
+    END IF;
     IF is_used <> cdc_internal.is_decoded(leaf) THEN
         EXECUTE format('ALTER PUBLICATION pg_cdc %s TABLE ONLY %s', CASE WHEN is_used THEN 'ADD' ELSE 'DROP' END, leaf);
     END IF;

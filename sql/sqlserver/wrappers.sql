@@ -5,6 +5,7 @@ CREATE FUNCTION sys.cdc_await_times(instance text, start_time timestamptz, end_t
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     known timestamptz := (SELECT min_time FROM cdc.capture_instances WHERE capture_instance = instance);
+    gap   cdc.gaps;
 BEGIN
     IF start_time < known THEN
         RAISE SQLSTATE 'ZC001' USING
@@ -15,6 +16,14 @@ BEGIN
             MESSAGE = format('end_time %s is in the future', end_time), HINT = 'Pass NULL for all that has been captured.';
     ELSIF end_time >= coalesce(cdc.map_lsn_to_time(cdc.get_max_lsn()), '-infinity') THEN
         PERFORM cdc.wait_for_capture();
+    END IF;
+
+    -- No transaction in a gap is known, so both ends would map to the last one before it.
+    SELECT * INTO gap FROM cdc.gaps WHERE capture_instance = instance AND (to_time < start_time OR from_time >= end_time) IS NOT TRUE;
+    IF FOUND THEN
+        RAISE SQLSTATE 'ZC001' USING
+            MESSAGE = format('capture instance "%s" has a gap from %s%s', instance, gap.from_time, ' to ' || gap.to_time),
+            DETAIL = gap.reason, HINT = 'Reload what you had derived from this table, and go on after the gap.';
     END IF;
 END $$;
 

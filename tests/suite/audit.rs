@@ -1,9 +1,8 @@
-//! `audit()`, `set_context()` and `erase_history()`.
+//! `audit()` and `set_context()`.
 
 use anyhow::Result;
-use pg_cdc_tests::Database;
 
-use crate::stage::{BIG, Pair, T, assert_error, captured, publisher, server};
+use crate::stage::{T, assert_error, captured, publisher, server};
 
 #[test]
 fn every_table_is_listed_in_commit_order_and_each_change_once() -> Result<()> {
@@ -73,101 +72,26 @@ fn a_context_belongs_to_its_transaction_and_names_the_session_user() -> Result<(
     Ok(())
 }
 
-/// The tables of ours in which a text is to be found.
-fn holders(db: &Database, text: &str) -> Result<Vec<String>> {
-    db.rows(&format!(
-        "SELECT relname FROM pg_class WHERE relnamespace = 'cdc_internal'::regnamespace AND relkind = 'r'
-         AND query_to_xml(format('SELECT t::text FROM cdc_internal.%I t', relname), false, false, '')::text ~ '{text}'"
-    ))
-}
-
 #[test]
-fn an_erased_row_is_in_no_table_of_ours_under_any_key_that_it_had() -> Result<()> {
+fn instances_with_different_columns_give_one_change_with_all_of_them() -> Result<()> {
     let server = server()?;
-    let db = publisher(&server, &format!("{T} {BIG}"))?;
-    db.run("CALL cdc.enable_table('t'); CALL cdc.enable_table('t', 'second')")?;
-    db.run(
-        "INSERT INTO t VALUES (1, 'earlier'); DELETE FROM t; INSERT INTO t VALUES (1, 'secret' || big()), (5, 'other')",
-    )?;
-    db.run("UPDATE t SET id = 2 WHERE id = 1; ALTER TABLE t ALTER id TYPE text; INSERT INTO t VALUES (1, 'later')")?;
-    db.run("UPDATE t SET id = 3, v = 'secret too' WHERE id = '2'; DELETE FROM t WHERE id = '3'")?;
-    db.run("SELECT cdc.wait_for_capture()")?;
-    assert_eq!(holders(&db, "secret")?.len(), 4);
-
-    db.run(r#"CALL cdc.erase_history('t', '{"id": 3}')"#)?;
-    assert_eq!(holders(&db, "secret")?, [""; 0]);
+    let db = publisher(&server, "CREATE TABLE t (id int PRIMARY KEY, a int, b int); INSERT INTO t VALUES (1, 0, 0)")?;
+    db.run("CALL cdc.enable_table('t', 'a', excluded_columns => '{b}'); CALL cdc.enable_table('t', 'b', excluded_columns => '{a}')")?;
+    db.run("UPDATE t SET id = 2, a = 3, b = 4")?;
     assert_eq!(
-        db.rows("SELECT operation, coalesce(new_row, old_row)->>'v', changed_by FROM cdc.audit()")?,
-        [
-            "insert|earlier|NULL",
-            "delete|earlier|NULL",
-            "insert|other|NULL",
-            "rewrite|NULL|NULL",
-            "insert|later|NULL",
-            "erase|NULL|postgres"
-        ]
+        captured(&db, "SELECT new_row, changed_columns FROM cdc.audit()")?,
+        [r#"{"a": 3, "b": 4, "id": 2}|{id,a,b}"#]
     );
     Ok(())
 }
 
 #[test]
-fn a_consumer_that_has_not_seen_the_erased_changes_reloads() -> Result<()> {
+fn one_tables_types_and_values_do_not_spoil_an_audit_of_all() -> Result<()> {
     let server = server()?;
-    let db = publisher(&server, &format!("{T} INSERT INTO t VALUES (1), (2)"))?;
-    db.run("CALL cdc.enable_table('t')")?;
-    db.run("SELECT cdc.wait_for_capture(); CALL cdc.create_consumer('c', '{public_t}', cdc.get_min_lsn('public_t')); DELETE FROM t WHERE id = 1")?;
-    let window = captured(&db, "SELECT to_lsn FROM cdc.next_window('c')")?.concat();
-    db.run(r#"CALL cdc.erase_history('t', '{"id": 1}')"#)?;
-    assert_error(db.error(&format!("CALL cdc.ack_window('c', '{window}')"))?, "40001", &["erased"]);
-    assert_eq!(
-        db.value("SELECT reload, id FROM cdc.next_window('c'), cdc.get_rows_as_of_public_t(to_lsn)")?,
-        "{public_t}|2"
-    );
-    Ok(())
-}
-
-#[test]
-fn erasure_is_refused_while_a_subscription_needs_the_changes() -> Result<()> {
-    let server = server()?;
-    let pair = Pair::new(&server, T)?;
-    let db = &pair.publisher;
-    pair.deliver()?;
-    db.run("INSERT INTO t VALUES (1, 'secret'); DELETE FROM t")?;
-    let erase = r#"CALL cdc.erase_history('t', '{"id": 1}')"#;
-    assert_error(db.error(erase)?, "55006", &["subscription \"s\""]);
-    db.run(r#"CALL cdc.erase_history('t', '{"id": 9}')"#)?;
-
-    pair.deliver()?;
-    db.run("INSERT INTO t VALUES (2, 'pending')")?;
-    db.run(erase)?;
-    let wanted = r#"{"schema": "public", "name": "t", "values": {"v": "secret"}}"#;
-    assert_eq!(
-        db.rows(&format!("SELECT FROM cdc_internal.queue WHERE cdc_internal.segment_mentions(segment, '{wanted}')"))?,
-        [""; 0]
-    );
-    assert_eq!(holders(db, "secret")?, [""; 0]);
-    pair.deliver()
-}
-
-#[test]
-fn an_erasure_that_could_miss_something_is_refused() -> Result<()> {
-    let server = server()?;
-    let db =
-        publisher(&server, &format!("{T} CREATE TABLE u (i int); CREATE ROLE reader; GRANT SELECT ON t TO reader"))?;
-    db.run("CALL cdc.enable_table('t')")?;
-    let erase = r#"CALL cdc.erase_history('t', '{"id": 1}')"#;
-    for (call, code, word) in [
-        (r#"CALL cdc.erase_history('t', '{"v": "a"}')"#, "22023", "{id}"),
-        (r#"CALL cdc.erase_history('t', '{"id": 1.5}')"#, "22023", "does not fit"),
-        ("CALL cdc.erase_history('t', '{}')", "22023", "JSON object"),
-        ("CALL cdc.erase_history('t', NULL)", "22023", "key"),
-        (r#"CALL cdc.erase_history('u', '{"i": 1}')"#, "22023", "neither captured nor published"),
-        (&format!("SET ROLE reader; {erase}"), "42501", "owner"),
-        (&format!("DELETE FROM t; {erase}"), "25001", "Commit first"),
-    ] {
-        assert_error(db.error(call)?, code, &[word]);
-    }
-    db.run("CALL cdc.enable_table('t', 'blind', captured_columns => '{v}', supports_net_changes => false)")?;
-    assert_error(db.error(erase)?, "22023", &["blind"]);
+    let db = publisher(&server, &format!("{T} CREATE TABLE u (id uuid, j json)"))?;
+    db.run(r#"CALL cdc.enable_schema('public'); INSERT INTO t VALUES (2); INSERT INTO u (j) VALUES ('[1]'), ('["\u0000"]')"#)?;
+    assert_eq!(captured(&db, r#"SELECT table_name FROM cdc.audit(key => '{"id": 2}')"#)?, ["public.t"]);
+    assert_eq!(db.rows("SELECT new_row->>'j' FROM cdc.audit()")?, ["NULL", "[1]", r#"["\u0000"]"#]);
+    assert_eq!(db.rows("SELECT jsonb_typeof(data->'j') FROM cdc.get_all_changes('public_u')")?, ["array", "string"]);
     Ok(())
 }

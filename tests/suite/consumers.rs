@@ -189,3 +189,47 @@ fn a_bad_call_is_refused_with_its_cause() -> Result<()> {
     );
     Ok(())
 }
+
+#[test]
+fn an_instance_that_is_replaced_while_its_changes_are_acknowledged_asks_for_a_reload() -> Result<()> {
+    let server = server()?;
+    let db = consumer(&server, "")?;
+    let mut replacing = db.session()?;
+    replacing.run("BEGIN; CALL cdc.disable_table('t'); INSERT INTO t VALUES (1); CALL cdc.enable_table('t')")?;
+    commit(&db, "INSERT INTO u VALUES (1)")?;
+    db.run(ACK)?;
+    replacing.run("COMMIT")?;
+    let reload = "SELECT reload, id FROM cdc.next_window('c'), cdc.get_rows_as_of_public_t(to_lsn)";
+    assert_eq!(captured(&db, reload)?, ["{public_t}|1"]);
+    commit(&db, "CALL cdc.disable_table('u'); CALL cdc.enable_table('u')")?;
+    assert_eq!(db.value(RELOAD)?, "{public_t,public_u}");
+    db.run(ACK)?;
+    assert_eq!(db.rows(NEXT)?, [""; 0]);
+    Ok(())
+}
+
+#[test]
+fn a_window_that_a_later_retype_makes_unreadable_becomes_a_reload() -> Result<()> {
+    let server = server()?;
+    let db = consumer(&server, "")?;
+    commit(&db, "INSERT INTO t VALUES (1, '12 EUR')")?;
+    assert_eq!(db.value(RELOAD)?, "{}");
+    commit(&db, "ALTER TABLE t ALTER v TYPE numeric USING split_part(v, ' ', 1)::numeric")?;
+    assert_eq!(
+        db.value("SELECT reload, v FROM cdc.next_window('c'), cdc.get_rows_as_of_public_t(to_lsn)")?,
+        "{public_t}|12"
+    );
+    db.run(ACK)?;
+    assert_eq!(db.rows(NEXT)?, [""; 0]);
+    Ok(())
+}
+
+#[test]
+fn a_consumer_can_start_where_a_table_is_being_enabled() -> Result<()> {
+    let server = server()?;
+    let db = publisher(&server, T)?;
+    db.run("CALL cdc.enable_table('t'); CALL cdc.create_consumer('c', '{public_t}', cdc.get_min_lsn('public_t')); INSERT INTO t VALUES (1)")?;
+    let window = "SELECT reload, id FROM cdc.next_window('c'), cdc.get_all_changes_public_t(from_lsn, to_lsn)";
+    assert_eq!(captured(&db, window)?, ["{}|1"]);
+    Ok(())
+}

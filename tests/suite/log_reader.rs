@@ -58,7 +58,7 @@ fn a_transaction_that_is_stored_in_part_is_hidden_and_then_finished_once() -> Re
 
     // The log reader gets stuck at the transaction's last row, with many batches of it stored.
     let mut blocker = db.session()?;
-    blocker.run("BEGIN; LOCK cdc_internal.changes_2")?;
+    blocker.run("BEGIN; LOCK cdc_internal.changes_2 IN SHARE MODE")?;
     db.run("INSERT INTO t SELECT g, 'x' FROM generate_series(1, 200000) g; INSERT INTO last VALUES (1)")?;
     let end = db.value("SELECT pg_current_wal_lsn()")?;
     db.run("CREATE TABLE uncaptured AS SELECT 1")?;

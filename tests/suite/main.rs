@@ -8,6 +8,7 @@ mod consumers;
 mod crashes;
 mod demo;
 mod enabling;
+mod erasure;
 mod gaps;
 mod guard;
 mod log_reader;

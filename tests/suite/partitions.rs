@@ -81,3 +81,22 @@ fn a_parent_and_its_child_each_have_their_own_rows() -> Result<()> {
     assert_eq!(db.rows("SELECT v, e, w FROM cdc.get_all_changes_public_kid()")?, ["c|5|NULL", "c|5|1"]);
     Ok(())
 }
+
+#[test]
+fn a_table_and_its_partitions_that_are_all_captured_can_be_dropped() -> Result<()> {
+    let server = server()?;
+    let db = publisher(
+        &server,
+        "CREATE TABLE p (i int) PARTITION BY LIST (i);
+         CREATE TABLE a PARTITION OF p FOR VALUES IN (1); CREATE TABLE b PARTITION OF p DEFAULT",
+    )?;
+    db.run("CALL cdc.enable_table('a'); CALL cdc.enable_table('p'); CALL cdc.enable_table('b')")?;
+    db.run("DROP TABLE a")?;
+    assert_eq!(db.rows("SELECT source FROM cdc.capture_instances ORDER BY 1")?, ["p", "b"]);
+    db.run("DROP TABLE p")?;
+    assert_eq!(
+        captured(&db, "SELECT FROM cdc.capture_instances UNION ALL SELECT FROM cdc_internal.identities")?,
+        [""; 0]
+    );
+    Ok(())
+}

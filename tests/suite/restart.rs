@@ -13,6 +13,7 @@ fn restart(db: &Database, before: &str, cause: &str) -> Result<()> {
     assert_eq!(db.value("SELECT state FROM cdc.capture_status")?, "needs restart");
     assert_mentions(&db.rows(FINDINGS)?.concat(), &["error|log|", cause, "cdc.restart_capture()"]);
     assert_error(db.error("SELECT cdc.next_window('c')")?, "55000", &[cause]);
+    assert_eq!(db.rows("SELECT operation FROM cdc.audit(since => now())")?, ["gap"]);
     assert_error(db.error("BEGIN; CALL cdc.restart_capture()")?, "25001", &[]);
     db.run("CALL cdc.restart_capture()")?;
     db.run("INSERT INTO t (id) VALUES (100)")?;
@@ -83,6 +84,48 @@ fn log_that_is_held_back_is_reported_before_and_after_it_is_lost() -> Result<()>
     restart(&db, &before, "max_slot_wal_keep_size")
 }
 
+fn restore(from: &Database, options: &[&str], to: &Database) -> Result<()> {
+    let dump = tempfile::NamedTempFile::new()?;
+    assert!(
+        from.server().client("pg_dump").args(options).arg("-f").arg(dump.path()).arg(from.name()).status()?.success()
+    );
+    let mut psql = to.server().client("psql");
+    let restore = psql.args(["-Xq", "-v", "ON_ERROR_STOP=1", to.name(), "-f"]).arg(dump.path()).output()?;
+    assert!(restore.status.success(), "{restore:?}");
+    Ok(())
+}
+
+#[test]
+fn columns_that_are_renamed_in_a_restored_copy_keep_their_roles() -> Result<()> {
+    let server = server()?;
+    let db = publisher(&server, "CREATE TABLE t (gone int, id int PRIMARY KEY, ssn text); ALTER TABLE t DROP gone")?;
+    db.run("CALL cdc.enable_table('t', excluded_columns => '{ssn}')")?;
+    let restored = server.create_database("restored")?;
+    restore(&db, &[], &restored)?;
+    restored.run("ALTER TABLE t RENAME id TO number; ALTER TABLE t RENAME ssn TO tax_id")?;
+    restored.run("CALL cdc.restart_capture()")?;
+    assert_eq!(restored.value("SELECT key_columns, captured_columns FROM cdc.capture_instances")?, "{number}|{number}");
+    Ok(())
+}
+
+#[test]
+fn a_dump_of_the_schema_alone_is_enabled_afresh() -> Result<()> {
+    let server = server()?;
+    let db = publisher(&server, &format!("{T} CREATE TABLE u (id int PRIMARY KEY, v text); CREATE TABLE w (i int)"))?;
+    db.run("CALL cdc.enable_schema('public'); CREATE VIEW feed AS SELECT id FROM cdc.get_all_changes_public_t('0/1', '0/0')")?;
+    db.run("SELECT cdc.wait_for_capture()")?;
+    let copy = server.create_database("copy")?;
+    restore(&db, &["--schema-only", "--no-publications"], &copy)?;
+    copy.enable()?;
+    copy.run("CALL cdc.enable_table('u')")?;
+    assert_error(copy.error("TABLE feed")?, "22023", &["does not exist"]);
+    copy.run("CALL cdc.enable_table('t'); INSERT INTO t VALUES (1)")?;
+    assert_eq!(captured(&copy, &format!("TABLE feed UNION ALL {IDS}()"))?, ["1"]);
+    copy.run("DROP VIEW feed; DROP TABLE t, u")?;
+    copy.run("CALL cdc.disable_db()")?;
+    copy.run("DROP EXTENSION pg_cdc")
+}
+
 #[test]
 fn a_dump_goes_on_in_another_cluster_with_its_columns_renumbered() -> Result<()> {
     let (server, elsewhere) = (server()?, server()?);
@@ -93,11 +136,8 @@ fn a_dump_goes_on_in_another_cluster_with_its_columns_renumbered() -> Result<()>
     (0..3).try_for_each(|_| db.run("COMMENT ON TABLE t IS 'higher LSNs'; SELECT pg_switch_wal()"))?;
     db.run("CREATE EXTENSION pg_cdc_sqlserver")?;
     let before = start(&db)?;
-    let (restored, dump) = (elsewhere.create_database("restored")?, tempfile::NamedTempFile::new()?);
-    assert!(server.client("pg_dump").arg("-f").arg(dump.path()).arg("publisher").status()?.success());
-    let restore =
-        elsewhere.client("psql").args(["-Xq", "-v", "ON_ERROR_STOP=1", "restored", "-f"]).arg(dump.path()).output()?;
-    assert!(restore.status.success(), "{restore:?}");
+    let restored = elsewhere.create_database("restored")?;
+    restore(&db, &[], &restored)?;
 
     restored.run("ALTER TABLE t ADD later int DEFAULT 5")?;
     restart(&restored, &before, "restored")?;

@@ -61,7 +61,7 @@ fn reading_takes_every_column_the_gate_and_no_row_security() -> Result<()> {
         ("ALTER TABLE t FORCE ROW LEVEL SECURITY", Some("row security")),
         ("ALTER ROLE reader BYPASSRLS", None),
         ("REVOKE USAGE ON SCHEMA public FROM PUBLIC", Some("USAGE on schema public")),
-        ("GRANT USAGE ON SCHEMA public TO reader; DROP ROLE \"The Gate\"", Some("membership")),
+        ("GRANT USAGE ON SCHEMA public TO reader; DROP ROLE \"The Gate\"", Some("alter_capture")),
     ] {
         db.run(change)?;
         for read in READS.map(|read| format!("SET ROLE reader; {read}")) {

@@ -241,3 +241,62 @@ fn bytes_that_are_no_utf8_are_kept_in_a_sql_ascii_database() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_users_event_triggers_see_their_commands_and_none_of_ours() -> Result<()> {
+    let server = server()?;
+    let db = server.create_database("publisher")?;
+    db.run(&format!(
+        "CREATE EXTENSION pg_cdc; {T} CREATE TABLE seen (what text);
+         CREATE FUNCTION note() RETURNS event_trigger LANGUAGE plpgsql
+         AS 'BEGIN INSERT INTO seen SELECT command_tag FROM pg_event_trigger_ddl_commands() UNION ALL SELECT TG_TAG; END';
+         CREATE EVENT TRIGGER z_note ON ddl_command_end EXECUTE FUNCTION note(); ALTER EVENT TRIGGER z_note ENABLE ALWAYS"
+    ))?;
+    for command in [
+        "CALL cdc.enable_db()",
+        ENABLE,
+        "ALTER TABLE t ADD c int; INSERT INTO t VALUES (1)",
+        "SELECT cdc.wait_for_capture()",
+        "DROP TABLE t",
+        "CALL cdc.disable_db()",
+    ] {
+        db.run(command)?;
+    }
+    assert_eq!(db.rows("TABLE seen")?, ["ALTER TABLE", "ALTER TABLE", "DROP TABLE"]);
+    Ok(())
+}
+
+#[test]
+fn a_view_of_whole_rows_keeps_its_columns_and_is_named() -> Result<()> {
+    let server = server()?;
+    let db = publisher(&server, T)?;
+    db.run(ENABLE)?;
+    db.run("CREATE VIEW feed AS SELECT to_jsonb(c) ? 'price' FROM cdc.get_all_changes_public_t() c")?;
+    db.run("ALTER TABLE t ADD price int; INSERT INTO t VALUES (1, 'a', 42)")?;
+    assert_eq!(captured(&db, "TABLE feed")?, ["f"]);
+    assert_eq!(changes(&db, "public_t")?, ["2|1|a|42"]);
+    assert_eq!(db.rows("SELECT object FROM cdc.diagnose()")?, ["view public.feed"]);
+    Ok(())
+}
+
+#[test]
+fn a_column_that_takes_an_excluded_name_is_captured_no_more() -> Result<()> {
+    let server = server()?;
+    let db = publisher(&server, T)?;
+    db.run("CALL cdc.enable_table('t', excluded_columns => '{v}')")?;
+    db.run("ALTER TABLE t ADD v_new text; ALTER TABLE t DROP v; ALTER TABLE t RENAME v_new TO v; INSERT INTO t VALUES (1, 'secret')")?;
+    db.run("ALTER TABLE t RENAME v TO w; INSERT INTO t VALUES (2, 'secret')")?;
+    assert_eq!(changes(&db, "public_t")?, ["2|1|NULL", "2|2|NULL"]);
+    Ok(())
+}
+
+#[test]
+fn an_added_columns_value_outlives_a_retype_and_a_rewrite_that_hides_it_is_marked() -> Result<()> {
+    let server = server()?;
+    let db = publisher(&server, &format!("{T} CREATE ACCESS METHOD other TYPE TABLE HANDLER heap_tableam_handler"))?;
+    db.run(&format!("{ENABLE}; INSERT INTO t VALUES (1, 'a'); ALTER TABLE t SET ACCESS METHOD other"))?;
+    db.run("ALTER TABLE t ADD g int DEFAULT 7; ALTER TABLE t ALTER g TYPE text")?;
+    db.run("ALTER TABLE t ADD h int DEFAULT 5, SET ACCESS METHOD heap")?;
+    assert_eq!(changes(&db, "public_t")?, ["2|1|a|7|NULL", "7|NULL|NULL|NULL|NULL", "7|NULL|NULL|NULL|NULL"]);
+    Ok(())
+}

@@ -138,6 +138,30 @@ fn a_wrappers_end_is_its_next_start() -> Result<()> {
 }
 
 #[test]
+fn a_wrapper_does_not_take_a_gap_for_a_quiet_time() -> Result<()> {
+    let server = server()?;
+    let db = shop(&server)?;
+    db.run(&db.rows("SELECT create_script FROM sys.sp_cdc_generate_wrapper_function()")?.join("; "))?;
+    db.run("SELECT cdc.wait_for_capture()")?;
+    db.run("CALL cdc.pause_capture()")?;
+    db.wait_until("SELECT NOT active FROM pg_replication_slots")?;
+    let start = db.value("SELECT pg_drop_replication_slot(cdc_internal.slot_name()); SELECT clock_timestamp()")?;
+    let end = db.value("INSERT INTO dbo.products VALUES (1, 'a'); COMMIT; SELECT clock_timestamp()")?;
+    db.run("CALL cdc.restart_capture()")?;
+    let after = db.value("SELECT clock_timestamp()")?;
+    db.run("INSERT INTO dbo.products VALUES (2, 'b')")?;
+    for start in [&format!("'{start}'"), "NULL"] {
+        assert_error(
+            db.error(&format!("SELECT fn_all_changes_dbo_products({start}, '{end}', 'all')"))?,
+            "ZC001",
+            &["gap"],
+        );
+    }
+    assert_eq!(db.rows(&format!("SELECT id FROM fn_all_changes_dbo_products('{after}', now(), 'all')"))?, ["2"]);
+    Ok(())
+}
+
+#[test]
 fn its_functions_come_and_go_with_the_extension() -> Result<()> {
     let server = server()?;
     let db = shop(&server)?;

@@ -5,12 +5,14 @@ use std::ffi::{CStr, c_char};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use pgrx::PgList;
 use pgrx::pg_sys::{self, Datum, NodeTag, Oid};
+use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting, PgList};
 
 thread_local! {
     static COMMAND: RefCell<Option<String>> = const { RefCell::new(None) };
 }
+
+static IS_OWN: GucSetting<bool> = GucSetting::<bool>::new(false);
 
 /// A bit for each relation, by the remainder of its OID, that is clear where its catalog is known not to have changed.
 static ALTERED: [AtomicU64; 256] = [const { AtomicU64::new(u64::MAX) }; 256];
@@ -21,8 +23,15 @@ fn bit_of(relation: Oid) -> (&'static AtomicU64, u64) {
 }
 
 pub(super) fn install() {
+    let purpose = c"Set by pg_cdc while it runs DDL of its own, which fires no event trigger.";
+    let flags = GucFlags::NO_SHOW_ALL | GucFlags::DISALLOW_IN_AUTO_FILE;
+    GucRegistry::define_bool_guc(c"pg_cdc.is_own_ddl", purpose, c"", &IS_OWN, GucContext::Suset, flags);
     // SAFETY: the callback stays loaded for good.
     unsafe { pg_sys::CacheRegisterRelcacheCallback(Some(on_invalidation), Datum::null()) };
+}
+
+pub(super) fn is_own() -> bool {
+    IS_OWN.get()
 }
 
 extern "C-unwind" fn on_invalidation(_: Datum, relation: Oid) {

@@ -5,7 +5,7 @@
 use std::ffi::CString;
 
 use pgrx::pg_sys::{self, Datum, Oid};
-use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting, pg_extern, pg_guard};
+use pgrx::{pg_extern, pg_guard};
 
 use super::error::OrRaise;
 use super::field::Field;
@@ -15,16 +15,11 @@ use crate::{decoder, launcher, log_reader, mask, mentions, pending};
 
 pgrx::pg_module_magic!();
 
-static IS_OWN_DDL: GucSetting<bool> = GucSetting::<bool>::new(false);
-
 #[pg_guard]
 pub extern "C-unwind" fn _PG_init() {
     // SAFETY: plain globals.
     let (is_preloading, is_upgrading) =
         unsafe { (pg_sys::process_shared_preload_libraries_in_progress, pg_sys::IsBinaryUpgrade) };
-    let purpose = c"Set by pg_cdc while it runs DDL that its event triggers need not check.";
-    let flags = GucFlags::NO_SHOW_ALL | GucFlags::DISALLOW_IN_AUTO_FILE;
-    GucRegistry::define_bool_guc(c"pg_cdc.is_own_ddl", purpose, c"", &IS_OWN_DDL, GucContext::Suset, flags);
     ddl::install();
     // SAFETY: PostgreSQL has one thread. Under RUST_BACKTRACE, pgrx would add a trace to the errors that users see.
     unsafe { std::env::set_var("RUST_LIB_BACKTRACE", "0") };
@@ -130,7 +125,7 @@ fn on_rewrite(call: pg_sys::FunctionCallInfo) {
 /// `pg_cdc.is_own_ddl`. Only once the library is loaded is it certain that a superuser set it.
 #[pg_extern]
 fn is_own_ddl() -> bool {
-    IS_OWN_DDL.get()
+    ddl::is_own()
 }
 
 /// Runs a query under a new snapshot, whatever the transaction's isolation, and returns its first value, if any.

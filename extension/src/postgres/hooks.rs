@@ -5,6 +5,9 @@ use std::ffi::{CStr, c_char, c_void};
 use std::sync::OnceLock;
 
 use pg_cdc_protocol::Lsn;
+use pgrx::pg_sys::ProcessUtilityContext::{
+    PROCESS_UTILITY_QUERY, PROCESS_UTILITY_SUBCOMMAND, PROCESS_UTILITY_TOPLEVEL,
+};
 use pgrx::pg_sys::{self, NodeTag, Oid};
 use pgrx::{PgList, pg_guard};
 
@@ -69,10 +72,18 @@ unsafe extern "C-unwind" fn process_utility(
     completion: *mut pg_sys::QueryCompletion,
 ) {
     let next = NEXT_UTILITY_HOOK.get().copied().flatten().unwrap_or(standard_ProcessUtility);
-    // SAFETY: the statement is PostgreSQL's own, and the arguments are passed on as they came.
+    // SAFETY: the statement is PostgreSQL's own, and the other arguments are passed on as they came.
     unsafe {
-        before_utility(statement, text, context);
-        next(statement, text, is_read_only, context, parameters, environment, destination, completion);
+        if context == PROCESS_UTILITY_QUERY && ddl::is_own() {
+            // A subcommand fires no event trigger. A user's would run with our rights and our search_path.
+            pg_sys::EventTriggerInhibitCommandCollection();
+            let context = PROCESS_UTILITY_SUBCOMMAND;
+            next(statement, text, is_read_only, context, parameters, environment, destination, completion);
+            pg_sys::EventTriggerUndoInhibitCommandCollection();
+        } else {
+            before_utility(statement, text, context);
+            next(statement, text, is_read_only, context, parameters, environment, destination, completion);
+        }
     }
 }
 
@@ -85,10 +96,10 @@ unsafe extern "C-unwind" fn before_utility(
     // SAFETY: the caller passes a parse tree, inside a transaction, and it is read as what its tag says.
     unsafe {
         let statement = (*planned).utilityStmt;
-        if context != pg_sys::ProcessUtilityContext::PROCESS_UTILITY_SUBCOMMAND {
+        if context != PROCESS_UTILITY_SUBCOMMAND {
             ddl::note_command(&*planned, text);
         }
-        if context != pg_sys::ProcessUtilityContext::PROCESS_UTILITY_TOPLEVEL {
+        if context != PROCESS_UTILITY_TOPLEVEL {
             return;
         }
         if (*statement).type_ == NodeTag::T_DropStmt {

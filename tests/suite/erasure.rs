@@ -1,0 +1,169 @@
+//! `erase_history()`.
+
+use anyhow::Result;
+use pg_cdc_tests::Database;
+
+use crate::stage::{BIG, Pair, T, assert_error, assert_mentions, captured, publisher, server};
+
+/// The tables of ours in which a text is to be found.
+fn holders(db: &Database, text: &str) -> Result<Vec<String>> {
+    db.rows(&format!(
+        "SELECT relname FROM pg_class WHERE relnamespace = 'cdc_internal'::regnamespace AND relkind = 'r'
+         AND query_to_xml(format('SELECT t::text FROM cdc_internal.%I t', relname), false, false, '')::text ~ '{text}'"
+    ))
+}
+
+#[test]
+fn an_erased_row_is_in_no_table_of_ours_under_any_key_that_it_had() -> Result<()> {
+    let server = server()?;
+    let db = publisher(&server, &format!("{T} {BIG}"))?;
+    db.run("CALL cdc.enable_table('t'); CALL cdc.enable_table('t', 'second')")?;
+    db.run(
+        "INSERT INTO t VALUES (1, 'earlier'); DELETE FROM t; INSERT INTO t VALUES (1, 'secret' || big()), (5, 'other')",
+    )?;
+    db.run("UPDATE t SET id = 2 WHERE id = 1; ALTER TABLE t ALTER id TYPE text; INSERT INTO t VALUES (1, 'later')")?;
+    db.run("UPDATE t SET id = 3, v = 'secret too' WHERE id = '2'; DELETE FROM t WHERE id = '3'")?;
+    db.run("SELECT cdc.wait_for_capture()")?;
+    assert_eq!(holders(&db, "secret")?.len(), 4);
+
+    db.run(r#"CALL cdc.erase_history('t', '{"id": 3}')"#)?;
+    assert_eq!(holders(&db, "secret")?, [""; 0]);
+    assert_eq!(
+        db.rows("SELECT operation, coalesce(new_row, old_row)->>'v', changed_by FROM cdc.audit()")?,
+        [
+            "insert|earlier|NULL",
+            "delete|earlier|NULL",
+            "insert|other|NULL",
+            "rewrite|NULL|NULL",
+            "insert|later|NULL",
+            "erase|NULL|postgres"
+        ]
+    );
+    Ok(())
+}
+
+#[test]
+fn a_consumer_that_has_not_seen_the_erased_changes_reloads() -> Result<()> {
+    let server = server()?;
+    let db = publisher(&server, &format!("{T} INSERT INTO t VALUES (1), (2)"))?;
+    db.run("CALL cdc.enable_table('t')")?;
+    db.run("SELECT cdc.wait_for_capture(); CALL cdc.create_consumer('c', '{public_t}', cdc.get_min_lsn('public_t')); DELETE FROM t WHERE id = 1")?;
+    let window = captured(&db, "SELECT to_lsn FROM cdc.next_window('c')")?.concat();
+    db.run(r#"CALL cdc.erase_history('t', '{"id": 1}')"#)?;
+    assert_error(db.error(&format!("CALL cdc.ack_window('c', '{window}')"))?, "40001", &["erased"]);
+    assert_eq!(
+        db.value("SELECT reload, id FROM cdc.next_window('c'), cdc.get_rows_as_of_public_t(to_lsn)")?,
+        "{public_t}|2"
+    );
+    Ok(())
+}
+
+#[test]
+fn erasure_is_refused_while_a_subscription_needs_the_changes() -> Result<()> {
+    let server = server()?;
+    let pair = Pair::new(&server, T)?;
+    let db = &pair.publisher;
+    pair.deliver()?;
+    db.run("INSERT INTO t VALUES (1, 'secret'); DELETE FROM t")?;
+    let erase = r#"CALL cdc.erase_history('t', '{"id": 1}')"#;
+    assert_error(db.error(erase)?, "55006", &["subscription \"s\""]);
+    db.run(r#"CALL cdc.erase_history('t', '{"id": 9}')"#)?;
+
+    pair.deliver()?;
+    db.run("INSERT INTO t VALUES (2, 'pending')")?;
+    db.run(erase)?;
+    let wanted = r#"{"schema": "public", "name": "t", "values": {"v": "secret"}}"#;
+    assert_eq!(
+        db.rows(&format!("SELECT FROM cdc_internal.queue WHERE cdc_internal.segment_mentions(segment, '{wanted}')"))?,
+        [""; 0]
+    );
+    assert_eq!(holders(db, "secret")?, [""; 0]);
+    pair.deliver()
+}
+
+#[test]
+fn an_erasure_that_could_miss_something_is_refused() -> Result<()> {
+    let server = server()?;
+    let db =
+        publisher(&server, &format!("{T} CREATE TABLE u (i int); CREATE ROLE reader; GRANT SELECT ON t TO reader"))?;
+    db.run("CALL cdc.enable_table('t')")?;
+    let erase = r#"CALL cdc.erase_history('t', '{"id": 1}')"#;
+    for (call, code, word) in [
+        (r#"CALL cdc.erase_history('t', '{"v": "a"}')"#, "22023", "{id}"),
+        (r#"CALL cdc.erase_history('t', '{"id": 1.5}')"#, "22023", "does not fit"),
+        ("CALL cdc.erase_history('t', '{}')", "22023", "JSON object"),
+        ("CALL cdc.erase_history('t', NULL)", "22023", "key"),
+        (r#"CALL cdc.erase_history('u', '{"i": 1}')"#, "22023", "neither captured nor published"),
+        (&format!("SET ROLE reader; {erase}"), "42501", "owner"),
+        (&format!("DELETE FROM t; {erase}"), "25001", "Commit first"),
+    ] {
+        assert_error(db.error(call)?, code, &[word]);
+    }
+    db.run("CALL cdc.enable_table('t', 'blind', captured_columns => '{v}', supports_net_changes => false)")?;
+    assert_error(db.error(erase)?, "22023", &["blind"]);
+    Ok(())
+}
+
+#[test]
+fn a_row_is_followed_by_any_key_without_a_key_and_across_partitions() -> Result<()> {
+    const PARTITIONS: &str = "PARTITION BY LIST (k); CREATE TABLE ta PARTITION OF t FOR VALUES IN ('a', 'x');
+                              CREATE TABLE tb PARTITION OF t DEFAULT";
+    let server = server()?;
+    let db = publisher(&server, "")?;
+    for (definition, enabled, key) in [
+        ("(id int PRIMARY KEY, k text NOT NULL UNIQUE, v text)", "t", r#"{"k": "c"}"#),
+        ("(id int, k text, v text)", "t", r#"{"k": "c"}"#),
+        (&format!("(id int, k text, v text, PRIMARY KEY (id, k)) {PARTITIONS}"), "t,ta,tb", r#"{"id": 1, "k": "c"}"#),
+        (&format!("(id int, k text PRIMARY KEY, v text) {PARTITIONS}"), "t,ta", r#"{"k": "c"}"#),
+    ] {
+        db.run(&format!("SET client_min_messages = error; DROP TABLE IF EXISTS t; CREATE TABLE t {definition}"))?;
+        enabled.split(',').try_for_each(|table| db.run(&format!("CALL cdc.enable_table('{table}')")))?;
+        db.run(
+            "INSERT INTO t VALUES (2, 'x', 'other'); DELETE FROM t; INSERT INTO t VALUES (1, 'a', 'secret');
+             UPDATE t SET v = 'secret too'; UPDATE t SET k = 'b'; UPDATE t SET k = 'c'; DELETE FROM t",
+        )?;
+        db.run(&format!("CALL cdc.erase_history('t', '{key}')"))?;
+        assert_eq!(holders(&db, "secret")?, [""; 0], "{definition}");
+        let left = db.rows("SELECT operation, coalesce(new_row, old_row)->>'v' FROM cdc.audit(source => 't')")?;
+        assert_eq!(left, ["insert|other", "delete|other", "erase|NULL"], "{definition}");
+    }
+    assert_error(db.error(r#"CALL cdc.erase_history('ta', '{"k": "a"}')"#)?, "22023", &["partition of table public.t"]);
+    Ok(())
+}
+
+#[test]
+fn a_row_that_went_on_under_another_key_starts_there() -> Result<()> {
+    let server = server()?;
+    let db = publisher(&server, "CREATE TABLE t (id int PRIMARY KEY, k text NOT NULL UNIQUE)")?;
+    db.run("CALL cdc.enable_table('t'); INSERT INTO t VALUES (1, 'a'); UPDATE t SET k = 'b'")?;
+    db.run(r#"CALL cdc.erase_history('t', '{"k": "a"}')"#)?;
+    let left = r#"SELECT "__$operation", "__$update_mask", k FROM cdc.get_all_changes_public_t(row_filter => 'all update old')"#;
+    assert_eq!(db.rows(left)?, [r"2|\x03|b"]);
+    Ok(())
+}
+
+#[test]
+fn a_younger_instance_does_not_widen_an_erasure_to_another_row() -> Result<()> {
+    let server = server()?;
+    let db = publisher(&server, T)?;
+    db.run("CALL cdc.enable_table('t'); INSERT INTO t VALUES (1, 'other'); DELETE FROM t; INSERT INTO t VALUES (1, 'secret')")?;
+    db.run("CALL cdc.enable_table('t', 'younger'); UPDATE t SET id = 2; DELETE FROM t")?;
+    db.run(r#"CALL cdc.erase_history('t', '{"id": 2}')"#)?;
+    assert_eq!(holders(&db, "secret")?, [""; 0]);
+    assert_eq!(db.rows("SELECT v FROM cdc.get_all_changes_public_t()")?, ["other", "other"]);
+    Ok(())
+}
+
+#[test]
+fn a_key_from_before_a_conversion_is_erased_as_it_was() -> Result<()> {
+    let server = server()?;
+    let db = publisher(&server, "CREATE TABLE t (id text PRIMARY KEY, v text)")?;
+    db.run("CALL cdc.enable_table('t'); INSERT INTO t VALUES ('C-7', 'secret')")?;
+    db.run("ALTER TABLE t ALTER id TYPE int USING substr(id, 3)::int; DELETE FROM t")?;
+    let erase = r#"CALL cdc.erase_history('t', '{"id": 7}')"#;
+    let output = server.client("psql").args(["-X", "publisher", "-c", erase]).output()?;
+    assert_mentions(&String::from_utf8(output.stderr)?, &["WARNING", "column id was converted", "erase that too"]);
+    db.run(r#"CALL cdc.erase_history('t', '{"id": "C-7"}')"#)?;
+    assert_eq!(holders(&db, "secret")?, [""; 0]);
+    Ok(())
+}
