@@ -30,6 +30,7 @@ GRANT SELECT ON ALL TABLES IN SCHEMA cdc TO PUBLIC;
 /* The entry points.  Each checks its caller, unless it neither changes nor shows anything. */
 GRANT EXECUTE ON FUNCTION
     cdc_internal.caller,
+    cdc_internal.may_commit,
     cdc_internal.require_superuser,
     cdc_internal.check_index_drop,
     cdc_internal.check_truncate,

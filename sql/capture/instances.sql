@@ -95,46 +95,52 @@ BEGIN ATOMIC
 END;
 COMMENT ON PROCEDURE cdc.enable_table IS 'starts to capture a table''s changes, and makes its query functions';
 
+/* Returns whether tables are left.  All are checked before the first is enabled. */
 CREATE FUNCTION cdc_internal.enable_schema(
-    caller cdc_internal.caller, schema regnamespace, gate regrole, tablespace name, retention interval, on_truncate text)
-RETURNS void
+    caller cdc_internal.caller, schema regnamespace, gate regrole, tablespace name, retention interval, on_truncate text,
+    in_steps boolean) RETURNS boolean
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    tables    regclass[] := '{}';
-    candidate pg_class;
+    tables   regclass[];
+    unlogged regclass[];
+    step     regclass[];
 BEGIN
     PERFORM cdc_internal.require_argument('schema', schema);
     PERFORM cdc_internal.begin_declaration();
     PERFORM cdc_internal.check_options(caller, tablespace, retention, on_truncate);
-    FOR candidate IN
-        SELECT * FROM pg_class c
-        WHERE relnamespace = schema AND relkind IN ('r', 'p')
-          AND NOT EXISTS (SELECT FROM pg_inherits JOIN pg_class parent ON parent.oid = inhparent
-                          WHERE inhrelid = c.oid AND parent.relkind = 'p' AND parent.relnamespace = schema)
-          AND NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid, deptype) = ('pg_class'::regclass, c.oid, 'e'))
-          AND c.oid NOT IN (SELECT relation FROM cdc_internal.sources s JOIN cdc_internal.instances ON source_id = s.id)
-        ORDER BY oid
-    LOOP
-        PERFORM cdc_internal.require_owner(caller, candidate.oid);
-        IF candidate.relpersistence = 'u' THEN
-            RAISE NOTICE 'table % is unlogged, skipping', candidate.oid::regclass;
-        ELSE
-            tables := tables || candidate.oid::regclass;
-        END IF;
-    END LOOP;
+    SELECT array_agg(oid ORDER BY oid) FILTER (WHERE relpersistence <> 'u'), array_agg(oid) FILTER (WHERE relpersistence = 'u')
+    INTO tables, unlogged FROM pg_class c
+    WHERE relnamespace = schema AND relkind IN ('r', 'p')
+      AND NOT EXISTS (SELECT FROM pg_inherits JOIN pg_class parent ON parent.oid = inhparent
+                      WHERE inhrelid = c.oid AND parent.relkind = 'p' AND parent.relnamespace = schema)
+      AND NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid, deptype) = ('pg_class'::regclass, c.oid, 'e'))
+      AND c.oid NOT IN (SELECT relation FROM cdc_internal.sources s JOIN cdc_internal.instances ON source_id = s.id);
+    PERFORM cdc_internal.require_owner(caller, t), cdc_internal.check_table(t, true) FROM unnest(tables) t;
 
-    PERFORM cdc_internal.lock_for_use(tables, for_capture => true) WHERE tables <> '{}';
+    step := CASE WHEN in_steps THEN tables[:100] ELSE tables END;
+    PERFORM cdc_internal.lock_for_use(step, for_capture => true) WHERE step <> '{}';
     PERFORM cdc_internal.enable_table(caller, t, NULL, gate, NULL, NULL, NULL, NULL, tablespace, retention, on_truncate, false)
-    FROM unnest(tables) t;
+    FROM unnest(step) t;
+    IF step <> tables THEN
+        RETURN true;
+    ELSIF unlogged <> '{}' THEN
+        RAISE NOTICE 'skipping unlogged tables: %', array_to_string(unlogged, ', ');
+    END IF;
+    RETURN false;
 END $$;
 
+/* Hundreds of tables in one transaction would run out of locks, and keep the first ones locked for long. */
 CREATE PROCEDURE cdc.enable_schema(
     schema regnamespace, role_name name DEFAULT NULL, tablespace name DEFAULT NULL,
     retention interval DEFAULT '3 days', on_truncate text DEFAULT 'record')
-BEGIN ATOMIC
-    SELECT cdc_internal.enable_schema(cdc_internal.caller(), schema, cdc_internal.gating_role(role_name),
-                                      tablespace, retention, on_truncate);
-END;
+LANGUAGE plpgsql AS $$
+BEGIN
+    WHILE cdc_internal.enable_schema(cdc_internal.caller(), schema, cdc_internal.gating_role(role_name),
+                                     tablespace, retention, on_truncate, in_steps => cdc_internal.may_commit())
+    LOOP
+        COMMIT;
+    END LOOP;
+END $$;
 COMMENT ON PROCEDURE cdc.enable_schema IS 'calls cdc.enable_table() for each table of a schema that is not captured yet';
 
 /* The log reader drops the change tables when it comes to this point. */

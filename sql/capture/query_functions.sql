@@ -50,12 +50,13 @@ CREATE VIEW cdc_internal.retired AS
     SELECT oid::regtype AS row_type, typrelid, substring(typname FROM '^retired_(.*)_[0-9]+$') AS instance_name
     FROM pg_type WHERE typnamespace = 'cdc_internal'::regnamespace AND typname LIKE 'retired\_%' AND typtype = 'c';
 
-CREATE FUNCTION cdc_internal.drop_if_unused(row_type regtype) RETURNS void
+CREATE FUNCTION cdc_internal.drop_if_unused(row_type regtype) RETURNS boolean
 LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM cdc_internal.drop_row_type(row_type);
+    RETURN true;
 EXCEPTION WHEN OTHERS THEN  -- it is in use, or another transaction has just dropped it
-    RETURN;
+    RETURN false;
 END $$;
 
 CREATE FUNCTION cdc_internal.drop_retired() RETURNS void

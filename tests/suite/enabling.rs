@@ -185,3 +185,21 @@ fn a_publication_of_all_tables_gets_a_warning() -> Result<()> {
     crate::stage::assert_mentions(&String::from_utf8(psql.stderr)?, &["WARNING", "FOR ALL TABLES"]);
     Ok(())
 }
+
+#[test]
+fn more_tables_than_a_transaction_can_lock_are_enabled_and_disabled() -> Result<()> {
+    let server = Server::builder().set("max_locks_per_transaction", "30").set("max_connections", "10").start()?;
+    let db = publisher(&server, "")?;
+    db.run(
+        "DO $$ BEGIN FOR n IN 1 .. 230 LOOP EXECUTE format('CREATE TABLE t%s (i int)', n); COMMIT; END LOOP; END $$",
+    )?;
+    db.run("CALL cdc.enable_schema('public')")?;
+    db.run("INSERT INTO t230 VALUES (1); CREATE VIEW feed AS SELECT i FROM cdc.get_all_changes_public_t230()")?;
+    assert_eq!(captured(&db, "TABLE feed")?, ["1"]);
+
+    assert_error(db.error("CALL cdc.disable_db()")?, "2BP01", &["feed"]);
+    assert_eq!(db.value("DROP VIEW feed; SELECT count(*) FROM cdc.capture_instances")?, "230");
+    db.run("CALL cdc.disable_db()")?;
+    assert_eq!(db.value(LEFTOVERS)?, NOTHING);
+    db.run("DROP EXTENSION pg_cdc")
+}

@@ -1,9 +1,9 @@
 /*
- * Enabling and disabling a database.
+ * Enabling a database.
  *
  * A slot cannot be made in a transaction that has written, must be younger than the publication that it
- * decodes, and outlives a rollback.  So these procedures commit between steps, and undo by hand.  A
- * procedure that commits can have no SET clause; hence they only call the functions above them.
+ * decodes, and outlives a rollback.  So enable_db commits between steps, and undoes by hand.  A
+ * procedure that commits can have no SET clause; hence it only calls the functions above it.
  */
 
 CREATE FUNCTION cdc.is_enabled() RETURNS boolean
@@ -42,30 +42,6 @@ BEGIN
     CREATE PUBLICATION pg_cdc FOR TABLE cdc_internal.control WITH (publish_via_partition_root = false);
 END $$;
 
-/*
- * A dump of the schema alone brings change tables and query functions, and no catalog that knows of them.  The
- * functions that a user's object needs stay until their instance is enabled again.  No new one may get their id.
- */
-CREATE FUNCTION cdc_internal.drop_leftovers() RETURNS void
-LANGUAGE plpgsql AS $$
-DECLARE
-    leftover pg_class;
-BEGIN
-    PERFORM setval('cdc_internal.instances_id_seq', greatest(max(bound[1]::integer), nextval('cdc_internal.instances_id_seq')))
-    FROM pg_proc, regexp_match(pg_get_function_sqlbody(oid), 'read_changes\(cdc_internal\.caller\(\), (\d+),') bound
-    WHERE pronamespace IN ('cdc'::regnamespace, 'cdc_internal'::regnamespace) HAVING count(bound) > 0;
-    FOR leftover IN
-        SELECT * FROM pg_class WHERE relnamespace = 'cdc_internal'::regnamespace AND relname ~ '^changes_\d+$'
-                                  OR relnamespace = 'cdc'::regnamespace AND relname ~ '^(all_changes|net_changes|rows)_' AND relkind = 'c'
-    LOOP
-        IF leftover.relkind = 'r' THEN
-            EXECUTE format('DROP TABLE %s', leftover.oid::regclass);
-        ELSE
-            PERFORM cdc_internal.drop_if_unused(leftover.reltype);
-        END IF;
-    END LOOP;
-END $$;
-
 /* The first step.  What an earlier attempt left is taken over. */
 CREATE FUNCTION cdc_internal.declare_database() RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET pg_cdc.is_own_ddl = on AS $$
@@ -85,7 +61,10 @@ BEGIN
                   HINT = 'Let that publication name your tables or schemas instead.';
     END IF;
     PERFORM cdc_internal.drop_slot();
-    PERFORM cdc_internal.drop_leftovers();
+    -- A query function that drop_leftovers() had to leave must not come to read another instance.
+    PERFORM setval('cdc_internal.instances_id_seq', greatest(max(bound[1]::integer), nextval('cdc_internal.instances_id_seq')))
+    FROM pg_proc, regexp_match(pg_get_function_sqlbody(oid), 'read_\w+\((?:cdc_internal\.caller\(\), )?(\d+),') bound
+    WHERE pronamespace IN ('cdc'::regnamespace, 'cdc_internal'::regnamespace) HAVING count(bound) > 0;
     PERFORM cdc_internal.create_own_publication();
     INSERT INTO cdc_internal.log_reader (system_identifier, timeline, database, installation) SELECT * FROM cdc_internal.here;
 END $$;
@@ -140,62 +119,6 @@ BEGIN
     END LOOP;
 END $$;
 
-/* Undoes the first step, and all that has been declared and stored since. */
-CREATE FUNCTION cdc_internal.forget_database() RETURNS void
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET pg_cdc.is_own_ddl = on AS $$
-DECLARE
-    name text;
-BEGIN
-    LOCK TABLE cdc_internal.log_reader IN EXCLUSIVE MODE;
-    PERFORM cdc_internal.hold_reader();
-    DELETE FROM cdc_internal.log_reader;
-    IF NOT FOUND THEN
-        RETURN;
-    END IF;
-
-    -- History goes first: waiting for its readers must not keep the application's tables locked.
-    FOR name IN SELECT cdc_internal.change_table_name(id) FROM cdc_internal.change_tables LOOP
-        EXECUTE format('DROP TABLE IF EXISTS %s', name);
-    END LOOP;
-    TRUNCATE cdc_internal.routes, cdc_internal.transactions, cdc_internal.markers, cdc_internal.gaps,
-             cdc_internal.ddl_history, cdc_internal.queue;
-    DELETE FROM cdc_internal.low_marks;
-    DELETE FROM cdc_internal.change_tables;  -- an old snapshot must miss the tables, not find that there are none
-    DELETE FROM cdc_internal.positions;
-
-    PERFORM cdc_internal.lock_sources(ARRAY(SELECT id FROM cdc_internal.sources));
-    PERFORM cdc_internal.drop_query_functions(i) FROM cdc_internal.instances i;
-    PERFORM cdc_internal.drop_retired();
-    DELETE FROM cdc_internal.consumers;
-    DELETE FROM cdc_internal.instances;
-    DELETE FROM cdc_internal.subscriptions;
-    DELETE FROM cdc_internal.articles;
-    DELETE FROM cdc_internal.publications;
-    PERFORM cdc_internal.release_sources(ARRAY(SELECT id FROM cdc_internal.sources));
-    DROP PUBLICATION IF EXISTS pg_cdc;
-    NOTIFY pg_cdc_subscriptions;
-END $$;
-
-/* Frees the slot and the workers.  The launcher may start another before it sees that the slot is gone. */
-CREATE FUNCTION cdc_internal.drop_slot() RETURNS void
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
-BEGIN
-    FOR attempt IN 1 .. 2147483647 LOOP
-        PERFORM cdc_internal.stop_reader();
-        BEGIN
-            PERFORM pg_drop_replication_slot(cdc_internal.slot_name())
-            FROM pg_replication_slots WHERE slot_name = cdc_internal.slot_name();
-            PERFORM cdc_internal.wake_launcher();
-            EXIT WHEN cdc_internal.reader_report() IS NULL;
-        EXCEPTION WHEN object_in_use OR undefined_object THEN
-            IF attempt = 100 THEN
-                RAISE NOTICE 'waiting for the slot: %', SQLERRM;
-            END IF;
-        END;
-        PERFORM pg_sleep(0.01);
-    END LOOP;
-END $$;
-
 CREATE PROCEDURE cdc.enable_db()
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -211,6 +134,9 @@ BEGIN
         RETURN;
     END IF;
 
+    WHILE cdc_internal.drop_leftovers() LOOP
+        COMMIT;
+    END LOOP;
     PERFORM cdc_internal.declare_database();
     COMMIT;
     BEGIN
@@ -225,18 +151,4 @@ BEGIN
         HINT = CASE WHEN hint OPERATOR(pg_catalog.=) '' THEN 'Call cdc.enable_db() again when the cause is gone.' ELSE hint END;
 END $$;
 COMMENT ON PROCEDURE cdc.enable_db IS 'makes this database''s replication slot and starts its log reader';
-
-CREATE PROCEDURE cdc.disable_db()
-LANGUAGE plpgsql AS $$
-BEGIN
-    PERFORM cdc_internal.require_superuser(cdc_internal.caller(), 'disable pg_cdc');
-    PERFORM cdc_internal.require_alone('cdc.disable_db()', cdc_internal.may_commit());
-    COMMIT;
-    SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
-    PERFORM cdc_internal.forget_database();
-    COMMIT;
-    PERFORM cdc_internal.drop_slot();
-END $$;
-COMMENT ON PROCEDURE cdc.disable_db IS
-    'drops all history, publications and subscriptions, and frees the slot and the log reader';
 

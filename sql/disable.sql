@@ -1,0 +1,137 @@
+/*
+ * Disabling a database.  A transaction can lock only some thousand objects, so one with many tables goes in steps.
+ * Each step leaves a state from which the next call goes on.
+ */
+
+/* Releases 50 tables, unless no more than that are left.  The first step makes sure that no later one is refused. */
+CREATE FUNCTION cdc_internal.shed_sources(is_first boolean) RETURNS boolean
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    shed     integer[] := ARRAY(SELECT id FROM cdc_internal.sources ORDER BY id OFFSET 50 LIMIT 50);
+    instance cdc_internal.instances;
+BEGIN
+    IF shed = '{}' THEN
+        RETURN false;
+    END IF;
+    FOR instance IN SELECT * FROM cdc_internal.instances WHERE is_first LOOP
+        BEGIN
+            PERFORM cdc_internal.drop_query_functions(instance);
+            RAISE no_data_found;  -- undoes that, and lets go of its locks
+        EXCEPTION WHEN no_data_found THEN
+            CONTINUE;
+        END;
+    END LOOP;
+
+    DELETE FROM cdc_internal.subscriptions;
+    NOTIFY pg_cdc_subscriptions;
+    PERFORM cdc_internal.drop_sources(shed);
+    RETURN true;
+END $$;
+
+CREATE FUNCTION cdc_internal.drop_sources(source_ids integer[]) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM cdc_internal.lock_sources(source_ids);
+    PERFORM cdc_internal.drop_query_functions(i) FROM cdc_internal.instances i WHERE source_id = ANY (source_ids);
+    DELETE FROM cdc_internal.instances WHERE source_id = ANY (source_ids);
+    DELETE FROM cdc_internal.articles WHERE source_id = ANY (source_ids);
+    PERFORM cdc_internal.release_sources(source_ids);
+END $$;
+
+/* Undoes the first step of enable_db, and all that has been declared and stored since.  Change tables stay for now. */
+CREATE FUNCTION cdc_internal.forget_database() RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET pg_cdc.is_own_ddl = on AS $$
+BEGIN
+    LOCK TABLE cdc_internal.log_reader IN EXCLUSIVE MODE;
+    PERFORM cdc_internal.hold_reader();
+    DELETE FROM cdc_internal.log_reader;
+    IF NOT FOUND THEN
+        RETURN;
+    END IF;
+
+    -- History goes first: waiting for its readers must not keep the application's tables locked.
+    TRUNCATE cdc_internal.routes, cdc_internal.transactions, cdc_internal.markers, cdc_internal.gaps,
+             cdc_internal.ddl_history, cdc_internal.queue;
+    DELETE FROM cdc_internal.low_marks;
+    DELETE FROM cdc_internal.change_tables;  -- an old snapshot must miss the tables, not find that there are none
+    DELETE FROM cdc_internal.positions;
+
+    DELETE FROM cdc_internal.consumers;
+    DELETE FROM cdc_internal.subscriptions;
+    PERFORM cdc_internal.drop_sources(ARRAY(SELECT id FROM cdc_internal.sources));
+    PERFORM cdc_internal.drop_retired();
+    DELETE FROM cdc_internal.publications;
+    DROP PUBLICATION IF EXISTS pg_cdc;
+    NOTIFY pg_cdc_subscriptions;
+END $$;
+
+/*
+ * Drops up to 200 change tables and row types that the catalog does not know of, and tells whether there may be
+ * more.  A dump of the schema alone brings such too.  What a user's object needs stays, for its instance to take up.
+ */
+CREATE FUNCTION cdc_internal.drop_leftovers() RETURNS boolean
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET pg_cdc.is_own_ddl = on AS $$
+DECLARE
+    leftover pg_class;
+    dropped  integer := 0;
+BEGIN
+    FOR leftover IN
+        SELECT * FROM pg_class
+        WHERE (relnamespace = 'cdc_internal'::regnamespace AND relname ~ '^changes_\d+$'
+               OR relnamespace = 'cdc'::regnamespace AND relname ~ '^(all_changes|net_changes|rows)_' AND relkind = 'c')
+          AND NOT EXISTS (SELECT FROM cdc_internal.log_reader)
+    LOOP
+        IF leftover.relkind = 'r' THEN
+            EXECUTE format('DROP TABLE IF EXISTS cdc_internal.%I', leftover.relname);
+        ELSE
+            CONTINUE WHEN NOT cdc_internal.drop_if_unused(leftover.reltype);
+        END IF;
+        dropped := dropped + 1;
+        EXIT WHEN dropped = 200;
+    END LOOP;
+    RETURN dropped = 200;
+END $$;
+
+/* Frees the slot and the workers.  The launcher may start another before it sees that the slot is gone. */
+CREATE FUNCTION cdc_internal.drop_slot() RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    FOR attempt IN 1 .. 2147483647 LOOP
+        PERFORM cdc_internal.stop_reader();
+        BEGIN
+            PERFORM pg_drop_replication_slot(cdc_internal.slot_name())
+            FROM pg_replication_slots WHERE slot_name = cdc_internal.slot_name();
+            PERFORM cdc_internal.wake_launcher();
+            EXIT WHEN cdc_internal.reader_report() IS NULL;
+        EXCEPTION WHEN object_in_use OR undefined_object THEN
+            IF attempt = 100 THEN
+                RAISE NOTICE 'waiting for the slot: %', SQLERRM;
+            END IF;
+        END;
+        PERFORM pg_sleep(0.01);
+    END LOOP;
+END $$;
+
+CREATE PROCEDURE cdc.disable_db()
+LANGUAGE plpgsql AS $$
+DECLARE
+    is_first pg_catalog.bool := true;
+BEGIN
+    PERFORM cdc_internal.require_superuser(cdc_internal.caller(), 'disable pg_cdc');
+    PERFORM cdc_internal.require_alone('cdc.disable_db()', cdc_internal.may_commit());
+    LOOP
+        COMMIT;
+        SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
+        EXIT WHEN NOT cdc_internal.shed_sources(is_first);
+        is_first := false;
+    END LOOP;
+    PERFORM cdc_internal.forget_database();
+    COMMIT;
+    PERFORM cdc_internal.drop_slot();
+    WHILE cdc_internal.drop_leftovers() LOOP
+        COMMIT;
+    END LOOP;
+END $$;
+COMMENT ON PROCEDURE cdc.disable_db IS
+    'drops all history, publications and subscriptions, and frees the slot and the log reader';
+
