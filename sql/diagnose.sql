@@ -71,6 +71,14 @@ LANGUAGE sql AS $$
     FROM cdc_internal.readable_instances(caller) JOIN cdc_internal.leaves USING (source_id)
     WHERE cdc_internal.is_at_home() AND NOT cdc_internal.is_decoded(relation)
     UNION ALL
+    SELECT 'warning', 'history', 'capture instance ' || name,
+           format('Partition %s is being detached.  Its rows have left the table, and history has no marker for that yet.',
+                  inhrelid::regclass),
+           format('If that command was interrupted, run ALTER TABLE %s DETACH PARTITION %s FINALIZE.',
+                  inhparent::regclass, inhrelid::regclass)
+    FROM pg_inherits JOIN cdc_internal.sources s ON inhdetachpending AND ARRAY[inhparent, inhrelid] <@ watched
+    JOIN cdc_internal.readable_instances(caller) ON source_id = s.id
+    UNION ALL
     SELECT DISTINCT 'warning', 'history', 'capture instance ' || i.name,
            format('Its table was renamed to %s.  The table that is now called %s is not captured.', s.relation, former_name),
            'If that one has taken its place, enable it, and reload what you had derived from the other.'

@@ -6,7 +6,7 @@ DO $$
 DECLARE
     function text;
 BEGIN
-    FOREACH function IN ARRAY '{follow, read_changes, read_as_of, changes_to_undo, audit, erase_history}'::text[] LOOP
+    FOREACH function IN ARRAY '{follow, note_rewrite, read_changes, read_as_of, changes_to_undo, audit, erase_history}'::text[] LOOP
         EXECUTE format($alter$
             ALTER FUNCTION cdc_internal.%I
                 SET DateStyle = 'ISO, MDY' SET IntervalStyle = 'postgres' SET TimeZone = 'UTC' SET extra_float_digits = 3
@@ -18,4 +18,5 @@ END $$;
 /* A change table may have no statistics yet.  It is in the order of its index, which is right for any range. */
 ALTER FUNCTION cdc_internal.read_changes SET enable_seqscan = off SET enable_bitmapscan = off;
 ALTER FUNCTION cdc_internal.changes_to_undo SET enable_seqscan = off SET enable_bitmapscan = off;
+ALTER FUNCTION cdc_internal.former_tenures SET enable_seqscan = off SET enable_bitmapscan = off;
 

@@ -30,24 +30,23 @@ BEGIN
     FROM cdc_internal.columns_of(description) WHERE name = ANY (names);
 END $$;
 
-/* A fill's text in its column's new type, as history's other values are read.  NULL where it does not fit. */
-CREATE FUNCTION cdc_internal.retyped(fill text, was cdc_internal.column_type, now cdc_internal.column_type)
-RETURNS text
-LANGUAGE plpgsql STABLE STRICT AS $$
-BEGIN
-    EXECUTE format('SELECT %s', cdc_internal.text_of(
-        cdc_internal.converted(format('%L::%s', fill, cdc_internal.type_name(was)), was, now)))
-    INTO fill;
-    RETURN fill;
-EXCEPTION WHEN data_exception THEN
-    RETURN NULL;
-END $$;
+/* By column name, the value that existing rows got.  The expression may have been now(), and may be gone again. */
+CREATE FUNCTION cdc_internal.fills_of(leaf regclass) RETURNS jsonb
+LANGUAGE sql STABLE
+RETURN (SELECT coalesce(jsonb_object_agg(attname, array_to_string(attmissingval, '')), '{}')
+        FROM pg_attribute WHERE attrelid = leaf AND atthasmissing AND NOT attisdropped);
+
+/* The type in which to keep what a column held of its former one.  An extension's type may go with the column. */
+CREATE FUNCTION cdc_internal.lasting(type cdc_internal.column_type) RETURNS cdc_internal.column_type
+LANGUAGE sql STABLE
+RETURN coalesce((SELECT type FROM pg_type WHERE oid = (type).id AND typnamespace = 'pg_catalog'::regnamespace),
+                ('text'::regtype, -1)::cdc_internal.column_type);
 
 /* Why the rows that an instance has captured no longer lead to the table's, or NULL. */
 CREATE FUNCTION cdc_internal.unlogged_change(instance integer, source cdc_internal.sources, now jsonb) RETURNS text
 LANGUAGE sql STABLE AS $$
     SELECT min(CASE
-        WHEN o.number IS NULL AND source.rewrite IS NOT NULL THEN format('column %I was added by a rewrite', n.name)
+        WHEN o.number IS NULL AND n.name = ANY (source.rewrite) THEN format('column %I was added by a rewrite', n.name)
         WHEN o.is_generated THEN format('column %I is no longer generated', n.name)
         WHEN n.name = ANY (source.rewrite)
           OR o.number IS NOT NULL AND NOT cdc_internal.is_widening(cdc_internal.base_type(o.type), cdc_internal.base_type(n.type))
@@ -82,17 +81,14 @@ BEGIN
             USING DETAIL = 'That name is among its excluded_columns.';
     END IF;
 
-    -- An extension's type may go with the column, so what history holds of it is read as text.
-    UPDATE cdc_internal.instance_columns c
-    SET number = NULL, type = coalesce(
-            (SELECT c.type FROM pg_type WHERE oid = (c.type).id AND typnamespace = 'pg_catalog'::regnamespace),
-            ('text'::regtype, -1)::cdc_internal.column_type),
-        fill = (SELECT c.fill FROM pg_type WHERE oid = (c.type).id)
+    UPDATE cdc_internal.instance_columns
+    SET number = NULL, type = cdc_internal.lasting(type), fill_type = cdc_internal.lasting(fill_type)
     WHERE instance_id = instance.id
       AND number NOT IN (SELECT number FROM cdc_internal.columns_of(now) n WHERE NOT is_generated AND n.name <> ALL (barred));
 
     UPDATE cdc_internal.instance_columns c
-    SET name = n.name, type = n.stored, fill = cdc_internal.retyped(c.fill, c.type, n.stored)
+    SET name = n.name, type = n.stored,
+        fill_type = CASE WHEN c.type = n.stored THEN fill_type ELSE cdc_internal.lasting(fill_type) END
     FROM (SELECT number, name, cdc_internal.stored_type(type) AS stored FROM cdc_internal.columns_of(now)) n
     WHERE c.instance_id = instance.id AND c.number = n.number AND (c.name, c.type) <> (n.name, n.stored);
 
@@ -100,11 +96,9 @@ BEGIN
                    WHERE i.id = instance.id AND i.follows_new_columns AND NOT n.is_generated AND n.name <> ALL (i.excluded)
                      AND n.number NOT IN (SELECT number FROM unnest(before) WHERE number IS NOT NULL));
     PERFORM cdc_internal.add_columns(instance.id, source.relation, now, added);
-    -- The value itself: the expression may have been now(), and may be gone again.
-    UPDATE cdc_internal.instance_columns c
-    SET fill = (SELECT array_to_string(attmissingval, '') FROM cdc_internal.leaves l
-                JOIN pg_attribute a ON (a.attrelid, a.attname) = (l.relation, c.name)
-                WHERE l.source_id = source.id AND atthasmissing LIMIT 1)
+    UPDATE cdc_internal.instance_columns
+    SET fill = coalesce(source.fills, (SELECT cdc_internal.fills_of(relation) FROM cdc_internal.leaves
+                                       WHERE source_id = source.id LIMIT 1))->>name, fill_type = type
     WHERE instance_id = instance.id AND ordinal > cardinality(before);
 
     PERFORM cdc_internal.refuse_metadata_name(source.relation, name)

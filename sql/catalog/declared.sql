@@ -22,7 +22,8 @@ CREATE TABLE cdc_internal.sources (
     description jsonb NOT NULL,
     watched     oid[] NOT NULL,                    -- the relations by whose DDL it can change
     key         smallint[] NOT NULL DEFAULT '{}',  -- what finds a row on a subscriber; empty for the whole row
-    rewrite     name[]                             -- while a command rewrites it: the columns that have USING
+    rewrite     name[],                            -- while a command rewrites it: the columns that get new values
+    fills       jsonb                              -- and by name the defaults that the rewrite is about to write out
 );
 
 /* The tables that hold a source's rows: itself, or its partitions. */
@@ -68,6 +69,7 @@ CREATE TABLE cdc_internal.instance_columns (
     name        name NOT NULL,
     type        cdc_internal.column_type NOT NULL,  -- as it is stored
     fill        text,                               -- the value that existing rows got when it was added
+    fill_type   cdc_internal.column_type,           -- which a retype leaves as it is
     PRIMARY KEY (instance_id, ordinal)
 );
 

@@ -105,8 +105,13 @@ CREATE FUNCTION cdc_internal.append_new(known text[], more text[]) RETURNS text[
 LANGUAGE sql IMMUTABLE STRICT
 RETURN known || ARRAY(SELECT name FROM unnest(more) name WHERE name <> ALL (known));
 
+/* A null gives way: it may be that of a dropped column, whose name another has now. */
+CREATE FUNCTION cdc_internal.append_new(known jsonb, more jsonb) RETURNS jsonb
+LANGUAGE sql IMMUTABLE STRICT
+RETURN known || more || (SELECT coalesce(jsonb_object_agg(key, value), '{}') FROM jsonb_each(known) WHERE value <> 'null');
+
 CREATE AGGREGATE cdc_internal.merged(text[]) (SFUNC = cdc_internal.append_new, STYPE = text[]);
-CREATE AGGREGATE cdc_internal.merged(jsonb) (SFUNC = jsonb_concat, STYPE = jsonb);
+CREATE AGGREGATE cdc_internal.merged(jsonb) (SFUNC = cdc_internal.append_new, STYPE = jsonb);
 
 /* Where a table has several instances, a change has the columns of all that hold it. */
 CREATE FUNCTION cdc_internal.audit(caller cdc_internal.caller, since timestamptz, until timestamptz, source regclass, key jsonb)
@@ -127,7 +132,8 @@ BEGIN
 
     RETURN QUERY
     SELECT e.lsn, min(moment), (array_agg(t.xid))[1], cdc_internal.name_in(s.description), max(e.operation),
-           cdc_internal.merged(e.old_row), cdc_internal.merged(e.new_row),
+           cdc_internal.merged(e.old_row ORDER BY NOT i.follows_new_columns, i.id),
+           cdc_internal.merged(e.new_row ORDER BY NOT i.follows_new_columns, i.id),
            cdc_internal.merged(e.changed_columns ORDER BY i.id),
            min(coalesce(e.changed_by, t.changed_by))::name, (array_agg(coalesce(e.context, t.context::jsonb) ORDER BY i.id))[1]
     FROM unnest(cdc_internal.audited(caller, source, key)) i

@@ -47,7 +47,8 @@ DECLARE
     above   regclass := (SELECT relation FROM pg_partition_ancestors(erased) JOIN cdc_internal.sources ON relation = relid
                          WHERE relation <> erased LIMIT 1);
     blind   text := (SELECT min(name) FROM cdc_internal.instances_under(erased)
-                     WHERE NOT cdc_internal.captures_key(id, check_erasure.key));
+                     WHERE NOT ARRAY(SELECT jsonb_object_keys(check_erasure.key)::name)
+                               <@ ARRAY(SELECT name FROM cdc_internal.instance_columns WHERE instance_id = id AND number IS NOT NULL));
     keys    text := (SELECT string_agg(ARRAY(SELECT attname FROM pg_attribute WHERE attrelid = erased
                                              AND attnum = ANY (columns) ORDER BY attnum)::text, ' or ')
                      FROM cdc_internal.keys(erased));
@@ -65,10 +66,12 @@ BEGIN
         RAISE invalid_parameter_value USING
             MESSAGE = format('key must name the columns of a key of table %s', erased),
             HINT = coalesce('Name ' || keys || '.', 'The table has no key: name any of its columns.');
+    ELSIF keys IS NOT NULL AND key @? 'strict $.* ? (@ == null)' THEN
+        RAISE invalid_parameter_value USING MESSAGE = 'key must not have a null, which names no one row';
     ELSIF blind IS NOT NULL THEN
         RAISE invalid_parameter_value USING
             MESSAGE = format('capture instance "%s" does not capture the columns of key, so the row cannot be found in it', blind),
-            HINT = 'Drop that instance with cdc.disable_table() first.';
+            HINT = 'Name another key, or drop that instance with cdc.disable_table() first.';
     ELSIF EXISTS (SELECT FROM cdc_internal.tree(erased) WHERE cdc_internal.is_locked_for_writing(relation)) THEN
         RAISE active_sql_transaction USING
             MESSAGE = format('cannot erase history of table %s in a transaction that has changed it', erased),
@@ -95,6 +98,29 @@ BEGIN
     INTO changes, last_lsn USING set_byte(decode(repeat('ff', last_bit / 8 + 1), 'hex'), 0, (2 << last_bit % 8) - 1);
 END $$;
 
+/* Says where history may have more of a row than an erasure can find. */
+CREATE FUNCTION cdc_internal.warn_of_remains(erased regclass) RETURNS void
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    marker cdc_internal.markers;
+    parent regclass;
+BEGIN
+    SELECT m.* INTO marker FROM cdc_internal.markers m JOIN cdc_internal.instances_under(erased) ON id = instance_id
+    WHERE operation = 7 ORDER BY lsn DESC LIMIT 1;
+    IF FOUND THEN
+        RAISE WARNING 'a change of key at % would not have been followed: %', marker.lsn, marker.reason
+            USING HINT = 'If the row had another key before, erase that too.';
+    END IF;
+    FOR parent IN
+        SELECT DISTINCT s.relation FROM cdc_internal.ddl_history JOIN cdc_internal.instances i ON i.id = instance_id
+        JOIN cdc_internal.sources s ON s.id = source_id, cdc_internal.tree(erased) own
+        WHERE strpos(change, format('partition %s detached', own.relation)) > 0 AND s.relation <> erased
+    LOOP
+        RAISE WARNING 'table % was a partition of table %, whose history may have the row', erased, parent
+            USING HINT = 'Erase it there too.';
+    END LOOP;
+END $$;
+
 CREATE FUNCTION cdc_internal.erase_history(caller cdc_internal.caller, erased regclass, key jsonb) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -103,7 +129,6 @@ DECLARE
     above    cdc_internal.tenure[];
     tenures  cdc_internal.tenure[];
     erasure  bigint;
-    marker   cdc_internal.markers;
 BEGIN
     PERFORM cdc_internal.require_owner(caller, erased), cdc_internal.require_argument('key', key),
             cdc_internal.check_key_argument(key);
@@ -133,13 +158,7 @@ BEGIN
     END LOOP;
     RAISE NOTICE 'changes erased from the history of table %: %', erased,
         (SELECT coalesce(max(changes), 0) FROM cdc_internal.erasures WHERE number = erasure);
-
-    SELECT m.* INTO marker FROM cdc_internal.markers m JOIN cdc_internal.instances_under(erased) ON id = instance_id
-    WHERE operation = 7 ORDER BY lsn DESC LIMIT 1;
-    IF FOUND THEN
-        RAISE WARNING 'a change of key at % would not have been followed: %', marker.lsn, marker.reason
-            USING HINT = 'If the row had another key before, erase that too.';
-    END IF;
+    PERFORM cdc_internal.warn_of_remains(erased);
 END $$;
 
 CREATE PROCEDURE cdc.erase_history(source regclass, key jsonb)

@@ -26,7 +26,7 @@ BEGIN
             THEN format($v$v FROM jsonb_to_record(jsonb_build_object('v', $1)) AS (v %s)$v$, cdc_internal.type_name(type))
         ELSE cdc_internal.parsed($v$$1 #>> '{}'$v$, type) END)
     INTO as_text, as_json USING value;
-EXCEPTION WHEN data_exception THEN
+EXCEPTION WHEN OTHERS THEN  -- an extension's type may raise any
     misfit := SQLERRM;
 END $body$;
 

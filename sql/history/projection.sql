@@ -74,10 +74,11 @@ LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN QUERY
     SELECT c.ordinal, c.name,
-           CASE WHEN a.attnum IS NULL THEN format('%L::%s', c.fill, cdc_internal.type_name(c.type)) ELSE 'c' || c.ordinal END,
-           CASE WHEN a.attnum IS NULL THEN c.type ELSE (a.atttypid, a.atttypmod)::cdc_internal.column_type END,
+           CASE WHEN a.attnum IS NULL THEN format('%L::%s', c.fill, cdc_internal.type_name(filled.type)) ELSE 'c' || c.ordinal END,
+           CASE WHEN a.attnum IS NULL THEN filled.type ELSE (a.atttypid, a.atttypmod)::cdc_internal.column_type END,
            a.attnum IS NOT NULL
     FROM cdc_internal.instance_columns c
+    CROSS JOIN LATERAL (SELECT CASE WHEN c.fill IS NULL THEN c.type ELSE c.fill_type END) filled(type)
     LEFT JOIN pg_attribute a ON a.attrelid = change_table AND a.attnum = c.ordinal + 4 AND NOT a.attisdropped
     WHERE c.instance_id = instance;
 END $$;

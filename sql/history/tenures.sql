@@ -1,7 +1,7 @@
 /*
  * Following a row backwards through changes of its key.  The key that a user names counts for all time, whichever
- * rows had it.  A former key counts only for as long as the row had it.  In a table without a unique key, the
- * former key is the whole former row.
+ * rows had it.  A former key counts only for as long as the row had it.  It is the instance's own key, the only
+ * one that has been unique all along, or else the whole former row.
  */
 
 /* Where a row had a key: from one change to another, both included.  A former key's values are text. */
@@ -31,18 +31,18 @@ LANGUAGE sql STABLE AS $$
     FROM pg_attribute WHERE attrelid = source AND attname NOT IN (TABLE routing) AND EXISTS (TABLE routing)
 $$;
 
-/* The changes in a tenure that gave a row its key.  For an update, also the key that it took away, and where. */
-CREATE FUNCTION cdc_internal.arrivals(instance cdc_internal.instances, t regclass, tenure cdc_internal.tenure)
+/* The last changes in a tenure that gave a row its key.  For an update, also the key that it took away, and where. */
+CREATE FUNCTION cdc_internal.arrivals(instance cdc_internal.instances, t regclass, tenure cdc_internal.tenure, at_most bigint)
 RETURNS TABLE (lsn pg_lsn, seqval bigint, former_key jsonb, former_seqval bigint)
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    source   regclass := (SELECT relation FROM cdc_internal.sources WHERE id = instance.source_id);
-    is_keyed boolean := EXISTS (SELECT FROM cdc_internal.keys(source));
-    named    name[] := ARRAY(SELECT jsonb_object_keys(tenure.key));
-    kept     name[] := cdc_internal.kept_by_a_move(source, named);
-    lists    record;
+    named name[] := ARRAY(SELECT name FROM cdc_internal.instance_columns
+                          WHERE instance_id = instance.id AND number IS NOT NULL
+                            AND (ordinal = ANY (instance.key) OR instance.key = '{}'));
+    kept  name[] := (SELECT cdc_internal.kept_by_a_move(relation, named) FROM cdc_internal.sources WHERE id = instance.source_id);
+    lists record;
 BEGIN
-    SELECT string_agg(format('%L, %s', name, text), ', ') FILTER (WHERE name = ANY (named) OR NOT is_keyed) AS key,
+    SELECT string_agg(format('%L, %s', name, text), ', ') FILTER (WHERE name = ANY (named)) AS key,
            coalesce('ARRAY[' || string_agg(text, ', ') FILTER (WHERE name = ANY (kept)) || ']', 'NULL::text[]') AS kept
     INTO lists
     FROM cdc_internal.stored_columns(instance.id, t) s, cdc_internal.text_of(value) text
@@ -56,9 +56,11 @@ BEGIN
         LEFT JOIN LATERAL (SELECT seqval, operation, %2$s AS kept, (%4$s) IS TRUE AS has_key, jsonb_object(ARRAY[%5$s]) AS key
                            FROM %1$s WHERE lsn = new.lsn AND (seqval, operation) < (new.seqval, new.operation)
                            ORDER BY seqval DESC, operation DESC LIMIT 1) old ON true
-        WHERE (old.seqval = new.seqval AND has_key) IS NOT TRUE$query$,
+        WHERE (old.seqval = new.seqval AND has_key) IS NOT TRUE
+        ORDER BY new.lsn DESC, new.seqval DESC LIMIT $1$query$,
         t, lists.kept, cdc_internal.is_within(instance.id, t, tenure), cdc_internal.has_key(instance.id, t, tenure.key),
-        lists.key);
+        lists.key)
+    USING at_most;
 END $$;
 
 /* The tenure of a key that ended at a change.  It began with the last arrival before, or with this history. */
@@ -66,7 +68,7 @@ CREATE FUNCTION cdc_internal.tenure_before(instance cdc_internal.instances, tabl
 RETURNS cdc_internal.tenure
 LANGUAGE sql STABLE AS $$
     SELECT key, starts.*, $4, $5 FROM (
-        SELECT a.lsn, a.seqval FROM unnest(tables) t, cdc_internal.arrivals(instance, t, (key, '0/0', 0, $4, $5 - 1)) a
+        SELECT a.lsn, a.seqval FROM unnest(tables) t, cdc_internal.arrivals(instance, t, (key, '0/0', 0, $4, $5 - 1), 1) a
         UNION ALL
         SELECT min(first_lsn), 0 FROM cdc_internal.change_tables WHERE instance_id = instance.id
         ORDER BY 1 DESC, 2 DESC LIMIT 1) starts
@@ -80,7 +82,7 @@ LANGUAGE sql STABLE AS $$
         SELECT cdc_internal.all_time(key) AS tenure
         UNION
         SELECT cdc_internal.tenure_before(instance, tables, former_key, lsn, former_seqval)
-        FROM found, history, unnest(tables) t, cdc_internal.arrivals(instance, t, tenure) WHERE former_key IS NOT NULL
+        FROM found, history, unnest(tables) t, cdc_internal.arrivals(instance, t, tenure, NULL) WHERE former_key IS NOT NULL
     )
     SELECT (tenure).* FROM found WHERE tenure <> cdc_internal.all_time(key)
 $$;

@@ -83,7 +83,7 @@ BEGIN
                                         'marker', coalesce(f.marker, moved_rows)))
     INTO affected FROM cdc_internal.instances i, cdc_internal.follow_columns(i, source, now) f WHERE i.source_id = source.id;
 
-    UPDATE cdc_internal.sources SET description = now, watched = cdc_internal.watched(relation), rewrite = NULL
+    UPDATE cdc_internal.sources SET description = now, watched = cdc_internal.watched(relation), rewrite = NULL, fills = NULL
     WHERE id = source.id RETURNING * INTO source;
     IF changes <> '{}' THEN
         PERFORM cdc_internal.update_leaves(source, is_used => true);
@@ -96,18 +96,23 @@ END $$;
 CREATE FUNCTION cdc_internal.note_rewrite(rewritten oid, using_column text) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
-    changes_values constant integer := 2 | 4;  -- AT_REWRITE_DEFAULT_VAL | AT_REWRITE_COLUMN_REWRITE
-    source_id integer;
-    source    cdc_internal.sources;
+    for_default constant boolean := pg_event_trigger_table_rewrite_reason() & 2 <> 0;  -- AT_REWRITE_DEFAULT_VAL
+    for_retype  constant boolean := pg_event_trigger_table_rewrite_reason() & 4 <> 0;  -- AT_REWRITE_COLUMN_REWRITE
+    source_id   integer;
+    source      cdc_internal.sources;
 BEGIN
     FOREACH source_id IN ARRAY cdc_internal.run_at_latest_snapshot(format(
         'SELECT ARRAY(SELECT source_id FROM cdc_internal.leaves WHERE relation = %s::oid AND cdc_internal.is_at_home())',
         rewritten))::integer[]
     LOOP
         source := cdc_internal.hold_source(source_id);
-        -- A rewrite for any reason writes out the default of a column that comes with it, and keeps no record of that.
-        CONTINUE WHEN pg_event_trigger_table_rewrite_reason() & changes_values = 0 AND NOT cdc_internal.is_outdated(source);
-        UPDATE cdc_internal.sources SET rewrite = ARRAY(SELECT unnest(rewrite) UNION SELECT using_column::name EXCEPT SELECT NULL)
+        CONTINUE WHEN NOT (for_default OR for_retype OR cdc_internal.is_outdated(source));
+        UPDATE cdc_internal.sources
+        SET fills = cdc_internal.fills_of(rewritten), rewrite = ARRAY(
+            SELECT unnest(rewrite) UNION SELECT using_column::name
+            UNION SELECT name FROM cdc_internal.columns_of(cdc_internal.describe(relation))
+                  WHERE for_default AND number NOT IN (SELECT number FROM cdc_internal.columns_of(description))
+            EXCEPT SELECT NULL)
         WHERE id = source_id RETURNING * INTO source;
         PERFORM cdc_internal.check_articles(source);
     END LOOP;

@@ -42,12 +42,18 @@ BEGIN
                            CASE WHEN lower(rtrim(capture_instance)) <> 'all' THEN sys.cdc_instance(capture_instance) END);
 END $$;
 
-/* A failure is an error, so the flag is always 0. */
-CREATE PROCEDURE sys.sp_cdc_cleanup_change_table(
-    capture_instance text, low_water_mark pg_lsn, threshold bigint DEFAULT 5000, INOUT fCleanupFailed integer DEFAULT 0)
+CREATE PROCEDURE sys.sp_cdc_cleanup_change_table(capture_instance text, low_water_mark pg_lsn, threshold bigint DEFAULT 5000)
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     CALL cdc.cleanup(sys.cdc_readable_instance(capture_instance), coalesce(low_water_mark, '0/1'));
+END $$;
+
+/* PL/pgSQL cannot leave out an output argument, hence a second form.  A failure is an error, so the flag is 0. */
+CREATE PROCEDURE sys.sp_cdc_cleanup_change_table(
+    capture_instance text, low_water_mark pg_lsn, threshold bigint, INOUT fCleanupFailed integer)
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    CALL sys.sp_cdc_cleanup_change_table(capture_instance, low_water_mark);
     fCleanupFailed := 0;
 END $$;
 

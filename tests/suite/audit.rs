@@ -95,3 +95,15 @@ fn one_tables_types_and_values_do_not_spoil_an_audit_of_all() -> Result<()> {
     assert_eq!(db.rows("SELECT jsonb_typeof(data->'j') FROM cdc.get_all_changes('public_u')")?, ["array", "string"]);
     Ok(())
 }
+
+#[test]
+fn a_dropped_column_does_not_hide_the_one_that_has_its_name_now() -> Result<()> {
+    let server = server()?;
+    let db = publisher(&server, T)?;
+    db.run("CALL cdc.enable_table('t'); CALL cdc.enable_table('t', 'fixed', captured_columns => '{id,v}')")?;
+    db.run(
+        "ALTER TABLE t ADD w text; ALTER TABLE t DROP v; ALTER TABLE t RENAME w TO v; INSERT INTO t VALUES (1, 'a')",
+    )?;
+    assert_eq!(captured(&db, "SELECT new_row->>'v' FROM cdc.audit()")?, ["a"]);
+    Ok(())
+}

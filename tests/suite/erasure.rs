@@ -167,3 +167,31 @@ fn a_key_from_before_a_conversion_is_erased_as_it_was() -> Result<()> {
     assert_eq!(holders(&db, "secret")?, [""; 0]);
     Ok(())
 }
+
+#[test]
+fn a_key_that_was_not_always_unique_leads_to_no_other_row() -> Result<()> {
+    let server = server()?;
+    let db = publisher(&server, T)?;
+    db.run("CALL cdc.enable_table('t'); INSERT INTO t VALUES (1, 'secret'), (2, 'other')")?;
+    db.run("CALL cdc.enable_table('t', 'fixed', captured_columns => '{id,v}')")?;
+    db.run("ALTER TABLE t DROP v; ALTER TABLE t ADD v text; UPDATE t SET v = 'u' || id")?;
+    db.run("ALTER TABLE t ALTER v SET NOT NULL, ADD UNIQUE (v); DELETE FROM t WHERE id = 1")?;
+    let erase = r#"CALL cdc.erase_history('t', '{"v": "u1"}')"#;
+    assert_error(db.error(erase)?, "22023", &["\"fixed\" does not capture"]);
+    db.run("CALL cdc.disable_table('t', 'fixed')")?;
+    assert_error(db.error(r#"CALL cdc.erase_history('t', '{"v": null}')"#)?, "22023", &["null"]);
+    db.run(erase)?;
+    assert_eq!(db.rows("SELECT id FROM cdc.get_all_changes_public_t()")?, ["2", "2"]);
+    Ok(())
+}
+
+#[test]
+fn a_former_parent_that_may_have_the_row_is_named() -> Result<()> {
+    let server = server()?;
+    let db = publisher(&server, "CREATE TABLE p (i int) PARTITION BY LIST (i); CREATE TABLE t PARTITION OF p DEFAULT")?;
+    db.run("CALL cdc.enable_table('p'); CALL cdc.enable_table('t'); INSERT INTO p VALUES (1); ALTER TABLE p DETACH PARTITION t")?;
+    let erase = r#"CALL cdc.erase_history('t', '{"i": 1}')"#;
+    let output = server.client("psql").args(["-X", "publisher", "-c", erase]).output()?;
+    assert_mentions(&String::from_utf8(output.stderr)?, &["WARNING", "was a partition of table public.p"]);
+    Ok(())
+}

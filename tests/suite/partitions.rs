@@ -100,3 +100,26 @@ fn a_table_and_its_partitions_that_are_all_captured_can_be_dropped() -> Result<(
     );
     Ok(())
 }
+
+#[test]
+fn a_detach_that_was_interrupted_is_reported_until_it_is_finished() -> Result<()> {
+    let server = server()?;
+    let db = publisher(
+        &server,
+        "CREATE TABLE p (i int) PARTITION BY LIST (i); CREATE TABLE a PARTITION OF p FOR VALUES IN (1)",
+    )?;
+    db.run("CALL cdc.enable_table('p'); INSERT INTO p VALUES (1)")?;
+    let mut reader = db.session()?;
+    reader.run("BEGIN; TABLE p")?;
+    std::thread::scope(|scope| {
+        let detaching = scope.spawn(|| db.error("ALTER TABLE p DETACH PARTITION a CONCURRENTLY"));
+        db.wait_until("SELECT pg_cancel_backend(pid) FROM pg_stat_activity WHERE wait_event = 'virtualxid'")?;
+        detaching.join().expect("the detach panicked")
+    })?;
+    reader.run("COMMIT")?;
+    let advice = db.value("SELECT substring(advice FROM 'ALTER.*FINALIZE') FROM cdc.diagnose()")?;
+    db.run(&advice)?;
+    assert_eq!(captured(&db, "SELECT operation FROM cdc.audit()")?, ["insert", "rewrite"]);
+    assert_eq!(db.rows("SELECT FROM cdc.diagnose()")?, [""; 0]);
+    Ok(())
+}

@@ -291,12 +291,25 @@ fn a_column_that_takes_an_excluded_name_is_captured_no_more() -> Result<()> {
 }
 
 #[test]
-fn an_added_columns_value_outlives_a_retype_and_a_rewrite_that_hides_it_is_marked() -> Result<()> {
+fn an_added_columns_value_outlives_a_rewrite_and_a_retype() -> Result<()> {
     let server = server()?;
     let db = publisher(&server, &format!("{T} CREATE ACCESS METHOD other TYPE TABLE HANDLER heap_tableam_handler"))?;
-    db.run(&format!("{ENABLE}; INSERT INTO t VALUES (1, 'a'); ALTER TABLE t SET ACCESS METHOD other"))?;
-    db.run("ALTER TABLE t ADD g int DEFAULT 7; ALTER TABLE t ALTER g TYPE text")?;
-    db.run("ALTER TABLE t ADD h int DEFAULT 5, SET ACCESS METHOD heap")?;
-    assert_eq!(changes(&db, "public_t")?, ["2|1|a|7|NULL", "7|NULL|NULL|NULL|NULL", "7|NULL|NULL|NULL|NULL"]);
+    db.run(&format!(
+        "{ENABLE}; INSERT INTO t VALUES (1, 'a'); ALTER TABLE t ADD g int DEFAULT 7, SET ACCESS METHOD other"
+    ))?;
+    db.run(
+        "SET DateStyle = 'SQL, DMY'; ALTER TABLE t ALTER id TYPE bigint, ADD d date DEFAULT '2031-04-05', ADD n int",
+    )?;
+    assert_eq!(changes(&db, "public_t")?, ["2|1|a|7|2031-04-05|NULL"]);
+
+    db.run("CREATE EXTENSION ltree; ALTER TABLE t ADD path text DEFAULT '/'; ALTER TABLE t ALTER g TYPE text")?;
+    assert_eq!(changes(&db, "public_t")?[0], "2|1|a|7|2031-04-05|NULL|/");
+    db.run("ALTER TABLE t ALTER path DROP DEFAULT, ALTER path TYPE ltree USING 'top'")?;
+    let first = "SELECT data->>'path' FROM cdc.get_all_changes('public_t', markers => true) LIMIT 1";
+    assert_eq!(captured(&db, first)?, ["/"]);
+    assert_eq!(
+        db.rows(r#"SELECT operation FROM cdc.audit(key => '{"path": "/"}')"#)?,
+        ["insert", "rewrite", "rewrite"]
+    );
     Ok(())
 }

@@ -60,7 +60,8 @@ fn a_script_for_sql_server_gives_its_results() -> Result<()> {
         assert_eq!(db.value(query)?, expected);
     }
 
-    db.run("CALL sys.sp_cdc_cleanup_change_table('dbo_products', NULL); CALL sys.sp_cdc_cleanup_change_table('dbo_products', cdc.get_max_lsn())")?;
+    db.run("DO $$ BEGIN CALL sys.sp_cdc_cleanup_change_table('dbo_products', NULL); END $$")?;
+    assert_eq!(db.value("CALL sys.sp_cdc_cleanup_change_table('dbo_products', cdc.get_max_lsn(), 5000, NULL)")?, "0");
     assert_eq!(
         db.value(&format!("SELECT count(*) FROM cdc.fn_cdc_get_all_changes_dbo_products({RANGE}, 'all')"))?,
         "1"
