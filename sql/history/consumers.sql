@@ -117,7 +117,8 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     query text := (SELECT string_agg(format('(SELECT lsn FROM %s WHERE lsn BETWEEN $1 AND $2 AND operation <> 3 '
                                             'ORDER BY lsn LIMIT $3)', t), ' UNION ALL ')
-                   FROM unnest(instances) i, unnest(cdc_internal.change_tables_in(i, start, cdc.get_max_lsn())) t);
+                   FROM unnest(instances) i JOIN cdc_internal.low_marks ON instance_id = i.id,
+                        unnest(cdc_internal.change_tables_in(i, greatest(start, min_lsn), cdc.get_max_lsn())) t);
     nth   pg_lsn;
 BEGIN
     IF query IS NOT NULL THEN

@@ -153,7 +153,7 @@ BEGIN
             SELECT n FROM unnest(above) n WHERE instance.source_id <> source.id AND cdc_internal.captures_key(instance.id, n.key));
         INSERT INTO cdc_internal.erasures (instance_id, number, last_lsn, changes, lsn)
         SELECT instance.id, erasure, max(last_lsn), coalesce(sum(changes), 0), cdc.get_max_lsn()
-        FROM unnest(cdc_internal.change_tables_in(instance, '0/0', 'FFFFFFFF/FFFFFFFF')) t,
+        FROM unnest(cdc_internal.all_change_tables(instance.id)) t,
              cdc_internal.erase_from_table(instance.id, t, tenures);
     END LOOP;
     RAISE NOTICE 'changes erased from the history of table %: %', erased,

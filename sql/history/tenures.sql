@@ -11,6 +11,24 @@ CREATE FUNCTION cdc_internal.all_time(key jsonb) RETURNS cdc_internal.tenure
 LANGUAGE sql IMMUTABLE
 RETURN (key, '0/0', 0, 'FFFFFFFF/FFFFFFFF', 0)::cdc_internal.tenure;
 
+/* Every change table, expired or not, locked.  One that cleanup drops meanwhile has nothing left to find. */
+CREATE FUNCTION cdc_internal.all_change_tables(instance integer) RETURNS regclass[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    name   text;
+    tables regclass[] := '{}';
+BEGIN
+    FOR name IN SELECT cdc_internal.change_table_name(id) FROM cdc_internal.change_tables WHERE instance_id = instance LOOP
+        BEGIN
+            EXECUTE format('SELECT FROM %s WHERE false', name);
+            tables := tables || name::regclass;
+        EXCEPTION WHEN undefined_table THEN
+            CONTINUE;
+        END;
+    END LOOP;
+    RETURN tables;
+END $$;
+
 /* SQL for whether a row of a change table lies in a tenure. */
 CREATE FUNCTION cdc_internal.is_within(instance integer, change_table regclass, tenure cdc_internal.tenure) RETURNS text
 LANGUAGE sql STABLE
@@ -77,7 +95,7 @@ $$;
 /* The tenures of the keys that a row had before this one. */
 CREATE FUNCTION cdc_internal.former_tenures(instance cdc_internal.instances, key jsonb) RETURNS SETOF cdc_internal.tenure
 LANGUAGE sql STABLE AS $$
-    WITH RECURSIVE history(tables) AS (SELECT cdc_internal.change_tables_in(instance, '0/0', 'FFFFFFFF/FFFFFFFF')),
+    WITH RECURSIVE history(tables) AS (SELECT cdc_internal.all_change_tables(instance.id)),
     found AS (
         SELECT cdc_internal.all_time(key) AS tenure
         UNION

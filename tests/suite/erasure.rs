@@ -3,7 +3,7 @@
 use anyhow::Result;
 use pg_cdc_tests::Database;
 
-use crate::stage::{BIG, Pair, T, assert_error, assert_mentions, captured, publisher, server};
+use crate::stage::{BIG, Pair, T, assert_error, assert_mentions, captured, is_thorough, publisher, server};
 
 /// The tables of ours in which a text is to be found.
 fn holders(db: &Database, text: &str) -> Result<Vec<String>> {
@@ -193,5 +193,47 @@ fn a_former_parent_that_may_have_the_row_is_named() -> Result<()> {
     let erase = r#"CALL cdc.erase_history('t', '{"i": 1}')"#;
     let output = server.client("psql").args(["-X", "publisher", "-c", erase]).output()?;
     assert_mentions(&String::from_utf8(output.stderr)?, &["WARNING", "was a partition of table public.p"]);
+    Ok(())
+}
+
+/// Each row bears a tag that never changes, which tells what must go and what must stay.
+#[test]
+fn an_erasure_in_a_random_history_takes_all_of_one_row_and_nothing_else() -> Result<()> {
+    const SHAPES: [(&str, &str); 4] = [
+        (", PRIMARY KEY (id))", r#"{"id": 99}"#),
+        (", PRIMARY KEY (id), UNIQUE (k))", r#"{"k": 99}"#),
+        (")", r#"{"k": 99}"#),
+        (
+            ", PRIMARY KEY (id)) PARTITION BY RANGE (id); CREATE TABLE low PARTITION OF t FOR VALUES FROM (0) TO (3);
+          CREATE TABLE high PARTITION OF t DEFAULT",
+            r#"{"id": 99}"#,
+        ),
+    ];
+    let server = server()?;
+    let db = publisher(&server, "")?;
+    let mut session = db.session()?;
+    for seed in 0..if is_thorough() { 40 } else { 4 } {
+        let (mut random, (shape, key)) = (fastrand::Rng::with_seed(seed as u64), SHAPES[seed % SHAPES.len()]);
+        session.run(&format!("DROP TABLE IF EXISTS t; CREATE TABLE t (id int, k int NOT NULL, tag int{shape}"))?;
+        session.run("CALL cdc.enable_table('t'); INSERT INTO t VALUES (0, 0, 0)")?;
+        for tag in 1..80 {
+            let (id, to, column) = (random.u8(..6), random.u8(..6), ["id", "k"][random.usize(..2)]);
+            let is_free = |column| format!("NOT EXISTS (SELECT FROM t WHERE {column} = {to})");
+            session.run(&match random.u8(..20) {
+                0..5 => format!("INSERT INTO t SELECT {to}, {to}, {tag} WHERE {} AND {}", is_free("id"), is_free("k")),
+                5..8 => format!("DELETE FROM t WHERE id = {id} AND tag <> 0"),
+                8 => format!("CALL cdc.enable_table('t', 'from_{tag}')"),
+                9 => format!("ALTER TABLE t ADD c{tag} int DEFAULT {tag}"),
+                _ => format!("UPDATE t SET {column} = {to} WHERE id = {id} AND {}", is_free(column)),
+            })?;
+        }
+        session.run(
+            "UPDATE t SET id = 99 WHERE tag = 0; UPDATE t SET k = 99 WHERE tag = 0; DELETE FROM t WHERE tag = 0",
+        )?;
+        let images = "SELECT c::text FROM cdc.capture_instances, cdc.get_all_changes(capture_instance, row_filter => 'all update old') c";
+        let others = captured(&db, &format!("{images} WHERE data->>'tag' <> '0' ORDER BY 1"))?;
+        session.run(&format!("CALL cdc.erase_history('t', '{key}')"))?;
+        assert_eq!(session.rows(&format!("{images} ORDER BY 1"))?, others, "seed {seed}");
+    }
     Ok(())
 }
