@@ -330,3 +330,26 @@ fn an_old_snapshot_does_not_take_the_slots_progress_for_a_fault() -> Result<()> 
     assert_eq!(captured(&db, "SELECT i FROM cdc.get_all_changes_public_u()")?, ["2"]);
     Ok(())
 }
+
+#[test]
+fn the_indexes_of_history_stay_sound_while_their_last_leaves_split_and_empty() -> Result<()> {
+    let server = server()?;
+    let db = publisher(&server, &format!("{T} CREATE EXTENSION amcheck"))?;
+    db.run("CALL cdc.enable_table('t')")?;
+    for id in 1..=4 {
+        let rows =
+            format!("INSERT INTO t VALUES ({id}); FOR n IN 1 .. 500 LOOP UPDATE t SET id = id, v = n WHERE id = {id}");
+        db.run(&format!("DO $$ BEGIN {rows}; COMMIT; END LOOP; END $$"))?;
+        db.run("SELECT cdc.wait_for_capture()")?;
+        if id % 2 == 1 {
+            db.run(&format!(r#"CALL cdc.erase_history('t', '{{"id": {id}}}')"#))?;
+            db.run("VACUUM")?;
+        }
+    }
+    db.run(
+        "SELECT bt_index_parent_check(indexrelid, heapallindexed => true, rootdescend => true) FROM pg_index
+         WHERE indrelid IN ('cdc_internal.changes_1'::regclass, 'cdc_internal.transactions'::regclass)",
+    )?;
+    assert_eq!(db.value(COUNT)?, "1002|2");
+    Ok(())
+}

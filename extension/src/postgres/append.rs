@@ -5,6 +5,7 @@ use pg_cdc_protocol::RelationId;
 use pgrx::PgSqlErrorCode::ERRCODE_DATATYPE_MISMATCH;
 use pgrx::pg_sys::{self, Datum, Oid};
 
+use super::btree;
 use super::error::Failure;
 use super::field::Field;
 
@@ -27,6 +28,8 @@ pub struct Appender {
     relation: pg_sys::Relation,
     executor: *mut pg_sys::EState,
     target: *mut pg_sys::ResultRelInfo,
+    /// Rows mostly come in its order.
+    primary_key: Option<pg_sys::Relation>,
     /// A copy of the table's, which slots need not pin.
     descriptor: pg_sys::TupleDesc,
     /// Holds the values of the rows that are waiting.
@@ -57,6 +60,8 @@ impl Appender {
             let target: *mut pg_sys::ResultRelInfo = pg_sys::palloc0(size_of::<pg_sys::ResultRelInfo>()).cast();
             pg_sys::InitResultRelInfo(target, relation, 0, std::ptr::null_mut(), 0);
             pg_sys::ExecOpenIndices(target, false);
+            let mut indexes = (0..(*target).ri_NumIndices as usize).map(|n| *(*target).ri_IndexRelationDescs.add(n));
+            let primary_key = indexes.find(|&index| (*(*index).rd_index).indisprimary);
 
             let descriptor = pg_sys::CreateTupleDescCopy((*relation).rd_att);
             let columns = (*descriptor).attrs.as_slice((*descriptor).natts as usize).iter().map(|attribute| {
@@ -73,7 +78,18 @@ impl Appender {
             let row_memory = (*pg_sys::MakePerTupleExprContext(executor)).ecxt_per_tuple_memory;
             pg_sys::MemoryContextSwitchTo(outer);
             let (slots, terminated) = (Vec::new(), Vec::new());
-            Self { relation, executor, target, descriptor, row_memory, columns, slots, waiting: 0, terminated }
+            Self {
+                relation,
+                executor,
+                target,
+                primary_key,
+                descriptor,
+                row_memory,
+                columns,
+                slots,
+                waiting: 0,
+                terminated,
+            }
         }
     }
 
@@ -118,6 +134,9 @@ impl Appender {
                 std::ptr::null_mut(),
             );
             for &mut slot in slots {
+                if let Some(index) = self.primary_key {
+                    btree::aim_at_last_leaf(index);
+                }
                 let (no_conflict, no_arbiters) = (std::ptr::null_mut(), std::ptr::null_mut());
                 pg_sys::ExecInsertIndexTuples(self.target, slot, self.executor, false, false, no_conflict, no_arbiters);
                 pg_sys::ExecClearTuple(slot);

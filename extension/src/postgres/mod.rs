@@ -7,6 +7,7 @@
 //! process releases anyway.
 
 pub mod append;
+mod btree;
 mod ddl;
 pub mod decoding;
 pub mod error;
