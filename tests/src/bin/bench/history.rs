@@ -5,13 +5,13 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use pg_cdc_tests::{Database, Server, Session, wait_within};
 
-use crate::{PATIENCE, RUNS, drop_database, time};
+use crate::{PATIENCE, drop_database, time, tuned};
 
 const TABLE: &str = "(id bigint PRIMARY KEY, n int, note text)";
 
 pub fn run(server: &Server) -> Result<()> {
     println!("\nhistory: reading, cleanup and many tables");
-    let met = [reading(server)?, cleanup(server)?, many_tables(server)?];
+    let met = [reading(server)?, cleanup(server)?, many_tables()?];
     ensure!(met.iter().all(|&is_met| is_met), "a target was missed");
     Ok(())
 }
@@ -21,12 +21,13 @@ fn median(mut values: Vec<f64>) -> f64 {
     values[values.len() / 2]
 }
 
-/// Prints two times and their ratio, and returns whether that is within the limit.
-fn compare(names: [&str; 2], seconds: [f64; 2], limit: f64) -> bool {
-    let ratio = seconds[1] / seconds[0];
-    println!("  {:58} {:9.1} ms", names[0], seconds[0] * 1e3);
-    println!("  {:58} {:9.1} ms  {ratio:.2} times as long; at most {limit}", names[1], seconds[1] * 1e3);
-    ratio <= limit
+/// Prints named times, and returns whether each of the others is within `limit` times the first.
+fn compare((name, first): (&str, f64), others: &[(&str, f64)], limit: f64) -> bool {
+    println!("  {name:58} {:9.1} ms", first * 1e3);
+    for (name, seconds) in others {
+        println!("  {name:58} {:9.1} ms  {:.2} times as long; at most {limit}", seconds * 1e3, seconds / first);
+    }
+    others.iter().all(|(_, seconds)| seconds / first <= limit)
 }
 
 /// Inserts rows in transactions of 100, without waiting for the disk. `table` is SQL for the name of the nth one's table.
@@ -74,11 +75,12 @@ fn reading(server: &Server) -> Result<bool> {
         ))?;
         time_query(&mut session, &format!("cdc.get_{kind}_changes_public_{table}({bounds})"), rows, times)
     };
-    let windows = [read("all", "small", 5_000, 1_000, 101)?, read("all", "large", 5_000_000, 1_000, 101)?];
-    let nets = [read("net", "large", 2_000_000, 100_000, 9)?, read("net", "large", 2_000_000, 1_000_000, 9)?];
+    let short = ("a window of 1,000 changes, from a history of 10,000", read("all", "small", 5_000, 1_000, 101)?);
+    let long = ("from a history of 10 million", read("all", "large", 5_000_000, 1_000, 101)?);
+    let narrow = ("net changes over 100,000 changes", read("net", "large", 2_000_000, 100_000, 9)?);
+    let wide = ("over a million", read("net", "large", 2_000_000, 1_000_000, 9)?);
     drop_database(&db)?;
-    Ok(compare(["a window of 1,000 changes, from a history of 10,000", "from a history of 10 million"], windows, 2.0)
-        & compare(["net changes over 100,000 changes", "over a million"], nets, 12.0))
+    Ok(compare(short, &[long], 2.0) & compare(narrow, &[wide], 12.0))
 }
 
 /// The longest that a commit takes to be captured, while there is `more` to wait for.
@@ -125,8 +127,7 @@ fn cleanup(server: &Server) -> Result<bool> {
     Ok(meanwhile <= 0.25)
 }
 
-/// The seconds to capture a million changes that are spread evenly over the first `written` of `enabled` tables.
-fn capture(server: &Server, enabled: u32, written: u32) -> Result<f64> {
+fn with_tables(server: &Server, enabled: u32) -> Result<Database<'_>> {
     let db = server.create_database("tables")?;
     db.enable()?;
     db.run(&format!(
@@ -137,22 +138,37 @@ fn capture(server: &Server, enabled: u32, written: u32) -> Result<f64> {
          END LOOP; END $$"
     ))?;
     db.run("SELECT cdc.wait_for_capture()")?;
-    let seconds = (0..RUNS as u32).map(|run| {
-        db.run("CALL cdc.pause_capture()")?;
-        insert(&db, &format!("'t' || n % {written}"), run * 1_000_000, 1_000_000)?;
-        time(&[server], || db.run("CALL cdc.resume_capture()").and_then(|()| db.run("SELECT cdc.wait_for_capture()")))
-    });
-    let seconds = median(seconds.collect::<Result<_>>()?);
-    let captured = db.value("SELECT count(*) FROM cdc.get_all_changes_public_t0()")?;
-    ensure!(captured == (RUNS as u32 * 1_000_000 / written).to_string(), "t0 has {captured} changes");
-    drop_database(&db).map(|()| seconds)
+    Ok(db)
 }
 
-fn many_tables(server: &Server) -> Result<bool> {
-    let (one, idle, spread) = (capture(server, 1, 1)?, capture(server, 1_000, 1)?, capture(server, 1_000, 1_000)?);
-    let alone = "capture of a million changes, with one table enabled";
-    let is_met = compare([alone, "with 1,000 enabled"], [one, idle], 1.25);
-    let name = "with 1,000 enabled, and all written in turn";
-    println!("  {name:58} {:9.1} ms  {:.2} times as long", spread * 1e3, spread / one);
-    Ok(is_met)
+/// The seconds to capture another million changes, spread evenly over the first `written` tables.
+fn capture(db: &Database, written: u32, round: u32) -> Result<f64> {
+    db.run("CALL cdc.pause_capture()")?;
+    insert(db, &format!("'t' || n % {written}"), round * 1_000_000, 1_000_000)?;
+    let seconds = time(&[db.server()], || {
+        db.run("CALL cdc.resume_capture()").and_then(|()| db.run("SELECT cdc.wait_for_capture()"))
+    })?;
+    let captured = db.value("SELECT count(*) FROM cdc.get_all_changes_public_t0()")?;
+    ensure!(captured == ((round + 1) * 1_000_000 / written).to_string(), "t0 has {captured} changes");
+    Ok(seconds)
+}
+
+/// The cases take turns, since a machine's speed drifts by more than the margin. Each has a server of its own, so
+/// that none reads another's log.
+fn many_tables() -> Result<bool> {
+    const ROUNDS: u32 = 9;
+    let servers = [tuned().start()?, tuned().start()?, tuned().start()?];
+    let mut cases = Vec::new();
+    for (server, (enabled, written)) in servers.iter().zip([(1, 1), (1_000, 1), (1_000, 1_000)]) {
+        cases.push((with_tables(server, enabled)?, written, Vec::new()));
+    }
+    for round in 0..ROUNDS {
+        for (db, written, seconds) in &mut cases {
+            seconds.push(capture(db, *written, round)?);
+        }
+    }
+    let [one, idle, spread] = [0, 1, 2].map(|case| median(cases[case].2.clone()));
+    let others =
+        [("with 1,000 enabled, and one written", idle), ("with 1,000 enabled, and all written in turn", spread)];
+    Ok(compare(("capture of a million changes, with one table enabled", one), &others, 1.25))
 }
