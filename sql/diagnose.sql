@@ -29,6 +29,9 @@ LANGUAGE sql AS $$
     CROSS JOIN LATERAL (VALUES
         (state = 'needs restart', 'error', 'slot ' || cdc_internal.slot_name(), last_error,
          'CALL cdc.restart_capture() records the gap and goes on.  Consumers are then told to reload.'),
+        ((SELECT is_disabling FROM cdc_internal.log_reader), 'error', 'database ' || current_database(),
+         'It is being disabled, and some of its tables have been released.',
+         'If that was interrupted, CALL cdc.disable_db() finishes it.'),
         (state = 'paused', 'warning', 'log reader', why.detail || '  The server keeps the log meanwhile.', why.hint),
         (state = 'failing', 'error', 'log reader', why.detail, why.hint),
         (state = 'starting', 'warning', 'log reader', 'The log reader is not running.',

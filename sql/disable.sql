@@ -1,6 +1,7 @@
 /*
  * Disabling a database.  A transaction can lock only some thousand objects, so one with many tables goes in steps.
- * Each step leaves a state from which the next call goes on.
+ * Each step leaves a state from which the next call goes on.  A publication may lack tables by then, so
+ * is_disabling keeps anything new from being declared.
  */
 
 /* Releases 50 tables, unless no more than that are left.  The first step makes sure that no later one is refused. */
@@ -13,6 +14,8 @@ BEGIN
     IF shed = '{}' THEN
         RETURN false;
     END IF;
+    LOCK TABLE cdc_internal.log_reader IN EXCLUSIVE MODE;
+    UPDATE cdc_internal.log_reader SET is_disabling = true WHERE NOT is_disabling;
     FOR instance IN SELECT * FROM cdc_internal.instances WHERE is_first LOOP
         BEGIN
             PERFORM cdc_internal.drop_query_functions(instance);

@@ -129,7 +129,7 @@ BEGIN
     PERFORM cdc_internal.require_superuser(cdc_internal.caller(), 'enable pg_cdc');
     PERFORM cdc_internal.require_alone('cdc.enable_db()', cdc_internal.may_commit());
     IF cdc.is_enabled() THEN
-        PERFORM cdc_internal.require_capture();
+        PERFORM cdc_internal.begin_declaration();
         RAISE NOTICE 'pg_cdc is already enabled in this database';
         RETURN;
     END IF;

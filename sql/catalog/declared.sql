@@ -12,7 +12,8 @@ CREATE TABLE cdc_internal.log_reader (
     database          oid NOT NULL,
     installation      oid NOT NULL,                -- the extension's, which a restored dump does not keep
     is_paused         boolean NOT NULL DEFAULT false,
-    is_restarting     boolean NOT NULL DEFAULT false
+    is_restarting     boolean NOT NULL DEFAULT false,
+    is_disabling      boolean NOT NULL DEFAULT false
 );
 
 /* The tables that are captured, published, or both. */

@@ -86,6 +86,11 @@ CREATE FUNCTION cdc_internal.begin_declaration() RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
     LOCK TABLE cdc_internal.log_reader IN ROW SHARE MODE;
+    IF cdc_internal.run_at_latest_snapshot('SELECT is_disabling FROM cdc_internal.log_reader')::boolean THEN
+        RAISE object_not_in_prerequisite_state USING
+            MESSAGE = format('pg_cdc is being disabled in database "%s"', current_database()),
+            HINT = 'If that was interrupted, CALL cdc.disable_db() finishes it.';
+    END IF;
     PERFORM cdc_internal.require_capture();
 END $$;
 

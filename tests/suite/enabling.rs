@@ -203,3 +203,31 @@ fn more_tables_than_a_transaction_can_lock_are_enabled_and_disabled() -> Result<
     assert_eq!(db.value(LEFTOVERS)?, NOTHING);
     db.run("DROP EXTENSION pg_cdc")
 }
+
+#[test]
+fn a_publication_that_an_interrupted_disabling_has_thinned_takes_no_subscription() -> Result<()> {
+    let server = server()?;
+    let db = publisher(&server, "")?;
+    db.run("DO $$ BEGIN FOR n IN 1 .. 60 LOOP EXECUTE format('CREATE TABLE t%s (i int)', n); END LOOP; END $$")?;
+    let tables: Vec<_> = (1..=60).map(|n| format!("t{n}")).collect();
+    db.run(&format!("CALL cdc.create_publication('p', '{{{}}}')", tables.join(",")))?;
+    let (mut old, mut writer, mut disabling) = (db.session()?, db.session()?, db.session()?);
+    old.run("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")?;
+    writer.run("BEGIN; INSERT INTO t1 VALUES (1)")?;
+    disabling.run("SET lock_timeout = '1s'")?;
+    assert_error(disabling.error("CALL cdc.disable_db()")?, "55P03", &["t1"]);
+    writer.run("COMMIT")?;
+    assert_eq!(db.value("SELECT count(*) FROM cdc_internal.articles")?, "50");
+
+    let subscribe = "CALL cdc.create_subscription('s', 'p')";
+    for call in [subscribe, "CALL cdc.enable_table('t60')", "CALL cdc.enable_db()"] {
+        assert_error(db.error(call)?, "55000", &["being disabled", "disable_db"]);
+    }
+    assert_error(old.error(subscribe)?, "55000", &["being disabled"]);
+    old.run("ROLLBACK")?;
+    assert_eq!(db.value("SELECT severity FROM cdc.diagnose() WHERE advice ~ 'disable_db'")?, "error");
+    db.run("CALL cdc.disable_db()")?;
+    assert_eq!(db.value(LEFTOVERS)?, NOTHING);
+    db.run("CALL cdc.enable_db()")?;
+    db.run("CALL cdc.enable_table('t60')")
+}
