@@ -173,3 +173,21 @@ fn its_functions_come_and_go_with_the_extension() -> Result<()> {
     assert_eq!(db.value(&format!("DROP TABLE dbo.products; {count}"))?, "0");
     Ok(())
 }
+
+#[test]
+fn each_spelling_enables_and_disables() -> Result<()> {
+    let server = server()?;
+    let db = shop(&server)?;
+    let state = "SELECT is_cdc_enabled, is_tracked_by_cdc FROM sys.databases d, sys.tables WHERE d.name = 'shop'";
+    for (call, expected) in [
+        ("sp_cdc_disable_table_change_data_capture('dbo', 'products', 'dbo_products')", "1|0"),
+        ("sp_cdc_disable_db_change_data_capture()", "0|0"),
+        ("sp_cdc_enable_db()", "1|0"),
+        ("sp_cdc_enable_table('dbo', 'products', role_name => NULL)", "1|1"),
+        ("sp_cdc_disable_db()", "0|0"),
+    ] {
+        db.run(&format!("CALL sys.{call}"))?;
+        assert_eq!(db.value(state)?, expected, "after {call}");
+    }
+    Ok(())
+}
