@@ -32,10 +32,7 @@ fn main() -> Result<()> {
     );
 
     let (publisher, subscriber) = (tuned().start()?, tuned().without_pg_cdc().start()?);
-    println!(
-        "PostgreSQL {}; seconds are medians of {RUNS}",
-        publisher.database("postgres").value("SHOW server_version")?
-    );
+    println!("PostgreSQL {}", publisher.database("postgres").value("SHOW server_version")?);
     for workload in workloads {
         let (mut runs, mut peaks) = (Vec::new(), Peaks::default());
         for run in 0..RUNS {
@@ -65,7 +62,7 @@ fn report(workload: &Workload, runs: &[[f64; 5]], peaks: &Peaks) -> Result<()> {
         let seconds = sorted(contender);
         println!("  {name:34} {:6.2}  ({:.2} to {:.2})  {remark}", median(contender), seconds[0], seconds[RUNS - 1]);
     };
-    println!("\n{}: {}", workload.name, workload.description);
+    println!("\n{}: {}; seconds are medians of {RUNS}", workload.name, workload.description);
     line(0, "CREATE SUBSCRIPTION", String::new());
     line(1, "pg_cdc replication", format!("{:.2} times as fast", median(0) / median(1)));
     line(2, "decoding alone", String::new());
