@@ -29,7 +29,7 @@ define stage
 	@cat $(call script,sql/sqlserver) > '$(1)/extension/pg_cdc_sqlserver--$(VERSION).sql'
 endef
 
-.PHONY: build release packages demo test test-all bench lint install clean
+.PHONY: build release packages tools demo test test-all bench lint install clean
 
 build: packages
 	$(CARGO) build --locked --workspace
@@ -42,13 +42,18 @@ release: packages
 packages:
 	@scripts/install-packages
 
+# The libraries are pgbouncer's.
+tools: packages
+	@scripts/install-packages libevent-2.1-7 libc-ares2
+	@scripts/unpack-tools '$(CARGO_TARGET_DIR)/tools'
+
 demo: build
 	@'$(DEBUG)/demo' $(if $(SQL),"$$SQL")
 
-test: build
+test: build tools
 	PG_CDC_SHOW_LOGS=1 $(CARGO) test --locked --workspace --exclude pg_cdc -- $(ONLY)
 
-test-all: build
+test-all: build tools
 	PG_CDC_SHOW_LOGS=1 PG_CDC_THOROUGH=1 $(CARGO) test --locked --workspace --exclude pg_cdc -- $(ONLY)
 
 bench: release

@@ -20,9 +20,10 @@ COMMENT ON VIEW cdc.capture_status IS 'the log reader''s state, how far behind i
 
 CREATE TYPE cdc.finding AS (severity text, leg text, object text, problem text, advice text);
 
-CREATE FUNCTION cdc_internal.diagnose_log(caller cdc_internal.caller) RETURNS SETOF cdc.finding
+CREATE FUNCTION cdc_internal.diagnose_log(caller cdc_internal.caller, max_lag interval) RETURNS SETOF cdc.finding
 LANGUAGE sql AS $$
-    SELECT finding.severity, 'log', finding.object, finding.problem, finding.advice
+    SELECT finding.severity, CASE finding.object WHEN 'log reader' THEN 'queue' ELSE 'log' END, finding.object,
+           finding.problem, finding.advice
     FROM cdc_internal.capture_status(caller) status
     LEFT JOIN pg_replication_slots USING (slot_name)
     CROSS JOIN cdc_internal.why_not_reading() why
@@ -36,7 +37,7 @@ LANGUAGE sql AS $$
         (state = 'failing', 'error', 'log reader', why.detail, why.hint),
         (state = 'starting', 'warning', 'log reader', 'The log reader is not running.',
          'It starts within seconds where pg_cdc is in shared_preload_libraries and max_worker_processes leaves it room.'),
-        (state = 'running' AND lag > '10 s', 'warning', 'log reader',
+        (state = 'running' AND lag > coalesce(max_lag, '10 s'), 'warning', 'log reader',
          format('The log reader has been behind for %s, and has %s of log to read.',
                 date_trunc('second', lag), pg_size_pretty(unread_log_bytes)),
          coalesce((SELECT format('It waits for a lock of process %s: end that transaction.', (pg_blocking_pids(pid))[1])
@@ -127,15 +128,24 @@ LANGUAGE sql AS $$
     WHERE holds
 $$;
 
-CREATE FUNCTION cdc_internal.diagnose(caller cdc_internal.caller) RETURNS SETOF cdc.finding
-LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
-    SELECT 'warning', 'log', 'database ' || current_database(), 'pg_cdc is not enabled.',
-           'A superuser enables it with CALL cdc.enable_db().' WHERE NOT cdc.is_enabled()
-    UNION ALL SELECT * FROM cdc_internal.diagnose_log(caller)
-    UNION ALL SELECT * FROM cdc_internal.diagnose_history(caller)
-    UNION ALL SELECT * FROM cdc_internal.diagnose_consumers(caller)
-    ORDER BY 1, 2 DESC, 3
-$$;
+/* The legs are in the order of a change's way, so that a cause comes before its effects. */
+CREATE FUNCTION cdc_internal.diagnose(caller cdc_internal.caller, max_lag interval DEFAULT NULL) RETURNS SETOF cdc.finding
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+DECLARE
+    findings cdc.finding[] := ARRAY(
+        SELECT ('warning', 'log', 'database ' || current_database(), 'pg_cdc is not enabled.',
+                'A superuser enables it with CALL cdc.enable_db().')::cdc.finding WHERE NOT cdc.is_enabled()
+        UNION ALL SELECT cdc_internal.diagnose_log(caller, max_lag)
+        UNION ALL SELECT cdc_internal.diagnose_history(caller)
+        UNION ALL SELECT cdc_internal.diagnose_consumers(caller));
+BEGIN
+    IF cdc_internal.is_replicator(caller) THEN
+        findings := findings || ARRAY(SELECT cdc_internal.diagnose_articles()
+                                      UNION ALL SELECT cdc_internal.diagnose_subscriptions(caller, max_lag));
+    END IF;
+    RETURN QUERY SELECT * FROM unnest(findings)
+                 ORDER BY severity, array_position('{log,queue,subscriber,history,consumer}', leg), object;
+END $$;
 
 CREATE FUNCTION cdc.diagnose() RETURNS SETOF cdc.finding
 LANGUAGE sql

@@ -26,6 +26,7 @@ BEGIN
     END LOOP;
 
     DELETE FROM cdc_internal.subscriptions;
+    DELETE FROM cdc_internal.published_schemas;
     NOTIFY pg_cdc_subscriptions;
     PERFORM cdc_internal.drop_sources(shed);
     RETURN true;
@@ -54,7 +55,7 @@ BEGIN
 
     -- History goes first: waiting for its readers must not keep the application's tables locked.
     TRUNCATE cdc_internal.routes, cdc_internal.transactions, cdc_internal.markers, cdc_internal.gaps,
-             cdc_internal.ddl_history, cdc_internal.queue;
+             cdc_internal.ddl_history, cdc_internal.queue, cdc_internal.queued_tracers;
     DELETE FROM cdc_internal.low_marks;
     DELETE FROM cdc_internal.change_tables;  -- an old snapshot must miss the tables, not find that there are none
     DELETE FROM cdc_internal.positions;

@@ -16,7 +16,8 @@ BEGIN
     END LOOP;
 
     FOR relation IN SELECT * FROM pg_class WHERE relnamespace = 'cdc_internal'::regnamespace AND relkind IN ('r', 'v', 'S') LOOP
-        PERFORM cdc_internal.protect(relation.oid, holds_values => relation.relname IN ('queue', 'deliveries', 'transactions', 'gaps'));
+        PERFORM cdc_internal.protect(relation.oid, holds_values => relation.relname IN (
+            'queue', 'deliveries', 'events', 'transactions', 'gaps'));
         IF relation.relkind <> 'v' THEN
             PERFORM pg_extension_config_dump(relation.oid, '');
         END IF;
@@ -63,16 +64,42 @@ GRANT EXECUTE ON FUNCTION
     cdc_internal.move_consumer,
     cdc_internal.consumer_status,
     cdc_internal.create_publication,
+    cdc_internal.alter_publication,
     cdc_internal.drop_publication,
+    cdc_internal.add_article,
+    cdc_internal.alter_article,
+    cdc_internal.drop_article,
     cdc_internal.create_subscription,
+    cdc_internal.alter_subscription,
     cdc_internal.drop_subscription,
+    cdc_internal.pause_subscription,
+    cdc_internal.resume_subscription,
+    cdc_internal.skip_transaction,
+    cdc_internal.reinitialize_subscription,
+    cdc_internal.post_tracer_token,
+    cdc_internal.tracer_status,
+    cdc_internal.wait_for_subscription,
+    cdc_internal.browse_commands,
+    cdc_internal.publication_status,
+    cdc_internal.article_list,
     cdc_internal.subscription_status,
+    cdc_internal.article_status,
+    cdc_internal.agent_history,
+    cdc_internal.status,
     cdc_internal.agent_interface,
     cdc_internal.agent_subscriptions,
+    cdc_internal.agent_heartbeat,
     cdc_internal.agent_start,
+    cdc_internal.agent_articles,
     cdc_internal.agent_snapshot,
     cdc_internal.agent_read,
-    cdc_internal.agent_report
+    cdc_internal.agent_report,
+    cdc_internal.agent_report_block,
+    cdc_internal.agent_report_articles,
+    cdc_internal.agent_note,
+    cdc_internal.cutover_writers,
+    cdc_internal.cutover_plan,
+    cdc_internal.cutover_done
 TO PUBLIC;
 
 /* Last, so that they do not fire for the commands above. */

@@ -51,6 +51,16 @@ CREATE FUNCTION cdc_internal.first_pending(segment bytea, applied_lsn text) RETU
 CREATE FUNCTION cdc_internal.segment_mentions(segment bytea, wanted text) RETURNS boolean
     LANGUAGE c IMMUTABLE STRICT AS 'MODULE_PATHNAME', 'segment_mentions_wrapper';
 
+CREATE FUNCTION cdc_internal.segment_commands(segment bytea) RETURNS SETOF text
+    LANGUAGE c IMMUTABLE STRICT AS 'MODULE_PATHNAME', 'segment_commands_wrapper';
+
+CREATE FUNCTION cdc_internal.check_expression(expression text) RETURNS void
+    LANGUAGE c STABLE STRICT AS 'MODULE_PATHNAME', 'check_expression_wrapper';
+
+/* For a tree that the server made, and that we kept as text because a pg_node_tree cannot be restored. */
+CREATE FUNCTION cdc_internal.print_tree(tree text, relation oid) RETURNS text
+    LANGUAGE internal STABLE STRICT AS 'pg_get_expr';
+
 CREATE FUNCTION cdc_internal.mask_or(bytea, bytea) RETURNS bytea
     LANGUAGE c IMMUTABLE STRICT PARALLEL SAFE AS 'MODULE_PATHNAME', 'mask_or_wrapper';
 

@@ -29,9 +29,7 @@ BEGIN
     UPDATE cdc_internal.transactions SET was_unsettled = false WHERE was_unsettled;
     DELETE FROM cdc_internal.routes;
     DELETE FROM cdc_internal.queue;
-    UPDATE cdc_internal.deliveries SET state = 'expired', error = jsonb_build_object('sqlstate', 'ZC001', 'message', fault)
-    WHERE state <> 'expired';
-    NOTIFY pg_cdc_subscriptions;
+    PERFORM cdc_internal.expire(id, 'Capture was restarted after a gap.  ' || fault) FROM cdc_internal.subscriptions;
 
     DROP PUBLICATION IF EXISTS pg_cdc;
     PERFORM cdc_internal.create_own_publication();
@@ -50,6 +48,11 @@ LANGUAGE sql AS $$
         SELECT was.name AS former_name, now.name, now.number FROM was JOIN now
         ON now.name = was.name OR (now.number, now.type_name) = (was.place, was.type_name)
                                   AND now.name NOT IN (SELECT name FROM was) AND was.name NOT IN (SELECT name FROM now)),
+    articles AS (
+        UPDATE cdc_internal.articles
+        SET filter_tree = NULL,
+            columns = CASE WHEN columns IS NOT NULL THEN ARRAY(SELECT name FROM found WHERE former_name = ANY (columns)) END
+        WHERE source_id = source.id),
     instances AS (
         UPDATE cdc_internal.instances
         SET excluded = excluded || ARRAY(SELECT name FROM found WHERE former_name = ANY (excluded) AND name <> ALL (excluded))
@@ -99,11 +102,8 @@ BEGIN
         PERFORM cdc_internal.renumber_columns(s) FROM cdc_internal.sources s;
     END IF;
 
-    -- No subscription is left that expects a table as it was.
-    DELETE FROM cdc_internal.articles WHERE source_id IN (
-        SELECT id FROM cdc_internal.sources WHERE NOT EXISTS (SELECT FROM pg_class WHERE oid = relation));
-    UPDATE cdc_internal.sources SET key = cdc_internal.natural_key(relation) WHERE id IN (SELECT source_id FROM cdc_internal.articles);
     PERFORM cdc_internal.resume_sources(ARRAY(SELECT id FROM cdc_internal.sources));
+    PERFORM cdc_internal.follow_schemas();
 END $$;
 
 CREATE FUNCTION cdc_internal.resume_stopped() RETURNS void
@@ -117,8 +117,13 @@ BEGIN
     IF stopped = '{}' THEN
         RAISE NOTICE 'capture is running, and no capture instance has stopped';
     END IF;
-    PERFORM cdc_internal.check_articles(s) FROM cdc_internal.sources s WHERE id = ANY (stopped);
+    PERFORM cdc_internal.announce(cdc_internal.hold_source(s.id), jsonb_build_object('articles', ARRAY(
+        SELECT jsonb_build_object('id', id, 'publication', publication_id,
+                                  'copy', 'it was changed while pg_cdc''s event triggers did not fire')
+        FROM cdc_internal.articles WHERE source_id = s.id)))
+    FROM cdc_internal.sources s WHERE s.id = ANY (stopped) AND cdc_internal.is_published(s.id) AND cdc_internal.is_outdated(s);
     PERFORM cdc_internal.resume_sources(stopped);
+    PERFORM cdc_internal.follow_schemas();
 END $$;
 
 CREATE PROCEDURE cdc.restart_capture()

@@ -23,10 +23,14 @@ BEGIN
 END $$;
 
 /* A REPLICATION role can decode every table anyway, so it gains nothing from the queue. */
+CREATE FUNCTION cdc_internal.is_replicator(caller cdc_internal.caller) RETURNS boolean
+LANGUAGE sql STABLE
+RETURN EXISTS (SELECT FROM pg_roles WHERE oid = caller::oid AND (rolsuper OR rolreplication));
+
 CREATE FUNCTION cdc_internal.require_replicator(caller cdc_internal.caller) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    IF NOT EXISTS (SELECT FROM pg_roles WHERE oid = caller::oid AND (rolsuper OR rolreplication)) THEN
+    IF NOT cdc_internal.is_replicator(caller) THEN
         RAISE insufficient_privilege USING
             MESSAGE = 'permission denied for subscriptions',
             DETAIL = 'Only superusers and roles with the REPLICATION attribute may deliver or see them.',

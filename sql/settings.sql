@@ -6,7 +6,9 @@ DO $$
 DECLARE
     function text;
 BEGIN
-    FOREACH function IN ARRAY '{follow, note_rewrite, read_changes, read_as_of, changes_to_undo, audit, erase_history}'::text[] LOOP
+    FOREACH function IN ARRAY '{follow, note_rewrite, read_changes, read_as_of, changes_to_undo, audit, erase_history,
+                                define, record_bounds, print_filter}'::text[]
+    LOOP
         EXECUTE format($alter$
             ALTER FUNCTION cdc_internal.%I
                 SET DateStyle = 'ISO, MDY' SET IntervalStyle = 'postgres' SET TimeZone = 'UTC' SET extra_float_digits = 3

@@ -20,7 +20,13 @@ struct Report {
     hint: Option<String>,
     #[serde(skip)]
     is_servers_hint: bool,
-    lsn: Option<String>,
+    #[serde(skip)]
+    needs_snapshot: bool,
+    #[serde(skip)]
+    is_passing: bool,
+    lsn: Option<Lsn>,
+    /// That transaction's own commands failed, so it can be skipped or forced through.
+    is_of_transaction: bool,
     table: Option<String>,
     key: Option<String>,
 }
@@ -30,8 +36,17 @@ impl Failure {
         Self(Box::new(Report { sqlstate: code.code().into(), message: message.into(), ..Report::default() }))
     }
 
+    /// Not an error: the subscriber's transaction is given up, and the work starts again at once.
+    pub(crate) fn again(reason: impl Into<String>) -> Self {
+        Self::new(&SqlState::TRANSACTION_ROLLBACK, reason)
+    }
+
+    pub(crate) fn is_again(&self) -> bool {
+        self.is(&SqlState::TRANSACTION_ROLLBACK)
+    }
+
     /// The one place that decides between trying again for ever and asking a person.
-    pub(crate) fn is_transient(&self) -> bool {
+    pub fn is_transient(&self) -> bool {
         const PASSING: &[&str] = &[
             "08",    // the connection failed or was lost
             "28",    // a password or pg_hba.conf, either of which can be mended while we wait
@@ -42,10 +57,33 @@ impl Failure {
             "58",    // an I/O error
             "25006", // a standby
             "55P03", // a lock
+            "26000", // a pooler has lost a prepared statement of ours,
+            "42P05", // or kept someone else's
         ];
         // This is how a full lock table is reported, and a snapshot would fill it again each time.
         let is_out_of_locks = self.is(&SqlState::OUT_OF_MEMORY) && self.0.message.contains("shared memory");
-        PASSING.iter().any(|prefix| self.0.sqlstate.starts_with(prefix)) && !is_out_of_locks
+        self.0.is_passing || PASSING.iter().any(|prefix| self.0.sqlstate.starts_with(prefix)) && !is_out_of_locks
+    }
+
+    /// For a call whose errors with this code are known to pass.
+    pub(crate) fn passing_if(mut self, code: &SqlState) -> Self {
+        self.0.is_passing = self.is(code);
+        self
+    }
+
+    /// Whether a row is missing on the subscriber, or one is in the way.
+    pub(crate) fn is_conflict(&self) -> bool {
+        let codes = [
+            SqlState::NO_DATA_FOUND,
+            SqlState::TOO_MANY_ROWS,
+            SqlState::UNIQUE_VIOLATION,
+            SqlState::EXCLUSION_VIOLATION,
+        ];
+        self.0.key.is_some() && codes.iter().any(|code| self.is(code))
+    }
+
+    pub(crate) fn sqlstate(&self) -> &str {
+        &self.0.sqlstate
     }
 
     pub(crate) fn is(&self, code: &SqlState) -> bool {
@@ -67,9 +105,40 @@ impl Failure {
         self
     }
 
-    pub(crate) fn in_transaction(mut self, lsn: Lsn) -> Self {
-        self.0.lsn = Some(lsn.to_string());
+    /// A hint of ours: the agent's, or the extension's.
+    pub(crate) fn own_hint(&self) -> Option<&str> {
+        self.0.hint.as_deref().filter(|hint| !self.0.is_servers_hint || hint.contains("cdc."))
+    }
+
+    pub(crate) fn with_only_hint(mut self, hint: String) -> Self {
+        (self.0.hint, self.0.is_servers_hint) = (Some(hint), false);
         self
+    }
+
+    /// The subscriber cannot be brought up to date from the queue.
+    pub(crate) fn needing_snapshot(mut self) -> Self {
+        self.0.needs_snapshot = true;
+        self
+    }
+
+    pub(crate) fn needs_snapshot(&self) -> bool {
+        self.0.needs_snapshot
+    }
+
+    /// Names the transaction that led to it.
+    pub(crate) fn at(mut self, lsn: Option<Lsn>) -> Self {
+        self.0.lsn = lsn;
+        self
+    }
+
+    /// Names the transaction whose own commands failed.
+    pub(crate) fn of_transaction(mut self, lsn: Lsn) -> Self {
+        self.0.is_of_transaction = true;
+        self.at(Some(lsn))
+    }
+
+    pub(crate) fn transaction(&self) -> Option<Lsn> {
+        self.0.lsn.filter(|_| self.0.is_of_transaction)
     }
 
     pub(crate) fn in_table(mut self, table: String) -> Self {
@@ -87,7 +156,7 @@ impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Report { sqlstate, message, hint, lsn, table, key, .. } = &*self.0;
         write!(f, "{message} (SQLSTATE {sqlstate}")?;
-        for (label, value) in [("transaction", lsn), ("table", table), ("key", key)] {
+        for (label, value) in [("transaction", &lsn.map(|lsn| lsn.to_string())), ("table", table), ("key", key)] {
             value.iter().try_for_each(|value| write!(f, ", {label} {value}"))?;
         }
         f.write_str(")")?;
@@ -124,10 +193,16 @@ impl From<ConnectionError> for Failure {
 
 impl From<FormatError> for Failure {
     fn from(error: FormatError) -> Self {
-        let (code, hint) = match error {
-            FormatError::NewerVersion(_) => (SqlState::FEATURE_NOT_SUPPORTED, "Upgrade pgcdc."),
-            _ => (SqlState::DATA_CORRUPTED, crate::agent::START_OVER),
-        };
-        Self::new(&code, format!("could not read the queue: {error}")).hint(hint)
+        let message = format!("could not read the queue: {error}");
+        match error {
+            FormatError::NewerVersion(_) => Self::new(&SqlState::FEATURE_NOT_SUPPORTED, message).hint("Upgrade pgcdc."),
+            _ => Self::new(&SqlState::DATA_CORRUPTED, message).needing_snapshot(),
+        }
+    }
+}
+
+impl From<serde_json::Error> for Failure {
+    fn from(error: serde_json::Error) -> Self {
+        Self::new(&SqlState::INTERNAL_ERROR, format!("a server's answer is not what was expected: {error}"))
     }
 }

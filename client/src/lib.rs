@@ -4,8 +4,11 @@
 
 pub mod agent;
 pub mod connection;
+pub mod cutover;
 mod failure;
 mod name;
-mod pinned;
+mod session;
+pub mod status;
+pub mod validate;
 
 pub use failure::Failure;

@@ -2,20 +2,27 @@
 
 #![forbid(unsafe_code)]
 
-use std::io::IsTerminal;
+use std::fmt::Display;
+use std::io::{IsTerminal, Write};
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::process::ExitCode;
+use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
-use pgcdc::agent;
+use pgcdc::agent::{self, Addresses};
 use pgcdc::connection::{ConnectionError, Target};
+use pgcdc::status::Status;
+use pgcdc::{Failure, cutover, validate};
+use serde::Serialize;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
 
 const WRONG_USAGE: u8 = 2;
+const WATCH_INTERVAL: Duration = Duration::from_secs(2);
 
 /// Transactional replication for PostgreSQL databases that have the pg_cdc extension.
 #[derive(Parser)]
-#[command(version, after_help = "Exit status: 0 done, 1 failed, 2 wrong usage.")]
+#[command(version, after_help = "Exit status: 0 done, 1 failed or found a difference, 2 wrong usage.")]
 struct Arguments {
     /// The database that holds the extension, as psql takes it: a name, keywords or a URL
     #[arg(short, long, global = true, value_name = "CONN", default_value = "", hide_default_value = true)]
@@ -28,65 +35,172 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Fill subscribers and feed them from the queue
-    Agent(AgentArguments),
+    Agent {
+        /// Serve this subscription only, rather than every one that has an address
+        #[arg(long, value_name = "NAME")]
+        subscription: Option<String>,
+
+        /// Where that subscription's subscriber is, in place of its stored address
+        #[arg(long, value_name = "CONN", requires = "subscription")]
+        subscriber: Option<String>,
+
+        /// Deliver all that committed before the start, then exit
+        #[arg(long)]
+        once: bool,
+
+        /// Serve Prometheus metrics at this host:port; :port is on every interface
+        #[arg(long, value_name = "ADDR", value_parser = parse_address)]
+        metrics: Option<SocketAddr>,
+    },
+
+    /// Show the log, the queues and the subscribers, and which of them is behind and why
+    Status {
+        /// Show it again every two seconds
+        #[arg(long, conflicts_with = "check")]
+        watch: bool,
+
+        /// Exit with 1 if there is a problem
+        #[arg(long)]
+        check: bool,
+
+        /// Count a lag past this as a problem: 30s, 5min, 1h
+        #[arg(long, value_name = "T", value_parser = parse_duration)]
+        max_lag: Option<Duration>,
+
+        /// Report in JSON
+        #[arg(long)]
+        json: bool,
+    },
+
+    /// Compare a subscriber's rows with the publisher's, while writes go on
+    Validate {
+        #[command(flatten)]
+        one: OneSubscription,
+
+        /// Give the subscriber the publisher's rows where they differ
+        #[arg(long)]
+        repair: bool,
+    },
+
+    /// Check that writes have stopped, drain the queue, set the sequences, and list what was never published
+    Cutover {
+        #[command(flatten)]
+        one: OneSubscription,
+
+        /// Only check and list; change nothing
+        #[arg(long)]
+        check: bool,
+    },
 }
 
 #[derive(Args)]
-struct AgentArguments {
-    /// Serve this subscription only, rather than every one that has an address
+struct OneSubscription {
+    /// The subscription
     #[arg(long, value_name = "NAME")]
-    subscription: Option<String>,
+    subscription: String,
 
-    /// Where that subscription's subscriber is, in place of its stored address
-    #[arg(long, value_name = "CONN", requires = "subscription")]
+    /// Where its subscriber is, in place of its stored address
+    #[arg(long, value_name = "CONN")]
     subscriber: Option<String>,
 
-    /// Deliver all that committed before the start, then exit
+    /// Report in JSON
     #[arg(long)]
-    once: bool,
+    json: bool,
+}
+
+fn parse_address(text: &str) -> Result<SocketAddr, String> {
+    let text = if text.starts_with(':') { format!("0.0.0.0{text}") } else { text.into() };
+    let found = text.to_socket_addrs().map_err(|error| format!("{error}; give host:port, such as 127.0.0.1:9187"))?;
+    found.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| "the host has no address".into())
+}
+
+/// A bare number is seconds.
+fn parse_duration(text: &str) -> Result<Duration, humantime::DurationError> {
+    humantime::parse_duration(&if text.parse::<f64>().is_ok() { format!("{text}s") } else { text.into() })
 }
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    let Arguments { dbname, command: Command::Agent(arguments) } = Arguments::parse();
+    let Arguments { dbname, command } = Arguments::parse();
+    // The other commands have a report to print, and their deliveries are not the news.
+    let level = if matches!(command, Command::Agent { .. }) { "info" } else { "warn" };
     tracing_subscriber::fmt()
-        .with_env_filter(EnvFilter::try_from_env("PGCDC_LOG").unwrap_or_else(|_| "info".into()))
+        .with_env_filter(EnvFilter::try_from_env("PGCDC_LOG").unwrap_or_else(|_| level.into()))
         .with_writer(std::io::stderr)
         .with_ansi(std::io::stderr().is_terminal())
         .with_target(false)
         .init();
 
-    let once = arguments.once;
-    let options = match agent_options(&dbname, arguments) {
-        Ok(options) => options,
+    let addresses = match addresses(&dbname, &command) {
+        Ok(addresses) => addresses,
         Err(error) => {
-            tracing::error!("{}", pgcdc::Failure::from(error));
+            tracing::error!("{}", Failure::from(error));
             return ExitCode::from(WRONG_USAGE);
         }
     };
-    tokio::select! {
-        outcome = agent::run(options) => match outcome {
-            Ok(()) => ExitCode::SUCCESS,
-            Err(failure) => {
-                tracing::error!("{failure}");
-                ExitCode::FAILURE
-            }
-        },
+    let runs_until_stopped =
+        matches!(command, Command::Agent { once: false, .. } | Command::Status { watch: true, .. });
+    let is_done = tokio::select! {
+        biased;
         // Nothing needs winding down: a subscriber rolls back what it has not committed.
         Ok(()) = told_to_stop() => {
             tracing::info!("stopping");
-            if once { ExitCode::FAILURE } else { ExitCode::SUCCESS }
+            runs_until_stopped
+        }
+        outcome = run(command, addresses) => outcome.inspect_err(|failure| tracing::error!("{failure}")).unwrap_or(false),
+    };
+    if is_done { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+fn addresses(dbname: &str, command: &Command) -> Result<Addresses, ConnectionError> {
+    let subscriber = match command {
+        Command::Agent { subscriber, .. } => subscriber.as_deref(),
+        Command::Validate { one, .. } | Command::Cutover { one, .. } => one.subscriber.as_deref(),
+        Command::Status { .. } => None,
+    };
+    Ok(Addresses { distributor: Target::parse(dbname)?, subscriber: subscriber.map(Target::parse).transpose()? })
+}
+
+/// False where it ran, and found something wrong.
+async fn run(command: Command, addresses: Addresses) -> Result<bool, Failure> {
+    match command {
+        Command::Agent { subscription, once, metrics, .. } => {
+            agent::run(agent::Options { addresses, subscription, once, metrics }).await.map(|()| true)
+        }
+        Command::Status { watch: true, max_lag, json, .. } => watch(&addresses.distributor, max_lag, json).await,
+        Command::Status { check, max_lag, json, .. } => {
+            let status = Status::read(&addresses.distributor, max_lag).await?;
+            Ok(print(&status, json) && (status.is_healthy || !check))
+        }
+        Command::Validate { one, repair } => {
+            let report = validate::run(&addresses, &one.subscription, repair).await?;
+            Ok(print(&report, one.json) && report.is_equal)
+        }
+        Command::Cutover { one, check } => {
+            Ok(print(&cutover::run(&addresses, &one.subscription, check).await?, one.json))
         }
     }
 }
 
-fn agent_options(dbname: &str, arguments: AgentArguments) -> Result<agent::Options, ConnectionError> {
-    Ok(agent::Options {
-        distributor: Target::parse(dbname)?,
-        subscription: arguments.subscription,
-        subscriber: arguments.subscriber.as_deref().map(Target::parse).transpose()?,
-        once: arguments.once,
-    })
+/// It outlives a restart of the server, and ends when nobody reads.
+async fn watch(distributor: &Target, max_lag: Option<Duration>, json: bool) -> Result<bool, Failure> {
+    let clear = if !json && std::io::stdout().is_terminal() { "\x1b[2J\x1b[H" } else { "" };
+    loop {
+        match Status::read(distributor, max_lag).await {
+            Ok(status) if write!(std::io::stdout(), "{clear}").is_ok() && print(&status, json) => {}
+            Ok(_) => return Ok(true),
+            Err(failure) if failure.is_transient() => tracing::warn!("{failure}"),
+            Err(failure) => return Err(failure),
+        }
+        tokio::time::sleep(WATCH_INTERVAL).await;
+    }
+}
+
+/// False where it could not be written.
+fn print(report: &(impl Serialize + Display), json: bool) -> bool {
+    let text = if json { format!("{}\n", serde_json::json!(report)) } else { report.to_string() };
+    let mut out = std::io::stdout();
+    out.write_all(text.as_bytes()).and_then(|()| out.flush()).is_ok()
 }
 
 async fn told_to_stop() -> std::io::Result<()> {

@@ -15,8 +15,8 @@ impl Quoted {
     }
 
     /// `"schema"."table"`.
-    pub fn table(table: &Table) -> Self {
-        Self(format!("{}.{}", Self::new(&table.schema), Self::new(&table.name)))
+    pub fn qualified(schema: &str, name: &str) -> Self {
+        Self(format!("{}.{}", Self::new(schema), Self::new(name)))
     }
 
     pub fn as_str(&self) -> &str {
@@ -38,4 +38,16 @@ pub fn shown(table: &Table) -> String {
 /// `a, b, c`.
 pub fn list(items: impl IntoIterator<Item = impl ToString>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+}
+
+/// `name_7`, within the 63 bytes of a name.
+pub fn numbered(name: &str, number: u32) -> String {
+    format!("{}_{number}", &name[..name.floor_char_boundary(52)])
+}
+
+/// Users' text for a line of a terminal, on which it must not start another line or move the cursor.
+pub fn printable(text: &str) -> String {
+    text.chars()
+        .map(|letter| if letter.is_control() { letter.escape_debug().to_string() } else { letter.into() })
+        .collect()
 }

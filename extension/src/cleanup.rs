@@ -18,7 +18,8 @@ const CAPTURES_SHARE: u32 = 9;
 
 pub struct Cleanup {
     last_of_queues: Instant,
-    /// Whatever makes a segment removable is a commit, so queues are looked at only after there has been log to read.
+    /// Whatever makes a segment removable is a commit, so between two cleanups of history, which also find a
+    /// queue that has grown too old, queues are looked at only after there has been log to read.
     has_news: bool,
     next_of_history: Instant,
 }
@@ -44,6 +45,7 @@ impl Cleanup {
             if let Some(ingest) = ingest {
                 ingest.reroute(cleaned.routes);
             }
+            self.has_news = true;
             let pause = if cleaned.has_more { started.elapsed() * CAPTURES_SHARE } else { HISTORY_INTERVAL };
             self.next_of_history = Instant::now() + pause.min(HISTORY_INTERVAL);
         }

@@ -6,6 +6,8 @@
 //! All that is `unsafe`, or differs between versions of PostgreSQL, is in [`postgres`].
 
 #[forbid(unsafe_code)]
+mod browse;
+#[forbid(unsafe_code)]
 mod cleanup;
 #[forbid(unsafe_code)]
 mod decoder;

@@ -3,15 +3,14 @@
 use std::collections::HashMap;
 
 use pg_cdc_protocol::segment::{Command, Entry, Segment};
-use pg_cdc_protocol::{FormatError, Row, Table, Value};
+use pg_cdc_protocol::{ColumnNumber, FormatError, RelationId, Row, Table, Value};
 use serde::Deserialize;
 
-/// A table, and the text of some of a row's values by column name.
+/// A table, and the text of some of a row's values by column number.
 #[derive(Deserialize)]
 pub struct Wanted {
-    schema: String,
-    name: String,
-    values: HashMap<String, Option<String>>,
+    relation: RelationId,
+    values: HashMap<ColumnNumber, Option<String>>,
 }
 
 impl Wanted {
@@ -47,12 +46,10 @@ impl Wanted {
             .zip(row.values())
             .filter(|&(_, value)| value != Value::Unchanged)
             .filter_map(|(column, value)| {
-                let wanted = self.values.get(&column.name)?;
+                let wanted = self.values.get(&column.number)?;
                 Some(value == wanted.as_ref().map_or(Value::Null, |text| Value::Text(text.as_bytes())))
             })
             .peekable();
-        (&table.schema, &table.name) == (&self.schema, &self.name)
-            && verdicts.peek().is_some()
-            && verdicts.all(|is_equal| is_equal)
+        table.relation == self.relation && verdicts.peek().is_some() && verdicts.all(|is_equal| is_equal)
     }
 }

@@ -3,20 +3,22 @@
 use serde::{Deserialize, Serialize};
 
 /// A table's OID on the publisher.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct RelationId(pub u32);
 
 /// One table in one publication. It survives a rename, and is never used again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ArticleId(pub u32);
 
 /// A column's `attnum` on the publisher, which tells a renamed column from a new one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct ColumnNumber(pub i16);
 
-/// A table as it was at some point of the stream.
+/// A table as it was at some point of the stream. In a queue it has an article's name and columns.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Table {
+    /// Which table of the publisher it is.
+    pub relation: RelationId,
     /// Its schema's name.
     pub schema: String,
     /// Its own name.

@@ -31,7 +31,10 @@ fn every_entry<'a>(old: Row<'a>, new: Row<'a>) -> Vec<Entry<'a>> {
         Entry::Command(article, Command::Update(Some(old), new)),
         Entry::Command(article, Command::Delete(old)),
         Entry::Truncate(vec![article, ArticleId(10)]),
+        Entry::Remove(article, "id < 5"),
         Entry::Gap(article, "why"),
+        Entry::Alter(article, "{}"),
+        Entry::Tracer(7),
         Entry::Commit,
     ]
 }
@@ -56,7 +59,7 @@ proptest! {
         let read = Segment::decode(&segment_of(&entries).encode())?;
         prop_assert_eq!(read.entries().collect::<Result<Vec<_>, _>>()?, entries);
         let lsn = TRANSACTION.lsn;
-        prop_assert_eq!(read.after, Head { segments: 1, transactions: 1, commands: 6, complete_lsn: lsn, last_lsn: lsn, last_commit_time: -5 });
+        prop_assert_eq!(read.after, Head { segments: 1, transactions: 1, commands: 8, complete_lsn: lsn, last_lsn: lsn, last_commit_time: -5 });
     }
 
     #[test]

@@ -46,7 +46,7 @@ BEGIN
             MESSAGE = format('capture_instance must have 1 to 40 bytes, not %s', octet_length(capture_instance)),
             DETAIL = 'It becomes part of function names, which PostgreSQL limits to 63.';
     END IF;
-    PERFORM cdc_internal.lock_for_use(ARRAY[captured], for_capture => true);
+    PERFORM cdc_internal.lock_for_use(ARRAY[captured], needs_old_rows => true);
     source := cdc_internal.use_source(captured);
 
     capture_instance := coalesce(capture_instance, cdc_internal.default_instance_name(source));
@@ -118,7 +118,7 @@ BEGIN
     PERFORM cdc_internal.require_owner(caller, t), cdc_internal.check_table(t, true) FROM unnest(tables) t;
 
     step := CASE WHEN in_steps THEN tables[:100] ELSE tables END;
-    PERFORM cdc_internal.lock_for_use(step, for_capture => true) WHERE step <> '{}';
+    PERFORM cdc_internal.lock_for_use(step, needs_old_rows => true) WHERE step <> '{}';
     PERFORM cdc_internal.enable_table(caller, t, NULL, gate, NULL, NULL, NULL, NULL, tablespace, retention, on_truncate, false)
     FROM unnest(step) t;
     IF step <> tables THEN

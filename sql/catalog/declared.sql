@@ -31,6 +31,7 @@ CREATE TABLE cdc_internal.sources (
 CREATE TABLE cdc_internal.leaves (
     relation  regclass,
     source_id integer REFERENCES cdc_internal.sources,
+    bound     jsonb,  -- of a published table's partition: what tells its rows from the others', if anything does
     PRIMARY KEY (relation, source_id)
 );
 CREATE INDEX ON cdc_internal.leaves (source_id);
@@ -99,38 +100,6 @@ CREATE TABLE cdc_internal.erasures (
     PRIMARY KEY (instance_id, number)
 );
 CREATE SEQUENCE cdc_internal.erasure_numbers;
-
-CREATE TABLE cdc_internal.publications (
-    id   integer PRIMARY KEY GENERATED ALWAYS AS IDENTITY,
-    name text NOT NULL UNIQUE
-);
-
-CREATE TABLE cdc_internal.articles (
-    id             integer PRIMARY KEY GENERATED ALWAYS AS IDENTITY,
-    publication_id integer NOT NULL REFERENCES cdc_internal.publications,
-    source_id      integer NOT NULL REFERENCES cdc_internal.sources,
-    UNIQUE (source_id, publication_id)
-);
-
-/* The id is random, so that a subscriber never takes one subscription's position for another's. */
-CREATE TABLE cdc_internal.subscriptions (
-    id             uuid PRIMARY KEY DEFAULT gen_random_uuid(),
-    name           text NOT NULL UNIQUE,
-    publication_id integer NOT NULL REFERENCES cdc_internal.publications,
-    subscriber     text  -- NULL for a pull subscription
-);
-
-/* What agents report.  The subscriber's own record of its position is the true one, and may be ahead. */
-CREATE TABLE cdc_internal.deliveries (
-    subscription_id uuid PRIMARY KEY REFERENCES cdc_internal.subscriptions ON DELETE CASCADE,
-    state           text NOT NULL DEFAULT 'new'
-                    CHECK (state IN ('new', 'snapshot', 'streaming', 'retrying', 'stopped', 'expired')),
-    applied_lsn     pg_lsn,  -- NULL until the snapshot is applied
-    last_sync_time  timestamptz,
-    agent_pid       integer,
-    reported_at     timestamptz,
-    error           jsonb
-);
 
 /* The way into the stream: a row is written and deleted at once, and the log keeps it. */
 CREATE TABLE cdc_internal.control (

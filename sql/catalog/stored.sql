@@ -117,12 +117,25 @@ CREATE TABLE cdc_internal.queue (
     complete_lsn   pg_lsn NOT NULL,  -- the last transaction that has ended
     mark           bigint NOT NULL,  -- the commit time of last_lsn
     after_lsn      pg_lsn NOT NULL,  -- complete_lsn before this segment
+    bytes_before   bigint NOT NULL,  -- the size of all earlier segments
+    bytes          bigint NOT NULL,  -- and of this one too
+    stored_at      timestamptz NOT NULL,
     unsettled_xids xid8[],           -- its transactions that were logged but not yet visible
     segment        bytea,
     PRIMARY KEY (publication_id, last_lsn, segments)
 );
 ALTER TABLE cdc_internal.queue ALTER segment SET STORAGE EXTERNAL;  -- it is compressed already
 CREATE INDEX ON cdc_internal.queue (publication_id, after_lsn) WHERE unsettled_xids IS NOT NULL;
+
+/* The tracer tokens that have reached their queue. */
+CREATE TABLE cdc_internal.queued_tracers (
+    id             bigint PRIMARY KEY,
+    publication_id integer NOT NULL,
+    lsn            pg_lsn NOT NULL,
+    commit_time    timestamptz NOT NULL,
+    queued_at      timestamptz NOT NULL DEFAULT clock_timestamp()
+);
+CREATE INDEX ON cdc_internal.queued_tracers (publication_id, lsn);
 
 /* The last row of a queue, if it ever had one. */
 CREATE FUNCTION cdc_internal.queue_head(publication integer) RETURNS SETOF cdc_internal.queue

@@ -12,21 +12,26 @@ BEGIN
         RETURNING publication_id, last_lsn)
     SELECT string_agg(DISTINCT format('"%s"', s.name), ', ') INTO needy
     FROM erased JOIN cdc_internal.subscriptions s USING (publication_id) JOIN cdc_internal.deliveries d ON d.subscription_id = s.id
-    WHERE d.state <> 'expired' AND coalesce(d.applied_lsn < erased.last_lsn, true);
+    WHERE d.state <> 'expired' AND coalesce(d.applied_lsn, d.kept_lsn) < erased.last_lsn;
     IF needy IS NOT NULL THEN
         RAISE object_in_use USING
             MESSAGE = format('cannot erase this row of table %s, because subscription %s still needs its changes',
                              source.relation, needy),
             HINT = 'Let the agent deliver them, or drop the subscription.';
     END IF;
+
+    -- An agent's error can quote the row, in a form that cannot be searched.
+    UPDATE cdc_internal.events SET message = 'The details were erased.', key = NULL
+    WHERE key IS NOT NULL AND subscription_id IN (
+        SELECT s.id FROM cdc_internal.subscriptions s JOIN cdc_internal.articles USING (publication_id) WHERE source_id = source.id);
 END $$;
 
 /* The columns of a key with their text, for extension/src/mentions.rs. */
 CREATE FUNCTION cdc_internal.wanted_row(source cdc_internal.sources, key jsonb, is_text boolean) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN jsonb_build_object('schema', source.description->'schema', 'name', source.description->'name', 'values', (
-        SELECT jsonb_object_agg(name, coalesce(CASE WHEN NOT is_text THEN as_text END, key->>name))
+    RETURN jsonb_build_object('relation', source.relation::oid::bigint, 'values', (
+        SELECT jsonb_object_agg(number, coalesce(CASE WHEN NOT is_text THEN as_text END, key->>name))
         FROM cdc_internal.columns_of(source.description),
              LATERAL (SELECT * FROM cdc_internal.parse_value(cdc_internal.stored_type(type), key->name) WHERE key ? name) parsed));
 END $$;

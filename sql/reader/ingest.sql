@@ -99,9 +99,12 @@ CREATE FUNCTION cdc_internal.store_segment(
     publication integer, last_lsn pg_lsn, segments bigint, transactions bigint, commands bigint,
     complete_lsn pg_lsn, mark bigint, after_lsn pg_lsn, xids xid8[], segment bytea) RETURNS void
 LANGUAGE plpgsql AS $$
+DECLARE
+    bytes_before bigint := coalesce((SELECT bytes FROM cdc_internal.queue_head(publication)), 0);
 BEGIN
     INSERT INTO cdc_internal.queue
     VALUES (publication, last_lsn, segments, transactions, commands, complete_lsn, mark, after_lsn,
+            bytes_before, bytes_before + octet_length(segment), clock_timestamp(),
             (SELECT array_agg(xid) FROM pg_current_snapshot() now, unnest(xids) xid
              WHERE NOT pg_visible_in_snapshot(xid, now)),
             segment);

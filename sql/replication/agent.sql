@@ -10,82 +10,102 @@ LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp A
 BEGIN
     PERFORM cdc_internal.require_replicator(caller);
     PERFORM cdc_internal.require_enabled();
-    RETURN to_jsonb(ARRAY(SELECT s FROM cdc_internal.subscriptions s ORDER BY name));
+    RETURN to_jsonb(ARRAY(
+        SELECT to_jsonb(s) - 'origin' || jsonb_build_object('epoch', epoch, 'revision', revision, 'state', state)
+        FROM cdc_internal.subscriptions s JOIN cdc_internal.deliveries ON subscription_id = id ORDER BY name));
 END $$;
 
-CREATE FUNCTION cdc_internal.agent_subscription(caller cdc_internal.caller, subscription uuid)
-RETURNS cdc_internal.subscriptions
+/* Makes this connection the sign that these subscriptions have an agent, unless another one is. */
+CREATE FUNCTION cdc_internal.agent_heartbeat(caller cdc_internal.caller, subscriptions uuid[], is_once boolean) RETURNS void
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT cdc_internal.require_replicator(caller);
+
+    UPDATE cdc_internal.deliveries
+    SET agent_pid = pg_backend_pid(), agent_since = clock_timestamp(), agent_is_once = is_once, reported_at = now(), blocked_by = NULL
+    WHERE subscription_id IN (SELECT subscription_id FROM cdc_internal.deliveries d
+                              WHERE subscription_id = ANY (subscriptions)
+                                AND (cdc_internal.agent_seen(d) IS NULL OR agent_is_once AND NOT is_once)
+                              FOR UPDATE SKIP LOCKED);
+$$;
+
+/* The publication of a subscription that is still as the agent knows it.  So a pause holds from its commit on. */
+CREATE FUNCTION cdc_internal.agent_publication(caller cdc_internal.caller, subscription uuid, known_revision integer)
+RETURNS integer
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    result cdc_internal.subscriptions;
+    found_row record;
 BEGIN
     PERFORM cdc_internal.require_replicator(caller);
-    SELECT * INTO result FROM cdc_internal.subscriptions WHERE id = subscription;
+    SELECT name, publication_id, revision, d AS delivery INTO found_row
+    FROM cdc_internal.subscriptions JOIN cdc_internal.deliveries d ON subscription_id = id WHERE id = subscription;
     IF NOT FOUND THEN
         RAISE undefined_object USING MESSAGE = 'the subscription has been dropped';
-    ELSIF EXISTS (SELECT FROM cdc_internal.deliveries WHERE subscription_id = subscription AND state = 'expired') THEN
-        RAISE SQLSTATE 'ZC001' USING
-            MESSAGE = format('subscription "%s" has expired', result.name),
-            DETAIL = 'Capture was restarted after a gap, so changes that it lacks are lost.',
-            HINT = 'Drop the subscription, empty its tables on the subscriber, and create it again.';
     END IF;
-    RETURN result;
+    PERFORM cdc_internal.refuse_expired(found_row.name, found_row.delivery);
+    IF found_row.revision <> known_revision THEN
+        RAISE serialization_failure USING MESSAGE = 'the subscription has been altered';
+    END IF;
+    RETURN found_row.publication_id;
 END $$;
 
 /* What an agent needs to start on a subscription.  A copy of the distributor gives none of it away. */
-CREATE FUNCTION cdc_internal.agent_start(caller cdc_internal.caller, subscription uuid, applied pg_lsn) RETURNS jsonb
+CREATE FUNCTION cdc_internal.agent_start(caller cdc_internal.caller, subscription uuid, revision integer, applied pg_lsn)
+RETURNS jsonb
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    publication integer := (cdc_internal.agent_subscription(caller, subscription)).publication_id;
+    publication integer := cdc_internal.agent_publication(caller, subscription, revision);
+    delivery    cdc_internal.deliveries := (SELECT d FROM cdc_internal.deliveries d WHERE subscription_id = subscription);
 BEGIN
     IF NOT cdc_internal.is_at_home() THEN
         PERFORM cdc_internal.require_capture();
     END IF;
     RETURN jsonb_build_object(
-        'acknowledged_lsn', (SELECT applied_lsn FROM cdc_internal.deliveries WHERE subscription_id = subscription),
+        'acknowledged_lsn', delivery.applied_lsn,
         'max_lsn', cdc.get_max_lsn(),
         'mark', (SELECT mark FROM cdc_internal.queue_at(publication, applied)),
-        'articles', to_jsonb(ARRAY(
-            SELECT jsonb_build_object('id', a.id, 'relation', s.relation::oid::bigint,
-                                      'table', s.description || jsonb_build_object('key', s.key),
-                                      'generated', jsonb_path_query_array(s.description, '$.generated.name'))
-            FROM cdc_internal.articles a JOIN cdc_internal.sources s ON s.id = a.source_id
-            WHERE a.publication_id = publication ORDER BY a.id)));
+        'origin', (SELECT origin FROM cdc_internal.subscriptions WHERE id = subscription AND delivery.applied_lsn IS NULL),
+        'requests', (SELECT coalesce(jsonb_object_agg(article_id, request), '{}') FROM cdc_internal.article_deliveries
+                     WHERE subscription_id = subscription AND request IS NOT NULL),
+        'decisions', ARRAY(SELECT jsonb_build_array(lsn, event) FROM cdc_internal.events
+                           WHERE subscription_id = subscription AND epoch = delivery.epoch AND lsn > applied
+                             AND event IN ('skip', 'overwrite') ORDER BY id));
 END $$;
 
-/*
- * Where the calling transaction's snapshot meets the stream: it holds all that is queued up to start_lsn,
- * and nothing from horizon_lsn on.  Between the two, each transaction's xid decides.
- *
- * The log is flushed to the horizon, or a crash could undo an asynchronous commit that has been copied, and
- * give its xid and LSN to another.
- */
-CREATE FUNCTION cdc_internal.agent_snapshot(caller cdc_internal.caller, subscription uuid) RETURNS jsonb
+CREATE FUNCTION cdc_internal.agent_articles(caller cdc_internal.caller, subscription uuid, revision integer) RETURNS jsonb
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+RETURN cdc_internal.articles_of(cdc_internal.agent_publication(caller, subscription, revision));
+
+/* For a transaction that is about to read these articles' tables, which must be what the stream describes. */
+CREATE FUNCTION cdc_internal.agent_snapshot(caller cdc_internal.caller, subscription uuid, revision integer, articles integer[])
+RETURNS jsonb
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    publication integer := (cdc_internal.agent_subscription(caller, subscription)).publication_id;
-    start_lsn   pg_lsn := cdc_internal.settled_lsn(publication);
+    publication integer := cdc_internal.agent_publication(caller, subscription, revision);
+    source      cdc_internal.sources;
 BEGIN
     PERFORM cdc_internal.require_capture();
-    -- The tables are copied as they are now, so they must be what the stream describes.
-    PERFORM cdc_internal.check_source(s) FROM cdc_internal.sources s JOIN cdc_internal.articles a ON a.source_id = s.id
-    WHERE a.publication_id = publication;
-    RETURN jsonb_build_object(
-        'snapshot', pg_current_snapshot(),
-        'start_lsn', start_lsn,
-        'mark', (SELECT mark FROM cdc_internal.queue_at(publication, start_lsn)),
-        'horizon_lsn', (SELECT '0/0'::pg_lsn + cdc_internal.flush_log() + lsn_offset FROM cdc_internal.position));
+    FOR source IN SELECT s.* FROM cdc_internal.sources s JOIN cdc_internal.articles a ON a.source_id = s.id WHERE a.id = ANY (articles) LOOP
+        PERFORM cdc_internal.check_source(source);
+        IF cdc_internal.is_outdated(source) THEN
+            -- Functions that print names see a later catalog than our snapshot does.
+            PERFORM cdc_internal.refuse_old_snapshot()
+            WHERE cdc_internal.run_at_latest_snapshot(format(
+                'SELECT cdc_internal.is_outdated(s) FROM cdc_internal.sources s WHERE id = %s', source.id)) IS DISTINCT FROM 't';
+            PERFORM cdc_internal.refuse_unseen_change(source.relation);
+        END IF;
+    END LOOP;
+    RETURN jsonb_build_object('meeting', cdc_internal.meeting(publication), 'articles', cdc_internal.articles_of(publication));
 END $$;
 
 /*
  * The segments that follow a point, up to about a megabyte.  A NULL stands for one that has been
  * cleaned up; the agent finds any other that is missing by the heads that segments carry.
  */
-CREATE FUNCTION cdc_internal.agent_read(caller cdc_internal.caller, subscription uuid, lsn pg_lsn, number bigint)
+CREATE FUNCTION cdc_internal.agent_read(caller cdc_internal.caller, subscription uuid, revision integer, lsn pg_lsn, number bigint)
 RETURNS SETOF bytea
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS $$
 DECLARE
-    publication integer := (cdc_internal.agent_subscription(caller, subscription)).publication_id;
+    publication integer := cdc_internal.agent_publication(caller, subscription, revision);
 BEGIN
     RETURN QUERY
     SELECT segment FROM (
@@ -96,17 +116,85 @@ BEGIN
     WHERE coalesce(bytes_before, 0) < 1024 * 1024;
 END $$;
 
-/* Records an agent's state.  "applied" is a position that the subscriber has flushed, or NULL. */
-CREATE FUNCTION cdc_internal.agent_report(
-    caller cdc_internal.caller, subscription uuid, new_state text, applied pg_lsn, new_error jsonb) RETURNS void
+/*
+ * Records an agent's state.  The report's applied_lsn, if it has one, is a position that the subscriber has flushed.
+ * That counts even from an agent that has not heard of the last steering, unless the subscription was reinitialized.
+ */
+CREATE FUNCTION cdc_internal.agent_report(caller cdc_internal.caller, subscription uuid, known_revision integer, report jsonb)
+RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    applied pg_lsn := report->>'applied_lsn';
+    failure jsonb := nullif(report->'error', 'null');
+    was     cdc_internal.deliveries;
+BEGIN
+    PERFORM cdc_internal.require_replicator(caller);
+    SELECT * INTO was FROM cdc_internal.deliveries
+    WHERE subscription_id = subscription AND epoch = (report->>'epoch')::uuid AND state <> 'expired'
+      AND NOT (state = 'streaming' AND report->>'state' = 'streaming' AND applied IS NULL)  -- an idle agent writes nothing
+    FOR UPDATE;
+    IF NOT FOUND THEN
+        RETURN;
+    END IF;
+
+    UPDATE cdc_internal.deliveries
+    SET state = CASE WHEN revision = known_revision THEN report->>'state' ELSE state END,
+        error = CASE WHEN revision = known_revision THEN failure ELSE error END,
+        applied_lsn = greatest(applied_lsn, applied), blocked_by = NULL, reported_at = now(),
+        last_sync_time = CASE WHEN applied IS NULL OR failure IS NOT NULL AND applied <= applied_lsn THEN last_sync_time ELSE now() END,
+        transactions = transactions + (report->'transactions')::bigint, commands = commands + (report->'commands')::bigint
+    WHERE subscription_id = subscription;
+    IF applied > coalesce(was.applied_lsn, '0/0') THEN
+        PERFORM cdc_internal.deliver_tracers(subscription, was.applied_lsn, applied);
+    END IF;
+
+    IF was.revision <> known_revision THEN
+        RETURN;
+    ELSIF failure IS NOT NULL AND failure->'message' IS DISTINCT FROM was.error->'message' THEN
+        PERFORM cdc_internal.log_event(subscription, CASE report->>'state' WHEN 'stopped' THEN 'stop' ELSE 'retry' END,
+                                       failure->>'message', failure);
+    ELSIF report->>'state' = 'streaming' AND (was.error IS NOT NULL OR (report->'transactions')::bigint > 0 AND (
+        SELECT happened_at < now() - interval '1 min' OR event <> 'progress' FROM cdc_internal.events
+        WHERE subscription_id = subscription ORDER BY id DESC LIMIT 1))
+    THEN
+        PERFORM cdc_internal.log_event(subscription, 'progress', format('Delivered up to %s.', greatest(was.applied_lsn, applied)));
+    END IF;
+END $$;
+
+CREATE FUNCTION cdc_internal.agent_report_block(caller cdc_internal.caller, subscription uuid, blocker text) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    PERFORM cdc_internal.agent_subscription(caller, subscription);
-    UPDATE cdc_internal.deliveries
-    SET state = new_state, error = new_error, applied_lsn = greatest(applied_lsn, applied),
-        last_sync_time = CASE WHEN applied IS NULL THEN last_sync_time ELSE now() END,
-        agent_pid = pg_backend_pid(), reported_at = now()
-    WHERE subscription_id = subscription AND state <> 'expired'
-      AND NOT (state = 'streaming' AND new_state = 'streaming' AND applied IS NULL);  -- an idle agent writes nothing
+    PERFORM cdc_internal.require_replicator(caller);
+    UPDATE cdc_internal.deliveries SET blocked_by = blocker WHERE subscription_id = subscription AND blocked_by IS DISTINCT FROM blocker;
 END $$;
+
+/* Each report gives an article's id, and those of its columns in article_deliveries that are known. */
+CREATE FUNCTION cdc_internal.agent_report_articles(caller cdc_internal.caller, subscription uuid, known_epoch uuid, reports jsonb)
+RETURNS void
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT cdc_internal.require_replicator(caller);
+
+    INSERT INTO cdc_internal.article_deliveries AS old
+    SELECT subscription, a.id, NULL, r.fulfilled, r.state, r.rows_copied, timestamptz 'epoch' + r.copied_at * interval '1 ms',
+           CASE WHEN r.differences IS NOT NULL THEN now() END, r.differences
+    FROM jsonb_to_recordset(reports) AS r(id integer, fulfilled uuid, state text, rows_copied bigint, copied_at bigint, differences bigint)
+    JOIN cdc_internal.articles a ON a.id = r.id
+    WHERE EXISTS (SELECT FROM cdc_internal.deliveries WHERE (subscription_id, epoch) = (subscription, known_epoch))
+    FOR KEY SHARE OF a SKIP LOCKED
+    ON CONFLICT (subscription_id, article_id) DO UPDATE
+    SET state = excluded.state, fulfilled = coalesce(excluded.fulfilled, old.fulfilled),
+        rows_copied = coalesce(excluded.rows_copied, old.rows_copied), copied_at = coalesce(excluded.copied_at, old.copied_at),
+        validated_at = coalesce(excluded.validated_at, old.validated_at),
+        differences = CASE WHEN excluded.copied_at IS DISTINCT FROM old.copied_at AND excluded.copied_at IS NOT NULL THEN NULL
+                           ELSE coalesce(excluded.differences, old.differences) END;
+$$;
+
+CREATE FUNCTION cdc_internal.agent_note(caller cdc_internal.caller, subscription uuid, notes jsonb) RETURNS void
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT cdc_internal.require_replicator(caller);
+
+    -- An agent's note must not pass for a person's decision, which other agents would obey.
+    SELECT cdc_internal.log_event(subscription, note->>'event', note->>'message', note) FROM jsonb_array_elements(notes) note
+    WHERE note->>'event' NOT IN ('skip', 'overwrite');
+$$;
 

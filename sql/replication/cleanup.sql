@@ -1,16 +1,29 @@
 /* Removing the segments that nobody needs.  The log reader does this between batches, and waits for no lock. */
 
 /*
- * Every queued transaction up to this LSN is visible to the current snapshot, and so to any later one.
- * A snapshot for a new subscriber meets the stream here, and cleanup goes no further.
+ * Expires the subscriptions that hold a queue past its limits.  The size alone does not expire one whose agent is
+ * working and less than a minute behind: one large transaction would then expire them all.
  */
-CREATE FUNCTION cdc_internal.settled_lsn(publication integer) RETURNS pg_lsn
-LANGUAGE plpgsql STABLE AS $$
+CREATE FUNCTION cdc_internal.expire_laggards() RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    laggard record;
 BEGIN
-    RETURN coalesce((SELECT min(after_lsn) FROM cdc_internal.queue, unnest(unsettled_xids) xid
-                     WHERE publication_id = publication AND unsettled_xids IS NOT NULL
-                       AND NOT pg_visible_in_snapshot(xid, pg_current_snapshot())),
-                    (SELECT max_lsn FROM cdc_internal.position));
+    FOR laggard IN
+        SELECT s.id, p.max_queue_age, p.max_queue_size, b.age > p.max_queue_age AS is_old
+        FROM cdc_internal.subscriptions s JOIN cdc_internal.deliveries d ON d.subscription_id = s.id
+        JOIN cdc_internal.publications p ON p.id = s.publication_id,
+        cdc_internal.backlog(p.id, coalesce(d.applied_lsn, d.kept_lsn)) b
+        WHERE d.state <> 'expired'
+          AND (b.age > p.max_queue_age OR b.bytes > p.max_queue_size AND NOT (
+               b.age < '1 min' AND d.state IN ('new', 'snapshot', 'streaming') AND NOT s.is_paused AND d.blocked_by IS NULL
+               AND cdc_internal.agent_seen(d) IS NOT NULL))
+        FOR UPDATE OF d SKIP LOCKED
+    LOOP
+        PERFORM cdc_internal.expire(laggard.id, CASE
+            WHEN laggard.is_old THEN format('It was further behind than max_queue_age, %s.', laggard.max_queue_age)
+            ELSE format('It was further behind than max_queue_size, %s.', pg_size_pretty(laggard.max_queue_size)) END);
+    END LOOP;
 END $$;
 
 /* Removes a bounded number of segments that every subscriber has.  True if there may be more. */
@@ -24,8 +37,7 @@ DECLARE
 BEGIN
     SELECT last_lsn, segments INTO head FROM cdc_internal.queue_head(publication);
 
-    -- One statement, so that a subscription which is missed here starts at or after this settled_lsn.
-    SELECT least(cdc_internal.settled_lsn(publication), min(coalesce(d.applied_lsn, '0/0'))) INTO delivered
+    SELECT least(cdc_internal.settled_lsn(publication), min(coalesce(d.applied_lsn, d.kept_lsn))) INTO delivered
     FROM cdc_internal.subscriptions s JOIN cdc_internal.deliveries d ON d.subscription_id = s.id
     WHERE s.publication_id = publication AND d.state <> 'expired';
 
@@ -54,6 +66,17 @@ BEGIN
 END $$;
 
 CREATE FUNCTION cdc_internal.clean_queues() RETURNS boolean
-LANGUAGE sql
-RETURN (SELECT coalesce(bool_or(cdc_internal.clean_queue(id)), false) FROM cdc_internal.queue_ids() id);
+LANGUAGE plpgsql AS $$
+BEGIN
+    -- A subscription that is being made or reinitialized has chosen its place in the queue, and we cannot see that yet.
+    BEGIN
+        LOCK TABLE cdc_internal.subscriptions IN SHARE MODE NOWAIT;
+    EXCEPTION WHEN lock_not_available THEN
+        RETURN true;
+    END;
+    PERFORM cdc_internal.expire_laggards();
+    DELETE FROM cdc_internal.queued_tracers
+    WHERE id = ANY (ARRAY(SELECT id FROM cdc_internal.queued_tracers ORDER BY id LIMIT 100)) AND queued_at < now() - interval '7 days';
+    RETURN (SELECT coalesce(bool_or(cdc_internal.clean_queue(id)), false) FROM cdc_internal.queue_ids() id);
+END $$;
 

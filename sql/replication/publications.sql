@@ -8,35 +8,31 @@ BEGIN
     END IF;
 END $$;
 
-CREATE FUNCTION cdc_internal.publication_id(publication text) RETURNS integer
+/* A number of bytes, or a size with a unit. */
+CREATE FUNCTION cdc_internal.set_queue_limits(publication integer, age interval, size text) RETURNS void
 LANGUAGE plpgsql AS $$
-DECLARE
-    found_id integer := (SELECT id FROM cdc_internal.publications WHERE name = publication);
 BEGIN
-    IF found_id IS NULL THEN
-        RAISE undefined_object USING
-            MESSAGE = format('publication "%s" does not exist', publication),
-            HINT = coalesce((SELECT 'There are: ' || string_agg(name, ', ' ORDER BY name) || '.' FROM cdc_internal.publications),
-                            'cdc.create_publication() makes one.');
+    IF age <= '0' OR pg_size_bytes(size) <= 0 THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = format('%s must be more than zero', CASE WHEN age <= '0' THEN 'max_queue_age' ELSE 'max_queue_size' END),
+            HINT = 'NULL sets no limit.';
     END IF;
-    RETURN found_id;
+    UPDATE cdc_internal.publications SET max_queue_age = age, max_queue_size = pg_size_bytes(size) WHERE id = publication;
 END $$;
 
-CREATE FUNCTION cdc_internal.create_publication(caller cdc_internal.caller, new_name text, tables regclass[])
-RETURNS void
+CREATE FUNCTION cdc_internal.create_publication(
+    caller cdc_internal.caller, new_name text, tables regclass[], schemas name[], age interval, size text) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     publication integer;
-    published   regclass;
-    source      cdc_internal.sources;
 BEGIN
     PERFORM cdc_internal.require_superuser(caller, 'create a publication');
     PERFORM cdc_internal.begin_declaration();
     PERFORM cdc_internal.require_name(new_name);
     tables := ARRAY(SELECT t FROM unnest(tables) WITH ORDINALITY u(t, place) GROUP BY t ORDER BY min(place));
-    IF tables = '{}' OR array_position(tables, NULL) IS NOT NULL THEN
+    IF array_position(tables, NULL) IS NOT NULL THEN
         RAISE invalid_parameter_value USING
-            MESSAGE = 'tables must name at least one table, and hold no null',
+            MESSAGE = 'tables must hold no null',
             HINT = 'For example: tables => ''{orders,order_items}''.';
     END IF;
 
@@ -46,22 +42,49 @@ BEGIN
             MESSAGE = format('publication "%s" already exists', new_name),
             HINT = 'Choose another name, or call cdc.drop_publication() first.';
     END IF;
+    PERFORM cdc_internal.set_queue_limits(publication, age, size);
 
-    PERFORM cdc_internal.lock_for_use(tables, for_capture => false);
-    FOREACH published IN ARRAY tables LOOP
-        source := cdc_internal.use_source(published);
-        UPDATE cdc_internal.sources SET key = cdc_internal.natural_key(published)
-        WHERE id = source.id AND NOT EXISTS (SELECT FROM cdc_internal.articles WHERE source_id = source.id);
-        INSERT INTO cdc_internal.articles (publication_id, source_id) VALUES (publication, source.id);
-        PERFORM cdc_internal.settle_new_use(source.id);
-    END LOOP;
+    PERFORM cdc_internal.lock_for_use(tables, needs_old_rows => false) WHERE coalesce(schemas, '{}') = '{}';
+    PERFORM cdc_internal.set_schemas(publication, schemas, tables) WHERE schemas <> '{}';
+    PERFORM cdc_internal.publish(publication, t, 'snapshot', false) FROM unnest(tables) t;
+    PERFORM cdc_internal.admit_tables(publication, 'snapshot');
+    PERFORM cdc_internal.mention_children(publication, tables);
 END $$;
 
-CREATE PROCEDURE cdc.create_publication(name text, tables regclass[] DEFAULT '{}')
-BEGIN ATOMIC
-    SELECT cdc_internal.create_publication(cdc_internal.caller(), name, tables);
-END;
+CREATE PROCEDURE cdc.create_publication(
+    name text, tables regclass[] DEFAULT '{}', schemas name[] DEFAULT '{}',
+    max_queue_age interval DEFAULT '3 days', max_queue_size anycompatible DEFAULT NULL::text)
+LANGUAGE sql AS $$
+    SELECT cdc_internal.create_publication(
+        cdc_internal.caller(), name, tables, schemas, max_queue_age, max_queue_size::pg_catalog.text)
+$$;
 COMMENT ON PROCEDURE cdc.create_publication IS 'starts to queue the changes of a set of tables for subscribers';
+
+CREATE FUNCTION cdc_internal.alter_publication(
+    caller cdc_internal.caller, altered text, schemas name[], age interval, size text) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    publication integer;
+BEGIN
+    PERFORM cdc_internal.require_superuser(caller, 'alter a publication');
+    publication := cdc_internal.publication_id(altered);
+    PERFORM cdc_internal.set_queue_limits(id, CASE WHEN age = '-1 microsecond' THEN max_queue_age ELSE age END,
+                                          CASE WHEN size = '' THEN max_queue_size::text ELSE size END)
+    FROM cdc_internal.publications WHERE id = publication;
+    IF schemas IS DISTINCT FROM '{""}' THEN
+        PERFORM cdc_internal.begin_declaration();
+        PERFORM cdc_internal.set_schemas(publication, schemas, '{}');
+        PERFORM cdc_internal.admit_tables(publication, 'copy');
+    END IF;
+END $$;
+
+CREATE PROCEDURE cdc.alter_publication(
+    name text, schemas name[] DEFAULT '{""}',
+    max_queue_age interval DEFAULT '-1 microsecond', max_queue_size anycompatible DEFAULT ''::text)
+LANGUAGE sql AS $$
+    SELECT cdc_internal.alter_publication(cdc_internal.caller(), name, schemas, max_queue_age, max_queue_size::pg_catalog.text)
+$$;
+COMMENT ON PROCEDURE cdc.alter_publication IS 'changes the options that are named, with NULL for none';
 
 /* The log reader removes the queue when it comes to this point. */
 CREATE FUNCTION cdc_internal.drop_publication(caller cdc_internal.caller, dropped text, if_exists boolean) RETURNS void

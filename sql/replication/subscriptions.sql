@@ -1,39 +1,89 @@
 /* Subscriptions.  Declaring one touches no subscriber: an agent does all of that. */
 
-CREATE FUNCTION cdc_internal.create_subscription(
-    caller cdc_internal.caller, new_name text, publication text, address text) RETURNS void
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+CREATE FUNCTION cdc_internal.subscription_named(subscription text) RETURNS cdc_internal.subscriptions
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    subscription uuid;
+    result cdc_internal.subscriptions;
 BEGIN
-    PERFORM cdc_internal.require_superuser(caller, 'create a subscription');
-    PERFORM cdc_internal.begin_declaration();
-    PERFORM cdc_internal.require_name(new_name);
+    SELECT * INTO result FROM cdc_internal.subscriptions WHERE name = subscription;
+    IF NOT FOUND THEN
+        RAISE undefined_object USING
+            MESSAGE = format('subscription "%s" does not exist', subscription),
+            HINT = 'cdc.subscription_status lists those that do.';
+    END IF;
+    RETURN result;
+END $$;
+
+CREATE FUNCTION cdc_internal.check_subscription(address text, if_not_empty text) RETURNS void
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
     IF trim(address) = '' THEN
         RAISE invalid_parameter_value USING
             MESSAGE = 'subscriber must not be empty',
             HINT = 'Leave it out for a subscription whose agent is given --subscriber.';
-    ELSIF address ~ '(^|[[:space:]''?&])(ssl)?password[[:space:]]*=' OR address ~ 'postgres(ql)?://[^/@:]*:[^/@]*@' THEN
+    -- A URL may spell a keyword with percent signs.
+    ELSIF address ~* '(^|[[:space:]''?&])(ssl)?password[[:space:]]*=|postgres(ql)?://[^/@:]*:[^/@]*@|://.*[?&][^=&]*%' THEN
         RAISE invalid_parameter_value USING
             MESSAGE = 'subscriber must not hold a password',
             HINT = 'The agent finds it as psql would: put it in the password file where the agent runs.';
+    ELSIF (if_not_empty IN ('error', 'truncate')) IS NOT TRUE THEN
+        RAISE invalid_parameter_value USING MESSAGE = 'if_not_empty must be ''error'' or ''truncate''';
     END IF;
+END $$;
 
-    INSERT INTO cdc_internal.subscriptions (name, publication_id, subscriber)
-    VALUES (new_name, cdc_internal.publication_id(publication), address)
-    ON CONFLICT DO NOTHING RETURNING id INTO subscription;
+/* A publication's articles, as an agent copies them. */
+CREATE FUNCTION cdc_internal.articles_of(publication integer) RETURNS jsonb
+LANGUAGE sql STABLE
+RETURN to_jsonb(ARRAY(
+    SELECT jsonb_build_object(
+               'id', a.id, 'version', a.version, 'definition', a.definition, 'filter', a.filter,
+               'schema', s.description->'schema', 'name', s.description->'name',
+               'leaves', CASE WHEN (SELECT relkind = 'p' FROM pg_class WHERE oid = s.relation) THEN ARRAY(
+                   SELECT relation::oid::bigint FROM cdc_internal.leaves WHERE source_id = s.id) END)
+    FROM cdc_internal.articles a JOIN cdc_internal.sources s ON s.id = a.source_id
+    WHERE a.publication_id = publication ORDER BY a.id));
+
+/* For a transaction that has written to cdc_internal.subscriptions, which keeps cleanup from going past it. */
+CREATE FUNCTION cdc_internal.present_lsn(publication integer) RETURNS pg_lsn
+LANGUAGE sql
+RETURN cdc_internal.run_at_latest_snapshot(format('SELECT cdc_internal.settled_lsn(%s)', publication))::pg_lsn;
+
+CREATE FUNCTION cdc_internal.create_subscription(
+    caller cdc_internal.caller, new_name text, publication text, address text, snapshot boolean, if_not_empty text,
+    read_only boolean) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    subscription cdc_internal.subscriptions;
+BEGIN
+    PERFORM cdc_internal.require_superuser(caller, 'create a subscription');
+    PERFORM cdc_internal.begin_declaration();
+    PERFORM cdc_internal.require_name(new_name), cdc_internal.check_subscription(address, if_not_empty),
+            cdc_internal.require_argument('snapshot', snapshot), cdc_internal.require_argument('read_only', read_only);
+
+    INSERT INTO cdc_internal.subscriptions (name, publication_id, subscriber, if_not_empty, read_only)
+    VALUES (new_name, cdc_internal.publication_id(publication), address, if_not_empty, read_only)
+    ON CONFLICT DO NOTHING RETURNING * INTO subscription;
     IF NOT FOUND THEN
         RAISE duplicate_object USING
             MESSAGE = format('subscription "%s" already exists', new_name),
             HINT = 'Choose another name, or call cdc.drop_subscription() first.';
     END IF;
-    INSERT INTO cdc_internal.deliveries (subscription_id) VALUES (subscription);
+    INSERT INTO cdc_internal.deliveries (subscription_id, kept_lsn)
+    VALUES (subscription.id, cdc_internal.present_lsn(subscription.publication_id));
+
+    UPDATE cdc_internal.subscriptions SET origin = cdc_internal.run_at_latest_snapshot(format(
+        $query$SELECT jsonb_build_object('meeting', cdc_internal.meeting(%1$s), 'articles', cdc_internal.articles_of(%1$s))$query$,
+        publication_id))::jsonb
+    WHERE id = subscription.id AND NOT snapshot;
+    PERFORM cdc_internal.log_event(subscription.id, 'create', format('It was created for publication "%s".', publication));
     NOTIFY pg_cdc_subscriptions;
 END $$;
 
-CREATE PROCEDURE cdc.create_subscription(name text, publication text, subscriber text DEFAULT NULL)
+CREATE PROCEDURE cdc.create_subscription(
+    name text, publication text, subscriber text DEFAULT NULL, snapshot boolean DEFAULT true,
+    if_not_empty text DEFAULT 'error', read_only boolean DEFAULT false)
 BEGIN ATOMIC
-    SELECT cdc_internal.create_subscription(cdc_internal.caller(), name, publication, subscriber);
+    SELECT cdc_internal.create_subscription(cdc_internal.caller(), name, publication, subscriber, snapshot, if_not_empty, read_only);
 END;
 COMMENT ON PROCEDURE cdc.create_subscription IS
     'keeps a publication''s queue for one more database, which pgcdc agent fills and feeds';
@@ -48,9 +98,7 @@ BEGIN
     ELSIF if_exists THEN
         RAISE NOTICE 'subscription "%" does not exist, skipping', dropped;
     ELSE
-        RAISE undefined_object USING
-            MESSAGE = format('subscription "%s" does not exist', dropped),
-            HINT = 'cdc.subscription_status lists those that do.';
+        PERFORM cdc_internal.subscription_named(dropped);
     END IF;
 END $$;
 

@@ -97,7 +97,8 @@ LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN source.rewrite IS NOT NULL
         OR source.description IS DISTINCT FROM cdc_internal.describe(source.relation)
-        OR source.watched <> cdc_internal.watched(source.relation);
+        OR source.watched <> cdc_internal.watched(source.relation)
+        OR cdc_internal.is_rekeyed(source);
 END $$;
 
 /*
@@ -121,3 +122,8 @@ CREATE FUNCTION cdc_internal.key_numbers(instance cdc_internal.instances) RETURN
 LANGUAGE sql STABLE
 RETURN ARRAY(SELECT number FROM cdc_internal.instance_columns
              WHERE instance_id = (instance).id AND ordinal = ANY ((instance).key) ORDER BY number);
+
+/* Those columns by name, by which a partition's compare with its parent's. */
+CREATE FUNCTION cdc_internal.names_of(relation regclass, numbers smallint[]) RETURNS name[]
+LANGUAGE sql STABLE
+RETURN ARRAY(SELECT attname FROM pg_attribute WHERE attrelid = relation AND attnum = ANY (numbers) ORDER BY attname);

@@ -1,7 +1,7 @@
 /*
  * Following schema changes.  At the end of a DDL command, in its transaction, each source that it changed is
  * described anew.  Its instances and their query functions take the new shape, and its route is announced
- * with the news, from which the log reader makes ddl_history and markers.
+ * with the news, from which the log reader makes ddl_history, markers, and the queues' schema changes.
  */
 
 /* In words, what sets a table's description apart from the one that we recorded. */
@@ -28,13 +28,13 @@ $$;
 
 /* The same for its partitions.  One that has never held a page brings or takes no row. */
 CREATE FUNCTION cdc_internal.partition_changes(source cdc_internal.sources)
-RETURNS TABLE (change text, moves_rows boolean)
+RETURNS TABLE (change text, moves_rows boolean, is_removal boolean, bound jsonb)
 LANGUAGE sql AS $$
     SELECT CASE WHEN c.oid IS NULL THEN 'a partition dropped'
                 WHEN now.relation IS NULL THEN format('partition %s detached', relation)
                 ELSE format('partition %s attached', relation) END,
-           coalesce(pg_relation_size(c.oid) > 0, true)
-    FROM (SELECT relation FROM cdc_internal.leaves WHERE source_id = source.id) was
+           coalesce(pg_relation_size(c.oid) > 0, true), now.relation IS NULL, was.bound
+    FROM (SELECT relation, bound FROM cdc_internal.leaves WHERE source_id = source.id) was
     FULL JOIN (SELECT relation FROM cdc_internal.tree(source.relation) WHERE is_leaf) now USING (relation)
     LEFT JOIN pg_class c ON c.oid = relation
     WHERE was.relation IS NULL OR now.relation IS NULL
@@ -46,6 +46,7 @@ LANGUAGE plpgsql AS $$
 DECLARE
     instance cdc_internal.instances;
     affected jsonb := '[]';
+    departed jsonb := cdc_internal.remove_articles(ARRAY(SELECT id FROM cdc_internal.articles WHERE source_id = source.id));
 BEGIN
     FOR instance IN DELETE FROM cdc_internal.instances WHERE source_id = source.id RETURNING * LOOP
         RAISE NOTICE 'dropping capture instance "%" and its history', instance.name;
@@ -53,8 +54,9 @@ BEGIN
         affected := affected || jsonb_build_object('id', instance.id, 'name', instance.name, 'is_drop', true);
     END LOOP;
     PERFORM cdc_internal.drop_retired();
-    PERFORM cdc_internal.settle(source.id,
-                                jsonb_build_object('command', command, 'change', 'table dropped', 'instances', affected));
+    DELETE FROM cdc_internal.exclusions WHERE relation = source.relation;
+    PERFORM cdc_internal.settle(source.id, jsonb_build_object(
+        'command', command, 'change', 'table dropped', 'instances', affected, 'articles', departed));
 END $$;
 
 CREATE FUNCTION cdc_internal.follow(source_id integer, command text) RETURNS void
@@ -62,17 +64,22 @@ LANGUAGE plpgsql AS $$
 DECLARE
     source     cdc_internal.sources := cdc_internal.hold_source(source_id);
     now        jsonb := cdc_internal.describe(source.relation);
+    was        cdc_internal.sources := source;
     changes    text[];
     moved_rows text;
+    added_rows text;
+    removed    jsonb;
     affected   jsonb;
+    articles   jsonb;
 BEGIN
     IF now IS NULL THEN
         PERFORM cdc_internal.follow_drop(source, command);
         RETURN;
     END IF;
 
-    SELECT cdc_internal.list_changes(source, now) || array_agg(DISTINCT change), min(change) FILTER (WHERE moves_rows)
-    INTO changes, moved_rows FROM cdc_internal.partition_changes(source);
+    SELECT cdc_internal.list_changes(source, now) || array_agg(DISTINCT change), min(change) FILTER (WHERE moves_rows),
+           min(change) FILTER (WHERE moves_rows AND NOT is_removal), jsonb_agg(bound) FILTER (WHERE moves_rows AND is_removal)
+    INTO changes, moved_rows, added_rows, removed FROM cdc_internal.partition_changes(source);
     -- ALTER TYPE locks no table.  Without this, a row that has the old form could commit after the marker.
     IF EXISTS (SELECT FROM cdc_internal.columns_of(source.description) o JOIN cdc_internal.columns_of(now) n USING (number)
                WHERE NOT n.forms @> o.forms) THEN
@@ -83,12 +90,24 @@ BEGIN
                                         'marker', coalesce(f.marker, moved_rows)))
     INTO affected FROM cdc_internal.instances i, cdc_internal.follow_columns(i, source, now) f WHERE i.source_id = source.id;
 
-    UPDATE cdc_internal.sources SET description = now, watched = cdc_internal.watched(relation), rewrite = NULL, fills = NULL
+    UPDATE cdc_internal.sources
+    SET description = now, watched = cdc_internal.watched(relation), rewrite = NULL, fills = NULL,
+        key = CASE WHEN cdc_internal.is_published(id) THEN cdc_internal.natural_key(relation) ELSE key END
     WHERE id = source.id RETURNING * INTO source;
+    IF source.key <> was.key THEN
+        PERFORM cdc_internal.check_table(source.relation, cdc_internal.needs_old_rows(source.relation));
+        PERFORM cdc_internal.fit_leaf(relation) FROM cdc_internal.leaves l WHERE l.source_id = source.id;
+    END IF;
     IF changes <> '{}' THEN
         PERFORM cdc_internal.update_leaves(source, is_used => true);
+        PERFORM cdc_internal.record_bounds(source, everything => now <> was.description);
+    END IF;
+
+    articles := cdc_internal.follow_articles(was, source, added_rows);
+    IF changes <> '{}' OR articles IS NOT NULL OR source.key <> was.key THEN
         PERFORM cdc_internal.announce(source, jsonb_build_object(
-            'command', command, 'change', array_to_string(changes, '; '), 'instances', affected));
+            'command', command, 'change', array_to_string(changes, '; '),
+            'instances', CASE WHEN changes <> '{}' THEN affected END, 'articles', articles, 'removed', removed));
     END IF;
 END $$;
 
@@ -113,8 +132,7 @@ BEGIN
             UNION SELECT name FROM cdc_internal.columns_of(cdc_internal.describe(relation))
                   WHERE for_default AND number NOT IN (SELECT number FROM cdc_internal.columns_of(description))
             EXCEPT SELECT NULL)
-        WHERE id = source_id RETURNING * INTO source;
-        PERFORM cdc_internal.check_articles(source);
+        WHERE id = source_id;
     END LOOP;
 END $$;
 
@@ -124,14 +142,27 @@ DECLARE
     command text := cdc_internal.ddl_command();
     -- These commands can reach a table without locking it.
     everything boolean := TG_TAG ~ '^(ALTER|DROP) (TYPE|DOMAIN|SCHEMA|EXTENSION|OWNED)$|PUBLICATION$';
+    named      oid[];
+    has_table  boolean;
 BEGIN
     -- Checking all at each step of our own DDL would take quadratic time, under locks.
     IF cdc_internal.is_own_ddl() THEN
         RETURN;
     END IF;
+    -- So can those that name only an index or a sequence of it.
+    SELECT coalesce(array_agg(coalesce(i.indrelid, d.refobjid)) FILTER (WHERE object_type IN ('index', 'sequence')), '{}'),
+           bool_or(object_type = 'table' AND schema_name <> 'pg_temp')
+    INTO named, has_table
+    FROM pg_event_trigger_ddl_commands() c LEFT JOIN pg_index i ON i.indexrelid = c.objid
+    LEFT JOIN pg_depend d ON object_type = 'sequence' AND (d.classid, d.objid, d.refclassid) = (c.classid, c.objid, c.classid);
+
     -- Under REPEATABLE READ the transaction's own snapshot would miss a table that was enabled after it.
     PERFORM cdc_internal.follow(id, command)
-    FROM unnest(cdc_internal.run_at_latest_snapshot(format('SELECT cdc_internal.check_sources(%L)', everything))::integer[]) id;
+    FROM unnest(cdc_internal.run_at_latest_snapshot(
+        format('SELECT cdc_internal.check_sources(%L, %L)', everything, named))::integer[]) id;
+    IF has_table OR TG_TAG IN ('DROP SCHEMA', 'DROP OWNED') THEN
+        PERFORM cdc_internal.follow_schemas();
+    END IF;
     PERFORM cdc_internal.forget_alterations();
 
     IF TG_TAG LIKE '% EXTENSION' THEN

@@ -61,19 +61,6 @@ BEGIN
     FROM pg_attribute WHERE attrelid = source AND attnum = ANY (key) AND attgenerated <> '';
 END $$;
 
-/* The same for what only a publication asks of a table. */
-CREATE FUNCTION cdc_internal.check_publishable(source regclass, key smallint[]) RETURNS void
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    PERFORM cdc_internal.refuse_table(source, CASE
-        WHEN relkind = 'p' THEN 'It is a partitioned table.'
-        WHEN relispartition THEN 'It is a partition.'
-        WHEN EXISTS (SELECT FROM pg_inherits WHERE source IN (inhrelid, inhparent)) THEN 'It takes part in inheritance.'
-    END, 'Only tables outside partitioning and inheritance can be published.')
-    FROM pg_class WHERE oid = source;
-    PERFORM cdc_internal.check_key(source, key);
-END $$;
-
 /* Refuses a change to "what", unless that is NULL, for the sake of a source's articles or of its instances. */
 CREATE FUNCTION cdc_internal.refuse_change(source cdc_internal.sources, use text, what text) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
@@ -88,31 +75,9 @@ BEGIN
                 SELECT format('cdc.disable_table(%L, %L)', table_name, name)
                 FROM cdc_internal.instances WHERE source_id = source.id AND use = 'captured'
                 UNION ALL
-                SELECT format('cdc.drop_publication(%L)', p.name)
+                SELECT format('cdc.drop_article(%L, %L)', p.name, table_name)
                 FROM cdc_internal.articles a JOIN cdc_internal.publications p ON p.id = a.publication_id
                 WHERE a.source_id = source.id AND use = 'published') calls(call)));
-    END IF;
-END $$;
-
-/* A published table keeps its shape. */
-CREATE FUNCTION cdc_internal.check_articles(source cdc_internal.sources) RETURNS void
-LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    was jsonb := source.description;
-    now jsonb;
-BEGIN
-    IF EXISTS (SELECT FROM cdc_internal.articles WHERE source_id = source.id) THEN
-        now := cdc_internal.describe(source.relation);
-        PERFORM cdc_internal.refuse_change(source, 'published', CASE
-            WHEN now IS NULL THEN 'whether it exists'
-            WHEN (now->'schema', now->'name') <> (was->'schema', was->'name') THEN 'its name'
-            WHEN (now->'columns', now->'generated') <> (was->'columns', was->'generated') OR source.rewrite IS NOT NULL
-                THEN 'its columns'
-            WHEN now <> was THEN 'the types of its columns'
-            WHEN source.key <> '{}' AND source.key NOT IN (SELECT columns FROM cdc_internal.keys(source.relation))
-                THEN 'its key'
-        END);
-        PERFORM cdc_internal.check_publishable(source.relation, source.key);
     END IF;
 END $$;
 
@@ -121,7 +86,6 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     is_captured boolean := EXISTS (SELECT FROM cdc_internal.instances WHERE source_id = source.id);
 BEGIN
-    PERFORM cdc_internal.check_articles(source);
     IF NOT EXISTS (SELECT FROM pg_class WHERE oid = source.relation) THEN
         RETURN;
     END IF;
@@ -131,7 +95,10 @@ BEGIN
       AND cdc_internal.key_numbers(i) NOT IN (SELECT columns FROM cdc_internal.keys(source.relation));
 
     PERFORM cdc_internal.refuse_change(source, CASE WHEN is_captured THEN 'captured' ELSE 'published' END, CASE
-        WHEN c.relreplident <> 'f' AND cdc_internal.needs_old_rows(l.relation) THEN 'its replica identity'
+        -- With a new key, follow() is about to fit the identity.
+        WHEN c.relreplident <> 'f' AND cdc_internal.needs_old_rows(l.relation) AND (is_captured OR NOT EXISTS (
+            SELECT FROM cdc_internal.leaves o JOIN cdc_internal.sources s ON s.id = o.source_id
+            WHERE o.relation = l.relation AND cdc_internal.is_rekeyed(s))) THEN 'its replica identity'
         WHEN NOT cdc_internal.is_decoded(l.relation) THEN 'its place in publication pg_cdc'
     END)
     FROM cdc_internal.leaves l JOIN pg_class c ON c.oid = l.relation WHERE l.source_id = source.id;
@@ -139,12 +106,13 @@ BEGIN
     PERFORM cdc_internal.check_table(source.relation, is_captured OR cdc_internal.needs_old_rows(source.relation));
 END $$;
 
-/* Checks every source, or those that this transaction may have altered, and returns the outdated ones. */
-CREATE FUNCTION cdc_internal.check_sources(everything boolean) RETURNS integer[]
+/* Checks every source, or those that this transaction may have altered or has named, and returns the outdated ones. */
+CREATE FUNCTION cdc_internal.check_sources(everything boolean, named oid[]) RETURNS integer[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     source   cdc_internal.sources;
     outdated integer[] := '{}';
+    altered  boolean;
 BEGIN
     IF NOT cdc_internal.is_at_home() THEN
         RETURN outdated;
@@ -156,10 +124,16 @@ BEGIN
     END IF;
     FOR source IN
         SELECT * FROM cdc_internal.sources
-        WHERE everything OR EXISTS (SELECT FROM unnest(watched) w WHERE cdc_internal.may_be_altered(w)) ORDER BY id
+        WHERE everything OR watched && named OR EXISTS (SELECT FROM unnest(watched) w WHERE cdc_internal.may_be_altered(w))
+        ORDER BY id
     LOOP
         PERFORM cdc_internal.check_source(source);
-        IF cdc_internal.is_outdated(source) THEN
+        altered := source.watched && named OR EXISTS (SELECT FROM unnest(source.watched) w WHERE cdc_internal.may_be_altered(w));
+        IF cdc_internal.is_outdated(source) OR EXISTS (
+            SELECT FROM cdc_internal.articles a
+            WHERE source_id = source.id
+              AND CASE WHEN altered OR definition->'types' <> '[]' THEN definition <> cdc_internal.define(a, source) END)
+        THEN
             outdated := outdated || source.id;
         END IF;
     END LOOP;
@@ -174,15 +148,21 @@ BEGIN
         HINT = 'Retry the transaction.';
 END $$;
 
+CREATE FUNCTION cdc_internal.refuse_unseen_change(relation regclass) RETURNS void
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RAISE object_not_in_prerequisite_state USING
+        MESSAGE = format('table %s was changed while pg_cdc''s event triggers did not fire', relation),
+        HINT = 'CALL cdc.restart_capture() takes up its new shape.';
+END $$;
+
 CREATE FUNCTION cdc_internal.refuse_outdated(relation regclass) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF current_setting('transaction_isolation') <> 'read committed' THEN
         PERFORM cdc_internal.refuse_old_snapshot();
     END IF;
-    RAISE object_not_in_prerequisite_state USING
-        MESSAGE = format('table %s was changed while pg_cdc''s event triggers did not fire', relation),
-        HINT = 'CALL cdc.restart_capture() takes up its new shape.';
+    PERFORM cdc_internal.refuse_unseen_change(relation);
 END $$;
 
 /* Called before DROP INDEX CONCURRENTLY, from extension/src/postgres/hooks.rs. */

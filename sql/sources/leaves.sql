@@ -31,14 +31,30 @@ BEGIN
                     (SELECT columns FROM cdc_internal.keys(relation) WHERE is_primary), '{}');
 END $$;
 
+CREATE FUNCTION cdc_internal.is_published(source integer) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM cdc_internal.articles WHERE source_id = source);
+END $$;
+
+/* Whether a published table's key is no longer the one that we recorded. */
+CREATE FUNCTION cdc_internal.is_rekeyed(source cdc_internal.sources) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN cdc_internal.is_published(source.id) AND source.key <> cdc_internal.natural_key(source.relation);
+END $$;
+
 /* Whether we rely on REPLICA IDENTITY FULL. */
 CREATE FUNCTION cdc_internal.needs_old_rows(leaf regclass) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN EXISTS (SELECT FROM cdc_internal.leaves JOIN cdc_internal.instances USING (source_id) WHERE relation = leaf)
-        OR EXISTS (SELECT FROM cdc_internal.leaves l JOIN cdc_internal.articles USING (source_id)
+        OR EXISTS (SELECT FROM cdc_internal.leaves l JOIN cdc_internal.articles a USING (source_id)
                    JOIN cdc_internal.sources s ON s.id = source_id
-                   WHERE l.relation = leaf AND s.key IS DISTINCT FROM cdc_internal.identity_key(leaf));
+                   WHERE l.relation = leaf
+                     AND (a.filter IS NOT NULL OR s.key = '{}'
+                          OR cdc_internal.names_of(s.relation, s.key)
+                             <> cdc_internal.names_of(leaf, cdc_internal.identity_key(leaf))));
 END $$;
 
 /*

@@ -8,15 +8,16 @@
  */
 
 /* Locks tables that are about to be captured or published, once it is known that they can be. */
-CREATE FUNCTION cdc_internal.lock_for_use(tables regclass[], for_capture boolean) RETURNS void
+CREATE FUNCTION cdc_internal.lock_for_use(tables regclass[], needs_old_rows boolean, others regclass[] DEFAULT '{}')
+RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM cdc_internal.check_table(t, for_capture OR cdc_internal.identity_key(t) IS NULL) FROM unnest(tables) t;
-    PERFORM cdc_internal.check_publishable(t, cdc_internal.natural_key(t)) FROM unnest(tables) t WHERE NOT for_capture;
+    PERFORM cdc_internal.check_table(t, needs_old_rows OR cdc_internal.natural_key(t) = '{}') FROM unnest(tables) t;
     PERFORM cdc_internal.lock_tables(
-        array_agg(relation),
+        others || array_agg(relation),
         array_agg(relation) FILTER (WHERE is_leaf AND (SELECT relreplident FROM pg_class WHERE oid = relation) <> 'f'
-                                      AND (for_capture OR cdc_internal.identity_key(relation) IS NULL)))
+                                      AND (needs_old_rows OR cdc_internal.natural_key(t) = '{}'
+                                           OR cdc_internal.identity_key(relation) IS NULL)))
     FROM unnest(tables) t, cdc_internal.tree(t);
 END $$;
 
@@ -74,7 +75,10 @@ DECLARE
         'source', source.id,
         'is_partitioned', EXISTS (SELECT FROM pg_class WHERE oid = source.relation AND relkind = 'p'),
         'leaves', to_jsonb(ARRAY(SELECT relation::oid::bigint FROM cdc_internal.leaves WHERE source_id = source.id)),
-        'table', source.description - '{generated,forms}'::text[] || jsonb_build_object('key', source.key),
+        'bounds', (SELECT coalesce(jsonb_object_agg(relation::oid, bound), '{}') FROM cdc_internal.leaves
+                   WHERE source_id = source.id AND bound IS NOT NULL),
+        'table', source.description - '{generated,forms}'::text[]
+                 || jsonb_build_object('relation', source.relation::oid::bigint, 'key', source.key),
         'instances', to_jsonb(ARRAY(
             SELECT jsonb_build_object(
                        'id', i.id, 'key', i.key, 'columns', array_agg(c.number ORDER BY c.ordinal),
@@ -83,7 +87,10 @@ DECLARE
             FROM cdc_internal.instances i JOIN cdc_internal.instance_columns c ON c.instance_id = i.id
             WHERE i.source_id = source.id GROUP BY i.id)),
         'articles', to_jsonb(ARRAY(
-            SELECT jsonb_build_object('id', id, 'publication', publication_id)
+            SELECT jsonb_build_object(
+                       'id', id, 'publication', publication_id, 'schema', definition->'schema', 'name', definition->'name',
+                       'columns', jsonb_path_query_array(definition, '$.columns[*] ? (@.generated == null).number'),
+                       'filter', filter_tree, 'filter_columns', cdc_internal.filter_columns(filter_tree))
             FROM cdc_internal.articles WHERE source_id = source.id)),
         'news', news);
 BEGIN
@@ -111,7 +118,7 @@ END $$;
 CREATE FUNCTION cdc_internal.settle(settled integer, news jsonb DEFAULT NULL) RETURNS void
 LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
-    is_published boolean := EXISTS (SELECT FROM cdc_internal.articles WHERE source_id = settled);
+    is_published boolean := cdc_internal.is_published(settled);
     is_used      boolean := is_published OR EXISTS (SELECT FROM cdc_internal.instances WHERE source_id = settled);
     source       cdc_internal.sources;
 BEGIN
@@ -120,6 +127,7 @@ BEGIN
     PERFORM cdc_internal.fit_leaf(relation) FROM cdc_internal.leaves JOIN pg_class ON oid = relation
     WHERE source_id = settled AND is_used;
     PERFORM cdc_internal.update_leaves(source, is_used);
+    PERFORM cdc_internal.record_bounds(source, everything => true);
     PERFORM cdc_internal.announce(source, news);
     DELETE FROM cdc_internal.sources WHERE id = settled AND NOT is_used;
 END $$;

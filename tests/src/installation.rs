@@ -59,6 +59,15 @@ pub(crate) fn build_folder() -> Result<PathBuf> {
     Ok(folder.context("the running program has no folder")?.to_owned())
 }
 
+/// A program that `scripts/unpack-tools` has provided, copied where the server's user can run it.
+pub fn tool(name: &str, server: &crate::Server) -> Result<Command> {
+    let copy = server.folder().join(name);
+    if !copy.exists() {
+        install(&build_folder()?.with_file_name("tools").join(name), &copy).context("run make test")?;
+    }
+    Ok(Command::new(copy))
+}
+
 fn pg_config(option: &str) -> Result<PathBuf> {
     let program = std::env::var_os("PG_CONFIG").unwrap_or_else(|| OsString::from("pg_config"));
     let output = Command::new(&program).arg(option).output();

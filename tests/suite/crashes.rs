@@ -105,8 +105,8 @@ fn a_subscriber_that_crashes_after_cleanup_has_all_that_it_acknowledged() -> Res
     Ok(())
 }
 
-/// Passes one connection on to `server`, and cuts it just after the agent has sent `words`.
-fn cut_after(words: &[u8], listener: &UnixListener, server: &Server) -> Result<()> {
+/// Passes one connection on to `server`, and cuts it just after the agent has sent each of `words`. False if it ends first.
+fn cut_after(mut words: &[&[u8]], listener: &UnixListener, server: &Server) -> Result<bool> {
     let (mut agent, _) = listener.accept()?;
     let mut backend = UnixStream::connect(server.folder().join(format!(".s.PGSQL.{}", server.port())))?;
     let (mut replies, mut to_agent) = (backend.try_clone()?, agent.try_clone()?);
@@ -118,13 +118,17 @@ fn cut_after(words: &[u8], listener: &UnixListener, server: &Server) -> Result<(
         let mut buffer = vec![0; 1 << 16];
         loop {
             let length = agent.read(&mut buffer)?;
-            let is_last = length == 0 || buffer[..length].windows(words.len()).any(|window| window == words);
+            while words.first().is_some_and(|word| buffer[..length].windows(word.len()).any(|window| window == *word)) {
+                words = &words[1..];
+            }
+            let is_last = length == 0 || words.is_empty();
             if is_last {
                 agent.shutdown(Shutdown::Both)?;
             }
             backend.write_all(&buffer[..length])?;
             if is_last {
-                return Ok(backend.shutdown(Shutdown::Write)?);
+                backend.shutdown(Shutdown::Write)?;
+                return Ok(words.is_empty());
             }
         }
     })
@@ -141,8 +145,9 @@ fn a_connection_is_cut_inside_a_transaction_and_before_the_reply_to_its_commit()
     let listener = UnixListener::bind(proxy.path().join(format!(".s.PGSQL.{}", server.port())))?;
     let through_proxy = format!("{} host={}", pair.subscriber.conninfo(), proxy.path().display());
     let agent = Agent::start(&pair.publisher, &["--subscription", "s", "--subscriber", &through_proxy])?;
-    for (words, rows) in [(&b"\n70000\n"[..], "0"), (b"COMMIT\0", "100000")] {
-        cut_after(words, &listener, &server)?;
+    for (words, rows) in [(&[&b"\n70000\n"[..]][..], "0"), (&[b"UPDATE pgcdc.subscriptions", b"COMMIT\0"], "100000")] {
+        // The agent also connects to look for locks.
+        while !cut_after(words, &listener, &server)? {}
         assert_eq!(pair.subscriber.value("SELECT count(*) FROM log")?, rows);
     }
     wait_for("the agent to notice", || Ok(agent.log()?.matches("SQLSTATE 08006").count() == 2))?;

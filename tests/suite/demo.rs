@@ -52,7 +52,7 @@ fn it_takes_a_dump_however_it_was_saved() -> Result<()> {
                 "\"Café\" 1 updated name 4 4 equal",
                 "links 1 deleted, put back 1, 2 4 equal",
                 "notes 0 none: it is empty no key equal",
-                "parts is left out. It is a partitioned table.",
+                "parts 0 none: it is empty no key equal",
                 "CRÈME",
             ],
         );

@@ -72,7 +72,9 @@ fn erasure_is_refused_while_a_subscription_needs_the_changes() -> Result<()> {
     pair.deliver()?;
     db.run("INSERT INTO t VALUES (2, 'pending')")?;
     db.run(erase)?;
-    let wanted = r#"{"schema": "public", "name": "t", "values": {"v": "secret"}}"#;
+    let wanted = db.value(
+        r#"SELECT json_build_object('relation', 't'::regclass::oid::bigint, 'values', '{"2": "secret"}'::json)"#,
+    )?;
     assert_eq!(
         db.rows(&format!("SELECT FROM cdc_internal.queue WHERE cdc_internal.segment_mentions(segment, '{wanted}')"))?,
         [""; 0]

@@ -11,8 +11,6 @@ fn a_kind_of_table_that_is_not_followed_is_refused() -> Result<()> {
         &server,
         &format!(
             "{T} CREATE VIEW v AS SELECT 1 AS i; CREATE UNLOGGED TABLE unlogged (i int); CREATE TABLE empty ();
-             CREATE TABLE whole (i int) PARTITION BY LIST (i); CREATE TABLE part PARTITION OF whole DEFAULT;
-             CREATE TABLE parent (i int); CREATE TABLE child () INHERITS (parent);
              CREATE TABLE derived (i int, k int GENERATED ALWAYS AS (i) STORED PRIMARY KEY)"
         ),
     )?;
@@ -27,11 +25,6 @@ fn a_kind_of_table_that_is_not_followed_is_refused() -> Result<()> {
         assert_error(db.error(&format!("CALL cdc.enable_table('{table}')"))?, "0A000", &[reason, "HINT"]);
         assert_error(db.error(&format!("CALL cdc.create_publication('p', '{{t,{table}}}')"))?, "0A000", &[reason]);
     }
-    for (table, reason) in
-        [("whole", "partitioned"), ("part", "a partition"), ("parent", "inheritance"), ("child", "inheritance")]
-    {
-        assert_error(db.error(&format!("CALL cdc.create_publication('p', '{{t,{table}}}')"))?, "0A000", &[reason]);
-    }
     assert_error(db.error("CALL cdc.enable_table('nope')")?, "42P01", &["nope"]);
     assert_error(db.error("CALL cdc.create_publication('p', '{t,nope}')")?, "42P01", &["nope"]);
     assert_error(db.error("CALL cdc.enable_table(NULL)")?, "22023", &["source"]);
@@ -40,53 +33,12 @@ fn a_kind_of_table_that_is_not_followed_is_refused() -> Result<()> {
 }
 
 #[test]
-fn a_schema_change_of_a_published_table_is_refused_with_the_way_out() -> Result<()> {
-    let server = server()?;
-    let db = publisher(
-        &server,
-        "CREATE SCHEMA s; CREATE TYPE mood AS ENUM ('sad'); CREATE TYPE pair AS (a int, m mood); CREATE TABLE shape (i int);
-         CREATE TABLE s.t (id int PRIMARY KEY, v text, p pair[], r shape); CREATE TABLE root (LIKE s.t) PARTITION BY LIST (id)",
-    )?;
-    db.run("CALL cdc.enable_table('s.t'); CALL cdc.create_publication('p', '{s.t}')")?;
-    for ddl in [
-        "ALTER TABLE s.t ADD w int",
-        "ALTER TABLE s.t DROP v",
-        "ALTER TABLE s.t RENAME v TO w",
-        "ALTER TABLE s.t ALTER id TYPE bigint",
-        "ALTER TABLE s.t ALTER v TYPE text USING upper(v)",
-        "ALTER TABLE s.t RENAME TO u",
-        "ALTER TABLE s.t SET SCHEMA public",
-        "ALTER TABLE s.t DROP CONSTRAINT t_pkey",
-        "ALTER SCHEMA s RENAME TO z",
-        "ALTER TYPE mood RENAME VALUE 'sad' TO 'glad'",
-        "ALTER TYPE pair ADD ATTRIBUTE c int",
-        "ALTER TYPE pair DROP ATTRIBUTE m, ADD ATTRIBUTE m mood",
-        "ALTER TABLE shape ADD j int",
-        "DROP TYPE mood CASCADE",
-        "DROP TABLE s.t",
-        "DROP SCHEMA s CASCADE",
-        "SET session_replication_role = replica; ALTER TABLE s.t ADD w int",
-    ] {
-        assert_error(db.error(ddl)?, "0A000", &["s.t", "cdc.drop_publication('p')"]);
-    }
-    assert_error(db.error("CREATE TABLE kid () INHERITS (s.t)")?, "0A000", &["inheritance"]);
-    assert_error(db.error("ALTER TABLE root ATTACH PARTITION s.t DEFAULT")?, "0A000", &["partition"]);
-
-    for harmless in ["CREATE INDEX i ON s.t (v); DROP INDEX s.i", "VACUUM FULL s.t", "REINDEX TABLE CONCURRENTLY s.t"] {
-        db.run(harmless)?;
-    }
-    db.run(
-        "ALTER TABLE s.t ALTER v SET DEFAULT 'x'; GRANT SELECT ON s.t TO PUBLIC; CREATE TEMP TABLE scratch (i int)",
-    )?;
-    db.run("CALL cdc.drop_publication('p'); DROP TABLE s.t")
-}
-
-#[test]
 fn what_capture_and_replication_rest_on_cannot_be_taken_away() -> Result<()> {
     let server = server()?;
     let db = publisher(&server, "CREATE TABLE t (id int PRIMARY KEY, v text); CREATE TABLE keyless (i int)")?;
     db.run("CALL cdc.enable_table('t'); CALL cdc.create_publication('p', '{keyless}')")?;
-    let (captured, published) = ("cdc.disable_table('public.t', 'public_t')", "cdc.drop_publication('p')");
+    let (captured, published) =
+        ("cdc.disable_table('public.t', 'public_t')", "cdc.drop_article('p', 'public.keyless')");
     for (ddl, way_out) in [
         ("ALTER TABLE t DROP CONSTRAINT t_pkey", captured),
         ("ALTER TABLE t DROP id", captured),
@@ -128,8 +80,11 @@ fn a_change_behind_the_guards_back_is_a_gap_for_that_table_alone() -> Result<()>
         assert_eq!(captured(db, "SELECT i FROM cdc.get_all_changes_public_other()")?, ["1"]);
         assert_error(db.error("SELECT cdc.get_all_changes_public_t()")?, "ZC001", &["gap", "event triggers"]);
         assert_eq!(db.rows(&format!("SELECT v FROM cdc.get_all_changes_public_t(to_lsn => '{before}')"))?, ["a"]);
-        assert_mentions(&pair.fail()?, &["changes are missing", "public.t"]);
-        assert_eq!(pair.status("state, applied_lsn, error_sqlstate")?, format!("stopped|{before}|ZC001"));
+        assert_mentions(&pair.fail()?, &["did not fire", "public.t"]);
+        assert_eq!(pair.status("state, applied_lsn, error_sqlstate")?, format!("stopped|{before}|55000"));
+        db.run("ALTER EVENT TRIGGER pg_cdc_ddl ENABLE ALWAYS; INSERT INTO t VALUES (2)")?;
+        db.run("CALL cdc.restart_capture()")?;
+        pair.deliver()?;
     }
     Ok(())
 }
@@ -245,7 +200,7 @@ fn tables_that_got_out_of_step_can_each_be_released() -> Result<()> {
     let db = publisher(&server, "CREATE TABLE a (i int); CREATE TABLE b (i int); CREATE TABLE c (i int)")?;
     db.run("CALL cdc.create_publication('a', '{a}'); CALL cdc.create_publication('b', '{b}')")?;
     db.run("SET pg_cdc.is_own_ddl = on; ALTER TABLE a ADD j int; ALTER TABLE b ADD j int")?;
-    assert_error(db.error("CALL cdc.enable_table('a')")?, "0A000", &["cdc.drop_publication('a')"]);
+    assert_error(db.error("CALL cdc.enable_table('a')")?, "55000", &["cdc.restart_capture()"]);
     for call in ["enable_table('c')", "drop_publication('a')", "drop_publication('b')", "enable_table('a')"] {
         db.run(&format!("CALL cdc.{call}"))?;
     }

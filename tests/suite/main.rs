@@ -1,5 +1,6 @@
 //! End-to-end tests. Each starts its own servers, and PostgreSQL is the oracle.
 
+mod articles;
 mod as_of;
 mod audit;
 mod capture;
@@ -12,20 +13,28 @@ mod erasure;
 mod gaps;
 mod guard;
 mod log_reader;
+mod migrations;
+mod monitoring;
 mod options;
 mod partitions;
 mod pgbench;
+mod pooler;
 mod random_histories;
+mod random_replicas;
 mod random_schemas;
 mod recipes;
+mod replica;
 mod replication;
 mod restart;
 mod retention;
 mod rights;
 mod rows;
+mod runbook;
 mod schema_changes;
 mod snapshot;
 mod sqlserver;
 mod stage;
+mod steering;
 mod subscriptions;
+mod validation;
 mod values;

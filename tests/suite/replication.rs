@@ -181,7 +181,7 @@ fn a_subscriber_that_is_behind_the_cleanup_gets_an_error_and_no_later_change() -
     postgres.run("ALTER DATABASE backup RENAME TO subscriber")?;
     for later in ["", "INSERT INTO t VALUES (2)"] {
         db.run(later)?;
-        assert_mentions(&pair.fail()?, &["no longer holds", "create it again"]);
+        assert_mentions(&pair.fail()?, &["no longer holds", "cdc.reinitialize_subscription('s')"]);
         assert_eq!(pair.subscriber.value("SELECT count(*) FROM t")?, "0");
     }
     Ok(())
@@ -224,7 +224,7 @@ fn a_publisher_that_was_put_back_to_a_copy_is_noticed_however_far_it_gets() -> R
     ] {
         db.run(sql)?;
         db.run("SELECT cdc.wait_for_capture()")?;
-        assert_mentions(&pair.fail()?, &["has been restored", "create it again"]);
+        assert_mentions(&pair.fail()?, &["has been restored", "cdc.reinitialize_subscription('s')"]);
     }
     assert_eq!(pair.subscriber.rows("SELECT id FROM t")?, ["1"]);
     Ok(())

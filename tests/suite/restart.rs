@@ -27,7 +27,7 @@ fn restart(db: &Database, before: &str, cause: &str) -> Result<()> {
     assert_eq!(db.rows("SELECT operation FROM cdc.audit()")?, ["insert", "gap", "insert"]);
     let reloaded = "(SELECT id FROM cdc.next_window('c'), cdc.get_rows_as_of_public_t(to_lsn) WHERE reload <> '{}')";
     assert_eq!(db.digest(reloaded)?, db.digest("(SELECT id FROM t)")?);
-    assert_eq!(db.rows(FINDINGS)?, [""; 0]);
+    assert_eq!(db.rows(&format!("{FINDINGS} WHERE object <> 'subscription s'"))?, [""; 0]);
     Ok(())
 }
 
@@ -55,11 +55,9 @@ fn after_a_dropped_slot_capture_goes_on_and_subscriptions_have_expired() -> Resu
     db.run("INSERT INTO t VALUES (2); SELECT pg_drop_replication_slot(cdc_internal.slot_name())")?;
     restart(db, &before, "dropped")?;
     assert_eq!(pair.status("state")?, "expired");
-    assert_mentions(&pair.fail()?, &["expired", "create it again"]);
+    assert_mentions(&pair.fail()?, &["expired", "cdc.reinitialize_subscription('s')"]);
 
-    db.run("CALL cdc.drop_subscription('s')")?;
-    pair.subscriber.run("TRUNCATE t")?;
-    db.subscribe("s", "p", &pair.subscriber)?;
+    db.run("CALL cdc.reinitialize_subscription('s')")?;
     pair.deliver()?;
     db.run("DELETE FROM t WHERE id = 2")?;
     pair.deliver()
@@ -205,6 +203,6 @@ fn a_log_reader_that_lags_is_reported_with_what_it_waits_for() -> Result<()> {
     let pid = blocker.value("BEGIN; LOCK cdc_internal.changes_1 IN SHARE MODE; SELECT pg_backend_pid()")?;
     db.run("INSERT INTO t VALUES (2)")?;
     wait_for("the finding", || Ok(!db.rows(FINDINGS)?.is_empty()))?;
-    assert_mentions(&db.value(FINDINGS)?, &["warning|log|log reader", "behind", &format!("process {pid}")]);
+    assert_mentions(&db.value(FINDINGS)?, &["warning|queue|log reader", "behind", &format!("process {pid}")]);
     Ok(())
 }

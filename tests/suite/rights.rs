@@ -126,6 +126,15 @@ fn an_owner_enables_a_table_and_only_a_superuser_the_rest() -> Result<()> {
         "drop_publication('p')",
         "create_subscription('s', 'p')",
         "drop_subscription('s')",
+        "alter_publication('p')",
+        "add_article('p', 't')",
+        "alter_article('p', 't')",
+        "drop_article('p', 't')",
+        "alter_subscription('s')",
+        "pause_subscription('s')",
+        "resume_subscription('s')",
+        "skip_transaction('s', '0/1')",
+        "reinitialize_subscription('s')",
     ] {
         assert_error(owner.error(&format!("CALL cdc.{call}"))?, "42501", &["superuser"]);
     }
@@ -221,8 +230,8 @@ fn an_agent_needs_no_superuser_and_is_told_each_right_that_it_lacks() -> Result<
     for (words, database, grant) in [
         ("ALTER ROLE agent REPLICATION", &db, "ALTER ROLE agent REPLICATION"),
         ("GRANT SET ON PARAMETER", &db, "GRANT SET ON PARAMETER session_replication_role TO agent"),
-        ("needs CREATE", &subscriber, "GRANT CREATE ON DATABASE subscriber TO agent"),
         ("needs SELECT", &db, "GRANT SELECT ON t TO agent"),
+        ("needs CREATE", &subscriber, "GRANT CREATE ON DATABASE subscriber TO agent"),
         ("permission denied for schema public", &subscriber, "GRANT CREATE ON SCHEMA public TO agent"),
     ] {
         let output = run()?;

@@ -56,7 +56,7 @@ fn what_needs_an_unpublished_object_stays_behind_with_a_warning() -> Result<()> 
     let log = Agent::once(&db)?;
     assert_mentions(
         &log,
-        &["default of public.t.id stays", "index public.by_f stays", "foreign key t_p_fkey of public.t stays"],
+        &["default of public.t.id stays", "index by_f of public.t stays", "foreign key t_p_fkey of public.t stays"],
     );
     db.ensure_equal(&subscriber, &["t"])
 }
@@ -158,14 +158,14 @@ fn a_target_that_cannot_take_the_rows_is_refused_and_left_as_it_was() -> Result<
         ("CREATE TABLE t (id int, v numeric); INSERT INTO t VALUES (7)", "is not empty"),
         ("CREATE TABLE t (id int)", "has no writable column \"v\""),
         ("CREATE TABLE t (id int, v numeric(5))", "as numeric(5,0), not numeric"),
-        ("CREATE TABLE t (id int, v numeric) PARTITION BY LIST (id)", "is not an ordinary, logged table"),
-        ("CREATE UNLOGGED TABLE t (id int, v numeric)", "is not an ordinary, logged table"),
+        ("CREATE TABLE t (id int, v numeric) PARTITION BY LIST (id)", "no partition of relation"),
+        ("CREATE UNLOGGED TABLE t (id int, v numeric)", "is not a logged table"),
         ("CREATE TABLE t (id int, v numeric, twice numeric)", "\"twice\" of public.t is not generated"),
         ("CREATE TABLE t (id int, v numeric CHECK (v > 2))", "violates check constraint"),
     ] {
         pair.subscriber.run(table)?;
         let before = pair.subscriber.digest("t")?;
-        assert_mentions(&pair.fail()?, &[cause, "run the agent again"]);
+        assert_mentions(&pair.fail()?, &[cause, "cdc.resume_subscription("]);
         assert_eq!(pair.status("state, applied_lsn, error_table")?, "stopped|NULL|public.t");
         assert_eq!(pair.subscriber.digest("t")?, before);
         assert_eq!(pair.subscriber.value(&format!("SELECT to_regclass('log'), ({NOTHING_MADE})"))?, "NULL|0");

@@ -11,7 +11,11 @@ fn a_bad_declaration_names_what_is_wrong() -> Result<()> {
     db.run("CALL cdc.create_publication('p', tables => '{t,t}'); CALL cdc.create_subscription('s', 'p')")?;
     for (call, sqlstate, words) in [
         ("create_publication('p', '{t}')", "42710", "already exists"),
-        ("create_publication('q')", "22023", "at least one table"),
+        ("create_publication('q', max_queue_size => 'big')", "22023", "invalid size"),
+        ("create_publication('q', max_queue_age => '0')", "22023", "more than zero"),
+        ("create_subscription('z', 'p', if_not_empty => 'drop')", "22023", "'truncate'"),
+        ("resume_subscription('s', on_conflict => 'ignore')", "22023", "'overwrite'"),
+        ("pause_subscription('z')", "42704", "does not exist"),
         ("create_publication('q', '{t,NULL}')", "22023", "no null"),
         ("create_publication(NULL, '{t}')", "22023", "name"),
         ("create_publication(repeat('x', 64), '{t}')", "22023", "63 bytes"),
@@ -37,6 +41,7 @@ fn an_address_with_a_password_is_refused_without_repeating_it() -> Result<()> {
     for address in [
         "host=h password=hush",
         "password = hush",
+        "postgresql://h/d?pass%77ord=hush",
         "postgresql://u:hush@h/d",
         "postgres://h/d?sslmode=require&password=hush",
     ] {

@@ -1,22 +1,25 @@
 //! One subscription's delivery: attempt after attempt, each from the position that the subscriber holds.
 
+use std::mem::take;
 use std::time::Duration;
 
 use pg_cdc_protocol::Lsn;
 use tokio::sync::watch;
 use tokio_postgres::error::SqlState;
-use tracing::{Instrument, debug, error, info, info_span, warn};
+use tracing::{Instrument, debug, info, info_span, warn};
 
-use super::apply::Applier;
-use super::distributor::{Distributor, State, Subscription};
-use super::position::Position;
-use super::queue::QueueReader;
-use super::{HEARTBEAT, Options, changes_missing, snapshot};
-use crate::connection::{Connection, Target};
-use crate::{Failure, pinned};
+use super::advice::advise;
+use super::apply::{Applier, Memory};
+use super::distributor::{Distributor, Note, State, Subscription};
+use super::ends::Ends;
+use super::position::{Position, overtaken};
+use super::schema::Replica;
+use super::stream::Stream;
+use super::{Addresses, changes_missing, snapshot};
+use crate::Failure;
 
-/// How often `--once` tries before it gives up on what a continuous agent would try for ever.
-const TRIES_FOR_ONCE: u32 = 3;
+/// How often a delivery with a goal tries before it gives up on what a continuous one would try for ever.
+const TRIES_FOR_GOAL: u32 = 3;
 
 /// When a delivery is done.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -29,55 +32,61 @@ pub enum Goal {
 }
 
 pub struct Delivery {
-    subscription: Subscription,
-    distributor: Target,
-    subscriber: Option<Target>,
-    goal: watch::Receiver<Goal>,
+    pub subscription: Subscription,
+    addresses: Addresses,
+    pub memory: Memory,
+    /// For `validate --repair`: a conflict is not for a person to decide.
+    pub may_overwrite: bool,
     backoff: Backoff,
-    /// What the subscriber is known to have committed.
-    flushed: Option<Lsn>,
-    /// Up to here, transactions are applied one by one, because one of them has failed.
-    careful_until: Lsn,
 }
 
 impl Delivery {
-    pub fn new(subscription: Subscription, options: &Options, goal: watch::Receiver<Goal>) -> Self {
-        let (distributor, subscriber) = (options.distributor.clone(), options.subscriber.clone());
+    pub fn new(subscription: Subscription, addresses: &Addresses) -> Self {
         Self {
             subscription,
-            distributor,
-            subscriber,
-            goal,
+            addresses: addresses.clone(),
+            memory: Memory::default(),
+            may_overwrite: false,
             backoff: Backoff::default(),
-            flushed: None,
-            careful_until: Lsn(0),
         }
     }
 
-    /// True when the goal is reached; false when the subscription has stopped, which is logged and recorded.
-    pub async fn run(mut self) -> bool {
+    /// Delivers all that has committed so far.
+    pub async fn catch_up(&mut self) -> Result<(), Failure> {
+        let distributor = Distributor::connect(&self.addresses.distributor).await?;
+        let goal = Goal::Until(distributor.wait_for_capture().await?);
+        distributor.close().await;
+        self.run(watch::channel(goal).1).await
+    }
+
+    /// Returns at the goal, or when the subscription is paused. An error has been recorded on the distributor.
+    pub async fn run(&mut self, mut goal: watch::Receiver<Goal>) -> Result<(), Failure> {
         let span = info_span!("subscription", name = self.subscription.name);
         async {
             let mut missing_after = None;
             loop {
-                let was_careful_until = self.careful_until;
-                let Err(failure) = self.attempt().await else { return true };
-                if self.careful_until > was_careful_until {
+                let was_careful_until = self.memory.careful_until;
+                let Err(failure) = self.attempt(&mut goal).await else { return Ok(()) };
+                let flushed = self.memory.flushed;
+                if failure.is_again() {
+                    debug!("starting again: {failure}");
+                } else if self.memory.careful_until > was_careful_until {
                     debug!("looking for the transaction at fault: {failure}");
-                } else if failure.is(&changes_missing()) && missing_after.replace(self.flushed) != Some(self.flushed) {
+                } else if failure.is(&changes_missing()) && missing_after.replace(flushed) != Some(flushed) {
                     debug!("looking whether another agent has delivered it: {failure}");
                 } else if failure.is(&SqlState::T_R_SERIALIZATION_FAILURE) {
                     info!("{failure}");
                     self.backoff.wait().await;
+                } else if self.overwrites_from(&failure) {
+                    warn!("{failure}");
                 } else if !failure.is_transient() {
+                    let failure = advise(failure, &self.subscription.name);
                     self.record(State::Stopped(&failure)).await;
-                    error!("stopped: {failure}");
-                    return false;
+                    return Err(failure.context(format_args!("subscription {:?} has stopped", self.subscription.name)));
                 } else {
                     self.record(State::Retrying(&failure)).await;
-                    if *self.goal.borrow() != Goal::Never && self.backoff.failures + 1 >= TRIES_FOR_ONCE {
-                        error!("{failure}");
-                        return false;
+                    if *goal.borrow() != Goal::Never && self.backoff.failures + 1 >= TRIES_FOR_GOAL {
+                        return Err(failure.context(format_args!("subscription {:?}", self.subscription.name)));
                     }
                     warn!("{failure}");
                     self.backoff.wait().await;
@@ -88,112 +97,136 @@ impl Delivery {
         .await
     }
 
+    /// Whether this is the first conflict of a delivery that may force its way through.
+    pub fn overwrites_from(&mut self, failure: &Failure) -> bool {
+        let is_first = self.may_overwrite && failure.is_conflict() && !self.memory.overwrites_all;
+        if is_first {
+            let message = "A repair met a conflict, and lets the publisher's rows win from here to its end.".into();
+            self.memory.notes.push(Note { event: "repair", message, table: None, lsn: failure.transaction() });
+            self.memory.overwrites_all = true;
+        }
+        is_first
+    }
+
     /// On a new connection, since the attempt's own may be what failed.
-    async fn record(&self, state: State<'_>) {
+    async fn record(&mut self, state: State<'_>) {
+        let Self { subscription, addresses, memory, .. } = self;
         let report = async {
-            Distributor::connect(&self.distributor).await?.report(&self.subscription, state, self.flushed).await
+            let distributor = Distributor::connect(&addresses.distributor).await?;
+            distributor.note(subscription, &take(&mut memory.notes)).await?;
+            distributor.report(subscription, state, memory.flushed, take(&mut memory.tally)).await?;
+            distributor.close().await;
+            Ok::<_, Failure>(())
         };
         if let Err(failure) = report.await {
             debug!("could not record the error: {failure}");
         }
     }
 
-    async fn attempt(&mut self) -> Result<(), Failure> {
-        let distributor = Distributor::connect(&self.distributor).await?;
-        let subscriber = self.connect_to_subscriber().await?;
+    /// Connects to the distributor, and takes the subscription as it is now.
+    async fn refresh(&mut self) -> Result<Distributor, Failure> {
+        let distributor = Distributor::connect(&self.addresses.distributor).await?;
+        let now = distributor.subscriptions().await?.into_iter().find(|now| now.id == self.subscription.id);
+        let now = now
+            .ok_or_else(|| Failure::new(&SqlState::UNDEFINED_OBJECT, "it has been dropped").hint("Create it again."))?;
+        if now.epoch != self.subscription.epoch {
+            self.memory = Memory::default();
+        }
+        self.subscription = now;
+        // That raises the reason, which must not wait for a subscriber that is down.
+        if self.subscription.state == "expired" {
+            distributor.standing(&self.subscription, Lsn(0)).await?;
+        }
+        Ok(distributor)
+    }
 
-        // The subscriber first: another agent may be moving both, and it moves the subscriber last.
-        let position = Position::read(&subscriber, &self.subscription).await?;
-        let applied = position.as_ref().map_or(Lsn(0), |position| position.applied_lsn);
-        let standing = distributor.standing(&self.subscription, applied).await?;
-        let position = match position {
-            Some(position) => position.check_against(&standing).map(|()| position)?,
-            None => {
-                let publisher = Distributor::connect(&self.distributor).await?;
-                snapshot::take(&distributor, publisher, &subscriber, &self.subscription, &standing).await?
-            }
-        };
-        info!("streaming from {}", position.applied_lsn);
-        self.stream(&distributor, &subscriber, position).await?;
-        info!("delivered up to {}", self.flushed.unwrap_or_default());
-        tokio::join!(subscriber.close(), distributor.close());
+    pub async fn connect(&mut self) -> Result<Ends, Failure> {
+        Ends::connect(self.refresh().await?, self.subscription.clone(), &self.addresses).await
+    }
+
+    async fn attempt(&mut self, goal: &mut watch::Receiver<Goal>) -> Result<(), Failure> {
+        let distributor = self.refresh().await?;
+        if self.subscription.is_paused {
+            info!("it is paused, until cdc.resume_subscription() is called");
+            return Ok(());
+        }
+        let ends = Ends::connect(distributor, self.subscription.clone(), &self.addresses).await?;
+        tokio::select! {
+            delivered = self.deliver(&ends, goal) => delivered?,
+            never = ends.watch() => match never {},
+        }
+        info!("delivered up to {}", self.memory.flushed.unwrap_or_default());
+        ends.close().await;
         Ok(())
     }
 
-    async fn connect_to_subscriber(&self) -> Result<Connection, Failure> {
-        let stored = || {
-            Target::parse(self.subscription.subscriber.as_deref().unwrap_or_default()).map_err(|error| {
-                let failure =
-                    Failure::new(&SqlState::INVALID_PARAMETER_VALUE, format!("the subscription's address: {error}"));
-                failure
-                    .hint("Create the subscription again with an address that psql would take, or pass --subscriber.")
-            })
+    async fn deliver(&mut self, ends: &Ends, goal: &mut watch::Receiver<Goal>) -> Result<(), Failure> {
+        let Ends { distributor, subscription, .. } = ends;
+        let (position, replica) = match state_of(ends).await? {
+            Some(state) => state,
+            None => {
+                snapshot::take(ends, &distributor.standing(subscription, Lsn(0)).await?).await?;
+                state_of(ends).await?.ok_or_else(overtaken)?
+            }
         };
-        let target = self.subscriber.clone().map_or_else(stored, Ok)?;
-        let subscriber = pinned::connect(&target).await.map_err(|failure| failure.context("subscriber"))?;
-        // A position is reported once it is committed, which must therefore mean flushed.
-        let settings = "SET session_replication_role = replica;
-                        SELECT set_config('synchronous_commit', 'local', false) WHERE current_setting('synchronous_commit') = 'off'";
-        subscriber.batch_execute(settings).await.map_err(|error| {
-            let grant = format!("GRANT SET ON PARAMETER session_replication_role TO {}", target.user());
-            Failure::from(error).context("subscriber").hint(format!("Connect as a superuser, or have one run {grant}."))
-        })?;
-        Ok(subscriber)
-    }
-
-    /// Applies one fetch of the queue while the next is read.
-    async fn stream(
-        &mut self,
-        distributor: &Distributor,
-        subscriber: &Connection,
-        position: Position,
-    ) -> Result<(), Failure> {
-        let Self { subscription, goal, backoff, flushed, careful_until, .. } = self;
+        // The subscriber first: another agent may be moving both, and it moves the subscriber last.
+        let standing = distributor.standing(subscription, position.applied_lsn).await?;
+        position.check_against(&standing)?;
+        info!("streaming from {}", position.applied_lsn);
         distributor.listen_for_segments(subscription).await?;
-        *flushed = Some(position.applied_lsn);
-        let mut queue = QueueReader::after(position.applied_lsn, distributor, subscription);
-        let mut applier = Applier::new(subscriber, position, *careful_until).await?;
-        let (mut segments, mut reported) = (Vec::new(), None);
+        distributor
+            .report_articles(
+                subscription,
+                &replica.articles().into_iter().filter_map(|id| replica.report(id)).collect::<Vec<_>>(),
+            )
+            .await?;
+
+        // Until something has gone through, or nothing is left, an earlier error stays on show.
+        let (mut may_report, mut reported) = (standing.acknowledged_lsn.is_none(), None);
+        let mut stream = Stream::new(ends, Applier::new(ends, &mut self.memory, position, replica, standing));
+        stream.applier.take_requests().await?;
         loop {
             // Only a read that starts after the goal is known can tell that the queue holds nothing more for it.
             let until = match *goal.borrow_and_update() {
                 Goal::Until(lsn) => Some(lsn),
                 Goal::Never | Goal::Unknown => None,
             };
-            let (applied, next) = tokio::join!(applier.apply(&segments), queue.read());
-            *flushed = Some(applier.applied_lsn());
-            if let Err(failure) = applied {
-                if !failure.is_transient() {
-                    *careful_until = applier.last_begun().max(*careful_until);
-                }
-                return Err(failure);
+            let is_drained = stream.advance().await?;
+            let (applied, has_committed) = (stream.applier.position().applied_lsn, stream.applier.has_committed());
+            may_report |= has_committed || is_drained;
+            if may_report && (reported != Some(applied) || !stream.applier.memory.notes.is_empty()) {
+                stream.report().await?;
+                reported = Some(applied);
             }
-            segments = next?;
-
-            // Until something has gone through, or nothing is left, an earlier error stays on show.
-            let has_moved = reported.is_some() || applier.has_committed() || segments.is_empty();
-            if has_moved && reported != *flushed {
-                distributor.report(subscription, State::Streaming, *flushed).await?;
-                (reported, *backoff) = (*flushed, Backoff::default());
+            if has_committed || is_drained {
+                self.backoff = Backoff::default();
             }
-            if until.is_some_and(|until| segments.is_empty() || applier.applied_lsn() >= until) {
+            if until.is_some_and(|until| is_drained || applied >= until) {
                 return Ok(());
             }
-            if segments.is_empty() {
+            if is_drained {
                 tokio::select! {
-                    has_news = distributor.wait_for_news(HEARTBEAT) => {
-                        // Another agent, one with a wrong address say, may have left its error there.
-                        if !has_news {
-                            distributor.report(subscription, State::Streaming, None).await?;
-                        }
-                    }
+                    idled = stream.idle() => idled?,
                     Ok(()) = goal.changed() => {}
-                    // Nothing is sent to an idle subscriber, so this means that its connection is lost.
-                    () = subscriber.notified() => subscriber.batch_execute("").await?,
                 }
             }
         }
     }
+}
+
+/// What the subscriber has, unless it needs a snapshot. This is also when a change of `read_only` is carried out.
+async fn state_of(Ends { subscriber, subscription, .. }: &Ends) -> Result<Option<(Position, Replica)>, Failure> {
+    subscriber.begin().await?;
+    let state =
+        match Position::read(subscriber, subscription).await?.filter(|position| position.epoch == subscription.epoch) {
+            Some(position) => {
+                let replica = Replica::read(subscriber, subscription).await?;
+                replica.guard(subscriber, subscription).await?;
+                Some((position, replica))
+            }
+            None => None,
+        };
+    subscriber.commit().await.map(|()| state)
 }
 
 /// Waits that double from a tenth of a second to five seconds.

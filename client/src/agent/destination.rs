@@ -2,18 +2,20 @@
 
 use pg_cdc_protocol::{Row, Table, Value};
 use serde::Deserialize;
-use tokio_postgres::Client;
 use tokio_postgres::error::SqlState;
-use tokio_postgres::types::{Json, Type};
 
+use super::widening::holds;
 use crate::Failure;
 use crate::name::{Quoted, list, shown};
+use crate::session::Session;
 
 /// How much of a value an error shows.
 const SHOWN_BYTES: usize = 100;
 
 pub struct Destination {
     pub name: Quoted,
+    /// The name with ONLY, unless it is partitioned and so has no rows of its own.
+    pub rows: String,
     /// What is done to the table is done as this role.
     pub owner: Quoted,
     /// The article's columns, in the order of its rows.
@@ -27,7 +29,9 @@ pub struct Destination {
 pub struct Column {
     pub name: Quoted,
     /// Without domain or modifier, since a cast to `varchar(n)` would cut a value short without a word.
+    /// A wider type than the publisher's keeps its modifier, which decides how a value prints.
     pub base_type: String,
+    pub is_wider: bool,
     /// The schema of the `=` that indexes of this very type use.
     pub equality: Option<Quoted>,
     pub is_identity_always: bool,
@@ -35,67 +39,105 @@ pub struct Column {
     pub identifies: bool,
 }
 
+/// Whatever the subscriber has under a table's name.
 #[derive(Deserialize)]
-struct FoundTable {
-    is_ordinary: bool,
+pub struct Found {
+    is_partitioned: bool,
+    is_logged: bool,
     owner: String,
-    columns: Vec<FoundColumn>,
+    pub columns: Vec<FoundColumn>,
 }
 
 #[derive(Deserialize)]
-struct FoundColumn {
-    name: String,
+pub struct FoundColumn {
+    pub name: String,
     #[serde(rename = "type")]
-    type_name: String,
+    pub type_name: String,
     base_type: String,
+    pub is_generated: bool,
+    pub is_identity: bool,
     is_identity_always: bool,
     equality_schema: Option<String>,
 }
 
+impl Found {
+    pub async fn read(subscriber: &Session, name: &Quoted) -> Result<Option<Self>, Failure> {
+        subscriber.read(include_str!("destination.sql"), &[name.as_str()]).await
+    }
+
+    pub fn column(&self, name: &str) -> Option<&FoundColumn> {
+        self.columns.iter().find(|column| column.name == name)
+    }
+
+    pub fn rows(&self, name: &Quoted) -> String {
+        format!("{}{name}", if self.is_partitioned { "" } else { "ONLY " })
+    }
+
+    pub fn become_owner(&self) -> String {
+        become_owner(&Quoted::new(&self.owner))
+    }
+
+    /// An unlogged table would lose its rows in a crash, and the position would not.
+    pub fn check_kind(&self, shown: &str) -> Result<(), Failure> {
+        if self.is_logged {
+            return Ok(());
+        }
+        let message = format!("on the subscriber, {shown} is not a logged table, or has a partition that is not");
+        Err(Failure::new(&SqlState::WRONG_OBJECT_TYPE, message).in_table(shown.into()))
+    }
+}
+
+/// Gives what follows the owner's rights. A trigger that was deferred would run later, with someone else's.
+fn become_owner(owner: &Quoted) -> String {
+    format!("SET LOCAL ROLE {owner}; SET CONSTRAINTS ALL IMMEDIATE")
+}
+
+pub fn missing_table(shown: String) -> Failure {
+    Failure::new(&SqlState::UNDEFINED_TABLE, format!("the subscriber has no table {shown}")).in_table(shown)
+}
+
 impl Destination {
-    /// `None` where the subscriber has no such table; an error where it cannot hold `table`'s rows as they are.
-    pub async fn find(subscriber: &Client, table: &Table) -> Result<Option<Self>, Failure> {
-        let name = Quoted::table(table);
-        let found =
-            subscriber.query_typed_opt(include_str!("destination.sql"), &[(&name.as_str(), Type::TEXT)]).await?;
-        let Some(found) = found else { return Ok(None) };
-        let FoundTable { is_ordinary, owner, columns: mut found } = found.try_get::<_, Json<_>>(0)?.0;
+    /// An error where the subscriber has no table that can hold `table`'s rows as they are.
+    pub async fn find(subscriber: &Session, table: &Table) -> Result<Self, Failure> {
+        let name = Quoted::qualified(&table.schema, &table.name);
+        let mut found = Found::read(subscriber, &name).await?.ok_or_else(|| missing_table(shown(table)))?;
+        found.check_kind(&shown(table))?;
+        found.columns.retain(|column| !column.is_generated);
 
         let mismatch = |code, problem: String| {
-            Failure::new(code, format!("on the subscriber, {} {problem}", shown(table)))
-                .hint("Make it match the publisher's table, and run the agent again.")
-                .in_table(shown(table))
+            Failure::new(code, format!("on the subscriber, {} {problem}", shown(table))).in_table(shown(table))
         };
-        // An unlogged table would lose its rows in a crash, and the position would not.
-        if !is_ordinary {
-            return Err(mismatch(&SqlState::WRONG_OBJECT_TYPE, "is not an ordinary, logged table".into()));
-        }
         let mut columns = Vec::new();
         for column in &table.columns {
-            let Some(place) = found.iter().position(|found| found.name == column.name) else {
+            let Some(place) = found.columns.iter().position(|found| found.name == column.name) else {
                 return Err(mismatch(&SqlState::UNDEFINED_COLUMN, format!("has no writable column {:?}", column.name)));
             };
-            let found = found.remove(place);
-            if found.type_name != column.type_name {
+            let found = found.columns.remove(place);
+            if !holds(&found.type_name, &column.type_name) {
                 let problem = format!("has column {:?} as {}, not {}", column.name, found.type_name, column.type_name);
                 return Err(mismatch(&SqlState::DATATYPE_MISMATCH, problem));
             }
+            let is_wider = found.type_name != column.type_name;
             columns.push(Column {
                 name: Quoted::new(&found.name),
-                base_type: found.base_type,
+                base_type: if is_wider { found.type_name } else { found.base_type },
+                is_wider,
                 equality: found.equality_schema.as_deref().map(Quoted::new),
                 is_identity_always: found.is_identity_always,
                 identifies: table.key.is_empty() || table.key.contains(&column.number),
             });
         }
-        let extra_columns = found.iter().map(|column| Quoted::new(&column.name)).collect();
-        let (owner, has_key) = (Quoted::new(&owner), !table.key.is_empty());
-        Ok(Some(Self { name, owner, columns, extra_columns, has_key, table: table.clone() }))
+        let extra_columns = found.columns.iter().map(|column| Quoted::new(&column.name)).collect();
+        let (rows, owner, has_key) = (found.rows(&name), Quoted::new(&found.owner), !table.key.is_empty());
+        Ok(Self { name, rows, owner, columns, extra_columns, has_key, table: table.clone() })
     }
 
-    /// Gives what follows the owner's rights. A trigger that was deferred would run later, with someone else's.
+    pub fn has_extra(&self, column: &str) -> bool {
+        self.extra_columns.contains(&Quoted::new(column))
+    }
+
     pub fn become_owner(&self) -> String {
-        format!("SET LOCAL ROLE {}; SET CONSTRAINTS ALL IMMEDIATE", self.owner)
+        become_owner(&self.owner)
     }
 
     /// Adds the table to an error, and the row's key if it is known.

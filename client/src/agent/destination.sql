@@ -1,12 +1,18 @@
 -- The table named by $1, as destination.rs reads it.  No row where there is none.
 SELECT json_build_object(
-    'is_ordinary', c.relkind = 'r' AND c.relpersistence = 'p',
+    'is_partitioned', c.relkind = 'p',
+    'is_logged', c.relkind IN ('r', 'p') AND NOT EXISTS (
+        SELECT FROM pg_class
+        WHERE oid = ANY (c.oid || CASE WHEN c.relkind = 'p' THEN ARRAY(SELECT relid::oid FROM pg_partition_tree(c.oid)) END)
+          AND relkind <> 'p' AND (relkind, relpersistence) <> ('r', 'p')),
     'owner', pg_get_userbyid(c.relowner),
     'columns', ARRAY(
         SELECT json_build_object(
             'name', a.attname,
             'type', format_type(a.atttypid, a.atttypmod),
             'base_type', format_type(base.oid, -1),
+            'is_generated', a.attgenerated <> '',
+            'is_identity', a.attidentity <> '',
             'is_identity_always', a.attidentity = 'a',
             'equality_schema', (
                 SELECT n.nspname
@@ -24,7 +30,7 @@ SELECT json_build_object(
                           UNION ALL
                           SELECT t.oid, t.typbasetype FROM pg_type t JOIN chain ON t.oid = chain.typbasetype)
                       SELECT oid FROM chain WHERE typbasetype = 0) base
-        WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped AND a.attgenerated = ''
+        WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped
         ORDER BY a.attnum))
 FROM pg_class c
 WHERE c.oid = to_regclass($1)

@@ -1,26 +1,45 @@
 //! The agent's calls into the extension, which `sql/replication/agent.sql` answers.
 
+use std::collections::HashMap;
 use std::time::Duration;
 
-use pg_cdc_protocol::{ArticleId, Lsn, RelationId, Table};
-use serde::Deserialize;
+use pg_cdc_protocol::{ArticleId, Lsn, RelationId};
 use serde::de::DeserializeOwned;
-use tokio_postgres::Client;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
 use tokio_postgres::error::SqlState;
-use tokio_postgres::types::{Json, ToSql, Type};
+use tokio_postgres::types::Type;
 
-use crate::connection::{Connection, Target};
-use crate::{Failure, pinned};
+use super::position::Sight;
+use super::schema::Definition;
+use crate::Failure;
+use crate::connection::Target;
+use crate::session::Session;
 
 /// What `cdc_internal.agent_interface()` must say.
 const INTERFACE: i32 = 1;
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 pub struct Subscription {
     pub id: String,
     pub name: String,
-    publication_id: i32,
+    pub publication_id: i32,
     pub subscriber: Option<String>,
+    pub if_not_empty: IfNotEmpty,
+    pub read_only: bool,
+    pub is_paused: bool,
+    /// It changes when the subscription is reinitialized.
+    pub epoch: String,
+    /// It rises when the subscription is steered in any way.
+    pub revision: i32,
+    pub state: String,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum IfNotEmpty {
+    Error,
+    Truncate,
 }
 
 /// A subscription as the distributor has it.
@@ -31,26 +50,48 @@ pub struct Standing {
     pub max_lsn: Lsn,
     /// What the subscriber's mark must be. `None` where the queue does not reach back to its position.
     pub mark: Option<i64>,
+    /// Under `snapshot => false`, what the subscriber is said to have.
+    pub origin: Option<Moment>,
+    /// The last call for a new copy of each article.
+    pub requests: HashMap<ArticleId, String>,
+    pub decisions: Vec<(Lsn, Decision)>,
+}
+
+/// What a person has said of a transaction that failed.
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Decision {
+    Skip,
+    Overwrite,
+}
+
+/// The publication under some snapshot.
+#[derive(Deserialize)]
+pub struct Moment {
+    pub meeting: Meeting,
     pub articles: Vec<Article>,
 }
 
 #[derive(Deserialize)]
 pub struct Article {
     pub id: ArticleId,
-    pub relation: RelationId,
-    pub table: Table,
-    /// The names of its generated columns, which are not among the table's.
-    pub generated: Vec<String>,
+    pub version: u32,
+    pub definition: Definition,
+    /// The source's own names.
+    pub schema: String,
+    pub name: String,
+    pub filter: Option<String>,
+    /// `None` unless it is partitioned.
+    pub leaves: Option<Vec<RelationId>>,
 }
 
 /// Where a snapshot meets the stream.
 #[derive(Deserialize)]
 pub struct Meeting {
-    /// A `pg_snapshot`.
-    pub snapshot: String,
+    /// The snapshot sees all that is queued up to here.
     pub start_lsn: Lsn,
     pub mark: i64,
-    pub horizon_lsn: Lsn,
+    pub sight: Sight,
 }
 
 /// `state` in `cdc.subscription_status`.
@@ -62,16 +103,48 @@ pub enum State<'a> {
     Stopped(&'a Failure),
 }
 
-pub struct Distributor(Connection);
+/// What has gone to a subscriber.
+#[derive(Clone, Copy, Default)]
+pub struct Tally {
+    pub transactions: u64,
+    pub commands: u64,
+}
+
+/// A row for `cdc.article_status`. What is `None` stays as it is.
+#[derive(Serialize)]
+pub struct ArticleReport {
+    pub id: ArticleId,
+    pub state: &'static str,
+    pub fulfilled: Option<String>,
+    pub rows_copied: Option<u64>,
+    /// Milliseconds since 1970.
+    pub copied_at: Option<u64>,
+    pub differences: Option<u64>,
+}
+
+impl ArticleReport {
+    pub fn new(id: ArticleId, state: &'static str) -> Self {
+        Self { id, state, fulfilled: None, rows_copied: None, copied_at: None, differences: None }
+    }
+}
+
+/// A row for `cdc.agent_history`.
+#[derive(Serialize)]
+pub struct Note {
+    pub event: &'static str,
+    pub message: String,
+    pub table: Option<String>,
+    pub lsn: Option<Lsn>,
+}
+
+pub struct Distributor(Session);
 
 impl Distributor {
     pub async fn connect(target: &Target) -> Result<Self, Failure> {
-        let connection = pinned::connect(target).await?;
         // A report that is lost only keeps the queue a little longer.
-        connection.batch_execute("SET synchronous_commit = off").await?;
-        let distributor = Self(connection);
-        match distributor.fetch("SELECT to_json(cdc_internal.agent_interface())", &[]).await {
-            Ok(INTERFACE) => Ok(distributor),
+        let session = Session::connect(target, &[("synchronous_commit", "'off'")]).await?;
+        match session.read("SELECT pg_catalog.to_json(cdc_internal.agent_interface())", &[]).await {
+            Ok(INTERFACE) => Ok(Self(session)),
             Ok(other) => Err(Failure::new(
                 &SqlState::FEATURE_NOT_SUPPORTED,
                 format!("the extension in {target} has agent interface {other}, and this pgcdc has {INTERFACE}"),
@@ -85,33 +158,59 @@ impl Distributor {
         }
     }
 
-    /// Says goodbye, which spares the server's log a complaint.
     pub async fn close(self) {
         self.0.close().await;
     }
 
     /// For reading the published tables, which are in the same database.
-    pub fn client(&self) -> &Client {
+    pub fn session(&self) -> &Session {
         &self.0
     }
 
-    async fn fetch<T: DeserializeOwned>(&self, sql: &str, arguments: &[&str]) -> Result<T, Failure> {
-        let arguments: Vec<(&(dyn ToSql + Sync), _)> = arguments.iter().map(|text| (text as _, Type::TEXT)).collect();
-        Ok(self.0.query_typed_one(sql, &arguments).await?.try_get::<_, Json<T>>(0)?.0)
+    pub async fn fetch<T: DeserializeOwned>(&self, sql: &str, arguments: &[&str]) -> Result<T, Failure> {
+        self.0.alone(self.0.read(sql, arguments)).await
+    }
+
+    /// Calls a function that takes a subscription as the agent knows it, and then `more`, made of `$3` on.
+    pub async fn ask<T: DeserializeOwned>(
+        &self,
+        function: &str,
+        subscription: &Subscription,
+        (more, arguments): (&str, &[&str]),
+    ) -> Result<T, Failure> {
+        let sql = format!("SELECT cdc_internal.{function}(cdc_internal.caller(), $1::uuid, $2::integer{more})");
+        self.fetch(&sql, &[&[&subscription.id, subscription.revision.to_string().as_str()], arguments].concat()).await
+    }
+
+    /// Calls one that returns nothing.
+    pub async fn tell(&self, function: &str, (parameters, arguments): (&str, &[&str])) -> Result<(), Failure> {
+        let sql = format!("SELECT NULL::json FROM cdc_internal.{function}(cdc_internal.caller(), {parameters})");
+        self.fetch(&sql, arguments).await
     }
 
     pub async fn subscriptions(&self) -> Result<Vec<Subscription>, Failure> {
         self.fetch("SELECT cdc_internal.agent_subscriptions(cdc_internal.caller())", &[]).await
     }
 
-    pub async fn standing(&self, subscription: &Subscription, applied: Lsn) -> Result<Standing, Failure> {
-        let sql = "SELECT cdc_internal.agent_start(cdc_internal.caller(), $1::uuid, $2::pg_lsn)";
-        self.fetch(sql, &[&subscription.id, &applied.to_string()]).await
+    /// Makes this connection the sign that an agent serves these subscriptions.
+    pub async fn show_presence(&self, subscriptions: &[Subscription], is_once: bool) -> Result<(), Failure> {
+        let ids = subscriptions.iter().map(|subscription| subscription.id.as_str()).collect::<Vec<_>>().join(",");
+        self.tell("agent_heartbeat", ("string_to_array($1, ',')::uuid[], $2::boolean", &[&ids, &is_once.to_string()]))
+            .await
     }
 
-    /// For the snapshot of the transaction that is open on this connection.
-    pub async fn meeting(&self, subscription: &Subscription) -> Result<Meeting, Failure> {
-        self.fetch("SELECT cdc_internal.agent_snapshot(cdc_internal.caller(), $1::uuid)", &[&subscription.id]).await
+    pub async fn standing(&self, subscription: &Subscription, applied: Lsn) -> Result<Standing, Failure> {
+        self.ask("agent_start", subscription, (", $3::pg_lsn", &[&applied.to_string()])).await
+    }
+
+    pub async fn articles(&self, subscription: &Subscription) -> Result<Vec<Article>, Failure> {
+        self.ask("agent_articles", subscription, ("", &[])).await
+    }
+
+    /// For the snapshot of the transaction that is open on this connection, which is to read `articles`.
+    pub async fn moment(&self, subscription: &Subscription, articles: &[ArticleId]) -> Result<Moment, Failure> {
+        let sql = "SELECT cdc_internal.agent_snapshot(cdc_internal.caller(), $1::uuid, $2::integer, translate($3, '[]', '{}')::integer[])";
+        self.0.read(sql, &[&subscription.id, &subscription.revision.to_string(), &json!(articles).to_string()]).await
     }
 
     pub async fn wait_for_capture(&self) -> Result<Lsn, Failure> {
@@ -124,42 +223,67 @@ impl Distributor {
         subscription: &Subscription,
         (lsn, number): (Lsn, i64),
     ) -> Result<Vec<Option<Vec<u8>>>, Failure> {
-        let sql = "SELECT cdc_internal.agent_read(cdc_internal.caller(), $1::uuid, $2::pg_lsn, $3)";
-        let lsn = lsn.to_string();
-        let rows = self
-            .0
-            .query_typed(sql, &[(&subscription.id, Type::TEXT), (&lsn, Type::TEXT), (&number, Type::INT8)])
-            .await?;
-        Ok(rows.iter().map(|row| row.try_get(0)).collect::<Result<_, _>>()?)
+        let sql = "SELECT cdc_internal.agent_read(cdc_internal.caller(), $1::uuid, $2, $3::pg_lsn, $4)";
+        let (Subscription { id, revision, .. }, lsn) = (subscription, lsn.to_string());
+        let read = async {
+            Ok(self
+                .0
+                .query_typed(
+                    sql,
+                    &[(id, Type::TEXT), (revision, Type::INT4), (&lsn, Type::TEXT), (&number, Type::INT8)],
+                )
+                .await?)
+        };
+        Ok(self.0.alone(read).await?.iter().map(|row| row.try_get(0)).collect::<Result<_, _>>()?)
     }
 
-    /// The queue is cleaned up to `flushed`, so the subscriber must have it on disk.
+    /// The queue is cleaned up to `flushed`, so the subscriber must have it on disk. `tally` is since the last report.
     pub async fn report(
         &self,
         subscription: &Subscription,
         state: State<'_>,
         flushed: Option<Lsn>,
+        tally: Tally,
     ) -> Result<(), Failure> {
         let (state, failure) = match state {
             State::Snapshot => ("snapshot", None),
             State::Streaming => ("streaming", None),
-            State::Retrying(failure) => ("retrying", Some(Json(failure))),
-            State::Stopped(failure) => ("stopped", Some(Json(failure))),
+            State::Retrying(failure) => ("retrying", Some(failure)),
+            State::Stopped(failure) => ("stopped", Some(failure)),
         };
-        let sql = "SELECT cdc_internal.agent_report(cdc_internal.caller(), $1::uuid, $2, $3::pg_lsn, $4)";
-        let flushed = flushed.map(|lsn| lsn.to_string());
-        let arguments: [(&(dyn ToSql + Sync), _); 4] =
-            [(&subscription.id, Type::TEXT), (&state, Type::TEXT), (&flushed, Type::TEXT), (&failure, Type::JSONB)];
-        self.0.query_typed(sql, &arguments).await?;
-        Ok(())
+        let report = json!({
+            "epoch": subscription.epoch, "state": state, "error": failure, "applied_lsn": flushed,
+            "transactions": tally.transactions, "commands": tally.commands,
+        });
+        let arguments = [&subscription.id, &subscription.revision.to_string(), &report.to_string()];
+        self.tell("agent_report", ("$1::uuid, $2::integer, $3::jsonb", &arguments.map(String::as_str))).await
+    }
+
+    pub async fn report_block(&self, subscription: &Subscription, blocker: Option<&str>) -> Result<(), Failure> {
+        self.tell("agent_report_block", ("$1::uuid, nullif($2, '')", &[&subscription.id, blocker.unwrap_or("")])).await
+    }
+
+    pub async fn report_articles(&self, subscription: &Subscription, reports: &[ArticleReport]) -> Result<(), Failure> {
+        if reports.is_empty() {
+            return Ok(());
+        }
+        let arguments = [&subscription.id, &subscription.epoch, &json!(reports).to_string()];
+        self.tell("agent_report_articles", ("$1::uuid, $2::uuid, $3::jsonb", &arguments.map(String::as_str))).await
+    }
+
+    pub async fn note(&self, subscription: &Subscription, notes: &[Note]) -> Result<(), Failure> {
+        if notes.is_empty() {
+            return Ok(());
+        }
+        self.tell("agent_note", ("$1::uuid, $2::jsonb", &[&subscription.id, &json!(notes).to_string()])).await
     }
 
     pub async fn listen_for_subscriptions(&self) -> Result<(), Failure> {
-        Ok(self.0.batch_execute("LISTEN pg_cdc_subscriptions").await?)
+        self.0.run("LISTEN pg_cdc_subscriptions").await
     }
 
     pub async fn listen_for_segments(&self, subscription: &Subscription) -> Result<(), Failure> {
-        Ok(self.0.batch_execute(&format!("LISTEN pg_cdc_queue_{}", subscription.publication_id)).await?)
+        self.0.run(&format!("LISTEN pg_cdc_queue_{}", subscription.publication_id)).await
     }
 
     /// True at a notification or when the connection is lost; false after `timeout`.

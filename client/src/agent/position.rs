@@ -4,44 +4,35 @@
 //! commit whose reply was lost is simply seen at the next start. Each such transaction first locks the
 //! row and finds it unmoved, which is all the fence that a second agent needs.
 
-use std::collections::HashMap;
-
-use pg_cdc_protocol::{ArticleId, Lsn, Transaction, Xid};
-use serde::Deserialize;
-use tokio_postgres::Client;
+use pg_cdc_protocol::{Lsn, Transaction, Xid};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
 use tokio_postgres::error::SqlState;
-use tokio_postgres::types::{Json, Type};
 
-use super::START_OVER;
-use super::distributor::{Article, Meeting, Standing, Subscription};
+use super::distributor::{Meeting, Standing, Subscription};
 use crate::Failure;
-use crate::name::Quoted;
+use crate::session::Session;
 
-/// The version of these tables.
+/// The version of the tables in `position.sql`, and of the JSON in them.
 const FORMAT: i32 = 1;
-
-const CREATE_TABLES: &str = "
-    CREATE SCHEMA IF NOT EXISTS pgcdc;
-    CREATE TABLE pgcdc.subscriptions (
-        id uuid PRIMARY KEY, format integer NOT NULL, name text NOT NULL, applied_lsn pg_lsn NOT NULL, mark bigint NOT NULL);
-    CREATE TABLE pgcdc.articles (
-        subscription uuid REFERENCES pgcdc.subscriptions ON DELETE CASCADE, article integer, destination text NOT NULL,
-        snapshot pg_snapshot NOT NULL, horizon_lsn pg_lsn NOT NULL, PRIMARY KEY (subscription, article));
-    COMMENT ON SCHEMA pgcdc IS 'how far pgcdc agent has brought this database'";
 
 #[derive(Deserialize)]
 pub struct Position {
     id: String,
+    pub epoch: String,
+    /// The number of commits so far.
+    turn: i64,
     /// Every transaction of the publication up to this one is on the subscriber.
     pub applied_lsn: Lsn,
     /// The commit time of the last of them, which tells it from any other that a restored publisher gave that LSN.
-    pub mark: i64,
-    copies: HashMap<ArticleId, Copy>,
+    mark: i64,
+    /// So is every later one that this sees.
+    sight: Sight,
 }
 
-/// The snapshot under which an article was copied.
-#[derive(Deserialize)]
-struct Copy {
+/// Which transactions a snapshot of the publisher sees.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Sight {
     /// Transactions from this id on had not ended.
     xmax: Xid,
     /// Nor had these.
@@ -50,121 +41,105 @@ struct Copy {
     horizon_lsn: Lsn,
 }
 
+impl Sight {
+    pub fn sees(&self, Transaction { lsn, xid, .. }: Transaction) -> bool {
+        lsn < self.horizon_lsn && xid < self.xmax && !self.running.contains(&xid)
+    }
+}
+
 impl Position {
-    /// `None` where the subscriber has not had its snapshot.
-    pub async fn read(subscriber: &Client, subscription: &Subscription) -> Result<Option<Self>, Failure> {
+    /// `None` where the subscriber has never had a snapshot. It needs a transaction.
+    pub async fn read(subscriber: &Session, subscription: &Subscription) -> Result<Option<Self>, Failure> {
+        Self::select(subscriber, subscription, "").await
+    }
+
+    /// The same, once whoever is moving it has committed. Nobody else moves it until this transaction ends.
+    pub async fn seize(subscriber: &Session, subscription: &Subscription) -> Result<Option<Self>, Failure> {
+        Self::select(subscriber, subscription, "FOR UPDATE").await
+    }
+
+    async fn select(subscriber: &Session, subscription: &Subscription, lock: &str) -> Result<Option<Self>, Failure> {
         if !tables_exist(subscriber).await? {
             return Ok(None);
         }
-        let sql = "
-            SELECT format, json_build_object('id', id, 'applied_lsn', applied_lsn, 'mark', mark, 'copies', (
-                SELECT coalesce(json_object_agg(article, json_build_object(
-                    'xmax', pg_snapshot_xmax(snapshot)::text::numeric,
-                    'running', ARRAY(SELECT pg_snapshot_xip(snapshot)::text::numeric),
-                    'horizon_lsn', horizon_lsn)), '{}')
-                FROM pgcdc.articles WHERE subscription = id))
-            FROM pgcdc.subscriptions WHERE id = $1::uuid";
-        let Some(row) = subscriber.query_typed_opt(sql, &[(&subscription.id, Type::TEXT)]).await? else {
-            return Ok(None);
-        };
-        match row.try_get(0)? {
-            FORMAT => Ok(Some(row.try_get::<_, Json<Self>>(1)?.0)),
-            format => {
-                let message = format!("the subscriber's position has format {format}, and this pgcdc reads {FORMAT}");
-                Err(Failure::new(&SqlState::FEATURE_NOT_SUPPORTED, message).hint("Upgrade pgcdc."))
-            }
+        let sql = format!("SELECT to_json(s) FROM pgcdc.subscriptions s WHERE id = $1::uuid {lock}");
+        let row: serde_json::Value = subscriber.read(&sql, &[&subscription.id]).await?;
+        if !row.is_null() && row["format"] != FORMAT {
+            let message =
+                format!("the subscriber's position has format {}, and this pgcdc reads {FORMAT}", row["format"]);
+            return Err(Failure::new(&SqlState::FEATURE_NOT_SUPPORTED, message).hint("Upgrade pgcdc."));
         }
-    }
-
-    /// Makes the tables if they are missing.
-    pub async fn prepare(subscriber: &Client) -> Result<(), Failure> {
-        if tables_exist(subscriber).await? {
-            return Ok(());
-        }
-        subscriber.batch_execute(CREATE_TABLES).await.map_err(|error| {
-            let failure = Failure::from(error).context("could not create schema pgcdc on the subscriber");
-            failure.hint("The agent keeps its position there, for which its role needs CREATE on the database.")
-        })
+        Ok(serde_json::from_value(row)?)
     }
 
     /// Records a snapshot, in the transaction that loads it.
-    pub async fn create(
-        subscriber: &Client,
-        subscription: &Subscription,
-        articles: &[Article],
-        meeting: &Meeting,
-    ) -> Result<(), Failure> {
-        let ids: Vec<_> = articles.iter().map(|article| i64::from(article.id.0)).collect();
-        let tables: Vec<_> = articles.iter().map(|article| Quoted::table(&article.table).to_string()).collect();
-        let sql = "
-            WITH added AS (INSERT INTO pgcdc.subscriptions VALUES ($1::text::uuid, $2, $3, $4::text::pg_lsn, $9) RETURNING id)
-            INSERT INTO pgcdc.articles
-            SELECT id, article, destination, $7::text::pg_snapshot, $8::text::pg_lsn
-            FROM added, unnest($5::bigint[], $6::text[]) copied(article, destination)";
-        let (start, horizon) = (meeting.start_lsn.to_string(), meeting.horizon_lsn.to_string());
-        let (id, name) = (&subscription.id, &subscription.name);
-        subscriber
-            .execute(sql, &[id, &FORMAT, name, &start, &ids, &tables, &meeting.snapshot, &horizon, &meeting.mark])
-            .await?;
-        Ok(())
+    pub async fn create(subscriber: &Session, subscription: &Subscription, meeting: &Meeting) -> Result<(), Failure> {
+        if !tables_exist(subscriber).await? {
+            subscriber.run(include_str!("position.sql")).await.map_err(|failure| {
+                failure
+                    .context("could not create schema pgcdc on the subscriber")
+                    .hint("The agent keeps its position there, for which its role needs CREATE on the database.")
+            })?;
+        }
+        let row = json!({
+            "id": subscription.id, "format": FORMAT, "name": subscription.name, "epoch": subscription.epoch, "turn": 0,
+            "applied_lsn": meeting.start_lsn, "mark": meeting.mark, "sight": meeting.sight,
+        });
+        let sql = "INSERT INTO pgcdc.subscriptions AS s SELECT * FROM json_populate_record(NULL::pgcdc.subscriptions, $1::json)
+                   ON CONFLICT (id) DO UPDATE SET (epoch, turn, applied_lsn, mark, sight)
+                       = (excluded.epoch, s.turn + 1, excluded.applied_lsn, excluded.mark, excluded.sight)";
+        subscriber.read(sql, &[&row.to_string()]).await
     }
 
-    /// Which of these subscriptions has `table` as a destination already.
-    pub async fn feeder_of(
-        subscriber: &Client,
-        table: &Quoted,
-        among: &[Subscription],
-    ) -> Result<Option<String>, Failure> {
-        let sql = "SELECT name FROM pgcdc.subscriptions JOIN pgcdc.articles ON subscription = id
-                   WHERE destination = $1 AND id::text = ANY ($2) LIMIT 1";
-        let ids: Vec<_> = among.iter().map(|subscription| &subscription.id).collect();
-        Ok(subscriber.query_opt(sql, &[&table.as_str(), &ids]).await?.map(|row| row.try_get(0)).transpose()?)
+    /// Whether the subscriber has this transaction, by the stream or by a snapshot.
+    pub fn has(&self, transaction: Transaction) -> bool {
+        transaction.lsn <= self.applied_lsn || self.sight.sees(transaction)
     }
 
-    /// Whether the subscriber has what this transaction did to the article, by the stream or by its snapshot.
-    pub fn has(&self, article: ArticleId, transaction: Transaction) -> bool {
-        let Transaction { lsn, xid, .. } = transaction;
-        lsn <= self.applied_lsn
-            || self
-                .copies
-                .get(&article)
-                .is_some_and(|copy| lsn < copy.horizon_lsn && xid < copy.xmax && !copy.running.contains(&xid))
+    pub fn is_same(&self, other: &Self) -> bool {
+        (&self.epoch, self.turn) == (&other.epoch, other.turn)
     }
 
     /// Opens a transaction on the subscriber, unless another agent has been there or is there still.
-    pub async fn begin(&self, subscriber: &Client) -> Result<(), Failure> {
-        let sql = "SELECT FROM pgcdc.subscriptions WHERE id = $1::uuid AND applied_lsn = $2::pg_lsn FOR UPDATE";
-        let lsn = self.applied_lsn.to_string();
-        let arguments = [(&self.id as _, Type::TEXT), (&lsn as _, Type::TEXT)];
+    pub async fn begin(&self, subscriber: &Session) -> Result<(), Failure> {
+        let sql = "SELECT to_json(turn) FROM pgcdc.subscriptions WHERE id = $1::uuid FOR UPDATE";
+        let id = [self.id.as_str()];
         let locked = tokio::try_join!(
             biased;
-            subscriber.batch_execute("BEGIN; SET LOCAL lock_timeout = '5s'"),
-            subscriber.query_typed_opt(sql, &arguments),
-            subscriber.batch_execute("SET LOCAL lock_timeout = 0"),
+            subscriber.begin(),
+            subscriber.run("SET LOCAL lock_timeout = '5s'"),
+            subscriber.read::<Option<i64>>(sql, &id),
+            // A statement that is planned while its table is small must still use the key when it is not.
+            subscriber.run("SET LOCAL lock_timeout = 0; SET LOCAL enable_seqscan = off"),
         );
-        match locked.map_err(Failure::from) {
-            Ok(((), row, ())) => row.map(drop).ok_or_else(overtaken),
+        match locked {
+            Ok(((), (), turn, ())) => (turn == Some(self.turn)).then_some(()).ok_or_else(overtaken),
             Err(failure) if failure.is(&SqlState::LOCK_NOT_AVAILABLE) => Err(Failure::new(
                 &SqlState::LOCK_NOT_AVAILABLE,
-                "another agent has a transaction open on the subscriber",
+                "another agent, or pgcdc validate, has a transaction open on the subscriber",
             )
-            .hint("If that agent hangs, end it, or end its session there with pg_terminate_backend().")),
+            .hint("If that one hangs, end it, or end its session there with pg_terminate_backend().")),
             Err(failure) => Err(failure),
         }
     }
 
-    /// Commits it, with the position moved past `last`.
-    pub async fn commit(&mut self, subscriber: &Client, last: Transaction) -> Result<(), Failure> {
-        let sql = "UPDATE pgcdc.subscriptions SET applied_lsn = $2::pg_lsn, mark = $3 WHERE id = $1::uuid";
-        let lsn = last.lsn.to_string();
-        let arguments = [(&self.id as _, Type::TEXT), (&lsn as _, Type::TEXT), (&last.commit_time as _, Type::INT8)];
-        tokio::try_join!(
-            biased;
-            subscriber.batch_execute("SET LOCAL ROLE NONE"),
-            subscriber.query_typed(sql, &arguments),
-            subscriber.batch_execute("COMMIT"), // which rolls back if the update has failed
-        )?;
-        (self.applied_lsn, self.mark) = (last.lsn, last.commit_time);
+    /// Commits it, with the position moved past `last`, and with all that `sight` sees applied.
+    pub async fn commit(
+        &mut self,
+        subscriber: &Session,
+        last: Option<Transaction>,
+        sight: Option<Sight>,
+    ) -> Result<(), Failure> {
+        let sql = "UPDATE pgcdc.subscriptions SET turn = turn + 1, applied_lsn = $2::pg_lsn, mark = $3::bigint,
+                                                  sight = coalesce(nullif($4, 'null')::json, sight) WHERE id = $1::uuid";
+        let (lsn, mark) = last.map_or((self.applied_lsn, self.mark), |last| (last.lsn, last.commit_time));
+        let arguments = [&self.id, &lsn.to_string(), &mark.to_string(), &json!(sight).to_string()];
+        let arguments = arguments.map(String::as_str);
+        tokio::try_join!(biased; subscriber.run("SET LOCAL ROLE NONE"), subscriber.read::<()>(sql, &arguments), subscriber.commit())?;
+        (self.turn, self.applied_lsn, self.mark) = (self.turn + 1, lsn, mark);
+        if let Some(sight) = sight {
+            self.sight = sight;
+        }
         Ok(())
     }
 
@@ -175,7 +150,7 @@ impl Position {
         }
         let message =
             format!("the publisher has been restored to a point before the subscriber's, {}", self.applied_lsn);
-        Err(Failure::new(&SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message).hint(START_OVER))
+        Err(Failure::new(&SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message).needing_snapshot())
     }
 }
 
@@ -185,17 +160,19 @@ pub fn overtaken() -> Failure {
 }
 
 /// Whoever owns the schema can have code run by those who write to it, so it must not be a lesser role.
-async fn tables_exist(subscriber: &Client) -> Result<bool, Failure> {
-    let sql = "SELECT rolname::text, pg_has_role(rolname, current_user, 'MEMBER'),
-                      EXISTS (SELECT FROM pg_class WHERE relnamespace = n.oid AND relname = 'subscriptions')
+async fn tables_exist(subscriber: &Session) -> Result<bool, Failure> {
+    let sql = "SELECT json_build_array(rolname, pg_has_role(rolname, current_user, 'MEMBER'),
+                                       EXISTS (SELECT FROM pg_class WHERE relnamespace = n.oid AND relname = 'subscriptions'))
                FROM pg_namespace n JOIN pg_roles r ON r.oid = nspowner WHERE nspname = 'pgcdc'";
-    let Some(row) = subscriber.query_typed_opt(sql, &[]).await? else { return Ok(false) };
-    if !row.try_get::<_, bool>(1)? {
-        let owner: &str = row.try_get(0)?;
-        let message = format!("schema pgcdc on the subscriber belongs to {owner}, who has fewer rights than the agent");
-        return Err(Failure::new(&SqlState::INSUFFICIENT_PRIVILEGE, message).hint(format!(
-            "Connect to the subscriber as {owner}, or check what the schema holds and change its owner."
-        )));
+    match subscriber.read::<Option<(String, bool, bool)>>(sql, &[]).await? {
+        None => Ok(false),
+        Some((_, true, has_tables)) => Ok(has_tables),
+        Some((owner, false, _)) => {
+            let message =
+                format!("schema pgcdc on the subscriber belongs to {owner}, who has fewer rights than the agent");
+            Err(Failure::new(&SqlState::INSUFFICIENT_PRIVILEGE, message).hint(format!(
+                "Connect to the subscriber as {owner}, or check what the schema holds and change its owner."
+            )))
+        }
     }
-    Ok(row.try_get(2)?)
 }

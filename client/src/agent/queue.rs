@@ -3,8 +3,8 @@
 use pg_cdc_protocol::Lsn;
 use pg_cdc_protocol::segment::{Head, Segment};
 
+use super::changes_missing;
 use super::distributor::{Distributor, Subscription};
-use super::{START_OVER, changes_missing};
 use crate::Failure;
 
 pub struct QueueReader<'a> {
@@ -40,6 +40,6 @@ impl<'a> QueueReader<'a> {
 
     fn missing(&self) -> Failure {
         let lsn = self.head.map_or(self.start, |head| head.complete_lsn);
-        Failure::new(&changes_missing(), format!("the queue no longer holds what follows {lsn}")).hint(START_OVER)
+        Failure::new(&changes_missing(), format!("the queue no longer holds what follows {lsn}")).needing_snapshot()
     }
 }

@@ -2,6 +2,7 @@
 
 use pg_cdc_protocol::{FormatError, Row, Value};
 
+use super::article::PublicationId;
 use super::route::SourceId;
 
 pub enum Control<'a> {
@@ -9,6 +10,8 @@ pub enum Control<'a> {
     Route(SourceId, &'a [u8]),
     /// `cdc.set_context()` was called.
     Context(Context),
+    /// `cdc.post_tracer_token()` was called, and gave this id.
+    Tracer(PublicationId, u64),
 }
 
 /// Who made a transaction, and what they said of it.
@@ -21,9 +24,11 @@ impl<'a> Control<'a> {
     pub fn parse(row: Row<'a>) -> Result<Self, FormatError> {
         let mut texts = row.values().skip(1).map(|value| if let Value::Text(text) = value { Some(text) } else { None });
         let mut next = || texts.next().flatten();
-        let source = |id| Some(SourceId(str::from_utf8(id).ok()?.parse().ok()?));
         match (next(), next(), next()) {
-            (Some(b"route"), Some(id), Some(route)) => source(id).map(|source| Self::Route(source, route)),
+            (Some(b"route"), Some(id), Some(route)) => number(id).map(|id| Self::Route(SourceId(id), route)),
+            (Some(b"tracer"), Some(id), Some(token)) => {
+                number(id).zip(number(token)).map(|(id, token)| Self::Tracer(PublicationId(id), token))
+            }
             (Some(b"context"), Some(user), json) => {
                 Some(Self::Context(Context { user: user.into(), json: json.map(Vec::from) }))
             }
@@ -31,4 +36,8 @@ impl<'a> Control<'a> {
         }
         .ok_or_else(|| FormatError::Malformed("a control row is of no known kind".into()))
     }
+}
+
+fn number<T: std::str::FromStr>(digits: &[u8]) -> Option<T> {
+    str::from_utf8(digits).ok()?.parse().ok()
 }

@@ -11,6 +11,7 @@
 //!
 //! Nothing here knows where batches come from, or reads today's catalog to interpret yesterday's log.
 
+mod article;
 mod control;
 mod current;
 mod history;
@@ -140,7 +141,7 @@ impl Ingest {
                 _ if !is_new => {}
                 Some(layout) if route.can_carry(&change) => {
                     history.add(route, current, layout, change);
-                    self.queues.add(route, current.transaction, change);
+                    self.queues.add(route, current.transaction, layout, change);
                 }
                 _ => break_off(route, current.transaction, ALTERED, &mut self.queues),
             }
@@ -153,12 +154,17 @@ impl Ingest {
         match Control::parse(row)? {
             // It is stored at the commit, so it is not among the changes that are counted.
             Control::Context(context) => current.context = Some(context),
+            Control::Tracer(publication, token) => {
+                if current.count_change(&mut self.position) {
+                    self.queues.add_tracer(publication, current.transaction, token);
+                }
+            }
             Control::Route(source, announced) => {
                 if current.count_change(&mut self.position) {
                     history.flush();
                     let route =
                         self.router.adopt(store::adopt_route(current.transaction, current.seqval, announced))?;
-                    self.queues.forget_description(&route);
+                    self.queues.add_news(&route, current.transaction, announced)?;
                 }
                 self.router.route(source).inspect(|route| current.touch(route));
             }
@@ -187,7 +193,7 @@ impl Ingest {
             for route in &routes {
                 history.add_truncate(route, current, route.leaves.iter().all(|leaf| relations.contains(leaf)));
             }
-            self.queues.add_truncate(&routes, current.transaction);
+            self.queues.add_truncate(&routes, relations, current.transaction);
         }
         Ok(())
     }
@@ -210,7 +216,7 @@ fn break_off(route: &Route, transaction: Transaction, reason: &str, queues: &mut
     for instance in &route.instances {
         instance.stop(transaction.lsn, reason);
     }
-    queues.add_gap(route, transaction, reason);
+    queues.add_gap(route, transaction, reason.trim_end_matches('.'));
 }
 
 fn outside_transaction() -> FormatError {

@@ -3,48 +3,72 @@
 use std::collections::{BTreeMap, HashSet};
 
 use pg_cdc_protocol::pgoutput::Change;
-use pg_cdc_protocol::segment::{Command, Entry, Head, Segment};
-use pg_cdc_protocol::{ArticleId, Row, Transaction, Value, Xid};
+use pg_cdc_protocol::segment::{Entry, Head, Segment};
+use pg_cdc_protocol::{ArticleId, FormatError, RelationId, Transaction, Xid};
+use serde::Deserialize;
 
-use super::route::{PublicationId, Route};
+use super::article::{Article, Bound, Buffers, PublicationId};
+use super::route::Route;
+use super::router::Layout;
 use super::store;
+
+/// The part of an announced route that is meant for subscribers.
+#[derive(Deserialize)]
+struct Announced {
+    news: Option<News>,
+}
+
+#[derive(Deserialize)]
+struct News {
+    articles: Option<Vec<ArticleNews>>,
+    /// The partitions that took rows away.
+    removed: Option<Vec<Option<Bound>>>,
+}
+
+#[derive(Deserialize)]
+struct ArticleNews {
+    id: ArticleId,
+    publication: PublicationId,
+    copy: Option<String>,
+    change: Option<serde_json::Value>,
+}
 
 pub struct Queues {
     queues: BTreeMap<PublicationId, Queue>,
-    key_buffer: Vec<u8>,
+    buffers: Buffers,
 }
 
 impl Queues {
     pub fn new(heads: Vec<(PublicationId, Head)>) -> Self {
         let queues = heads.into_iter().map(|(publication, head)| (publication, Queue::after(head))).collect();
-        Self { queues, key_buffer: Vec::new() }
+        Self { queues, buffers: Buffers::default() }
     }
 
-    pub fn add(&mut self, route: &Route, transaction: Transaction, change: Change) {
-        if route.articles.is_empty() {
-            return;
-        }
-        let command = match change {
-            Change::Insert(new) => Command::Insert(new),
-            Change::Delete(old) => Command::Delete(identity(route, old.row, &mut self.key_buffer)),
-            Change::Update(old, new) => {
-                let old = old.map(|old| old.row).filter(|&old| !has_same_key(route, old, new));
-                Command::Update(old.map(|old| identity(route, old, &mut self.key_buffer)), new)
-            }
-        };
+    pub fn add(&mut self, route: &Route, transaction: Transaction, layout: &Layout, change: Change) {
         for article in &route.articles {
             let queue = self.queues.entry(article.publication).or_default();
-            queue.describe(article.id, route, transaction);
-            queue.segment.push(&Entry::Command(article.id, command));
+            match article.command(change, layout, route.is_partitioned, &mut self.buffers) {
+                Ok(Some(command)) => queue.push(article, transaction, &Entry::Command(article.id, command)),
+                Ok(None) => {}
+                Err(failure) => {
+                    let reason = format!("its filter failed on a row: {}", failure.message);
+                    queue.push(article, transaction, &Entry::Gap(article.id, &reason));
+                }
+            }
         }
     }
 
     /// Tables that were truncated together stay together, since foreign keys may join them.
-    pub fn add_truncate(&mut self, routes: &[&Route], transaction: Transaction) {
+    pub fn add_truncate(&mut self, routes: &[&Route], relations: &[RelationId], transaction: Transaction) {
         let mut truncated = BTreeMap::<_, Vec<_>>::new();
         for route in routes {
+            let (emptied, others): (Vec<_>, Vec<_>) = route.leaves.iter().partition(|leaf| relations.contains(leaf));
+            if !others.is_empty() {
+                emptied.iter().for_each(|leaf: &&_| self.add_removal(route, transaction, route.bounds.get(leaf)));
+                continue;
+            }
             for article in &route.articles {
-                self.queues.entry(article.publication).or_default().describe(article.id, route, transaction);
+                self.queues.entry(article.publication).or_default().describe(article, transaction);
                 truncated.entry(article.publication).or_default().push(article.id);
             }
         }
@@ -53,21 +77,53 @@ impl Queues {
         }
     }
 
-    pub fn add_gap(&mut self, route: &Route, transaction: Transaction, reason: &str) {
+    fn add_removal(&mut self, route: &Route, transaction: Transaction, bound: Option<&Bound>) {
         for article in &route.articles {
-            let queue = self.queues.entry(article.publication).or_default();
-            queue.describe(article.id, route, transaction);
-            queue.segment.push(&Entry::Gap(article.id, reason));
+            let entry = match bound.and_then(|bound| article.condition(bound)) {
+                Some(condition) => Entry::Remove(article.id, condition),
+                None => {
+                    Entry::Gap(article.id, "a partition was emptied or removed, and its bound does not pick its rows")
+                }
+            };
+            self.queues.entry(article.publication).or_default().push(article, transaction, &entry);
         }
     }
 
-    /// The table's description may have changed, so the next command repeats it.
-    pub fn forget_description(&mut self, route: &Route) {
+    pub fn add_gap(&mut self, route: &Route, transaction: Transaction, reason: &str) {
         for article in &route.articles {
-            if let Some(queue) = self.queues.get_mut(&article.publication) {
-                queue.described.remove(&article.id);
-            }
+            let queue = self.queues.entry(article.publication).or_default();
+            queue.push(article, transaction, &Entry::Gap(article.id, reason));
         }
+    }
+
+    /// Passes on what came with a source's new route. A gap goes first, so that a table is not altered in vain.
+    pub fn add_news(&mut self, route: &Route, transaction: Transaction, announced: &[u8]) -> Result<(), FormatError> {
+        for article in &route.articles {
+            self.queues.entry(article.publication).or_default().described.remove(&article.id);
+        }
+        let announced: Announced =
+            serde_json::from_slice(announced).map_err(|error| FormatError::Malformed(error.to_string()))?;
+        let Some(News { articles, removed }) = announced.news else { return Ok(()) };
+
+        for bound in removed.iter().flatten() {
+            self.add_removal(route, transaction, bound.as_ref());
+        }
+        for ArticleNews { id, publication, copy, change } in articles.into_iter().flatten() {
+            let queue = self.queues.entry(publication).or_default();
+            queue.enter(transaction);
+            if let Some((article, reason)) = route.articles.iter().find(|article| article.id == id).zip(copy) {
+                queue.push(article, transaction, &Entry::Gap(id, &reason));
+            }
+            change.inspect(|change| queue.segment.push(&Entry::Alter(id, &change.to_string())));
+        }
+        Ok(())
+    }
+
+    pub fn add_tracer(&mut self, publication: PublicationId, transaction: Transaction, token: u64) {
+        let queue = self.queues.entry(publication).or_default();
+        queue.enter(transaction);
+        queue.segment.push(&Entry::Tracer(token));
+        store::add_tracer(publication, token, transaction);
     }
 
     /// Ends the transaction in the queues that have a part of it.
@@ -112,27 +168,15 @@ impl Queue {
     }
 
     /// Adds what a reader must know before an entry for the article, unless this segment has said it.
-    fn describe(&mut self, article: ArticleId, route: &Route, transaction: Transaction) {
+    fn describe(&mut self, article: &Article, transaction: Transaction) {
         self.enter(transaction);
-        if self.described.insert(article) {
-            self.segment.push(&Entry::Table(article, &route.description));
+        if self.described.insert(article.id) {
+            self.segment.push(&Entry::Table(article.id, &article.description));
         }
     }
-}
 
-/// What a subscriber needs of an old row to find it. Capture makes the log hold more than that.
-fn identity<'a>(route: &Route, old: Row<'a>, buffer: &'a mut Vec<u8>) -> Row<'a> {
-    if route.key.is_empty() {
-        return old;
+    fn push(&mut self, article: &Article, transaction: Transaction, entry: &Entry) {
+        self.describe(article, transaction);
+        self.segment.push(entry);
     }
-    Row::encode(
-        old.values().zip(&route.key).map(|(value, &is_key)| if is_key { value } else { Value::Unchanged }),
-        buffer,
-    )
-}
-
-/// A large key that an update left alone is missing from the new row, and so does not count as the same.
-fn has_same_key(route: &Route, old: Row, new: Row) -> bool {
-    !route.key.is_empty()
-        && old.values().zip(new.values()).zip(&route.key).all(|((old, new), &is_key)| !is_key || old == new)
 }

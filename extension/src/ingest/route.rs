@@ -1,12 +1,14 @@
 //! A source's route: all that takes its changes, as it was declared at some point of the stream.
 
 use std::cell::Cell;
+use std::collections::HashMap;
 use std::rc::Rc;
 
 use pg_cdc_protocol::pgoutput::Change;
-use pg_cdc_protocol::{ArticleId, ColumnNumber, FormatError, Lsn, RelationId, Table};
+use pg_cdc_protocol::{ColumnNumber, FormatError, Lsn, RelationId, Table};
 use serde::Deserialize;
 
+use super::article::{Article, Bound, StoredArticle};
 use super::store;
 
 /// The version of a route's JSON, which is kept in the log and in `cdc_internal.routes`.
@@ -18,9 +20,6 @@ pub struct SourceId(pub i32);
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 pub struct InstanceId(pub i32);
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
-pub struct PublicationId(pub i32);
-
 /// A route as `cdc_internal.resolve()` gives it.
 #[derive(Deserialize)]
 pub struct StoredRoute {
@@ -28,9 +27,10 @@ pub struct StoredRoute {
     source: SourceId,
     is_partitioned: bool,
     leaves: Vec<RelationId>,
+    bounds: HashMap<RelationId, Bound>,
     table: Table,
     instances: Vec<StoredInstance>,
-    articles: Vec<Article>,
+    articles: Vec<StoredArticle>,
 }
 
 #[derive(Deserialize)]
@@ -41,12 +41,6 @@ struct StoredInstance {
     columns: Vec<Option<ColumnNumber>>,
     /// Places in `columns`, from 1.
     key: Vec<usize>,
-}
-
-#[derive(Clone, Copy, Deserialize)]
-pub struct Article {
-    pub id: ArticleId,
-    pub publication: PublicationId,
 }
 
 /// A capture instance, with its columns as positions in the source's rows.
@@ -85,18 +79,16 @@ pub struct Route {
     pub is_partitioned: bool,
     /// The tables that hold its rows, and under whose ids its changes are logged.
     pub leaves: Vec<RelationId>,
+    /// Of the partitions whose rows a subscriber can tell from the others'.
+    pub bounds: HashMap<RelationId, Bound>,
     pub table: Table,
-    /// `table`, as a segment holds it.
-    pub description: Vec<u8>,
-    /// For each column, whether it is in the key. Empty where there is no key.
-    pub key: Vec<bool>,
     pub instances: Vec<Rc<Instance>>,
     pub articles: Vec<Article>,
 }
 
 impl Route {
     pub fn new(stored: StoredRoute) -> Result<Self, FormatError> {
-        let StoredRoute { format, source, is_partitioned, leaves, table, instances, articles } = stored;
+        let StoredRoute { format, source, is_partitioned, leaves, bounds, table, instances, articles } = stored;
         if format != FORMAT {
             return Err(FormatError::NewerVersion(format));
         }
@@ -104,17 +96,17 @@ impl Route {
             source,
             is_partitioned,
             leaves,
-            description: table.encode()?,
-            key: if table.key.is_empty() { Vec::new() } else { table.marks(&table.key) },
+            bounds,
             instances: instances.into_iter().map(|stored| Rc::new(Instance::new(stored, &table))).collect(),
-            articles,
+            articles: articles.into_iter().map(|stored| Article::new(stored, &table)).collect::<Result<_, _>>()?,
             table,
         })
     }
 
     /// Whether the change has every column, and as much of the old row as is needed.
     pub fn can_carry(&self, change: &Change) -> bool {
-        let needs_whole = !self.instances.is_empty() || self.key.is_empty();
+        let needs_whole =
+            !self.instances.is_empty() || self.table.key.is_empty() || self.articles.iter().any(Article::is_filtered);
         let width = self.table.columns.len();
         match *change {
             Change::Insert(new) => new.width() == width,

@@ -5,7 +5,8 @@ use pg_cdc_protocol::{Lsn, RelationId, Transaction, Xid};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::route::{InstanceId, PublicationId, StoredRoute};
+use super::article::PublicationId;
+use super::route::{InstanceId, StoredRoute};
 use crate::postgres::error::OrRaise;
 use crate::postgres::field::Field;
 use crate::postgres::spi::query;
@@ -95,6 +96,18 @@ pub fn append_segment(publication: PublicationId, segment: &Segment, xids: &[Xid
             Field::Lsn(segment.before.complete_lsn),
             Field::Text(xids.as_bytes()),
             Field::Bytes(&segment.encode()),
+        ],
+    );
+}
+
+pub fn add_tracer(publication: PublicationId, token: u64, transaction: Transaction) {
+    query(
+        c"INSERT INTO cdc_internal.queued_tracers VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING",
+        &[
+            Field::Bigint(token.cast_signed()),
+            Field::Integer(publication.0),
+            Field::Lsn(transaction.lsn),
+            Field::Time(transaction.commit_time),
         ],
     );
 }

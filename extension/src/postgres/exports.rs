@@ -4,14 +4,15 @@
 
 use std::ffi::CString;
 
+use pgrx::iter::SetOfIterator;
 use pgrx::pg_sys::{self, Datum, Oid};
 use pgrx::{pg_extern, pg_guard};
 
 use super::error::OrRaise;
 use super::field::Field;
-use super::{ddl, hooks, shared, spi, wal, worker};
+use super::{ddl, filter, hooks, shared, spi, wal, worker};
 use crate::reader_state::ReaderState;
-use crate::{decoder, launcher, log_reader, mask, mentions, pending};
+use crate::{browse, decoder, launcher, log_reader, mask, mentions, pending};
 
 pgrx::pg_module_magic!();
 
@@ -172,6 +173,18 @@ fn first_pending(segment: &[u8], applied_lsn: &str) -> Option<String> {
 #[pg_extern]
 fn segment_mentions(segment: &[u8], wanted: &str) -> bool {
     serde_json::from_str::<mentions::Wanted>(wanted).or_raise("the key").is_in(segment).or_raise("a queue segment")
+}
+
+/// A segment's entries for people to read, each as JSON.
+#[pg_extern]
+fn segment_commands(segment: &[u8]) -> SetOfIterator<'static, String> {
+    SetOfIterator::new(browse::commands(segment).or_raise("a queue segment"))
+}
+
+/// Raises an error unless the text can stand between parentheses without reaching out of them.
+#[pg_extern]
+fn check_expression(expression: &str) {
+    filter::check_syntax(&CString::new(expression).or_raise("the expression"));
 }
 
 /// The union of two update masks.

@@ -13,6 +13,7 @@ pub mod decoding;
 pub mod error;
 mod exports;
 pub mod field;
+pub mod filter;
 mod hooks;
 pub mod latch;
 pub mod pipe;

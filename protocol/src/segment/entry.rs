@@ -14,8 +14,14 @@ pub enum Entry<'a> {
     Command(ArticleId, Command<'a>),
     /// One statement emptied these articles.
     Truncate(Vec<ArticleId>),
-    /// Changes to the article are missing here, for this reason.
+    /// The article lost the rows that meet this SQL condition, with a partition.
+    Remove(ArticleId, &'a str),
+    /// The log does not tell how the article's rows changed here, for this reason. It must be copied again.
     Gap(ArticleId, &'a str),
+    /// The article has a new definition, or has left. This is JSON, from `sql/replication/following.sql`.
+    Alter(ArticleId, &'a str),
+    /// A tracer token, which changes nothing.
+    Tracer(u64),
     /// The transaction ends.
     Commit,
 }
@@ -74,9 +80,18 @@ impl<'a> Entry<'a> {
                 start(b'T', articles.len() as u32);
                 out.extend(articles.iter().flat_map(|article| article.0.to_be_bytes()));
             }
-            Self::Gap(article, reason) => {
-                start(b'G', article.0);
-                put_counted(out, reason.as_bytes());
+            Self::Remove(article, text) | Self::Gap(article, text) | Self::Alter(article, text) => {
+                let tag = match self {
+                    Self::Remove(..) => b'P',
+                    Self::Gap(..) => b'G',
+                    _ => b'A',
+                };
+                start(tag, article.0);
+                put_counted(out, text.as_bytes());
+            }
+            Self::Tracer(token) => {
+                out.push(b'M');
+                out.extend(token.to_be_bytes());
             }
             Self::Commit => out.push(b'C'),
         }
@@ -84,6 +99,7 @@ impl<'a> Entry<'a> {
 
     pub(super) fn parse(cursor: &mut Cursor<'a>) -> Result<Self, FormatError> {
         let article = |cursor: &mut Cursor| cursor.u32().map(ArticleId);
+        let text = |cursor: &mut Cursor<'a>| str::from_utf8(cursor.counted()?).map_err(malformed);
         Ok(match cursor.u8()? {
             b'B' => Self::Transaction(Transaction {
                 lsn: Lsn(cursor.u64()?),
@@ -96,7 +112,10 @@ impl<'a> Entry<'a> {
             b'K' => Self::Command(article(cursor)?, Command::Update(Some(Row::parse(cursor)?), Row::parse(cursor)?)),
             b'D' => Self::Command(article(cursor)?, Command::Delete(Row::parse(cursor)?)),
             b'T' => Self::Truncate((0..cursor.u32()?).map(|_| article(cursor)).collect::<Result<_, _>>()?),
-            b'G' => Self::Gap(article(cursor)?, str::from_utf8(cursor.counted()?).map_err(malformed)?),
+            b'P' => Self::Remove(article(cursor)?, text(cursor)?),
+            b'G' => Self::Gap(article(cursor)?, text(cursor)?),
+            b'A' => Self::Alter(article(cursor)?, text(cursor)?),
+            b'M' => Self::Tracer(cursor.u64()?),
             b'C' => Self::Commit,
             tag => return Err(FormatError::UnknownTag { what: "queue entry", tag }),
         })

@@ -50,12 +50,14 @@ impl Head {
             Entry::Transaction(transaction) => {
                 (self.last_lsn, self.last_commit_time) = (transaction.lsn, transaction.commit_time)
             }
-            Entry::Command(..) | Entry::Truncate(_) | Entry::Gap(..) => self.commands += 1,
+            Entry::Command(..) | Entry::Truncate(_) | Entry::Remove(..) | Entry::Gap(..) | Entry::Alter(..) => {
+                self.commands += 1
+            }
             Entry::Commit => {
                 self.transactions += 1;
                 self.complete_lsn = self.last_lsn;
             }
-            Entry::Table(..) => {}
+            Entry::Table(..) | Entry::Tracer(_) => {}
         }
     }
 

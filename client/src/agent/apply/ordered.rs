@@ -1,7 +1,7 @@
 //! Ordered apply: every command as the publisher made it, in its order.
 //!
 //! Statements are prepared once and sent without waiting for their answers, each of which must say that
-//! exactly one row was hit. A long run of inserts into one table goes by COPY, which keeps their order.
+//! exactly one row was hit. Behind a pooler none is prepared. A long run of inserts into one table goes by COPY, which keeps their order.
 
 use std::cell::RefCell;
 use std::collections::{HashMap, VecDeque};
@@ -22,6 +22,7 @@ use super::statements::{self, Shape};
 use crate::Failure;
 use crate::agent::destination::{Destination, all_inserted};
 use crate::name::{Quoted, list};
+use crate::session::Session;
 
 /// The most statements that may await their answer. Half are collected at a time, so that writes stay large.
 const WINDOW: usize = 1024;
@@ -49,29 +50,30 @@ impl Prepared {
 
 /// Commands on their way into an open transaction. Nothing else may use the client until `finish`.
 pub struct Pipeline<'a> {
-    subscriber: &'a Client,
+    subscriber: &'a Session,
     role: Option<Quoted>,
     /// Inserts that are held back to see how long their run gets.
     run: Option<(Rc<Prepared>, Vec<Row<'a>>)>,
     sent: VecDeque<Sent<'a>>,
 }
 
+/// The number of rows that a statement hit.
+type Answer<'a> = LocalBoxFuture<'a, Result<u64, tokio_postgres::Error>>;
+
 struct Sent<'a> {
-    answer: MaybeDone<LocalBoxFuture<'a, Result<u64, tokio_postgres::Error>>>,
+    answer: MaybeDone<Answer<'a>>,
     table: Rc<Prepared>,
     /// `None` for a statement whose rows are not counted.
     command: Option<Command<'a>>,
 }
 
 impl<'a> Pipeline<'a> {
-    pub fn new(subscriber: &'a Client) -> Self {
+    pub fn new(subscriber: &'a Session) -> Self {
         Self { subscriber, role: None, run: None, sent: VecDeque::new() }
     }
 
     pub async fn send(&mut self, table: Rc<Prepared>, command: Command<'a>, may_copy: bool) -> Result<(), Failure> {
-        if !statements::fits(&table.destination, command) {
-            return Err(FormatError::Malformed("a row does not match its table's description".into()).into());
-        }
+        check_fit(&table, command)?;
         match (command, &mut self.run) {
             (Command::Insert(row), Some((run_table, rows))) if Rc::ptr_eq(run_table, &table) => rows.push(row),
             (Command::Insert(row), _) if may_copy => {
@@ -86,20 +88,60 @@ impl<'a> Pipeline<'a> {
         Ok(())
     }
 
+    /// Makes the row what the publisher made it, whatever the subscriber had. False where the command does not say enough.
+    pub async fn force(&mut self, table: &Rc<Prepared>, command: Command<'a>) -> Result<bool, Failure> {
+        check_fit(table, command)?;
+        let has_key = table.destination.has_key;
+        let new = match command {
+            Command::Insert(new) => new,
+            // Without a key, a row that is not found may be there with other values.
+            Command::Delete(_) => return Ok(self.count_hits(table, command).await? > 0 || has_key),
+            Command::Update(_, new) => {
+                let is_done = self.count_hits(table, command).await? > 0;
+                if is_done || !has_key || new.values().any(|value| value == Value::Unchanged) {
+                    return Ok(is_done);
+                }
+                new
+            }
+        };
+        if !has_key || self.count_hits(table, Command::Update(None, new)).await? == 0 {
+            all_inserted(1, self.count_hits(table, Command::Insert(new)).await?)?;
+        }
+        Ok(true)
+    }
+
+    async fn count_hits(&mut self, table: &Rc<Prepared>, command: Command<'a>) -> Result<u64, Failure> {
+        self.end_run().await?;
+        self.become_owner(table);
+        self.collect(0).await?;
+        let hits = self.request(table, command).await?.await;
+        hits.map_err(|error| table.destination.blame(error.into(), Some(statements::identifying_row(command))))
+    }
+
+    /// Deletes the rows of a partition that the publisher no longer has.
+    pub async fn remove(&mut self, table: &Rc<Prepared>, condition: &str) -> Result<(), Failure> {
+        self.end_run().await?;
+        self.become_owner(table);
+        let delete = format!("DELETE FROM {} WHERE {condition}", table.destination.rows);
+        self.enqueue_text(table, format!("SET LOCAL enable_seqscan = on; {delete}; SET LOCAL enable_seqscan = off"));
+        Ok(())
+    }
+
     /// One statement, since foreign keys may join the tables; and no CASCADE, since only the publisher's count.
-    pub async fn truncate(&mut self, tables: &[Rc<Prepared>]) -> Result<(), Failure> {
+    pub async fn truncate(&mut self, tables: &[Rc<Prepared>], is_referred_to: bool) -> Result<(), Failure> {
         let Some(first) = tables.first() else { return Ok(()) };
         self.end_run().await?;
-        if tables.iter().all(|table| table.destination.owner == first.destination.owner) {
-            let names = list(tables.iter().map(|table| format!("ONLY {}", table.destination.name)));
+        if !is_referred_to && tables.iter().all(|table| table.destination.owner == first.destination.owner) {
+            let names = list(tables.iter().map(|table| &table.destination.rows));
             self.become_owner(first);
             self.enqueue_text(first, format!("TRUNCATE {names}"));
             return Ok(());
         }
-        // No one owner may truncate them all. A replica's DELETE is not held to foreign keys.
+        // No one owner may truncate them all, or an article that keeps its rows for now refers to one.
+        // A replica's DELETE is not held to foreign keys.
         for table in tables {
             self.become_owner(table);
-            self.enqueue_text(table, format!("DELETE FROM ONLY {}", table.destination.name));
+            self.enqueue_text(table, format!("DELETE FROM {}", table.destination.rows));
         }
         Ok(())
     }
@@ -127,19 +169,32 @@ impl<'a> Pipeline<'a> {
 
     async fn execute(&mut self, table: Rc<Prepared>, command: Command<'a>) -> Result<(), Failure> {
         self.become_owner(&table);
-        let (shape, values) = statements::plan(&table.destination, command);
-        let known = table.statements.borrow().get(&shape).cloned();
-        let statement = match known {
-            Some(statement) => statement,
-            None => self.prepare(&table, shape).await?,
-        };
-        let subscriber = self.subscriber;
-        let answer = async move { subscriber.execute_raw(&statement, values.into_iter().map(Parameter)).await };
-        self.enqueue(answer.boxed_local(), table, Some(command));
+        let answer = self.request(&table, command).await?;
+        self.enqueue(answer, table, Some(command));
         if self.sent.len() >= WINDOW {
             self.collect(WINDOW / 2).await?;
         }
         Ok(())
+    }
+
+    /// A command's statement, which is sent when this is first polled.
+    async fn request(&mut self, table: &Prepared, command: Command<'a>) -> Result<Answer<'a>, Failure> {
+        let subscriber = self.subscriber;
+        let (shape, values) = statements::plan(&table.destination, command);
+        if subscriber.is_pooled() {
+            let sql = shape.sql(&table.destination);
+            return Ok(Box::pin(async move {
+                let values: Vec<_> = values.into_iter().map(Parameter).collect();
+                let values: Vec<_> = values.iter().map(|value| (value as _, Type::UNKNOWN)).collect();
+                subscriber.execute_typed(&sql, &values).await
+            }));
+        }
+        let known = table.statements.borrow().get(&shape).cloned();
+        let statement = match known {
+            Some(statement) => statement,
+            None => self.prepare(table, shape).await?,
+        };
+        Ok(Box::pin(async move { subscriber.execute_raw(&statement, values.into_iter().map(Parameter)).await }))
     }
 
     async fn prepare(&mut self, table: &Prepared, shape: Shape) -> Result<Statement, Failure> {
@@ -171,12 +226,7 @@ impl<'a> Pipeline<'a> {
     }
 
     /// A request is written when its future is first polled, so that is done here, in order.
-    fn enqueue(
-        &mut self,
-        answer: LocalBoxFuture<'a, Result<u64, tokio_postgres::Error>>,
-        table: Rc<Prepared>,
-        command: Option<Command<'a>>,
-    ) {
+    fn enqueue(&mut self, answer: Answer<'a>, table: Rc<Prepared>, command: Option<Command<'a>>) {
         let mut answer = maybe_done(answer);
         (&mut answer).now_or_never();
         self.sent.push_back(Sent { answer, table, command });
@@ -197,6 +247,11 @@ impl<'a> Pipeline<'a> {
         }
         Ok(())
     }
+}
+
+fn check_fit(table: &Prepared, command: Command) -> Result<(), FormatError> {
+    let misfit = || FormatError::Malformed("a row does not match its table's description".into());
+    statements::fits(&table.destination, command).then_some(()).ok_or_else(misfit)
 }
 
 fn hit_one_row(command: Command, rows: u64) -> Result<(), Failure> {

@@ -55,14 +55,14 @@ pub fn plan<'a>(destination: &Destination, command: Command<'a>) -> (Shape, Vec<
 impl Shape {
     /// A statement whose row count is the number of rows that it hit.
     pub fn sql(&self, destination: &Destination) -> String {
-        let Destination { name: table, columns, .. } = destination;
+        let Destination { name: table, rows, columns, .. } = destination;
         match self {
             Self::Insert => {
                 let (names, values): (Vec<_>, Vec<_>) =
                     parameters(columns, 0).map(|(column, value)| (&column.name, value)).unzip();
                 format!("INSERT INTO {table} ({}) OVERRIDING SYSTEM VALUE VALUES ({})", list(names), list(values))
             }
-            Self::Delete => format!("DELETE FROM ONLY {table} WHERE {}", finding(destination, 0)),
+            Self::Delete => format!("DELETE FROM {rows} WHERE {}", finding(destination, 0)),
             Self::Update(set) => {
                 let set: Vec<_> =
                     parameters(columns.iter().zip(set).filter(|(_, is_set)| **is_set).map(|(column, _)| column), 0)
@@ -108,8 +108,8 @@ fn finding(destination: &Destination, before: usize) -> String {
         .collect();
     let (names, values): (Vec<_>, Vec<_>) = identity.iter().map(|(column, value)| (&column.name, value)).unzip();
     format!(
-        "ctid = (SELECT ctid FROM ONLY {} WHERE {narrowing}ROW({})::text COLLATE \"C\" = (SELECT ROW({})::text) LIMIT 1)",
-        destination.name,
+        "(tableoid, ctid) = (SELECT tableoid, ctid FROM {} WHERE {narrowing}ROW({})::text COLLATE \"C\" = (SELECT ROW({})::text) LIMIT 1)",
+        destination.rows,
         list(names),
         list(values)
     )
@@ -123,26 +123,31 @@ fn update<'s>(
 ) -> String {
     let assignments = list(set.map(|(column, value)| format!("{} = {value}", column.name)));
     if assignments.is_empty() {
-        return format!("SELECT 1 FROM ONLY {} WHERE {condition}", destination.name);
+        return format!("SELECT 1 FROM {} WHERE {condition}", destination.rows);
     }
-    format!("UPDATE ONLY {} SET {assignments} WHERE {condition} {returning}", destination.name)
+    format!("UPDATE {} SET {assignments} WHERE {condition} {returning}", destination.rows)
 }
 
 /// UPDATE cannot give a value to a column that is GENERATED ALWAYS AS IDENTITY. Where that value has
 /// changed, which only the subscriber's row can tell, the row is deleted and inserted again.
 fn update_with_identity(destination: &Destination, set: &[(&Column, String)], condition: &str) -> String {
-    let Destination { name: table, columns, extra_columns, .. } = destination;
+    let Destination { name: table, rows, columns, extra_columns, .. } = destination;
     let (identities, others): (Vec<_>, Vec<_>) = set.iter().partition(|(column, _)| column.is_identity_always);
     let is_same = identities.iter().map(|(column, value)| equals(column, value)).collect::<Vec<_>>().join(" AND ");
-    let kept = update(destination, others.into_iter(), "ctid = (SELECT place FROM found WHERE is_same)", "RETURNING 1");
+    let kept = update(
+        destination,
+        others.into_iter(),
+        "(tableoid, ctid) = (SELECT leaf, place FROM found WHERE is_same)",
+        "RETURNING 1",
+    );
 
     let names = || columns.iter().map(|column| &column.name).chain(extra_columns);
     let values = names()
         .map(|name| set.iter().find(|(column, _)| column.name == *name).map_or(name.as_str(), |(_, value)| value));
     format!(
-        "WITH found AS (SELECT ctid AS place, {is_same} AS is_same FROM ONLY {table} WHERE {condition}),
+        "WITH found AS (SELECT tableoid AS leaf, ctid AS place, {is_same} AS is_same FROM {rows} WHERE {condition}),
               kept AS ({kept}),
-              removed AS (DELETE FROM ONLY {table} WHERE ctid = (SELECT place FROM found WHERE NOT is_same) RETURNING *),
+              removed AS (DELETE FROM {rows} WHERE (tableoid, ctid) = (SELECT leaf, place FROM found WHERE NOT is_same) RETURNING *),
               added AS (INSERT INTO {table} ({}) OVERRIDING SYSTEM VALUE SELECT {} FROM removed RETURNING 1)
          SELECT FROM kept UNION ALL SELECT FROM added",
         list(names()),

@@ -40,7 +40,7 @@ const CHANGE_A_ROW: &str = r#"
                  ORDER BY typcategory DESC, attnum
         LOOP
             BEGIN
-                EXECUTE format('UPDATE %1$s SET %2$s = %3$s WHERE ctid = (SELECT ctid FROM %1$s WHERE %2$s <> %3$s LIMIT 1)',
+                EXECUTE format('UPDATE %1$s SET %2$s = %3$s WHERE (tableoid, ctid) = (SELECT tableoid, ctid FROM %1$s WHERE %2$s <> %3$s LIMIT 1)',
                                t, c.name, c.value);
                 GET DIAGNOSTICS hit = ROW_COUNT;
                 change := 'updated ' || c.name;
@@ -50,7 +50,7 @@ const CHANGE_A_ROW: &str = r#"
                 NULL;  -- try the next column
             END;
         END LOOP;
-        EXECUTE format('WITH gone AS (DELETE FROM %1$s WHERE ctid = (SELECT ctid FROM %1$s LIMIT 1) RETURNING *) '
+        EXECUTE format('WITH gone AS (DELETE FROM %1$s WHERE (tableoid, ctid) = (SELECT tableoid, ctid FROM %1$s LIMIT 1) RETURNING *) '
                        'INSERT INTO %1$s (%2$s) OVERRIDING SYSTEM VALUE SELECT %2$s FROM gone', t, columns);
         GET DIAGNOSTICS hit = ROW_COUNT;
         change := CASE hit WHEN 0 THEN 'none: it is empty' ELSE 'deleted, put back' END;
@@ -171,11 +171,9 @@ fn capture_all(session: &mut Session) -> Result<Vec<Table>> {
             println!("{name} is left out. A subscriber would need function {} first.", row.try_get::<_, &str>(0)?);
             continue;
         }
-        let calls = [
-            "SELECT cdc_internal.check_publishable($1::text::regclass, '{}')",
-            "CALL cdc.enable_table($1::text::regclass, if_not_exists => true)",
-        ];
-        if let Err(error) = calls.iter().try_for_each(|&call| session.0.execute(call, &[&name]).map(drop)) {
+        if let Err(error) =
+            session.0.execute("CALL cdc.enable_table($1::text::regclass, if_not_exists => true)", &[&name])
+        {
             let refusal = error.as_db_error().with_context(|| error.to_string())?;
             println!("{name} is left out. {}", refusal.detail().unwrap_or(refusal.message()));
             continue;

@@ -1,0 +1,195 @@
+//! Schema changes, and copying a table again in the midst of the stream.
+//!
+//! # Why a second copy shows no state that the publisher did not commit
+//!
+//! A table that must be copied again is *stale* from that point of the stream. The copy can only be of today, so
+//! the subscriber's transaction is *held* open: the other tables are brought up to today in it, the stale ones are
+//! copied under a snapshot, and the stream goes on, by that snapshot's xids, until it has passed all that the
+//! snapshot sees. Only then comes the commit, and readers go from one whole state to another.
+//!
+//! Nothing of this is stored. After a crash, the stream leads to the same hold again.
+
+use std::collections::{BTreeMap, HashMap};
+
+use pg_cdc_protocol::{ArticleId, FormatError, Lsn, Transaction};
+use serde::Deserialize;
+use tracing::{info, warn};
+
+use super::Applier;
+use crate::Failure;
+use crate::agent::distributor::{Decision, Note};
+use crate::agent::position::Sight;
+use crate::agent::schema::{Definition, Fills, Purpose, Replica};
+use crate::agent::snapshot::{self, Reading};
+
+#[derive(Default)]
+pub struct Hold {
+    /// The transaction that started it, if one did.
+    cause: Option<Lsn>,
+    stale: BTreeMap<ArticleId, Stale>,
+    copied: HashMap<ArticleId, Sight>,
+}
+
+struct Stale {
+    reason: String,
+    /// Of its last definition in the stream.
+    version: u32,
+}
+
+/// What an `Alter` entry holds. There is no definition for an article that has left.
+#[derive(Deserialize)]
+struct Change {
+    version: u32,
+    definition: Option<Definition>,
+    #[serde(default)]
+    fills: Fills,
+}
+
+impl Hold {
+    pub fn has_copied(&self, id: ArticleId, transaction: Transaction) -> bool {
+        self.copied.get(&id).is_some_and(|sight| sight.sees(transaction))
+    }
+}
+
+impl Applier<'_> {
+    pub fn is_holding(&self) -> bool {
+        self.hold.is_some()
+    }
+
+    pub fn stale(&self) -> Vec<ArticleId> {
+        self.hold.iter().flat_map(|hold| hold.stale.keys().copied()).collect()
+    }
+
+    pub(super) fn is_stale(&self, id: ArticleId) -> bool {
+        self.hold.as_ref().is_some_and(|hold| hold.stale.contains_key(&id))
+    }
+
+    /// Starts a hold for the articles that `cdc.reinitialize_subscription()` has named.
+    pub async fn take_requests(&mut self) -> Result<(), Failure> {
+        let requests = self.standing.requests.iter().filter(|&(&id, request)| self.replica.lacks(id, request));
+        for id in requests.map(|(&id, _)| id).collect::<Vec<_>>() {
+            self.begin().await?;
+            self.mark_stale(id, "it was reinitialized")?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn mark_stale(&mut self, id: ArticleId, reason: &str) -> Result<(), Failure> {
+        self.refuse_under_limit()?;
+        // Should the copy fail, all before this transaction must have been applied.
+        if let (None, Some(last)) = (&self.hold, self.open.as_ref().and_then(|open| open.last)) {
+            self.memory.commit_at = last.lsn;
+            return Err(Failure::again("a table is to be copied, so what came before is committed first"));
+        }
+        let (cause, version) = (self.current.map(|current| current.lsn), self.replica.version(id).unwrap_or(0));
+        let hold = self.hold.get_or_insert_with(|| Hold { cause, ..Hold::default() });
+        hold.stale.entry(id).or_insert_with(|| Stale { reason: reason.into(), version });
+        Ok(())
+    }
+
+    fn refuse_under_limit(&self) -> Result<(), Failure> {
+        self.limit.as_ref().map_or(Ok(()), |_| Err(Failure::again("a table is being altered or copied")))
+    }
+
+    fn note(&mut self, event: &'static str, table: String, message: String) {
+        let lsn = self.current.map(|current| current.lsn);
+        if let Some(open) = &mut self.open {
+            open.notes.push(Note { event, message, table: Some(table), lsn });
+        }
+    }
+
+    /// Statements name types and tables, and any of them may be about to change.
+    async fn prepare_for_ddl(&mut self) -> Result<(), Failure> {
+        self.articles.values_mut().for_each(|article| article.prepared = None);
+        self.ends.subscriber.run("SET LOCAL ROLE NONE; SET LOCAL enable_seqscan = on").await
+    }
+
+    pub(super) async fn alter(&mut self, id: ArticleId, change: &str) -> Result<(), Failure> {
+        self.refuse_under_limit()?;
+        let change: Change = serde_json::from_str(change).map_err(|error| FormatError::Malformed(error.to_string()))?;
+        // Under snapshot => false, the subscriber can start with a definition that its first transaction made.
+        if self.replica.version(id).is_some_and(|version| version >= change.version) {
+            return Ok(());
+        }
+        let subscriber = &self.ends.subscriber;
+        let table =
+            change.definition.as_ref().or(self.replica.definition(id)).map(Definition::shown).unwrap_or_default();
+        self.prepare_for_ddl().await?;
+
+        // Skipping gives up the rows. A schema change is still made if it can be, since all later rows need it.
+        let before: Option<Replica> = (self.decision() == Some(Decision::Skip)).then(|| self.replica.clone());
+        if before.is_some() {
+            subscriber.run("SAVEPOINT skipping").await?;
+        }
+        match (self.carry_out(id, &change, &table).await, before) {
+            (Ok(()), None) => {}
+            (Ok(()), Some(_)) => subscriber.run("RELEASE skipping").await?,
+            (Err(failure), Some(before)) if !failure.is_transient() => {
+                subscriber.run("ROLLBACK TO skipping; RELEASE skipping").await?;
+                warn!("{failure}");
+                self.replica = before;
+                change.definition.iter().for_each(|new| self.replica.record(id, change.version, new));
+                self.note("schema", table.clone(), format!("left out a schema change of {table}"));
+            }
+            (Err(failure), _) if failure.is_transient() => return Err(failure),
+            (Err(failure), _) => return Err(failure.context(format_args!("could not alter {table}")).in_table(table)),
+        }
+        subscriber.run("SET LOCAL enable_seqscan = off").await
+    }
+
+    async fn carry_out(&mut self, id: ArticleId, change: &Change, table: &str) -> Result<(), Failure> {
+        let (ends, version) = (self.ends, change.version);
+        let Some(new) = &change.definition else {
+            self.hold.iter_mut().for_each(|hold| drop(hold.stale.remove(&id)));
+            if self.replica.definition(id).is_some() {
+                self.note("schema", table.into(), format!("{table} has left the publication, and stays as it is"));
+            }
+            return self.replica.release(&ends.subscriber, id).await;
+        };
+
+        if self.replica.definition(id).is_none() && !self.is_stale(id) {
+            for claim in self.replica.claim(ends, &[(id, version, new)], Purpose::Copy).await? {
+                self.replica.finish(&ends.subscriber, &claim, None, &HashMap::new()).await?;
+            }
+            self.note("schema", table.into(), format!("{table} has joined the publication"));
+        } else if !self.is_stale(id) {
+            match self.replica.alter(ends, (id, version), new, &change.fills).await? {
+                Some(reason) => self.mark_stale(id, &reason)?,
+                None => self.note("schema", table.into(), format!("altered {table}")),
+            }
+        }
+        if let Some(stale) = self.hold.as_mut().and_then(|hold| hold.stale.get_mut(&id)) {
+            stale.version = version;
+            self.replica.keep_up(ends, id, new).await?;
+        }
+        Ok(())
+    }
+
+    /// Whether a reading of the stale tables has all that the stream left out of them, and no definition that it has yet to bring.
+    pub fn can_take(&self, reading: &Reading) -> bool {
+        let stale = self.hold.iter().flat_map(|hold| &hold.stale).map(|(&id, stale)| (id, stale.version));
+        stale.eq(reading.articles.iter().map(|article| (article.id, article.version)))
+            && self.reached().is_some_and(|reached| reading.meeting.start_lsn >= reached)
+    }
+
+    /// Replaces the stale tables' rows by those of a reading that it `can_take`.
+    pub async fn copy(&mut self, reading: &Reading) -> Result<(), Failure> {
+        let Some(mut hold) = self.hold.take() else { return Ok(()) };
+        for (article, stale) in reading.articles.iter().zip(hold.stale.values()) {
+            info!("copying {}, because {}", article.definition.shown(), stale.reason);
+        }
+        self.prepare_for_ddl().await?;
+        snapshot::wait_for_turn(&self.ends.subscriber).await?;
+        let rows = snapshot::load(self.ends, &mut self.replica, reading, Purpose::Copy, &self.standing.requests).await;
+        let rows = rows.map_err(|failure| failure.at(hold.cause))?;
+        self.ends.subscriber.run("SET LOCAL enable_seqscan = off").await?;
+
+        for (article, (id, stale)) in reading.articles.iter().zip(std::mem::take(&mut hold.stale)) {
+            let (table, rows) = (article.definition.shown(), rows.get(&id).unwrap_or(&0));
+            self.note("copy", table.clone(), format!("copied {rows} rows of {table}, because {}", stale.reason));
+            hold.copied.insert(id, reading.meeting.sight.clone());
+        }
+        self.hold = Some(hold);
+        Ok(())
+    }
+}

@@ -1,0 +1,219 @@
+//! Getting tables ready for their rows: each is made, or else checked, emptied and brought up to date.
+
+use std::collections::HashMap;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use pg_cdc_protocol::ArticleId;
+use serde_json::json;
+use tokio_postgres::error::SqlState;
+
+use super::definition::Definition;
+use super::parts::Plan;
+use super::types::Scope;
+use super::{Replica, columns, needs};
+use crate::Failure;
+use crate::agent::destination::{Destination, Found, missing_table};
+use crate::agent::distributor::IfNotEmpty;
+use crate::agent::ends::Ends;
+use crate::name::list;
+use crate::session::Session;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    /// All tables are copied.
+    Snapshot,
+    /// Some are, while the subscriber is being read: its readers see the old rows until the commit.
+    Copy,
+    /// None is: the subscriber is said to have the rows.
+    Trust,
+}
+
+/// A table that is ready for its rows.
+pub struct Claim<'d> {
+    pub id: ArticleId,
+    pub destination: Destination,
+    /// It was made in this transaction.
+    pub is_new: bool,
+    parts: Plan<'d>,
+}
+
+/// A table that is being claimed.
+struct Candidate<'d> {
+    id: ArticleId,
+    version: u32,
+    new: &'d Definition,
+    /// What we had made of it. `None` for one that is not ours.
+    old: Option<Definition>,
+    found: Option<Found>,
+}
+
+impl Replica {
+    pub async fn claim<'d>(
+        &mut self,
+        ends: &Ends,
+        articles: &[(ArticleId, u32, &'d Definition)],
+        purpose: Purpose,
+    ) -> Result<Vec<Claim<'d>>, Failure> {
+        let subscriber = &ends.subscriber;
+        refuse_second_feeder(ends, &articles.iter().map(|article| article.2).collect::<Vec<_>>()).await?;
+        for &(id, _, new) in articles {
+            self.unlink(subscriber, id, Some(new)).await?;
+            self.rename(ends, id, new).await?;
+        }
+        let mut candidates = Vec::new();
+        for &(id, version, new) in articles {
+            let found = Found::read(subscriber, &new.destination()).await?;
+            let old = self.predecessor(id, new).filter(|_| found.is_some());
+            candidates.push(Candidate { id, version, new, old, found });
+        }
+        if purpose != Purpose::Trust {
+            empty(ends, &candidates, purpose).await?;
+        }
+
+        // A table whose rows are a column's type has fewer types than the table with that column.
+        candidates.sort_by_key(|candidate| candidate.new.types.len());
+        let mut claims = Vec::new();
+        for candidate in candidates {
+            let shown = candidate.new.shown();
+            claims.push(self.fit(subscriber, candidate, purpose).await.map_err(|failure| failure.in_table(shown))?);
+        }
+        Ok(claims)
+    }
+
+    /// The article's own last definition, or that of a former one with its name.
+    fn predecessor(&mut self, id: ArticleId, new: &Definition) -> Option<Definition> {
+        let namesake =
+            self.tables.iter().find(|(_, copy)| copy.is_former && copy.definition.destination() == new.destination());
+        let mut old = match (self.definition(id), namesake) {
+            (Some(own), _) => own.clone(),
+            (None, Some((&former, _))) => {
+                self.changed.insert(former);
+                // Its links were taken apart when it left.
+                Definition { relation: Default::default(), ..self.tables.remove(&former)?.definition }
+            }
+            (None, None) => return None,
+        };
+        if !old.is_of_same_table(new) {
+            old.match_by_name(new);
+        }
+        Some(old)
+    }
+
+    async fn fit<'d>(
+        &mut self,
+        subscriber: &Session,
+        candidate: Candidate<'d>,
+        purpose: Purpose,
+    ) -> Result<Claim<'d>, Failure> {
+        let Candidate { id, version, new, old, found } = candidate;
+        let is_new = found.is_none();
+        if is_new && purpose == Purpose::Trust {
+            return Err(
+                missing_table(new.shown()).hint("Under snapshot => false it must be there, with its rows. Provide it.")
+            );
+        }
+        // A table that is someone else's is used as it is.
+        let is_ours = is_new || old.is_some();
+        let old = old.unwrap_or_else(|| if is_new { Definition::default() } else { new.clone() });
+        let (made, parts) = (needs::provide(subscriber, &old, new).await?, Plan::new(id, &old, new));
+        self.types.fit(subscriber, new, Scope::All).await?;
+        parts.remove(subscriber).await?;
+        match Found::read(subscriber, &new.destination()).await? {
+            None => {
+                needs::provide_schema(subscriber, &new.schema).await?;
+                columns::create(subscriber, new, &made).await?;
+            }
+            Some(found) if is_ours => columns::reshape(subscriber, found, (&old, new), None, &made).await?,
+            Some(_) => {}
+        }
+
+        let destination = Destination::find(subscriber, &new.table()).await?;
+        let generated = new.columns.iter().filter(|column| column.generated.is_some());
+        if let Some(column) = generated.into_iter().find(|column| destination.has_extra(&column.name)) {
+            let message = format!("on the subscriber, column {:?} of {} is not generated", column.name, new.shown());
+            let hint = "Its values are not in the log. Make it a generated column, or drop it.";
+            return Err(Failure::new(&SqlState::DATATYPE_MISMATCH, message).hint(hint));
+        }
+        self.record(id, version, new);
+        self.note_links(id, &old);
+        Ok(Claim { id, destination, is_new, parts })
+    }
+
+    /// Builds the table's indexes. `requests` are the calls for a new copy that these rows answer.
+    pub async fn finish(
+        &mut self,
+        subscriber: &Session,
+        claim: &Claim<'_>,
+        rows: Option<u64>,
+        requests: &HashMap<ArticleId, String>,
+    ) -> Result<(), Failure> {
+        claim.parts.add(subscriber).await.map_err(|failure| claim.destination.blame(failure, None))?;
+        if claim.is_new && rows.is_some() {
+            subscriber.run(&format!("ANALYZE {}", claim.destination.name)).await?;
+        }
+        if let Some(copy) = self.tables.get_mut(&claim.id).filter(|_| rows.is_some()) {
+            let now =
+                SystemTime::now().duration_since(UNIX_EPOCH).ok().and_then(|since| since.as_millis().try_into().ok());
+            (copy.rows_copied, copy.copied_at, copy.fulfilled) = (rows, now, requests.get(&claim.id).cloned());
+        }
+        Ok(())
+    }
+}
+
+/// Keeps other writers out of the tables that exist, and leaves them without rows.
+async fn empty(ends: &Ends, candidates: &[Candidate<'_>], purpose: Purpose) -> Result<(), Failure> {
+    let subscriber = &ends.subscriber;
+    let mut full = Vec::new();
+    for Candidate { new, old, found, .. } in candidates {
+        let Some(found) = found else { continue };
+        found.check_kind(&new.shown())?;
+        let rows = found.rows(&new.destination());
+        let has_rows = async {
+            subscriber.run(&format!("LOCK {rows} IN EXCLUSIVE MODE; {}", found.become_owner())).await?;
+            let has_rows: bool = subscriber.read(&format!("SELECT to_json(EXISTS (SELECT FROM {rows}))"), &[]).await?;
+            subscriber.run("SET LOCAL ROLE NONE").await.map(|()| has_rows)
+        };
+        if !has_rows.await.map_err(|failure| failure.context("subscriber").in_table(new.shown()))? {
+            continue;
+        }
+        if old.is_none() && ends.subscription.if_not_empty == IfNotEmpty::Error {
+            let message = format!("table {} on the subscriber is not empty", new.shown());
+            let hint = "Nothing was changed. To have its rows replaced, give cdc.alter_subscription() if_not_empty => 'truncate'. \
+                        Or empty or drop it there, and call cdc.resume_subscription().";
+            return Err(Failure::new(&SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
+                .hint(hint)
+                .in_table(new.shown()));
+        }
+        full.push((found, rows));
+    }
+
+    // TRUNCATE is refused where another table refers to one of them. A replica's DELETE is not.
+    let Some((first, _)) = full.first() else { return Ok(()) };
+    let truncate = format!("{}; TRUNCATE {}", first.become_owner(), list(full.iter().map(|(_, rows)| rows)));
+    if purpose == Purpose::Copy || subscriber.try_to(&truncate).await?.is_err() {
+        for (found, rows) in &full {
+            subscriber.run(&format!("{}; DELETE FROM {rows}", found.become_owner())).await?;
+        }
+    }
+    subscriber.run("SET LOCAL ROLE NONE").await
+}
+
+/// The rows of a subscription that has been dropped stay in `pgcdc.articles`, and do not count.
+pub async fn refuse_second_feeder(ends: &Ends, tables: &[&Definition]) -> Result<(), Failure> {
+    let mut others = ends.distributor.subscriptions().await?;
+    others.retain(|other| other.id != ends.subscription.id);
+    let others = json!(others.iter().map(|other| &other.id).collect::<Vec<_>>()).to_string();
+    let names: Vec<_> = tables.iter().map(|table| table.destination().to_string()).collect();
+    let sql =
+        "SELECT json_build_array(name, destination) FROM pgcdc.subscriptions JOIN pgcdc.articles ON subscription = id
+               WHERE $1::jsonb ? id::text AND $2::jsonb ? destination LIMIT 1";
+    let fed: Option<(String, String)> = ends.subscriber.read(sql, &[&others, &json!(names).to_string()]).await?;
+    let Some((other, name)) = fed else { return Ok(()) };
+    let table = tables.iter().find(|table| table.destination().as_str() == name).map_or(name, |table| table.shown());
+    Err(Failure::new(
+        &SqlState::DUPLICATE_OBJECT,
+        format!("subscription {other:?} already feeds {table} on this subscriber"),
+    )
+    .hint("Drop one of the two subscriptions, or give the article another destination.")
+    .in_table(table))
+}

@@ -1,0 +1,205 @@
+//! An article's definition, as `sql/replication/definition.sql` writes it.
+//!
+//! Types, expressions and bodies are SQL that the publisher's server printed. Names are bare, and are quoted here.
+
+use std::collections::BTreeMap;
+
+use pg_cdc_protocol::{ColumnNumber, RelationId, Table};
+use serde::{Deserialize, Serialize};
+
+use crate::name::Quoted;
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Definition {
+    /// OIDs and column numbers mean something only beside the same one.
+    pub installation: String,
+    pub relation: RelationId,
+    /// The destination.
+    pub schema: String,
+    pub name: String,
+    pub is_filtered: bool,
+    pub key: Vec<ColumnNumber>,
+    pub columns: Vec<Column>,
+    pub parts: Vec<Part>,
+    pub foreign_keys: Vec<ForeignKey>,
+    /// The tables that it inherits from.
+    pub parents: Vec<RelationId>,
+    /// Each after those that it is made of.
+    pub types: Vec<UserType>,
+    pub needs: Vec<Need>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Column {
+    pub number: ColumnNumber,
+    pub name: String,
+    #[serde(rename = "type")]
+    pub type_name: String,
+    /// Its OID and modifier, which tell a renamed type from another.
+    pub type_id: (u32, i32),
+    /// A COLLATE clause, or nothing.
+    pub collate: String,
+    pub is_not_null: bool,
+    pub generated: Option<String>,
+    pub default: Option<String>,
+    /// It has a default that stays behind.
+    pub is_default_left: bool,
+    pub identity: Option<Identity>,
+    /// Those that it owns, as a serial does.
+    pub sequences: Vec<String>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Identity {
+    pub is_always: bool,
+    pub sequence: String,
+    pub options: String,
+}
+
+/// An index, or a constraint other than a foreign key.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Part {
+    pub name: String,
+    /// `index`, `check`, `primary key` or `key`.
+    pub kind: String,
+    pub is_unique: bool,
+    /// The same for as long as its structure is, whatever is renamed.
+    pub print: String,
+    /// `None` for one that stays behind.
+    pub body: Option<String>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct ForeignKey {
+    pub name: String,
+    pub columns: Vec<ColumnNumber>,
+    pub target: RelationId,
+    pub target_columns: Vec<ColumnNumber>,
+    pub options: String,
+    pub is_valid: bool,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct UserType {
+    pub id: u32,
+    pub schema: String,
+    pub name: String,
+    #[serde(flatten)]
+    pub form: Form,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "lowercase")]
+pub enum Form {
+    Enum { labels: Vec<Label> },
+    Composite { attributes: Vec<Attribute> },
+    Range { base: String, options: String },
+    Domain(Domain),
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Label {
+    pub id: u32,
+    pub name: String,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Attribute {
+    pub id: i16,
+    pub name: String,
+    #[serde(rename = "type")]
+    pub type_name: String,
+    pub collate: String,
+}
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Domain {
+    pub base: String,
+    pub collate: String,
+    pub is_not_null: bool,
+    pub default: Option<String>,
+    /// By name. `None` for one that stays behind.
+    pub checks: BTreeMap<String, Option<String>>,
+}
+
+/// An extension, collation or sequence, which is made once and then left alone.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Need {
+    pub schema: String,
+    pub kind: String,
+    /// As SQL spells it, but for an extension's.
+    pub name: String,
+    pub statement: String,
+}
+
+impl Definition {
+    pub fn destination(&self) -> Quoted {
+        Quoted::qualified(&self.schema, &self.name)
+    }
+
+    /// The destination for people to read.
+    pub fn shown(&self) -> String {
+        format!("{}.{}", self.schema, self.name)
+    }
+
+    pub fn column(&self, number: ColumnNumber) -> Option<&Column> {
+        self.columns.iter().find(|column| column.number == number)
+    }
+
+    /// Its rows as they travel, without the generated columns.
+    pub fn table(&self) -> Table {
+        let columns = self.columns.iter().filter(|column| column.generated.is_none()).map(|column| {
+            let Column { number, name, type_name, type_id: (type_oid, typmod), .. } = column.clone();
+            pg_cdc_protocol::Column { number, name, type_name, type_oid, typmod }
+        });
+        let Self { relation, schema, name, key, .. } = self;
+        Table {
+            relation: *relation,
+            schema: schema.clone(),
+            name: name.clone(),
+            columns: columns.collect(),
+            key: key.clone(),
+        }
+    }
+
+    pub fn is_of_same_table(&self, other: &Self) -> bool {
+        (&self.installation, self.relation) == (&other.installation, other.relation)
+    }
+
+    /// Takes on the numbers and prints of another table's definition, wherever the names and the SQL are the same.
+    pub fn match_by_name(&mut self, other: &Self) {
+        for (column, unmatched) in self.columns.iter_mut().zip((i16::MIN..0).map(ColumnNumber)) {
+            let twin = other.columns.iter().find(|twin| twin.name == column.name && twin.generated == column.generated);
+            column.number = twin.map_or(unmatched, |twin| twin.number);
+            column.type_id = twin.filter(|twin| twin.type_name == column.type_name).map_or((0, 0), |twin| twin.type_id);
+        }
+        for part in &mut self.parts {
+            let twin = other
+                .parts
+                .iter()
+                .find(|twin| (&twin.kind, twin.is_unique, &twin.body) == (&part.kind, part.is_unique, &part.body));
+            part.print = twin.map(|twin| twin.print.clone()).unwrap_or_default();
+        }
+    }
+}
+
+impl Column {
+    pub fn is_retyped_from(&self, old: &Self) -> bool {
+        (self.type_id, &self.collate) != (old.type_id, &old.collate)
+    }
+}
+
+impl UserType {
+    /// Whether values that were printed under `earlier` mean the same now.
+    pub fn prints_as(&self, earlier: &Self) -> bool {
+        match (&self.form, &earlier.form) {
+            (Form::Enum { labels }, Form::Enum { labels: earlier }) => {
+                earlier.iter().all(|label| labels.contains(label))
+            }
+            (Form::Composite { attributes }, Form::Composite { attributes: earlier }) => {
+                attributes.iter().map(|attribute| attribute.id).eq(earlier.iter().map(|attribute| attribute.id))
+            }
+            _ => true,
+        }
+    }
+}

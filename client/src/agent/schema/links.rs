@@ -1,0 +1,182 @@
+//! Foreign keys and inheritance: what joins two articles.
+//!
+//! Articles change one at a time, so a link may not hold in between. It is taken apart before either end changes
+//! in a way that matters to it, and made again just before the commit, when both ends have arrived.
+
+use pg_cdc_protocol::{ArticleId, ColumnNumber, RelationId};
+use tokio_postgres::error::SqlState;
+use tracing::warn;
+
+use super::Replica;
+use super::definition::{Definition, ForeignKey};
+use super::parts::Plan;
+use crate::Failure;
+use crate::name::{Quoted, list};
+use crate::session::Session;
+
+/// A link, from the side of the table that declares it.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Link {
+    ForeignKey(String),
+    Parent(ArticleId),
+}
+
+impl Replica {
+    fn article_of(&self, relation: RelationId) -> Option<(ArticleId, &Definition)> {
+        self.live().find(|(_, definition)| definition.relation == relation)
+    }
+
+    /// Whether a table outside these refers to one of them, so that they cannot be truncated.
+    pub fn is_referred_to(&self, articles: &[ArticleId]) -> bool {
+        let outside = self.live().filter(|(id, _)| !articles.contains(id));
+        let mut targets =
+            outside.flat_map(|(_, definition)| &definition.foreign_keys).filter_map(|key| self.article_of(key.target));
+        targets.any(|(target, _)| articles.contains(&target))
+    }
+
+    /// Takes apart the links that are in the way of an article's becoming `new`; all of them for `None`.
+    pub(super) async fn unlink(
+        &mut self,
+        subscriber: &Session,
+        id: ArticleId,
+        new: Option<&Definition>,
+    ) -> Result<(), Failure> {
+        let Some(old) = self.definition(id) else { return Ok(()) };
+        let new = new.filter(|new| new.is_of_same_table(old));
+        let plan = new.map(|new| Plan::new(id, old, new));
+        let touches = |numbers: &[ColumnNumber]| {
+            let is_kept = |number| Some(!new?.column(number)?.is_retyped_from(old.column(number)?));
+            numbers.iter().any(|&number| is_kept(number) != Some(true))
+        };
+        let loses_key = new.is_none_or(|new| new.is_filtered) || plan.as_ref().is_some_and(Plan::drops_key);
+        let is_reshaped =
+            new.is_none_or(|new| new.columns != old.columns) || plan.as_ref().is_some_and(|plan| !plan.is_empty());
+
+        let mut doomed = Vec::new();
+        for (holder, table) in self.live() {
+            for key in &table.foreign_keys {
+                let is_outgoing =
+                    holder == id && (touches(&key.columns) || new.is_none_or(|new| !new.foreign_keys.contains(key)));
+                let is_incoming = key.target == old.relation && (loses_key || touches(&key.target_columns));
+                // One whose target is no article is not of our making.
+                if (is_outgoing || is_incoming) && self.article_of(key.target).is_some() {
+                    let lookup = "SELECT FROM pg_constraint WHERE conrelid = to_regclass($1) AND conname = $2";
+                    let action = format!("DROP CONSTRAINT {}", Quoted::new(&key.name));
+                    doomed.push((
+                        holder,
+                        Link::ForeignKey(key.name.clone()),
+                        table.destination(),
+                        lookup,
+                        key.name.clone(),
+                        action,
+                    ));
+                }
+            }
+            for (parent, above) in table.parents.iter().filter_map(|&parent| self.article_of(parent)) {
+                let is_disowned = holder == id && new.is_none_or(|new| !new.parents.contains(&above.relation));
+                if is_disowned || is_reshaped && (holder == id || parent == id) {
+                    let lookup =
+                        "SELECT FROM pg_inherits WHERE inhrelid = to_regclass($1) AND inhparent = to_regclass($2)";
+                    let (above, table) = (above.destination(), table.destination());
+                    doomed.push((
+                        holder,
+                        Link::Parent(parent),
+                        table,
+                        lookup,
+                        above.to_string(),
+                        format!("NO INHERIT {above}"),
+                    ));
+                }
+            }
+        }
+        for (holder, link, table, lookup, argument, action) in doomed {
+            if subscriber.read(&format!("SELECT to_json(EXISTS ({lookup}))"), &[table.as_str(), &argument]).await? {
+                subscriber.run(&format!("ALTER TABLE {table} {action}")).await?;
+                self.loose.insert((holder, link));
+            }
+        }
+        Ok(())
+    }
+
+    /// Notes the links that an article has gained over `old`. For a table that is new, those to it count too.
+    pub(super) fn note_links(&mut self, id: ArticleId, old: &Definition) {
+        let Some(new) = self.definition(id) else { return };
+        let is_new = !new.is_of_same_table(old) || old.is_filtered && !new.is_filtered;
+        let mut gained = Vec::new();
+        for (holder, table) in self.live() {
+            let is_gained =
+                |target, was_there: bool| holder == id && (is_new || !was_there) || is_new && target == new.relation;
+            let keys = table.foreign_keys.iter().filter(|key| is_gained(key.target, old.foreign_keys.contains(key)));
+            gained.extend(keys.map(|key| (holder, Link::ForeignKey(key.name.clone()))));
+            let parents = table.parents.iter().filter(|&&parent| is_gained(parent, old.parents.contains(&parent)));
+            gained.extend(parents.filter_map(|&parent| Some((holder, Link::Parent(self.article_of(parent)?.0)))));
+        }
+        self.loose.extend(gained);
+    }
+
+    /// Makes the loose links that the publisher still has. No row depends on one, so one that fails is only a warning.
+    pub(super) async fn link(&mut self, subscriber: &Session) -> Result<(), Failure> {
+        for (holder, link) in std::mem::take(&mut self.loose) {
+            let Some(table) = self.definition(holder) else { continue };
+            match link {
+                Link::ForeignKey(name) => {
+                    if let Some(key) = table.foreign_keys.iter().find(|key| key.name == name) {
+                        self.add_foreign_key(subscriber, table, key).await?;
+                    }
+                }
+                Link::Parent(parent) => {
+                    if let Some(parent) =
+                        self.definition(parent).filter(|parent| table.parents.contains(&parent.relation))
+                        && let Err(failure) = subscriber
+                            .try_to(&format!("ALTER TABLE {} INHERIT {}", table.destination(), parent.destination()))
+                            .await?
+                        && !failure.is(&SqlState::DUPLICATE_TABLE)
+                    {
+                        warn!(
+                            "{} does not inherit from {} on the subscriber: {failure}",
+                            table.shown(),
+                            parent.shown()
+                        );
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn add_foreign_key(&self, subscriber: &Session, table: &Definition, key: &ForeignKey) -> Result<(), Failure> {
+        let names = |table: &Definition, numbers: &[ColumnNumber]| {
+            numbers
+                .iter()
+                .map(|&number| Some(Quoted::new(&table.column(number)?.name)))
+                .collect::<Option<Vec<_>>>()
+                .map(list)
+        };
+        let statement =
+            self.article_of(key.target).filter(|(_, target)| !target.is_filtered).and_then(|(_, target)| {
+                let (own, theirs) = (names(table, &key.columns)?, names(target, &key.target_columns)?);
+                let (table, target, name) = (table.destination(), target.destination(), Quoted::new(&key.name));
+                Some(format!(
+                    "ALTER TABLE {table} ADD CONSTRAINT {name} FOREIGN KEY ({own}) REFERENCES {target} ({theirs}) {}",
+                    key.options
+                ))
+            });
+        let shown = format!("foreign key {} of {}", key.name, table.shown());
+        let Some(statement) = statement else {
+            warn!("{shown} stays behind: what it refers to is not published whole");
+            return Ok(());
+        };
+
+        let mut outcome =
+            subscriber.try_to(&format!("{statement} {}", if key.is_valid { "" } else { "NOT VALID" })).await?;
+        // A publisher that was loaded with its triggers off can hold rows that break its own foreign keys.
+        if outcome.as_ref().is_err_and(|failure| failure.is(&SqlState::FOREIGN_KEY_VIOLATION)) {
+            warn!("{shown} is NOT VALID on the subscriber, since published rows violate it");
+            outcome = subscriber.try_to(&format!("{statement} NOT VALID")).await?;
+        }
+        if let Some(failure) = outcome.err().filter(|failure| !failure.is(&SqlState::DUPLICATE_OBJECT)) {
+            warn!("{shown} stays behind: {failure}");
+        }
+        Ok(())
+    }
+}

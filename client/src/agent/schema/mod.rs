@@ -1,0 +1,259 @@
+//! The subscriber's tables, and how they follow the publisher's.
+//!
+//! The subscriber keeps each article's `definition` as it was last carried out. A schema change arrives as the next
+//! definition, never as a user's SQL, and the difference between the two becomes DDL: for what the table `needs`, its
+//! `types`, `columns` and `parts`, and its `links` to other articles. A table that is about to be copied takes the
+//! same way (`claim`), from no definition or from whichever it had.
+//!
+//! All of it runs in the transaction that moves the position, so the record cannot disagree with the tables.
+
+mod claim;
+mod columns;
+mod definition;
+mod links;
+mod needs;
+mod parts;
+mod read_only;
+mod types;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use pg_cdc_protocol::ArticleId;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use tokio_postgres::error::SqlState;
+use tracing::warn;
+
+pub use self::claim::Purpose;
+pub use self::columns::Fills;
+pub use self::definition::Definition;
+use self::links::Link;
+use self::parts::Plan;
+use self::types::{Scope, Types};
+use super::destination::{Found, missing_table};
+use super::distributor::{ArticleReport, Subscription};
+use super::ends::Ends;
+use crate::Failure;
+use crate::name::{Quoted, numbered};
+use crate::session::Session;
+
+const LEFT_BEHIND: &str = "it needs something that is not published, or is not immutable and valid";
+
+/// What one subscription has made of the subscriber.
+#[derive(Clone, Default, Deserialize)]
+pub struct Replica {
+    tables: BTreeMap<ArticleId, Copy>,
+    types: Types,
+    /// What the open transaction has touched.
+    #[serde(skip)]
+    changed: BTreeSet<ArticleId>,
+    #[serde(skip)]
+    loose: BTreeSet<(ArticleId, Link)>,
+}
+
+/// The subscriber's copy of an article.
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct Copy {
+    /// With the name that the table has on the subscriber.
+    definition: Definition,
+    version: u32,
+    /// The article has left the publication. The table stays, and is used again if its name comes back.
+    is_former: bool,
+    /// The last call for a new copy that it has had.
+    fulfilled: Option<String>,
+    rows_copied: Option<u64>,
+    copied_at: Option<u64>,
+}
+
+impl Replica {
+    /// It needs a transaction, and a position.
+    pub async fn read(subscriber: &Session, subscription: &Subscription) -> Result<Self, Failure> {
+        let sql = "SELECT json_build_object('types', state, 'tables', (
+                       SELECT coalesce(json_object_agg(article, state), '{}') FROM pgcdc.articles WHERE subscription = $1::uuid))
+                   FROM pgcdc.types WHERE subscription = $1::uuid";
+        Ok(subscriber.read::<Option<Self>>(sql, &[&subscription.id]).await?.unwrap_or_default())
+    }
+
+    fn live(&self) -> impl Iterator<Item = (ArticleId, &Definition)> {
+        self.tables.iter().filter(|(_, copy)| !copy.is_former).map(|(&id, copy)| (id, &copy.definition))
+    }
+
+    pub fn articles(&self) -> Vec<ArticleId> {
+        self.live().map(|(id, _)| id).collect()
+    }
+
+    pub fn definition(&self, id: ArticleId) -> Option<&Definition> {
+        self.tables.get(&id).filter(|copy| !copy.is_former).map(|copy| &copy.definition)
+    }
+
+    pub fn version(&self, id: ArticleId) -> Option<u32> {
+        self.tables.get(&id).map(|copy| copy.version)
+    }
+
+    /// Whether the table is fed, and has not had the copy that `request` calls for.
+    pub fn lacks(&self, id: ArticleId, request: &str) -> bool {
+        self.tables.get(&id).is_some_and(|copy| !copy.is_former && copy.fulfilled.as_deref() != Some(request))
+    }
+
+    pub fn report(&self, id: ArticleId) -> Option<ArticleReport> {
+        let &Copy { ref fulfilled, rows_copied, copied_at, .. } =
+            self.tables.get(&id).filter(|copy| !copy.is_former)?;
+        Some(ArticleReport {
+            fulfilled: fulfilled.clone(),
+            rows_copied,
+            copied_at,
+            ..ArticleReport::new(id, "streaming")
+        })
+    }
+
+    /// Carries out a schema change on a table with rows. Where that would not do, it returns why, having only renamed it.
+    pub async fn alter(
+        &mut self,
+        ends: &Ends,
+        (id, version): (ArticleId, u32),
+        new: &Definition,
+        fills: &Fills,
+    ) -> Result<Option<String>, Failure> {
+        let subscriber = &ends.subscriber;
+        self.rename(ends, id, new).await?;
+        let found = Found::read(subscriber, &new.destination()).await?.ok_or_else(|| missing_table(new.shown()))?;
+        let old = self.definition(id).cloned().unwrap_or_default();
+        if let Some(reason) = columns::reason_to_copy(&found, &old, new) {
+            return Ok(Some(reason));
+        }
+
+        let (made, plan) = (needs::provide(subscriber, &old, new).await?, Plan::new(id, &old, new));
+        self.types.fit(subscriber, new, Scope::Changed).await?;
+        self.unlink(subscriber, id, Some(new)).await?;
+        plan.remove(subscriber).await?;
+        let found = Found::read(subscriber, &new.destination()).await?.unwrap_or(found);
+        columns::reshape(subscriber, found, (&old, new), Some(fills), &made).await?;
+        plan.add(subscriber).await?;
+        self.record(id, version, new);
+        self.note_links(id, &old);
+        Ok(None)
+    }
+
+    /// Of a change to a table that is to be copied, only what other tables can see cannot wait: its name, and its types.
+    pub async fn keep_up(&mut self, ends: &Ends, id: ArticleId, new: &Definition) -> Result<(), Failure> {
+        self.rename(ends, id, new).await?;
+        self.changed.insert(id);
+        self.types.fit(&ends.subscriber, new, Scope::Known).await
+    }
+
+    /// Takes a definition as carried out.
+    pub fn record(&mut self, id: ArticleId, version: u32, new: &Definition) {
+        let copy = self.tables.entry(id).or_default();
+        (copy.definition, copy.version, copy.is_former) = (new.clone(), version, false);
+        self.changed.insert(id);
+    }
+
+    /// The table stays as it is, but no longer keeps others from changing, nor refuses writers.
+    pub async fn release(&mut self, subscriber: &Session, id: ArticleId) -> Result<(), Failure> {
+        self.unlink(subscriber, id, None).await?;
+        if let Some(copy) = self.tables.get_mut(&id).filter(|copy| !copy.is_former) {
+            copy.is_former = true;
+            self.changed.insert(id);
+            read_only::set(subscriber, &[copy.definition.destination()], None).await?;
+        }
+        Ok(())
+    }
+
+    async fn rename(&mut self, ends: &Ends, id: ArticleId, new: &Definition) -> Result<(), Failure> {
+        let Some(old) = self.definition(id).filter(|old| old.destination() != new.destination()) else { return Ok(()) };
+        let (subscriber, from) = (&ends.subscriber, (old.schema.clone(), old.name.clone()));
+        let is_there = Found::read(subscriber, &old.destination()).await?.is_some();
+        claim::refuse_second_feeder(ends, &[new]).await?;
+        if is_there {
+            self.set_aside(subscriber, &new.destination()).await?;
+            move_to(subscriber, "TABLE", (&from.0, &from.1), (&new.schema, &new.name)).await?;
+        }
+        if let Some(copy) = self.tables.get_mut(&id) {
+            (copy.definition.schema, copy.definition.name) = (new.schema.clone(), new.name.clone());
+        }
+        Ok(())
+    }
+
+    /// Frees a name that one of our own tables still has, after the publisher's was dropped or renamed.
+    async fn set_aside(&mut self, subscriber: &Session, name: &Quoted) -> Result<(), Failure> {
+        for (&id, Copy { definition, .. }) in
+            self.tables.iter_mut().filter(|(_, copy)| copy.definition.destination() == *name)
+        {
+            let aside = numbered(&format!("{}_former", definition.name), id.0);
+            if Found::read(subscriber, name).await?.is_some() {
+                warn!(
+                    "the former copy of {} is now called {aside}, since another table has taken its name",
+                    definition.shown()
+                );
+                move_to(subscriber, "TABLE", (&definition.schema, &definition.name), (&definition.schema, &aside))
+                    .await?;
+            }
+            definition.name = aside;
+            self.changed.insert(id);
+        }
+        Ok(())
+    }
+
+    /// Gives every table the trigger that `read_only` asks for, or takes it away.
+    pub async fn guard(&self, subscriber: &Session, subscription: &Subscription) -> Result<(), Failure> {
+        let tables: Vec<_> = self.live().map(|(_, definition)| definition.destination()).collect();
+        read_only::set(subscriber, &tables, subscription.read_only.then_some(&subscription.name)).await
+    }
+
+    /// What must come before the commit. It returns the articles that the transaction has touched.
+    pub async fn settle(
+        &mut self,
+        subscriber: &Session,
+        subscription: &Subscription,
+    ) -> Result<Vec<ArticleId>, Failure> {
+        if self.changed.is_empty() {
+            return Ok(Vec::new());
+        }
+        subscriber.run("SET LOCAL ROLE NONE; SET LOCAL enable_seqscan = on").await?;
+        self.link(subscriber).await?;
+        self.guard(subscriber, subscription).await?;
+
+        let changed: Vec<_> = std::mem::take(&mut self.changed).into_iter().collect();
+        let rows = changed.iter().filter_map(|id| {
+            let copy = self.tables.get(id)?;
+            let destination = (!copy.is_former).then(|| copy.definition.destination().to_string());
+            Some(json!({ "subscription": subscription.id, "article": id, "destination": destination, "state": copy }))
+        });
+        let (id, rows) = (subscription.id.as_str(), json!(rows.collect::<Vec<_>>()).to_string());
+        let sql = "DELETE FROM pgcdc.articles WHERE subscription = $1::uuid AND article = ANY (translate($2, '[]', '{}')::integer[])";
+        subscriber.read::<()>(sql, &[id, &json!(changed).to_string()]).await?;
+        let sql = "WITH tables AS (INSERT INTO pgcdc.articles SELECT * FROM json_populate_recordset(NULL::pgcdc.articles, $2::json))
+                   INSERT INTO pgcdc.types VALUES ($1::uuid, $3::json) ON CONFLICT (subscription) DO UPDATE SET state = excluded.state";
+        subscriber.read::<()>(sql, &[id, &rows, &json!(self.types).to_string()]).await?;
+        Ok(changed)
+    }
+}
+
+async fn make(subscriber: &Session, kind: &str, name: &str, statement: &str) -> Result<(), Failure> {
+    subscriber.run(statement).await.map_err(|failure| {
+        let failure = failure.context(format_args!("could not create {kind} {name} on the subscriber"));
+        if failure.is(&SqlState::OUT_OF_MEMORY) {
+            failure.hint("Raise max_locks_per_transaction there.")
+        } else if failure.is_transient() || failure.sqlstate().starts_with("23") {
+            failure
+        } else {
+            failure.hint("Functions and grants are not copied: provide what is missing, or create it yourself.")
+        }
+    })
+}
+
+/// Gives a table or a type another schema, name, or both.
+async fn move_to(subscriber: &Session, kind: &str, from: (&str, &str), to: (&str, &str)) -> Result<(), Failure> {
+    if from.0 != to.0 {
+        needs::provide_schema(subscriber, to.0).await?;
+        subscriber
+            .run(&format!("ALTER {kind} {} SET SCHEMA {}", Quoted::qualified(from.0, from.1), Quoted::new(to.0)))
+            .await?;
+    }
+    if from.1 != to.1 {
+        subscriber
+            .run(&format!("ALTER {kind} {} RENAME TO {}", Quoted::qualified(to.0, from.1), Quoted::new(to.1)))
+            .await?;
+    }
+    Ok(())
+}

@@ -1,0 +1,122 @@
+//! A table's indexes and constraints, other than foreign keys.
+//!
+//! Each has the publisher's name, or that name and the article's number where another table's index has taken it.
+
+use pg_cdc_protocol::ArticleId;
+use tracing::warn;
+
+use super::definition::{Definition, Part};
+use super::{LEFT_BEHIND, make};
+use crate::Failure;
+use crate::name::{Quoted, numbered};
+use crate::session::Session;
+
+/// What becomes of a table's parts between two definitions.
+pub struct Plan<'d> {
+    article: ArticleId,
+    table: &'d Definition,
+    dropped: Vec<Part>,
+    renamed: Vec<(Part, &'d Part)>,
+    added: Vec<&'d Part>,
+}
+
+impl<'d> Plan<'d> {
+    pub fn new(article: ArticleId, old: &Definition, new: &'d Definition) -> Self {
+        let is_same =
+            |one: &Part, other: &Part| (&one.print, one.body.is_some()) == (&other.print, other.body.is_some());
+        let is_in =
+            |part: &Part, parts: &[Part]| parts.iter().any(|other| other.name == part.name && is_same(part, other));
+        let mut dropped: Vec<_> =
+            old.parts.iter().filter(|part| part.body.is_some() && !is_in(part, &new.parts)).cloned().collect();
+        let (mut renamed, mut added) = (Vec::new(), Vec::new());
+        for part in new.parts.iter().filter(|part| !is_in(part, &old.parts)) {
+            match dropped.iter().position(|old| is_same(old, part)) {
+                Some(place) => renamed.push((dropped.remove(place), part)),
+                None => added.push(part),
+            }
+        }
+        Self { article, table: new, dropped, renamed, added }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.dropped.is_empty() && self.renamed.is_empty() && self.added.is_empty()
+    }
+
+    /// Whether a foreign key may rest on one that goes.
+    pub fn drops_key(&self) -> bool {
+        self.dropped.iter().any(|part| part.is_unique)
+    }
+
+    /// What comes before the columns change.
+    pub async fn remove(&self, subscriber: &Session) -> Result<(), Failure> {
+        let (table, schema) = (self.table.destination(), &self.table.schema);
+        for part in &self.dropped {
+            match self.find(subscriber, part).await? {
+                Some((name, true)) => {
+                    subscriber.run(&format!("ALTER TABLE {table} DROP CONSTRAINT {}", Quoted::new(&name))).await?
+                }
+                Some((name, false)) => {
+                    subscriber.run(&format!("DROP INDEX {}", Quoted::qualified(schema, &name))).await?
+                }
+                None => {}
+            }
+        }
+        for (old, new) in &self.renamed {
+            if let (Some((name, is_constraint)), None) =
+                (self.find(subscriber, old).await?, self.find(subscriber, new).await?)
+            {
+                let what = match is_constraint {
+                    true => format!("TABLE {table} RENAME CONSTRAINT {}", Quoted::new(&name)),
+                    false => format!("INDEX {} RENAME", Quoted::qualified(schema, &name)),
+                };
+                subscriber.run(&format!("ALTER {what} TO {}", self.free_name(subscriber, new).await?)).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// What comes after that, and after the rows: building an index at once is faster.
+    pub async fn add(&self, subscriber: &Session) -> Result<(), Failure> {
+        let table = self.table.destination();
+        for &part in &self.added {
+            let Part { kind, name, .. } = part;
+            let Some(body) = &part.body else {
+                warn!("{kind} {name} of {} stays behind: {LEFT_BEHIND}", self.table.shown());
+                continue;
+            };
+            let sql = "SELECT to_json(EXISTS (SELECT FROM pg_index WHERE indrelid = $1::regclass AND indisprimary))";
+            if self.find(subscriber, part).await?.is_some()
+                || kind == "primary key" && subscriber.read(sql, &[table.as_str()]).await?
+            {
+                continue;
+            }
+            let free = self.free_name(subscriber, part).await?;
+            let sql = match kind.as_str() {
+                "index" => {
+                    format!("CREATE {} INDEX {free} ON {table} {body}", if part.is_unique { "UNIQUE" } else { "" })
+                }
+                _ => format!("ALTER TABLE {table} ADD CONSTRAINT {free} {body}"),
+            };
+            make(subscriber, kind, name, &sql).await?;
+        }
+        Ok(())
+    }
+
+    /// Its name on the subscriber, and whether it is a constraint there.
+    async fn find(&self, subscriber: &Session, part: &Part) -> Result<Option<(String, bool)>, Failure> {
+        let sql = "SELECT json_build_array(name, is_constraint) FROM (
+                       SELECT conname, true FROM pg_constraint WHERE conrelid = $1::regclass
+                       UNION ALL SELECT (SELECT relname FROM pg_class WHERE oid = indexrelid), false FROM pg_index WHERE indrelid = $1::regclass
+                   ) parts(name, is_constraint) WHERE name IN ($2, $3) ORDER BY name = $2, is_constraint DESC LIMIT 1";
+        subscriber
+            .read(sql, &[self.table.destination().as_str(), &part.name, &numbered(&part.name, self.article.0)])
+            .await
+    }
+
+    async fn free_name(&self, subscriber: &Session, part: &Part) -> Result<Quoted, Failure> {
+        let name = Quoted::qualified(&self.table.schema, &part.name);
+        let is_free = part.kind == "check"
+            || subscriber.read("SELECT to_json(to_regclass($1) IS NULL)", &[name.as_str()]).await?;
+        Ok(Quoted::new(&if is_free { part.name.clone() } else { numbered(&part.name, self.article.0) }))
+    }
+}

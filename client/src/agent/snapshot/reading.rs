@@ -1,0 +1,175 @@
+//! Reading published tables under one snapshot of the publisher.
+
+use std::pin::pin;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::{SinkExt, TryStreamExt};
+use pg_cdc_protocol::ArticleId;
+use tokio_postgres::error::SqlState;
+use tracing::info;
+
+use crate::Failure;
+use crate::agent::destination::{Destination, all_inserted};
+use crate::agent::distributor::{Article, Distributor, Meeting, Moment};
+use crate::agent::ends::{Ends, WHO};
+use crate::name::{Quoted, list};
+use crate::session::Session;
+
+const RETRY_AFTER: Duration = Duration::from_millis(100);
+
+/// An open transaction on a connection of its own, in which no DDL can change the articles' tables.
+pub struct Reading {
+    publisher: Distributor,
+    pub meeting: Meeting,
+    pub articles: Vec<Article>,
+}
+
+impl Article {
+    /// Its table without those that inherit from it. A partitioned table has no rows of its own.
+    fn source(&self) -> String {
+        format!("{}{}", if self.leaves.is_some() { "" } else { "ONLY " }, Quoted::qualified(&self.schema, &self.name))
+    }
+
+    /// What follows FROM in a query for its published rows, ending in a WHERE clause. A partition can be attached
+    /// in spite of our locks, and its rows are not ours to read until the stream says so.
+    pub fn rows(&self) -> String {
+        let leaves = self
+            .leaves
+            .iter()
+            .map(|leaves| format!("tableoid = ANY ('{{{}}}'::oid[])", list(leaves.iter().map(|leaf| leaf.0))));
+        let conditions: Vec<_> =
+            leaves.chain(self.filter.iter().map(|filter| format!("({filter})"))).chain(["true".into()]).collect();
+        format!("{} WHERE {}", self.source(), conditions.join(" AND "))
+    }
+}
+
+impl Reading {
+    /// For those of `wanted` that are still published, or for all articles.
+    pub async fn open(ends: &Ends, wanted: Option<&[ArticleId]>) -> Result<Self, Failure> {
+        let publisher = Distributor::connect(&ends.distributor_address).await?;
+        let chosen = |mut articles: Vec<Article>| {
+            articles.retain(|article| wanted.is_none_or(|wanted| wanted.contains(&article.id)));
+            articles
+        };
+        let marks = |articles: &[Article]| -> Vec<_> {
+            articles.iter().map(|article| (article.id, article.version, article.source())).collect()
+        };
+
+        let mut waits = 0;
+        loop {
+            let listed = chosen(ends.distributor.articles(&ends.subscription).await?);
+            match lock(publisher.session(), &listed).await {
+                Ok(()) => {
+                    let ids: Vec<_> = listed.iter().map(|article| article.id).collect();
+                    let Moment { meeting, articles } = publisher.moment(&ends.subscription, &ids).await?;
+                    let articles = chosen(articles);
+                    if marks(&articles) == marks(&listed) {
+                        if waits > 0 {
+                            ends.distributor.report_block(&ends.subscription, None).await?;
+                        }
+                        return Ok(Self { publisher, meeting, articles });
+                    }
+                }
+                Err(failure) if failure.is(&SqlState::LOCK_NOT_AVAILABLE) => waits += 1,
+                Err(failure) if failure.is(&SqlState::INSUFFICIENT_PRIVILEGE) => {
+                    return Err(failure
+                        .context("publisher")
+                        .hint("The agent's role needs SELECT on every published table."));
+                }
+                Err(_) if marks(&chosen(ends.distributor.articles(&ends.subscription).await?)) != marks(&listed) => {}
+                Err(failure) => return Err(failure.context("publisher")),
+            }
+            publisher.session().roll_back().await?;
+            if waits % 25 == 5 {
+                name_blocker(ends, &listed).await?;
+            }
+            tokio::time::sleep(RETRY_AFTER).await;
+        }
+    }
+
+    pub fn session(&self) -> &Session {
+        self.publisher.session()
+    }
+
+    /// Sends an article's rows that meet `condition` into a table on the subscriber, and returns how many there were.
+    pub async fn copy(
+        &self,
+        (article, condition): (&Article, Option<&str>),
+        subscriber: &Session,
+        destination: &Destination,
+        is_new: bool,
+    ) -> Result<u64, Failure> {
+        let columns = list(destination.columns.iter().map(|column| &column.name));
+        let from = match (&article.leaves, &article.filter, condition) {
+            (None, None, None) => format!("{} ({columns})", Quoted::qualified(&article.schema, &article.name)),
+            _ => format!("(SELECT {columns} FROM {} AND {})", article.rows(), condition.unwrap_or("true")),
+        };
+        let into = format!("COPY {} ({columns}) FROM STDIN {}", destination.name, if is_new { "(FREEZE)" } else { "" });
+        let copied = async {
+            subscriber.run(&destination.become_owner()).await?;
+            let mut rows = pin!(self.session().copy_out(&format!("COPY {from} TO STDOUT")).await?);
+            let mut sink = pin!(subscriber.copy_in::<_, Bytes>(&into).await?);
+            let mut sent = 0;
+            while let Some(row) = rows.try_next().await? {
+                sink.feed(row).await?;
+                sent += 1;
+            }
+            let inserted = sink.finish().await?;
+            subscriber.run("SET LOCAL ROLE NONE").await.and(all_inserted(sent, inserted))
+        };
+        let table = article.definition.shown();
+        copied.await.map_err(|failure| {
+            failure
+                .context(format_args!("could not copy {table}"))
+                .hint("Nothing was changed on the subscriber. Mend the cause, or change the article.")
+                .in_table(table)
+        })
+    }
+
+    /// Values are printed by today's catalog, and ALTER TYPE waits for no reader. So what was read counts only after this.
+    pub async fn confirm(&self, ends: &Ends) -> Result<(), Failure> {
+        if self.articles.iter().all(|article| article.definition.types.is_empty()) {
+            return Ok(());
+        }
+        let now = ends.distributor.articles(&ends.subscription).await?;
+        let types_now: Vec<_> = now.iter().flat_map(|article| &article.definition.types).collect();
+        let mut read = self.articles.iter().flat_map(|article| &article.definition.types);
+        match read.find(|read| types_now.iter().any(|now| now.id == read.id && !now.prints_as(read))) {
+            Some(altered) => Err(Failure::again(format!("type {} was altered while it was being read", altered.name))),
+            None => Ok(()),
+        }
+    }
+
+    /// Lets go of the locks.
+    pub async fn end(&self) -> Result<(), Failure> {
+        self.session().commit().await
+    }
+}
+
+/// LOCK takes no snapshot, so ours is younger than the locks: were it older, a TRUNCATE or a rewrite in between would
+/// leave it an empty table. We do not wait long with some of them in hand, or the application could lose a deadlock.
+async fn lock(publisher: &Session, articles: &[Article]) -> Result<(), Failure> {
+    let tables = list(articles.iter().map(Article::source));
+    let lock = if articles.is_empty() { String::new() } else { format!("LOCK {tables} IN ACCESS SHARE MODE") };
+    let opening = format!(
+        "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL ROLE NONE; SET LOCAL statement_timeout = 0;
+         SET LOCAL lock_timeout = '100ms'; {lock}"
+    );
+    publisher.begin_with(&opening).await
+}
+
+async fn name_blocker(ends: &Ends, articles: &[Article]) -> Result<(), Failure> {
+    let relations =
+        articles.iter().flat_map(|article| article.leaves.iter().flatten().chain([&article.definition.relation]));
+    let holders = format!(
+        "SELECT pid FROM pg_locks WHERE relation IN ({}) AND mode = 'AccessExclusiveLock'
+         AND database = (SELECT oid FROM pg_database WHERE datname = current_database())",
+        list(relations.map(|relation| relation.0))
+    );
+    let Some(blocker): Option<String> = ends.distributor.fetch(&WHO.replace("{pids}", &holders), &[]).await? else {
+        return Ok(());
+    };
+    info!("waiting for {blocker}, which has an exclusive lock on a published table");
+    ends.distributor.report_block(&ends.subscription, Some(&format!("{blocker} on the publisher"))).await
+}

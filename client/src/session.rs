@@ -1,0 +1,159 @@
+//! Sessions whose settings owe nothing to a database's or a role's defaults.
+//!
+//! Every statement runs in a transaction that first sets what we rely on, and for that transaction alone.
+//! So a pooler may give each transaction another backend, and its other clients find none of our settings.
+
+use std::cell::Cell;
+use std::ops::Deref;
+use std::time::{Duration, Instant};
+
+use pg_cdc_protocol::settings::PINNED;
+use postgres_protocol::escape::escape_literal;
+use serde::de::DeserializeOwned;
+use tokio_postgres::error::SqlState;
+use tokio_postgres::types::{Json, ToSql, Type};
+use tokio_postgres::{Client, SimpleQueryMessage};
+
+use crate::Failure;
+use crate::connection::{Connection, Target};
+use crate::name::list;
+
+/// Where the user sets none. Without one, a server that does not answer would never be reported.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// These act between transactions. A server must notice within a minute that our host has died.
+const BETWEEN_TRANSACTIONS: &str = "SET idle_session_timeout = 0; SET tcp_keepalives_idle = 30;
+                                    SET tcp_keepalives_interval = 10; SET tcp_keepalives_count = 3";
+
+/// A backend that waits for a lock would not notice that we have gone, and keep its own. Windows cannot check.
+const CONNECTION_CHECK: (&str, &str) = (
+    "client_connection_check_interval",
+    "CASE WHEN pg_catalog.version() OPERATOR(pg_catalog.~) 'Visual|mingw|windows' THEN '0' ELSE '1s' END",
+);
+
+pub struct Session {
+    connection: Connection,
+    /// The query that pins the settings. It also leaves `signature` on the backend, and returns the one that it found.
+    pinning: String,
+    signature: String,
+    has_signed: Cell<bool>,
+    is_pooled: Cell<bool>,
+    transaction: Cell<Option<OpenTransaction>>,
+}
+
+#[derive(Clone, Copy)]
+pub struct OpenTransaction {
+    pub backend: i32,
+    pub since: Instant,
+}
+
+impl Session {
+    /// `more` are further settings, each with an SQL expression for its value.
+    pub async fn connect(target: &Target, more: &[(&str, &str)]) -> Result<Self, Failure> {
+        let connection = target.clone().with_default_timeout(CONNECT_TIMEOUT).connect().await?;
+        connection.batch_execute(BETWEEN_TRANSACTIONS).await?;
+        let pinned = PINNED.iter().map(|&(name, value)| (name, escape_literal(value)));
+        let settings = pinned.chain(more.iter().chain([&CONNECTION_CHECK]).map(|&(name, value)| (name, value.into())));
+        let signature = fastrand::u64(..).to_string();
+        let pinning = format!(
+            "SELECT pg_catalog.pg_backend_pid(), pg_catalog.current_setting('pgcdc.signature', true),
+                    pg_catalog.set_config('pgcdc.signature', '{signature}', false), {}",
+            list(settings.map(|(name, value)| format!("pg_catalog.set_config('{name}', {value}, true)")))
+        );
+        let (has_signed, is_pooled, transaction) = Default::default();
+        Ok(Self { connection, pinning, signature, has_signed, is_pooled, transaction })
+    }
+
+    pub async fn begin(&self) -> Result<(), Failure> {
+        self.begin_with("BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE").await
+    }
+
+    /// `opening` holds the BEGIN, and whatever must come before the transaction's snapshot.
+    pub async fn begin_with(&self, opening: &str) -> Result<(), Failure> {
+        let answer =
+            self.simple_query(&format!("{opening}; {}", self.pinning)).await.map_err(|error| match error.code() {
+                Some(&SqlState::FEATURE_NOT_SUPPORTED) => {
+                    Failure::new(&SqlState::READ_ONLY_SQL_TRANSACTION, "the server is a standby")
+                        .hint("Connect to its primary, or promote it.")
+                }
+                _ => error.into(),
+            })?;
+        for message in answer {
+            if let SimpleQueryMessage::Row(row) = message {
+                let expected = if self.has_signed.replace(true) { &self.signature } else { "" };
+                self.is_pooled.set(self.is_pooled() || row.try_get(1)?.unwrap_or("") != expected);
+                let backend = row.try_get(0)?.and_then(|pid| pid.parse().ok());
+                self.transaction.set(backend.map(|backend| OpenTransaction { backend, since: Instant::now() }));
+            }
+        }
+        Ok(())
+    }
+
+    /// It rolls back if a statement has failed.
+    pub async fn commit(&self) -> Result<(), Failure> {
+        let committed = self.batch_execute("COMMIT").await;
+        self.transaction.set(None);
+        Ok(committed?)
+    }
+
+    pub async fn roll_back(&self) -> Result<(), Failure> {
+        self.transaction.set(None);
+        self.run("ROLLBACK").await
+    }
+
+    /// Whether the backend has been seen to change, or to serve someone else. Then no prepared statement lasts.
+    pub fn is_pooled(&self) -> bool {
+        self.is_pooled.get()
+    }
+
+    pub fn open_transaction(&self) -> Option<OpenTransaction> {
+        self.transaction.get()
+    }
+
+    /// Runs statements in the open transaction.
+    pub async fn run(&self, sql: &str) -> Result<(), Failure> {
+        Ok(self.batch_execute(sql).await?)
+    }
+
+    /// The same, but what fails for a reason that will not pass is undone, and returned.
+    pub async fn try_to(&self, sql: &str) -> Result<Result<(), Failure>, Failure> {
+        match self.run(&format!("SAVEPOINT trial; {sql}; RELEASE trial")).await {
+            Err(failure) if !failure.is_transient() => {
+                self.run("ROLLBACK TO trial; RELEASE trial").await.map(|()| Err(failure))
+            }
+            outcome => outcome.map(Ok),
+        }
+    }
+
+    /// The JSON that a query gives in the open transaction. No row counts as null. Its arguments are text.
+    pub async fn read<T: DeserializeOwned>(&self, sql: &str, arguments: &[&str]) -> Result<T, Failure> {
+        let arguments: Vec<(&(dyn ToSql + Sync), _)> = arguments.iter().map(|text| (text as _, Type::TEXT)).collect();
+        let row = self.query_typed_opt(sql, &arguments).await?;
+        let found: Option<Json<T>> = row.map(|row| row.try_get(0)).transpose()?.flatten();
+        found.map_or_else(|| Ok(serde_json::from_str("null")?), |json| Ok(json.0))
+    }
+
+    /// Gives `work`, which must be one request, a transaction of its own. All three are sent at once.
+    pub async fn alone<T>(&self, work: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
+        let (begun, outcome, committed) = tokio::join!(biased; self.begin(), work, self.commit());
+        begun.and(committed).and(outcome)
+    }
+
+    /// Returns once a NOTIFY has arrived since the last call, or the connection has closed.
+    pub async fn notified(&self) {
+        self.connection.notified().await;
+    }
+
+    /// Says goodbye, which spares the server's log a complaint.
+    pub async fn close(self) {
+        self.connection.close().await;
+    }
+}
+
+impl Deref for Session {
+    type Target = Client;
+
+    fn deref(&self) -> &Client {
+        &self.connection
+    }
+}

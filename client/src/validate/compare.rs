@@ -1,0 +1,253 @@
+//! Comparing one article's rows on two servers, neither of which sends more than it must.
+//!
+//! Each side sums a hash of every row's text into buckets. Only where two buckets differ are their rows compared,
+//! by key and SHA-256, as two sorted streams. So a hash that differs between the servers costs time, and no more.
+
+use std::cmp::Ordering;
+use std::collections::BTreeSet;
+use std::fmt;
+use std::pin::pin;
+
+use futures_util::{Stream, TryStreamExt};
+use serde::Serialize;
+use tokio_postgres::error::SqlState;
+use tokio_postgres::types::Type;
+
+use crate::Failure;
+use crate::agent::destination::{Column, Destination};
+use crate::agent::distributor::Article;
+use crate::agent::snapshot::Reading;
+use crate::name::{list, printable};
+use crate::session::Session;
+
+/// The number of buckets, less one.
+const BUCKET_MASK: i64 = 4095;
+
+/// How many rows of a table are named.
+const NAMED: usize = 100;
+
+/// How many characters of a key are shown.
+const SHOWN: usize = 200;
+
+/// Past this many differing rows, a repair replaces all of the table's.
+const REPAIRED_SINGLY: usize = 100_000;
+
+#[derive(Serialize)]
+pub struct Outcome {
+    pub table: String,
+    /// On the publisher.
+    pub rows: u64,
+    pub subscriber_rows: u64,
+    pub differences: u64,
+    pub is_repaired: bool,
+    /// The first of them.
+    differing_rows: Vec<Difference>,
+}
+
+#[derive(Serialize)]
+struct Difference {
+    key: String,
+    /// `changed`, `missing` from the subscriber, or `extra` there.
+    kind: &'static str,
+}
+
+pub struct Comparison<'a> {
+    reading: &'a Reading,
+    article: &'a Article,
+    destination: Destination,
+    ours: Side<'a>,
+    theirs: Side<'a>,
+}
+
+struct Side<'a> {
+    session: &'a Session,
+    /// What follows FROM, ending in a WHERE clause.
+    rows: String,
+    row: String,
+    key: String,
+}
+
+/// The rows that have one key. There is one, unless the table has no key or the subscriber does not keep to it.
+struct Group {
+    key: Vec<u8>,
+    digest: Vec<u8>,
+    hashes: Vec<i64>,
+}
+
+/// The hashes of the rows to take from the publisher, and of those to delete on the subscriber.
+#[derive(Default)]
+struct Repair {
+    wanted: Vec<i64>,
+    unwanted: Vec<i64>,
+}
+
+impl<'a> Side<'a> {
+    fn new(session: &'a Session, rows: String, columns: &[Column], value: impl Fn(&Column) -> String) -> Self {
+        let text =
+            |columns: Vec<&Column>| format!("(ROW({})::text COLLATE \"C\")", list(columns.into_iter().map(&value)));
+        Self {
+            session,
+            rows,
+            row: text(columns.iter().collect()),
+            key: text(columns.iter().filter(|column| column.identifies).collect()),
+        }
+    }
+
+    fn hash(&self) -> String {
+        format!("hashtextextended({}, 0)", self.row)
+    }
+
+    /// Each bucket's number, row count and sum.
+    async fn buckets(&self) -> Result<BTreeSet<(i64, u64, String)>, Failure> {
+        let sql = format!(
+            "SELECT coalesce(json_agg(json_build_array(bucket, rows, total::text)), '[]') FROM (
+                 SELECT hash & {BUCKET_MASK}, count(*), sum(hash) FROM (SELECT {} FROM {} OFFSET 0) hashed(hash) GROUP BY 1
+             ) buckets(bucket, rows, total)",
+            self.hash(),
+            self.rows
+        );
+        self.session.read(&sql, &[]).await
+    }
+
+    async fn groups(&self, buckets: &str) -> Result<impl Stream<Item = Result<Group, tokio_postgres::Error>>, Failure> {
+        let (Self { rows, row, key, .. }, hash) = (self, self.hash());
+        let sql = format!(
+            "SELECT key, sha256(string_agg(digest, '' ORDER BY digest)), array_agg(DISTINCT hash) FROM (
+                 SELECT convert_to({key}, 'UTF8'), sha256(convert_to({row}, 'UTF8')), {hash}
+                 FROM {rows} AND {hash} & {BUCKET_MASK} = ANY ('{{{buckets}}}'::bigint[]) OFFSET 0
+             ) found(key, digest, hash) GROUP BY key ORDER BY key"
+        );
+        let found = self.session.query_typed_raw(&sql, [] as [(i32, Type); 0]).await?;
+        Ok(found
+            .and_then(async |row| Ok(Group { key: row.try_get(0)?, digest: row.try_get(1)?, hashes: row.try_get(2)? })))
+    }
+
+    fn among(&self, hashes: &[i64]) -> String {
+        format!("{} = ANY ('{{{}}}'::bigint[])", self.hash(), list(hashes))
+    }
+}
+
+impl<'a> Comparison<'a> {
+    pub async fn new(reading: &'a Reading, article: &'a Article, subscriber: &'a Session) -> Result<Self, Failure> {
+        let destination = Destination::find(subscriber, &article.definition.table()).await?;
+        // A value is compared as the subscriber's type prints it, where that is a wider one.
+        let ours = Side::new(reading.session(), article.rows(), &destination.columns, |column| match column.is_wider {
+            true => format!("{}::text::{}", column.name, column.base_type),
+            false => column.name.to_string(),
+        });
+        let theirs =
+            Side::new(subscriber, format!("{} WHERE true", destination.rows), &destination.columns, |column| {
+                column.name.to_string()
+            });
+        Ok(Self { reading, article, destination, ours, theirs })
+    }
+
+    pub async fn run(&self, repairs: bool) -> Result<Outcome, Failure> {
+        let (mut outcome, repair) = self.compare().await?;
+        if repairs && outcome.differences > 0 {
+            self.repair(repair).await?;
+            if let (Outcome { differences: left @ 1.., .. }, _) = self.compare().await? {
+                let message =
+                    format!("{left} rows of {} still differ after the repair, so nothing was changed", outcome.table);
+                return Err(Failure::new(&SqlState::TRIGGERED_ACTION_EXCEPTION, message).hint(
+                    "Look on the subscriber for a trigger or rule that changes rows, or for someone who is writing.",
+                ));
+            }
+            outcome.is_repaired = true;
+        }
+        Ok(outcome)
+    }
+
+    /// There is no `Repair` where too many rows differ.
+    async fn compare(&self) -> Result<(Outcome, Option<Repair>), Failure> {
+        let (ours, theirs) = tokio::try_join!(self.ours.buckets(), self.theirs.buckets())?;
+        let count = |buckets: &BTreeSet<(i64, u64, String)>| buckets.iter().map(|bucket| bucket.1).sum();
+        let mut outcome = Outcome {
+            table: self.article.definition.shown(),
+            rows: count(&ours),
+            subscriber_rows: count(&theirs),
+            differences: 0,
+            is_repaired: false,
+            differing_rows: Vec::new(),
+        };
+        let mut repair = Some(Repair::default());
+        let buckets = list(ours.symmetric_difference(&theirs).map(|bucket| bucket.0).collect::<BTreeSet<_>>());
+        if buckets.is_empty() {
+            return Ok((outcome, repair));
+        }
+
+        let (ours, theirs) = tokio::try_join!(self.ours.groups(&buckets), self.theirs.groups(&buckets))?;
+        let (mut ours, mut theirs) = (pin!(ours), pin!(theirs));
+        let (mut our, mut their) = tokio::try_join!(ours.try_next(), theirs.try_next())?;
+        while our.is_some() || their.is_some() {
+            let order = our
+                .as_ref()
+                .zip(their.as_ref())
+                .map_or(their.is_some().cmp(&our.is_some()), |(our, their)| our.key.cmp(&their.key));
+            let wanted =
+                if order == Ordering::Greater { None } else { std::mem::replace(&mut our, ours.try_next().await?) };
+            let unwanted =
+                if order == Ordering::Less { None } else { std::mem::replace(&mut their, theirs.try_next().await?) };
+            let (group, kind) = match (&wanted, &unwanted) {
+                (Some(our), Some(their)) if our.digest != their.digest => (our, "changed"),
+                (Some(our), None) => (our, "missing"),
+                (None, Some(their)) => (their, "extra"),
+                _ => continue,
+            };
+            outcome.differences += 1;
+            if outcome.differing_rows.len() < NAMED {
+                outcome.differing_rows.push(Difference { key: self.show(&group.key), kind });
+            }
+            repair.take_if(|repair| repair.wanted.len() + repair.unwanted.len() > REPAIRED_SINGLY);
+            if let Some(repair) = &mut repair {
+                repair.wanted.extend(wanted.into_iter().flat_map(|group| group.hashes));
+                repair.unwanted.extend(unwanted.into_iter().flat_map(|group| group.hashes));
+            }
+        }
+        Ok((outcome, repair))
+    }
+
+    /// `(id)=(7)`, as in an error.
+    fn show(&self, key: &[u8]) -> String {
+        let table = self.article.definition.table();
+        let names = table.columns.iter().zip(&self.destination.columns).filter(|(_, column)| column.identifies);
+        let key = String::from_utf8_lossy(key);
+        let rest = if key.chars().nth(SHOWN).is_some() { "..." } else { "" };
+        format!("({})={key:.SHOWN$}{rest}", list(names.map(|(column, _)| &column.name)))
+    }
+
+    /// All that differ go before any comes back, so no order of them can break a unique index.
+    async fn repair(&self, repair: Option<Repair>) -> Result<(), Failure> {
+        let subscriber = self.theirs.session;
+        let unwanted = repair.as_ref().map_or("true".into(), |repair| self.theirs.among(&repair.unwanted));
+        let wanted = repair.map(|repair| self.ours.among(&repair.wanted));
+        subscriber
+            .run(&format!("{}; DELETE FROM {} AND {unwanted}", self.destination.become_owner(), self.theirs.rows))
+            .await?;
+        self.reading.copy((self.article, wanted.as_deref()), subscriber, &self.destination, false).await.map(drop)
+    }
+}
+
+impl Outcome {
+    pub fn remaining(&self) -> u64 {
+        if self.is_repaired { 0 } else { self.differences }
+    }
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let verdict = match (self.differences, self.is_repaired) {
+            (0, _) => "equal".into(),
+            (differences, true) => format!("{differences} repaired"),
+            (differences, false) => format!("{differences} different"),
+        };
+        writeln!(f, "{}: {} rows, {verdict}", printable(&self.table), self.rows)?;
+        self.differing_rows
+            .iter()
+            .try_for_each(|Difference { key, kind }| writeln!(f, "  {kind:7}  {}", printable(key)))?;
+        match self.differences - self.differing_rows.len() as u64 {
+            0 => Ok(()),
+            more => writeln!(f, "  and {more} more"),
+        }
+    }
+}

@@ -1,0 +1,86 @@
+/*
+ * Published schemas.  A table joins the publication in the transaction that creates it there or moves it in, and
+ * leaves in the one that moves it out or makes it a partition of another article.
+ *
+ * That DDL and set_schemas() lock cdc_internal.published_schemas against each other, so neither misses the other.
+ */
+
+/* The tables that a publication should have for the sake of its schemas.  An extension makes its own on the subscriber. */
+CREATE FUNCTION cdc_internal.schema_tables(publication integer) RETURNS SETOF regclass
+LANGUAGE sql STABLE AS $$
+    WITH present AS (
+        SELECT oid, relispartition FROM pg_class c JOIN cdc_internal.published_schemas ON schema = relnamespace
+        WHERE publication_id = publication AND relkind IN ('r', 'p') AND relpersistence = 'p')
+    SELECT oid FROM present c
+    WHERE oid NOT IN (SELECT relation FROM cdc_internal.exclusions WHERE publication_id = publication)
+      AND cdc_internal.extension_of('pg_class', oid) IS NULL
+      AND EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped AND attgenerated = '')
+      AND NOT (relispartition AND EXISTS (
+          SELECT FROM pg_partition_ancestors(oid)
+          WHERE relid <> oid AND (relid IN (SELECT oid FROM present) OR relid IN (
+              SELECT relation FROM cdc_internal.articles JOIN cdc_internal.sources s ON s.id = source_id
+              WHERE publication_id = publication AND NOT is_of_schema))))
+$$;
+
+/* The tables that must join, with no article, and the articles that must leave. */
+CREATE FUNCTION cdc_internal.schema_changes(publication integer) RETURNS TABLE (relation regclass, article integer)
+LANGUAGE sql STABLE AS $$
+    SELECT coalesce(wanted, had.relation), had.id
+    FROM cdc_internal.schema_tables(publication) wanted
+    FULL JOIN (SELECT a.id, s.relation, is_of_schema FROM cdc_internal.articles a JOIN cdc_internal.sources s ON s.id = source_id
+               WHERE publication_id = publication) had ON had.relation::oid = wanted::oid
+    WHERE had.id IS NULL OR wanted IS NULL AND is_of_schema
+    ORDER BY 1
+$$;
+
+/* Replaces a publication's schemas, and locks their tables together with "others". */
+CREATE FUNCTION cdc_internal.set_schemas(publication integer, schemas name[], others regclass[]) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    refused text := (SELECT min(coalesce(s, 'NULL')) FROM unnest(schemas) s LEFT JOIN pg_namespace ON nspname = s
+                     WHERE oid IS NULL OR s ~ '^(pg_|(information_schema|pgcdc|cdc|cdc_internal)$)');
+BEGIN
+    IF refused IS NOT NULL THEN
+        RAISE invalid_schema_name USING
+            MESSAGE = format('schema "%s" does not exist, or is a system schema', refused),
+            HINT = 'Name each as it is stored, with no further quotes: schemas => ''{public,Sales}''.';
+    END IF;
+    DELETE FROM cdc_internal.published_schemas WHERE publication_id = publication;
+    INSERT INTO cdc_internal.published_schemas SELECT publication, oid FROM pg_namespace WHERE nspname = ANY (schemas);
+    PERFORM cdc_internal.lock_for_use(
+        others || ARRAY(SELECT relation FROM cdc_internal.schema_changes(publication) WHERE article IS NULL),
+        needs_old_rows => false, others => '{cdc_internal.published_schemas}');
+END $$;
+
+CREATE FUNCTION cdc_internal.admit_tables(publication integer, arrival text) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    change record;
+BEGIN
+    FOR change IN SELECT * FROM cdc_internal.schema_changes(publication) ORDER BY article IS NULL, relation LOOP
+        IF change.article IS NULL THEN
+            PERFORM cdc_internal.lock_for_use(ARRAY[change.relation], needs_old_rows => false);
+            -- Someone else may have admitted it while we waited.
+            CONTINUE WHEN EXISTS (SELECT FROM cdc_internal.articles JOIN cdc_internal.sources s ON s.id = source_id
+                                  WHERE publication_id = publication AND relation = change.relation);
+            PERFORM cdc_internal.publish(publication, change.relation, arrival, true);
+        ELSE
+            PERFORM cdc_internal.unpublish(a) FROM cdc_internal.articles a WHERE id = change.article;
+        END IF;
+    END LOOP;
+    IF cdc_internal.run_at_latest_snapshot(format('SELECT 1 FROM cdc_internal.schema_changes(%s)', publication)) IS NOT NULL THEN
+        PERFORM cdc_internal.refuse_old_snapshot();
+    END IF;
+END $$;
+
+/* Called after DDL that may have made, moved or attached a table, or dropped a schema. */
+CREATE FUNCTION cdc_internal.follow_schemas() RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    LOCK TABLE cdc_internal.published_schemas IN ROW EXCLUSIVE MODE;
+    DELETE FROM cdc_internal.published_schemas WHERE NOT EXISTS (SELECT FROM pg_namespace WHERE oid = schema);
+    PERFORM cdc_internal.admit_tables(id, 'stream') FROM unnest(cdc_internal.run_at_latest_snapshot(
+        'SELECT ARRAY(SELECT DISTINCT publication_id FROM cdc_internal.published_schemas WHERE cdc_internal.is_at_home())'
+    )::integer[]) id;
+END $$;
+

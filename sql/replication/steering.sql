@@ -1,0 +1,176 @@
+/* Steering a subscription.  Each call raises its revision, at which a running agent drops what it is doing and starts afresh. */
+
+CREATE FUNCTION cdc_internal.steered(caller cdc_internal.caller, subscription text) RETURNS cdc_internal.deliveries
+LANGUAGE plpgsql AS $$
+DECLARE
+    delivery cdc_internal.deliveries;
+BEGIN
+    PERFORM cdc_internal.require_superuser(caller, 'steer a subscription');
+    LOCK TABLE cdc_internal.subscriptions IN ROW EXCLUSIVE MODE;
+    UPDATE cdc_internal.deliveries SET revision = revision + 1, blocked_by = NULL
+    WHERE subscription_id = (SELECT (cdc_internal.subscription_named(subscription)).id) RETURNING * INTO delivery;
+    PERFORM cdc_internal.subscription_named(subscription);
+    NOTIFY pg_cdc_subscriptions;
+    RETURN delivery;
+END $$;
+
+/* Takes an error off show, since an agent is about to try again. */
+CREATE FUNCTION cdc_internal.clear_error(subscription uuid) RETURNS void
+LANGUAGE sql AS $$
+    UPDATE cdc_internal.deliveries SET state = CASE WHEN applied_lsn IS NULL THEN 'new' ELSE 'streaming' END, error = NULL
+    WHERE subscription_id = subscription AND state IN ('retrying', 'stopped')
+$$;
+
+CREATE FUNCTION cdc_internal.expire(subscription uuid, reason text) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE cdc_internal.deliveries
+    SET state = 'expired', revision = revision + 1, blocked_by = NULL, error = jsonb_build_object(
+        'sqlstate', 'ZC001', 'message', reason || '  The changes that it lacks are no longer kept.',
+        'hint', format('CALL cdc.reinitialize_subscription(%L) has its tables copied again.', name))
+    FROM cdc_internal.subscriptions WHERE id = subscription AND subscription_id = id AND state <> 'expired';
+    IF FOUND THEN
+        PERFORM cdc_internal.log_event(subscription, 'expire', reason, '{"sqlstate": "ZC001"}');
+        RAISE LOG 'subscription "%" has expired', (SELECT name FROM cdc_internal.subscriptions WHERE id = subscription)
+            USING DETAIL = reason;
+        PERFORM pg_notify('pg_cdc_subscriptions', '');
+    END IF;
+END $$;
+
+CREATE FUNCTION cdc_internal.refuse_expired(subscription text, delivery cdc_internal.deliveries) RETURNS void
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF delivery.state = 'expired' THEN
+        RAISE SQLSTATE 'ZC001' USING
+            MESSAGE = format('subscription "%s" has expired', subscription),
+            DETAIL = delivery.error->>'message', HINT = delivery.error->>'hint';
+    END IF;
+END $$;
+
+CREATE FUNCTION cdc_internal.alter_subscription(
+    caller cdc_internal.caller, subscription text, address text, new_if_not_empty text, new_read_only boolean) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    altered cdc_internal.subscriptions;
+BEGIN
+    altered.id := (cdc_internal.steered(caller, subscription)).subscription_id;
+    PERFORM cdc_internal.check_subscription(nullif(address, ''), coalesce(new_if_not_empty, 'error'));
+    UPDATE cdc_internal.subscriptions
+    SET subscriber = CASE WHEN address = '' THEN subscriber ELSE address END,
+        if_not_empty = coalesce(new_if_not_empty, if_not_empty), read_only = coalesce(new_read_only, read_only)
+    WHERE id = altered.id RETURNING * INTO altered;
+    PERFORM cdc_internal.clear_error(altered.id);
+    PERFORM cdc_internal.log_event(altered.id, 'alter', format('It has subscriber => %L, if_not_empty => %L, read_only => %s.',
+                                                               altered.subscriber, altered.if_not_empty, altered.read_only::text));
+END $$;
+
+CREATE PROCEDURE cdc.alter_subscription(
+    name text, subscriber text DEFAULT '', if_not_empty text DEFAULT NULL, read_only boolean DEFAULT NULL)
+BEGIN ATOMIC
+    SELECT cdc_internal.alter_subscription(cdc_internal.caller(), name, subscriber, if_not_empty, read_only);
+END;
+COMMENT ON PROCEDURE cdc.alter_subscription IS 'changes the options that are named, and has a stopped subscription tried again';
+
+CREATE FUNCTION cdc_internal.pause_subscription(caller cdc_internal.caller, subscription text) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    paused uuid := (cdc_internal.steered(caller, subscription)).subscription_id;
+BEGIN
+    UPDATE cdc_internal.subscriptions SET is_paused = true WHERE id = paused;
+    PERFORM cdc_internal.log_event(paused, 'pause', 'It was paused.');
+END $$;
+
+CREATE PROCEDURE cdc.pause_subscription(name text)
+BEGIN ATOMIC
+    SELECT cdc_internal.pause_subscription(cdc_internal.caller(), name);
+END;
+COMMENT ON PROCEDURE cdc.pause_subscription IS 'delivers nothing that commits from now on; the queue keeps it, up to its limits';
+
+/* Records what is to become of the transaction that a subscription is stopped at. */
+CREATE FUNCTION cdc_internal.decide(subscription text, delivery cdc_internal.deliveries, decision text) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF delivery.state <> 'stopped' OR delivery.error->'is_of_transaction' IS DISTINCT FROM 'true' THEN
+        RAISE object_not_in_prerequisite_state USING
+            MESSAGE = format('subscription "%s" is not stopped at a transaction, so there is none to %s', subscription, decision),
+            HINT = coalesce(delivery.error->>'hint', 'cdc.subscription_status shows its state.');
+    END IF;
+    PERFORM cdc_internal.log_event(delivery.subscription_id, decision,
+        format('Transaction %s is %s.  It had failed: %s', delivery.error->>'lsn',
+               CASE decision WHEN 'skip' THEN 'skipped' ELSE 'forced through' END, delivery.error->>'message'), delivery.error);
+END $$;
+
+CREATE FUNCTION cdc_internal.resume_subscription(caller cdc_internal.caller, subscription text, on_conflict text) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    delivery cdc_internal.deliveries := cdc_internal.steered(caller, subscription);
+BEGIN
+    IF (on_conflict IN ('error', 'overwrite')) IS NOT TRUE THEN
+        RAISE invalid_parameter_value USING MESSAGE = 'on_conflict must be ''error'' or ''overwrite''';
+    END IF;
+    PERFORM cdc_internal.refuse_expired(subscription, delivery);
+    PERFORM cdc_internal.decide(subscription, delivery, 'overwrite') WHERE on_conflict = 'overwrite';
+    UPDATE cdc_internal.subscriptions SET is_paused = false WHERE id = delivery.subscription_id;
+    PERFORM cdc_internal.clear_error(delivery.subscription_id);
+    PERFORM cdc_internal.log_event(delivery.subscription_id, 'resume', 'It was resumed.');
+END $$;
+
+CREATE PROCEDURE cdc.resume_subscription(name text, on_conflict text DEFAULT 'error')
+BEGIN ATOMIC
+    SELECT cdc_internal.resume_subscription(cdc_internal.caller(), name, on_conflict);
+END;
+COMMENT ON PROCEDURE cdc.resume_subscription IS
+    'lets a paused or stopped subscription go on; with on_conflict => ''overwrite'', the publisher''s rows win in that one transaction';
+
+CREATE FUNCTION cdc_internal.skip_transaction(caller cdc_internal.caller, subscription text, lsn pg_lsn) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    delivery cdc_internal.deliveries := cdc_internal.steered(caller, subscription);
+BEGIN
+    PERFORM cdc_internal.require_argument('lsn', lsn);
+    PERFORM cdc_internal.decide(subscription, delivery, 'skip');
+    IF lsn <> (delivery.error->>'lsn')::pg_lsn THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = format('subscription "%s" is stopped at transaction %s, not %s', subscription, delivery.error->>'lsn', lsn),
+            HINT = 'Only that one can be skipped.  cdc.browse_commands() shows what it holds.';
+    END IF;
+    PERFORM cdc_internal.clear_error(delivery.subscription_id);
+END $$;
+
+CREATE PROCEDURE cdc.skip_transaction(subscription text, lsn pg_lsn)
+BEGIN ATOMIC
+    SELECT cdc_internal.skip_transaction(cdc_internal.caller(), subscription, lsn);
+END;
+COMMENT ON PROCEDURE cdc.skip_transaction IS 'leaves out the rows of the transaction that a subscription is stopped at, and records that';
+
+CREATE FUNCTION cdc_internal.reinitialize_subscription(caller cdc_internal.caller, subscription text, article regclass)
+RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    delivery    cdc_internal.deliveries := cdc_internal.steered(caller, subscription);
+    publication integer := (cdc_internal.subscription_named(subscription)).publication_id;
+BEGIN
+    PERFORM cdc_internal.begin_declaration();
+    IF article IS NULL THEN
+        UPDATE cdc_internal.subscriptions SET origin = NULL WHERE id = delivery.subscription_id;
+        UPDATE cdc_internal.deliveries
+        SET epoch = DEFAULT, state = DEFAULT, error = NULL, applied_lsn = NULL, kept_lsn = cdc_internal.present_lsn(publication)
+        WHERE subscription_id = delivery.subscription_id;
+        DELETE FROM cdc_internal.article_deliveries WHERE subscription_id = delivery.subscription_id;
+    ELSE
+        PERFORM cdc_internal.refuse_expired(subscription, delivery);
+        INSERT INTO cdc_internal.article_deliveries (subscription_id, article_id, request)
+        VALUES (delivery.subscription_id, (cdc_internal.article_of(publication, article)).id, gen_random_uuid())
+        ON CONFLICT (subscription_id, article_id) DO UPDATE SET request = excluded.request;
+        PERFORM cdc_internal.clear_error(delivery.subscription_id);
+    END IF;
+    PERFORM cdc_internal.log_event(delivery.subscription_id, 'reinitialize',
+                                   format('%s to be copied again.', coalesce('Table ' || article || ' is', 'All tables are')));
+END $$;
+
+CREATE PROCEDURE cdc.reinitialize_subscription(name text, article regclass DEFAULT NULL)
+BEGIN ATOMIC
+    SELECT cdc_internal.reinitialize_subscription(cdc_internal.caller(), name, article);
+END;
+COMMENT ON PROCEDURE cdc.reinitialize_subscription IS 'has the agent replace the subscriber''s copy of one table, or of all';
+

@@ -1,0 +1,117 @@
+//! A publication that a test declares itself, and its subscriber.
+
+use anyhow::{Result, ensure};
+use pg_cdc_tests::{Agent, Database, Server, pgcdc};
+
+use crate::stage::publisher;
+
+/// Each article as a query on the publisher, and one on a subscriber.
+const ARTICLES: &str = "
+    SELECT format('(SELECT %1$s FROM %2$s %3$s WHERE %4$s)', list, CASE relkind WHEN 'r' THEN 'ONLY' END, source, coalesce(where_clause, 'true')),
+           format('(SELECT %s FROM ONLY %s)', list, destination)
+    FROM cdc.articles JOIN pg_class ON oid = source,
+         LATERAL (SELECT string_agg(quote_ident(c), ', ') FROM unnest(columns) c) names(list)";
+
+/// Publication `p` with subscription `s`.
+pub struct Replica<'s> {
+    pub publisher: Database<'s>,
+    pub subscriber: Database<'s>,
+}
+
+impl<'s> Replica<'s> {
+    /// `declarations` make the publication, once `schema` has run. No snapshot is taken yet.
+    pub fn declare(server: &'s Server, schema: &str, declarations: &str) -> Result<Self> {
+        let (publisher, subscriber) = (publisher(server, schema)?, server.create_database("subscriber")?);
+        publisher.run(declarations)?;
+        publisher.subscribe("s", "p", &subscriber)?;
+        Ok(Self { publisher, subscriber })
+    }
+
+    /// All of schema `public` is published, and has been copied.
+    pub fn of_schema(server: &'s Server, schema: &str) -> Result<Self> {
+        let replica = Self::declare(server, schema, "CALL cdc.create_publication('p', schemas => '{public}')")?;
+        replica.deliver("")?;
+        Ok(replica)
+    }
+
+    /// Runs `sql` and then the agent, checks that the subscriber is equal, and returns what the agent logged.
+    pub fn deliver(&self, sql: &str) -> Result<String> {
+        self.publisher.run(sql)?;
+        let log = Agent::once(&self.publisher)?;
+        ensure_articles_equal(&self.publisher, &self.subscriber).map(|()| log)
+    }
+
+    /// Waits for a running agent, and checks the same.
+    pub fn catch_up(&self) -> Result<()> {
+        self.publisher.run("SELECT cdc.wait_for_subscription('s', '80 s')")?;
+        ensure_articles_equal(&self.publisher, &self.subscriber)
+    }
+
+    /// Runs `sql` and then the agent, which must fail, and returns what it logged.
+    pub fn fail(&self, sql: &str) -> Result<String> {
+        self.publisher.run(sql)?;
+        self.command(1, &["agent", "--once"])
+    }
+
+    pub fn status(&self, columns: &str) -> Result<String> {
+        self.publisher.value(&format!("SELECT {columns} FROM cdc.subscription_status WHERE subscription = 's'"))
+    }
+
+    pub fn command(&self, status: i32, arguments: &[&str]) -> Result<String> {
+        command(&self.publisher, status, arguments)
+    }
+}
+
+/// Runs `pgcdc`, which must end with `status`, and returns all that it printed.
+pub fn command(publisher: &Database, status: i32, arguments: &[&str]) -> Result<String> {
+    let output = pgcdc()?.args(arguments).args(["-d", &publisher.conninfo()]).output()?;
+    let text = String::from_utf8([output.stdout, output.stderr].concat())?;
+    ensure!(output.status.code() == Some(status), "pgcdc {arguments:?} ended with {}:\n{text}", output.status);
+    Ok(text)
+}
+
+pub fn ensure_articles_equal(publisher: &Database, subscriber: &Database) -> Result<()> {
+    for row in publisher.session()?.0.query(ARTICLES, &[])? {
+        let (ours, theirs): (&str, &str) = (row.get(0), row.get(1));
+        let digests = (publisher.digest(ours)?, subscriber.digest(theirs)?);
+        ensure!(digests.0 == digests.1, "{ours} differs from {theirs} in {}: {digests:?}", subscriber.name());
+    }
+    Ok(())
+}
+
+/// Runs each step after the snapshot of schema `public`, and finds the subscriber equal and `query` giving `expected`
+/// there, with `copies` tables copied again. That is done with the steps delivered one by one, and all at once.
+pub fn follow(
+    server: &Server,
+    schema: &str,
+    steps: &[&str],
+    copies: usize,
+    (query, expected): (&str, &[&str]),
+) -> Result<()> {
+    let replica = Replica::of_schema(server, schema)?;
+    let late = server.create_database("late")?;
+    replica.publisher.subscribe("late", "p", &late)?;
+    replica.deliver("")?;
+    replica.publisher.run("CALL cdc.pause_subscription('late')")?;
+    let mut log = String::new();
+    for step in steps {
+        log += &replica.deliver(step).map_err(|error| error.context(format!("after: {step}")))?;
+    }
+    assert_eq!(log.matches(" rows of ").count(), copies, "{log}");
+    replica.deliver("CALL cdc.resume_subscription('late')")?;
+    ensure_articles_equal(&replica.publisher, &late)?;
+    for subscriber in [&replica.subscriber, &late] {
+        assert_eq!(subscriber.rows(query)?, expected, "in {}", subscriber.name());
+    }
+    Ok(())
+}
+
+/// The DDL that pg_dump gives for schema `public`, in any order.
+pub fn dump(database: &Database) -> Result<Vec<String>> {
+    let options = ["--schema-only", "--no-publications", "--schema=public", "--restrict-key=k", database.name()];
+    let text = String::from_utf8(database.server().client("pg_dump").args(options).output()?.stdout)?;
+    let mut lines: Vec<_> = text.lines().filter(|line| !line.contains("REPLICA IDENTITY")).map(String::from).collect();
+    lines.retain(|line| !line.is_empty() && !line.starts_with("--"));
+    lines.sort();
+    Ok(lines)
+}
