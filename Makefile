@@ -1,6 +1,6 @@
 # make demo [SQL=dump.sql]   show capture and replication on throw-away servers
 # make test [ONLY=name]      the tests; make test-all adds the slow ones
-# make bench [ONLY=name]     benchmarks: beside CREATE SUBSCRIPTION, and of history
+# make bench [ONLY=name]     benchmarks: beside CREATE SUBSCRIPTION, of validate, and of history
 # make lint                  rustfmt and clippy
 # make install [PG_CONFIG=…] [PREFIX=…] [DESTDIR=…]
 

@@ -19,9 +19,9 @@ LANGUAGE sql AS $$
            format('If that one has taken its place, CALL cdc.add_article(%L, %L).', p.name, former_name)
     FROM cdc_internal.articles a JOIN cdc_internal.publications p ON p.id = a.publication_id
     JOIN cdc_internal.sources s ON s.id = a.source_id
-    WHERE (SELECT relkind IN ('r', 'p') FROM pg_class WHERE oid = to_regclass(former_name)) AND NOT EXISTS (
+    WHERE (SELECT relkind IN ('r', 'p') FROM pg_class WHERE oid = to_regclass(a.former_name)) AND NOT EXISTS (
         SELECT FROM cdc_internal.articles JOIN cdc_internal.sources o ON o.id = source_id
-        WHERE publication_id = p.id AND o.relation = to_regclass(former_name))
+        WHERE publication_id = p.id AND o.relation = to_regclass(a.former_name))
 $$;
 
 /* Without max_lag, a running agent may be a minute behind, and one that is run with --once not at all. */

@@ -46,10 +46,13 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     start_lsn pg_lsn := cdc_internal.settled_lsn(publication);
     seen      pg_snapshot := pg_current_snapshot();
+    start     record;
 BEGIN
+    SELECT * INTO start FROM cdc_internal.queue_at(publication, start_lsn);
     RETURN jsonb_build_object(
         'start_lsn', start_lsn,
-        'mark', (SELECT mark FROM cdc_internal.queue_at(publication, start_lsn)),
+        'mark', start.mark,
+        'next_lsn', start.pending_lsn,
         'sight', jsonb_build_object(
             'xmax', pg_snapshot_xmax(seen)::text::numeric,
             'running', ARRAY(SELECT pg_snapshot_xip(seen)::text::numeric),

@@ -185,7 +185,7 @@ fn a_schema_brings_its_future_tables() -> Result<()> {
         "ALTER TABLE b SET SCHEMA other; CALL cdc.drop_article('p', 'c'); ALTER TABLE c ADD j int; DROP TABLE t",
     )?;
     assert_eq!(tables()?, "a");
-    assert_eq!(replica.subscriber.value("SELECT count(*) FROM b, c")?, "1");
+    assert_eq!(replica.subscriber.value("SELECT count(*) FROM other.b, c")?, "1");
     replica.deliver("CALL cdc.alter_publication('p', schemas => '{other}')")?;
     assert_eq!(tables()?, "other.b");
     replica.deliver("DROP SCHEMA other CASCADE")?;

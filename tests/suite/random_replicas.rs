@@ -33,7 +33,7 @@ const TABLES: &str = "SELECT oid::regclass FROM pg_class WHERE relkind IN ('r', 
 
 /// Of each article's table, what the subscriber must have too: `{table}` is the source there, and the destination here.
 const SHAPE: &str = "
-    SELECT attname, format_type(atttypid, atttypmod), attnotnull, attgenerated, attidentity, pg_get_expr(adbin, adrelid)
+    SELECT attname, format_type(atttypid, atttypmod), attnotnull, attgenerated, attidentity, substring(pg_get_expr(adbin, adrelid) FROM '^(?!.*big[(]).*')
     FROM pg_attribute LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
     WHERE attrelid = '{table}'::regclass AND attnum > 0 AND NOT attisdropped AND attname = ANY ('{columns}') ORDER BY attname";
 
@@ -160,7 +160,8 @@ impl Author {
         self.session.run("BEGIN")?;
         for _ in 0..self.random.u8(1..7) {
             let statement = self.statement()?;
-            match self.session.0.batch_execute(&format!("SAVEPOINT s; {statement}; SET CONSTRAINTS ALL IMMEDIATE")) {
+            self.session.run("SAVEPOINT s")?;
+            match self.session.0.batch_execute(&format!("{statement}; SET CONSTRAINTS ALL IMMEDIATE")) {
                 Ok(()) => println!("{statement};"),
                 Err(error) => {
                     let error = error.as_db_error().context("the connection was lost")?;

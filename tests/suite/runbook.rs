@@ -8,6 +8,15 @@ use crate::stage::{BIG, T, assert_mentions, publisher, server, signal_worker};
 
 const RUNBOOK: &str = include_str!("../../docs/runbook.md");
 
+fn status_with(replica: &Replica, options: &[&str], words: &str) -> Result<String> {
+    let mut shown = String::new();
+    let found = wait_for(words, || {
+        shown = replica.command(0, &[&["status"], options].concat())?;
+        Ok(shown.contains(words))
+    });
+    found.with_context(|| shown.clone()).map(|()| shown)
+}
+
 /// Waits until `pgcdc status` gives a finding of `leg` with the runbook's `symptom`, and returns that finding's advice.
 fn diagnosis(replica: &Replica, leg: &str, symptom: &str) -> Result<String> {
     let section = RUNBOOK
@@ -15,12 +24,7 @@ fn diagnosis(replica: &Replica, leg: &str, symptom: &str) -> Result<String> {
         .find(|section| section.contains(&format!("| `{symptom}")))
         .context("it is not in the runbook")?;
     assert!(section.lines().next().is_some_and(|heading| heading.contains(&format!("`{leg}`"))));
-    let mut shown = String::new();
-    let found = wait_for(symptom, || {
-        shown = replica.command(0, &["status", "--max-lag", "1s"])?;
-        Ok(shown.contains(symptom))
-    });
-    found.with_context(|| shown.clone())?;
+    let shown = status_with(replica, &["--max-lag", "1s"], symptom)?;
     let lines: Vec<_> = shown.lines().collect();
     let finding = lines.windows(3).find(|lines| lines[1].contains(symptom)).context("it is no cause")?;
     assert_mentions(finding[0], &[&format!("in the {leg} leg")]);
@@ -36,7 +40,7 @@ fn obey(replica: &Replica, advice: &str) -> Result<()> {
 
 fn ensure_well(replica: &Replica) -> Result<()> {
     replica.catch_up()?;
-    wait_for("all to be well", || Ok(replica.command(0, &["status"])?.contains("All is well.")))?;
+    status_with(replica, &[], "All is well.")?;
     replica.command(0, &["status", "--check"]).map(drop)
 }
 
@@ -172,7 +176,14 @@ fn the_subscriber() -> Result<()> {
             "Drop or widen",
             "ALTER TABLE t DROP CONSTRAINT c",
         ),
-        ("ALTER TABLE t RENAME TO u", insert, "does not exist", "is missing", "ALTER TABLE u RENAME TO t"),
+        ("ALTER TABLE t RENAME TO u", insert, "the subscriber has no table", "is missing", "ALTER TABLE u RENAME TO t"),
+        (
+            "ALTER TABLE t ALTER v TYPE char(1)",
+            insert,
+            "has column",
+            "does not match",
+            "ALTER TABLE t ALTER v TYPE text",
+        ),
         (
             "ALTER TABLE t RENAME v TO w",
             insert,

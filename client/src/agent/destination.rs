@@ -12,6 +12,10 @@ use crate::session::Session;
 /// How much of a value an error shows.
 const SHOWN_BYTES: usize = 100;
 
+/// Changes with all that we rely on in table `c` of `pg_class`.
+const STAMP: &str = "hashtextextended(concat(c.oid, ' ', c.relowner, c.relpersistence, ARRAY(
+    SELECT (attname, atttypid, atttypmod, attidentity, attgenerated) FROM pg_attribute WHERE attrelid = c.oid ORDER BY attnum)), 0)";
+
 pub struct Destination {
     pub name: Quoted,
     /// The name with ONLY, unless it is partitioned and so has no rows of its own.
@@ -23,6 +27,7 @@ pub struct Destination {
     /// The columns that only the subscriber has.
     pub extra_columns: Vec<Quoted>,
     pub has_key: bool,
+    stamp: i64,
     table: Table,
 }
 
@@ -44,6 +49,7 @@ pub struct Column {
 pub struct Found {
     is_partitioned: bool,
     is_logged: bool,
+    stamp: i64,
     owner: String,
     pub columns: Vec<FoundColumn>,
 }
@@ -62,7 +68,7 @@ pub struct FoundColumn {
 
 impl Found {
     pub async fn read(subscriber: &Session, name: &Quoted) -> Result<Option<Self>, Failure> {
-        subscriber.read(include_str!("destination.sql"), &[name.as_str()]).await
+        subscriber.read(&include_str!("destination.sql").replace("{stamp}", STAMP), &[name.as_str()]).await
     }
 
     pub fn column(&self, name: &str) -> Option<&FoundColumn> {
@@ -129,7 +135,16 @@ impl Destination {
         }
         let extra_columns = found.columns.iter().map(|column| Quoted::new(&column.name)).collect();
         let (rows, owner, has_key) = (found.rows(&name), Quoted::new(&found.owner), !table.key.is_empty());
-        Ok(Self { name, rows, owner, columns, extra_columns, has_key, table: table.clone() })
+        Ok(Self { name, rows, owner, columns, extra_columns, has_key, stamp: found.stamp, table: table.clone() })
+    }
+
+    /// Keeps the table as it is until the commit, and divides by zero if someone has altered it since it was found.
+    /// A narrower type would round values without a word. Only an error stops the statements that are already sent.
+    pub fn pin(&self) -> String {
+        let (Self { rows, stamp, .. }, name) = (self, postgres_protocol::escape::escape_literal(self.name.as_str()));
+        format!(
+            "LOCK {rows} IN ROW EXCLUSIVE MODE; SELECT 1 / ({STAMP} = {stamp})::integer FROM pg_class c WHERE oid = {name}::regclass"
+        )
     }
 
     pub fn has_extra(&self, column: &str) -> bool {

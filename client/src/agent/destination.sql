@@ -5,6 +5,7 @@ SELECT json_build_object(
         SELECT FROM pg_class
         WHERE oid = ANY (c.oid || CASE WHEN c.relkind = 'p' THEN ARRAY(SELECT relid::oid FROM pg_partition_tree(c.oid)) END)
           AND relkind <> 'p' AND (relkind, relpersistence) <> ('r', 'p')),
+    'stamp', {stamp},
     'owner', pg_get_userbyid(c.relowner),
     'columns', ARRAY(
         SELECT json_build_object(

@@ -91,7 +91,16 @@ pub struct Meeting {
     /// The snapshot sees all that is queued up to here.
     pub start_lsn: Lsn,
     pub mark: i64,
+    /// The transaction that is queued next, if any.
+    next_lsn: Option<Lsn>,
     pub sight: Sight,
+}
+
+impl Meeting {
+    /// Whether the snapshot is known to see every transaction up to one that was queued before it was taken.
+    pub fn sees_up_to(&self, lsn: Lsn) -> bool {
+        self.next_lsn.is_none_or(|next| lsn < next)
+    }
 }
 
 /// `state` in `cdc.subscription_status`.

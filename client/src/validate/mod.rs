@@ -61,6 +61,7 @@ pub async fn run(addresses: &Addresses, subscription: &str, repairs: bool) -> Re
                 if tries < TRIES && (failure.sqlstate().starts_with("40") || failure.transaction().is_some()) =>
             {
                 debug!("starting again: {failure}");
+                tokio::time::sleep(std::time::Duration::from_millis(10) * tries).await;
             }
             Err(failure) => return Err(failure),
         }
@@ -97,7 +98,7 @@ async fn attempt(delivery: &mut Delivery, repairs: bool) -> Result<Report, Failu
     let standing = distributor.standing(subscription, position.applied_lsn).await?;
     position.check_against(&standing)?;
     let reading = Reading::open(&ends, None).await?;
-    if reading.meeting.start_lsn < position.applied_lsn {
+    if !reading.meeting.sees_up_to(position.applied_lsn) {
         return Err(restart("the subscriber has a commit that is not yet visible on the publisher"));
     }
     if reading.articles.iter().any(|article| replica.version(article.id) != Some(article.version)) {

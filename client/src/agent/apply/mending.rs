@@ -169,7 +169,7 @@ impl Applier<'_> {
     pub fn can_take(&self, reading: &Reading) -> bool {
         let stale = self.hold.iter().flat_map(|hold| &hold.stale).map(|(&id, stale)| (id, stale.version));
         stale.eq(reading.articles.iter().map(|article| (article.id, article.version)))
-            && self.reached().is_some_and(|reached| reading.meeting.start_lsn >= reached)
+            && self.reached().is_some_and(|reached| reading.meeting.sees_up_to(reached))
     }
 
     /// Replaces the stale tables' rows by those of a reading that it `can_take`.

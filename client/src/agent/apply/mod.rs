@@ -8,7 +8,7 @@ mod mending;
 mod ordered;
 mod statements;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::rc::Rc;
 
 use pg_cdc_protocol::segment::{Command, Entry, Segment};
@@ -71,6 +71,7 @@ struct Open {
     /// The last of the source transactions, with none left out before it.
     last: Option<Transaction>,
     has_left_out: bool,
+    pinned: HashSet<ArticleId>,
     tally: Tally,
     notes: Vec<Note>,
 }
@@ -316,6 +317,9 @@ impl<'c> Applier<'c> {
             pipeline.finish().await?;
             article.prepared =
                 Some(Rc::new(Prepared::new(Destination::find(&self.ends.subscriber, &article.table).await?)));
+        }
+        if let Some(table) = article.prepared.as_ref().filter(|_| open.pinned.insert(id)) {
+            pipeline.pin(table).await?;
         }
         open.tally.commands += 1;
         Ok(article.prepared.clone())

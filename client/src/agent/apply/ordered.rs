@@ -58,7 +58,7 @@ pub struct Pipeline<'a> {
 }
 
 /// The number of rows that a statement hit.
-type Answer<'a> = LocalBoxFuture<'a, Result<u64, tokio_postgres::Error>>;
+type Answer<'a> = LocalBoxFuture<'a, Result<u64, Failure>>;
 
 struct Sent<'a> {
     answer: MaybeDone<Answer<'a>>,
@@ -85,6 +85,23 @@ impl<'a> Pipeline<'a> {
                 self.execute(table, command).await?;
             }
         }
+        Ok(())
+    }
+
+    /// Comes before a transaction's first change to a table.
+    pub async fn pin(&mut self, table: &Rc<Prepared>) -> Result<(), Failure> {
+        self.end_run().await?;
+        self.become_owner(table);
+        let (subscriber, sql) = (self.subscriber, table.destination.pin());
+        let answer = async move {
+            match subscriber.run(&sql).await {
+                Err(failure) if failure.is(&SqlState::DIVISION_BY_ZERO) => {
+                    Err(Failure::again("it was altered on the subscriber"))
+                }
+                outcome => outcome.map(|()| 0),
+            }
+        };
+        self.enqueue(answer.boxed_local(), Rc::clone(table), None);
         Ok(())
     }
 
@@ -115,7 +132,7 @@ impl<'a> Pipeline<'a> {
         self.become_owner(table);
         self.collect(0).await?;
         let hits = self.request(table, command).await?.await;
-        hits.map_err(|error| table.destination.blame(error.into(), Some(statements::identifying_row(command))))
+        hits.map_err(|failure| table.destination.blame(failure, Some(statements::identifying_row(command))))
     }
 
     /// Deletes the rows of a partition that the publisher no longer has.
@@ -186,7 +203,7 @@ impl<'a> Pipeline<'a> {
             return Ok(Box::pin(async move {
                 let values: Vec<_> = values.into_iter().map(Parameter).collect();
                 let values: Vec<_> = values.iter().map(|value| (value as _, Type::UNKNOWN)).collect();
-                subscriber.execute_typed(&sql, &values).await
+                Ok(subscriber.execute_typed(&sql, &values).await?)
             }));
         }
         let known = table.statements.borrow().get(&shape).cloned();
@@ -194,7 +211,7 @@ impl<'a> Pipeline<'a> {
             Some(statement) => statement,
             None => self.prepare(table, shape).await?,
         };
-        Ok(Box::pin(async move { subscriber.execute_raw(&statement, values.into_iter().map(Parameter)).await }))
+        Ok(Box::pin(async move { Ok(subscriber.execute_raw(&statement, values.into_iter().map(Parameter)).await?) }))
     }
 
     async fn prepare(&mut self, table: &Prepared, shape: Shape) -> Result<Statement, Failure> {
@@ -218,11 +235,7 @@ impl<'a> Pipeline<'a> {
 
     fn enqueue_text(&mut self, table: &Rc<Prepared>, sql: String) {
         let subscriber = self.subscriber;
-        self.enqueue(
-            async move { subscriber.batch_execute(&sql).await.map(|()| 0) }.boxed_local(),
-            Rc::clone(table),
-            None,
-        );
+        self.enqueue(async move { subscriber.run(&sql).await.map(|()| 0) }.boxed_local(), Rc::clone(table), None);
     }
 
     /// A request is written when its future is first polled, so that is done here, in order.
@@ -239,7 +252,7 @@ impl<'a> Pipeline<'a> {
         {
             (&mut answer).await;
             let checked = match (std::pin::Pin::new(&mut answer).take_output(), command) {
-                (Some(Err(error)), _) => Err(error.into()),
+                (Some(Err(failure)), _) => Err(failure),
                 (Some(Ok(rows)), Some(command)) => hit_one_row(command, rows),
                 _ => Ok(()),
             };

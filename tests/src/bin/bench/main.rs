@@ -7,6 +7,7 @@
 
 mod history;
 mod memory;
+mod validate;
 mod workload;
 
 use std::time::{Duration, Instant};
@@ -24,10 +25,11 @@ fn main() -> Result<()> {
     let only = std::env::args().nth(1);
     let workloads: Vec<_> =
         workload::ALL.iter().filter(|workload| only.as_deref().is_none_or(|name| name == workload.name)).collect();
-    let has_history = only.as_deref().is_none_or(|name| name == "history");
+    let [has_validate, has_history] =
+        ["validate", "history"].map(|part| only.as_deref().is_none_or(|name| name == part));
     ensure!(
-        has_history || !workloads.is_empty(),
-        "choose history, or one of {:?}",
+        has_validate || has_history || !workloads.is_empty(),
+        "choose validate, history, or one of {:?}",
         workload::ALL.map(|workload| workload.name)
     );
 
@@ -41,6 +43,9 @@ fn main() -> Result<()> {
             runs.push([theirs, ours, decoding, capture, decoding_whole_rows]);
         }
         report(workload, &runs, &peaks)?;
+    }
+    if has_validate {
+        validate::run(&workload::ALL[1], &publisher, &subscriber)?;
     }
     if has_history { history::run(&publisher) } else { Ok(()) }
 }

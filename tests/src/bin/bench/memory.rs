@@ -20,9 +20,13 @@ impl Peaks {
             let (name, pid) = worker.split_once('|').context("a worker has no pid")?;
             self.note(name, pid.parse()?, "RssAnon:");
         }
-        // The agent shares nothing, so the kernel's own high-water mark will do.
-        agent.inspect(|agent| self.note("agent", agent.pid(), "VmHWM:"));
+        agent.inspect(|agent| self.sample_program("agent", agent.pid()));
         Ok(())
+    }
+
+    /// `pgcdc` shares nothing, so the kernel's own high-water mark will do.
+    pub fn sample_program(&mut self, name: &str, pid: u32) {
+        self.note(name, pid, "VmHWM:");
     }
 
     fn note(&mut self, name: &str, pid: u32, field: &str) {
@@ -36,10 +40,15 @@ impl Peaks {
     }
 
     pub fn ensure_flat(&self) -> Result<()> {
-        let megabytes = |name| {
+        self.ensure_under_limit(&["agent"]).and(self.ensure_under_limit(&["log reader", "decoder"]))
+    }
+
+    /// For these processes together.
+    pub fn ensure_under_limit(&self, names: &[&str]) -> Result<()> {
+        let megabytes = |&name: &&str| {
             self.0.get(name).map(|kilobytes| kilobytes / 1024).with_context(|| format!("the {name} was not seen"))
         };
-        let most = megabytes("agent")?.max(megabytes("log reader")? + megabytes("decoder")?);
+        let most = names.iter().map(megabytes).sum::<Result<u64>>()?;
         ensure!(most < LIMIT_MB, "{most} MB is past the limit of {LIMIT_MB} MB");
         Ok(())
     }
