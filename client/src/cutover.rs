@@ -14,7 +14,7 @@ use crate::agent::distributor::Subscription;
 use crate::agent::ends::Ends;
 use crate::agent::schema::Replica;
 use crate::agent::{Addresses, named};
-use crate::name::printable;
+use crate::name::{literal, printable};
 use crate::session::Session;
 
 /// Nothing may be written for this long.
@@ -195,7 +195,7 @@ impl fmt::Display for Report {
         if self.is_check {
             return writeln!(f, "\nNothing was changed. Run it without --check to cut over.");
         }
-        let name = postgres_protocol::escape::escape_literal(&self.subscription);
+        let name = literal(&self.subscription);
         writeln!(
             f,
             "\nPoint the application at the subscriber. Then, on the publisher: CALL cdc.drop_subscription({});",

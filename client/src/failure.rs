@@ -141,6 +141,10 @@ impl Failure {
         self.0.lsn.filter(|_| self.0.is_of_transaction)
     }
 
+    pub(crate) fn table(&self) -> Option<&str> {
+        self.0.table.as_deref()
+    }
+
     pub(crate) fn in_table(mut self, table: String) -> Self {
         self.0.table = Some(table);
         self

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use pg_cdc_protocol::Table;
-use postgres_protocol::escape::escape_identifier;
+use postgres_protocol::escape::{escape_identifier, escape_literal};
 
 /// A name that is ready to stand in a statement, whatever it holds.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -28,6 +28,11 @@ impl fmt::Display for Quoted {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0)
     }
+}
+
+/// A string constant, for a call that a person is to type.
+pub fn literal(text: &str) -> String {
+    escape_literal(text).trim_start().into()
 }
 
 /// A table's name for people to read.

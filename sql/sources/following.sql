@@ -54,7 +54,6 @@ BEGIN
         affected := affected || jsonb_build_object('id', instance.id, 'name', instance.name, 'is_drop', true);
     END LOOP;
     PERFORM cdc_internal.drop_retired();
-    DELETE FROM cdc_internal.exclusions WHERE relation = source.relation;
     PERFORM cdc_internal.settle(source.id, jsonb_build_object(
         'command', command, 'change', 'table dropped', 'instances', affected, 'articles', departed));
 END $$;
@@ -169,6 +168,7 @@ BEGIN
         PERFORM cdc_internal.refresh_query_functions(id) FROM cdc_internal.instances WHERE needs_refresh;
     END IF;
     IF TG_TAG LIKE 'DROP %' THEN
+        DELETE FROM cdc_internal.exclusions WHERE NOT EXISTS (SELECT FROM pg_class WHERE oid = relation);
         PERFORM cdc_internal.drop_retired();
     END IF;
 END $$;

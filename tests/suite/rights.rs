@@ -216,6 +216,28 @@ fn a_subscribers_trigger_runs_as_the_tables_owner() -> Result<()> {
 }
 
 #[test]
+fn a_subscribers_operator_is_never_called_and_its_checks_run_as_the_tables_owner() -> Result<()> {
+    let server = server()?;
+    let tables = "CREATE DOMAIN d AS int; CREATE TABLE t (k varchar PRIMARY KEY, d d); CREATE TABLE keyless (LIKE t);";
+    let replica = crate::replica::Replica::declare(&server, tables, "CALL cdc.create_publication('p', '{t,keyless}')")?;
+    replica.subscriber.run(&format!(
+        "CREATE ROLE owner; GRANT CREATE ON SCHEMA public TO owner; SET ROLE owner; {tables}
+         CREATE FUNCTION as_owner() RETURNS boolean LANGUAGE plpgsql AS $$ BEGIN ASSERT current_user = 'owner'; RETURN true; END $$;
+         CREATE FUNCTION trap(varchar, varchar) RETURNS boolean LANGUAGE plpgsql AS $$ BEGIN RAISE 'called'; END $$;
+         CREATE OPERATOR = (LEFTARG = varchar, RIGHTARG = varchar, FUNCTION = trap); ALTER DOMAIN d ADD CHECK (public.as_owner())"
+    ))?;
+    for change in [
+        "INSERT INTO t VALUES ('a', 1), ('b', 2); INSERT INTO keyless TABLE t",
+        "UPDATE t SET d = 3; DELETE FROM keyless WHERE d = 1",
+        "ALTER TABLE t ADD e d DEFAULT 5; CREATE INDEX ON t (d)",
+    ] {
+        replica.deliver(change)?;
+    }
+    replica.subscriber.run("DELETE FROM t")?;
+    replica.command(0, &["validate", "--subscription", "s", "--repair"]).map(drop)
+}
+
+#[test]
 fn an_agent_needs_no_superuser_and_is_told_each_right_that_it_lacks() -> Result<()> {
     let server = server()?;
     let db = publisher(&server, &format!("{T} INSERT INTO t VALUES (1); CREATE ROLE agent LOGIN"))?;

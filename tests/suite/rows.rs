@@ -108,6 +108,22 @@ fn a_deferrable_key_may_be_doubled_for_a_moment() -> Result<()> {
 }
 
 #[test]
+fn values_are_swapped_across_a_second_unique_index_and_an_exclusion_constraint() -> Result<()> {
+    replicate(
+        &format!(
+            "{T} CREATE UNIQUE INDEX ON t (v); CREATE TABLE x (id int PRIMARY KEY, r int4range, EXCLUDE USING gist (r WITH &&) DEFERRABLE)"
+        ),
+        &[
+            "INSERT INTO t VALUES (1, 'a'), (2, 'b'); INSERT INTO x VALUES (1, '[1,2)'), (2, '[2,3)')",
+            "UPDATE t SET v = 'tmp' WHERE id = 1; UPDATE t SET v = 'a' WHERE id = 2; UPDATE t SET v = 'b' WHERE id = 1;
+             UPDATE x SET r = int4range(3 - id, 4 - id)",
+        ],
+        "SELECT * FROM t JOIN x USING (id) ORDER BY id",
+        &["1|b|[2,3)", "2|a|[1,2)"],
+    )
+}
+
+#[test]
 fn without_a_key_one_change_hits_one_row() -> Result<()> {
     replicate(
         "CREATE TABLE h (a int, b text)",

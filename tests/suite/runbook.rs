@@ -224,10 +224,6 @@ fn the_subscriber() -> Result<()> {
     replica.subscriber.run("DROP SCHEMA pgcdc CASCADE")?;
     db.run("CALL cdc.resume_subscription('s')")?;
     obey(&replica, &diagnosis(&replica, "subscriber", "this subscriber has no record of it")?)?;
-    assert_mentions(
-        &diagnosis(&replica, "subscriber", "on the subscriber is not empty")?,
-        &["if_not_empty => 'truncate'"],
-    );
-    db.run("CALL cdc.alter_subscription('s', if_not_empty => 'truncate')")?;
+    obey(&replica, &diagnosis(&replica, "subscriber", "on the subscriber is not empty")?)?;
     ensure_well(&replica)
 }

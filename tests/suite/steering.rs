@@ -117,8 +117,9 @@ fn reinitializing_mends_one_table_or_all_and_keeps_what_is_the_subscribers() -> 
         &format!("{T} CREATE TABLE u (id int REFERENCES t, w int); INSERT INTO t VALUES (1); INSERT INTO u VALUES (1)"),
     )?;
     replica.subscriber.run("CREATE VIEW mine AS SELECT id FROM t; ALTER TABLE t DROP v; INSERT INTO t VALUES (7); INSERT INTO u VALUES (7)")?;
-    replica.fail("UPDATE t SET v = 'a'")?;
-    replica.publisher.run("CALL cdc.reinitialize_subscription('s', article => 't')")?;
+    let reinitialize = r#"CALL cdc.reinitialize_subscription('s', article => '"public"."t"')"#;
+    assert_mentions(&replica.fail("UPDATE t SET v = 'a'")?, &[reinitialize]);
+    replica.publisher.run(reinitialize)?;
     assert_eq!(replica.publisher.rows("SELECT state FROM cdc.article_status")?, ["pending", "streaming"]);
     Agent::once(&replica.publisher)?;
     assert_eq!(replica.subscriber.value("SELECT *, (SELECT count(*) FROM u) FROM t")?, "1|a|2");

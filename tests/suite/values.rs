@@ -126,6 +126,32 @@ fn lengths_are_not_cut_and_rarer_types_come_through() -> Result<()> {
 }
 
 #[test]
+fn every_built_in_type_comes_through() -> Result<()> {
+    // Each type takes the first of these that it can read. Those that can read none are the catalogs' own.
+    let schema = r#"DO $$ DECLARE t regtype; sample text; columns text[]; BEGIN
+        FOR t IN SELECT oid FROM pg_type WHERE typnamespace = 'pg_catalog'::regnamespace AND typtype IN ('b', 'r', 'm') AND typarray <> 0
+                                           AND typname !~ '^(pg_(node|ndis|depe|mcv|brin)|gtsvector)' LOOP
+            FOREACH sample IN ARRAY ARRAY['2020-02-03 04:05:06+01', '((1,2),(3,5))', '<(1,2),3>', '(1,2)', '1:5:3', '08:00:2b:01:02:03', '10.0.0.0/8',
+                                          'a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11', 'postgres=r/postgres', '1/A', '1', 'empty', '{}', NULL] LOOP
+                ASSERT sample IS NOT NULL, t;
+                BEGIN
+                    EXECUTE format('SELECT %L::%s', sample, t);
+                    columns := columns || format('%L::%2$s AS c%3$s, ARRAY[%1$L::%2$s] AS a%3$s', sample, t, t::oid);
+                    EXIT;
+                EXCEPTION WHEN OTHERS THEN NULL; END;
+            END LOOP;
+        END LOOP;
+        EXECUTE format('CREATE TABLE x AS SELECT %s', array_to_string(columns, ', '));
+    END $$"#;
+    let server = server()?;
+    let replica = crate::replica::Replica::of_schema(&server, schema)?;
+    replica.deliver("INSERT INTO x TABLE x; INSERT INTO x SELECT x.* FROM x, generate_series(1, 20)")?;
+    replica.deliver("UPDATE x SET c23 = 2 WHERE ctid = '(0,1)'; DELETE FROM x WHERE ctid = '(0,2)'")?;
+    assert_mentions(&replica.command(0, &["validate", "--subscription", "s"])?, &["41 rows, equal"]);
+    Ok(())
+}
+
+#[test]
 fn bytes_that_are_no_text_are_captured_and_stop_a_subscriber() -> Result<()> {
     let server = server()?;
     server.database("postgres").run("CREATE DATABASE raw TEMPLATE template0 ENCODING SQL_ASCII LOCALE 'C'")?;

@@ -1,13 +1,16 @@
 //! What to tell the person whom a stopped subscription needs.
 
-use postgres_protocol::escape::escape_literal;
-
+use super::distributor::Article;
 use crate::Failure;
+use crate::name::{Quoted, literal};
 
 /// Completes a failure's hint with the very call that gets the subscription going again.
-pub fn advise(failure: Failure, subscription: &str) -> Failure {
-    let name = escape_literal(subscription);
-    let name = name.trim_start();
+pub fn advise(failure: Failure, subscription: &str, articles: &[Article]) -> Failure {
+    let name = literal(subscription);
+    let article = articles.iter().find(|article| Some(article.definition.shown().as_str()) == failure.table());
+    let source = article
+        .map(|article| format!(", article => {}", literal(Quoted::qualified(&article.schema, &article.name).as_str())));
+    let copy_again = format!("CALL cdc.reinitialize_subscription({name}{})", source.unwrap_or_default());
     let resume = format!("CALL cdc.resume_subscription({name})");
     let start_over = format!("CALL cdc.reinitialize_subscription({name})");
     let skip = failure.transaction().map_or_else(String::new, |lsn| {
@@ -36,11 +39,11 @@ pub fn advise(failure: Failure, subscription: &str) -> Failure {
         ),
         (None, "42P01" | "3F000" | "42704" | "42883") => format!(
             "An object is missing on the subscriber. Create it there, and {resume}. To have a table made and copied again, \
-             CALL cdc.reinitialize_subscription({name}, article => 'table')."
+             {copy_again}."
         ),
         (None, "42703" | "42804" | "42809") => format!(
             "The subscriber's table does not match the publisher's. Alter it there, and {resume}. To have it mended and \
-             copied again, CALL cdc.reinitialize_subscription({name}, article => 'table')."
+             copied again, {copy_again}."
         ),
         (None, "42501") => format!(
             "A right is missing on the subscriber. The agent's role must be a member of each table's owner, and that owner \

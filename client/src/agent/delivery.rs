@@ -10,7 +10,7 @@ use tracing::{Instrument, debug, info, info_span, warn};
 
 use super::advice::advise;
 use super::apply::{Applier, Memory};
-use super::distributor::{Distributor, Note, State, Subscription};
+use super::distributor::{Article, Distributor, Note, State, Subscription};
 use super::ends::Ends;
 use super::position::{Position, overtaken};
 use super::schema::Replica;
@@ -80,7 +80,7 @@ impl Delivery {
                 } else if self.overwrites_from(&failure) {
                     warn!("{failure}");
                 } else if !failure.is_transient() {
-                    let failure = advise(failure, &self.subscription.name);
+                    let failure = advise(failure, &self.subscription.name, &self.articles().await.unwrap_or_default());
                     self.record(State::Stopped(&failure)).await;
                     return Err(failure.context(format_args!("subscription {:?} has stopped", self.subscription.name)));
                 } else {
@@ -106,6 +106,13 @@ impl Delivery {
             self.memory.overwrites_all = true;
         }
         is_first
+    }
+
+    async fn articles(&self) -> Result<Vec<Article>, Failure> {
+        let distributor = Distributor::connect(&self.addresses.distributor).await?;
+        let articles = distributor.articles(&self.subscription).await;
+        distributor.close().await;
+        articles
     }
 
     /// On a new connection, since the attempt's own may be what failed.

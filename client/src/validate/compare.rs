@@ -1,6 +1,6 @@
 //! Comparing one article's rows on two servers, neither of which sends more than it must.
 //!
-//! Each side sums a hash of every row's text into buckets. Only where two buckets differ are their rows compared,
+//! Each side sums a hash of every row's text into buckets, by its key. Only where two buckets differ are their rows compared,
 //! by key and SHA-256, as two sorted streams. So a hash that differs between the servers costs time, and no more.
 
 use std::cmp::Ordering;
@@ -65,6 +65,8 @@ struct Side<'a> {
     rows: String,
     row: String,
     key: String,
+    /// A row's bucket. It spares a second look most of the printing. `None` without a key: the row's own hash decides.
+    bucket: Option<String>,
 }
 
 /// The rows that have one key. There is one, unless the table has no key or the subscriber does not keep to it.
@@ -77,20 +79,28 @@ struct Group {
 /// The hashes of the rows to take from the publisher, and of those to delete on the subscriber.
 #[derive(Default)]
 struct Repair {
+    buckets: String,
     wanted: Vec<i64>,
     unwanted: Vec<i64>,
 }
 
 impl<'a> Side<'a> {
-    fn new(session: &'a Session, rows: String, columns: &[Column], value: impl Fn(&Column) -> String) -> Self {
-        let text =
-            |columns: Vec<&Column>| format!("(ROW({})::text COLLATE \"C\")", list(columns.into_iter().map(&value)));
-        Self {
-            session,
-            rows,
-            row: text(columns.iter().collect()),
-            key: text(columns.iter().filter(|column| column.identifies).collect()),
-        }
+    fn new(session: &'a Session, rows: String, table: &Destination, value: impl Fn(&Column) -> String) -> Self {
+        let text = |columns: &[&Column]| {
+            format!("(ROW({})::text COLLATE \"C\")", list(columns.iter().map(|column| value(column))))
+        };
+        let identity: Vec<_> = table.columns.iter().filter(|column| column.identifies).collect();
+        let bucket = table.has_key.then(|| match identity[..] {
+            [column] if ["integer", "bigint"].contains(&column.base_type.as_str()) => {
+                format!("hashint8({})", value(column))
+            }
+            _ => format!("hashtext({})", text(&identity)),
+        });
+        Self { session, rows, row: text(&table.columns.iter().collect::<Vec<_>>()), key: text(&identity), bucket }
+    }
+
+    fn is_in(&self, buckets: &str) -> String {
+        format!("{} & {BUCKET_MASK} = ANY ('{{{buckets}}}')", self.bucket.clone().unwrap_or_else(|| self.hash()))
     }
 
     fn hash(&self) -> String {
@@ -101,8 +111,10 @@ impl<'a> Side<'a> {
     async fn buckets(&self) -> Result<BTreeSet<(i64, u64, String)>, Failure> {
         let sql = format!(
             "SELECT coalesce(json_agg(json_build_array(bucket, rows, total::text)), '[]') FROM (
-                 SELECT hash & {BUCKET_MASK}, count(*), sum(hash) FROM (SELECT {} FROM {} OFFSET 0) hashed(hash) GROUP BY 1
+                 SELECT coalesce(bucket, hash) & {BUCKET_MASK}, count(*), sum(hash)
+                 FROM (SELECT {}, {} FROM {} OFFSET 0) hashed(bucket, hash) GROUP BY 1
              ) buckets(bucket, rows, total)",
+            self.bucket.as_deref().unwrap_or("NULL::bigint"),
             self.hash(),
             self.rows
         );
@@ -110,11 +122,11 @@ impl<'a> Side<'a> {
     }
 
     async fn groups(&self, buckets: &str) -> Result<impl Stream<Item = Result<Group, tokio_postgres::Error>>, Failure> {
-        let (Self { rows, row, key, .. }, hash) = (self, self.hash());
+        let (Self { rows, row, key, .. }, hash, is_in) = (self, self.hash(), self.is_in(buckets));
         let sql = format!(
             "SELECT key, sha256(string_agg(digest, '' ORDER BY digest)), array_agg(DISTINCT hash) FROM (
                  SELECT convert_to({key}, 'UTF8'), sha256(convert_to({row}, 'UTF8')), {hash}
-                 FROM {rows} AND {hash} & {BUCKET_MASK} = ANY ('{{{buckets}}}'::bigint[]) OFFSET 0
+                 FROM {rows} AND {is_in} OFFSET 0
              ) found(key, digest, hash) GROUP BY key ORDER BY key"
         );
         let found = self.session.query_typed_raw(&sql, [] as [(i32, Type); 0]).await?;
@@ -122,8 +134,8 @@ impl<'a> Side<'a> {
             .and_then(async |row| Ok(Group { key: row.try_get(0)?, digest: row.try_get(1)?, hashes: row.try_get(2)? })))
     }
 
-    fn among(&self, hashes: &[i64]) -> String {
-        format!("{} = ANY ('{{{}}}'::bigint[])", self.hash(), list(hashes))
+    fn among(&self, buckets: &str, hashes: &[i64]) -> String {
+        format!("{} AND {} = ANY ('{{{}}}')", self.is_in(buckets), self.hash(), list(hashes))
     }
 }
 
@@ -131,14 +143,13 @@ impl<'a> Comparison<'a> {
     pub async fn new(reading: &'a Reading, article: &'a Article, subscriber: &'a Session) -> Result<Self, Failure> {
         let destination = Destination::find(subscriber, &article.definition.table()).await?;
         // A value is compared as the subscriber's type prints it, where that is a wider one.
-        let ours = Side::new(reading.session(), article.rows(), &destination.columns, |column| match column.is_wider {
+        let ours = Side::new(reading.session(), article.rows(), &destination, |column| match column.is_wider {
             true => format!("{}::text::{}", column.name, column.base_type),
             false => column.name.to_string(),
         });
-        let theirs =
-            Side::new(subscriber, format!("{} WHERE true", destination.rows), &destination.columns, |column| {
-                column.name.to_string()
-            });
+        let theirs = Side::new(subscriber, format!("{} WHERE true", destination.rows), &destination, |column| {
+            column.name.to_string()
+        });
         Ok(Self { reading, article, destination, ours, theirs })
     }
 
@@ -170,8 +181,8 @@ impl<'a> Comparison<'a> {
             is_repaired: false,
             differing_rows: Vec::new(),
         };
-        let mut repair = Some(Repair::default());
         let buckets = list(ours.symmetric_difference(&theirs).map(|bucket| bucket.0).collect::<BTreeSet<_>>());
+        let mut repair = Some(Repair { buckets: buckets.clone(), ..Repair::default() });
         if buckets.is_empty() {
             return Ok((outcome, repair));
         }
@@ -219,8 +230,9 @@ impl<'a> Comparison<'a> {
     /// All that differ go before any comes back, so no order of them can break a unique index.
     async fn repair(&self, repair: Option<Repair>) -> Result<(), Failure> {
         let subscriber = self.theirs.session;
-        let unwanted = repair.as_ref().map_or("true".into(), |repair| self.theirs.among(&repair.unwanted));
-        let wanted = repair.map(|repair| self.ours.among(&repair.wanted));
+        let unwanted =
+            repair.as_ref().map_or("true".into(), |repair| self.theirs.among(&repair.buckets, &repair.unwanted));
+        let wanted = repair.map(|repair| self.ours.among(&repair.buckets, &repair.wanted));
         subscriber
             .run(&format!("{}; DELETE FROM {} AND {unwanted}", self.destination.become_owner(), self.theirs.rows))
             .await?;

@@ -15,7 +15,7 @@ use crate::Failure;
 use crate::agent::destination::{Destination, Found, missing_table};
 use crate::agent::distributor::IfNotEmpty;
 use crate::agent::ends::Ends;
-use crate::name::list;
+use crate::name::{list, literal};
 use crate::session::Session;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -178,8 +178,11 @@ async fn empty(ends: &Ends, candidates: &[Candidate<'_>], purpose: Purpose) -> R
         }
         if old.is_none() && ends.subscription.if_not_empty == IfNotEmpty::Error {
             let message = format!("table {} on the subscriber is not empty", new.shown());
-            let hint = "Nothing was changed. To have its rows replaced, give cdc.alter_subscription() if_not_empty => 'truncate'. \
-                        Or empty or drop it there, and call cdc.resume_subscription().";
+            let name = literal(&ends.subscription.name);
+            let hint = format!(
+                "Nothing was changed. CALL cdc.alter_subscription({name}, if_not_empty => 'truncate') has its rows replaced. \
+                 Or empty or drop it there, and CALL cdc.resume_subscription({name})."
+            );
             return Err(Failure::new(&SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
                 .hint(hint)
                 .in_table(new.shown()));
