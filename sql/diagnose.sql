@@ -142,6 +142,12 @@ BEGIN
     IF cdc_internal.is_replicator(caller) THEN
         findings := findings || ARRAY(SELECT cdc_internal.diagnose_articles()
                                       UNION ALL SELECT cdc_internal.diagnose_subscriptions(caller, max_lag));
+    ELSIF pg_has_role(caller::oid, 'pg_monitor', 'USAGE') THEN
+        findings := findings || ARRAY(
+            SELECT (severity, leg, object, 'It has a problem, whose details can hold users'' values.',
+                    'A superuser or a REPLICATION role is shown them.')::cdc.finding
+            FROM (SELECT * FROM cdc_internal.diagnose_articles()
+                  UNION ALL SELECT * FROM cdc_internal.diagnose_subscriptions(cdc_internal.caller(), max_lag)) hidden);
     END IF;
     RETURN QUERY SELECT * FROM unnest(findings)
                  ORDER BY severity, array_position('{log,queue,subscriber,history,consumer}', leg), object;

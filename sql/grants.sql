@@ -98,6 +98,7 @@ GRANT EXECUTE ON FUNCTION
     cdc_internal.agent_report_articles,
     cdc_internal.agent_note,
     cdc_internal.cutover_writers,
+    cdc_internal.cutover_doubt,
     cdc_internal.cutover_plan,
     cdc_internal.cutover_done
 TO PUBLIC;

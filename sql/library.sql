@@ -12,6 +12,15 @@ CREATE FUNCTION cdc_internal.is_locked_for_ddl(relation oid) RETURNS boolean
 CREATE FUNCTION cdc_internal.is_locked_for_writing(relation oid) RETURNS boolean
     LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'is_locked_for_writing_wrapper';
 
+CREATE FUNCTION cdc_internal.lock_type(id oid, is_exclusive boolean) RETURNS void
+    LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'lock_type_wrapper';
+
+CREATE FUNCTION cdc_internal.start_decoding(relation oid) RETURNS void
+    LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'start_decoding_wrapper';
+
+CREATE FUNCTION cdc_internal.stop_decoding(membership oid) RETURNS void
+    LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'stop_decoding_wrapper';
+
 CREATE FUNCTION cdc_internal.may_be_altered(relation oid) RETURNS boolean
     LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'may_be_altered_wrapper';
 

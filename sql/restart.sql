@@ -112,7 +112,7 @@ DECLARE
     stopped integer[];
 BEGIN
     PERFORM cdc.wait_for_capture();
-    stopped := ARRAY(SELECT id FROM cdc_internal.sources s WHERE cdc_internal.is_outdated(s)
+    stopped := ARRAY(SELECT id FROM cdc_internal.sources s WHERE cdc_internal.is_outdated(s) OR cdc_internal.lacks_old_rows(id)
                      UNION SELECT source_id FROM cdc_internal.instances WHERE cdc_internal.is_in_gap(id));
     IF stopped = '{}' THEN
         RAISE NOTICE 'capture is running, and no capture instance has stopped';

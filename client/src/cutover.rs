@@ -84,6 +84,12 @@ pub async fn run(addresses: &Addresses, subscription: &str, is_check: bool) -> R
     let mut delivery = Delivery::new(named(addresses, subscription).await?, addresses);
     let ends = delivery.connect().await?;
     refuse_if_halted(&ends.subscription, is_check)?;
+    ends.require_snapshot().await?;
+    if let Some(doubt) = ends.distributor.ask::<Option<String>>("cutover_doubt", &ends.subscription, ("", &[])).await? {
+        let message = format!("the subscriber may differ from the publisher: {doubt}");
+        return Err(Failure::new(&SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
+            .hint("Run pgcdc validate --repair first."));
+    }
     let commands = ensure_quiet(&ends, None).await?;
     tokio::time::sleep(QUIET).await;
     ensure_quiet(&ends, Some(commands)).await?;

@@ -24,6 +24,8 @@ struct Report {
     needs_snapshot: bool,
     #[serde(skip)]
     is_passing: bool,
+    #[serde(skip)]
+    blocker: Option<String>,
     lsn: Option<Lsn>,
     /// That transaction's own commands failed, so it can be skipped or forced through.
     is_of_transaction: bool,
@@ -39,6 +41,17 @@ impl Failure {
     /// Not an error: the subscriber's transaction is given up, and the work starts again at once.
     pub(crate) fn again(reason: impl Into<String>) -> Self {
         Self::new(&SqlState::TRANSACTION_ROLLBACK, reason)
+    }
+
+    /// For a lock that was not waited for.
+    pub(crate) fn blocked(blocker: String) -> Self {
+        let mut failure = Self::new(&SqlState::LOCK_NOT_AVAILABLE, format!("could not get past {blocker}"));
+        failure.0.blocker = Some(blocker);
+        failure.hint("Try again when that transaction has ended.")
+    }
+
+    pub(crate) fn into_blocker(mut self) -> Result<String, Self> {
+        self.0.blocker.take().ok_or(self)
     }
 
     pub(crate) fn is_again(&self) -> bool {

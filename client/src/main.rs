@@ -8,6 +8,7 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::process::ExitCode;
 use std::time::Duration;
 
+use clap::error::{ContextKind, ContextValue};
 use clap::{Args, Parser, Subcommand};
 use pgcdc::agent::{self, Addresses};
 use pgcdc::connection::{ConnectionError, Target};
@@ -119,9 +120,23 @@ fn parse_duration(text: &str) -> Result<Duration, humantime::DurationError> {
     humantime::parse_duration(&if text.parse::<f64>().is_ok() { format!("{text}s") } else { text.into() })
 }
 
+/// A connection that is given without `-d` would be quoted back, with any password.
+fn without_secrets(mut error: clap::Error) -> clap::Error {
+    for kind in [ContextKind::InvalidArg, ContextKind::InvalidSubcommand] {
+        if error
+            .get(kind)
+            .map(ToString::to_string)
+            .is_some_and(|text| !text.starts_with('-') && text.contains(['=', '@']))
+        {
+            error.insert(kind, ContextValue::String("(a connection, which goes after -d or --subscriber)".into()));
+        }
+    }
+    error
+}
+
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    let Arguments { dbname, command } = Arguments::parse();
+    let Arguments { dbname, command } = Arguments::try_parse().unwrap_or_else(|error| without_secrets(error).exit());
     // The other commands have a report to print, and their deliveries are not the news.
     let level = if matches!(command, Command::Agent { .. }) { "info" } else { "warn" };
     tracing_subscriber::fmt()

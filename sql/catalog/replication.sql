@@ -9,9 +9,10 @@ CREATE TABLE cdc_internal.publications (
 
 /* The schemas whose tables are all articles, but for those that were dropped by name. */
 CREATE TABLE cdc_internal.published_schemas (
-    publication_id integer REFERENCES cdc_internal.publications ON DELETE CASCADE,
-    schema         regnamespace,
-    PRIMARY KEY (publication_id, schema)
+    id             integer PRIMARY KEY GENERATED ALWAYS AS IDENTITY,
+    publication_id integer NOT NULL REFERENCES cdc_internal.publications ON DELETE CASCADE,
+    name           name NOT NULL,
+    schema         regnamespace  -- NULL once it is dropped, until another takes its name
 );
 
 CREATE TABLE cdc_internal.exclusions (
@@ -29,12 +30,19 @@ CREATE TABLE cdc_internal.articles (
     columns        name[],            -- NULL for all, present and future
     filter         text,
     filter_tree    text,              -- the same, parsed
-    former_name    text,              -- of the source, before it was last renamed
     definition     jsonb,             -- see replication/definition.sql
     version        integer NOT NULL DEFAULT 0,  -- counts the changes that subscribers were sent
     UNIQUE (source_id, publication_id)
 );
 CREATE UNIQUE INDEX ON cdc_internal.articles (publication_id, (definition->>'schema'), (definition->>'name'));
+
+/* The names that published tables had before a rename or a drop.  A table that takes one is probably meant to be published. */
+CREATE TABLE cdc_internal.former_names (
+    publication_id integer REFERENCES cdc_internal.publications ON DELETE CASCADE,
+    name           text,
+    options        text NOT NULL,  -- the article's, as arguments of cdc.add_article()
+    PRIMARY KEY (publication_id, name)
+);
 
 /* The id is random, so that a subscriber never takes one subscription's position for another's. */
 CREATE TABLE cdc_internal.subscriptions (

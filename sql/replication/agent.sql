@@ -82,10 +82,22 @@ LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp A
 DECLARE
     publication integer := cdc_internal.agent_publication(caller, subscription, revision);
     source      cdc_internal.sources;
+    leaving     regclass;
+    parent      regclass;
 BEGIN
     PERFORM cdc_internal.require_capture();
     FOR source IN SELECT s.* FROM cdc_internal.sources s JOIN cdc_internal.articles a ON a.source_id = s.id WHERE a.id = ANY (articles) LOOP
+        IF cdc_internal.lacks_old_rows(source.id) THEN
+            PERFORM cdc_internal.refuse_unseen_change(source.relation);
+        END IF;
         PERFORM cdc_internal.check_source(source);
+        -- A query leaves such a partition out, and the stream does not yet.
+        SELECT inhrelid, inhparent INTO leaving, parent FROM pg_inherits WHERE inhdetachpending AND inhparent = ANY (source.watched);
+        IF FOUND THEN
+            RAISE lock_not_available USING
+                MESSAGE = format('cannot read table %s while its partition %s is being detached', source.relation, leaving),
+                HINT = format('If that command was interrupted, run ALTER TABLE %s DETACH PARTITION %s FINALIZE.', parent, leaving);
+        END IF;
         IF cdc_internal.is_outdated(source) THEN
             -- Functions that print names see a later catalog than our snapshot does.
             PERFORM cdc_internal.refuse_old_snapshot()
@@ -119,26 +131,28 @@ END $$;
 /*
  * Records an agent's state.  The report's applied_lsn, if it has one, is a position that the subscriber has flushed.
  * That counts even from an agent that has not heard of the last steering, unless the subscription was reinitialized.
+ * Delivery does not wait for a steering transaction that someone has left open: an idle agent repeats its position.
  */
 CREATE FUNCTION cdc_internal.agent_report(caller cdc_internal.caller, subscription uuid, known_revision integer, report jsonb)
 RETURNS void
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET lock_timeout = '1s' AS $$
 DECLARE
     applied pg_lsn := report->>'applied_lsn';
     failure jsonb := nullif(report->'error', 'null');
     was     cdc_internal.deliveries;
 BEGIN
     PERFORM cdc_internal.require_replicator(caller);
-    SELECT * INTO was FROM cdc_internal.deliveries
-    WHERE subscription_id = subscription AND epoch = (report->>'epoch')::uuid AND state <> 'expired'
-      AND NOT (state = 'streaming' AND report->>'state' = 'streaming' AND applied IS NULL)  -- an idle agent writes nothing
-    FOR UPDATE;
-    IF NOT FOUND THEN
+    BEGIN
+        SELECT * INTO STRICT was FROM cdc_internal.deliveries
+        WHERE subscription_id = subscription AND epoch = (report->>'epoch')::uuid AND state <> 'expired'
+          AND (report->>'state' = 'idle' AND state = 'streaming' AND applied <= applied_lsn) IS NOT TRUE  -- which writes nothing
+        FOR UPDATE;
+    EXCEPTION WHEN no_data_found OR lock_not_available THEN
         RETURN;
-    END IF;
+    END;
 
     UPDATE cdc_internal.deliveries
-    SET state = CASE WHEN revision = known_revision THEN report->>'state' ELSE state END,
+    SET state = CASE WHEN revision = known_revision THEN replace(report->>'state', 'idle', 'streaming') ELSE state END,
         error = CASE WHEN revision = known_revision THEN failure ELSE error END,
         applied_lsn = greatest(applied_lsn, applied), blocked_by = NULL, reported_at = now(),
         last_sync_time = CASE WHEN applied IS NULL OR failure IS NOT NULL AND applied <= applied_lsn THEN last_sync_time ELSE now() END,
@@ -162,10 +176,12 @@ BEGIN
 END $$;
 
 CREATE FUNCTION cdc_internal.agent_report_block(caller cdc_internal.caller, subscription uuid, blocker text) RETURNS void
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET lock_timeout = '1s' AS $$
 BEGIN
     PERFORM cdc_internal.require_replicator(caller);
     UPDATE cdc_internal.deliveries SET blocked_by = blocker WHERE subscription_id = subscription AND blocked_by IS DISTINCT FROM blocker;
+EXCEPTION WHEN lock_not_available THEN
+    RETURN;
 END $$;
 
 /* Each report gives an article's id, and those of its columns in article_deliveries that are known. */

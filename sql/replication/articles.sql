@@ -91,6 +91,7 @@ BEGIN
             HINT = 'cdc.alter_article() changes it.';
     END IF;
     DELETE FROM cdc_internal.exclusions WHERE (publication_id, relation) = (publication, published);
+    DELETE FROM cdc_internal.former_names WHERE (publication_id, name) = (publication, cdc_internal.name_in(source.description));
 
     news := cdc_internal.redefine(
         cdc_internal.with_options(article, published, columns, filter), source, 'Add what is lacking to columns.',
@@ -198,6 +199,7 @@ DECLARE
 BEGIN
     PERFORM cdc_internal.require_superuser(caller, 'drop an article');
     holder := cdc_internal.publication_id(publication);
+    DELETE FROM cdc_internal.former_names WHERE publication_id = holder AND to_regclass(name) = source;
     IF if_exists AND NOT EXISTS (SELECT FROM cdc_internal.articles JOIN cdc_internal.sources s ON s.id = source_id
                                  WHERE publication_id = holder AND relation = source) THEN
         RAISE NOTICE 'table % is not in publication "%", skipping', source, publication;

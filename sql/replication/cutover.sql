@@ -18,6 +18,19 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     FROM cdc_internal.agent_publication(caller, subscription, revision) publication
 $$;
 
+/* Why the subscriber is known or likely to differ, or null. */
+CREATE FUNCTION cdc_internal.cutover_doubt(caller cdc_internal.caller, subscription uuid, revision integer) RETURNS jsonb
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT to_jsonb(coalesce(
+        (SELECT 'rows differed when it was last validated' FROM cdc_internal.article_deliveries
+         WHERE subscription_id = subscription AND differences > 0 LIMIT 1),
+        (SELECT format('transaction %s was skipped, and it has not been validated since', lsn)
+         FROM (SELECT lsn, happened_at FROM cdc_internal.events JOIN cdc_internal.deliveries USING (subscription_id, epoch)
+               WHERE subscription_id = subscription AND event = 'skip' ORDER BY id DESC LIMIT 1) skipped
+         WHERE NOT EXISTS (SELECT FROM cdc_internal.article_deliveries WHERE subscription_id = subscription AND validated_at > happened_at))))
+    FROM cdc_internal.agent_publication(caller, subscription, revision)
+$$;
+
 CREATE FUNCTION cdc_internal.sequence_state(sequence regclass, OUT last_value bigint, OUT is_called boolean)
 LANGUAGE plpgsql AS $$
 BEGIN

@@ -9,19 +9,20 @@ CREATE FUNCTION cdc_internal.diagnose_articles() RETURNS SETOF cdc.finding
 LANGUAGE sql AS $$
     SELECT DISTINCT 'error', 'log', 'publication ' || p.name,
            format('Table %s has left publication pg_cdc, so its changes are not queued.', l.relation),
-           format('CALL cdc.drop_article(%1$L, %2$L), and then cdc.add_article(%1$L, %2$L).', p.name, s.relation)
+           format('CALL cdc.drop_article(%1$L, %2$L), and then cdc.add_article(%1$L, %2$L%3$s).',
+                  p.name, s.relation, cdc_internal.options_of(a))
     FROM cdc_internal.articles a JOIN cdc_internal.publications p ON p.id = a.publication_id
     JOIN cdc_internal.sources s ON s.id = a.source_id JOIN cdc_internal.leaves l USING (source_id)
     WHERE cdc_internal.is_at_home() AND NOT cdc_internal.is_decoded(l.relation)
     UNION ALL
     SELECT 'warning', 'log', 'publication ' || p.name,
-           format('A published table was renamed to %s.  The table that is now called %s is not published.', s.relation, former_name),
-           format('If that one has taken its place, CALL cdc.add_article(%L, %L).', p.name, former_name)
-    FROM cdc_internal.articles a JOIN cdc_internal.publications p ON p.id = a.publication_id
-    JOIN cdc_internal.sources s ON s.id = a.source_id
-    WHERE (SELECT relkind IN ('r', 'p') FROM pg_class WHERE oid = to_regclass(a.former_name)) AND NOT EXISTS (
-        SELECT FROM cdc_internal.articles JOIN cdc_internal.sources o ON o.id = source_id
-        WHERE publication_id = p.id AND o.relation = to_regclass(a.former_name))
+           format('Table %s is not published.  It has the name of a published table that was renamed or dropped.', f.name),
+           format('If it has taken that one''s place, CALL cdc.add_article(%1$L, %2$L%3$s).  '
+                  'If not, CALL cdc.drop_article(%1$L, %2$L, if_exists => true).', p.name, f.name, f.options)
+    FROM cdc_internal.former_names f JOIN cdc_internal.publications p ON p.id = f.publication_id
+    WHERE (SELECT relkind IN ('r', 'p') AND NOT relispartition FROM pg_class WHERE oid = to_regclass(f.name)) AND NOT EXISTS (
+        SELECT FROM cdc_internal.articles a JOIN cdc_internal.sources s ON s.id = a.source_id
+        WHERE a.publication_id = p.id AND s.relation = to_regclass(f.name))
 $$;
 
 /* Without max_lag, a running agent may be a minute behind, and one that is run with --once not at all. */
@@ -40,9 +41,10 @@ LANGUAGE sql AS $$
         SELECT format('%s (SQLSTATE %s%s%s%s).', error_message, error_sqlstate, ', transaction ' || error_lsn,
                       ', table ' || error_table, ', key ' || error_key),
                format('%s transactions wait%s.', pending_transactions, ', the oldest for ' || date_trunc('second', lag)),
-               concat('pgcdc agent -d ', cdc_internal.shell_word(current_database()), CASE WHEN s.subscriber IS NULL
-                      THEN format(' --subscription %s --subscriber CONN', cdc_internal.shell_word(subscription)) END),
-               s.state IN ('new', 'snapshot', 'streaming')) words(failure, waiting, start_agent, is_well)
+               format('--dbname=%s', cdc_internal.shell_word(current_database())),
+               format('--subscription=%s%s', cdc_internal.shell_word(subscription),
+                      CASE WHEN s.subscriber IS NULL THEN ' --subscriber=CONN' END),
+               s.state IN ('new', 'snapshot', 'streaming')) words(failure, waiting, here, there, is_well)
     CROSS JOIN LATERAL (VALUES
         (s.state = 'expired', 'error', 'queue', 'It has expired.  ' || error_message, error_hint),
         (b.age > p.max_queue_age * 0.75 OR b.bytes > p.max_queue_size * 0.75, 'warning', 'queue',
@@ -60,7 +62,7 @@ LANGUAGE sql AS $$
          AND (d.agent_is_once IS NOT TRUE OR s.applied_lsn IS NULL OR lag > coalesce(max_lag, '0')), 'error', 'subscriber',
          format('No agent is running: %s.  %s', coalesce('one was last seen at ' || date_trunc('second', agent_last_seen),
                                                         'none has been seen'), waiting),
-         format('Start one: %s', start_agent)),
+         concat_ws(' ', 'Start one: pgcdc agent', here, CASE WHEN s.subscriber IS NULL THEN there END)),
         (is_well AND s.applied_lsn IS NULL, 'warning', 'subscriber',
          concat('Its snapshot has not been applied yet.', '  The agent is copying ' || CASE WHEN agent_is_running THEN copying END || '.'),
          CASE WHEN agent_is_running THEN 'Wait: the subscriber shows it all at once, at the end.  cdc.article_status lists the tables.'
@@ -73,8 +75,7 @@ LANGUAGE sql AS $$
          'A large transaction takes a while.  If the lag keeps growing, look on the subscriber for a slow trigger, '
          'or a table that has no index on its key.'),
         (differing IS NOT NULL, 'error', 'subscriber', format('When it was last validated, %s differed.', differing),
-         format('Run pgcdc validate -d %s --subscription %s --repair', cdc_internal.shell_word(current_database()),
-                cdc_internal.shell_word(subscription)))
+         format('Run pgcdc validate %s %s --repair', here, there))
     ) finding(holds, severity, leg, problem, advice)
     WHERE holds
 $$;

@@ -52,8 +52,8 @@ BEGIN
     PERFORM cdc_internal.check_article(article, source, advice);
     is_news := article.definition IS DISTINCT FROM former OR copy_reason IS NOT NULL;
     UPDATE cdc_internal.articles
-    SET (columns, filter, filter_tree, former_name, definition, version)
-      = (article.columns, article.filter, article.filter_tree, article.former_name, article.definition, version + is_news::integer)
+    SET (columns, filter, filter_tree, definition, version)
+      = (article.columns, article.filter, article.filter_tree, article.definition, version + is_news::integer)
     WHERE id = article.id RETURNING * INTO article;
 
     RETURN CASE WHEN is_news THEN jsonb_build_object(
@@ -80,6 +80,19 @@ LANGUAGE sql STABLE AS $$
     WHERE number = ANY (cdc_internal.published_columns(article, source.relation) || cdc_internal.filter_columns(article.filter_tree))
 $$;
 
+/* An article's options as further arguments of cdc.add_article(). */
+CREATE FUNCTION cdc_internal.options_of(article cdc_internal.articles) RETURNS text
+LANGUAGE sql STABLE
+RETURN concat(', destination => ' || quote_literal(quote_ident((article).destination[1]) || '.' || quote_ident((article).destination[2])),
+              ', columns => ' || quote_literal((article).columns::text), ', where_clause => ' || quote_literal((article).filter));
+
+CREATE FUNCTION cdc_internal.note_former_name(article cdc_internal.articles, was cdc_internal.sources) RETURNS void
+LANGUAGE sql AS $$
+    INSERT INTO cdc_internal.former_names
+    VALUES (article.publication_id, cdc_internal.name_in(was.description), cdc_internal.options_of(article))
+    ON CONFLICT (publication_id, name) DO UPDATE SET options = excluded.options
+$$;
+
 /* Takes a source's articles from the table as it was to the table as it is. */
 CREATE FUNCTION cdc_internal.follow_articles(was cdc_internal.sources, source cdc_internal.sources, added_rows text)
 RETURNS jsonb
@@ -96,7 +109,7 @@ BEGIN
                          (SELECT name FROM cdc_internal.publications WHERE id = article.publication_id),
                          cdc_internal.name_in(was.description));
         IF cdc_internal.name_in(was.description) <> cdc_internal.name_in(source.description) THEN
-            article.former_name := cdc_internal.name_in(was.description);
+            PERFORM cdc_internal.note_former_name(article, was);
         END IF;
         IF article.columns IS NOT NULL THEN
             article.columns := ARRAY(SELECT n.name FROM cdc_internal.columns_of(was.description) o

@@ -9,8 +9,9 @@
 CREATE FUNCTION cdc_internal.schema_tables(publication integer) RETURNS SETOF regclass
 LANGUAGE sql STABLE AS $$
     WITH present AS (
-        SELECT oid, relispartition FROM pg_class c JOIN cdc_internal.published_schemas ON schema = relnamespace
-        WHERE publication_id = publication AND relkind IN ('r', 'p') AND relpersistence = 'p')
+        SELECT oid, relispartition FROM pg_class
+        WHERE relnamespace IN (SELECT schema FROM cdc_internal.published_schemas WHERE publication_id = publication)
+          AND relkind IN ('r', 'p') AND relpersistence = 'p')
     SELECT oid FROM present c
     WHERE oid NOT IN (SELECT relation FROM cdc_internal.exclusions WHERE publication_id = publication)
       AND cdc_internal.extension_of('pg_class', oid) IS NULL
@@ -46,7 +47,8 @@ BEGIN
             HINT = 'Name each as it is stored, with no further quotes: schemas => ''{public,Sales}''.';
     END IF;
     DELETE FROM cdc_internal.published_schemas WHERE publication_id = publication;
-    INSERT INTO cdc_internal.published_schemas SELECT publication, oid FROM pg_namespace WHERE nspname = ANY (schemas);
+    INSERT INTO cdc_internal.published_schemas (publication_id, name, schema)
+    SELECT publication, nspname, oid FROM pg_namespace WHERE nspname = ANY (schemas);
     PERFORM cdc_internal.lock_for_use(
         others || ARRAY(SELECT relation FROM cdc_internal.schema_changes(publication) WHERE article IS NULL),
         needs_old_rows => false, others => '{cdc_internal.published_schemas}');
@@ -73,12 +75,16 @@ BEGIN
     END IF;
 END $$;
 
-/* Called after DDL that may have made, moved or attached a table, or dropped a schema. */
+/* Called after DDL that may have made, moved or attached a table, or renamed or dropped a schema. */
 CREATE FUNCTION cdc_internal.follow_schemas() RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
     LOCK TABLE cdc_internal.published_schemas IN ROW EXCLUSIVE MODE;
-    DELETE FROM cdc_internal.published_schemas WHERE NOT EXISTS (SELECT FROM pg_namespace WHERE oid = schema);
+    UPDATE cdc_internal.published_schemas p SET (name, schema) = (now.name, now.schema)
+    FROM (SELECT id, coalesce(own.nspname, name) AS name, coalesce(own.oid, heir.oid) AS schema
+          FROM cdc_internal.published_schemas
+          LEFT JOIN pg_namespace own ON own.oid = schema LEFT JOIN pg_namespace heir ON heir.nspname = name) now
+    WHERE p.id = now.id AND (p.name, p.schema::oid) IS DISTINCT FROM (now.name, now.schema);
     PERFORM cdc_internal.admit_tables(id, 'stream') FROM unnest(cdc_internal.run_at_latest_snapshot(
         'SELECT ARRAY(SELECT DISTINCT publication_id FROM cdc_internal.published_schemas WHERE cdc_internal.is_at_home())'
     )::integer[]) id;

@@ -14,6 +14,22 @@ BEGIN
     RETURN result;
 END $$;
 
+/*
+ * An address is shown and logged, so it must be free of secrets.  Only what has the form of a connection string, with
+ * keywords that are known to hold none, can be: a password with a slip beside it is a password still.
+ */
+CREATE FUNCTION cdc_internal.is_plain_address(address text) RETURNS boolean
+LANGUAGE sql IMMUTABLE AS $body$
+    SELECT CASE
+        WHEN address ~ '^\s*postgres(ql)?://'
+            THEN address ~ format('^[^/]*//([^/@:?=]*@)?(,?(\[[^]@]*\]|[^/@:?=,]*)(:\d*)?)*(/[^?@=]*)?([?]|([?&]%s=[^&=]*)*)$', keyword)
+        ELSE address !~ '=' OR address ~ format($re$^\s*(%s\s*=\s*('(\\.|[^\\'])*'\s*|(\\.|[^\\'\s=])(\\.|[^\\\s])*(\s+|$)|\Z))*\Z$re$, keyword)
+                              AND address !~* '(ssl)?password\s*=|://[^/@]*:[^@]*@' END
+    FROM (SELECT '(host|hostaddr|port|dbname|user|passfile|service|options|connect_timeout|client_encoding|channel_binding'
+                 '|(fallback_)?application_name|keepalives\w*|tcp_user_timeout|target_session_attrs|load_balance_hosts|require\w+'
+                 '|ssl(?!password)\w+|gss\w+|krbsrvname|m(in|ax)_protocol_version)') known(keyword)
+$body$;
+
 CREATE FUNCTION cdc_internal.check_subscription(address text, if_not_empty text) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -21,11 +37,10 @@ BEGIN
         RAISE invalid_parameter_value USING
             MESSAGE = 'subscriber must not be empty',
             HINT = 'Leave it out for a subscription whose agent is given --subscriber.';
-    -- A URL may spell a keyword with percent signs.
-    ELSIF address ~* '(^|[[:space:]''?&])(ssl)?password[[:space:]]*=|postgres(ql)?://[^/@:]*:[^/@]*@|://.*[?&][^=&]*%' THEN
+    ELSIF NOT cdc_internal.is_plain_address(address) THEN
         RAISE invalid_parameter_value USING
-            MESSAGE = 'subscriber must not hold a password',
-            HINT = 'The agent finds it as psql would: put it in the password file where the agent runs.';
+            MESSAGE = 'subscriber must be a database''s name, keywords or a URL as psql takes them, and hold no password',
+            HINT = 'The agent finds a password as psql would: put it in the password file where the agent runs.';
     ELSIF (if_not_empty IN ('error', 'truncate')) IS NOT TRUE THEN
         RAISE invalid_parameter_value USING MESSAGE = 'if_not_empty must be ''error'' or ''truncate''';
     END IF;

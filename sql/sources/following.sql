@@ -46,8 +46,10 @@ LANGUAGE plpgsql AS $$
 DECLARE
     instance cdc_internal.instances;
     affected jsonb := '[]';
-    departed jsonb := cdc_internal.remove_articles(ARRAY(SELECT id FROM cdc_internal.articles WHERE source_id = source.id));
+    departed jsonb;
 BEGIN
+    PERFORM cdc_internal.note_former_name(a, source) FROM cdc_internal.articles a WHERE source_id = source.id;
+    departed := cdc_internal.remove_articles(ARRAY(SELECT id FROM cdc_internal.articles WHERE source_id = source.id));
     FOR instance IN DELETE FROM cdc_internal.instances WHERE source_id = source.id RETURNING * LOOP
         RAISE NOTICE 'dropping capture instance "%" and its history', instance.name;
         PERFORM cdc_internal.retire(instance, kind) FROM cdc_internal.kinds() kind;
@@ -62,7 +64,7 @@ CREATE FUNCTION cdc_internal.follow(source_id integer, command text) RETURNS voi
 LANGUAGE plpgsql AS $$
 DECLARE
     source     cdc_internal.sources := cdc_internal.hold_source(source_id);
-    now        jsonb := cdc_internal.describe(source.relation);
+    now        jsonb;
     was        cdc_internal.sources := source;
     changes    text[];
     moved_rows text;
@@ -70,7 +72,10 @@ DECLARE
     removed    jsonb;
     affected   jsonb;
     articles   jsonb;
+    is_moved   boolean;
 BEGIN
+    PERFORM cdc_internal.lock_types(source.relation);
+    now := cdc_internal.describe(source.relation);
     IF now IS NULL THEN
         PERFORM cdc_internal.follow_drop(source, command);
         RETURN;
@@ -97,13 +102,15 @@ BEGIN
         PERFORM cdc_internal.check_table(source.relation, cdc_internal.needs_old_rows(source.relation));
         PERFORM cdc_internal.fit_leaf(relation) FROM cdc_internal.leaves l WHERE l.source_id = source.id;
     END IF;
-    IF changes <> '{}' THEN
+    -- A branch of partitions without leaves is no change to speak of, but it moves a default partition's bound.
+    is_moved := changes <> '{}' OR source.watched <> was.watched;
+    IF is_moved THEN
         PERFORM cdc_internal.update_leaves(source, is_used => true);
         PERFORM cdc_internal.record_bounds(source, everything => now <> was.description);
     END IF;
 
     articles := cdc_internal.follow_articles(was, source, added_rows);
-    IF changes <> '{}' OR articles IS NOT NULL OR source.key <> was.key THEN
+    IF is_moved OR articles IS NOT NULL OR source.key <> was.key THEN
         PERFORM cdc_internal.announce(source, jsonb_build_object(
             'command', command, 'change', array_to_string(changes, '; '),
             'instances', CASE WHEN changes <> '{}' THEN affected END, 'articles', articles, 'removed', removed));
@@ -155,11 +162,15 @@ BEGIN
     FROM pg_event_trigger_ddl_commands() c LEFT JOIN pg_index i ON i.indexrelid = c.objid
     LEFT JOIN pg_depend d ON object_type = 'sequence' AND (d.classid, d.objid, d.refclassid) = (c.classid, c.objid, c.classid);
 
+    PERFORM cdc_internal.lock_type(coalesce(r.reltype, objid), is_exclusive => true)
+    FROM pg_event_trigger_ddl_commands() LEFT JOIN pg_class r ON (r.tableoid, r.oid) = (classid, objid)
+    WHERE TG_TAG IN ('ALTER TYPE', 'ALTER DOMAIN') AND classid IN ('pg_type'::regclass, 'pg_class'::regclass);
+
     -- Under REPEATABLE READ the transaction's own snapshot would miss a table that was enabled after it.
     PERFORM cdc_internal.follow(id, command)
     FROM unnest(cdc_internal.run_at_latest_snapshot(
         format('SELECT cdc_internal.check_sources(%L, %L)', everything, named))::integer[]) id;
-    IF has_table OR TG_TAG IN ('DROP SCHEMA', 'DROP OWNED') THEN
+    IF has_table OR TG_TAG IN ('ALTER SCHEMA', 'DROP SCHEMA', 'DROP OWNED') THEN
         PERFORM cdc_internal.follow_schemas();
     END IF;
     PERFORM cdc_internal.forget_alterations();

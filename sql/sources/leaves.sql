@@ -57,6 +57,14 @@ BEGIN
                              <> cdc_internal.names_of(leaf, cdc_internal.identity_key(leaf))));
 END $$;
 
+/* Whether a source has lost that, as it can only while our event triggers do not fire. */
+CREATE FUNCTION cdc_internal.lacks_old_rows(source integer) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM cdc_internal.leaves JOIN pg_class ON oid = relation
+                   WHERE source_id = source AND relreplident <> 'f' AND cdc_internal.needs_old_rows(relation));
+END $$;
+
 /*
  * The REPLICA IDENTITY clause that gives a table its own setting back, or NULL where it stays FULL: because
  * its owner chose that, or someone else's publication may have come to rely on it.
@@ -96,8 +104,11 @@ BEGIN
         DELETE FROM cdc_internal.identities WHERE relation = leaf;
         RETURN;
     END IF;
-    IF is_used <> cdc_internal.is_decoded(leaf) THEN
-        EXECUTE format('ALTER PUBLICATION pg_cdc %s TABLE ONLY %s', CASE WHEN is_used THEN 'ADD' ELSE 'DROP' END, leaf);
+    IF NOT is_used THEN
+        PERFORM cdc_internal.stop_decoding(r.oid) FROM pg_publication_rel r JOIN pg_publication p ON p.oid = prpubid
+        WHERE pubname = 'pg_cdc' AND prrelid = leaf;
+    ELSIF NOT cdc_internal.is_decoded(leaf) THEN
+        PERFORM cdc_internal.start_decoding(leaf);
     END IF;
 
     IF NOT cdc_internal.needs_old_rows(leaf) THEN

@@ -51,3 +51,14 @@ BEGIN
     END LOOP;
 END $$;
 
+/*
+ * To be called before a table is described.  ALTER TYPE finds the tables to follow among those that it can see, and
+ * locks none, so it would miss one that is just coming to use the type.  on_ddl() takes the lock that conflicts.
+ */
+CREATE FUNCTION cdc_internal.lock_types(relation regclass) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM cdc_internal.lock_type(id, is_exclusive => false)
+    FROM unnest(cdc_internal.type_closure(ARRAY(SELECT atttypid FROM pg_attribute WHERE attrelid = relation AND atttypid >= 16384))) id;
+END $$;
+

@@ -27,6 +27,7 @@ LANGUAGE plpgsql AS $$
 DECLARE
     source cdc_internal.sources;
 BEGIN
+    PERFORM cdc_internal.lock_types(used);
     INSERT INTO cdc_internal.sources AS s (relation, description, watched)
     VALUES (used, cdc_internal.describe(used), cdc_internal.watched(used))
     ON CONFLICT (relation) DO UPDATE SET key = s.key

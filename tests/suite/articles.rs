@@ -189,7 +189,8 @@ fn a_schema_brings_its_future_tables() -> Result<()> {
     replica.deliver("CALL cdc.alter_publication('p', schemas => '{other}')")?;
     assert_eq!(tables()?, "other.b");
     replica.deliver("DROP SCHEMA other CASCADE")?;
-    assert_eq!(replica.publisher.value("SELECT schemas, articles FROM cdc.publications")?, "{}|0");
+    replica.deliver("CREATE SCHEMA other; CREATE TABLE other.b AS SELECT 'after a reset' AS v")?;
+    assert_eq!(replica.publisher.value("SELECT schemas, articles FROM cdc.publications")?, "{other}|1");
     Ok(())
 }
 
@@ -208,6 +209,37 @@ fn a_table_that_is_being_created_while_its_schema_is_published_is_not_missed() -
     })?;
     assert_eq!(db.rows("SELECT source FROM cdc.articles")?, ["a", "t"]);
     assert_error(old.error("CREATE TABLE b (i int)")?, "40001", &["Retry"]);
+    Ok(())
+}
+
+#[test]
+fn tables_are_created_side_by_side() -> Result<()> {
+    let server = server()?;
+    let replica = Replica::of_schema(&server, "CREATE TABLE p (i int) PARTITION BY LIST (i)")?;
+    let mut slow = replica.publisher.session()?;
+    slow.run("BEGIN; CREATE TABLE a (i int); INSERT INTO a VALUES (1)")?;
+    replica.deliver("SET lock_timeout = '5s'; CREATE TABLE b (i int); CREATE TABLE p1 PARTITION OF p DEFAULT; INSERT INTO p VALUES (1); DROP TABLE b")?;
+    slow.run("COMMIT")?;
+    replica.deliver("").map(drop)
+}
+
+#[test]
+fn a_table_that_replaces_a_published_one_is_noticed_and_gets_its_options() -> Result<()> {
+    let server = server()?;
+    let declarations = "CALL cdc.create_publication('p'); CALL cdc.add_article('p', 't', 'copy', '{id}', $$v <> ''$$)";
+    let replica = Replica::declare(&server, T, declarations)?;
+    let swap = "CREATE TABLE t2 (LIKE t INCLUDING ALL); INSERT INTO t2 VALUES (1, 'secret'), (2, ''); DROP TABLE t; ALTER TABLE t2 RENAME TO t";
+    for (call, articles) in [(0, "1"), (1, "0")] {
+        replica.deliver(swap)?;
+        let advice = replica.publisher.value("SELECT advice FROM cdc.diagnose()")?;
+        let calls: Vec<_> = advice.split("CALL ").skip(1).map(|rest| rest.rsplit_once(')').unwrap().0).collect();
+        replica.deliver(&format!("CALL {})", calls[call]))?;
+        assert_eq!(
+            replica.publisher.value("SELECT count(*), (SELECT count(*) FROM cdc.diagnose()) FROM cdc.articles")?,
+            format!("{articles}|0")
+        );
+        assert_eq!(replica.subscriber.rows("TABLE copy")?, ["1"]);
+    }
     Ok(())
 }
 

@@ -146,6 +146,8 @@ fn partitions_come_and_go() -> Result<()> {
         "ALTER TABLE p DETACH PARTITION away.p1; INSERT INTO p VALUES (4, 'in the rest'); ALTER TABLE p RENAME id TO k",
         "CREATE TABLE p3 PARTITION OF p FOR VALUES FROM (30) TO (40); INSERT INTO p VALUES (33, 'stays'); TRUNCATE rest",
         "DROP TABLE p2",
+        "CREATE TABLE branch PARTITION OF p FOR VALUES FROM (50) TO (60) PARTITION BY LIST (k); CREATE TABLE twig PARTITION OF branch DEFAULT",
+        "DROP TABLE twig; DROP TABLE branch; INSERT INTO p VALUES (55); TRUNCATE rest",
     ];
     follow(&server()?, schema, &steps, 1, ("TABLE p", &["33|stays"]))
 }
@@ -216,8 +218,10 @@ fn a_rewrite_or_a_new_label_does_not_spoil_a_snapshot_that_is_under_way() -> Res
         format!("{T} INSERT INTO t VALUES (1); CREATE TYPE e AS ENUM ('a', 'b'); CREATE TABLE u AS SELECT 'a'::e");
     let replica = Replica::declare(&server, &schema, "CALL cdc.create_publication('p', '{t,u}')")?;
     let (mut rewriting, mut blocker) = (replica.publisher.session()?, replica.subscriber.session()?);
-    blocker.run(T)?;
-    blocker.run("BEGIN; LOCK t")?;
+    blocker.run(&format!(
+        "{T} CREATE FUNCTION stall() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN PERFORM pg_advisory_xact_lock(1); RETURN NULL; END $$;
+         CREATE TRIGGER stall AFTER INSERT ON t EXECUTE FUNCTION stall(); ALTER TABLE t ENABLE ALWAYS TRIGGER stall; SELECT pg_advisory_lock(1)"
+    ))?;
     rewriting.run("BEGIN; ALTER TABLE t ADD r float8 DEFAULT random(); ALTER TABLE t DROP r")?;
     let _agent = Agent::start(&replica.publisher, &[])?;
     replica.publisher.wait_until("SELECT blocked_by ~ 'on the publisher' FROM cdc.subscription_status")?;
@@ -255,4 +259,71 @@ fn the_widest_table_and_the_longest_names_come_through() -> Result<()> {
     let server = server()?;
     follow(&server, &schema, &steps, 0, (r#"TABLE "d;e""#, &[r"1|NULL|NULL|NULL|it's \ $$"]))?;
     crate::replica::command(&server.database("publisher"), 0, &["validate", "--subscription", "s"]).map(drop)
+}
+
+#[test]
+fn a_type_that_is_altered_while_a_table_comes_to_use_it_is_not_put_back() -> Result<()> {
+    let server = server()?;
+    let replica = Replica::of_schema(
+        &server,
+        "CREATE TYPE e AS ENUM ('a'); CREATE DOMAIN d AS int NOT NULL; CREATE TABLE w AS SELECT 'a'::e, 1::d",
+    )?;
+    let db = &replica.publisher;
+    for (first, second) in [
+        ("CREATE TABLE x (e e)", "ALTER TYPE e RENAME VALUE 'a' TO 'z'"),
+        ("ALTER TABLE x ADD d d", "ALTER DOMAIN d RENAME TO d2"),
+        ("ALTER TYPE e RENAME VALUE 'z' TO 'y'", "CREATE TABLE y (e e)"),
+    ] {
+        let mut open = db.session()?;
+        open.run(&format!("BEGIN; {first}"))?;
+        std::thread::scope(|scope| {
+            let waiting = scope.spawn(|| db.run(second));
+            db.wait_until("SELECT count(*) = 1 FROM pg_locks WHERE NOT granted")?;
+            open.run("COMMIT").and(waiting.join().expect("it panicked"))
+        })?;
+        replica.deliver("")?;
+        replica.command(0, &["validate", "--subscription", "s"])?;
+    }
+    Ok(())
+}
+
+#[test]
+fn what_the_publisher_has_dropped_is_in_nobodys_way() -> Result<()> {
+    let schema = "CREATE EXTENSION citext; CREATE TYPE status AS ENUM ('a'); CREATE DOMAIN d AS int;
+                  CREATE TABLE t AS SELECT 'a'::status AS s, -1::d AS n, 'x'::citext AS c; CREATE TABLE old AS SELECT (-1)::d AS v, NULL::d AS w";
+    let steps = [
+        "ALTER TABLE t ALTER s TYPE text; DROP TYPE status; CREATE TABLE status (name text)",
+        "DROP TABLE old; CREATE TYPE old AS ENUM ('b'); ALTER TABLE t ADD o old DEFAULT 'b'",
+        "ALTER TABLE t ALTER n TYPE d USING abs(n); ALTER DOMAIN d ADD CHECK (VALUE > 0); ALTER DOMAIN d SET NOT NULL",
+        "CREATE SCHEMA ext; ALTER EXTENSION citext SET SCHEMA ext; UPDATE t SET c = 'y'",
+    ];
+    follow(&server()?, schema, &steps, 2, ("TABLE t", &["a|1|y|b"]))
+}
+
+#[test]
+fn a_reader_on_the_subscriber_holds_up_no_ddl_on_the_publisher() -> Result<()> {
+    let server = server()?;
+    let replica = Replica::of_schema(&server, &format!("{T} INSERT INTO t VALUES (1)"))?;
+    let (db, _agent) = (&replica.publisher, Agent::start(&replica.publisher, &[])?);
+    let mut reader = replica.subscriber.session()?;
+    reader.run("BEGIN; TABLE t")?;
+    db.run("ALTER TABLE t ADD u uuid DEFAULT gen_random_uuid()")?;
+    db.wait_until("SELECT blocked_by ~ 'on the subscriber' FROM cdc.subscription_status")?;
+    db.run("SET lock_timeout = '5s'; ALTER TABLE t ADD x int; INSERT INTO t VALUES (2)")?;
+    drop(reader);
+    replica.catch_up()
+}
+
+#[test]
+fn a_copy_waits_for_a_partition_that_is_half_detached() -> Result<()> {
+    let server = server()?;
+    let schema = "CREATE TABLE p (i int) PARTITION BY LIST (i); CREATE TABLE p1 PARTITION OF p FOR VALUES IN (1); INSERT INTO p VALUES (1)";
+    let replica = Replica::declare(&server, schema, "CALL cdc.create_publication('p', '{p}')")?;
+    let (mut reader, mut detaching) = (replica.publisher.session()?, replica.publisher.session()?);
+    reader.run("BEGIN; TABLE p")?;
+    detaching.run("SET lock_timeout = '200ms'")?;
+    detaching.error("ALTER TABLE p DETACH PARTITION p1 CONCURRENTLY")?;
+    drop(reader);
+    assert_mentions(&replica.fail("DELETE FROM p1")?, &["ALTER TABLE public.p DETACH PARTITION public.p1 FINALIZE"]);
+    replica.deliver("ALTER TABLE p DETACH PARTITION p1 FINALIZE").map(drop)
 }

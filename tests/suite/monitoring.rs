@@ -70,6 +70,7 @@ fn queued_commands_read_as_sql_that_does_the_same() -> Result<()> {
         assert_error(db.error(&format!("SET ROLE nobody; SELECT * FROM cdc.{source}"))?, "42501", &["REPLICATION"]);
     }
     assert_eq!(db.value("SET ROLE nobody; SELECT count(*) FROM cdc.diagnose()")?, "0");
+    assert_eq!(db.value("SET ROLE pg_monitor; SELECT leg, object FROM cdc.diagnose()")?, "subscriber|subscription s");
     Ok(())
 }
 

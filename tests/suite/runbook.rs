@@ -126,7 +126,7 @@ fn the_agent() -> Result<()> {
     db.run("CALL cdc.create_publication('p', '{t}')")?;
     db.subscribe("s", "p", &replica.subscriber)?;
     diagnosis(&replica, "subscriber", "Its snapshot has not been applied yet")?;
-    assert_mentions(&diagnosis(&replica, "subscriber", "No agent is running")?, &["pgcdc agent -d publisher"]);
+    assert_mentions(&diagnosis(&replica, "subscriber", "No agent is running")?, &["pgcdc agent --dbname=publisher"]);
 
     let agent = Agent::start(db, &[])?;
     diagnosis(&replica, "subscriber", "The agent cannot get through")?;

@@ -98,6 +98,16 @@ fn a_running_agent_is_paused_resumed_and_sent_elsewhere() -> Result<()> {
     db.run("CALL cdc.resume_subscription('s')")?;
     replica.catch_up()?;
 
+    // A call that is never committed holds nothing up.
+    let mut forgotten = db.session()?;
+    forgotten.run("BEGIN; CALL cdc.pause_subscription('s')")?;
+    for value in ["a", "b"] {
+        db.run(&format!("UPDATE t SET v = '{value}'"))?;
+        replica.subscriber.wait_until(&format!("SELECT v = '{value}' FROM t"))?;
+    }
+    drop(forgotten);
+    replica.catch_up()?;
+
     let other = server.create_database("other")?;
     let error = db.error("CALL cdc.alter_subscription('s', subscriber => 'password=hush')")?;
     assert!(!error.to_string().contains("hush"));

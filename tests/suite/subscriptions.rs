@@ -41,6 +41,11 @@ fn an_address_with_a_password_is_refused_without_repeating_it() -> Result<()> {
     for address in [
         "host=h password=hush",
         "password = hush",
+        "host=h pasword=hush",
+        "host= password=hush",
+        "sslpassword=hush",
+        "dbname=postgresql://u:hush@h/d",
+        "postgresql://u:hu/shush@/d",
         "postgresql://h/d?pass%77ord=hush",
         "postgresql://u:hush@h/d",
         "postgres://h/d?sslmode=require&password=hush",
@@ -49,7 +54,19 @@ fn an_address_with_a_password_is_refused_without_repeating_it() -> Result<()> {
         assert!(!error.to_string().contains("hush"));
         assert_error(error, "22023", &["password file"]);
     }
-    db.run("CALL cdc.create_subscription('s', 'p', 'postgresql://u@h:5432/password?passfile=/x')")
+    db.run("CALL cdc.create_subscription('s', 'p')")?;
+    for address in [
+        "postgresql://u@h:5432/password?passfile=/x",
+        "postgres://[::1]:5432,h:5433/d?user=a@b&sslmode=require",
+        "postgresql:///d?host=%2Ftmp",
+        r"  host = h dbname='a \' b' options='-c x=1' application_name=a\ b user=",
+        "my shop",
+    ] {
+        db.run(&format!("CALL cdc.alter_subscription('s', $${address}$$)"))?;
+    }
+    let output = pg_cdc_tests::pgcdc()?.args(["status", "dbname=shop password=hush"]).output()?;
+    assert!(output.status.code() == Some(2) && !String::from_utf8(output.stderr)?.contains("hush"));
+    Ok(())
 }
 
 #[test]

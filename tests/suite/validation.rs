@@ -21,6 +21,7 @@ fn under_pgbench_it_finds_no_false_difference_and_one_true_one() -> Result<()> {
     db.run("CALL cdc.create_publication('p', schemas => '{public}')")?;
     db.subscribe("s", "p", &replica.subscriber)?;
     let load = Load::start(db)?;
+    Agent::once(db)?;
     let mut agent = None;
     for round in 0..6 {
         assert_mentions(&replica.command(0, VALIDATE)?, &[&format!("pgbench_accounts: {rows} rows, equal")]);
@@ -47,12 +48,18 @@ fn it_meets_a_snapshot_that_misses_one_commit_and_sees_a_later_one() -> Result<(
     let server = server_with_absent_standby()?;
     let replica = Replica::of_schema(&server, "CREATE TABLE log (n int)")?;
     let db = &replica.publisher;
-    // The delivery that comes first ends at its goal, and the comparison then waits here for its turn.
-    let mut gate = replica.subscriber.session()?;
-    gate.run("BEGIN; SELECT FROM pgcdc.subscriptions FOR UPDATE")?;
+    // It takes the position twice: to check the subscriber, and after its delivery, just before the publisher's snapshot.
+    let seize = "BEGIN; SELECT FROM pgcdc.subscriptions FOR UPDATE";
+    let waiting = |count| db.wait_until(&format!("SELECT count(*) = {count} FROM pg_locks WHERE NOT granted"));
+    let (mut first, mut gate) = (replica.subscriber.session()?, replica.subscriber.session()?);
+    first.run(seize)?;
     std::thread::scope(|scope| {
         let validating = scope.spawn(|| replica.command(0, VALIDATE));
-        db.wait_until("SELECT count(*) = 1 FROM pg_locks WHERE NOT granted")?;
+        waiting(1)?;
+        let queued = scope.spawn(move || gate.run(seize).map(|()| gate));
+        waiting(2).and(first.run("COMMIT"))?;
+        let mut gate = queued.join().expect("it panicked")?;
+        waiting(1)?;
         while_commit_is_held(db, "INSERT INTO log VALUES (1)", || {
             db.run("INSERT INTO log VALUES (2)")?;
             gate.run("COMMIT")?;
@@ -72,6 +79,7 @@ fn it_honours_the_article_and_names_each_kind_of_difference() -> Result<()> {
          INSERT INTO t SELECT g, 'k', g, g FROM generate_series(1, 300) g; INSERT INTO keyless VALUES ('{}', 1.0), ('{}', 1.0), (NULL, 2)",
         "CALL cdc.create_publication('p', '{keyless}'); CALL cdc.add_article('p', 't', 'copy', '{a,b,u}', 'secret > 10')",
     )?;
+    replica.deliver("")?;
     replica.command(0, VALIDATE)?;
     replica.subscriber.run(
         "UPDATE copy SET u = -a WHERE a IN (11, 12); UPDATE copy SET u = 23 + u WHERE u < 0; DELETE FROM copy WHERE a = 13;
@@ -152,4 +160,35 @@ fn after_a_cutover_the_subscriber_takes_the_applications_writes() -> Result<()> 
     assert_mentions(&replica.command(0, &[CUTOVER, &["--json"]].concat())?, &[r#""last_value":-101"#]);
     assert_eq!(replica.subscriber.value("INSERT INTO other.q DEFAULT VALUES RETURNING a")?, "102");
     Ok(())
+}
+
+#[test]
+fn neither_command_trusts_or_touches_a_subscriber_that_is_in_doubt() -> Result<()> {
+    let server = server()?;
+    let replica =
+        Replica::declare(&server, &format!("{T} INSERT INTO t VALUES (1)"), "CALL cdc.create_publication('p', '{t}')")?;
+    let wrong = server.database("postgres").conninfo();
+    for command in [VALIDATE, REPAIR, CHECK, CUTOVER] {
+        assert_mentions(&replica.command(1, command)?, &["does not have the snapshot"]);
+    }
+    replica.deliver("")?;
+    assert_mentions(
+        &replica.command(1, &[VALIDATE, &["--subscriber", &wrong]].concat())?,
+        &["does not have the snapshot"],
+    );
+    assert_eq!(replica.status("state")?, "streaming");
+
+    replica.subscriber.run("ALTER TABLE t RENAME TO u")?;
+    assert_mentions(
+        &replica.command(1, CHECK)?,
+        &["has no table public.t", "cdc.reinitialize_subscription('s', article"],
+    );
+    replica.subscriber.run("ALTER TABLE u RENAME TO t; DELETE FROM t")?;
+    replica.fail("UPDATE t SET v = 'a'")?;
+    replica.publisher.run(&format!("CALL cdc.skip_transaction('s', '{}')", replica.status("error_lsn")?))?;
+    assert_mentions(&replica.command(1, CUTOVER)?, &["was skipped", "--repair"]);
+    replica.command(1, VALIDATE)?;
+    assert_mentions(&replica.command(1, CHECK)?, &["rows differed"]);
+    replica.command(0, REPAIR)?;
+    replica.command(0, CUTOVER).map(drop)
 }

@@ -31,8 +31,9 @@ pub fn advise(failure: Failure, subscription: &str, articles: &[Article]) -> Fai
         }
         (Some(hint), _) => format!("{hint} Then {resume}."),
         (None, _) if failure.is_conflict() => format!(
-            "The subscriber's rows were changed by hand. CALL cdc.resume_subscription({name}, on_conflict => 'overwrite') \
-             lets the publisher's win. Or put the row right, and {resume}.{skip}"
+            "The subscriber's rows were changed by hand, or it has a unique index of its own. \
+             CALL cdc.resume_subscription({name}, on_conflict => 'overwrite') \
+             lets the publisher's win. Or put the row right or drop that index, and {resume}.{skip}"
         ),
         (None, code) if code.starts_with("23") || code.starts_with("22") => format!(
             "A constraint or type on the subscriber refuses what the publisher took. Drop or widen it there, and {resume}.{skip}"

@@ -108,6 +108,8 @@ impl Meeting {
 pub enum State<'a> {
     Snapshot,
     Streaming,
+    /// Streaming, with no news.
+    Idle,
     Retrying(&'a Failure),
     Stopped(&'a Failure),
 }
@@ -129,6 +131,13 @@ pub struct ArticleReport {
     /// Milliseconds since 1970.
     pub copied_at: Option<u64>,
     pub differences: Option<u64>,
+}
+
+impl Article {
+    /// What tells whether two lists of articles are of the same definitions.
+    pub fn marks(articles: &[Self]) -> Vec<(ArticleId, u32)> {
+        articles.iter().map(|article| (article.id, article.version)).collect()
+    }
 }
 
 impl ArticleReport {
@@ -257,6 +266,7 @@ impl Distributor {
         let (state, failure) = match state {
             State::Snapshot => ("snapshot", None),
             State::Streaming => ("streaming", None),
+            State::Idle => ("idle", None),
             State::Retrying(failure) => ("retrying", Some(failure)),
             State::Stopped(failure) => ("stopped", Some(failure)),
         };

@@ -3,11 +3,16 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
+use pg_cdc_protocol::Lsn;
 use tokio_postgres::error::SqlState;
 use tracing::{debug, warn};
 
 use super::Addresses;
+use super::advice::advise;
+use super::destination::Destination;
 use super::distributor::{Distributor, Subscription};
+use super::position::Position;
+use super::schema::Replica;
 use crate::Failure;
 use crate::connection::Target;
 use crate::session::Session;
@@ -79,6 +84,34 @@ impl Ends {
                 .hint("Nothing was changed. Give the subscription another database with cdc.alter_subscription()."));
         }
         Ok(())
+    }
+
+    /// For a command that makes no first copy: fails unless the subscriber has had its snapshot, and still has its tables.
+    pub async fn require_snapshot(&self) -> Result<(), Failure> {
+        let Self { subscriber, subscription, .. } = self;
+        subscriber.begin().await?;
+        if Position::seize(subscriber, subscription).await?.is_none_or(|position| position.epoch != subscription.epoch)
+        {
+            let message = format!(
+                "{} does not have the snapshot of subscription {:?}",
+                self.subscriber_address, subscription.name
+            );
+            let hint = "Check the subscriber's address. If it is right, run pgcdc agent first.";
+            return Err(Failure::new(&SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message).hint(hint));
+        }
+        let (replica, requests) = (
+            Replica::read(subscriber, subscription).await?,
+            self.distributor.standing(subscription, Lsn(0)).await?.requests,
+        );
+        let is_awaited = |id| requests.get(&id).is_some_and(|request| replica.lacks(id, request));
+        for definition in
+            replica.articles().into_iter().filter(|&id| !is_awaited(id)).filter_map(|id| replica.definition(id))
+        {
+            if let Err(failure) = Destination::find(subscriber, &definition.table()).await {
+                return Err(advise(failure, &subscription.name, &self.distributor.articles(subscription).await?));
+            }
+        }
+        subscriber.commit().await
     }
 
     /// Runs beside the work, and reports whom the subscriber's session waits for. It never gets in the way of that work.

@@ -72,8 +72,8 @@ impl Position {
         Ok(serde_json::from_value(row)?)
     }
 
-    /// Records a snapshot, in the transaction that loads it.
-    pub async fn create(subscriber: &Session, subscription: &Subscription, meeting: &Meeting) -> Result<(), Failure> {
+    /// Makes the tables if they are missing.
+    pub async fn prepare(subscriber: &Session) -> Result<(), Failure> {
         if !tables_exist(subscriber).await? {
             subscriber.run(include_str!("position.sql")).await.map_err(|failure| {
                 failure
@@ -81,6 +81,11 @@ impl Position {
                     .hint("The agent keeps its position there, for which its role needs CREATE on the database.")
             })?;
         }
+        Ok(())
+    }
+
+    /// Records a snapshot, in the transaction that loads it.
+    pub async fn create(subscriber: &Session, subscription: &Subscription, meeting: &Meeting) -> Result<(), Failure> {
         let row = json!({
             "id": subscription.id, "format": FORMAT, "name": subscription.name, "epoch": subscription.epoch, "turn": 0,
             "applied_lsn": meeting.start_lsn, "mark": meeting.mark, "sight": meeting.sight,

@@ -5,17 +5,15 @@ use std::time::Duration;
 
 use pg_cdc_protocol::Lsn;
 use tokio_postgres::error::SqlState;
-use tracing::info;
 
 use super::HEARTBEAT;
 use super::apply::Applier;
-use super::distributor::State;
+use super::distributor::{Article, State};
 use super::ends::Ends;
 use super::queue::QueueReader;
-use super::snapshot::Reading;
 use crate::Failure;
 
-/// How long to wait for a snapshot that meets the stream, or for the rest of a transaction.
+/// How long to wait for the rest of a transaction, or for one that is not yet visible.
 const NAP: Duration = Duration::from_millis(100);
 
 pub struct Stream<'c> {
@@ -67,22 +65,20 @@ impl<'c> Stream<'c> {
 
     /// The steps that head `apply/mending.rs`.
     async fn mend(&mut self) -> Result<(), Failure> {
-        for misses in 0u32.. {
+        loop {
             self.catch_up().await?;
             let stale = self.applier.stale();
             if stale.is_empty() {
                 break;
             }
-            let reading = Reading::open(self.ends, Some(&stale)).await?;
-            if self.applier.can_take(&reading) {
-                self.applier.copy(&reading).await?;
-                continue;
+            // The publisher may have definitions that the stream has yet to bring.
+            let mut articles = self.ends.distributor.articles(&self.ends.subscription).await?;
+            articles.retain(|article| stale.iter().any(|&(id, _)| id == article.id));
+            if Article::marks(&articles) == stale {
+                self.applier.copy(&articles).await?;
+            } else {
+                tokio::time::sleep(NAP).await;
             }
-            reading.end().await?;
-            if misses == 20 {
-                info!("waiting for a commit on the publisher that is in the log but not yet visible");
-            }
-            tokio::time::sleep(NAP).await;
         }
         self.applier.commit().await
     }
@@ -103,7 +99,7 @@ impl<'c> Stream<'c> {
         tokio::select! {
             has_news = distributor.wait_for_news(HEARTBEAT) => {
                 // Another agent, one with a wrong address say, may have left its error there.
-                if has_news { Ok(()) } else { distributor.report(subscription, State::Streaming, None, Default::default()).await }
+                if has_news { Ok(()) } else { distributor.report(subscription, State::Idle, self.applier.memory.flushed, Default::default()).await }
             }
             // Nothing is sent to an idle subscriber, so this means that its connection is lost.
             () = subscriber.notified() => subscriber.run("").await,

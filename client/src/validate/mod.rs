@@ -32,7 +32,7 @@ use crate::agent::{Addresses, named};
 use crate::name::{list, printable};
 use crate::session::Session;
 
-/// How often schema changes or other agents may make it start again.
+/// How often schema changes, locks or other agents may make it start again.
 const TRIES: u32 = 50;
 
 /// What `pgcdc validate` found.
@@ -50,6 +50,9 @@ pub struct Report {
 pub async fn run(addresses: &Addresses, subscription: &str, repairs: bool) -> Result<Report, Failure> {
     let mut delivery = Delivery::new(named(addresses, subscription).await?, addresses);
     delivery.may_overwrite = repairs;
+    let ends = delivery.connect().await?;
+    ends.require_snapshot().await?;
+    ends.close().await;
     let mut tries = 0;
     loop {
         delivery.catch_up().await.map_err(|failure| suggest_repair(failure, repairs))?;
@@ -58,7 +61,10 @@ pub async fn run(addresses: &Addresses, subscription: &str, repairs: bool) -> Re
             Ok(report) => return Ok(report),
             // The delivery that comes next finds the transaction at fault, if there is one.
             Err(failure)
-                if tries < TRIES && (failure.sqlstate().starts_with("40") || failure.transaction().is_some()) =>
+                if tries < TRIES
+                    && (failure.sqlstate().starts_with("40")
+                        || failure.is(&SqlState::LOCK_NOT_AVAILABLE)
+                        || failure.transaction().is_some()) =>
             {
                 debug!("starting again: {failure}");
                 tokio::time::sleep(std::time::Duration::from_millis(10) * tries).await;
@@ -105,7 +111,8 @@ async fn attempt(delivery: &mut Delivery, repairs: bool) -> Result<Report, Failu
         return Err(restart("a table has been altered"));
     }
 
-    subscriber.run("SET LOCAL enable_seqscan = off").await?;
+    // With the publisher's tables locked, we must not wait long for the subscriber's.
+    subscriber.run("SET LOCAL enable_seqscan = off; SET LOCAL lock_timeout = '1s'").await?;
     let mut stream = Stream::new(&ends, Applier::new(&ends, &mut delivery.memory, position, replica, standing));
     stream.applier.limit_to(reading.meeting.sight.clone());
     stream.catch_up().await?;
@@ -156,7 +163,9 @@ async fn look_on(onlooker: &Session, ends: &Ends, reading: &Reading, position: &
     );
     let opening =
         "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL ROLE NONE; SET LOCAL statement_timeout = 0";
-    onlooker.begin_with(&format!("{opening}; SET LOCAL lock_timeout = 0; LOCK {tables} IN ACCESS SHARE MODE")).await?;
+    onlooker
+        .begin_with(&format!("{opening}; SET LOCAL lock_timeout = '1s'; LOCK {tables} IN ACCESS SHARE MODE"))
+        .await?;
     match Position::read(onlooker, &ends.subscription).await? {
         Some(seen) if seen.is_same(position) => Ok(()),
         _ => Err(Failure::again("an agent was quicker")),

@@ -10,7 +10,7 @@ use pgrx::{pg_extern, pg_guard};
 
 use super::error::OrRaise;
 use super::field::Field;
-use super::{ddl, filter, hooks, shared, spi, wal, worker};
+use super::{ddl, filter, hooks, publication, shared, spi, wal, worker};
 use crate::reader_state::ReaderState;
 use crate::{browse, decoder, launcher, log_reader, mask, mentions, pending};
 
@@ -87,6 +87,24 @@ fn is_locked_for_ddl(relation: Oid) -> bool {
 fn is_locked_for_writing(relation: Oid) -> bool {
     // SAFETY: as above.
     unsafe { pg_sys::CheckRelationOidLockedByMe(relation, pg_sys::RowExclusiveLock as i32, true) }
+}
+
+/// Locks a type until the transaction ends: as ALTER TYPE ADD VALUE does, or just against that.
+#[pg_extern]
+fn lock_type(id: Oid, is_exclusive: bool) {
+    let mode = if is_exclusive { pg_sys::ExclusiveLock } else { pg_sys::RowShareLock };
+    // SAFETY: any OID can be locked.
+    unsafe { pg_sys::LockDatabaseObject(pg_sys::TypeRelationId, id, 0, mode as i32) }
+}
+
+#[pg_extern]
+fn start_decoding(table: Oid) {
+    publication::add(table);
+}
+
+#[pg_extern]
+fn stop_decoding(membership: Oid) {
+    publication::remove(membership);
 }
 
 /// Whether this transaction may have altered the relation since `forget_alterations()`.

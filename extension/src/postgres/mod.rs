@@ -17,6 +17,7 @@ pub mod filter;
 mod hooks;
 pub mod latch;
 pub mod pipe;
+mod publication;
 pub mod shared;
 pub mod slot;
 pub mod spi;

@@ -17,10 +17,10 @@ use tracing::{info, warn};
 
 use super::Applier;
 use crate::Failure;
-use crate::agent::distributor::{Decision, Note};
+use crate::agent::distributor::{Article, Decision, Note};
 use crate::agent::position::Sight;
 use crate::agent::schema::{Definition, Fills, Purpose, Replica};
-use crate::agent::snapshot::{self, Reading};
+use crate::agent::snapshot;
 
 #[derive(Default)]
 pub struct Hold {
@@ -56,8 +56,9 @@ impl Applier<'_> {
         self.hold.is_some()
     }
 
-    pub fn stale(&self) -> Vec<ArticleId> {
-        self.hold.iter().flat_map(|hold| hold.stale.keys().copied()).collect()
+    /// Each with the version of its last definition.
+    pub fn stale(&self) -> Vec<(ArticleId, u32)> {
+        self.hold.iter().flat_map(|hold| &hold.stale).map(|(&id, stale)| (id, stale.version)).collect()
     }
 
     pub(super) fn is_stale(&self, id: ArticleId) -> bool {
@@ -148,7 +149,7 @@ impl Applier<'_> {
         };
 
         if self.replica.definition(id).is_none() && !self.is_stale(id) {
-            for claim in self.replica.claim(ends, &[(id, version, new)], Purpose::Copy).await? {
+            for claim in self.replica.claim(ends, &[(id, version, new)], Purpose::Copy(Lsn(0))).await? {
                 self.replica.finish(&ends.subscriber, &claim, None, &HashMap::new()).await?;
             }
             self.note("schema", table.into(), format!("{table} has joined the publication"));
@@ -165,29 +166,23 @@ impl Applier<'_> {
         Ok(())
     }
 
-    /// Whether a reading of the stale tables has all that the stream left out of them, and no definition that it has yet to bring.
-    pub fn can_take(&self, reading: &Reading) -> bool {
-        let stale = self.hold.iter().flat_map(|hold| &hold.stale).map(|(&id, stale)| (id, stale.version));
-        stale.eq(reading.articles.iter().map(|article| (article.id, article.version)))
-            && self.reached().is_some_and(|reached| reading.meeting.sees_up_to(reached))
-    }
-
-    /// Replaces the stale tables' rows by those of a reading that it `can_take`.
-    pub async fn copy(&mut self, reading: &Reading) -> Result<(), Failure> {
+    /// Replaces the rows of the stale tables, which are `articles`, between two transactions of the stream.
+    pub async fn copy(&mut self, articles: &[Article]) -> Result<(), Failure> {
         let Some(mut hold) = self.hold.take() else { return Ok(()) };
-        for (article, stale) in reading.articles.iter().zip(hold.stale.values()) {
+        for (article, stale) in articles.iter().zip(hold.stale.values()) {
             info!("copying {}, because {}", article.definition.shown(), stale.reason);
         }
         self.prepare_for_ddl().await?;
         snapshot::wait_for_turn(&self.ends.subscriber).await?;
-        let rows = snapshot::load(self.ends, &mut self.replica, reading, Purpose::Copy, &self.standing.requests).await;
-        let rows = rows.map_err(|failure| failure.at(hold.cause))?;
+        let purpose = Purpose::Copy(self.last_begun().max(self.position.applied_lsn));
+        let loaded = snapshot::load(self.ends, &mut self.replica, articles, purpose, &self.standing.requests).await;
+        let (meeting, rows) = loaded.map_err(|failure| failure.at(hold.cause))?;
         self.ends.subscriber.run("SET LOCAL enable_seqscan = off").await?;
 
-        for (article, (id, stale)) in reading.articles.iter().zip(std::mem::take(&mut hold.stale)) {
+        for (article, (id, stale)) in articles.iter().zip(std::mem::take(&mut hold.stale)) {
             let (table, rows) = (article.definition.shown(), rows.get(&id).unwrap_or(&0));
             self.note("copy", table.clone(), format!("copied {rows} rows of {table}, because {}", stale.reason));
-            hold.copied.insert(id, reading.meeting.sight.clone());
+            hold.copied.insert(id, meeting.sight.clone());
         }
         self.hold = Some(hold);
         Ok(())

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use pg_cdc_protocol::ArticleId;
+use pg_cdc_protocol::{ArticleId, Lsn};
 use serde_json::json;
 use tokio_postgres::error::SqlState;
 
@@ -23,7 +23,8 @@ pub enum Purpose {
     /// All tables are copied.
     Snapshot,
     /// Some are, while the subscriber is being read: its readers see the old rows until the commit.
-    Copy,
+    /// The stream has left out their changes up to this transaction.
+    Copy(Lsn),
     /// None is: the subscriber is said to have the rows.
     Trust,
 }
@@ -115,6 +116,7 @@ impl Replica {
         // A table that is someone else's is used as it is.
         let is_ours = is_new || old.is_some();
         let old = old.unwrap_or_else(|| if is_new { Definition::default() } else { new.clone() });
+        self.make_room(subscriber, new).await?;
         let (made, parts) = (needs::provide(subscriber, &old, new).await?, Plan::new(id, &old, new));
         self.types.fit(subscriber, new, Scope::All).await?;
         parts.remove(subscriber).await?;
@@ -193,7 +195,7 @@ async fn empty(ends: &Ends, candidates: &[Candidate<'_>], purpose: Purpose) -> R
     // TRUNCATE is refused where another table refers to one of them. A replica's DELETE is not.
     let Some((first, _)) = full.first() else { return Ok(()) };
     let truncate = format!("{}; TRUNCATE {}", first.become_owner(), list(full.iter().map(|(_, rows)| rows)));
-    if purpose == Purpose::Copy || subscriber.try_to(&truncate).await?.is_err() {
+    if purpose != Purpose::Snapshot || subscriber.try_to(&truncate).await?.is_err() {
         for (found, rows) in &full {
             subscriber.run(&format!("{}; DELETE FROM {rows}", found.become_owner())).await?;
         }

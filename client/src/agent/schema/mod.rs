@@ -27,6 +27,7 @@ use tracing::warn;
 pub use self::claim::Purpose;
 pub use self::columns::Fills;
 pub use self::definition::Definition;
+use self::definition::{Form, UserType};
 use self::links::Link;
 use self::parts::Plan;
 use self::types::{Scope, Types};
@@ -122,6 +123,7 @@ impl Replica {
             return Ok(Some(reason));
         }
 
+        self.make_room(subscriber, new).await?;
         let (made, plan) = (needs::provide(subscriber, &old, new).await?, Plan::new(id, &old, new));
         self.types.fit(subscriber, new, Scope::Changed).await?;
         self.unlink(subscriber, id, Some(new)).await?;
@@ -166,12 +168,35 @@ impl Replica {
         claim::refuse_second_feeder(ends, &[new]).await?;
         if is_there {
             self.set_aside(subscriber, &new.destination()).await?;
+            self.set_aside_type(subscriber, new).await?;
             move_to(subscriber, "TABLE", (&from.0, &from.1), (&new.schema, &new.name)).await?;
         }
         if let Some(copy) = self.tables.get_mut(&id) {
             (copy.definition.schema, copy.definition.name) = (new.schema.clone(), new.name.clone());
         }
         Ok(())
+    }
+
+    /// A table and a type cannot share a name, and what the publisher has dropped is still there on the subscriber.
+    async fn make_room(&mut self, subscriber: &Session, new: &Definition) -> Result<(), Failure> {
+        // A composite may be the row type of that very table.
+        for user_type in new.types.iter().filter(|user_type| !matches!(user_type.form, Form::Composite { .. })) {
+            let name = Quoted::qualified(&user_type.schema, &user_type.name);
+            if self.live().all(|(_, table)| table.destination() != name) {
+                self.set_aside(subscriber, &name).await?;
+            }
+        }
+        self.set_aside_type(subscriber, new).await
+    }
+
+    async fn set_aside_type(&mut self, subscriber: &Session, table: &Definition) -> Result<(), Failure> {
+        let is_row_type = |used: &UserType| {
+            (&used.schema, &used.name) == (&table.schema, &table.name) && matches!(used.form, Form::Composite { .. })
+        };
+        if self.live().any(|(_, definition)| definition.types.iter().any(is_row_type)) {
+            return Ok(());
+        }
+        self.types.set_aside(subscriber, (&table.schema, &table.name), None).await
     }
 
     /// Frees a name that one of our own tables still has, after the publisher's was dropped or renamed.
@@ -182,7 +207,7 @@ impl Replica {
             let aside = numbered(&format!("{}_former", definition.name), id.0);
             if Found::read(subscriber, name).await?.is_some() {
                 warn!(
-                    "the former copy of {} is now called {aside}, since another table has taken its name",
+                    "the former copy of {} is now called {aside}, since its name has been taken; views on it have followed",
                     definition.shown()
                 );
                 move_to(subscriber, "TABLE", (&definition.schema, &definition.name), (&definition.schema, &aside))

@@ -23,11 +23,20 @@ pub async fn provide<'d>(subscriber: &Session, old: &Definition, new: &'d Defini
             "collation" => "SELECT to_json(to_regcollation($1) IS NOT NULL)",
             _ => "SELECT to_json(to_regclass($1) IS NOT NULL)",
         };
-        let was_needed = old.needs.iter().any(|need| (&need.kind, &need.name) == (kind, name));
-        if !was_needed && !subscriber.read(lookup, &[name]).await? {
-            provide_schema(subscriber, schema).await?;
-            make(subscriber, kind, name, statement).await?;
-            made.push(name.as_str());
+        match old.needs.iter().find(|need| (&need.kind, &need.name) == (kind, name)) {
+            None if !subscriber.read(lookup, &[name]).await? => {
+                provide_schema(subscriber, schema).await?;
+                make(subscriber, kind, name, statement).await?;
+                made.push(name.as_str());
+            }
+            // The names of its types go with it.
+            Some(was) if kind == "extension" && was.schema != *schema => {
+                provide_schema(subscriber, schema).await?;
+                subscriber
+                    .run(&format!("ALTER EXTENSION {} SET SCHEMA {}", Quoted::new(name), Quoted::new(schema)))
+                    .await?;
+            }
+            _ => {}
         }
     }
     Ok(made)

@@ -49,7 +49,7 @@ impl Types {
         for new in &definition.types {
             let old = self.known.get(&new.id).cloned();
             if scope == Scope::All || old.as_ref().map_or(scope == Scope::Changed, |old| old != new) {
-                self.set_aside_namesake(subscriber, new).await?;
+                self.set_aside(subscriber, (&new.schema, &new.name), Some(new.id)).await?;
                 fit_type(subscriber, old.as_ref(), new).await?;
                 self.known.insert(new.id, new.clone());
             }
@@ -57,10 +57,15 @@ impl Types {
         Ok(())
     }
 
-    /// The publisher has dropped or renamed another type that we made under this name.
-    async fn set_aside_namesake(&mut self, subscriber: &Session, new: &UserType) -> Result<(), Failure> {
+    /// Frees a name that one of our types still has, other than `heir`, after the publisher's was dropped or renamed.
+    pub async fn set_aside(
+        &mut self,
+        subscriber: &Session,
+        name: (&str, &str),
+        heir: Option<u32>,
+    ) -> Result<(), Failure> {
         let is_namesake =
-            |other: &&mut UserType| other.id != new.id && (&other.schema, &other.name) == (&new.schema, &new.name);
+            |other: &&mut UserType| Some(other.id) != heir && (other.schema.as_str(), other.name.as_str()) == name;
         if let Some(other) = self.known.values_mut().find(is_namesake) {
             let aside = numbered(&format!("{}_former", other.name), other.id);
             if find(subscriber, other).await?.is_some_and(|found| !found.is_of_table) {
@@ -98,7 +103,12 @@ async fn fit_type(subscriber: &Session, old: Option<&UserType>, new: &UserType) 
         (Some(Form::Composite { attributes: old }), Form::Composite { attributes }) => {
             alter_composite(&name, &found, old, attributes)
         }
-        (Some(Form::Domain(old)), Form::Domain(domain)) => alter_domain(&name, &found.members, old, domain),
+        (Some(Form::Domain(old)), Form::Domain(domain)) => {
+            for statement in alter_domain(&name, &found.members, old, domain) {
+                tighten(subscriber, &statement).await?;
+            }
+            Vec::new()
+        }
         (old, Form::Enum { labels }) if found.shape == shape_of(new) => {
             let old = if let Some(Form::Enum { labels }) = old { &labels[..] } else { &[] };
             return fit_labels(subscriber, new, found, old, labels).await;
@@ -156,6 +166,20 @@ async fn create(subscriber: &Session, new: &UserType) -> Result<(), Failure> {
     };
     provide_schema(subscriber, &new.schema).await?;
     make(subscriber, "type", &new.name, &sql).await
+}
+
+/// The subscriber can hold rows that the publisher no longer has: in a former copy, or in one that is about to be replaced.
+async fn tighten(subscriber: &Session, statement: &str) -> Result<(), Failure> {
+    match subscriber.try_to(statement).await? {
+        Err(failure) if failure.is(&SqlState::CHECK_VIOLATION) => {
+            subscriber.run(&format!("{statement} NOT VALID")).await
+        }
+        Err(failure) if failure.is(&SqlState::NOT_NULL_VIOLATION) || failure.is(&SqlState::FEATURE_NOT_SUPPORTED) => {
+            warn!("a domain's constraint stays behind: {failure}");
+            Ok(())
+        }
+        outcome => outcome,
+    }
 }
 
 fn alter_domain(name: &Quoted, present: &HashMap<String, u32>, old: &Domain, new: &Domain) -> Vec<String> {

@@ -22,12 +22,12 @@ mod reading;
 use std::collections::HashMap;
 use std::time::Instant;
 
-use pg_cdc_protocol::ArticleId;
+use pg_cdc_protocol::{ArticleId, Lsn};
 use tokio_postgres::error::SqlState;
 use tracing::info;
 
 pub use self::reading::Reading;
-use super::distributor::{Article, ArticleReport, Moment, Note, Standing, State, Tally};
+use super::distributor::{Article, ArticleReport, Meeting, Moment, Note, Standing, State, Tally};
 use super::ends::Ends;
 use super::position::{Position, overtaken};
 use super::schema::{Definition, Purpose, Replica};
@@ -55,6 +55,7 @@ pub async fn take(ends: &Ends, standing: &Standing) -> Result<(), Failure> {
         }
     };
     distributor.report(subscription, State::Snapshot, None, Tally::default()).await?;
+    Position::prepare(subscriber).await?;
 
     let message = match &standing.origin {
         Some(Moment { meeting, articles }) => {
@@ -63,16 +64,18 @@ pub async fn take(ends: &Ends, standing: &Standing) -> Result<(), Failure> {
             format!("took the rows of {} tables on trust", articles.len())
         }
         None => {
-            let reading = Reading::open(ends, None).await?;
-            Position::create(subscriber, subscription, &reading.meeting).await?;
-            for id in
-                replica.articles().into_iter().filter(|&id| reading.articles.iter().all(|article| article.id != id))
-            {
+            let articles = distributor.articles(subscription).await?;
+            for id in replica.articles().into_iter().filter(|&id| articles.iter().all(|article| article.id != id)) {
                 replica.release(subscriber, id).await?;
             }
-            let rows: u64 =
-                load(ends, &mut replica, &reading, Purpose::Snapshot, &standing.requests).await?.values().sum();
-            format!("copied {rows} rows of {} tables in {:.1?}", reading.articles.len(), started.elapsed())
+            let (meeting, rows) = load(ends, &mut replica, &articles, Purpose::Snapshot, &standing.requests).await?;
+            Position::create(subscriber, subscription, &meeting).await?;
+            format!(
+                "copied {} rows of {} tables in {:.1?}",
+                rows.values().sum::<u64>(),
+                articles.len(),
+                started.elapsed()
+            )
         }
     };
     replica.settle(subscriber, subscription).await?;
@@ -93,17 +96,29 @@ fn wanted(articles: &[Article]) -> Vec<(ArticleId, u32, &Definition)> {
     articles.iter().map(|article| (article.id, article.version, &article.definition)).collect()
 }
 
-/// Gives the subscriber the articles of a reading in its open transaction, ends that reading, and returns their row counts.
+/// Gives the subscriber these articles in its open transaction. It returns where that meets the stream, and their row counts.
+///
+/// The subscriber's locks come first. Were we to wait for one of its readers with the publisher's in hand, the
+/// application's DDL would wait for that reader too, and its writes behind that DDL.
 pub async fn load(
     ends: &Ends,
     replica: &mut Replica,
-    reading: &Reading,
+    articles: &[Article],
     purpose: Purpose,
     requests: &HashMap<ArticleId, String>,
-) -> Result<HashMap<ArticleId, u64>, Failure> {
-    let reports: Vec<_> = reading.articles.iter().map(|article| ArticleReport::new(article.id, "copying")).collect();
+) -> Result<(Meeting, HashMap<ArticleId, u64>), Failure> {
+    let reports: Vec<_> = articles.iter().map(|article| ArticleReport::new(article.id, "copying")).collect();
     ends.distributor.report_articles(&ends.subscription, &reports).await?;
-    let claims = replica.claim(ends, &wanted(&reading.articles), purpose).await?;
+    let claims = replica.claim(ends, &wanted(articles), purpose).await?;
+
+    let ids: Vec<_> = articles.iter().map(|article| article.id).collect();
+    let reading = match purpose {
+        Purpose::Copy(reached) => Reading::await_at(ends, Some(&ids), reached).await?,
+        Purpose::Snapshot | Purpose::Trust => Reading::await_at(ends, None, Lsn(0)).await?,
+    };
+    if Article::marks(&reading.articles) != Article::marks(articles) {
+        return Err(Failure::again("an article has changed while its table was being prepared"));
+    }
 
     let mut rows = HashMap::new();
     let copied = async {
@@ -123,5 +138,5 @@ pub async fn load(
     for claim in &claims {
         replica.finish(&ends.subscriber, claim, rows.get(&claim.id).copied(), requests).await?;
     }
-    Ok(rows)
+    Ok((reading.meeting, rows))
 }

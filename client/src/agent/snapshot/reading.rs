@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::{SinkExt, TryStreamExt};
-use pg_cdc_protocol::ArticleId;
+use pg_cdc_protocol::{ArticleId, Lsn};
 use tokio_postgres::error::SqlState;
 use tracing::info;
 
@@ -45,46 +45,58 @@ impl Article {
 }
 
 impl Reading {
-    /// For those of `wanted` that are still published, or for all articles.
+    /// For those of `wanted` that are still published, or for all articles. It fails with 55P03, naming the holder,
+    /// rather than wait for a lock.
     pub async fn open(ends: &Ends, wanted: Option<&[ArticleId]>) -> Result<Self, Failure> {
-        let publisher = Distributor::connect(&ends.distributor_address).await?;
         let chosen = |mut articles: Vec<Article>| {
             articles.retain(|article| wanted.is_none_or(|wanted| wanted.contains(&article.id)));
             articles
         };
-        let marks = |articles: &[Article]| -> Vec<_> {
-            articles.iter().map(|article| (article.id, article.version, article.source())).collect()
+        let names = |articles: &[Article]| -> Vec<_> {
+            articles.iter().map(|article| (article.id, article.source())).collect()
         };
+        let renamed = || Failure::again("a table was renamed, added or dropped while it was being locked");
 
-        let mut waits = 0;
+        let publisher = Distributor::connect(&ends.distributor_address).await?;
+        let listed = chosen(ends.distributor.articles(&ends.subscription).await?);
+        if let Err(failure) = lock(publisher.session(), &listed).await {
+            publisher.close().await;
+            return Err(if failure.is(&SqlState::LOCK_NOT_AVAILABLE) {
+                Failure::blocked(blocker(ends, &listed).await?)
+            } else if failure.is(&SqlState::INSUFFICIENT_PRIVILEGE) {
+                failure.context("publisher").hint("The agent's role needs SELECT on every published table.")
+            } else if names(&chosen(ends.distributor.articles(&ends.subscription).await?)) != names(&listed) {
+                renamed()
+            } else {
+                failure.context("publisher")
+            });
+        }
+        let ids: Vec<_> = listed.iter().map(|article| article.id).collect();
+        let Moment { meeting, articles } = publisher.moment(&ends.subscription, &ids).await?;
+        let articles = chosen(articles);
+        if names(&articles) == names(&listed) { Ok(Self { publisher, meeting, articles }) } else { Err(renamed()) }
+    }
+
+    /// The same, but it waits, and says so: for locks, and for a snapshot that sees all that is queued up to `lsn`.
+    pub async fn await_at(ends: &Ends, wanted: Option<&[ArticleId]>, lsn: Lsn) -> Result<Self, Failure> {
+        let (mut tries, mut reported) = (0, None);
         loop {
-            let listed = chosen(ends.distributor.articles(&ends.subscription).await?);
-            match lock(publisher.session(), &listed).await {
-                Ok(()) => {
-                    let ids: Vec<_> = listed.iter().map(|article| article.id).collect();
-                    let Moment { meeting, articles } = publisher.moment(&ends.subscription, &ids).await?;
-                    let articles = chosen(articles);
-                    if marks(&articles) == marks(&listed) {
-                        if waits > 0 {
-                            ends.distributor.report_block(&ends.subscription, None).await?;
-                        }
-                        return Ok(Self { publisher, meeting, articles });
+            tries += 1;
+            let blocker = match Self::open(ends, wanted).await {
+                Ok(reading) if reading.meeting.sees_up_to(lsn) => {
+                    if reported.is_some() {
+                        ends.distributor.report_block(&ends.subscription, None).await?;
                     }
+                    return Ok(reading);
                 }
-                Err(failure) if failure.is(&SqlState::LOCK_NOT_AVAILABLE) => waits += 1,
-                Err(failure) if failure.is(&SqlState::INSUFFICIENT_PRIVILEGE) => {
-                    return Err(failure
-                        .context("publisher")
-                        .hint("The agent's role needs SELECT on every published table."));
-                }
-                Err(_) if marks(&chosen(ends.distributor.articles(&ends.subscription).await?)) != marks(&listed) => {}
-                Err(failure) => return Err(failure.context("publisher")),
+                Ok(_) => "a commit that is in the log but not yet visible on the publisher".into(),
+                Err(failure) => failure.into_blocker()?,
+            };
+            if tries >= 4 && reported.as_ref() != Some(&blocker) {
+                info!("waiting for {blocker}");
+                ends.distributor.report_block(&ends.subscription, Some(reported.insert(blocker))).await?;
             }
-            publisher.session().roll_back().await?;
-            if waits % 25 == 5 {
-                name_blocker(ends, &listed).await?;
-            }
-            tokio::time::sleep(RETRY_AFTER).await;
+            tokio::time::sleep(RETRY_AFTER * tries.min(5)).await;
         }
     }
 
@@ -159,7 +171,7 @@ async fn lock(publisher: &Session, articles: &[Article]) -> Result<(), Failure> 
     publisher.begin_with(&opening).await
 }
 
-async fn name_blocker(ends: &Ends, articles: &[Article]) -> Result<(), Failure> {
+async fn blocker(ends: &Ends, articles: &[Article]) -> Result<String, Failure> {
     let relations =
         articles.iter().flat_map(|article| article.leaves.iter().flatten().chain([&article.definition.relation]));
     let holders = format!(
@@ -167,9 +179,9 @@ async fn name_blocker(ends: &Ends, articles: &[Article]) -> Result<(), Failure> 
          AND database = (SELECT oid FROM pg_database WHERE datname = current_database())",
         list(relations.map(|relation| relation.0))
     );
-    let Some(blocker): Option<String> = ends.distributor.fetch(&WHO.replace("{pids}", &holders), &[]).await? else {
-        return Ok(());
-    };
-    info!("waiting for {blocker}, which has an exclusive lock on a published table");
-    ends.distributor.report_block(&ends.subscription, Some(&format!("{blocker} on the publisher"))).await
+    let holder: Option<String> = ends.distributor.fetch(&WHO.replace("{pids}", &holders), &[]).await?;
+    Ok(format!(
+        "{} on the publisher, which has an exclusive lock on a table",
+        holder.as_deref().unwrap_or("a transaction")
+    ))
 }
