@@ -1,6 +1,6 @@
 # make demo [SQL=dump.sql]   show capture and replication on throw-away servers
-# make test [ONLY=name]      the tests; make test-all adds the slow ones
-# make bench [ONLY=name]     benchmarks: beside CREATE SUBSCRIPTION, of validate, and of history
+# make test [ONLY=name]      the tests; make test-all adds the slow ones, and all again under ordered apply
+# make bench [ONLY=name]     the benchmarks of docs/performance.md
 # make lint                  rustfmt and clippy
 # make install [PG_CONFIG=…] [PREFIX=…] [DESTDIR=…]
 
@@ -14,6 +14,7 @@ export PG_CONFIG CARGO_TARGET_DIR
 export PGRX_PG_CONFIG_PATH = $(PG_CONFIG)
 
 VERSION := $(shell sed -n "s/^default_version = '\(.*\)'/\1/p" extension/pg_cdc.control)
+MAJOR = $(word 4,$(subst /, ,$(PG_CONFIG)))
 DEBUG := $(CARGO_TARGET_DIR)/debug
 RELEASE := $(CARGO_TARGET_DIR)/release
 
@@ -55,8 +56,10 @@ test: build tools
 
 test-all: build tools
 	PG_CDC_SHOW_LOGS=1 PG_CDC_THOROUGH=1 $(CARGO) test --locked --workspace --exclude pg_cdc -- $(ONLY)
+	PG_CDC_SHOW_LOGS=1 PG_CDC_APPLY_MODE=ordered $(CARGO) test --locked --workspace --exclude pg_cdc --test suite -- $(ONLY)
 
 bench: release
+	@scripts/install-packages $(if $(filter /usr/lib/postgresql/%,$(PG_CONFIG)),postgresql-$(MAJOR)-pglogical)
 	@'$(RELEASE)/bench' $(ONLY)
 
 lint: packages

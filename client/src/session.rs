@@ -3,7 +3,8 @@
 //! Every statement runs in a transaction that first sets what we rely on, and for that transaction alone.
 //! So a pooler may give each transaction another backend, and its other clients find none of our settings.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
 use std::ops::Deref;
 use std::time::{Duration, Instant};
 
@@ -12,7 +13,7 @@ use postgres_protocol::escape::escape_literal;
 use serde::de::DeserializeOwned;
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::{Json, ToSql, Type};
-use tokio_postgres::{Client, SimpleQueryMessage};
+use tokio_postgres::{Client, SimpleQueryMessage, Statement};
 
 use crate::Failure;
 use crate::connection::{Connection, Target};
@@ -39,6 +40,7 @@ pub struct Session {
     has_signed: Cell<bool>,
     is_pooled: Cell<bool>,
     transaction: Cell<Option<OpenTransaction>>,
+    prepared: RefCell<HashMap<&'static str, Statement>>,
 }
 
 #[derive(Clone, Copy)]
@@ -60,8 +62,8 @@ impl Session {
                     pg_catalog.set_config('pgcdc.signature', '{signature}', false), {}",
             list(settings.map(|(name, value)| format!("pg_catalog.set_config('{name}', {value}, true)")))
         );
-        let (has_signed, is_pooled, transaction) = Default::default();
-        Ok(Self { connection, pinning, signature, has_signed, is_pooled, transaction })
+        let (has_signed, is_pooled, transaction, prepared) = Default::default();
+        Ok(Self { connection, pinning, signature, has_signed, is_pooled, transaction, prepared })
     }
 
     pub async fn begin(&self) -> Result<(), Failure> {
@@ -131,6 +133,20 @@ impl Session {
         let row = self.query_typed_opt(sql, &arguments).await?;
         let found: Option<Json<T>> = row.map(|row| row.try_get(0)).transpose()?.flatten();
         found.map_or_else(|| Ok(serde_json::from_str("null")?), |json| Ok(json.0))
+    }
+
+    /// The same for a query with one row that is worth planning only once.
+    pub async fn read_often<T: DeserializeOwned>(&self, sql: &'static str, argument: &str) -> Result<T, Failure> {
+        if self.is_pooled() {
+            return self.read(sql, &[argument]).await;
+        }
+        let known = self.prepared.borrow().get(sql).cloned();
+        let statement = match known {
+            Some(statement) => statement,
+            None => self.prepare(sql).await?,
+        };
+        self.prepared.borrow_mut().insert(sql, statement.clone());
+        Ok(self.query_one(&statement, &[&argument]).await?.try_get::<_, Json<T>>(0)?.0)
     }
 
     /// Gives `work`, which must be one request, a transaction of its own. All three are sent at once.

@@ -52,6 +52,7 @@ CREATE TABLE cdc_internal.subscriptions (
     subscriber     text,  -- NULL for a pull subscription
     if_not_empty   text NOT NULL,
     read_only      boolean NOT NULL,
+    apply_mode     text NOT NULL,
     is_paused      boolean NOT NULL DEFAULT false,
     origin         jsonb  -- under snapshot => false: the point of the stream that the subscriber is said to be at
 );

@@ -110,7 +110,7 @@ BEGIN
 END $$;
 
 /*
- * The segments that follow a point, up to about a megabyte.  A NULL stands for one that has been
+ * The segments that follow a point, up to about two megabytes.  A NULL stands for one that has been
  * cleaned up; the agent finds any other that is missing by the heads that segments carry.
  */
 CREATE FUNCTION cdc_internal.agent_read(caller cdc_internal.caller, subscription uuid, revision integer, lsn pg_lsn, number bigint)
@@ -124,8 +124,8 @@ BEGIN
         SELECT segment, sum(octet_length(segment)) OVER (ORDER BY last_lsn, segments ROWS UNBOUNDED PRECEDING)
                         - octet_length(segment) AS bytes_before
         FROM cdc_internal.queue WHERE publication_id = publication AND (last_lsn, segments) > (lsn, number)
-        ORDER BY last_lsn, segments LIMIT 100) following
-    WHERE coalesce(bytes_before, 0) < 1024 * 1024;
+        ORDER BY last_lsn, segments LIMIT 1000) following
+    WHERE coalesce(bytes_before, 0) < 2 * 1024 * 1024;
 END $$;
 
 /*

@@ -48,26 +48,30 @@ BEGIN
 END $$;
 
 CREATE FUNCTION cdc_internal.alter_subscription(
-    caller cdc_internal.caller, subscription text, address text, new_if_not_empty text, new_read_only boolean) RETURNS void
+    caller cdc_internal.caller, subscription text, address text, new_if_not_empty text, new_read_only boolean,
+    new_apply_mode text) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     altered cdc_internal.subscriptions;
 BEGIN
     altered.id := (cdc_internal.steered(caller, subscription)).subscription_id;
-    PERFORM cdc_internal.check_subscription(nullif(address, ''), coalesce(new_if_not_empty, 'error'));
+    PERFORM cdc_internal.check_subscription(nullif(address, ''), coalesce(new_if_not_empty, 'error'), coalesce(new_apply_mode, 'auto'));
     UPDATE cdc_internal.subscriptions
     SET subscriber = CASE WHEN address = '' THEN subscriber ELSE address END,
-        if_not_empty = coalesce(new_if_not_empty, if_not_empty), read_only = coalesce(new_read_only, read_only)
+        if_not_empty = coalesce(new_if_not_empty, if_not_empty), read_only = coalesce(new_read_only, read_only),
+        apply_mode = coalesce(new_apply_mode, apply_mode)
     WHERE id = altered.id RETURNING * INTO altered;
     PERFORM cdc_internal.clear_error(altered.id);
-    PERFORM cdc_internal.log_event(altered.id, 'alter', format('It has subscriber => %L, if_not_empty => %L, read_only => %s.',
-                                                               altered.subscriber, altered.if_not_empty, altered.read_only::text));
+    PERFORM cdc_internal.log_event(altered.id, 'alter', format(
+        'It has subscriber => %L, if_not_empty => %L, read_only => %s, apply_mode => %L.',
+        altered.subscriber, altered.if_not_empty, altered.read_only::text, altered.apply_mode));
 END $$;
 
 CREATE PROCEDURE cdc.alter_subscription(
-    name text, subscriber text DEFAULT '', if_not_empty text DEFAULT NULL, read_only boolean DEFAULT NULL)
+    name text, subscriber text DEFAULT '', if_not_empty text DEFAULT NULL, read_only boolean DEFAULT NULL,
+    apply_mode text DEFAULT NULL)
 BEGIN ATOMIC
-    SELECT cdc_internal.alter_subscription(cdc_internal.caller(), name, subscriber, if_not_empty, read_only);
+    SELECT cdc_internal.alter_subscription(cdc_internal.caller(), name, subscriber, if_not_empty, read_only, apply_mode);
 END;
 COMMENT ON PROCEDURE cdc.alter_subscription IS 'changes the options that are named, and has a stopped subscription tried again';
 

@@ -74,10 +74,11 @@ impl<'server> Database<'server> {
         self.run("CALL cdc.enable_db()")
     }
 
-    /// Subscribes `subscriber` to `publication`, for an agent to push to.
+    /// Subscribes `subscriber` to `publication`, for an agent to push to. `PG_CDC_APPLY_MODE` may name the mode.
     pub fn subscribe(&self, name: &str, publication: &str, subscriber: &Database) -> Result<()> {
-        let call = "CALL cdc.create_subscription($1::text, $2::text, subscriber => $3::text)";
-        self.session()?.0.execute(call, &[&name, &publication, &subscriber.conninfo()])?;
+        let call = "CALL cdc.create_subscription($1::text, $2::text, subscriber => $3::text, apply_mode => $4::text)";
+        let mode = std::env::var("PG_CDC_APPLY_MODE").unwrap_or_else(|_| "auto".into());
+        self.session()?.0.execute(call, &[&name, &publication, &subscriber.conninfo(), &mode])?;
         Ok(())
     }
 

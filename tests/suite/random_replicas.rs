@@ -6,7 +6,7 @@ use fastrand::Rng;
 use pg_cdc_tests::{Agent, Database, Session};
 
 use crate::replica::{command, ensure_articles_equal};
-use crate::stage::{BIG, is_thorough, publisher, server};
+use crate::stage::{BIG, for_seeds, publisher, server};
 
 const TYPES: &str = "CREATE SCHEMA kinds; CREATE SCHEMA other; CREATE SCHEMA away; CREATE TYPE kinds.mood AS ENUM ('a', 'b');
                      CREATE TYPE kinds.pair AS (n int, m kinds.mood); CREATE DOMAIN kinds.small AS int CHECK (VALUE < 1000);";
@@ -227,12 +227,5 @@ fn check(seed: u64) -> Result<()> {
 
 #[test]
 fn every_subscriber_ends_equal() -> Result<()> {
-    let chosen = std::env::var("PG_CDC_SEEDS").ok().and_then(|seeds| {
-        let (first, last) = seeds.split_once("..")?;
-        Some(first.parse().ok()?..last.parse().ok()?)
-    });
-    chosen.unwrap_or(0..if is_thorough() { 20 } else { 2 }).try_for_each(|seed| {
-        println!("seed {seed}");
-        check(seed).with_context(|| format!("with seed {seed}"))
-    })
+    for_seeds(2, 20, check)
 }

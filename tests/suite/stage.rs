@@ -1,6 +1,6 @@
 //! What most tests start from, and the checks that most end with.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use pg_cdc_tests::{Agent, Database, Server, Session};
 use postgres::error::DbError;
 
@@ -13,6 +13,18 @@ pub const T: &str = "CREATE TABLE t (id int PRIMARY KEY, v text);";
 /// Whether `make test-all` is running: more rounds and more seeds.
 pub fn is_thorough() -> bool {
     std::env::var_os("PG_CDC_THOROUGH").is_some()
+}
+
+/// Checks a few seeds, many in `make test-all`, or those that `PG_CDC_SEEDS=20..60` names.
+pub fn for_seeds(few: u64, many: u64, check: impl Fn(u64) -> Result<()>) -> Result<()> {
+    let chosen = std::env::var("PG_CDC_SEEDS").ok().and_then(|seeds| {
+        let (first, last) = seeds.split_once("..")?;
+        Some(first.parse().ok()?..last.parse().ok()?)
+    });
+    chosen.unwrap_or(0..if is_thorough() { many } else { few }).try_for_each(|seed| {
+        println!("seed {seed}");
+        check(seed).with_context(|| format!("with seed {seed}"))
+    })
 }
 
 pub fn server() -> Result<Server> {

@@ -14,6 +14,7 @@ fn a_bad_declaration_names_what_is_wrong() -> Result<()> {
         ("create_publication('q', max_queue_size => 'big')", "22023", "invalid size"),
         ("create_publication('q', max_queue_age => '0')", "22023", "more than zero"),
         ("create_subscription('z', 'p', if_not_empty => 'drop')", "22023", "'truncate'"),
+        ("alter_subscription('s', apply_mode => 'set')", "22023", "'ordered'"),
         ("resume_subscription('s', on_conflict => 'ignore')", "22023", "'overwrite'"),
         ("pause_subscription('z')", "42704", "does not exist"),
         ("create_publication('q', '{t,NULL}')", "22023", "no null"),

@@ -65,13 +65,13 @@ impl Delivery {
         async {
             let mut missing_after = None;
             loop {
-                let was_careful_until = self.memory.careful_until;
+                let caution = self.memory.caution;
                 let Err(failure) = self.attempt(&mut goal).await else { return Ok(()) };
                 let flushed = self.memory.flushed;
                 if failure.is_again() {
                     debug!("starting again: {failure}");
-                } else if self.memory.careful_until > was_careful_until {
-                    debug!("looking for the transaction at fault: {failure}");
+                } else if self.memory.caution != caution {
+                    info!("applying the same again in order, to find the transaction at fault: {failure}");
                 } else if failure.is(&changes_missing()) && missing_after.replace(flushed) != Some(flushed) {
                     debug!("looking whether another agent has delivered it: {failure}");
                 } else if failure.is(&SqlState::T_R_SERIALIZATION_FAILURE) {

@@ -17,6 +17,7 @@ const STAMP: &str = "hashtextextended(concat(c.oid, ' ', c.relowner, c.relpersis
     SELECT (attname, atttypid, atttypmod, attidentity, attgenerated) FROM pg_attribute WHERE attrelid = c.oid ORDER BY attnum)), 0)";
 
 pub struct Destination {
+    pub oid: u32,
     pub name: Quoted,
     /// The name with ONLY, unless it is partitioned and so has no rows of its own.
     pub rows: String,
@@ -44,9 +45,16 @@ pub struct Column {
     pub identifies: bool,
 }
 
+impl Column {
+    pub fn is_array(&self) -> bool {
+        self.base_type.ends_with("[]")
+    }
+}
+
 /// Whatever the subscriber has under a table's name.
 #[derive(Deserialize)]
 pub struct Found {
+    oid: u32,
     is_partitioned: bool,
     is_logged: bool,
     stamp: i64,
@@ -135,7 +143,17 @@ impl Destination {
         }
         let extra_columns = found.columns.iter().map(|column| Quoted::new(&column.name)).collect();
         let (rows, owner, has_key) = (found.rows(&name), Quoted::new(&found.owner), !table.key.is_empty());
-        Ok(Self { name, rows, owner, columns, extra_columns, has_key, stamp: found.stamp, table: table.clone() })
+        Ok(Self {
+            oid: found.oid,
+            name,
+            rows,
+            owner,
+            columns,
+            extra_columns,
+            has_key,
+            stamp: found.stamp,
+            table: table.clone(),
+        })
     }
 
     /// Keeps the table as it is until the commit, and divides by zero if someone has altered it since it was found.

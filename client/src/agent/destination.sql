@@ -1,5 +1,6 @@
 -- The table named by $1, as destination.rs reads it.  No row where there is none.
 SELECT json_build_object(
+    'oid', c.oid::bigint,
     'is_partitioned', c.relkind = 'p',
     'is_logged', c.relkind IN ('r', 'p') AND NOT EXISTS (
         SELECT FROM pg_class

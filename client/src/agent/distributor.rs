@@ -27,6 +27,7 @@ pub struct Subscription {
     pub subscriber: Option<String>,
     pub if_not_empty: IfNotEmpty,
     pub read_only: bool,
+    pub apply_mode: ApplyMode,
     pub is_paused: bool,
     /// It changes when the subscription is reinitialized.
     pub epoch: String,
@@ -40,6 +41,13 @@ pub struct Subscription {
 pub enum IfNotEmpty {
     Error,
     Truncate,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ApplyMode {
+    Auto,
+    Ordered,
 }
 
 /// A subscription as the distributor has it.

@@ -1,5 +1,7 @@
 //! Reading a publication's queue, with proof that no segment is missing.
 
+use std::collections::VecDeque;
+
 use pg_cdc_protocol::Lsn;
 use pg_cdc_protocol::segment::{Head, Segment};
 
@@ -7,24 +9,43 @@ use super::changes_missing;
 use super::distributor::{Distributor, Subscription};
 use crate::Failure;
 
+/// How much is applied at a time, if the queue has it. More gives set apply more to merge, and takes more memory.
+const RUN_BYTES: usize = 4 << 20;
+
 pub struct QueueReader<'a> {
     distributor: &'a Distributor,
     subscription: &'a Subscription,
     start: Lsn,
-    /// After the last segment that was read.
+    /// After the last segment that was fetched.
     head: Option<Head>,
+    /// Fetched, and still compressed.
+    waiting: VecDeque<Vec<u8>>,
 }
 
 impl<'a> QueueReader<'a> {
     /// Starts with the segment in which the first transaction after `start` begins.
     pub fn after(start: Lsn, distributor: &'a Distributor, subscription: &'a Subscription) -> Self {
-        Self { distributor, subscription, start, head: None }
+        Self { distributor, subscription, start, head: None, waiting: VecDeque::new() }
     }
 
-    /// The next segments, as they are stored. None at the end of the queue.
-    pub async fn read(&mut self) -> Result<Vec<Vec<u8>>, Failure> {
+    /// The next segments. None at the end of the queue.
+    pub async fn read(&mut self) -> Result<Vec<Segment>, Failure> {
+        if self.waiting.iter().map(Vec::len).sum::<usize>() < RUN_BYTES / 2 {
+            self.fetch().await?;
+        }
+        let (mut segments, mut bytes) = (Vec::new(), 0);
+        while bytes < RUN_BYTES
+            && let Some(stored) = self.waiting.pop_front()
+        {
+            let segment = Segment::decode(&stored)?;
+            bytes += segment.size();
+            segments.push(segment);
+        }
+        Ok(segments)
+    }
+
+    async fn fetch(&mut self) -> Result<(), Failure> {
         let after = self.head.map_or((self.start, i64::MAX), |head| (head.last_lsn, head.segments.cast_signed()));
-        let mut segments = Vec::new();
         for segment in self.distributor.read(self.subscription, after).await? {
             let segment = segment.ok_or_else(|| self.missing())?;
             let (before, after) = Segment::heads(&segment)?;
@@ -33,9 +54,9 @@ impl<'a> QueueReader<'a> {
                 return Err(self.missing());
             }
             self.head = Some(after);
-            segments.push(segment);
+            self.waiting.push_back(segment);
         }
-        Ok(segments)
+        Ok(())
     }
 
     fn missing(&self) -> Failure {

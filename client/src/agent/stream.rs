@@ -4,6 +4,7 @@ use std::mem::take;
 use std::time::Duration;
 
 use pg_cdc_protocol::Lsn;
+use pg_cdc_protocol::segment::Segment;
 use tokio_postgres::error::SqlState;
 
 use super::HEARTBEAT;
@@ -20,7 +21,7 @@ pub struct Stream<'c> {
     ends: &'c Ends,
     pub applier: Applier<'c>,
     queue: QueueReader<'c>,
-    fetched: Vec<Vec<u8>>,
+    fetched: Vec<Segment>,
 }
 
 impl<'c> Stream<'c> {

@@ -107,6 +107,11 @@ impl Segment {
         self.entries.is_empty()
     }
 
+    /// The bytes that its entries take.
+    pub fn size(&self) -> usize {
+        self.entries.len()
+    }
+
     /// Its entries.
     pub fn entries(&self) -> impl Iterator<Item = Result<Entry<'_>, FormatError>> {
         Cursor(&self.entries).repeat(Entry::parse)

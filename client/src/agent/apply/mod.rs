@@ -1,12 +1,17 @@
 //! Applying the stream to a subscriber.
 //!
-//! This file decides what to apply and when to commit; `ordered` sends the rows, and `mending` deals with what is
-//! not rows. A commit falls only at the end of a source transaction, so the subscriber shows no state but one that
-//! the publisher committed. Many source transactions share one, but none waits for more to be fetched.
+//! This file decides what to apply and when to commit. `sets` reduces rows to their net effect, `ordered` sends them, and
+//! `mending` deals with what is not rows. A commit falls only at the end of a source transaction, so the subscriber shows
+//! no state but one that the publisher committed. Many source transactions share one, but none waits for more to be fetched.
 
 mod mending;
+mod net;
 mod ordered;
+mod set_statements;
+mod sets;
 mod statements;
+mod traits;
+mod values;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::rc::Rc;
@@ -15,17 +20,22 @@ use pg_cdc_protocol::segment::{Command, Entry, Segment};
 use pg_cdc_protocol::{ArticleId, FormatError, Lsn, Table, Transaction};
 
 use self::mending::Hold;
+use self::net::Merged;
 use self::ordered::{Pipeline, Prepared};
+use self::sets::Run;
 use super::destination::Destination;
-use super::distributor::{ArticleReport, Decision, Note, Standing, Tally};
+use super::distributor::{ApplyMode, ArticleReport, Decision, Note, Standing, Tally};
 use super::ends::Ends;
 use super::position::{Position, Sight};
 use super::schema::Replica;
 use crate::Failure;
 
-/// A commit is due after this many commands. A row's dead versions cannot be pruned before it, so a row that
-/// every transaction updates gets slower to find with each one that shares the commit.
-const COMMANDS_PER_COMMIT: u64 = 2000;
+/// A commit is due after about this many commands that go one by one. A row's dead versions cannot be pruned before it,
+/// so a row that every transaction updates gets slower to find with each one that shares the commit.
+const SINGLES_PER_COMMIT: u64 = 2000;
+
+/// Segments of this size hold a huge row, of which a set would only make copies.
+const SET_BYTES: usize = 64 << 20;
 
 /// What one attempt at a delivery leaves to the next.
 #[derive(Default)]
@@ -36,15 +46,23 @@ pub struct Memory {
     pub tally: Tally,
     pub notes: Vec<Note>,
     pub reports: Vec<ArticleReport>,
-    /// Up to here each transaction has a commit of its own and each row a statement, so that an error
-    /// names the very row, with all before its transaction applied.
-    pub careful_until: Lsn,
+    pub caution: Caution,
     /// Every transaction is forced through, as if a person had said so.
     pub overwrites_all: bool,
     /// The transaction after this one starts a hold.
     commit_at: Lsn,
     /// The articles on which a transaction could not be forced through row by row.
     to_copy: BTreeSet<(Lsn, ArticleId)>,
+}
+
+/// An error is found late, so it is tracked down by applying the same again, in two steps.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct Caution {
+    /// Up to here there are no sets.
+    ordered_until: Lsn,
+    /// Up to here each transaction has a commit of its own and each row a statement, so that an error
+    /// names the very row, with all before its transaction applied.
+    careful_until: Lsn,
 }
 
 pub struct Applier<'c> {
@@ -63,6 +81,9 @@ pub struct Applier<'c> {
     /// For a comparison: apply only what this sees, and leave the commit to the caller.
     limit: Option<Sight>,
     has_committed: bool,
+    may_gather: bool,
+    /// The commands that a commit is due after, going by how many of the last went one by one.
+    commands_per_commit: u64,
 }
 
 /// What the subscriber's open transaction has.
@@ -73,6 +94,7 @@ struct Open {
     has_left_out: bool,
     pinned: HashSet<ArticleId>,
     tally: Tally,
+    singles: u64,
     notes: Vec<Note>,
 }
 
@@ -106,6 +128,8 @@ impl<'c> Applier<'c> {
             hold,
             limit,
             has_committed: false,
+            may_gather: false,
+            commands_per_commit: SINGLES_PER_COMMIT,
         }
     }
 
@@ -136,26 +160,29 @@ impl<'c> Applier<'c> {
         (!self.is_inside).then(|| self.last_begun().max(self.position.applied_lsn))
     }
 
-    /// Applies stored segments. A transaction that goes on past the last is left open for the next call.
-    pub async fn apply(&mut self, segments: &[Vec<u8>]) -> Result<(), Failure> {
-        let Some(last) = segments.last() else { return Ok(()) };
-        let commit_at = Segment::heads(last)?.1.complete_lsn;
-        for segment in segments {
-            if let Err(failure) = self.apply_segment(&Segment::decode(segment)?, commit_at).await {
-                if failure.is_transient() {
-                    return Err(failure);
+    /// Applies segments. A transaction that goes on past the last is left open for the next call.
+    pub async fn apply(&mut self, segments: &[Segment]) -> Result<(), Failure> {
+        self.may_gather = self.ends.subscription.apply_mode == ApplyMode::Auto
+            && segments.iter().map(Segment::size).sum::<usize>() < SET_BYTES;
+        match self.try_to_apply(segments).await {
+            Err(failure) if !failure.is_transient() => {
+                let (lsn, was_gathering) = (self.last_begun(), self.is_gathering());
+                let Caution { ordered_until, careful_until } = &mut self.memory.caution;
+                *ordered_until = lsn.max(*ordered_until);
+                if !was_gathering {
+                    *careful_until = lsn.max(*careful_until);
                 }
-                self.memory.careful_until = self.memory.careful_until.max(self.last_begun());
-                return Err(failure.of_transaction(self.last_begun()));
+                Err(failure.of_transaction(lsn))
             }
+            outcome => outcome,
         }
-        Ok(())
     }
 
-    async fn apply_segment(&mut self, segment: &Segment, commit_at: Lsn) -> Result<(), Failure> {
-        let ends = self.ends;
-        let mut pipeline = Pipeline::new(&ends.subscriber);
-        for entry in segment.entries() {
+    async fn try_to_apply(&mut self, segments: &[Segment]) -> Result<(), Failure> {
+        let Some(commit_at) = segments.last().map(|last| last.after.complete_lsn) else { return Ok(()) };
+        let (ends, merged) = (self.ends, Merged::new());
+        let mut run = Run::new(Pipeline::new(&ends.subscriber), &merged);
+        for entry in segments.iter().flat_map(Segment::entries) {
             match entry? {
                 Entry::Transaction(transaction) => {
                     (self.current, self.is_inside) = (Some(transaction), true);
@@ -164,41 +191,50 @@ impl<'c> Applier<'c> {
                     }
                 }
                 Entry::Table(article, description) => self.describe(article, description)?,
-                Entry::Command(article, command) => self.change_row(article, command, &mut pipeline).await?,
+                Entry::Command(article, command) => self.change_row(article, command, &mut run).await?,
                 Entry::Truncate(articles) => {
                     let (mut ids, mut tables) = (Vec::new(), Vec::new());
                     for id in articles {
-                        if let Some(table) = self.table_to_change(id, &mut pipeline).await? {
+                        if let Some(table) = self.table_to_change(id, &mut run).await? {
                             ids.push(id);
                             tables.push(table);
                         }
                     }
-                    pipeline.truncate(&tables, self.replica.is_referred_to(&ids)).await?;
+                    run.in_order().await?.truncate(&tables, self.replica.is_referred_to(&ids)).await?;
                 }
                 Entry::Remove(article, condition) => {
-                    if let Some(table) = self.table_to_change(article, &mut pipeline).await? {
-                        pipeline.remove(&table, condition).await?;
+                    if let Some(table) = self.table_to_change(article, &mut run).await? {
+                        run.in_order().await?.remove(&table, condition).await?;
                     }
                 }
                 Entry::Gap(article, reason) if self.is_wanted(article)? => self.mark_stale(article, reason)?,
                 Entry::Alter(article, change) if self.is_wanted(article)? => {
-                    pipeline.finish().await?;
+                    self.finish(&mut run).await?;
                     self.alter(article, change).await?;
-                    pipeline = Pipeline::new(&ends.subscriber);
                 }
                 Entry::Gap(..) | Entry::Alter(..) | Entry::Tracer(_) => {}
                 Entry::Commit => {
                     if self.end_transaction(commit_at) {
-                        pipeline.finish().await?;
+                        self.finish(&mut run).await?;
                         if self.hold.is_none() && self.limit.is_none() {
                             self.commit().await?;
-                            pipeline = Pipeline::new(&ends.subscriber);
                         }
                     }
                 }
             }
         }
-        pipeline.finish().await
+        self.finish(&mut run).await
+    }
+
+    /// Sends all that is on its way, and checks the answers.
+    async fn finish(&mut self, run: &mut Run<'_>) -> Result<(), Failure> {
+        let singles = run.in_order().await?.finish().await?;
+        self.open.iter_mut().for_each(|open| open.singles += singles);
+        Ok(())
+    }
+
+    fn is_gathering(&self) -> bool {
+        self.may_gather && self.last_begun() > self.memory.caution.ordered_until
     }
 
     async fn begin(&mut self) -> Result<(), Failure> {
@@ -217,6 +253,8 @@ impl<'c> Applier<'c> {
         if lsn <= self.position.applied_lsn {
             return false;
         }
+        let Caution { ordered_until, careful_until } = self.memory.caution;
+        let most = if lsn > ordered_until { self.commands_per_commit } else { SINGLES_PER_COMMIT };
         let is_left_out = self.limit.as_ref().is_some_and(|limit| !limit.sees(transaction));
         open.has_left_out |= is_left_out;
         open.tally.transactions += u64::from(!is_left_out && !self.position.has(transaction));
@@ -224,18 +262,18 @@ impl<'c> Applier<'c> {
             open.last = Some(transaction);
         }
         // A schema change holds strong locks, so it does not wait for others.
-        let is_full = self.hold.is_none()
-            && self.limit.is_none()
-            && (open.tally.commands >= COMMANDS_PER_COMMIT || !open.notes.is_empty());
-        is_full || lsn == commit_at || lsn == self.memory.commit_at || lsn <= self.memory.careful_until
+        let is_full =
+            self.hold.is_none() && self.limit.is_none() && (open.tally.commands >= most || !open.notes.is_empty());
+        is_full || [commit_at, self.memory.commit_at, ordered_until].contains(&lsn) || lsn <= careful_until
     }
 
     /// Commits the subscriber's open transaction, at the end of a source transaction.
     pub async fn commit(&mut self) -> Result<(), Failure> {
-        let Some(Open { last, tally, notes, .. }) = self.open.take() else { return Ok(()) };
+        let Some(Open { last, tally, singles, notes, .. }) = self.open.take() else { return Ok(()) };
         let changed = self.replica.settle(&self.ends.subscriber, &self.ends.subscription).await?;
         self.position.commit(&self.ends.subscriber, last, self.limit.take()).await?;
         (self.hold, self.has_committed) = (None, true);
+        self.commands_per_commit = SINGLES_PER_COMMIT * (tally.commands / singles.max(1)).max(1);
 
         notes.iter().for_each(|note| tracing::info!("{}", note.message));
         let memory = &mut *self.memory;
@@ -269,16 +307,15 @@ impl<'c> Applier<'c> {
             && !self.hold.as_ref().is_some_and(|hold| hold.has_copied(id, transaction)))
     }
 
-    async fn change_row<'s>(
-        &mut self,
-        id: ArticleId,
-        command: Command<'s>,
-        pipeline: &mut Pipeline<'s>,
-    ) -> Result<(), Failure> {
-        let Some(table) = self.table_to_change(id, pipeline).await? else { return Ok(()) };
-        let lsn = self.last_begun();
-        if self.decision() != Some(Decision::Overwrite) {
-            return pipeline.send(table, command, lsn > self.memory.careful_until).await;
+    async fn change_row<'s>(&mut self, id: ArticleId, command: Command<'s>, run: &mut Run<'s>) -> Result<(), Failure> {
+        let Some(table) = self.table_to_change(id, run).await? else { return Ok(()) };
+        let (lsn, is_forced) = (self.last_begun(), self.decision() == Some(Decision::Overwrite));
+        if !is_forced && self.is_gathering() {
+            return run.gather(table, command);
+        }
+        let pipeline = run.in_order().await?;
+        if !is_forced {
+            return pipeline.send(table, command, lsn > self.memory.caution.careful_until).await;
         }
         let reason = "a transaction could not be forced through row by row";
         if self.memory.to_copy.contains(&(lsn, id)) {
@@ -296,13 +333,12 @@ impl<'c> Applier<'c> {
     }
 
     /// `None` where the current transaction's rows are not to go to the article's table.
-    async fn table_to_change(
-        &mut self,
-        id: ArticleId,
-        pipeline: &mut Pipeline<'_>,
-    ) -> Result<Option<Rc<Prepared>>, Failure> {
+    async fn table_to_change(&mut self, id: ArticleId, run: &mut Run<'_>) -> Result<Option<Rc<Prepared>>, Failure> {
         if !self.is_wanted(id)? || self.is_stale(id) || self.decision() == Some(Decision::Skip) {
             return Ok(None);
+        }
+        if self.articles.get(&id).is_some_and(|article| article.prepared.is_none()) {
+            self.finish(run).await?;
         }
         let (Some(article), Some(open)) = (self.articles.get_mut(&id), &mut self.open) else {
             return Err(FormatError::Malformed("a command comes before its table".into()).into());
@@ -314,12 +350,11 @@ impl<'c> Applier<'c> {
                 )
                 .into());
             }
-            pipeline.finish().await?;
             article.prepared =
                 Some(Rc::new(Prepared::new(Destination::find(&self.ends.subscriber, &article.table).await?)));
         }
         if let Some(table) = article.prepared.as_ref().filter(|_| open.pinned.insert(id)) {
-            pipeline.pin(table).await?;
+            run.pin(table).await?;
         }
         open.tally.commands += 1;
         Ok(article.prepared.clone())

@@ -5,20 +5,19 @@
 
 use std::cell::RefCell;
 use std::collections::{HashMap, VecDeque};
-use std::error::Error;
-use std::pin::pin;
 use std::rc::Rc;
 
-use bytes::{BufMut, BytesMut};
+use futures_util::FutureExt;
 use futures_util::future::{LocalBoxFuture, MaybeDone, maybe_done};
-use futures_util::{FutureExt, SinkExt};
 use pg_cdc_protocol::segment::Command;
 use pg_cdc_protocol::{FormatError, Row, Value};
+use serde::de::DeserializeOwned;
+use tokio_postgres::Statement;
 use tokio_postgres::error::SqlState;
-use tokio_postgres::types::{Format, IsNull, ToSql, Type, to_sql_checked};
-use tokio_postgres::{Client, Statement};
+use tokio_postgres::types::Type;
 
 use super::statements::{self, Shape};
+use super::values::{Array, Parameter, copy};
 use crate::Failure;
 use crate::agent::destination::{Destination, all_inserted};
 use crate::name::{Quoted, list};
@@ -30,16 +29,29 @@ const WINDOW: usize = 1024;
 /// From this many inserts on, COPY is worth its two round trips.
 const COPY_FROM_ROWS: usize = 32;
 
-/// COPY data is sent in pieces of about this size, so that the subscriber starts while we encode.
-const COPY_CHUNK: usize = 64 << 10;
-
 /// Each pattern of unchanged large values is a statement of its own, and a wide table has many patterns.
 const STATEMENTS_PER_TABLE: usize = 100;
 
 /// A destination, and the statements that the subscriber has prepared for it.
 pub struct Prepared {
     pub destination: Destination,
-    statements: RefCell<HashMap<Shape, Statement>>,
+    statements: RefCell<HashMap<Sql, Statement>>,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+enum Sql {
+    /// Its text is made only when it is needed.
+    Row(Shape),
+    Set(String),
+}
+
+impl Sql {
+    fn text(&self, destination: &Destination) -> String {
+        match self {
+            Self::Row(shape) => shape.sql(destination),
+            Self::Set(text) => text.clone(),
+        }
+    }
 }
 
 impl Prepared {
@@ -55,6 +67,8 @@ pub struct Pipeline<'a> {
     /// Inserts that are held back to see how long their run gets.
     run: Option<(Rc<Prepared>, Vec<Row<'a>>)>,
     sent: VecDeque<Sent<'a>>,
+    /// The updates and deletes that were sent one by one.
+    singles: u64,
 }
 
 /// The number of rows that a statement hit.
@@ -69,7 +83,7 @@ struct Sent<'a> {
 
 impl<'a> Pipeline<'a> {
     pub fn new(subscriber: &'a Session) -> Self {
-        Self { subscriber, role: None, run: None, sent: VecDeque::new() }
+        Self { subscriber, role: None, run: None, sent: VecDeque::new(), singles: 0 }
     }
 
     pub async fn send(&mut self, table: Rc<Prepared>, command: Command<'a>, may_copy: bool) -> Result<(), Failure> {
@@ -82,10 +96,47 @@ impl<'a> Pipeline<'a> {
             }
             _ => {
                 self.end_run().await?;
+                self.singles += 1;
                 self.execute(table, command).await?;
             }
         }
         Ok(())
+    }
+
+    /// Sends a statement that must hit just so many rows.
+    pub async fn send_set(
+        &mut self,
+        table: &Rc<Prepared>,
+        sql: String,
+        arrays: Vec<Array>,
+        rows: u64,
+    ) -> Result<(), Failure> {
+        self.end_run().await?;
+        self.become_owner(table);
+        let hits = self.request(table, Sql::Set(sql), arrays.into_iter().map(Parameter::Many).collect()).await?;
+        let answer = async move {
+            match hits.await? {
+                hits if hits == rows => Ok(hits),
+                hits => Err(Failure::new(&SqlState::NO_DATA_FOUND, format!("a set hit {hits} rows, not {rows}"))),
+            }
+        };
+        self.enqueue(answer.boxed_local(), Rc::clone(table), None);
+        Ok(())
+    }
+
+    /// Sends statements whose rows are not counted.
+    pub async fn send_text(&mut self, table: &Rc<Prepared>, sql: String) -> Result<(), Failure> {
+        self.end_run().await?;
+        self.become_owner(table);
+        self.enqueue_text(table, sql);
+        Ok(())
+    }
+
+    /// The JSON that a query gives once all that was sent is done.
+    pub async fn ask<T: DeserializeOwned>(&mut self, sql: &'static str, argument: &str) -> Result<T, Failure> {
+        let subscriber = self.subscriber;
+        let (collected, answer) = tokio::join!(self.collect(0), subscriber.read_often(sql, argument));
+        collected.and(answer)
     }
 
     /// Comes before a transaction's first change to a table.
@@ -131,42 +182,38 @@ impl<'a> Pipeline<'a> {
         self.end_run().await?;
         self.become_owner(table);
         self.collect(0).await?;
-        let hits = self.request(table, command).await?.await;
+        let hits = self.request_row(table, command).await?.await;
         hits.map_err(|failure| table.destination.blame(failure, Some(statements::identifying_row(command))))
     }
 
     /// Deletes the rows of a partition that the publisher no longer has.
     pub async fn remove(&mut self, table: &Rc<Prepared>, condition: &str) -> Result<(), Failure> {
-        self.end_run().await?;
-        self.become_owner(table);
         let delete = format!("DELETE FROM {} WHERE {condition}", table.destination.rows);
-        self.enqueue_text(table, format!("SET LOCAL enable_seqscan = on; {delete}; SET LOCAL enable_seqscan = off"));
-        Ok(())
+        self.send_text(table, format!("SET LOCAL enable_seqscan = on; {delete}; SET LOCAL enable_seqscan = off")).await
     }
 
     /// One statement, since foreign keys may join the tables; and no CASCADE, since only the publisher's count.
     pub async fn truncate(&mut self, tables: &[Rc<Prepared>], is_referred_to: bool) -> Result<(), Failure> {
         let Some(first) = tables.first() else { return Ok(()) };
-        self.end_run().await?;
         if !is_referred_to && tables.iter().all(|table| table.destination.owner == first.destination.owner) {
             let names = list(tables.iter().map(|table| &table.destination.rows));
-            self.become_owner(first);
-            self.enqueue_text(first, format!("TRUNCATE {names}"));
-            return Ok(());
+            return self.send_text(first, format!("TRUNCATE {names}")).await;
         }
         // No one owner may truncate them all, or an article that keeps its rows for now refers to one.
         // A replica's DELETE is not held to foreign keys.
         for table in tables {
-            self.become_owner(table);
-            self.enqueue_text(table, format!("DELETE FROM {}", table.destination.rows));
+            self.send_text(table, format!("DELETE FROM {}", table.destination.rows)).await?;
         }
         Ok(())
     }
 
-    /// Sends what is held back, and checks every answer.
-    pub async fn finish(&mut self) -> Result<(), Failure> {
+    /// Sends what is held back, and checks every answer. Returns how many commands have gone one by one since the last call.
+    pub async fn finish(&mut self) -> Result<u64, Failure> {
         self.end_run().await?;
-        self.collect(0).await
+        self.collect(0).await?;
+        // The caller may change the role.
+        self.role = None;
+        Ok(std::mem::take(&mut self.singles))
     }
 
     async fn end_run(&mut self) -> Result<(), Failure> {
@@ -186,7 +233,7 @@ impl<'a> Pipeline<'a> {
 
     async fn execute(&mut self, table: Rc<Prepared>, command: Command<'a>) -> Result<(), Failure> {
         self.become_owner(&table);
-        let answer = self.request(&table, command).await?;
+        let answer = self.request_row(&table, command).await?;
         self.enqueue(answer, table, Some(command));
         if self.sent.len() >= WINDOW {
             self.collect(WINDOW / 2).await?;
@@ -194,35 +241,38 @@ impl<'a> Pipeline<'a> {
         Ok(())
     }
 
-    /// A command's statement, which is sent when this is first polled.
-    async fn request(&mut self, table: &Prepared, command: Command<'a>) -> Result<Answer<'a>, Failure> {
-        let subscriber = self.subscriber;
+    async fn request_row(&mut self, table: &Prepared, command: Command<'a>) -> Result<Answer<'a>, Failure> {
         let (shape, values) = statements::plan(&table.destination, command);
-        if subscriber.is_pooled() {
-            let sql = shape.sql(&table.destination);
-            return Ok(Box::pin(async move {
-                let values: Vec<_> = values.into_iter().map(Parameter).collect();
-                let values: Vec<_> = values.iter().map(|value| (value as _, Type::UNKNOWN)).collect();
-                Ok(subscriber.execute_typed(&sql, &values).await?)
-            }));
-        }
-        let known = table.statements.borrow().get(&shape).cloned();
-        let statement = match known {
-            Some(statement) => statement,
-            None => self.prepare(table, shape).await?,
-        };
-        Ok(Box::pin(async move { Ok(subscriber.execute_raw(&statement, values.into_iter().map(Parameter)).await?) }))
+        self.request(table, Sql::Row(shape), values.into_iter().map(Parameter::One).collect()).await
     }
 
-    async fn prepare(&mut self, table: &Prepared, shape: Shape) -> Result<Statement, Failure> {
+    /// The statement is sent when its answer is first polled.
+    async fn request(&mut self, table: &Prepared, sql: Sql, values: Vec<Parameter<'a>>) -> Result<Answer<'a>, Failure> {
+        let subscriber = self.subscriber;
+        if subscriber.is_pooled() {
+            let text = sql.text(&table.destination);
+            return Ok(Box::pin(async move {
+                let values: Vec<_> = values.iter().map(|value| (value as _, Type::UNKNOWN)).collect();
+                Ok(subscriber.execute_typed(&text, &values).await?)
+            }));
+        }
+        let known = table.statements.borrow().get(&sql).cloned();
+        let statement = match known {
+            Some(statement) => statement,
+            None => self.prepare(table, sql).await?,
+        };
+        Ok(Box::pin(async move { Ok(subscriber.execute_raw(&statement, values).await?) }))
+    }
+
+    async fn prepare(&mut self, table: &Prepared, sql: Sql) -> Result<Statement, Failure> {
         self.collect(0).await?;
-        let statement = self.subscriber.prepare(&shape.sql(&table.destination)).await;
+        let statement = self.subscriber.prepare(&sql.text(&table.destination)).await;
         let statement = statement.map_err(|error| table.destination.blame(error.into(), None))?;
         let mut statements = table.statements.borrow_mut();
         if statements.len() >= STATEMENTS_PER_TABLE {
             statements.clear();
         }
-        statements.insert(shape, statement.clone());
+        statements.insert(sql, statement.clone());
         Ok(statement)
     }
 
@@ -262,7 +312,7 @@ impl<'a> Pipeline<'a> {
     }
 }
 
-fn check_fit(table: &Prepared, command: Command) -> Result<(), FormatError> {
+pub fn check_fit(table: &Prepared, command: Command) -> Result<(), FormatError> {
     let misfit = || FormatError::Malformed("a row does not match its table's description".into());
     statements::fits(&table.destination, command).then_some(()).ok_or_else(misfit)
 }
@@ -276,59 +326,4 @@ fn hit_one_row(command: Command, rows: u64) -> Result<(), Failure> {
         (Command::Delete(_), 0) => Err(missing("delete")),
         _ => Err(Failure::new(&SqlState::TOO_MANY_ROWS, format!("{rows} rows on the subscriber have the same key"))),
     }
-}
-
-async fn copy(subscriber: &Client, destination: &Destination, rows: &[Row<'_>]) -> Result<u64, tokio_postgres::Error> {
-    let columns = list(destination.columns.iter().map(|column| &column.name));
-    let mut sink = pin!(subscriber.copy_in(&format!("COPY {} ({columns}) FROM STDIN", destination.name)).await?);
-    let mut data = BytesMut::new();
-    for row in rows {
-        for (index, value) in row.values().enumerate() {
-            put_copy_value(&mut data, value);
-            data.put_u8(if index + 1 == row.width() { b'\n' } else { b'\t' });
-        }
-        if data.len() >= COPY_CHUNK {
-            sink.send(data.split().freeze()).await?;
-        }
-    }
-    sink.send(data.freeze()).await?;
-    sink.finish().await
-}
-
-/// COPY's text format.
-fn put_copy_value(data: &mut BytesMut, value: Value) {
-    let Value::Text(mut text) = value else { return data.put_slice(b"\\N") };
-    while let Some(special) = text.iter().position(|byte| matches!(byte, b'\\' | b'\t' | b'\n' | b'\r')) {
-        data.put_slice(&text[..special]);
-        data.put_slice(match text[special] {
-            b'\t' => b"\\t",
-            b'\n' => b"\\n",
-            b'\r' => b"\\r",
-            _ => b"\\\\",
-        });
-        text = &text[special + 1..];
-    }
-    data.put_slice(text);
-}
-
-/// A value that goes to the subscriber as text, for its own input function to read.
-#[derive(Debug)]
-struct Parameter<'a>(Value<'a>);
-
-impl ToSql for Parameter<'_> {
-    fn to_sql(&self, _: &Type, out: &mut BytesMut) -> Result<IsNull, Box<dyn Error + Sync + Send>> {
-        let Value::Text(text) = self.0 else { return Ok(IsNull::Yes) };
-        out.put_slice(text);
-        Ok(IsNull::No)
-    }
-
-    fn accepts(_: &Type) -> bool {
-        true
-    }
-
-    fn encode_format(&self, _: &Type) -> Format {
-        Format::Text
-    }
-
-    to_sql_checked!();
 }

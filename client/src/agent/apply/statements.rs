@@ -86,10 +86,15 @@ fn parameters<'c>(
     columns.into_iter().zip(before + 1..).map(|(column, number)| (column, format!("${number}::{}", column.base_type)))
 }
 
-fn equals(column: &Column, value: &str) -> String {
+/// The column and its `=`, for a value to follow.
+pub fn compares(column: &Column) -> String {
     // Enums, arrays, ranges and composites share operators that are all in pg_catalog.
     let schema = column.equality.as_ref().map_or("pg_catalog", |schema| schema.as_str());
-    format!("{}::{} OPERATOR({schema}.=) {value}", column.name, column.base_type)
+    format!("{}::{} OPERATOR({schema}.=)", column.name, column.base_type)
+}
+
+fn equals(column: &Column, value: &str) -> String {
+    format!("{} {value}", compares(column))
 }
 
 /// The condition for the row that a command is about.

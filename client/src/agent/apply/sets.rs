@@ -1,0 +1,200 @@
+//! Set apply: a run of commands goes to the subscriber as its net effect, in a few statements for each table.
+//!
+//! # Why the subscriber cannot tell the difference
+//!
+//! A run lies inside one of its transactions, so no other session sees the order. Within the transaction only code that
+//! runs for each row could. A command for such an *observed* table is therefore sent alone, with all before it applied.
+//!
+//! Nor is a check lost. Each statement must hit as many rows as it was sent, under a unique index or by counting equal
+//! rows, and keys that came and went must be absent. So wherever ordered apply would find a row missing or in the way, a
+//! set fails too. The caller then rolls back and applies the run in order, which finds the transaction at fault.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use pg_cdc_protocol::segment::Command;
+use pg_cdc_protocol::{Row, Value};
+
+use super::net::{Merged, Net};
+use super::ordered::{Pipeline, Prepared, check_fit};
+use super::set_statements::{self, Reach};
+use super::statements::{self, Shape, identifying_row};
+use super::traits::Traits;
+use super::values::Array;
+use crate::Failure;
+
+/// Printing every row of a table costs about as much as this many scans that only compare.
+const SCANS_PER_PRINTING: usize = 16;
+
+/// Commands that are gathered on their way into a pipeline.
+pub struct Run<'a> {
+    pipeline: Pipeline<'a>,
+    merged: &'a Merged,
+    tables: Vec<Rc<Prepared>>,
+    /// By OID, the places in `tables`.
+    places: HashMap<u32, usize>,
+    commands: Vec<(usize, Command<'a>)>,
+}
+
+/// One table's part of a run.
+struct Part<'p, 'a> {
+    pipeline: &'p mut Pipeline<'a>,
+    table: &'p Rc<Prepared>,
+    traits: &'p Traits,
+}
+
+impl<'a> Run<'a> {
+    pub fn new(pipeline: Pipeline<'a>, merged: &'a Merged) -> Self {
+        Self { pipeline, merged, tables: Vec::new(), places: HashMap::new(), commands: Vec::new() }
+    }
+
+    pub fn gather(&mut self, table: Rc<Prepared>, command: Command<'a>) -> Result<(), Failure> {
+        check_fit(&table, command)?;
+        let place = *self.places.entry(table.destination.oid).or_insert(self.tables.len());
+        if place == self.tables.len() {
+            self.tables.push(table);
+        }
+        self.commands.push((place, command));
+        Ok(())
+    }
+
+    /// Comes before a transaction's first change to a table.
+    pub async fn pin(&mut self, table: &Rc<Prepared>) -> Result<(), Failure> {
+        self.pipeline.pin(table).await
+    }
+
+    /// Sends what has been gathered, and returns the pipeline for something that must follow it.
+    pub async fn in_order(&mut self) -> Result<&mut Pipeline<'a>, Failure> {
+        let Self { pipeline, merged, tables, places, commands } = self;
+        if commands.len() > tables.len() {
+            let traits =
+                Traits::read(pipeline, &tables.iter().map(|table| &table.destination).collect::<Vec<_>>()).await?;
+            for piece in commands.chunk_by_mut(|one, next| !traits[one.0].is_observed && !traits[next.0].is_observed) {
+                piece.sort_by_key(|&(place, _)| place);
+                for own in piece.chunk_by(|one, next| one.0 == next.0) {
+                    let (place, own) = (own[0].0, own.iter().map(|&(_, command)| command).collect::<Vec<_>>());
+                    Part { pipeline, table: &tables[place], traits: &traits[place] }.send(&own, merged).await?;
+                }
+            }
+        } else {
+            for &(place, command) in &*commands {
+                pipeline.send(Rc::clone(&tables[place]), command, true).await?;
+            }
+        }
+        commands.clear();
+        tables.clear();
+        places.clear();
+        Ok(pipeline)
+    }
+}
+
+impl<'a> Part<'_, 'a> {
+    async fn send(&mut self, mut commands: &[Command<'a>], merged: &'a Merged) -> Result<(), Failure> {
+        if !self.traits.takes_sets || commands.iter().all(|command| matches!(command, Command::Insert(_))) {
+            return self.send_each(commands).await;
+        }
+        while !commands.is_empty() {
+            let net = Net::of(commands, &self.traits.identity, merged);
+            let (stretch, rest) = commands.split_at(net.commands.max(1));
+            let few = if self.scans() { SCANS_PER_PRINTING } else { 2 };
+            if stretch.len() < few {
+                self.send_each(stretch).await?
+            } else {
+                self.send_net(net).await?
+            }
+            commands = rest;
+        }
+        Ok(())
+    }
+
+    /// The pipeline sends a long run of inserts by COPY.
+    async fn send_each(&mut self, commands: &[Command<'a>]) -> Result<(), Failure> {
+        for &command in commands {
+            self.pipeline.send(Rc::clone(self.table), command, true).await?;
+        }
+        Ok(())
+    }
+
+    async fn send_net(
+        &mut self,
+        Net { mut deletes, passing, mut updates, inserts, .. }: Net<'a>,
+    ) -> Result<(), Failure> {
+        let (table, traits) = (self.table, self.traits);
+        let (destination, identity) = (&table.destination, &traits.identity);
+        // Neighbours in the index are looked up one after the other. Integers sort rightly by length and then by text.
+        let rank = |&command: &Command<'a>| match identity.pick(identifying_row(command).values()).next() {
+            Some(Value::Text(text)) => (text.len(), text),
+            _ => (0, &[][..]),
+        };
+        deletes.sort_by_cached_key(rank);
+        if !identity.is_constrained.contains(&true) {
+            updates.sort_by_cached_key(|command| (left_alone(*command), rank(command)));
+        }
+
+        self.send_set(&deletes).await?;
+        if !passing.is_empty() {
+            let sql = set_statements::by_key(destination, &Shape::Update(Vec::new()));
+            self.pipeline.send_set(table, sql, self.arrays(&passing), 0).await?;
+        }
+        for alike in updates.chunk_by(|&one, &next| left_alone(one) == left_alone(next)) {
+            self.send_set(alike).await?;
+        }
+        self.send_each(&inserts).await
+    }
+
+    /// Updates or deletes of one shape.
+    async fn send_set(&mut self, commands: &[Command<'a>]) -> Result<(), Failure> {
+        if commands.len() < 2 || self.scans() && commands.len() < SCANS_PER_PRINTING && self.is_independent(commands) {
+            return self.send_each(commands).await;
+        }
+        let (table, arrays, rows) = (self.table, self.arrays(commands), commands.len() as u64);
+        let (shape, _) = statements::plan(&table.destination, commands[0]);
+        if table.destination.has_key {
+            return self
+                .pipeline
+                .send_set(table, set_statements::by_key(&table.destination, &shape), arrays, rows)
+                .await;
+        }
+        let reach = self.indexed().map_or(Reach::Scan, |column| {
+            let is_null = |&command: &Command| identifying_row(command).values().nth(column) == Some(Value::Null);
+            Reach::Index { column, wants_null: commands.iter().any(is_null) }
+        });
+        self.pipeline.send_text(table, "SET LOCAL enable_nestloop = off".into()).await?;
+        self.pipeline.send_set(table, set_statements::by_text(&table.destination, &shape, reach), arrays, rows).await?;
+        self.pipeline.send_text(table, "SET LOCAL enable_nestloop = on".into()).await
+    }
+
+    /// Without a key, one update's new row could be taken for the old row of a later one.
+    fn is_independent(&self, commands: &[Command]) -> bool {
+        let new_rows: Vec<Row> = commands.iter().filter_map(|&command| new_row(command)).collect();
+        !commands.iter().any(|&command| new_rows.contains(&identifying_row(command)))
+    }
+
+    fn arrays(&self, commands: &[Command]) -> Vec<Array> {
+        let mut arrays = Vec::new();
+        for &command in commands {
+            let (_, values) = statements::plan(&self.table.destination, command);
+            arrays.resize_with(values.len(), || Array::new(commands.len()));
+            arrays.iter_mut().zip(values).for_each(|(array, value)| array.push(value));
+        }
+        arrays
+    }
+
+    fn indexed(&self) -> Option<usize> {
+        self.traits.indexed.filter(|&at| !self.table.destination.columns[at].is_array())
+    }
+
+    fn scans(&self) -> bool {
+        !self.table.destination.has_key && self.indexed().is_none()
+    }
+}
+
+fn new_row(command: Command) -> Option<Row> {
+    if let Command::Update(_, new) = command { Some(new) } else { None }
+}
+
+/// The places of the large values that an update does not set.
+fn left_alone(command: Command) -> Vec<usize> {
+    let values = new_row(command).into_iter().flat_map(|row| row.values());
+    values.enumerate().filter(|(_, value)| *value == Value::Unchanged).map(|(at, _)| at).collect()
+}
