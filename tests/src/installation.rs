@@ -68,6 +68,11 @@ pub fn tool(name: &str, server: &crate::Server) -> Result<Command> {
     Ok(Command::new(copy))
 }
 
+/// Whether the servers can load a library of this name.
+pub fn has_library(name: &str) -> bool {
+    pg_config("--pkglibdir").is_ok_and(|folder| folder.join(name).with_extension("so").exists())
+}
+
 fn pg_config(option: &str) -> Result<PathBuf> {
     let program = std::env::var_os("PG_CONFIG").unwrap_or_else(|| OsString::from("pg_config"));
     let output = Command::new(&program).arg(option).output();

@@ -5,20 +5,15 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use pg_cdc_tests::{Database, Server, Session, wait_within};
 
-use crate::{PATIENCE, drop_database, time, tuned};
+use crate::measure::{median, time};
+use crate::{PATIENCE, drop_database, tuned};
 
 const TABLE: &str = "(id bigint PRIMARY KEY, n int, note text)";
 
-pub fn run(server: &Server) -> Result<()> {
-    println!("\nhistory: reading, cleanup and many tables");
-    let met = [reading(server)?, cleanup(server)?, many_tables()?];
-    ensure!(met.iter().all(|&is_met| is_met), "a target was missed");
-    Ok(())
-}
-
-fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
+pub fn run() -> Result<bool> {
+    println!("reading, cleanup and many tables");
+    let server = &tuned().start()?;
+    Ok(reading(server)? & cleanup(server)? & many_tables()?)
 }
 
 /// Prints named times, and returns whether each of the others is within `limit` times the first.
@@ -50,7 +45,7 @@ fn time_query(session: &mut Session, query: &str, rows: u32, times: usize) -> Re
         ensure!(count == rows.to_string(), "{query} gave {count} rows");
         Ok(start.elapsed().as_secs_f64())
     };
-    (0..times).map(once).collect::<Result<_>>().map(median)
+    (0..times).map(once).collect::<Result<Vec<_>>>().map(median)
 }
 
 fn reading(server: &Server) -> Result<bool> {
@@ -145,12 +140,12 @@ fn with_tables(server: &Server, enabled: u32) -> Result<Database<'_>> {
 fn capture(db: &Database, written: u32, round: u32) -> Result<f64> {
     db.run("CALL cdc.pause_capture()")?;
     insert(db, &format!("'t' || n % {written}"), round * 1_000_000, 1_000_000)?;
-    let seconds = time(&[db.server()], || {
+    let timing = time(&[db.server()], || {
         db.run("CALL cdc.resume_capture()").and_then(|()| db.run("SELECT cdc.wait_for_capture()"))
     })?;
     let captured = db.value("SELECT count(*) FROM cdc.get_all_changes_public_t0()")?;
     ensure!(captured == ((round + 1) * 1_000_000 / written).to_string(), "t0 has {captured} changes");
-    Ok(seconds)
+    Ok(timing.seconds)
 }
 
 /// The cases take turns, since a machine's speed drifts by more than the margin. Each has a server of its own, so

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use pg_cdc_tests::{Agent, Session};
 
 /// For the agent, and for a database's log reader and decoder together.
@@ -15,10 +15,8 @@ pub struct Peaks(BTreeMap<String, u64>);
 
 impl Peaks {
     pub fn sample(&mut self, publisher: &mut Session, agent: Option<&Agent>) -> Result<()> {
-        let workers = "SELECT substr(backend_type, 8), pid FROM pg_stat_get_activity(NULL) WHERE backend_type ~ '^pg_cdc (log|dec)'";
-        for worker in publisher.rows(workers)? {
-            let (name, pid) = worker.split_once('|').context("a worker has no pid")?;
-            self.note(name, pid.parse()?, "RssAnon:");
+        for (name, pid) in workers(publisher)? {
+            self.note(&name, pid, "RssAnon:");
         }
         agent.inspect(|agent| self.sample_program("agent", agent.pid()));
         Ok(())
@@ -39,19 +37,22 @@ impl Peaks {
         }
     }
 
-    pub fn ensure_flat(&self) -> Result<()> {
-        self.ensure_under_limit(&["agent"]).and(self.ensure_under_limit(&["log reader", "decoder"]))
+    /// Prints them, and returns whether they are under the limit.
+    pub fn are_flat(&self) -> bool {
+        let (workers, programs): (Vec<_>, Vec<_>) =
+            self.0.iter().partition(|(name, _)| ["log reader", "decoder"].contains(&name.as_str()));
+        let is_flat =
+            |peaks: &[(_, &u64)]| peaks.iter().map(|(_, kilobytes)| **kilobytes).sum::<u64>() < LIMIT_MB * 1024;
+        let is_met = !self.0.is_empty() && is_flat(&workers) && is_flat(&programs);
+        println!("  peak private memory: {self}; under {LIMIT_MB} MB{}", if is_met { "" } else { ": MISSED" });
+        is_met
     }
+}
 
-    /// For these processes together.
-    pub fn ensure_under_limit(&self, names: &[&str]) -> Result<()> {
-        let megabytes = |&name: &&str| {
-            self.0.get(name).map(|kilobytes| kilobytes / 1024).with_context(|| format!("the {name} was not seen"))
-        };
-        let most = names.iter().map(megabytes).sum::<Result<u64>>()?;
-        ensure!(most < LIMIT_MB, "{most} MB is past the limit of {LIMIT_MB} MB");
-        Ok(())
-    }
+/// The log reader and the decoder, with their process ids.
+pub fn workers(publisher: &mut Session) -> Result<Vec<(String, u32)>> {
+    let sql = "SELECT substr(backend_type, 8), pid::oid FROM pg_stat_get_activity(NULL) WHERE backend_type ~ '^pg_cdc (log|dec)'";
+    Ok(publisher.0.query_typed(sql, &[])?.iter().map(|row| (row.get(0), row.get(1))).collect())
 }
 
 impl fmt::Display for Peaks {

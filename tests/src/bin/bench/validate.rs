@@ -3,27 +3,30 @@
 use std::process::Stdio;
 
 use anyhow::{Result, ensure};
-use pg_cdc_tests::{Database, Server, pgcdc, wait_within};
+use pg_cdc_tests::{Database, pgcdc, wait_within};
 
+use crate::measure::{Timings, at_most, time};
 use crate::memory::Peaks;
-use crate::workload::Workload;
-use crate::{PATIENCE, RUNS, drop_database, time};
+use crate::workload::INSERT;
+use crate::{PATIENCE, RUNS, drop_database, servers};
 
 const TASKS: [&str; 4] = ["snapshot", "validate, all equal", "validate, one value changed", "validate --repair"];
 
-pub fn run(workload: &Workload, from: &Server, to: &Server) -> Result<()> {
-    let db = from.create_database("validated")?;
-    (workload.create)(&db).and_then(|()| (workload.run)(&db))?;
+pub fn run() -> Result<bool> {
+    println!("a table of 1,000,000 orders; medians of {RUNS}");
+    let [from, to] = &servers()?;
+    let db = INSERT.database(from, "validated")?;
+    (INSERT.run)(&db, 1)?;
     db.run("VACUUM ANALYZE")?;
     db.enable()?;
     db.run("CALL cdc.create_publication('p', '{orders}')")?;
 
-    let (mut seconds, mut peaks) = (TASKS.map(|_| Vec::new()), Peaks::default());
+    let (mut timings, mut peaks) = (Timings::default(), Peaks::default());
     for _ in 0..RUNS {
         let subscriber = to.create_database("copy")?;
         db.subscribe("s", "p", &subscriber)?;
         let mut timed = |task: usize, arguments: &[&str], status| {
-            seconds[task].push(time(&[from, to], || command(&db, arguments, status, &mut peaks))?);
+            timings.add(TASKS[task], time(&[from, to], || command(&db, arguments, status, &mut peaks))?);
             anyhow::Ok(())
         };
         timed(0, &["agent", "--once"], 0)?;
@@ -36,15 +39,9 @@ pub fn run(workload: &Workload, from: &Server, to: &Server) -> Result<()> {
         drop_database(&subscriber)?;
     }
 
-    println!("\nvalidate: a table of 1,000,000 orders; seconds are medians of {RUNS}");
-    for (task, seconds) in TASKS.iter().zip(&mut seconds) {
-        seconds.sort_by(f64::total_cmp);
-        println!("  {task:34} {:6.2}  ({:.2} to {:.2})", seconds[RUNS / 2], seconds[0], seconds[RUNS - 1]);
-    }
-    println!("  peak private memory: {peaks}");
-    let [snapshot, equal, changed, _] = seconds.map(|seconds| seconds[RUNS / 2]);
-    ensure!(equal.max(changed) <= snapshot, "validating took longer than the snapshot");
-    peaks.ensure_under_limit(&["validate"]).and(drop_database(&db))
+    print!("{timings}");
+    let [snapshot, equal, changed, _] = TASKS.map(|task| timings.seconds(task));
+    Ok(at_most(1.0, "validate, times as long as the snapshot", equal.max(changed) / snapshot) & peaks.are_flat())
 }
 
 fn command(db: &Database, arguments: &[&str], status: i32, peaks: &mut Peaks) -> Result<()> {
