@@ -14,7 +14,9 @@ export PG_CONFIG CARGO_TARGET_DIR
 export PGRX_PG_CONFIG_PATH = $(PG_CONFIG)
 
 VERSION := $(shell sed -n "s/^default_version = '\(.*\)'/\1/p" extension/pg_cdc.control)
-MAJOR = $(word 4,$(subst /, ,$(PG_CONFIG)))
+# Not before a recipe needs it, since the package that has pg_config may be missing until then.
+MAJOR = $(shell '$(PG_CONFIG)' --version | sed 's/^[^0-9]*\([0-9]*\).*/\1/')
+FEATURES = --no-default-features --features pg_cdc/pg$(MAJOR)
 DEBUG := $(CARGO_TARGET_DIR)/debug
 RELEASE := $(CARGO_TARGET_DIR)/release
 
@@ -33,11 +35,11 @@ endef
 .PHONY: build release packages tools demo test test-all bench lint install clean
 
 build: packages
-	$(CARGO) build --locked --workspace
+	$(CARGO) build --locked --workspace $(FEATURES)
 	$(call stage,$(DEBUG))
 
 release: packages
-	$(CARGO) build --locked --workspace --release
+	$(CARGO) build --locked --workspace $(FEATURES) --release
 	$(call stage,$(RELEASE))
 
 packages:
@@ -64,7 +66,7 @@ bench: release
 
 lint: packages
 	$(CARGO) fmt --all --check
-	$(CARGO) clippy --locked --workspace --all-targets -- --deny warnings
+	$(CARGO) clippy --locked --workspace $(FEATURES) --all-targets -- --deny warnings
 
 # Under sudo there is often no cargo on the PATH. Then what "make release" has built is installed.
 install: $(if $(shell command -v '$(CARGO)'),release)

@@ -353,3 +353,13 @@ fn the_indexes_of_history_stay_sound_while_their_last_leaves_split_and_empty() -
     assert_eq!(db.value(COUNT)?, "1002|2");
     Ok(())
 }
+
+#[test]
+fn its_commits_have_no_origin_that_another_plugin_could_not_name() -> Result<()> {
+    let server = Server::builder().set("track_commit_timestamp", "on").start()?;
+    let pair = Pair::new(&server, T)?;
+    pair.publisher.run("INSERT INTO t VALUES (1)")?;
+    let origins = "SELECT DISTINCT roident FROM cdc_internal.queue, pg_xact_commit_timestamp_origin(xmin)";
+    assert_eq!(captured(&pair.publisher, origins)?, ["0"]);
+    Ok(())
+}

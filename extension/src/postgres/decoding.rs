@@ -1,5 +1,6 @@
 //! Logical decoding with pgoutput, in this process.
 
+use std::collections::VecDeque;
 use std::ffi::{CStr, c_char, c_int};
 use std::sync::OnceLock;
 
@@ -18,6 +19,8 @@ unsafe extern "C-unwind" {
     fn LogicalDecodingProcessRecord(context: *mut LogicalDecodingContext, reader: *mut pg_sys::XLogReaderState);
 }
 
+const OWN_TRANSACTIONS: usize = 64;
+
 static PGOUTPUT_CHANGE: OnceLock<pg_sys::LogicalDecodeChangeCB> = OnceLock::new();
 
 /// What was just read.
@@ -34,7 +37,11 @@ type Sink<'a> = &'a mut dyn FnMut(&[u8]);
 /// A decoding context and its slot, held until the process ends.
 ///
 /// The process must write nothing: other backends leave it out of their snapshots.
-pub struct Decoding(*mut LogicalDecodingContext);
+pub struct Decoding {
+    context: *mut LogicalDecodingContext,
+    /// The latest transactions of log readers, whose commit records do not say so. One that is forgotten costs a write.
+    own: VecDeque<TransactionId>,
+}
 
 impl Decoding {
     /// Prepares to deliver the transactions that commit at `start` or later.
@@ -77,14 +84,14 @@ impl Decoding {
             PGOUTPUT_CHANGE.get_or_init(|| (*context).callbacks.change_cb);
             (*context).callbacks.change_cb = Some(print_change);
             pg_sys::XLogBeginRead((*context).reader, restart_lsn);
-            Self(context)
+            Self { context, own: VecDeque::new() }
         }
     }
 
     /// The end of the last record that was read.
     pub fn position(&self) -> Lsn {
         // SAFETY: the context and its reader are never freed.
-        Lsn(unsafe { (*(*self.0).reader).EndRecPtr })
+        Lsn(unsafe { (*(*self.context).reader).EndRecPtr })
     }
 
     /// Reads one record. If it is a commit, `sink` gets the whole transaction before this returns.
@@ -92,7 +99,7 @@ impl Decoding {
         pgrx::check_for_interrupts!();
         // SAFETY: `sink` outlives the one call that uses it, and the record is valid until the next is read.
         unsafe {
-            let (context, reader) = (self.0, (*self.0).reader);
+            let (context, reader) = (self.context, (*self.context).reader);
             let mut problem = std::ptr::null_mut();
             if pg_sys::XLogReadRecord(reader, &mut problem).is_null() {
                 let problem = if problem.is_null() { c"no record" } else { CStr::from_ptr(problem) };
@@ -103,11 +110,16 @@ impl Decoding {
             pg_sys::ffi::pg_guard_ffi_boundary(|| LogicalDecodingProcessRecord(context, reader));
 
             let record = (*reader).record;
+            let xid = (*record).header.xl_xid;
+            if (*record).record_origin == OWN_ORIGIN && !self.own.contains(&xid) {
+                self.own.truncate(OWN_TRANSACTIONS - 1);
+                self.own.push_front(xid);
+            }
             let is_transaction = u32::from((*record).header.xl_rmid) == pg_sys::RmgrIds::RM_XACT_ID;
             Record {
                 end: self.position(),
                 size: (*record).header.xl_tot_len.into(),
-                ends_others_transaction: is_transaction && (*record).record_origin != OWN_ORIGIN,
+                ends_others_transaction: is_transaction && !self.own.contains(&xid),
             }
         }
     }

@@ -12,7 +12,7 @@ use pgrx::pg_sys::{self, NodeTag, Oid};
 use pgrx::{PgList, pg_guard};
 
 use super::field::Field;
-use super::{OWN_ORIGIN, ddl, spi, worker};
+use super::{ddl, spi, worker};
 use crate::reader_state::ReaderState;
 
 static NEXT_UTILITY_HOOK: OnceLock<pg_sys::ProcessUtility_hook_type> = OnceLock::new();
@@ -33,10 +33,9 @@ pub(super) fn install() {
 /// Runs once the commit is done. It takes no lock, allocates nothing and cannot fail.
 extern "C-unwind" fn after_transaction(event: pg_sys::XactEvent::Type, _: *mut c_void) {
     // SAFETY: plain globals.
-    let (database, end, origin) =
-        unsafe { (pg_sys::MyDatabaseId, pg_sys::XactLastCommitEnd, pg_sys::replorigin_session_origin) };
+    let (database, end) = unsafe { (pg_sys::MyDatabaseId, pg_sys::XactLastCommitEnd) };
     if event == pg_sys::XactEvent::XACT_EVENT_COMMIT
-        && origin != OWN_ORIGIN
+        && !worker::is_writer()
         && let Some(state) = ReaderState::of(database)
     {
         state.announce(Lsn(end));

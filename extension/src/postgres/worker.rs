@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::panic::AssertUnwindSafe;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
@@ -180,10 +181,17 @@ fn set(name: &str, value: &str) {
     }
 }
 
-/// Marks all that this process writes as not to be decoded, and keeps users' triggers out of it.
+static IS_WRITER: AtomicBool = AtomicBool::new(false);
+
+pub(super) fn is_writer() -> bool {
+    IS_WRITER.load(SeqCst)
+}
+
+/// Marks the rows that this process writes as not to be decoded, and keeps users' triggers out of it.
 pub fn become_writer() {
     // SAFETY: a plain global; this origin needs no session set up.
     unsafe { pg_sys::replorigin_session_origin = OWN_ORIGIN };
+    IS_WRITER.store(true, SeqCst);
     set("session_replication_role", "replica");
     // Our small tables are rewritten all the time, and are mostly dead rows while an old snapshot lasts.
     set("enable_seqscan", "off");
