@@ -134,7 +134,8 @@ fn without_secrets(mut error: clap::Error) -> clap::Error {
     error
 }
 
-#[tokio::main(flavor = "current_thread")]
+/// The second thread reads and writes the sockets, so that a server is fed while we prepare what follows.
+#[tokio::main(worker_threads = 1)]
 async fn main() -> ExitCode {
     let Arguments { dbname, command } = Arguments::try_parse().unwrap_or_else(|error| without_secrets(error).exit());
     // The other commands have a report to print, and their deliveries are not the news.

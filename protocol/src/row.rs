@@ -16,6 +16,7 @@ pub enum Value<'a> {
 }
 
 impl<'a> Value<'a> {
+    #[inline]
     fn parse(cursor: &mut Cursor<'a>) -> Result<Self, FormatError> {
         match cursor.u8()? {
             b'n' => Ok(Self::Null),

@@ -145,12 +145,13 @@ impl<'i, 'a> RowWriter<'i, 'a> {
 
     fn write(&mut self, table: &mut Appender, &PendingChange { lsn, seqval, ref layout, change }: &PendingChange<'a>) {
         let Self { instance, old, new, every_column, changed } = self;
-        let mut put = |operation: Operation, mask: &[u8], row: &[Value]| {
+        let mut put = |operation: Operation, mask: &[u8], row: &[Value], last_row: &[Value]| {
             let head = [Field::Lsn(lsn), Field::Bigint(seqval), Field::Integer(operation as i32), Field::Bytes(mask)];
-            table.push(head.into_iter().chain(instance.columns.iter().map(|position| {
-                match position.map(|at| row[layout[at]]) {
-                    Some(Value::Text(text)) => Field::Text(text),
-                    _ => Field::Null,
+            table.push_like_last(head.into_iter().map(Some).chain(instance.columns.iter().map(|position| {
+                match position.map(|at| (row[layout[at]], last_row.get(layout[at]))) {
+                    Some((value, Some(&last))) if value == last => None,
+                    Some((Value::Text(text), _)) => Some(Field::Text(text)),
+                    _ => Some(Field::Null),
                 }
             })));
         };
@@ -160,11 +161,11 @@ impl<'i, 'a> RowWriter<'i, 'a> {
         match change {
             Change::Insert(row) => {
                 new.extend(row.values());
-                put(Operation::Insert, every_column, new);
+                put(Operation::Insert, every_column, new, &[]);
             }
             Change::Delete(before) => {
                 old.extend(before.row.values());
-                put(Operation::Delete, every_column, old);
+                put(Operation::Delete, every_column, old, &[]);
             }
             // The route has made sure that the old row is there and whole, large values included.
             Change::Update(before, after) => {
@@ -172,14 +173,14 @@ impl<'i, 'a> RowWriter<'i, 'a> {
                 new.extend(after.values().zip(old.iter()).map(|(value, &was)| value.or(was)));
                 let differs = |at: usize| old[layout[at]] != new[layout[at]];
                 if instance.key.iter().copied().any(differs) {
-                    put(Operation::Delete, every_column, old);
-                    put(Operation::Insert, every_column, new);
+                    put(Operation::Delete, every_column, old, &[]);
+                    put(Operation::Insert, every_column, new, old);
                     return;
                 }
                 mask::fill(changed, instance.columns.iter().map(|position| position.is_some_and(differs)));
                 if changed.iter().any(|&byte| byte != 0) {
-                    put(Operation::BeforeUpdate, changed, old);
-                    put(Operation::AfterUpdate, changed, new);
+                    put(Operation::BeforeUpdate, changed, old, &[]);
+                    put(Operation::AfterUpdate, changed, new, old);
                 }
             }
         }

@@ -12,11 +12,18 @@ use super::field::Field;
 /// How many rows go into the table at once.
 const ROWS_AT_ONCE: usize = 500;
 
-/// Opens `table`, unless there are no `items`, and lets `write` push any number of rows for each.
+/// From this many rows on, their entries are worth adding to the primary key together.
+const ENTRIES_AT_ONCE: usize = 8;
+
+/// Opens `table`, unless there are no `items`, and lets `write` push a few rows for each.
 pub fn append<T>(table: RelationId, items: impl IntoIterator<Item = T>, mut write: impl FnMut(&mut Appender, T)) {
     let mut appender = None;
     for item in items {
-        write(appender.get_or_insert_with(|| Appender::open(table)), item);
+        let appender = appender.get_or_insert_with(|| Appender::open(table));
+        write(appender, item);
+        if appender.waiting >= ROWS_AT_ONCE {
+            appender.flush();
+        }
     }
     if let Some(appender) = appender {
         appender.close();
@@ -28,8 +35,8 @@ pub struct Appender {
     relation: pg_sys::Relation,
     executor: *mut pg_sys::EState,
     target: *mut pg_sys::ResultRelInfo,
-    /// Rows mostly come in its order.
-    primary_key: Option<pg_sys::Relation>,
+    /// Its place among the indexes. Rows mostly come in its order.
+    primary_key: Option<usize>,
     /// A copy of the table's, which slots need not pin.
     descriptor: pg_sys::TupleDesc,
     /// Holds the values of the rows that are waiting.
@@ -61,7 +68,7 @@ impl Appender {
             pg_sys::InitResultRelInfo(target, relation, 0, std::ptr::null_mut(), 0);
             pg_sys::ExecOpenIndices(target, false);
             let mut indexes = (0..(*target).ri_NumIndices as usize).map(|n| *(*target).ri_IndexRelationDescs.add(n));
-            let primary_key = indexes.find(|&index| (*(*index).rd_index).indisprimary);
+            let primary_key = indexes.position(|index| (*(*index).rd_index).indisprimary);
 
             let descriptor = pg_sys::CreateTupleDescCopy((*relation).rd_att);
             let columns = (*descriptor).attrs.as_slice((*descriptor).natts as usize).iter().map(|attribute| {
@@ -95,18 +102,29 @@ impl Appender {
 
     /// Adds a row. Columns past the last field are NULL.
     pub fn push<'a>(&mut self, fields: impl IntoIterator<Item = Field<'a>>) {
+        self.push_like_last(fields.into_iter().map(Some));
+    }
+
+    /// The same, where `None` repeats the value of the row that was just pushed for the same item.
+    pub fn push_like_last<'a>(&mut self, fields: impl IntoIterator<Item = Option<Field<'a>>>) {
         // SAFETY: the slot has a value and a null flag for each of `columns`, and each datum has its column's type.
         unsafe {
             let outer = pg_sys::CurrentMemoryContext;
             if self.waiting == self.slots.len() {
                 pg_sys::CurrentMemoryContext = (*self.executor).es_query_cxt;
-                self.slots.push(pg_sys::MakeTupleTableSlot(self.descriptor, &raw const pg_sys::TTSOpsVirtual));
+                self.slots.push(pg_sys::MakeTupleTableSlot(self.descriptor, &raw const pg_sys::TTSOpsHeapTuple));
             }
             pg_sys::CurrentMemoryContext = self.row_memory;
             let slot = self.slots[self.waiting];
-            let fields = fields.into_iter().chain(std::iter::repeat(Field::Null));
+            let fields = fields.into_iter().chain(std::iter::repeat(Some(Field::Null)));
             for (index, (column, field)) in self.columns.iter_mut().zip(fields).enumerate() {
-                let datum = column.datum(field, &mut self.terminated);
+                let datum = match field {
+                    Some(field) => column.datum(field, &mut self.terminated),
+                    None => {
+                        let last = self.slots[self.waiting - 1];
+                        (!*(*last).tts_isnull.add(index)).then(|| *(*last).tts_values.add(index))
+                    }
+                };
                 *(*slot).tts_values.add(index) = datum.unwrap_or(Datum::null());
                 *(*slot).tts_isnull.add(index) = datum.is_none();
             }
@@ -114,9 +132,6 @@ impl Appender {
             pg_sys::CurrentMemoryContext = outer;
         }
         self.waiting += 1;
-        if self.waiting == ROWS_AT_ONCE {
-            self.flush();
-        }
     }
 
     fn flush(&mut self) {
@@ -133,18 +148,43 @@ impl Appender {
                 0,
                 std::ptr::null_mut(),
             );
-            for &mut slot in slots {
-                if let Some(index) = self.primary_key {
-                    btree::aim_at_last_leaf(index);
-                }
-                let (no_conflict, no_arbiters) = (std::ptr::null_mut(), std::ptr::null_mut());
-                pg_sys::ExecInsertIndexTuples(self.target, slot, self.executor, false, false, no_conflict, no_arbiters);
+            self.index();
+            for &slot in &self.slots[..self.waiting] {
                 pg_sys::ExecClearTuple(slot);
             }
             pg_sys::MemoryContextSwitchTo(outer);
             pg_sys::MemoryContextReset(self.row_memory);
         }
         self.waiting = 0;
+    }
+
+    /// Makes the index entries of the waiting rows, once they are in the table.
+    unsafe fn index(&self) {
+        // SAFETY: `primary_key` is a place in both arrays. The executor passes over an index that is not ready.
+        unsafe {
+            let (target, no_conflict, no_arbiters) = (self.target, std::ptr::null_mut(), std::ptr::null_mut());
+            #[cfg(feature = "pg15")]
+            let insert =
+                |row| pg_sys::ExecInsertIndexTuples(target, row, self.executor, false, false, no_conflict, no_arbiters);
+            #[cfg(not(feature = "pg15"))]
+            let insert = |row| {
+                pg_sys::ExecInsertIndexTuples(target, row, self.executor, false, false, no_conflict, no_arbiters, false)
+            };
+
+            let mut rows = &self.slots[..self.waiting];
+            while let Some(&first) = rows.split_off_first() {
+                insert(first);
+                let Some(key) = self.primary_key.filter(|_| rows.len() >= ENTRIES_AT_ONCE) else { continue };
+                let extended;
+                (extended, rows) = rows.split_at(btree::extend(*(*target).ri_IndexRelationDescs.add(key), first, rows));
+                if (*target).ri_NumIndices > 1 {
+                    let key = *(*target).ri_IndexRelationInfo.add(key);
+                    (*key).ii_ReadyForInserts = false;
+                    extended.iter().for_each(|&row| _ = insert(row));
+                    (*key).ii_ReadyForInserts = true;
+                }
+            }
+        }
     }
 
     fn close(mut self) {

@@ -13,9 +13,10 @@ mod statements;
 mod traits;
 mod values;
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::BTreeSet;
 use std::rc::Rc;
 
+use foldhash::{HashMap, HashSet};
 use pg_cdc_protocol::segment::{Command, Entry, Segment};
 use pg_cdc_protocol::{ArticleId, FormatError, Lsn, Table, Transaction};
 

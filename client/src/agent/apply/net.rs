@@ -8,8 +8,7 @@
 //! themselves. So a *stretch* of commands ends before one that changes a key, or that would have to overtake another
 //! update in a second unique index.
 
-use std::collections::HashMap;
-
+use foldhash::HashMap;
 use pg_cdc_protocol::segment::Command;
 use pg_cdc_protocol::{Row, Value};
 use typed_arena::Arena;
@@ -162,7 +161,8 @@ impl<'a> Reducer<'_, 'a> {
 impl Identity {
     /// The values that identify a row.
     pub fn pick<'v>(&self, values: impl Iterator<Item = Value<'v>>) -> impl Iterator<Item = Value<'v>> {
-        self.identifies.iter().zip(values).filter(|(identifies, _)| **identifies).map(|(_, value)| value)
+        let width = self.identifies.iter().rposition(|&identifies| identifies).map_or(0, |last| last + 1);
+        self.identifies[..width].iter().zip(values).filter(|(identifies, _)| **identifies).map(|(_, value)| value)
     }
 }
 

@@ -9,9 +9,9 @@
 //! rows, and keys that came and went must be absent. So wherever ordered apply would find a row missing or in the way, a
 //! set fails too. The caller then rolls back and applies the run in order, which finds the transaction at fault.
 
-use std::collections::HashMap;
 use std::rc::Rc;
 
+use foldhash::HashMap;
 use pg_cdc_protocol::segment::Command;
 use pg_cdc_protocol::{Row, Value};
 
@@ -25,6 +25,9 @@ use crate::Failure;
 
 /// Printing every row of a table costs about as much as this many scans that only compare.
 const SCANS_PER_PRINTING: usize = 16;
+
+/// The subscriber works on one statement while we encode the next.
+const KEYS_PER_STATEMENT: usize = 1000;
 
 /// Commands that are gathered on their way into a pipeline.
 pub struct Run<'a> {
@@ -45,7 +48,7 @@ struct Part<'p, 'a> {
 
 impl<'a> Run<'a> {
     pub fn new(pipeline: Pipeline<'a>, merged: &'a Merged) -> Self {
-        Self { pipeline, merged, tables: Vec::new(), places: HashMap::new(), commands: Vec::new() }
+        Self { pipeline, merged, tables: Vec::new(), places: HashMap::default(), commands: Vec::new() }
     }
 
     pub fn gather(&mut self, table: Rc<Prepared>, command: Command<'a>) -> Result<(), Failure> {
@@ -147,14 +150,15 @@ impl<'a> Part<'_, 'a> {
         if commands.len() < 2 || self.scans() && commands.len() < SCANS_PER_PRINTING && self.is_independent(commands) {
             return self.send_each(commands).await;
         }
-        let (table, arrays, rows) = (self.table, self.arrays(commands), commands.len() as u64);
-        let (shape, _) = statements::plan(&table.destination, commands[0]);
+        let (table, (shape, _)) = (self.table, statements::plan(&self.table.destination, commands[0]));
         if table.destination.has_key {
-            return self
-                .pipeline
-                .send_set(table, set_statements::by_key(&table.destination, &shape), arrays, rows)
-                .await;
+            let sql = set_statements::by_key(&table.destination, &shape);
+            for some in commands.chunks(KEYS_PER_STATEMENT) {
+                self.pipeline.send_set(table, sql.clone(), self.arrays(some), some.len() as u64).await?;
+            }
+            return Ok(());
         }
+        let (arrays, rows) = (self.arrays(commands), commands.len() as u64);
         let reach = self.indexed().map_or(Reach::Scan, |column| {
             let is_null = |&command: &Command| identifying_row(command).values().nth(column) == Some(Value::Null);
             Reach::Index { column, wants_null: commands.iter().any(is_null) }

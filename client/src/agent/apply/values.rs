@@ -88,7 +88,12 @@ pub async fn copy(
 /// COPY's text format.
 fn put_copy_value(data: &mut BytesMut, value: Value) {
     let Value::Text(mut text) = value else { return data.put_slice(b"\\N") };
-    while let Some(special) = text.iter().position(|byte| matches!(byte, b'\\' | b'\t' | b'\n' | b'\r')) {
+    let is_special = |byte: &u8| matches!(byte, b'\\' | b'\t' | b'\n' | b'\r');
+    // A search that does not stop early is vectorized.
+    if !text.iter().fold(false, |has_special, byte| has_special | is_special(byte)) {
+        return data.put_slice(text);
+    }
+    while let Some(special) = text.iter().position(is_special) {
         data.put_slice(&text[..special]);
         data.put_slice(match text[special] {
             b'\t' => b"\\t",

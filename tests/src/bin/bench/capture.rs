@@ -6,7 +6,7 @@ use pg_cdc_tests::{Database, wait_within};
 use crate::measure::{Timings, at_least, median, show, time};
 use crate::memory::Peaks;
 use crate::workload::{INSERT, SMALL, Workload, tpc_b};
-use crate::{PATIENCE, RUNS, tuned};
+use crate::{PATIENCE, RUNS, drop_database, tuned};
 
 const AUDIT: &str = "
     CREATE TABLE audit (id bigserial PRIMARY KEY, at timestamptz, source name, operation text, old_row jsonb, new_row jsonb);
@@ -23,10 +23,9 @@ fn enable(workload: &Workload, db: &Database) -> Result<()> {
 
 pub fn rate() -> Result<bool> {
     println!("into change tables; medians of {RUNS}");
-    let (mut timings, mut peaks) = (Timings::default(), Peaks::default());
+    let (server, mut timings, mut peaks) = (tuned().start()?, Timings::default(), Peaks::default());
     let cases = [(SMALL, "small", "small, decoding alone"), (INSERT, "insert", "insert, decoding alone")];
     for (workload, ours, floor) in cases.iter().cycle().take(cases.len() * RUNS) {
-        let server = tuned().start()?;
         let db = workload.database(&server, "captured")?;
         enable(workload, &db)?;
         db.run("CALL cdc.pause_capture()")?;
@@ -45,6 +44,7 @@ pub fn rate() -> Result<bool> {
         let (table, rows) = workload.inserted.context("the workload inserts nothing")?;
         let captured = db.value(&format!("SELECT count(*) FROM cdc.get_all_changes_public_{table}()"))?;
         ensure!(captured == rows.to_string(), "{captured} of the {rows} rows of {table} were captured");
+        drop_database(&db)?;
     }
     print!("{timings}");
     let [(workload, ours, floor), _] = cases;

@@ -4,8 +4,9 @@
 //! both servers, and timed until it has everything. So all of them read the very same log.
 
 use anyhow::Result;
+use pg_cdc_tests::Server;
 
-use crate::RUNS;
+use crate::{RUNS, drop_database};
 use crate::contender::Contender::{self, BuiltIn, Ours, OursQueued, Pglogical};
 use crate::contender::{Feed, mark};
 use crate::measure::{Timings, at_least, show, time};
@@ -35,9 +36,10 @@ pub const UPDATE: Race =
 
 pub fn run(race: &Race) -> Result<bool> {
     println!("{}, to {}; medians of {RUNS}", race.workload.description, race.subscribers);
-    let (mut timings, mut peaks, mut is_15) = (Timings::default(), Peaks::default(), true);
+    let (servers, mut timings, mut peaks) = (Contender::servers()?, Timings::default(), Peaks::default());
+    let is_15 = servers[0].database("postgres").value("SHOW server_version_num")?.starts_with("15");
     for turn in 0..RUNS {
-        is_15 = run_once(race, turn, &mut timings, &mut peaks)?.starts_with("15");
+        run_once(race, turn, &servers, &mut timings, &mut peaks)?;
     }
     print!("{timings}");
     let mut is_met = peaks.are_flat();
@@ -58,9 +60,8 @@ pub fn run(race: &Race) -> Result<bool> {
     Ok(is_met)
 }
 
-/// Returns the servers' version.
-fn run_once(race: &Race, turn: usize, timings: &mut Timings, peaks: &mut Peaks) -> Result<String> {
-    let (workload, [from, to]) = (&race.workload, &Contender::servers()?);
+fn run_once(race: &Race, turn: usize, [from, to]: &[Server; 2], timings: &mut Timings, peaks: &mut Peaks) -> Result<()> {
+    let workload = &race.workload;
     let db = workload.database(from, "publisher")?;
     let template = workload.database(to, "loaded")?;
     let copy = |name: String| {
@@ -94,5 +95,6 @@ fn run_once(race: &Race, turn: usize, timings: &mut Timings, peaks: &mut Peaks) 
     for subscriber in feeds.iter().flat_map(|feed| &feed.subscribers) {
         db.ensure_equal(subscriber, &workload.tables())?;
     }
-    db.value("SHOW server_version_num")
+    let subscribers: Vec<_> = feeds.into_iter().flat_map(|feed| feed.subscribers).collect();
+    subscribers.iter().chain([&db, &template]).try_for_each(drop_database)
 }
