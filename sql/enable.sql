@@ -40,6 +40,10 @@ CREATE FUNCTION cdc_internal.create_own_publication() RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
     CREATE PUBLICATION pg_cdc FOR TABLE cdc_internal.control WITH (publish_via_partition_root = false);
+    -- Otherwise no table with such a column could be updated under REPLICA IDENTITY FULL.
+    IF current_setting('server_version_num')::integer >= 180000 THEN
+        ALTER PUBLICATION pg_cdc SET (publish_generated_columns = stored);
+    END IF;
 END $$;
 
 /* The first step.  What an earlier attempt left is taken over. */

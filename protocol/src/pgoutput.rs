@@ -79,9 +79,9 @@ impl Relation {
         self.schema == schema.as_bytes() && self.name == name.as_bytes()
     }
 
-    /// Where each of the table's columns stands in this relation's rows. `None` unless it has just those columns,
-    /// by name and type, and its old rows hold at least the table's key.
-    pub fn positions(&self, table: &Table) -> Option<Vec<usize>> {
+    /// Where each of the table's columns stands in this relation's rows, and then each `generated` one that is sent.
+    /// `None` unless it has just those columns, by name and type, and its old rows hold at least the table's key.
+    pub fn positions(&self, table: &Table, generated: &[Column]) -> Option<Vec<usize>> {
         let sent: HashMap<_, _> =
             self.columns.iter().enumerate().map(|(at, sent)| (&sent.name[..], (at, sent))).collect();
         let position = |(described, is_key): (&Column, bool)| {
@@ -89,10 +89,11 @@ impl Relation {
             let has_type = (sent.type_oid, sent.typmod) == (described.type_oid, described.typmod);
             (has_type && (self.has_full_identity || sent.is_identity == is_key)).then_some(at)
         };
-        if self.columns.len() != table.columns.len() || (table.key.is_empty() && !self.has_full_identity) {
-            return None;
-        }
-        table.columns.iter().zip(table.marks(&table.key)).map(position).collect()
+        let described = table.columns.iter().zip(table.marks(&table.key)).map(position);
+        let generated = generated.iter().filter_map(|column| sent.get(column.name.as_bytes()));
+        let positions: Vec<_> = described.chain(generated.map(|&(at, _)| Some(at))).collect::<Option<_>>()?;
+        (positions.len() == self.columns.len() && (self.has_full_identity || !table.key.is_empty()))
+            .then_some(positions)
     }
 
     fn parse(cursor: &mut Cursor) -> Result<Self, FormatError> {

@@ -211,10 +211,14 @@ BEGIN
             UNION ALL
             SELECT 2, collnamespace, 'collation', oid::regcollation::text,
                    format('CREATE COLLATION %s (%s, deterministic = %L)', oid::regcollation,
-                          CASE collprovider WHEN 'i' THEN format('provider = icu, locale = %L', colliculocale)
+                          CASE collprovider WHEN 'i' THEN format('provider = icu, locale = %L', coalesce(fields->>'colllocale', fields->>'colliculocale'))
+                                                          || coalesce(', rules = ' || quote_literal(fields->>'collicurules'), '')
+                                            WHEN 'b' THEN format('provider = builtin, locale = %L', fields->>'colllocale')
                                             ELSE format('lc_collate = %L, lc_ctype = %L', collcollate, collctype) END,
                           collisdeterministic::text)
-            FROM pg_collation WHERE oid = ANY (ARRAY(SELECT id FROM owned WHERE class = 'pg_collation'::regclass AND extension IS NULL))
+            -- Each version has only some of the fields.
+            FROM pg_collation c, to_jsonb(c) fields
+            WHERE oid = ANY (ARRAY(SELECT id FROM owned WHERE class = 'pg_collation'::regclass AND extension IS NULL))
             UNION ALL
             SELECT 3, (SELECT relnamespace FROM pg_class WHERE oid = seqrelid), 'sequence', seqrelid::regclass::text,
                    format('CREATE SEQUENCE %s AS %s %s', seqrelid::regclass, seqtypid::regtype, cdc_internal.sequence_options(seqrelid))

@@ -50,6 +50,20 @@ BEGIN
     FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid
     WHERE needs_old_rows AND r.prattrs IS NOT NULL AND (p.pubupdate OR p.pubdelete)
       AND r.prrelid = ANY (tree || ARRAY(SELECT relid::oid FROM pg_partition_ancestors(source)));
+
+    PERFORM cdc_internal.refuse_table(source,
+        format('Under REPLICA IDENTITY FULL, %s makes every UPDATE and DELETE fail.', coalesce(
+            'publication ' || quote_ident(p.pubname) || ', which leaves out generated columns,', 'its virtual column ' || quote_ident(attname))),
+        CASE WHEN p.oid IS NULL THEN 'Make that column STORED.' ELSE 'Give that publication publish_generated_columns = stored.' END)
+    FROM pg_attribute JOIN pg_class c ON c.oid = attrelid
+    LEFT JOIN pg_publication p ON attgenerated = 's' AND (p.pubupdate OR p.pubdelete) AND cdc_internal.omits_generated(p) AND (
+        SELECT p.puballtables
+               OR EXISTS (SELECT FROM pg_publication_rel WHERE prpubid = p.oid AND prrelid = ANY (line))
+               OR EXISTS (SELECT FROM pg_publication_namespace JOIN pg_class member ON member.relnamespace = pnnspid
+                          WHERE pnpubid = p.oid AND member.oid = ANY (line))
+        FROM (SELECT c.oid || ARRAY(SELECT relid::oid FROM pg_partition_ancestors(c.oid))) up(line))
+    WHERE attrelid = ANY (tree) AND attgenerated <> '' AND NOT attisdropped AND (needs_old_rows OR c.relreplident = 'f')
+      AND (attgenerated = 'v' OR p.oid IS NOT NULL);
 END $$;
 
 CREATE FUNCTION cdc_internal.check_key(source regclass, key smallint[]) RETURNS void

@@ -3,13 +3,18 @@
  * identity.  A partition can serve several sources, so both follow from all its uses together.
  */
 
+/* From PostgreSQL 18 on, such a publication makes updates fail where a generated column is in the replica identity. */
+CREATE FUNCTION cdc_internal.omits_generated(publication anyelement) RETURNS boolean
+LANGUAGE sql STABLE AS $$ SELECT to_jsonb(publication) @> '{"pubgencols": "n"}' $$;
+
 /* Whether all of a table's changes reach the log reader. */
 CREATE FUNCTION cdc_internal.is_decoded(relation regclass) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN EXISTS (SELECT FROM pg_publication p JOIN pg_publication_rel r ON r.prpubid = p.oid
                    WHERE p.pubname = 'pg_cdc' AND p.pubinsert AND p.pubupdate AND p.pubdelete AND p.pubtruncate
-                     AND NOT p.pubviaroot AND r.prrelid = relation AND r.prattrs IS NULL AND r.prqual IS NULL);
+                     AND NOT p.pubviaroot AND NOT cdc_internal.omits_generated(p)
+                     AND r.prrelid = relation AND r.prattrs IS NULL AND r.prqual IS NULL);
 END $$;
 
 /* The key that a table's own replica identity logs, or would if we gave it back.  NULL for none. */

@@ -80,6 +80,7 @@ DECLARE
                    WHERE source_id = source.id AND bound IS NOT NULL),
         'table', source.description - '{generated,forms}'::text[]
                  || jsonb_build_object('relation', source.relation::oid::bigint, 'key', source.key),
+        'generated', source.description->'generated',
         'instances', to_jsonb(ARRAY(
             SELECT jsonb_build_object(
                        'id', i.id, 'key', i.key, 'columns', array_agg(c.number ORDER BY c.ordinal),

@@ -18,6 +18,8 @@ pub(crate) struct Installation {
     pub postgres: PathBuf,
     /// The original folder of programs: `initdb`, `psql`, `pgbench`, ….
     pub programs: PathBuf,
+    /// From PostgreSQL 18 on, settings can name the folders. That also serves a build that does not relocate.
+    pub settings: Vec<(String, String)>,
 }
 
 impl Installation {
@@ -48,7 +50,9 @@ impl Installation {
         for folder in [&libraries, &share, &extensions] {
             link_missing_entries(folder, &relocated(folder))?;
         }
-        Ok(Self { postgres, programs })
+        let settings = [("dynamic_library_path", &libraries), ("extension_control_path", &share)];
+        let settings = settings.map(|(name, folder)| (name.into(), relocated(folder).display().to_string()));
+        Ok(Self { postgres, programs, settings: if major_version()? >= 18 { settings.into() } else { Vec::new() } })
     }
 }
 
@@ -66,6 +70,13 @@ pub fn tool(name: &str, server: &crate::Server) -> Result<Command> {
         install(&build_folder()?.with_file_name("tools").join(name), &copy).context("run make test")?;
     }
     Ok(Command::new(copy))
+}
+
+/// The servers' version, such as 15.
+pub fn major_version() -> Result<u32> {
+    let version = pg_config("--version")?.display().to_string();
+    let digits = version.split(|c: char| !c.is_ascii_digit()).find(|digits| !digits.is_empty());
+    Ok(digits.context("pg_config gave no version")?.parse()?)
 }
 
 /// Whether the servers can load a library of this name.

@@ -13,6 +13,6 @@ mod wait;
 
 pub use agent::{Agent, pgcdc};
 pub use database::{Database, Session};
-pub use installation::{has_library, tool};
+pub use installation::{has_library, major_version, tool};
 pub use server::{Server, ServerBuilder};
 pub use wait::{DEADLINE, wait_for, wait_within};

@@ -56,7 +56,7 @@ impl ServerBuilder {
         server.administer("initdb", &options)?;
         let mut conf = OpenOptions::new().append(true).open(server.data_folder().join("postgresql.conf"))?;
         writeln!(conf, "unix_socket_directories = '{}'", server.folder().display())?;
-        for (name, value) in &self.settings {
+        for (name, value) in server.installation.settings.iter().chain(&self.settings) {
             writeln!(conf, "{name} = '{value}'")?;
         }
         Ok(server)

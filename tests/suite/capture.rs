@@ -339,3 +339,20 @@ fn instance_names_are_adjusted_or_refused() -> Result<()> {
     assert_error(db.error(&format!("{NET}()"))?, "42883", &[]);
     Ok(())
 }
+
+#[test]
+fn keys_that_were_filled_by_the_page_are_sound_after_a_crash() -> Result<()> {
+    let server = Server::builder().set("wal_consistency_checking", "generic").start()?;
+    let db = publisher(&server, T)?;
+    db.run("CALL cdc.enable_table('t'); CREATE EXTENSION amcheck")?;
+    db.run("INSERT INTO t SELECT generate_series(1, 20000); UPDATE t SET v = 'x' WHERE id % 3 = 0")?;
+    db.run("DO $$ BEGIN FOR n IN 1 .. 2000 LOOP DELETE FROM t WHERE id = n; COMMIT; END LOOP; END $$")?;
+    db.run("SELECT cdc.wait_for_capture()")?;
+    server.crash().and_then(|()| server.start())?;
+    let check =
+        "SELECT count(bt_index_parent_check(indexrelid, heapallindexed => true, rootdescend => true)) FROM pg_index
+                 WHERE indisprimary AND indrelid::regclass::text ~ '^cdc_internal.(changes_|transactions)'";
+    assert_eq!(db.value(check)?, "2");
+    assert_eq!(captured(&db, "SELECT count(*) FROM cdc.get_all_changes_public_t()")?, ["28666"]);
+    Ok(())
+}

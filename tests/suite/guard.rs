@@ -1,6 +1,7 @@
 //! The application is left alone, and no change of a table's shape is passed over.
 
 use anyhow::Result;
+use pg_cdc_tests::major_version;
 
 use crate::stage::{Pair, T, assert_error, assert_mentions, captured, publisher, server};
 
@@ -204,5 +205,29 @@ fn tables_that_got_out_of_step_can_each_be_released() -> Result<()> {
     for call in ["enable_table('c')", "drop_publication('a')", "drop_publication('b')", "enable_table('a')"] {
         db.run(&format!("CALL cdc.{call}"))?;
     }
+    Ok(())
+}
+
+#[test]
+fn generated_columns_never_make_an_update_fail() -> Result<()> {
+    let server = server()?;
+    let db = publisher(
+        &server,
+        "CREATE TABLE g (id int PRIMARY KEY, twice int GENERATED ALWAYS AS (id * 2) STORED, v int)",
+    )?;
+    db.run("CALL cdc.enable_table('g'); INSERT INTO g (id) VALUES (1)")?;
+    if major_version()? >= 18 {
+        assert_error(db.error("CREATE PUBLICATION other FOR TABLE g")?, "0A000", &["publish_generated_columns"]);
+        assert_error(db.error("CREATE PUBLICATION other FOR ALL TABLES")?, "0A000", &["publish_generated_columns"]);
+        assert_error(db.error("ALTER TABLE g ADD w int GENERATED ALWAYS AS (v) VIRTUAL")?, "0A000", &["STORED"]);
+        assert_error(
+            db.error("ALTER PUBLICATION pg_cdc SET (publish_generated_columns = none)")?,
+            "2BP01",
+            &["pg_cdc"],
+        );
+        db.run("CREATE PUBLICATION other FOR TABLE g WITH (publish_generated_columns = stored)")?;
+    }
+    db.run("UPDATE g SET v = 7")?;
+    assert_eq!(captured(&db, "SELECT id, v FROM cdc.get_all_changes_public_g()")?, ["1|NULL", "1|7"]);
     Ok(())
 }

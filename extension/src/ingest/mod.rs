@@ -139,7 +139,7 @@ impl Ingest {
             current.touch(route);
             match layout {
                 _ if !is_new => {}
-                Some(layout) if route.can_carry(&change) => {
+                Some(layout) if route.can_carry(&change, layout.len()) => {
                     history.add(route, current, layout, change);
                     self.queues.add(route, current.transaction, layout, change);
                 }

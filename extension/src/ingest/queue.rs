@@ -45,9 +45,10 @@ impl Queues {
     }
 
     pub fn add(&mut self, route: &Route, transaction: Transaction, layout: &Layout, change: Change) {
+        let may_be_reordered = route.is_partitioned || layout.len() > route.table.columns.len();
         for article in &route.articles {
             let queue = self.queues.entry(article.publication).or_default();
-            match article.command(change, layout, route.is_partitioned, &mut self.buffers) {
+            match article.command(change, layout, may_be_reordered, &mut self.buffers) {
                 Ok(Some(command)) => queue.push(article, transaction, &Entry::Command(article.id, command)),
                 Ok(None) => {}
                 Err(failure) => {

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use pg_cdc_protocol::pgoutput::Change;
-use pg_cdc_protocol::{ColumnNumber, FormatError, Lsn, RelationId, Table};
+use pg_cdc_protocol::{Column, ColumnNumber, FormatError, Lsn, RelationId, Table};
 use serde::Deserialize;
 
 use super::article::{Article, Bound, StoredArticle};
@@ -29,6 +29,7 @@ pub struct StoredRoute {
     leaves: Vec<RelationId>,
     bounds: HashMap<RelationId, Bound>,
     table: Table,
+    generated: Vec<Column>,
     instances: Vec<StoredInstance>,
     articles: Vec<StoredArticle>,
 }
@@ -82,13 +83,16 @@ pub struct Route {
     /// Of the partitions whose rows a subscriber can tell from the others'.
     pub bounds: HashMap<RelationId, Bound>,
     pub table: Table,
+    /// PostgreSQL 18 sends them, and we pass them over.
+    pub generated: Vec<Column>,
     pub instances: Vec<Rc<Instance>>,
     pub articles: Vec<Article>,
 }
 
 impl Route {
     pub fn new(stored: StoredRoute) -> Result<Self, FormatError> {
-        let StoredRoute { format, source, is_partitioned, leaves, bounds, table, instances, articles } = stored;
+        let StoredRoute { format, source, is_partitioned, leaves, bounds, table, generated, instances, articles } =
+            stored;
         if format != FORMAT {
             return Err(FormatError::NewerVersion(format));
         }
@@ -100,14 +104,14 @@ impl Route {
             instances: instances.into_iter().map(|stored| Rc::new(Instance::new(stored, &table))).collect(),
             articles: articles.into_iter().map(|stored| Article::new(stored, &table)).collect::<Result<_, _>>()?,
             table,
+            generated,
         })
     }
 
     /// Whether the change has every column, and as much of the old row as is needed.
-    pub fn can_carry(&self, change: &Change) -> bool {
+    pub fn can_carry(&self, change: &Change, width: usize) -> bool {
         let needs_whole =
             !self.instances.is_empty() || self.table.key.is_empty() || self.articles.iter().any(Article::is_filtered);
-        let width = self.table.columns.len();
         match *change {
             Change::Insert(new) => new.width() == width,
             Change::Update(None, new) => new.width() == width && !needs_whole,

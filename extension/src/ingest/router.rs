@@ -11,7 +11,7 @@ use pg_cdc_protocol::{FormatError, RelationId};
 
 use super::route::{Route, SourceId, StoredRoute};
 
-/// For each column of a source, where it stands in the rows of one leaf.
+/// For each column of a source, where it stands in the rows of one leaf. Generated ones come last, if they are sent.
 pub type Layout = Rc<[usize]>;
 
 #[derive(Default)]
@@ -92,5 +92,6 @@ impl Router {
 
 /// Only a partition may have its columns in another order than the description.
 fn lay_out(relation: &Relation, route: &Route) -> Option<Layout> {
-    relation.positions(&route.table).filter(|positions| route.is_partitioned || positions.is_sorted()).map(Rc::from)
+    let positions = relation.positions(&route.table, &route.generated)?;
+    (route.is_partitioned || positions[..route.table.columns.len()].is_sorted()).then(|| positions.into())
 }

@@ -5,9 +5,9 @@ use pg_cdc_protocol::RelationId;
 use pgrx::PgSqlErrorCode::ERRCODE_DATATYPE_MISMATCH;
 use pgrx::pg_sys::{self, Datum, Oid};
 
-use super::btree;
 use super::error::Failure;
 use super::field::Field;
+use super::{btree, version};
 
 /// How many rows go into the table at once.
 const ROWS_AT_ONCE: usize = 500;
@@ -71,7 +71,8 @@ impl Appender {
             let primary_key = indexes.position(|index| (*(*index).rd_index).indisprimary);
 
             let descriptor = pg_sys::CreateTupleDescCopy((*relation).rd_att);
-            let columns = (*descriptor).attrs.as_slice((*descriptor).natts as usize).iter().map(|attribute| {
+            let attributes = pgrx::PgTupleDesc::from_pg_unchecked(descriptor);
+            let columns = attributes.iter().map(|attribute| {
                 if attribute.attisdropped {
                     not_as_we_made_it();
                 }
@@ -162,15 +163,8 @@ impl Appender {
     unsafe fn index(&self) {
         // SAFETY: `primary_key` is a place in both arrays. The executor passes over an index that is not ready.
         unsafe {
-            let (target, no_conflict, no_arbiters) = (self.target, std::ptr::null_mut(), std::ptr::null_mut());
-            #[cfg(feature = "pg15")]
-            let insert =
-                |row| pg_sys::ExecInsertIndexTuples(target, row, self.executor, false, false, no_conflict, no_arbiters);
-            #[cfg(not(feature = "pg15"))]
-            let insert = |row| {
-                pg_sys::ExecInsertIndexTuples(target, row, self.executor, false, false, no_conflict, no_arbiters, false)
-            };
-
+            let target = self.target;
+            let insert = |row| version::insert_index_entries(target, row, self.executor);
             let mut rows = &self.slots[..self.waiting];
             while let Some(&first) = rows.split_off_first() {
                 insert(first);
@@ -180,7 +174,7 @@ impl Appender {
                 if (*target).ri_NumIndices > 1 {
                     let key = *(*target).ri_IndexRelationInfo.add(key);
                     (*key).ii_ReadyForInserts = false;
-                    extended.iter().for_each(|&row| _ = insert(row));
+                    extended.iter().for_each(|&row| insert(row));
                     (*key).ii_ReadyForInserts = true;
                 }
             }

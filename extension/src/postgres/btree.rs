@@ -6,6 +6,8 @@
 
 use pgrx::pg_sys::{self, BlockNumber, Buffer, Datum, IndexTuple, ItemPointerData, Page, Relation, TupleTableSlot};
 
+use super::version;
+
 /// `BTP_LEAF`, and with it `BTP_DELETED`, `BTP_HALF_DEAD` and `BTP_INCOMPLETE_SPLIT`.
 const LEAF: u16 = 1;
 const LEAF_OR_UNFIT: u16 = LEAF | 1 << 2 | 1 << 4 | 1 << 7;
@@ -23,13 +25,6 @@ struct Opaque {
     next: BlockNumber,
     level: u32,
     flags: u16,
-}
-
-unsafe extern "C-unwind" {
-    #[cfg(feature = "pg15")]
-    fn _bt_get_endpoint(index: Relation, level: u32, rightmost: bool, snapshot: pg_sys::Snapshot) -> Buffer;
-    #[cfg(not(feature = "pg15"))]
-    fn _bt_get_endpoint(index: Relation, level: u32, rightmost: bool) -> Buffer;
 }
 
 /// A row's key, as datums and as numbers that compare as the index does.
@@ -99,11 +94,7 @@ unsafe fn key(index: Relation, row: *mut TupleTableSlot) -> Option<Key> {
 unsafe fn last_leaf(index: Relation) -> Buffer {
     // SAFETY: an index that is not empty has a leaf, which comes back pinned and locked for reading.
     unsafe {
-        #[cfg(feature = "pg15")]
-        let find = || _bt_get_endpoint(index, 0, true, std::ptr::null_mut());
-        #[cfg(not(feature = "pg15"))]
-        let find = || _bt_get_endpoint(index, 0, true);
-        let leaf = pg_sys::ffi::pg_guard_ffi_boundary(find);
+        let leaf = version::last_leaf(index);
         pg_sys::LockBuffer(leaf, pg_sys::BUFFER_LOCK_UNLOCK as i32);
         pg_sys::LockBuffer(leaf, pg_sys::BUFFER_LOCK_EXCLUSIVE as i32);
         leaf

@@ -12,7 +12,7 @@ use pgrx::pg_guard;
 use pgrx::pg_sys::{self, LogicalDecodingContext, Oid, TransactionId, XLogRecPtr};
 
 use super::error::Failure;
-use super::{OWN_ORIGIN, slot, wal};
+use super::{OWN_ORIGIN, slot, version, wal};
 
 unsafe extern "C-unwind" {
     /// pgrx has no binding for replication/decode.h.
@@ -49,7 +49,7 @@ impl Decoding {
         // SAFETY: the calls and their order are those of a walsender. The context copies `routine`.
         unsafe {
             pg_sys::CheckLogicalDecodingRequirements();
-            pg_sys::ReplicationSlotAcquire(slot::name(database).as_ptr(), true);
+            version::acquire_slot(&slot::name(database));
             let slot = &(*pg_sys::MyReplicationSlot).data;
             // PostgreSQL would skip forward without a word. Only now that we hold the slot is this certain.
             if slot.confirmed_flush > start.0 || slot.restart_lsn == 0 {

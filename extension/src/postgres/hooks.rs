@@ -12,7 +12,7 @@ use pgrx::pg_sys::{self, NodeTag, Oid};
 use pgrx::{PgList, pg_guard};
 
 use super::field::Field;
-use super::{ddl, spi, worker};
+use super::{ddl, spi, version, worker};
 use crate::reader_state::ReaderState;
 
 static NEXT_UTILITY_HOOK: OnceLock<pg_sys::ProcessUtility_hook_type> = OnceLock::new();
@@ -169,7 +169,7 @@ fn vacate(database: Oid, lock: u32) {
     unsafe {
         if let Some(state) = ReaderState::of(database)
             && !pg_sys::IsTransactionBlock()
-            && pg_sys::pg_database_ownercheck(database, pg_sys::GetUserId())
+            && version::owns_database(database)
         {
             pg_sys::LockSharedObject(pg_sys::DatabaseRelationId, database, 0, lock as i32);
             worker::stop_reader(state);

@@ -1,5 +1,5 @@
 //! Small safe wrappers around PostgreSQL's C interface. This is the only place with `unsafe` code,
-//! and the only one that knows which version of PostgreSQL it is built for.
+//! and `version` the only one that knows which PostgreSQL it is built for.
 //!
 //! Two facts stand behind every safety note here. A PostgreSQL process has one thread, so its globals
 //! can be read and set at will. And pgrx turns an ERROR into a panic, which becomes an ERROR again at
@@ -22,6 +22,7 @@ pub mod shared;
 pub mod slot;
 pub mod spi;
 pub mod transaction;
+mod version;
 pub mod wal;
 pub mod worker;
 

@@ -6,8 +6,7 @@ use pgrx::pg_sys::{self, Oid};
 
 use super::shared;
 
-/// `ReplicationSlotControlLock`, from lwlocknames.h.
-#[cfg(feature = "pg15")]
+/// `ReplicationSlotControlLock`, from lwlocknames.h of every version.
 const SLOT_CONTROL_LOCK: usize = 37;
 
 /// As `cdc_internal.slot_name()`.

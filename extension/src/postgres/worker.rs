@@ -13,7 +13,7 @@ use pgrx::pg_sys::{self, Datum, Oid};
 use pgrx::{PgTryBuilder, pg_guard};
 
 use super::error::Failure;
-use super::{OWN_ORIGIN, latch, shared};
+use super::{OWN_ORIGIN, latch, shared, version};
 use crate::reader_state::ReaderState;
 
 unsafe extern "C-unwind" {
@@ -124,8 +124,8 @@ pub(super) fn register_launcher() {
 pub fn connect(database: Option<Oid>) {
     // SAFETY: this is the prologue of any background worker. The user is the bootstrap superuser.
     unsafe {
-        pg_sys::pqsignal(pg_sys::SIGTERM as c_int, Some(die));
-        pg_sys::pqsignal(pg_sys::SIGHUP as c_int, Some(SignalHandlerForConfigReload));
+        version::pqsignal(pg_sys::SIGTERM as c_int, Some(die));
+        version::pqsignal(pg_sys::SIGHUP as c_int, Some(SignalHandlerForConfigReload));
         pg_sys::BackgroundWorkerUnblockSignals();
         let database = database.unwrap_or(Oid::INVALID);
         pg_sys::BackgroundWorkerInitializeConnectionByOid(database, Oid::INVALID, pg_sys::BGWORKER_BYPASS_ALLOWCONN);

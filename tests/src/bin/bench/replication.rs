@@ -4,14 +4,14 @@
 //! both servers, and timed until it has everything. So all of them read the very same log.
 
 use anyhow::Result;
-use pg_cdc_tests::Server;
+use pg_cdc_tests::{Server, major_version};
 
-use crate::{RUNS, drop_database};
 use crate::contender::Contender::{self, BuiltIn, Ours, OursQueued, Pglogical};
 use crate::contender::{Feed, mark};
 use crate::measure::{Timings, at_least, show, time};
 use crate::memory::Peaks;
 use crate::workload::{self, Workload};
+use crate::{RUNS, drop_database};
 
 const DECODING: &str = "floor: decoding alone";
 const LOADING: &str = "floor: the net effect, from a local file";
@@ -37,7 +37,6 @@ pub const UPDATE: Race =
 pub fn run(race: &Race) -> Result<bool> {
     println!("{}, to {}; medians of {RUNS}", race.workload.description, race.subscribers);
     let (servers, mut timings, mut peaks) = (Contender::servers()?, Timings::default(), Peaks::default());
-    let is_15 = servers[0].database("postgres").value("SHOW server_version_num")?.starts_with("15");
     for turn in 0..RUNS {
         run_once(race, turn, &servers, &mut timings, &mut peaks)?;
     }
@@ -46,7 +45,7 @@ pub fn run(race: &Race) -> Result<bool> {
     for &(ours, times, theirs) in race.targets.iter().filter(|(.., theirs)| theirs.is_installed()) {
         let name = format!("{}, times as fast as {}", if ours == Ours { "ours" } else { "queued" }, theirs.name());
         is_met &= at_least(
-            if is_15 { times } else { 1.0 },
+            if major_version()? == 15 { times } else { 1.0 },
             &name,
             timings.seconds(theirs.name()) / timings.seconds(ours.name()),
         );
@@ -60,7 +59,13 @@ pub fn run(race: &Race) -> Result<bool> {
     Ok(is_met)
 }
 
-fn run_once(race: &Race, turn: usize, [from, to]: &[Server; 2], timings: &mut Timings, peaks: &mut Peaks) -> Result<()> {
+fn run_once(
+    race: &Race,
+    turn: usize,
+    [from, to]: &[Server; 2],
+    timings: &mut Timings,
+    peaks: &mut Peaks,
+) -> Result<()> {
     let workload = &race.workload;
     let db = workload.database(from, "publisher")?;
     let template = workload.database(to, "loaded")?;
