@@ -78,6 +78,12 @@ impl Failure {
         self.0.is_passing || PASSING.iter().any(|prefix| self.0.sqlstate.starts_with(prefix)) && !is_out_of_locks
     }
 
+    pub(crate) fn is_out_of_room(&self) -> bool {
+        [SqlState::DISK_FULL, SqlState::OUT_OF_MEMORY, SqlState::CONFIGURATION_LIMIT_EXCEEDED]
+            .iter()
+            .any(|code| self.is(code))
+    }
+
     /// For a call whose errors with this code are known to pass.
     pub(crate) fn passing_if(mut self, code: &SqlState) -> Self {
         self.0.is_passing = self.is(code);

@@ -1,6 +1,7 @@
 //! The query functions: what they return, and which ranges they refuse.
 
 use anyhow::Result;
+use pg_cdc_tests::Server;
 
 use crate::stage::{BIG, T, assert_error, captured, publisher, server};
 

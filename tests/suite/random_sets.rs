@@ -89,10 +89,13 @@ fn check(seed: u64) -> Result<()> {
         session.run(&format!("ALTER TABLE {table} REPLICA IDENTITY FULL"))?;
     }
 
+    let mut has_stopped = false;
     for round in 0..12 {
         let tables = [names[round], names[random.usize(..12)], names[random.usize(..12)]];
         write(&mut random, &mut session, &tables)?;
-        Agent::once(db)?;
+        let log = Agent::once(db)?;
+        // No set can give an identity column a new value.
+        assert!(!log.contains("in order") || tables.contains(&"numbered"), "{log}");
         [&twins.sets, &twins.ordered].into_iter().try_for_each(|subscriber| db.ensure_equal(subscriber, &tables))?;
         twins.sets.ensure_equal(&twins.ordered, &["seen"])?;
 
@@ -109,11 +112,13 @@ fn check(seed: u64) -> Result<()> {
         let stops =
             db.rows("SELECT state, applied_lsn, error_lsn, error_sqlstate, error_key FROM cdc.subscription_status")?;
         assert_eq!(stops[0], stops[1], "in {table}");
+        has_stopped |= stops[0].starts_with("stopped");
         twins.sets.ensure_equal(&twins.ordered, &[table])?;
         db.run("CALL cdc.reinitialize_subscription('sets'); CALL cdc.reinitialize_subscription('ordered')")?;
         Agent::once(db)?;
         twins.on_both("TRUNCATE seen RESTART IDENTITY")?;
     }
+    assert!(has_stopped, "no edit by hand was met");
     Ok(())
 }
 

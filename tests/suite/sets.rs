@@ -4,7 +4,7 @@ use anyhow::Result;
 use pg_cdc_tests::{Agent, Database, Server};
 
 use crate::replica::{command, ensure_articles_equal};
-use crate::stage::{BIG, T, publisher, server};
+use crate::stage::{BIG, T, assert_mentions, publisher, server};
 
 /// Schema `public`, copied to a subscriber in each mode. Each subscription is named after its database.
 pub struct Twins<'s> {
@@ -179,7 +179,10 @@ fn large_sets_neither_outgrow_a_statement_nor_scan_for_each_row() -> Result<()> 
 #[test]
 fn a_row_edited_by_hand_stops_a_set_at_the_very_transaction() -> Result<()> {
     let server = server()?;
-    let twins = Twins::new(&server, &format!("{T} INSERT INTO t SELECT generate_series(1, 3)"))?;
+    let twins = Twins::new(
+        &server,
+        &format!("{T} INSERT INTO t SELECT generate_series(1, 3); ALTER TABLE t ADD u int UNIQUE"),
+    )?;
     let db = &twins.publisher;
     for (by_hand, at_fault, afterwards, error) in [
         (
@@ -189,6 +192,18 @@ fn a_row_edited_by_hand_stops_a_set_at_the_very_transaction() -> Result<()> {
             "P0002|(id)=(2)",
         ),
         ("INSERT INTO t VALUES (9)", "INSERT INTO t VALUES (9)", "DELETE FROM t WHERE id = 9", "23505|(id)=(9)"),
+        (
+            "INSERT INTO t VALUES (50, '', 5)",
+            "INSERT INTO t VALUES (9, '', 5)",
+            "DELETE FROM t WHERE id = 9",
+            "23505|(id)=(9)",
+        ),
+        (
+            "INSERT INTO t VALUES (50, '', 5)",
+            "INSERT INTO t VALUES (8, '', 5)",
+            "UPDATE t SET u = 6 WHERE id = 8",
+            "23505|(id)=(8)",
+        ),
         ("DELETE FROM t WHERE id = 3", "DELETE FROM t WHERE id = 3", "INSERT INTO t VALUES (3)", "P0002|(id)=(3)"),
     ] {
         twins.sets.run(by_hand)?;
@@ -211,6 +226,34 @@ fn a_row_edited_by_hand_stops_a_set_at_the_very_transaction() -> Result<()> {
         );
         assert_eq!(twins.sets.value("SELECT v FROM t WHERE id = 1")?, "100");
         twins.deliver("CALL cdc.reinitialize_subscription('sets')")?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_set_that_has_no_room_goes_row_by_row() -> Result<()> {
+    let server = server()?;
+    let twins = Twins::new(
+        &server,
+        "CREATE TABLE h (a int, b text); INSERT INTO h SELECT g, repeat('x', 500) FROM generate_series(1, 1000) g",
+    )?;
+    twins.sets.run("ALTER DATABASE sets SET work_mem = '64kB'; ALTER DATABASE sets SET temp_file_limit = 0")?;
+    twins.publisher.run("UPDATE h SET a = -a")?;
+    assert_mentions(&Agent::once(&twins.publisher)?, &["in order", "temp_file_limit"]);
+    twins.publisher.ensure_equal(&twins.sets, &["h"])
+}
+
+#[test]
+fn a_bulk_load_does_not_let_versions_of_a_hot_row_pile_up_in_one_commit() -> Result<()> {
+    let server = server()?;
+    let twins =
+        Twins::new(&server, &format!("{T} CREATE TABLE hot (id int PRIMARY KEY, v text); INSERT INTO hot VALUES (1)"))?;
+    twins.sets.run("CREATE PUBLICATION onward FOR TABLE hot")?;
+    twins.publisher.run("INSERT INTO t SELECT generate_series(1, 5000)")?;
+    twins.publisher.run(&hundred_updates("hot").replace("100", "6000"))?;
+    twins.deliver("")?;
+    for subscriber in [&twins.sets, &twins.ordered] {
+        assert_eq!(subscriber.value("SELECT turn >= 3 FROM pgcdc.subscriptions")?, "t");
     }
     Ok(())
 }

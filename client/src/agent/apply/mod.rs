@@ -83,8 +83,6 @@ pub struct Applier<'c> {
     limit: Option<Sight>,
     has_committed: bool,
     may_gather: bool,
-    /// The commands that a commit is due after, going by how many of the last went one by one.
-    commands_per_commit: u64,
 }
 
 /// What the subscriber's open transaction has.
@@ -95,6 +93,7 @@ struct Open {
     has_left_out: bool,
     pinned: HashSet<ArticleId>,
     tally: Tally,
+    /// The updates and deletes that are expected to go one by one.
     singles: u64,
     notes: Vec<Note>,
 }
@@ -130,7 +129,6 @@ impl<'c> Applier<'c> {
             limit,
             has_committed: false,
             may_gather: false,
-            commands_per_commit: SINGLES_PER_COMMIT,
         }
     }
 
@@ -166,7 +164,8 @@ impl<'c> Applier<'c> {
         self.may_gather = self.ends.subscription.apply_mode == ApplyMode::Auto
             && segments.iter().map(Segment::size).sum::<usize>() < SET_BYTES;
         match self.try_to_apply(segments).await {
-            Err(failure) if !failure.is_transient() => {
+            // A set may also want memory or temporary files that single rows do not.
+            Err(failure) if !failure.is_transient() || self.is_gathering() && failure.is_out_of_room() => {
                 let (lsn, was_gathering) = (self.last_begun(), self.is_gathering());
                 let Caution { ordered_until, careful_until } = &mut self.memory.caution;
                 *ordered_until = lsn.max(*ordered_until);
@@ -229,9 +228,7 @@ impl<'c> Applier<'c> {
 
     /// Sends all that is on its way, and checks the answers.
     async fn finish(&mut self, run: &mut Run<'_>) -> Result<(), Failure> {
-        let singles = run.in_order().await?.finish().await?;
-        self.open.iter_mut().for_each(|open| open.singles += singles);
-        Ok(())
+        run.in_order().await?.finish().await
     }
 
     fn is_gathering(&self) -> bool {
@@ -255,7 +252,6 @@ impl<'c> Applier<'c> {
             return false;
         }
         let Caution { ordered_until, careful_until } = self.memory.caution;
-        let most = if lsn > ordered_until { self.commands_per_commit } else { SINGLES_PER_COMMIT };
         let is_left_out = self.limit.as_ref().is_some_and(|limit| !limit.sees(transaction));
         open.has_left_out |= is_left_out;
         open.tally.transactions += u64::from(!is_left_out && !self.position.has(transaction));
@@ -263,18 +259,18 @@ impl<'c> Applier<'c> {
             open.last = Some(transaction);
         }
         // A schema change holds strong locks, so it does not wait for others.
-        let is_full =
-            self.hold.is_none() && self.limit.is_none() && (open.tally.commands >= most || !open.notes.is_empty());
+        let is_full = self.hold.is_none()
+            && self.limit.is_none()
+            && (open.singles >= SINGLES_PER_COMMIT || !open.notes.is_empty());
         is_full || [commit_at, self.memory.commit_at, ordered_until].contains(&lsn) || lsn <= careful_until
     }
 
     /// Commits the subscriber's open transaction, at the end of a source transaction.
     pub async fn commit(&mut self) -> Result<(), Failure> {
-        let Some(Open { last, tally, singles, notes, .. }) = self.open.take() else { return Ok(()) };
+        let Some(Open { last, tally, notes, .. }) = self.open.take() else { return Ok(()) };
         let changed = self.replica.settle(&self.ends.subscriber, &self.ends.subscription).await?;
         self.position.commit(&self.ends.subscriber, last, self.limit.take()).await?;
         (self.hold, self.has_committed) = (None, true);
-        self.commands_per_commit = SINGLES_PER_COMMIT * (tally.commands / singles.max(1)).max(1);
 
         notes.iter().for_each(|note| tracing::info!("{}", note.message));
         let memory = &mut *self.memory;
@@ -311,7 +307,10 @@ impl<'c> Applier<'c> {
     async fn change_row<'s>(&mut self, id: ArticleId, command: Command<'s>, run: &mut Run<'s>) -> Result<(), Failure> {
         let Some(table) = self.table_to_change(id, run).await? else { return Ok(()) };
         let (lsn, is_forced) = (self.last_begun(), self.decision() == Some(Decision::Overwrite));
-        if !is_forced && self.is_gathering() {
+        let is_gathered = !is_forced && self.is_gathering();
+        let is_single = !matches!(command, Command::Insert(_)) && (!is_gathered || table.goes_singly.get());
+        self.open.iter_mut().for_each(|open| open.singles += u64::from(is_single));
+        if is_gathered {
             return run.gather(table, command);
         }
         let pipeline = run.in_order().await?;

@@ -5,8 +5,8 @@
 //!
 //! The effect is applied as deletes, then updates, then inserts. A delete only frees the values of a unique index, and
 //! an insert brings final ones, so neither can meet a conflict that the publisher did not. Updates can, among
-//! themselves. So a *stretch* of commands ends before one that changes a key, or that would have to overtake another
-//! update in a second unique index.
+//! themselves. So a *stretch* of commands ends before one that changes a key, or that takes back a value which the
+//! stretch may have put in a second unique index.
 
 use foldhash::HashMap;
 use pg_cdc_protocol::segment::Command;
@@ -88,6 +88,7 @@ impl<'a> Reducer<'_, 'a> {
                 return false;
             }
             Command::Update(old, new) if self.overtakes(found, old, new) => return false,
+            Command::Delete(_) if found.is_some() && self.identity.is_constrained.contains(&true) => return false,
             Command::Insert(_) => None,
             Command::Update(..) | Command::Delete(_) => found,
         };
@@ -115,7 +116,7 @@ impl<'a> Reducer<'_, 'a> {
     fn overtakes(&self, life: Option<usize>, old: Option<Row>, new: Row) -> bool {
         let is_constrained = &self.identity.is_constrained;
         let life = life.map(|life| &self.lives[life]);
-        if !is_constrained.contains(&true) || life.is_some_and(|life| !is_update(self.commands[life.first])) {
+        if !is_constrained.contains(&true) {
             return false;
         }
         old.or(life.map(|life| identifying_row(self.commands[life.last]))).is_some_and(|old| {

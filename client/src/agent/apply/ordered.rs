@@ -3,7 +3,7 @@
 //! Statements are prepared once and sent without waiting for their answers, each of which must say that
 //! exactly one row was hit. Behind a pooler none is prepared. A long run of inserts into one table goes by COPY, which keeps their order.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, VecDeque};
 use std::rc::Rc;
 
@@ -35,6 +35,8 @@ const STATEMENTS_PER_TABLE: usize = 100;
 /// A destination, and the statements that the subscriber has prepared for it.
 pub struct Prepared {
     pub destination: Destination,
+    /// Whether most of its last updates and deletes found no set.
+    pub goes_singly: Cell<bool>,
     statements: RefCell<HashMap<Sql, Statement>>,
 }
 
@@ -56,7 +58,7 @@ impl Sql {
 
 impl Prepared {
     pub fn new(destination: Destination) -> Self {
-        Self { destination, statements: RefCell::default() }
+        Self { destination, goes_singly: Cell::new(true), statements: RefCell::default() }
     }
 }
 
@@ -68,7 +70,7 @@ pub struct Pipeline<'a> {
     run: Option<(Rc<Prepared>, Vec<Row<'a>>)>,
     sent: VecDeque<Sent<'a>>,
     /// The updates and deletes that were sent one by one.
-    singles: u64,
+    pub singles: usize,
 }
 
 /// The number of rows that a statement hit.
@@ -207,13 +209,13 @@ impl<'a> Pipeline<'a> {
         Ok(())
     }
 
-    /// Sends what is held back, and checks every answer. Returns how many commands have gone one by one since the last call.
-    pub async fn finish(&mut self) -> Result<u64, Failure> {
+    /// Sends what is held back, and checks every answer.
+    pub async fn finish(&mut self) -> Result<(), Failure> {
         self.end_run().await?;
         self.collect(0).await?;
         // The caller may change the role.
         self.role = None;
-        Ok(std::mem::take(&mut self.singles))
+        Ok(())
     }
 
     async fn end_run(&mut self) -> Result<(), Failure> {

@@ -5,9 +5,10 @@
 //! A run lies inside one of its transactions, so no other session sees the order. Within the transaction only code that
 //! runs for each row could. A command for such an *observed* table is therefore sent alone, with all before it applied.
 //!
-//! Nor is a check lost. Each statement must hit as many rows as it was sent, under a unique index or by counting equal
-//! rows, and keys that came and went must be absent. So wherever ordered apply would find a row missing or in the way, a
-//! set fails too. The caller then rolls back and applies the run in order, which finds the transaction at fault.
+//! Each statement must hit as many rows as it was sent, under a unique index or by counting equal rows. Keys that came and
+//! went must be absent, and every value of a second unique index is written. So where a row is missing, or stays in the
+//! way, a set fails as ordered apply would. The caller then rolls back and applies the run in order, which finds the
+//! transaction at fault. A check that only the subscriber has never sees a version that a later command replaced.
 
 use std::rc::Rc;
 
@@ -93,9 +94,11 @@ impl<'a> Run<'a> {
 
 impl<'a> Part<'_, 'a> {
     async fn send(&mut self, mut commands: &[Command<'a>], merged: &'a Merged) -> Result<(), Failure> {
-        if !self.traits.takes_sets || commands.iter().all(|command| matches!(command, Command::Insert(_))) {
+        let changes = commands.iter().filter(|command| !matches!(command, Command::Insert(_))).count();
+        if !self.traits.takes_sets || changes == 0 {
             return self.send_each(commands).await;
         }
+        let singles = self.pipeline.singles;
         while !commands.is_empty() {
             let net = Net::of(commands, &self.traits.identity, merged);
             let (stretch, rest) = commands.split_at(net.commands.max(1));
@@ -107,6 +110,7 @@ impl<'a> Part<'_, 'a> {
             }
             commands = rest;
         }
+        self.table.goes_singly.set(2 * (self.pipeline.singles - singles) > changes);
         Ok(())
     }
 

@@ -70,6 +70,7 @@ pub fn overhead() -> Result<bool> {
 
     let rate = |db| {
         let report = tpc_b(db, &["--time=4"])?;
+        captured.run("SELECT cdc.wait_for_capture()")?;
         let figure =
             report.lines().find_map(|line| line.strip_prefix("tps = ")?.split(' ').next()?.parse::<f64>().ok());
         figure.context("pgbench gave no rate")
@@ -79,7 +80,6 @@ pub fn overhead() -> Result<bool> {
     let share = |case: usize| median(rounds.iter().map(|rates| rates[case] / rates[0]));
     show("transactions a second, alone", median(rounds.iter().map(|rates| rates[0])));
     show("share of that with an audit trigger", share(2));
-    captured.run("SELECT cdc.wait_for_capture()")?;
     let is_whole =
         "SELECT count(*) = (SELECT count(*) FROM pgbench_history) FROM cdc.get_all_changes_public_pgbench_history()";
     ensure!(captured.value(is_whole)? == "t", "not every row of pgbench_history was captured");

@@ -38,7 +38,7 @@ const EXTREMES: [(&str, &str, &str, &str); 6] = [
     (
         "200,000 updates, planned for an empty table",
         "a int PRIMARY KEY, b text",
-        "ALTER TABLE t REPLICA IDENTITY FULL; INSERT INTO t VALUES (1), (2); UPDATE t SET b = 'y'; DELETE FROM t",
+        "ALTER TABLE t REPLICA IDENTITY FULL; INSERT INTO t VALUES (1), (2); UPDATE t SET b = 'y'; TRUNCATE t",
         "INSERT INTO t SELECT g, 'x' FROM generate_series(1, 200000) g; UPDATE t SET b = 'y'",
     ),
     (

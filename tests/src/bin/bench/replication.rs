@@ -6,12 +6,12 @@
 use anyhow::Result;
 use pg_cdc_tests::{Server, major_version};
 
+use crate::RUNS;
 use crate::contender::Contender::{self, BuiltIn, Ours, OursQueued, Pglogical};
 use crate::contender::{Feed, mark};
 use crate::measure::{Timings, at_least, show, time};
 use crate::memory::Peaks;
 use crate::workload::{self, Workload};
-use crate::{RUNS, drop_database};
 
 const DECODING: &str = "floor: decoding alone";
 const LOADING: &str = "floor: the net effect, from a local file";
@@ -36,9 +36,9 @@ pub const UPDATE: Race =
 
 pub fn run(race: &Race) -> Result<bool> {
     println!("{}, to {}; medians of {RUNS}", race.workload.description, race.subscribers);
-    let (servers, mut timings, mut peaks) = (Contender::servers()?, Timings::default(), Peaks::default());
+    let (mut timings, mut peaks) = (Timings::default(), Peaks::default());
     for turn in 0..RUNS {
-        run_once(race, turn, &servers, &mut timings, &mut peaks)?;
+        run_once(race, turn, &Contender::servers()?, &mut timings, &mut peaks)?;
     }
     print!("{timings}");
     let mut is_met = peaks.are_flat();
@@ -59,6 +59,7 @@ pub fn run(race: &Race) -> Result<bool> {
     Ok(is_met)
 }
 
+/// Each run has new servers, since pglogical keeps DROP DATABASE waiting.
 fn run_once(
     race: &Race,
     turn: usize,
@@ -100,6 +101,5 @@ fn run_once(
     for subscriber in feeds.iter().flat_map(|feed| &feed.subscribers) {
         db.ensure_equal(subscriber, &workload.tables())?;
     }
-    let subscribers: Vec<_> = feeds.into_iter().flat_map(|feed| feed.subscribers).collect();
-    subscribers.iter().chain([&db, &template]).try_for_each(drop_database)
+    Ok(())
 }
