@@ -54,11 +54,11 @@ demo: build
 	@'$(DEBUG)/demo' $(if $(SQL),"$$SQL")
 
 test: build tools
-	PG_CDC_SHOW_LOGS=1 $(CARGO) test --locked --workspace --exclude pg_cdc -- $(ONLY)
+	PG_CDC_SHOW_LOGS=1 $(CARGO) test --locked --workspace $(FEATURES) -- $(ONLY)
 
 test-all: build tools
-	PG_CDC_SHOW_LOGS=1 PG_CDC_THOROUGH=1 $(CARGO) test --locked --workspace --exclude pg_cdc -- $(ONLY)
-	PG_CDC_SHOW_LOGS=1 PG_CDC_APPLY_MODE=ordered $(CARGO) test --locked --workspace --exclude pg_cdc --test suite -- $(ONLY)
+	PG_CDC_SHOW_LOGS=1 PG_CDC_THOROUGH=1 $(CARGO) test --locked --workspace $(FEATURES) -- $(ONLY)
+	PG_CDC_SHOW_LOGS=1 PG_CDC_APPLY_MODE=ordered $(CARGO) test --locked --workspace $(FEATURES) --test suite -- $(ONLY)
 
 bench: release
 	@scripts/install-packages $(if $(filter /usr/lib/postgresql/%,$(PG_CONFIG)),postgresql-$(MAJOR)-pglogical)

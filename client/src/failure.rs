@@ -175,6 +175,7 @@ impl Failure {
     }
 }
 
+/// `{:#}` leaves out the hint, for a failure that the agent deals with by itself.
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Report { sqlstate, message, hint, lsn, table, key, .. } = &*self.0;
@@ -183,6 +184,7 @@ impl fmt::Display for Failure {
             value.iter().try_for_each(|value| write!(f, ", {label} {value}"))?;
         }
         f.write_str(")")?;
+        let hint = hint.as_ref().filter(|_| !f.alternate());
         hint.iter().try_for_each(|hint| write!(f, "\nHINT: {hint}"))
     }
 }

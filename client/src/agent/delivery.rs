@@ -71,14 +71,14 @@ impl Delivery {
                 if failure.is_again() {
                     debug!("starting again: {failure}");
                 } else if self.memory.caution != caution {
-                    info!("applying the same again in order, to find the transaction at fault: {failure}");
+                    info!("applying the same again in order, to find the transaction at fault: {failure:#}");
                 } else if failure.is(&changes_missing()) && missing_after.replace(flushed) != Some(flushed) {
                     debug!("looking whether another agent has delivered it: {failure}");
                 } else if failure.is(&SqlState::T_R_SERIALIZATION_FAILURE) {
                     info!("{failure}");
                     self.backoff.wait().await;
                 } else if self.overwrites_from(&failure) {
-                    warn!("{failure}");
+                    warn!("{failure:#}");
                 } else if !failure.is_transient() {
                     let failure = advise(failure, &self.subscription.name, &self.articles().await.unwrap_or_default());
                     self.record(State::Stopped(&failure)).await;
