@@ -78,7 +78,7 @@ pub fn by_key(destination: &Destination, shape: &Shape) -> String {
 }
 
 /// Without a key, the nth row that was sent with some text meets the nth row of the table that prints the same.
-/// It must run with nested loops off, and then reads the table at most once.
+/// It must run with hash joins alone, and then reads the table at most once. A merge join may pair all equal rows first.
 pub fn by_text(destination: &Destination, shape: &Shape, reach: Reach) -> String {
     let (parts, table) = (Parts::new(destination, shape), &destination.rows);
     let narrowing = match reach {
@@ -97,7 +97,7 @@ pub fn by_text(destination: &Destination, shape: &Shape, reach: Reach) -> String
                     SELECT *, row_number() OVER (PARTITION BY image) AS nth
                     FROM (SELECT t.tableoid AS leaf, t.ctid AS place, ROW({names})::text COLLATE "C" AS image
                           FROM {table} t WHERE {narrowing} OFFSET 0) printed
-                    WHERE image IN (SELECT image FROM sent))
+                    WHERE image IN (SELECT DISTINCT image FROM sent))
            {statement}"#,
         values = list(parts.identity.iter().map(|&given| value(given))),
         sent = parts.sent,

@@ -167,9 +167,10 @@ impl<'a> Part<'_, 'a> {
             let is_null = |&command: &Command| identifying_row(command).values().nth(column) == Some(Value::Null);
             Reach::Index { column, wants_null: commands.iter().any(is_null) }
         });
-        self.pipeline.send_text(table, "SET LOCAL enable_nestloop = off".into()).await?;
+        let other_joins = |are| format!("SET LOCAL enable_nestloop = {are}; SET LOCAL enable_mergejoin = {are}");
+        self.pipeline.send_text(table, other_joins("off")).await?;
         self.pipeline.send_set(table, set_statements::by_text(&table.destination, &shape, reach), arrays, rows).await?;
-        self.pipeline.send_text(table, "SET LOCAL enable_nestloop = on".into()).await
+        self.pipeline.send_text(table, other_joins("on")).await
     }
 
     /// Without a key, one update's new row could be taken for the old row of a later one.
