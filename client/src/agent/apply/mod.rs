@@ -311,7 +311,7 @@ impl<'c> Applier<'c> {
         let is_single = !matches!(command, Command::Insert(_)) && (!is_gathered || table.goes_singly.get());
         self.open.iter_mut().for_each(|open| open.singles += u64::from(is_single));
         if is_gathered {
-            return run.gather(table, command);
+            return run.gather(table, command).await;
         }
         let pipeline = run.in_order().await?;
         if !is_forced {

@@ -30,11 +30,16 @@ const SCANS_PER_PRINTING: usize = 16;
 /// The subscriber works on one statement while we encode the next.
 const KEYS_PER_STATEMENT: usize = 1000;
 
+/// So many commands of a run go ahead, which keeps the subscriber at work while we gather and reduce the rest.
+const HEAD_START: usize = 4096;
+
 /// Commands that are gathered on their way into a pipeline.
 pub struct Run<'a> {
     pipeline: Pipeline<'a>,
     merged: &'a Merged,
     tables: Vec<Rc<Prepared>>,
+    /// Of the first so many `tables`.
+    traits: Vec<Traits>,
     /// By OID, the places in `tables`.
     places: HashMap<u32, usize>,
     commands: Vec<(usize, Command<'a>)>,
@@ -49,16 +54,22 @@ struct Part<'p, 'a> {
 
 impl<'a> Run<'a> {
     pub fn new(pipeline: Pipeline<'a>, merged: &'a Merged) -> Self {
-        Self { pipeline, merged, tables: Vec::new(), places: HashMap::default(), commands: Vec::new() }
+        let (tables, traits, places, commands) = Default::default();
+        Self { pipeline, merged, tables, traits, places, commands }
     }
 
-    pub fn gather(&mut self, table: Rc<Prepared>, command: Command<'a>) -> Result<(), Failure> {
+    pub async fn gather(&mut self, table: Rc<Prepared>, command: Command<'a>) -> Result<(), Failure> {
         check_fit(&table, command)?;
         let place = *self.places.entry(table.destination.oid).or_insert(self.tables.len());
         if place == self.tables.len() {
             self.tables.push(table);
         }
         self.commands.push((place, command));
+        // A table without a key would pay for it with one more scan.
+        let is_due = self.commands.len() == HEAD_START && self.traits.is_empty();
+        if is_due && self.tables.iter().all(|table| table.destination.has_key) {
+            self.send_gathered().await?;
+        }
         Ok(())
     }
 
@@ -69,10 +80,20 @@ impl<'a> Run<'a> {
 
     /// Sends what has been gathered, and returns the pipeline for something that must follow it.
     pub async fn in_order(&mut self) -> Result<&mut Pipeline<'a>, Failure> {
-        let Self { pipeline, merged, tables, places, commands } = self;
+        self.send_gathered().await?;
+        self.tables.clear();
+        self.traits.clear();
+        self.places.clear();
+        Ok(&mut self.pipeline)
+    }
+
+    async fn send_gathered(&mut self) -> Result<(), Failure> {
+        let Self { pipeline, merged, tables, traits, commands, .. } = self;
         if commands.len() > tables.len() {
-            let traits =
-                Traits::read(pipeline, &tables.iter().map(|table| &table.destination).collect::<Vec<_>>()).await?;
+            let unread: Vec<_> = tables[traits.len()..].iter().map(|table| &table.destination).collect();
+            if !unread.is_empty() {
+                traits.extend(Traits::read(pipeline, &unread).await?);
+            }
             for piece in commands.chunk_by_mut(|one, next| !traits[one.0].is_observed && !traits[next.0].is_observed) {
                 piece.sort_by_key(|&(place, _)| place);
                 for own in piece.chunk_by(|one, next| one.0 == next.0) {
@@ -86,9 +107,7 @@ impl<'a> Run<'a> {
             }
         }
         commands.clear();
-        tables.clear();
-        places.clear();
-        Ok(pipeline)
+        Ok(())
     }
 }
 
