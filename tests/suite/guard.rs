@@ -114,7 +114,8 @@ fn the_applications_writes_go_on_working() -> Result<()> {
          CREATE TABLE g (id int PRIMARY KEY, a int, b int GENERATED ALWAYS AS (a * 2) STORED)",
     )?;
     let db = &pair.publisher;
-    db.run("CREATE PUBLICATION everything FOR ALL TABLES")?;
+    let options = if major_version()? >= 18 { "WITH (publish_generated_columns = stored)" } else { "" };
+    db.run(&format!("CREATE PUBLICATION everything FOR ALL TABLES {options}"))?;
     pair.deliver()?;
     for _ in 0..2 {
         db.run(

@@ -164,7 +164,8 @@ fn a_partition_whose_bound_cannot_travel_has_the_table_copied() -> Result<()> {
 #[test]
 fn inheriting_tables_keep_their_own_rows() -> Result<()> {
     let schema = format!(
-        "{T} CREATE TABLE kid (e int, PRIMARY KEY (id)) INHERITS (t); INSERT INTO t VALUES (1, 'p'); INSERT INTO kid VALUES (1, 'c', 5)"
+        "{T} CREATE TABLE kid (e int) INHERITS (t); ALTER TABLE kid ADD PRIMARY KEY (id);
+         INSERT INTO t VALUES (1, 'p'); INSERT INTO kid VALUES (1, 'c', 5)"
     );
     let steps = [
         "DELETE FROM ONLY t",
