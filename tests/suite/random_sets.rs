@@ -29,12 +29,13 @@ const MORE: &str = "CREATE TABLE parted_0 PARTITION OF parted FOR VALUES WITH (M
                     CREATE INDEX ON keyless_indexed (u);
                     CREATE FUNCTION large() RETURNS text IMMUTABLE RETURN left(big(), 5000);";
 
-/// Records what the other tables hold whenever `watched` changes.
+/// Records what the other tables hold whenever `watched` changes. A sequence would also count what was rolled back.
 const WATCH: &str = "
-    CREATE TABLE seen (n serial, what text);
+    CREATE TABLE seen (n bigint, what text);
     CREATE FUNCTION watch() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
-        INSERT INTO public.seen (what)
-        SELECT concat_ws(' ', OLD.id, NEW.id, NEW.v, (SELECT sum(id * v) FROM public.plain), (SELECT sum(v) FROM public.keyless));
+        INSERT INTO public.seen
+        SELECT (SELECT count(*) FROM public.seen),
+               concat_ws(' ', OLD.id, NEW.id, NEW.v, (SELECT sum(id * v) FROM public.plain), (SELECT sum(v) FROM public.keyless));
         RETURN NULL;
     END $$;
     CREATE TRIGGER watch AFTER INSERT OR UPDATE OR DELETE ON watched FOR EACH ROW EXECUTE FUNCTION watch();
@@ -116,7 +117,7 @@ fn check(seed: u64) -> Result<()> {
         twins.sets.ensure_equal(&twins.ordered, &[table])?;
         db.run("CALL cdc.reinitialize_subscription('sets'); CALL cdc.reinitialize_subscription('ordered')")?;
         Agent::once(db)?;
-        twins.on_both("TRUNCATE seen RESTART IDENTITY")?;
+        twins.on_both("TRUNCATE seen")?;
     }
     assert!(has_stopped, "no edit by hand was met");
     Ok(())

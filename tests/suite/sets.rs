@@ -264,10 +264,10 @@ fn a_table_that_joins_a_long_run_late_is_judged_by_itself() -> Result<()> {
     let late = "CREATE TABLE late (id int PRIMARY KEY, v text); INSERT INTO late VALUES (1)";
     let twins = Twins::new(&server, &format!("{T} INSERT INTO t SELECT generate_series(1, 3000); {late}"))?;
     twins.sets.run("CREATE PUBLICATION onward FOR TABLE late")?;
-    let updates = "UPDATE t SET v = 'a'; UPDATE t SET v = 'b'; UPDATE t SET v = 'c';";
+    // A table's very first change starts a new run.
+    let updates = "UPDATE late SET v = 0; UPDATE t SET v = 'a'; UPDATE t SET v = 'b'; UPDATE t SET v = 'c';";
     twins.deliver(&format!("{updates} {}", "UPDATE late SET v = random();".repeat(10)))?;
-    assert_eq!(twins.counted("n_tup_upd", "late")?, [10, 10]);
-    let [sets, ordered] = twins.counted("n_tup_upd", "t")?;
-    assert!(sets <= 6000 && ordered == 9000, "{sets} and {ordered}");
+    assert_eq!(twins.counted("n_tup_upd", "late")?, [11, 11]);
+    assert_eq!(twins.counted("n_tup_upd", "t")?, [6000, 9000], "once in the head start, and once in the rest");
     Ok(())
 }
