@@ -74,11 +74,10 @@ impl<'server> Database<'server> {
         self.run("CALL cdc.enable_db()")
     }
 
-    /// Subscribes `subscriber` to `publication`, for an agent to push to. `PG_CDC_APPLY_MODE` may name the mode.
+    /// Subscribes `subscriber` to `publication`, for an agent to push to.
     pub fn subscribe(&self, name: &str, publication: &str, subscriber: &Database) -> Result<()> {
         let call = "CALL cdc.create_subscription($1::text, $2::text, subscriber => $3::text, apply_mode => $4::text)";
-        let mode = std::env::var("PG_CDC_APPLY_MODE").unwrap_or_else(|_| "auto".into());
-        self.session()?.0.execute(call, &[&name, &publication, &subscriber.conninfo(), &mode])?;
+        self.session()?.0.execute(call, &[&name, &publication, &subscriber.conninfo(), &apply_mode()])?;
         Ok(())
     }
 
@@ -144,4 +143,9 @@ impl Session {
             Err(error) => error.as_db_error().cloned().with_context(|| format!("{error} in: {sql}")),
         }
     }
+}
+
+/// The mode for a subscription that a test delivers. `make test-all` runs the suite in each.
+pub fn apply_mode() -> String {
+    std::env::var("PG_CDC_APPLY_MODE").unwrap_or_else(|_| "auto".into())
 }

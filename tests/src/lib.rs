@@ -12,7 +12,7 @@ mod server;
 mod wait;
 
 pub use agent::{Agent, pgcdc};
-pub use database::{Database, Session};
+pub use database::{Database, Session, apply_mode};
 pub use installation::{has_library, major_version, tool};
 pub use server::{Server, ServerBuilder};
 pub use wait::{DEADLINE, wait_for, wait_within};

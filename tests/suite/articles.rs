@@ -1,7 +1,7 @@
 //! Column lists, row filters, destinations and schemas, on new and live publications.
 
 use anyhow::Result;
-use pg_cdc_tests::Agent;
+use pg_cdc_tests::{Agent, apply_mode};
 
 use crate::replica::Replica;
 use crate::stage::{BIG, T, assert_error, assert_mentions, publisher, server};
@@ -281,8 +281,9 @@ fn without_a_snapshot_the_stream_starts_where_the_subscription_was_made() -> Res
     db.run("CALL cdc.create_publication('p', '{t}'); CALL cdc.pause_capture()")?;
     db.run("INSERT INTO t VALUES (1, 'had')")?;
     db.run(&format!(
-        "CALL cdc.create_subscription('s', 'p', $${}$$, snapshot => false)",
-        replica.subscriber.conninfo()
+        "CALL cdc.create_subscription('s', 'p', $${}$$, snapshot => false, apply_mode => '{}')",
+        replica.subscriber.conninfo(),
+        apply_mode()
     ))?;
     db.run("UPDATE t SET v = 'new'; ALTER TABLE t ADD w int DEFAULT 5; INSERT INTO t VALUES (2); CALL cdc.resume_capture()")?;
     assert_mentions(&replica.fail("")?, &["has no table public.t", "snapshot => false"]);

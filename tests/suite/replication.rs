@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use nix::sys::signal::Signal;
-use pg_cdc_tests::{Agent, Server, pgcdc, wait_for};
+use pg_cdc_tests::{Agent, Server, apply_mode, pgcdc, wait_for};
 
 use crate::stage::{Pair, T, assert_mentions, publisher, server};
 
@@ -40,7 +40,8 @@ fn a_pull_agent_takes_its_connections_as_psql_does() -> Result<()> {
     let server = server()?;
     let db = publisher(&server, &format!("{T} INSERT INTO t VALUES (1)"))?;
     let (branch, other) = (server.create_database("branch")?, server.create_database("other")?);
-    db.run("CALL cdc.create_publication('p', '{t}'); CALL cdc.create_subscription('s', 'p')")?;
+    db.run("CALL cdc.create_publication('p', '{t}')")?;
+    db.run(&format!("CALL cdc.create_subscription('s', 'p', apply_mode => '{}')", apply_mode()))?;
     assert_mentions(&Agent::once(&db)?, &["no subscription has an address"]);
 
     let run = |arguments: &[&str]| {

@@ -1,7 +1,7 @@
 //! No one gains a right.
 
 use anyhow::Result;
-use pg_cdc_tests::Agent;
+use pg_cdc_tests::{Agent, apply_mode};
 
 use crate::stage::{Pair, T, assert_error, assert_mentions, captured, publisher, server};
 
@@ -242,7 +242,8 @@ fn an_agent_needs_no_superuser_and_is_told_each_right_that_it_lacks() -> Result<
     let server = server()?;
     let db = publisher(&server, &format!("{T} INSERT INTO t VALUES (1); CREATE ROLE agent LOGIN"))?;
     let subscriber = server.create_database("subscriber")?;
-    db.run("CALL cdc.create_publication('p', '{t}'); CALL cdc.create_subscription('s', 'p')")?;
+    db.run("CALL cdc.create_publication('p', '{t}')")?;
+    db.run(&format!("CALL cdc.create_subscription('s', 'p', apply_mode => '{}')", apply_mode()))?;
     let run = || {
         let (from, to) = (format!("{} user=agent", db.conninfo()), format!("{} user=agent", subscriber.conninfo()));
         let mut agent = pg_cdc_tests::pgcdc()?;
