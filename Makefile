@@ -1,7 +1,7 @@
 # make demo [SQL=dump.sql]   show capture and replication on throw-away servers
-# make test [ONLY=name]      the tests; make test-all adds the slow ones, and all again under ordered apply
+# make test [ONLY=name]      the tests; make test-all adds the slow ones, object stores, and all again under ordered apply
 # make bench [ONLY=name]     the benchmarks of docs/performance.md
-# make lint                  rustfmt and clippy
+# make lint                  rustfmt, clippy and ruff
 # make install [PG_CONFIG=…] [PREFIX=…] [DESTDIR=…]
 
 PG_CONFIG ?= /usr/lib/postgresql/15/bin/pg_config
@@ -19,6 +19,7 @@ MAJOR = $(shell '$(PG_CONFIG)' --version | sed 's/^[^0-9]*\([0-9]*\).*/\1/')
 FEATURES = --no-default-features --features pg_cdc/pg$(MAJOR)
 DEBUG := $(CARGO_TARGET_DIR)/debug
 RELEASE := $(CARGO_TARGET_DIR)/release
+TOOLS := $(CARGO_TARGET_DIR)/tools
 
 # An extension's script is the files that its "order" lists.
 script = $(addprefix $(1)/,$(shell grep '[.]sql$$' $(1)/order))
@@ -32,7 +33,7 @@ define stage
 	@cat $(call script,sql/sqlserver) > '$(1)/extension/pg_cdc_sqlserver--$(VERSION).sql'
 endef
 
-.PHONY: build release packages tools demo test test-all bench lint install clean
+.PHONY: build release packages tools object-stores demo test test-all bench lint install clean
 
 build: packages
 	$(CARGO) build --locked --workspace $(FEATURES)
@@ -48,7 +49,13 @@ packages:
 # The libraries are pgbouncer's.
 tools: packages
 	@scripts/install-packages libevent-2.1-7 libc-ares2
-	@scripts/unpack-tools '$(CARGO_TARGET_DIR)/tools'
+	@scripts/unpack-tools '$(TOOLS)'
+	@scripts/install-python '$(TOOLS)' peers
+
+object-stores: tools
+	@scripts/install-python '$(TOOLS)' stores
+	@command -v npm >/dev/null || scripts/install-packages npm
+	@test -x '$(TOOLS)/node_modules/.bin/azurite-blob' || npm install --silent --no-save --prefix '$(TOOLS)' azurite@3.33.0
 
 demo: build
 	@'$(DEBUG)/demo' $(if $(SQL),"$$SQL")
@@ -56,15 +63,18 @@ demo: build
 test: build tools
 	PG_CDC_SHOW_LOGS=1 $(CARGO) test --locked --workspace $(FEATURES) -- $(ONLY)
 
-test-all: build tools
+test-all: build object-stores
 	PG_CDC_SHOW_LOGS=1 PG_CDC_THOROUGH=1 $(CARGO) test --locked --workspace $(FEATURES) -- $(ONLY)
 	PG_CDC_SHOW_LOGS=1 PG_CDC_APPLY_MODE=ordered $(CARGO) test --locked --workspace $(FEATURES) --test suite -- $(ONLY)
 
-bench: release
-	@scripts/install-packages $(if $(filter /usr/lib/postgresql/%,$(PG_CONFIG)),postgresql-$(MAJOR)-pglogical)
+bench: release tools
+	@scripts/install-packages pgcopydb $(if $(filter /usr/lib/postgresql/%,$(PG_CONFIG)),postgresql-$(MAJOR)-pglogical)
 	@'$(RELEASE)/bench' $(ONLY)
 
 lint: packages
+	@scripts/install-python '$(TOOLS)' lint
+	'$(TOOLS)/python/bin/ruff' check --no-cache
+	'$(TOOLS)/python/bin/ruff' format --no-cache --check tests
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --locked --workspace $(FEATURES) --all-targets -- --deny warnings
 

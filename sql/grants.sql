@@ -17,7 +17,7 @@ BEGIN
 
     FOR relation IN SELECT * FROM pg_class WHERE relnamespace = 'cdc_internal'::regnamespace AND relkind IN ('r', 'v', 'S') LOOP
         PERFORM cdc_internal.protect(relation.oid, holds_values => relation.relname IN (
-            'queue', 'deliveries', 'events', 'transactions', 'gaps'));
+            'queue', 'deliveries', 'events', 'transactions', 'gaps', 'copy_runs'));
         IF relation.relkind <> 'v' THEN
             PERFORM pg_extension_config_dump(relation.oid, '');
         END IF;
@@ -85,6 +85,8 @@ GRANT EXECUTE ON FUNCTION
     cdc_internal.subscription_status,
     cdc_internal.article_status,
     cdc_internal.agent_history,
+    cdc_internal.copy_history,
+    cdc_internal.record_copy,
     cdc_internal.status,
     cdc_internal.agent_interface,
     cdc_internal.agent_subscriptions,
@@ -95,6 +97,7 @@ GRANT EXECUTE ON FUNCTION
     cdc_internal.agent_read,
     cdc_internal.agent_report,
     cdc_internal.agent_report_block,
+    cdc_internal.agent_report_progress,
     cdc_internal.agent_report_articles,
     cdc_internal.agent_note,
     cdc_internal.cutover_writers,

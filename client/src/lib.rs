@@ -4,11 +4,13 @@
 
 pub mod agent;
 pub mod connection;
+pub mod copy;
 pub mod cutover;
 mod failure;
 mod name;
 mod session;
 pub mod status;
 pub mod validate;
+mod widening;
 
 pub use failure::Failure;

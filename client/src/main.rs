@@ -10,10 +10,11 @@ use std::time::Duration;
 
 use clap::error::{ContextKind, ContextValue};
 use clap::{Args, Parser, Subcommand};
+use futures_util::future::LocalBoxFuture;
 use pgcdc::agent::{self, Addresses};
 use pgcdc::connection::{ConnectionError, Target};
 use pgcdc::status::Status;
-use pgcdc::{Failure, cutover, validate};
+use pgcdc::{Failure, copy, cutover, validate};
 use serde::Serialize;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
@@ -21,13 +22,13 @@ use tracing_subscriber::EnvFilter;
 const WRONG_USAGE: u8 = 2;
 const WATCH_INTERVAL: Duration = Duration::from_secs(2);
 
-/// Transactional replication for PostgreSQL databases that have the pg_cdc extension.
+/// Transactional replication for PostgreSQL databases that have the pg_cdc extension, and bulk copy for any.
 #[derive(Parser)]
 #[command(version, after_help = "Exit status: 0 done, 1 failed or found a difference, 2 wrong usage.")]
 struct Arguments {
     /// The database that holds the extension, as psql takes it: a name, keywords or a URL
-    #[arg(short, long, global = true, value_name = "CONN", default_value = "", hide_default_value = true)]
-    dbname: String,
+    #[arg(short, long, global = true, value_name = "CONN")]
+    dbname: Option<String>,
 
     #[command(subcommand)]
     command: Command,
@@ -92,6 +93,9 @@ enum Command {
         #[arg(long)]
         check: bool,
     },
+
+    /// Copy rows between PostgreSQL, CSV, Parquet and Delta Lake, all or nothing; with -d it is recorded there
+    Copy(Box<copy::Options>),
 }
 
 #[derive(Args)]
@@ -139,7 +143,11 @@ fn without_secrets(mut error: clap::Error) -> clap::Error {
 async fn main() -> ExitCode {
     let Arguments { dbname, command } = Arguments::try_parse().unwrap_or_else(|error| without_secrets(error).exit());
     // The other commands have a report to print, and their deliveries are not the news.
-    let level = if matches!(command, Command::Agent { .. }) { "info" } else { "warn" };
+    let level = match command {
+        Command::Agent { .. } => "info",
+        Command::Copy(_) => "off,pgcdc=info",
+        _ => "warn",
+    };
     tracing_subscriber::fmt()
         .with_env_filter(EnvFilter::try_from_env("PGCDC_LOG").unwrap_or_else(|_| level.into()))
         .with_writer(std::io::stderr)
@@ -147,55 +155,70 @@ async fn main() -> ExitCode {
         .with_target(false)
         .init();
 
-    let addresses = match addresses(&dbname, &command) {
-        Ok(addresses) => addresses,
-        Err(error) => {
-            tracing::error!("{}", Failure::from(error));
+    let runs_until_stopped =
+        matches!(command, Command::Agent { once: false, .. } | Command::Status { watch: true, .. });
+    let work = match prepare(command, dbname.as_deref()) {
+        Ok(work) => work,
+        Err(failure) => {
+            tracing::error!("{failure}");
             return ExitCode::from(WRONG_USAGE);
         }
     };
-    let runs_until_stopped =
-        matches!(command, Command::Agent { once: false, .. } | Command::Status { watch: true, .. });
     let is_done = tokio::select! {
         biased;
-        // Nothing needs winding down: a subscriber rolls back what it has not committed.
+        // Nothing needs winding down: a subscriber rolls back what it has not committed, and a copy has shown nothing.
         Ok(()) = told_to_stop() => {
             tracing::info!("stopping");
             runs_until_stopped
         }
-        outcome = run(command, addresses) => outcome.inspect_err(|failure| tracing::error!("{failure}")).unwrap_or(false),
+        outcome = work => outcome.inspect_err(|failure| tracing::error!("{failure}")).unwrap_or(false),
     };
     if is_done { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
-fn addresses(dbname: &str, command: &Command) -> Result<Addresses, ConnectionError> {
-    let subscriber = match command {
-        Command::Agent { subscriber, .. } => subscriber.as_deref(),
-        Command::Validate { one, .. } | Command::Cutover { one, .. } => one.subscriber.as_deref(),
-        Command::Status { .. } => None,
-    };
-    Ok(Addresses { distributor: Target::parse(dbname)?, subscriber: subscriber.map(Target::parse).transpose()? })
-}
+/// Gives false where it ran, and found something wrong.
+type Work = LocalBoxFuture<'static, Result<bool, Failure>>;
 
-/// False where it ran, and found something wrong.
-async fn run(command: Command, addresses: Addresses) -> Result<bool, Failure> {
-    match command {
-        Command::Agent { subscription, once, metrics, .. } => {
-            agent::run(agent::Options { addresses, subscription, once, metrics }).await.map(|()| true)
+/// An error here is one of usage.
+fn prepare(command: Command, dbname: Option<&str>) -> Result<Work, Failure> {
+    let addresses = |subscriber: Option<&str>| {
+        let distributor = Target::parse(dbname.unwrap_or_default())?;
+        Ok::<_, ConnectionError>(Addresses { distributor, subscriber: subscriber.map(Target::parse).transpose()? })
+    };
+    Ok(match command {
+        Command::Agent { subscription, subscriber, once, metrics } => {
+            let options = agent::Options { addresses: addresses(subscriber.as_deref())?, subscription, once, metrics };
+            Box::pin(async { agent::run(options).await.map(|()| true) })
         }
-        Command::Status { watch: true, max_lag, json, .. } => watch(&addresses.distributor, max_lag, json).await,
-        Command::Status { check, max_lag, json, .. } => {
-            let status = Status::read(&addresses.distributor, max_lag).await?;
-            Ok(print(&status, json) && (status.is_healthy || !check))
+        Command::Status { watch: is_watched, check, max_lag, json } => {
+            let distributor = addresses(None)?.distributor;
+            Box::pin(async move {
+                if is_watched {
+                    return watch(&distributor, max_lag, json).await;
+                }
+                let status = Status::read(&distributor, max_lag).await?;
+                Ok(print(&status, json) && (status.is_healthy || !check))
+            })
         }
         Command::Validate { one, repair } => {
-            let report = validate::run(&addresses, &one.subscription, repair).await?;
-            Ok(print(&report, one.json) && report.is_equal)
+            let addresses = addresses(one.subscriber.as_deref())?;
+            Box::pin(async move {
+                let report = validate::run(&addresses, &one.subscription, repair).await?;
+                Ok(print(&report, one.json) && report.is_equal)
+            })
         }
         Command::Cutover { one, check } => {
-            Ok(print(&cutover::run(&addresses, &one.subscription, check).await?, one.json))
+            let addresses = addresses(one.subscriber.as_deref())?;
+            Box::pin(async move { Ok(print(&cutover::run(&addresses, &one.subscription, check).await?, one.json)) })
         }
-    }
+        Command::Copy(options) => {
+            let (json, request) = (options.json, copy::Request::new(*options, dbname)?);
+            // A decoder's panic is caught, and reported as an error of its file.
+            std::panic::set_hook(Box::new(|panic| tracing::debug!("{panic}")));
+            // The copy has been made, whether or not anyone reads the report.
+            Box::pin(async move { copy::run(request).await.map(|outcome| print(&outcome, json) | true) })
+        }
+    })
 }
 
 /// It outlives a restart of the server, and ends when nobody reads.

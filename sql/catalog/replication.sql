@@ -53,6 +53,8 @@ CREATE TABLE cdc_internal.subscriptions (
     if_not_empty   text NOT NULL,
     read_only      boolean NOT NULL,
     apply_mode     text NOT NULL,
+    fast_copy      text NOT NULL,
+    copy_jobs      integer,  -- NULL leaves it to the agent
     is_paused      boolean NOT NULL DEFAULT false,
     origin         jsonb  -- under snapshot => false: the point of the stream that the subscriber is said to be at
 );
@@ -74,6 +76,8 @@ CREATE TABLE cdc_internal.deliveries (
     agent_is_once   boolean,
     reported_at     timestamptz,
     blocked_by      text,
+    copied_rows     bigint,  -- of a copy that is under way
+    copied_percent  integer,
     error           jsonb
 );
 
@@ -107,6 +111,26 @@ CREATE TABLE cdc_internal.events (
     commands        bigint NOT NULL,
     PRIMARY KEY (subscription_id, id)
 );
+
+/* An error's message is not kept, since it may quote a value. */
+CREATE TABLE cdc_internal.copy_runs (
+    id             bigint PRIMARY KEY GENERATED ALWAYS AS IDENTITY,
+    copied_by      regrole NOT NULL,
+    finished_at    timestamptz NOT NULL DEFAULT clock_timestamp(),
+    duration       interval NOT NULL,
+    subscription   text,
+    source         text NOT NULL,
+    destination    text NOT NULL,
+    mode           text NOT NULL,
+    engine         text NOT NULL,
+    reason         text NOT NULL,
+    parts          bigint NOT NULL,
+    rows           bigint NOT NULL,
+    rejected       bigint NOT NULL,
+    bytes          bigint NOT NULL,
+    error_sqlstate text
+);
+CREATE INDEX ON cdc_internal.copy_runs (copied_by, id);
 
 CREATE TABLE cdc_internal.tracers (
     id             bigint PRIMARY KEY GENERATED ALWAYS AS IDENTITY,

@@ -154,7 +154,7 @@ BEGIN
     UPDATE cdc_internal.deliveries
     SET state = CASE WHEN revision = known_revision THEN replace(report->>'state', 'idle', 'streaming') ELSE state END,
         error = CASE WHEN revision = known_revision THEN failure ELSE error END,
-        applied_lsn = greatest(applied_lsn, applied), blocked_by = NULL, reported_at = now(),
+        applied_lsn = greatest(applied_lsn, applied), blocked_by = NULL, copied_rows = NULL, copied_percent = NULL, reported_at = now(),
         last_sync_time = CASE WHEN applied IS NULL OR failure IS NOT NULL AND applied <= applied_lsn THEN last_sync_time ELSE now() END,
         transactions = transactions + (report->'transactions')::bigint, commands = commands + (report->'commands')::bigint
     WHERE subscription_id = subscription;
@@ -184,6 +184,15 @@ EXCEPTION WHEN lock_not_available THEN
     RETURN;
 END $$;
 
+CREATE FUNCTION cdc_internal.agent_report_progress(caller cdc_internal.caller, subscription uuid, row_count bigint, percent integer)
+RETURNS void
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT cdc_internal.require_replicator(caller);
+
+    UPDATE cdc_internal.deliveries SET copied_rows = row_count, copied_percent = percent
+    WHERE subscription_id = (SELECT subscription_id FROM cdc_internal.deliveries WHERE subscription_id = subscription FOR UPDATE SKIP LOCKED);
+$$;
+
 /* Each report gives an article's id, and those of its columns in article_deliveries that are known. */
 CREATE FUNCTION cdc_internal.agent_report_articles(caller cdc_internal.caller, subscription uuid, known_epoch uuid, reports jsonb)
 RETURNS void
@@ -212,5 +221,8 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     -- An agent's note must not pass for a person's decision, which other agents would obey.
     SELECT cdc_internal.log_event(subscription, note->>'event', note->>'message', note) FROM jsonb_array_elements(notes) note
     WHERE note->>'event' NOT IN ('skip', 'overwrite');
+
+    SELECT cdc_internal.log_copy(caller, name, note->'copy') FROM jsonb_array_elements(notes) note, cdc_internal.subscriptions
+    WHERE id = subscription AND note->'copy' <> 'null';
 $$;
 

@@ -42,6 +42,7 @@ RETURNS TABLE (
     last_sync_time timestamptz, agent_is_running boolean, agent_last_seen timestamptz, blocked_by text,
     pending_transactions bigint, pending_commands bigint, pending_bytes bigint, oldest_pending_lsn pg_lsn,
     delivered_transactions bigint, delivered_commands bigint, if_not_empty text, read_only boolean, apply_mode text,
+    fast_copy text, copy_jobs integer, snapshot_rows bigint, snapshot_percent integer,
     error_lsn pg_lsn, error_sqlstate text, error_table text, error_key text, error_message text, error_hint text)
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
     SELECT cdc_internal.require_replicator(caller);
@@ -50,7 +51,8 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = of
            CASE WHEN d.applied_lsn IS NOT NULL AND d.state <> 'expired' THEN greatest(clock_timestamp() - q.pending_since, '0') END,
            d.last_sync_time, seen IS NOT NULL, greatest(seen, d.reported_at), CASE WHEN seen IS NOT NULL THEN d.blocked_by END,
            q.pending_transactions, q.pending_commands, CASE WHEN d.state <> 'expired' THEN coalesce(b.bytes, 0) END, q.pending_lsn,
-           d.transactions, d.commands, s.if_not_empty, s.read_only, s.apply_mode,
+           d.transactions, d.commands, s.if_not_empty, s.read_only, s.apply_mode, s.fast_copy, s.copy_jobs,
+           CASE WHEN seen IS NOT NULL THEN d.copied_rows END, CASE WHEN seen IS NOT NULL THEN d.copied_percent END,
            (d.error->>'lsn')::pg_lsn, d.error->>'sqlstate', d.error->>'table', d.error->>'key',
            d.error->>'message', d.error->>'hint'
     FROM cdc_internal.subscriptions s

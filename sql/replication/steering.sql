@@ -49,29 +49,32 @@ END $$;
 
 CREATE FUNCTION cdc_internal.alter_subscription(
     caller cdc_internal.caller, subscription text, address text, new_if_not_empty text, new_read_only boolean,
-    new_apply_mode text) RETURNS void
+    new_apply_mode text, new_fast_copy text, new_copy_jobs integer) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     altered cdc_internal.subscriptions;
 BEGIN
     altered.id := (cdc_internal.steered(caller, subscription)).subscription_id;
-    PERFORM cdc_internal.check_subscription(nullif(address, ''), coalesce(new_if_not_empty, 'error'), coalesce(new_apply_mode, 'auto'));
+    PERFORM cdc_internal.check_subscription(nullif(address, ''), coalesce(new_if_not_empty, 'error'), coalesce(new_apply_mode, 'auto'),
+                                            coalesce(new_fast_copy, 'auto'), new_copy_jobs);
     UPDATE cdc_internal.subscriptions
     SET subscriber = CASE WHEN address = '' THEN subscriber ELSE address END,
         if_not_empty = coalesce(new_if_not_empty, if_not_empty), read_only = coalesce(new_read_only, read_only),
-        apply_mode = coalesce(new_apply_mode, apply_mode)
+        apply_mode = coalesce(new_apply_mode, apply_mode), fast_copy = coalesce(new_fast_copy, fast_copy),
+        copy_jobs = coalesce(new_copy_jobs, copy_jobs)
     WHERE id = altered.id RETURNING * INTO altered;
     PERFORM cdc_internal.clear_error(altered.id);
     PERFORM cdc_internal.log_event(altered.id, 'alter', format(
-        'It has subscriber => %L, if_not_empty => %L, read_only => %s, apply_mode => %L.',
-        altered.subscriber, altered.if_not_empty, altered.read_only::text, altered.apply_mode));
+        'It has subscriber => %L, if_not_empty => %L, read_only => %s, apply_mode => %L, fast_copy => %L.',
+        altered.subscriber, altered.if_not_empty, altered.read_only::text, altered.apply_mode, altered.fast_copy));
 END $$;
 
 CREATE PROCEDURE cdc.alter_subscription(
     name text, subscriber text DEFAULT '', if_not_empty text DEFAULT NULL, read_only boolean DEFAULT NULL,
-    apply_mode text DEFAULT NULL)
+    apply_mode text DEFAULT NULL, fast_copy text DEFAULT NULL, copy_jobs integer DEFAULT NULL)
 BEGIN ATOMIC
-    SELECT cdc_internal.alter_subscription(cdc_internal.caller(), name, subscriber, if_not_empty, read_only, apply_mode);
+    SELECT cdc_internal.alter_subscription(cdc_internal.caller(), name, subscriber, if_not_empty, read_only, apply_mode,
+                                           fast_copy, copy_jobs);
 END;
 COMMENT ON PROCEDURE cdc.alter_subscription IS 'changes the options that are named, and has a stopped subscription tried again';
 

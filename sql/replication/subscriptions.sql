@@ -30,7 +30,8 @@ LANGUAGE sql IMMUTABLE AS $body$
                  '|ssl(?!password)\w+|gss\w+|krbsrvname|m(in|ax)_protocol_version)') known(keyword)
 $body$;
 
-CREATE FUNCTION cdc_internal.check_subscription(address text, if_not_empty text, apply_mode text) RETURNS void
+CREATE FUNCTION cdc_internal.check_subscription(address text, if_not_empty text, apply_mode text, fast_copy text, copy_jobs integer)
+RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF trim(address) = '' THEN
@@ -45,6 +46,10 @@ BEGIN
         RAISE invalid_parameter_value USING MESSAGE = 'if_not_empty must be ''error'' or ''truncate''';
     ELSIF (apply_mode IN ('auto', 'ordered')) IS NOT TRUE THEN
         RAISE invalid_parameter_value USING MESSAGE = 'apply_mode must be ''auto'' or ''ordered''';
+    ELSIF (fast_copy IN ('auto', 'require', 'off')) IS NOT TRUE THEN
+        RAISE invalid_parameter_value USING MESSAGE = 'fast_copy must be ''auto'', ''require'' or ''off''';
+    ELSIF copy_jobs NOT BETWEEN 1 AND 64 THEN
+        RAISE invalid_parameter_value USING MESSAGE = 'copy_jobs must be from 1 to 64';
     END IF;
 END $$;
 
@@ -67,18 +72,18 @@ RETURN cdc_internal.run_at_latest_snapshot(format('SELECT cdc_internal.settled_l
 
 CREATE FUNCTION cdc_internal.create_subscription(
     caller cdc_internal.caller, new_name text, publication text, address text, snapshot boolean, if_not_empty text,
-    read_only boolean, apply_mode text) RETURNS void
+    read_only boolean, apply_mode text, fast_copy text, copy_jobs integer) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     subscription cdc_internal.subscriptions;
 BEGIN
     PERFORM cdc_internal.require_superuser(caller, 'create a subscription');
     PERFORM cdc_internal.begin_declaration();
-    PERFORM cdc_internal.require_name(new_name), cdc_internal.check_subscription(address, if_not_empty, apply_mode),
+    PERFORM cdc_internal.require_name(new_name), cdc_internal.check_subscription(address, if_not_empty, apply_mode, fast_copy, copy_jobs),
             cdc_internal.require_argument('snapshot', snapshot), cdc_internal.require_argument('read_only', read_only);
 
-    INSERT INTO cdc_internal.subscriptions (name, publication_id, subscriber, if_not_empty, read_only, apply_mode)
-    VALUES (new_name, cdc_internal.publication_id(publication), address, if_not_empty, read_only, apply_mode)
+    INSERT INTO cdc_internal.subscriptions (name, publication_id, subscriber, if_not_empty, read_only, apply_mode, fast_copy, copy_jobs)
+    VALUES (new_name, cdc_internal.publication_id(publication), address, if_not_empty, read_only, apply_mode, fast_copy, copy_jobs)
     ON CONFLICT DO NOTHING RETURNING * INTO subscription;
     IF NOT FOUND THEN
         RAISE duplicate_object USING
@@ -98,10 +103,11 @@ END $$;
 
 CREATE PROCEDURE cdc.create_subscription(
     name text, publication text, subscriber text DEFAULT NULL, snapshot boolean DEFAULT true,
-    if_not_empty text DEFAULT 'error', read_only boolean DEFAULT false, apply_mode text DEFAULT 'auto')
+    if_not_empty text DEFAULT 'error', read_only boolean DEFAULT false, apply_mode text DEFAULT 'auto',
+    fast_copy text DEFAULT 'auto', copy_jobs integer DEFAULT NULL)
 BEGIN ATOMIC
     SELECT cdc_internal.create_subscription(cdc_internal.caller(), name, publication, subscriber, snapshot, if_not_empty, read_only,
-                                            apply_mode);
+                                            apply_mode, fast_copy, copy_jobs);
 END;
 COMMENT ON PROCEDURE cdc.create_subscription IS
     'keeps a publication''s queue for one more database, which pgcdc agent fills and feeds';

@@ -76,8 +76,8 @@ impl<'server> Database<'server> {
 
     /// Subscribes `subscriber` to `publication`, for an agent to push to.
     pub fn subscribe(&self, name: &str, publication: &str, subscriber: &Database) -> Result<()> {
-        let call = "CALL cdc.create_subscription($1::text, $2::text, subscriber => $3::text, apply_mode => $4::text)";
-        self.session()?.0.execute(call, &[&name, &publication, &subscriber.conninfo(), &apply_mode()])?;
+        let call = "CALL cdc.create_subscription($1::text, $2::text, subscriber => $3::text, apply_mode => $4::text, fast_copy => $5::text)";
+        self.session()?.0.execute(call, &[&name, &publication, &subscriber.conninfo(), &apply_mode(), &fast_copy()])?;
         Ok(())
     }
 
@@ -148,4 +148,9 @@ impl Session {
 /// The mode for a subscription that a test delivers. `make test-all` runs the suite in each.
 pub fn apply_mode() -> String {
     std::env::var("PG_CDC_APPLY_MODE").unwrap_or_else(|_| "auto".into())
+}
+
+/// Tests' tables are mostly under the threshold, so the pass in the default apply mode asks for the fast engine.
+fn fast_copy() -> &'static str {
+    if apply_mode() == "auto" { "require" } else { "auto" }
 }

@@ -72,6 +72,20 @@ pub fn tool(name: &str, server: &crate::Server) -> Result<Command> {
     Ok(Command::new(copy))
 }
 
+/// A program that `make` has installed for the tests, by its path in the folder of tools.
+pub fn installed(path: &str) -> Result<Command> {
+    let program = build_folder()?.with_file_name("tools").join(path);
+    ensure!(program.exists(), "{} is missing: run the tests through make", program.display());
+    Ok(Command::new(program))
+}
+
+/// Runs a script of `tests/python`, with pyarrow, deltalake and DuckDB at hand.
+pub fn python(script: &str) -> Result<Command> {
+    let mut command = installed("python/bin/python")?;
+    command.arg("-B").arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("python").join(script));
+    Ok(command)
+}
+
 /// The servers' version, such as 15.
 pub fn major_version() -> Result<u32> {
     let version = pg_config("--version")?.display().to_string();

@@ -13,6 +13,6 @@ mod wait;
 
 pub use agent::{Agent, pgcdc};
 pub use database::{Database, Session, apply_mode};
-pub use installation::{has_library, major_version, tool};
+pub use installation::{has_library, installed, major_version, python, tool};
 pub use server::{Server, ServerBuilder};
 pub use wait::{DEADLINE, wait_for, wait_within};

@@ -102,7 +102,7 @@ impl Delivery {
         let is_first = self.may_overwrite && failure.is_conflict() && !self.memory.overwrites_all;
         if is_first {
             let message = "A repair met a conflict, and lets the publisher's rows win from here to its end.".into();
-            self.memory.notes.push(Note { event: "repair", message, table: None, lsn: failure.transaction() });
+            self.memory.notes.push(Note::new("repair", message, failure.transaction()));
             self.memory.overwrites_all = true;
         }
         is_first
@@ -158,10 +158,17 @@ impl Delivery {
             return Ok(());
         }
         let ends = Ends::connect(distributor, self.subscription.clone(), &self.addresses).await?;
-        tokio::select! {
-            delivered = self.deliver(&ends, goal) => delivered?,
+        let delivered = tokio::select! {
+            delivered = self.deliver(&ends, goal) => delivered,
             never = ends.watch() => match never {},
+        };
+        if delivered.is_err() && ends.has_staged.get() {
+            let subscriber = ends.subscriber_address.clone();
+            drop(ends);
+            snapshot::sweep(&subscriber, true).await;
+            return delivered;
         }
+        delivered?;
         info!("delivered up to {}", self.memory.flushed.unwrap_or_default());
         ends.close().await;
         Ok(())

@@ -4,10 +4,11 @@ use pg_cdc_protocol::{Row, Table, Value};
 use serde::Deserialize;
 use tokio_postgres::error::SqlState;
 
-use super::widening::holds;
 use crate::Failure;
+use crate::copy::postgres::relay::Format;
 use crate::name::{Quoted, list, shown};
 use crate::session::Session;
+use crate::widening::holds;
 
 /// How much of a value an error shows.
 const SHOWN_BYTES: usize = 100;
@@ -163,6 +164,18 @@ impl Destination {
         format!(
             "LOCK {rows} IN ROW EXCLUSIVE MODE; SELECT 1 / ({STAMP} = {stamp})::integer FROM pg_class c WHERE oid = {name}::regclass"
         )
+    }
+
+    /// The fastest in which the article's rows can be copied into it.
+    pub fn format(&self) -> Format {
+        let types = self.table.columns.iter().zip(&self.columns);
+        Format::between(types.map(|(theirs, ours)| {
+            (&*theirs.type_name, if ours.is_wider { &*ours.base_type } else { &*theirs.type_name })
+        }))
+    }
+
+    pub fn shown(&self) -> String {
+        shown(&self.table)
     }
 
     pub fn has_extra(&self, column: &str) -> bool {

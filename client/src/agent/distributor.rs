@@ -14,6 +14,7 @@ use super::position::Sight;
 use super::schema::Definition;
 use crate::Failure;
 use crate::connection::Target;
+use crate::copy::{Fast, Progress, Report};
 use crate::session::Session;
 
 /// What `cdc_internal.agent_interface()` must say.
@@ -28,6 +29,8 @@ pub struct Subscription {
     pub if_not_empty: IfNotEmpty,
     pub read_only: bool,
     pub apply_mode: ApplyMode,
+    pub fast_copy: Fast,
+    pub copy_jobs: Option<usize>,
     pub is_paused: bool,
     /// It changes when the subscription is reinitialized.
     pub epoch: String,
@@ -161,6 +164,14 @@ pub struct Note {
     pub message: String,
     pub table: Option<String>,
     pub lsn: Option<Lsn>,
+    /// A row for `cdc.copy_history` too.
+    pub copy: Option<Report>,
+}
+
+impl Note {
+    pub fn new(event: &'static str, message: String, lsn: Option<Lsn>) -> Self {
+        Self { event, message, table: None, lsn, copy: None }
+    }
 }
 
 pub struct Distributor(Session);
@@ -288,6 +299,12 @@ impl Distributor {
 
     pub async fn report_block(&self, subscription: &Subscription, blocker: Option<&str>) -> Result<(), Failure> {
         self.tell("agent_report_block", ("$1::uuid, nullif($2, '')", &[&subscription.id, blocker.unwrap_or("")])).await
+    }
+
+    pub async fn report_progress(&self, subscription: &Subscription, progress: &Progress) -> Result<(), Failure> {
+        let (rows, percent) = (progress.rows().to_string(), progress.percent().unwrap_or(0).to_string());
+        self.tell("agent_report_progress", ("$1::uuid, $2::bigint, $3::integer", &[&subscription.id, &rows, &percent]))
+            .await
     }
 
     pub async fn report_articles(&self, subscription: &Subscription, reports: &[ArticleReport]) -> Result<(), Failure> {

@@ -1,5 +1,6 @@
 //! The two ends of one subscription: connections to the distributor and to the subscriber.
 
+use std::cell::Cell;
 use std::convert::Infallible;
 use std::time::Duration;
 
@@ -20,7 +21,7 @@ use crate::session::Session;
 /// How often a transaction on the subscriber that is older than this is checked for waiting on a lock.
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 
-const APPLYING: &[(&str, &str)] = &[
+pub const APPLYING: &[(&str, &str)] = &[
     ("session_replication_role", "'replica'"),
     // A position is reported once it is committed, which must therefore mean flushed.
     ("synchronous_commit", "pg_catalog.replace(pg_catalog.current_setting('synchronous_commit'), 'off', 'local')"),
@@ -40,6 +41,8 @@ pub struct Ends {
     /// For further connections.
     pub distributor_address: Target,
     pub subscriber_address: Target,
+    /// A snapshot has made tables on the subscriber that a rollback does not remove.
+    pub has_staged: Cell<bool>,
 }
 
 impl Ends {
@@ -63,6 +66,7 @@ impl Ends {
             subscriber,
             distributor_address: addresses.distributor.clone(),
             subscriber_address,
+            has_staged: Cell::new(false),
         };
         ends.refuse_loop().await?;
         Ok(ends)

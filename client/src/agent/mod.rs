@@ -18,7 +18,6 @@ mod queue;
 pub(crate) mod schema;
 pub(crate) mod snapshot;
 pub(crate) mod stream;
-mod widening;
 
 use std::collections::HashMap;
 use std::net::SocketAddr;

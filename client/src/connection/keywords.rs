@@ -7,6 +7,10 @@ use std::path::PathBuf;
 
 use super::{ConnectionError, Environment};
 
+pub fn is_known(word: &str) -> bool {
+    KEYWORDS.iter().any(|&(keyword, _)| keyword == word)
+}
+
 /// Each keyword, with the variable that stands in for it.
 const KEYWORDS: &[(&str, Option<&str>)] = &[
     ("application_name", Some("PGAPPNAME")),

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio_postgres::config::ChannelBinding;
 
 use super::hosts::Host;
-use super::keywords::Keywords;
+use super::keywords::{self, Keywords};
 use super::password_file::{self, Password};
 use super::socket::SocketSettings;
 use super::tls::TlsSettings;
@@ -85,6 +85,11 @@ impl Target {
             socket: SocketSettings::new(&keywords)?,
             tls: TlsSettings::new(&keywords, environment)?,
         })
+    }
+
+    /// Whether a text that starts with `word=` is meant as keywords.
+    pub fn is_keyword(word: &str) -> bool {
+        keywords::is_known(word)
     }
 
     /// The role that it logs in as.

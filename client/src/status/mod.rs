@@ -65,6 +65,8 @@ struct Subscription {
     blocked_by: Option<String>,
     pending_transactions: Option<u64>,
     pending_commands: Option<u64>,
+    snapshot_rows: Option<u64>,
+    snapshot_percent: Option<u64>,
     delivered_transactions: u64,
     delivered_commands: u64,
     #[serde(flatten)]
@@ -126,10 +128,12 @@ impl Status {
             rows.push(["queue".into(), format!("publication {}", queue.publication), "-".into(), "-".into(), backlog]);
         }
         for subscription in &self.subscriptions {
-            let state = match &subscription.state {
-                _ if subscription.blocked_by.is_some() => "blocked".into(),
-                state if subscription.agent_is_running => state.clone(),
-                state => format!("{state}, no agent"),
+            let state = if subscription.blocked_by.is_some() { "blocked" } else { &subscription.state };
+            let state = match (state, subscription.snapshot_rows.zip(subscription.snapshot_percent)) {
+                (state, Some((rows, 100))) => format!("{state}, indexing {rows} rows"),
+                (state, Some((rows, percent))) => format!("{state}, {percent}% copied, {rows} rows"),
+                (state, None) if subscription.agent_is_running => state.into(),
+                (state, None) => format!("{state}, no agent"),
             };
             let counts = subscription.pending_transactions.zip(subscription.pending_commands);
             let backlog = counts.map_or("-".into(), |(transactions, commands)| {

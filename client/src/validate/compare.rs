@@ -236,7 +236,7 @@ impl<'a> Comparison<'a> {
         subscriber
             .run(&format!("{}; DELETE FROM {} AND {unwanted}", self.destination.become_owner(), self.theirs.rows))
             .await?;
-        self.reading.copy((self.article, wanted.as_deref()), subscriber, &self.destination, false).await.map(drop)
+        self.reading.copy((self.article, wanted.as_deref()), subscriber, &self.destination).await
     }
 }
 

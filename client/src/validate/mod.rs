@@ -147,7 +147,7 @@ async fn attempt(delivery: &mut Delivery, repairs: bool) -> Result<Report, Failu
         ..ArticleReport::new(article.id, "streaming")
     }));
     let event = if report.tables.iter().any(|table| table.is_repaired) { "repair" } else { "validate" };
-    memory.notes.push(Note { event, message: report.summary(), table: None, lsn: Some(report.lsn) });
+    memory.notes.push(Note::new(event, report.summary(), Some(report.lsn)));
     stream.report().await?;
     Ok(report)
 }

@@ -95,7 +95,7 @@ impl Applier<'_> {
     fn note(&mut self, event: &'static str, table: String, message: String) {
         let lsn = self.current.map(|current| current.lsn);
         if let Some(open) = &mut self.open {
-            open.notes.push(Note { event, message, table: Some(table), lsn });
+            open.notes.push(Note { table: Some(table), ..Note::new(event, message, lsn) });
         }
     }
 
@@ -176,13 +176,16 @@ impl Applier<'_> {
         snapshot::wait_for_turn(&self.ends.subscriber).await?;
         let purpose = Purpose::Copy(self.last_begun().max(self.position.applied_lsn));
         let loaded = snapshot::load(self.ends, &mut self.replica, articles, purpose, &self.standing.requests).await;
-        let (meeting, rows) = loaded.map_err(|failure| failure.at(hold.cause))?;
+        let (meeting, rows, report) = loaded.map_err(|failure| failure.at(hold.cause))?;
         self.ends.subscriber.run("SET LOCAL enable_seqscan = off").await?;
 
         for (article, (id, stale)) in articles.iter().zip(std::mem::take(&mut hold.stale)) {
             let (table, rows) = (article.definition.shown(), rows.get(&id).unwrap_or(&0));
             self.note("copy", table.clone(), format!("copied {rows} rows of {table}, because {}", stale.reason));
             hold.copied.insert(id, meeting.sight.clone());
+        }
+        if let Some(note) = self.open.as_mut().and_then(|open| open.notes.last_mut()) {
+            note.copy = Some(report);
         }
         self.hold = Some(hold);
         Ok(())

@@ -35,7 +35,10 @@ pub struct Claim<'d> {
     pub destination: Destination,
     /// It was made in this transaction.
     pub is_new: bool,
-    parts: Plan<'d>,
+    pub definition: &'d Definition,
+    pub(super) parts: Plan<'d>,
+    /// The sequences that were made for it.
+    pub(super) made: Vec<&'d str>,
 }
 
 /// A table that is being claimed.
@@ -138,7 +141,7 @@ impl Replica {
         }
         self.record(id, version, new);
         self.note_links(id, &old);
-        Ok(Claim { id, destination, is_new, parts })
+        Ok(Claim { id, destination, is_new, definition: new, parts, made })
     }
 
     /// Builds the table's indexes. `requests` are the calls for a new copy that these rows answer.

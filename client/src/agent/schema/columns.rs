@@ -12,14 +12,14 @@ use super::definition::{Column, Definition};
 use super::make;
 use crate::Failure;
 use crate::agent::destination::Found;
-use crate::agent::widening::holds;
 use crate::name::{Quoted, list};
 use crate::session::Session;
+use crate::widening::holds;
 
 /// By name, the values that the publisher's rows got in columns that were added with a default.
 pub type Fills = HashMap<String, Option<String>>;
 
-fn declaration(column: &Column) -> String {
+pub fn declaration(column: &Column) -> String {
     let generated = column.generated.as_ref().map(|expression| format!(" GENERATED ALWAYS AS ({expression}) STORED"));
     let not_null = if column.is_not_null { " NOT NULL" } else { "" };
     format!(
@@ -35,6 +35,11 @@ fn declaration(column: &Column) -> String {
 pub async fn create(subscriber: &Session, new: &Definition, made: &[&str]) -> Result<(), Failure> {
     let sql = format!("CREATE TABLE {} ({})", new.destination(), list(new.columns.iter().map(declaration)));
     make(subscriber, "table", &new.shown(), &sql).await?;
+    complete(subscriber, new, made).await
+}
+
+/// Gives a table that has just the `declaration`s of its columns their defaults and identities.
+pub async fn complete(subscriber: &Session, new: &Definition, made: &[&str]) -> Result<(), Failure> {
     for column in &new.columns {
         fit_properties(subscriber, new, &bare(column), column, false, made).await?;
     }

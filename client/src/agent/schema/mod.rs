@@ -14,6 +14,7 @@ mod links;
 mod needs;
 mod parts;
 mod read_only;
+mod twin;
 mod types;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -24,12 +25,13 @@ use serde_json::json;
 use tokio_postgres::error::SqlState;
 use tracing::warn;
 
-pub use self::claim::Purpose;
+pub use self::claim::{Claim, Purpose};
 pub use self::columns::Fills;
 pub use self::definition::Definition;
 use self::definition::{Form, UserType};
 use self::links::Link;
 use self::parts::Plan;
+pub use self::twin::Twin;
 use self::types::{Scope, Types};
 use super::destination::{Found, missing_table};
 use super::distributor::{ArticleReport, Subscription};

@@ -113,7 +113,7 @@ impl<'d> Plan<'d> {
             .await
     }
 
-    async fn free_name(&self, subscriber: &Session, part: &Part) -> Result<Quoted, Failure> {
+    pub async fn free_name(&self, subscriber: &Session, part: &Part) -> Result<Quoted, Failure> {
         let name = Quoted::qualified(&self.table.schema, &part.name);
         let is_free = part.kind == "check"
             || subscriber.read("SELECT to_json(to_regclass($1) IS NULL)", &[name.as_str()]).await?;

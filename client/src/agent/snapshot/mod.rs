@@ -15,9 +15,11 @@
 //! (`cdc_internal.settled_lsn`).
 //!
 //! The subscriber gets tables, rows and position in one transaction, so an interrupted snapshot leaves
-//! nothing, and two are never mixed. It needs no second slot, and no stronger lock than any query takes.
+//! nothing that a reader can see, and two are never mixed. It needs no second slot, and no stronger lock than any query takes.
 
+mod loading;
 mod reading;
+mod staging;
 
 use std::collections::HashMap;
 use std::time::Instant;
@@ -27,11 +29,13 @@ use tokio_postgres::error::SqlState;
 use tracing::info;
 
 pub use self::reading::Reading;
+pub use self::staging::sweep;
 use super::distributor::{Article, ArticleReport, Meeting, Moment, Note, Standing, State, Tally};
 use super::ends::Ends;
 use super::position::{Position, overtaken};
 use super::schema::{Definition, Purpose, Replica};
 use crate::Failure;
+use crate::copy::Report;
 use crate::session::Session;
 
 /// Copies into one database take turns, since they may need the same schemas and types. "pgcdc" in ASCII.
@@ -57,6 +61,7 @@ pub async fn take(ends: &Ends, standing: &Standing) -> Result<(), Failure> {
     distributor.report(subscription, State::Snapshot, None, Tally::default()).await?;
     Position::prepare(subscriber).await?;
 
+    let mut copy = None;
     let message = match &standing.origin {
         Some(Moment { meeting, articles }) => {
             Position::create(subscriber, subscription, meeting).await?;
@@ -68,7 +73,9 @@ pub async fn take(ends: &Ends, standing: &Standing) -> Result<(), Failure> {
             for id in replica.articles().into_iter().filter(|&id| articles.iter().all(|article| article.id != id)) {
                 replica.release(subscriber, id).await?;
             }
-            let (meeting, rows) = load(ends, &mut replica, &articles, Purpose::Snapshot, &standing.requests).await?;
+            let (meeting, rows, report) =
+                load(ends, &mut replica, &articles, Purpose::Snapshot, &standing.requests).await?;
+            copy = Some(report);
             Position::create(subscriber, subscription, &meeting).await?;
             format!(
                 "copied {} rows of {} tables in {:.1?}",
@@ -80,8 +87,9 @@ pub async fn take(ends: &Ends, standing: &Standing) -> Result<(), Failure> {
     };
     replica.settle(subscriber, subscription).await?;
     subscriber.commit().await?;
+    ends.has_staged.set(false);
     info!("{message}");
-    distributor.note(subscription, &[Note { event: "snapshot", message, table: None, lsn: None }]).await
+    distributor.note(subscription, &[Note { copy, ..Note::new("snapshot", message, None) }]).await
 }
 
 pub async fn wait_for_turn(subscriber: &Session) -> Result<(), Failure> {
@@ -106,7 +114,7 @@ pub async fn load(
     articles: &[Article],
     purpose: Purpose,
     requests: &HashMap<ArticleId, String>,
-) -> Result<(Meeting, HashMap<ArticleId, u64>), Failure> {
+) -> Result<(Meeting, HashMap<ArticleId, u64>, Report), Failure> {
     let reports: Vec<_> = articles.iter().map(|article| ArticleReport::new(article.id, "copying")).collect();
     ends.distributor.report_articles(&ends.subscription, &reports).await?;
     let claims = replica.claim(ends, &wanted(articles), purpose).await?;
@@ -120,23 +128,11 @@ pub async fn load(
         return Err(Failure::again("an article has changed while its table was being prepared"));
     }
 
-    let mut rows = HashMap::new();
-    let copied = async {
-        for claim in &claims {
-            for article in reading.articles.iter().filter(|article| article.id == claim.id) {
-                rows.insert(
-                    claim.id,
-                    reading.copy((article, None), &ends.subscriber, &claim.destination, claim.is_new).await?,
-                );
-            }
-        }
-        reading.end().await
-    };
-    let copied = copied.await;
-    reading.confirm(ends).await.and(copied)?;
-
+    let loaded = loading::load(ends, &reading, &claims).await;
+    let loaded = reading.confirm(ends).await.and(loaded)?;
     for claim in &claims {
-        replica.finish(&ends.subscriber, claim, rows.get(&claim.id).copied(), requests).await?;
+        replica.finish(&ends.subscriber, claim, loaded.rows.get(&claim.id).copied(), requests).await?;
     }
-    Ok((reading.meeting, rows))
+    let report = loaded.report(ends, articles);
+    Ok((reading.meeting, loaded.rows, report))
 }

@@ -1,10 +1,7 @@
 //! Reading published tables under one snapshot of the publisher.
 
-use std::pin::pin;
 use std::time::Duration;
 
-use bytes::Bytes;
-use futures_util::{SinkExt, TryStreamExt};
 use pg_cdc_protocol::{ArticleId, Lsn};
 use tokio_postgres::error::SqlState;
 use tracing::info;
@@ -13,6 +10,9 @@ use crate::Failure;
 use crate::agent::destination::{Destination, all_inserted};
 use crate::agent::distributor::{Article, Distributor, Meeting, Moment};
 use crate::agent::ends::{Ends, WHO};
+use crate::copy::Progress;
+use crate::copy::postgres::parts::{READING, followers};
+use crate::copy::postgres::relay::{Format, Inlet, relay};
 use crate::name::{Quoted, list};
 use crate::session::Session;
 
@@ -41,6 +41,17 @@ impl Article {
         let conditions: Vec<_> =
             leaves.chain(self.filter.iter().map(|filter| format!("({filter})"))).chain(["true".into()]).collect();
         format!("{} WHERE {}", self.source(), conditions.join(" AND "))
+    }
+
+    /// What a COPY reads for its rows that meet `condition`.
+    pub fn part(&self, destination: &Destination, condition: Option<&str>) -> String {
+        let columns = list(destination.columns.iter().map(|column| &column.name));
+        match (&self.leaves, &self.filter, condition) {
+            (None, None, None) if !columns.is_empty() => {
+                format!("{} ({columns})", Quoted::qualified(&self.schema, &self.name))
+            }
+            _ => format!("(SELECT {columns} FROM {} AND {})", self.rows(), condition.unwrap_or("true")),
+        }
     }
 }
 
@@ -104,39 +115,22 @@ impl Reading {
         self.publisher.session()
     }
 
-    /// Sends an article's rows that meet `condition` into a table on the subscriber, and returns how many there were.
+    /// More sessions that see the same, and have the same locks.
+    pub async fn followers(&self, ends: &Ends, count: usize) -> Result<Vec<Session>, Failure> {
+        self.session().run(READING).await?;
+        followers(self.session(), &ends.distributor_address, (&locking(&self.articles), ""), count).await
+    }
+
+    /// Sends an article's rows that meet `condition` into a table on the subscriber.
     pub async fn copy(
         &self,
         (article, condition): (&Article, Option<&str>),
         subscriber: &Session,
         destination: &Destination,
-        is_new: bool,
-    ) -> Result<u64, Failure> {
-        let columns = list(destination.columns.iter().map(|column| &column.name));
-        let from = match (&article.leaves, &article.filter, condition) {
-            (None, None, None) => format!("{} ({columns})", Quoted::qualified(&article.schema, &article.name)),
-            _ => format!("(SELECT {columns} FROM {} AND {})", article.rows(), condition.unwrap_or("true")),
-        };
-        let into = format!("COPY {} ({columns}) FROM STDIN {}", destination.name, if is_new { "(FREEZE)" } else { "" });
-        let copied = async {
-            subscriber.run(&destination.become_owner()).await?;
-            let mut rows = pin!(self.session().copy_out(&format!("COPY {from} TO STDOUT")).await?);
-            let mut sink = pin!(subscriber.copy_in::<_, Bytes>(&into).await?);
-            let mut sent = 0;
-            while let Some(row) = rows.try_next().await? {
-                sink.feed(row).await?;
-                sent += 1;
-            }
-            let inserted = sink.finish().await?;
-            subscriber.run("SET LOCAL ROLE NONE").await.and(all_inserted(sent, inserted))
-        };
-        let table = article.definition.shown();
-        copied.await.map_err(|failure| {
-            failure
-                .context(format_args!("could not copy {table}"))
-                .hint("Nothing was changed on the subscriber. Mend the cause, or change the article.")
-                .in_table(table)
-        })
+    ) -> Result<(), Failure> {
+        let (readers, parts) = ([self.session()], [article.part(destination, condition)]);
+        let sent = send(&readers, &parts, (subscriber, destination), (Format::Text, false), &Progress::default()).await;
+        sent.map(drop).map_err(|failure| could_not_copy(failure, destination))
     }
 
     /// Values are printed by today's catalog, and ALTER TYPE waits for no reader. So what was read counts only after this.
@@ -159,11 +153,36 @@ impl Reading {
     }
 }
 
+/// Fills a table in the subscriber's open transaction, and returns how many rows there were. A new one takes them frozen.
+pub async fn send(
+    readers: &[&Session],
+    parts: &[String],
+    (subscriber, destination): (&Session, &Destination),
+    (format, is_new): (Format, bool),
+    progress: &Progress,
+) -> Result<u64, Failure> {
+    let inlet = Inlet::new(&destination.name, destination.columns.iter().map(|column| &column.name), format, is_new);
+    subscriber.run(&destination.become_owner()).await?;
+    let (sent, inserted) = relay(readers, parts, (subscriber, &inlet), progress).await?;
+    subscriber.run("SET LOCAL ROLE NONE").await.and(all_inserted(sent, inserted))
+}
+
+pub fn could_not_copy(failure: Failure, destination: &Destination) -> Failure {
+    failure
+        .context(format_args!("could not copy {}", destination.shown()))
+        .hint("Nothing was changed on the subscriber. Mend the cause, or change the article.")
+        .in_table(destination.shown())
+}
+
+fn locking(articles: &[Article]) -> String {
+    let tables = list(articles.iter().map(Article::source));
+    if articles.is_empty() { String::new() } else { format!("LOCK {tables} IN ACCESS SHARE MODE") }
+}
+
 /// LOCK takes no snapshot, so ours is younger than the locks: were it older, a TRUNCATE or a rewrite in between would
 /// leave it an empty table. We do not wait long with some of them in hand, or the application could lose a deadlock.
 async fn lock(publisher: &Session, articles: &[Article]) -> Result<(), Failure> {
-    let tables = list(articles.iter().map(Article::source));
-    let lock = if articles.is_empty() { String::new() } else { format!("LOCK {tables} IN ACCESS SHARE MODE") };
+    let lock = locking(articles);
     let opening = format!(
         "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL ROLE NONE; SET LOCAL statement_timeout = 0;
          SET LOCAL lock_timeout = '100ms'; {lock}"

@@ -4,12 +4,14 @@
 
 mod capture;
 mod contender;
+mod copy;
 mod growth;
 mod history;
 mod latency;
 mod measure;
 mod memory;
 mod replication;
+mod snapshot;
 mod validate;
 mod workload;
 
@@ -24,7 +26,7 @@ const PATIENCE: Duration = Duration::from_secs(600);
 /// True where its targets were met.
 type Part = fn() -> Result<bool>;
 
-const PARTS: [(&str, Part); 11] = [
+const PARTS: [(&str, Part); 14] = [
     ("small", || replication::run(&replication::SMALL)),
     ("fan-out", || replication::run(&replication::FAN_OUT)),
     ("insert", || replication::run(&replication::INSERT)),
@@ -36,6 +38,9 @@ const PARTS: [(&str, Part); 11] = [
     ("extremes", growth::extremes),
     ("validate", validate::run),
     ("history", history::run),
+    ("snapshot", snapshot::run),
+    ("files", copy::files),
+    ("threshold", copy::threshold),
 ];
 
 fn main() -> Result<()> {

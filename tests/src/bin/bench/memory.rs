@@ -2,9 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::process::{Command, Stdio};
 
-use anyhow::Result;
-use pg_cdc_tests::{Agent, Session};
+use anyhow::{Result, ensure};
+use pg_cdc_tests::{Agent, Session, wait_within};
+
+use crate::PATIENCE;
 
 /// For the agent, and for a database's log reader and decoder together.
 const LIMIT_MB: u64 = 256;
@@ -37,6 +40,10 @@ impl Peaks {
         }
     }
 
+    pub fn largest_megabytes(&self) -> f64 {
+        self.0.values().max().map_or(f64::NAN, |&kilobytes| kilobytes as f64 / 1024.0)
+    }
+
     /// Prints them, and returns whether they are under the limit.
     pub fn are_flat(&self) -> bool {
         let (workers, programs): (Vec<_>, Vec<_>) =
@@ -47,6 +54,17 @@ impl Peaks {
         println!("  peak private memory: {self}; under {LIMIT_MB} MB{}", if is_met { "" } else { ": MISSED" });
         is_met
     }
+}
+
+/// Runs a program, which must end with `status`, and notes its memory under `name`.
+pub fn watch(command: &mut Command, name: &str, status: i32, peaks: &mut Peaks) -> Result<()> {
+    let mut process = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+    wait_within(PATIENCE, name, || {
+        peaks.sample_program(name, process.id());
+        Ok(process.try_wait()?.is_some())
+    })?;
+    ensure!(process.wait()?.code() == Some(status), "{command:?} did not end with {status}");
+    Ok(())
 }
 
 /// The log reader and the decoder, with their process ids.

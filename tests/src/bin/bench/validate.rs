@@ -1,14 +1,12 @@
 //! `pgcdc validate` beside the snapshot of the same table.
 
-use std::process::Stdio;
-
-use anyhow::{Result, ensure};
-use pg_cdc_tests::{Database, pgcdc, wait_within};
+use anyhow::Result;
+use pg_cdc_tests::{Database, pgcdc};
 
 use crate::measure::{Timings, at_most, time};
-use crate::memory::Peaks;
+use crate::memory::{Peaks, watch};
 use crate::workload::INSERT;
-use crate::{PATIENCE, RUNS, drop_database, servers};
+use crate::{RUNS, drop_database, servers};
 
 const TASKS: [&str; 4] = ["snapshot", "validate, all equal", "validate, one value changed", "validate --repair"];
 
@@ -47,11 +45,5 @@ pub fn run() -> Result<bool> {
 fn command(db: &Database, arguments: &[&str], status: i32, peaks: &mut Peaks) -> Result<()> {
     let mut pgcdc = pgcdc()?;
     pgcdc.args(arguments).args(["--subscription", "s", "-d", &db.conninfo()]);
-    let mut process = pgcdc.stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
-    wait_within(PATIENCE, arguments[0], || {
-        peaks.sample_program(arguments[0], process.id());
-        Ok(process.try_wait()?.is_some())
-    })?;
-    ensure!(process.wait()?.code() == Some(status), "pgcdc {arguments:?} did not end with {status}");
-    Ok(())
+    watch(&mut pgcdc, arguments[0], status, peaks)
 }

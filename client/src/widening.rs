@@ -1,4 +1,4 @@
-//! Whether a subscriber's column can take a publisher's values, by the names of their types.
+//! Whether a column can take another's values, by the names of their types.
 
 /// Whether every value of type `narrow` reads as the same value of type `wide`. Both are as `format_type` spells them.
 pub fn holds(wide: &str, narrow: &str) -> bool {

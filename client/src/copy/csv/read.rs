@@ -1,0 +1,285 @@
+//! CSV files as a source.
+
+use std::iter;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, StringBuilder};
+use tracing::info;
+
+use super::chunks::{Chunk, is_compressed};
+use super::layout::{Layout, SAMPLE_BYTES, Settings};
+use super::records::{Field, Flaw, Record, Records};
+use super::survey::Evidence;
+use crate::copy::error::Result;
+use crate::copy::files::{Combination, File, places};
+use crate::copy::pipeline::in_order;
+use crate::copy::plan::{Engine, Step};
+use crate::copy::progress::Progress;
+use crate::copy::rejects::BadRow;
+use crate::copy::source::{BATCH_BYTES, BATCH_ROWS, Batch, Column, Need, Origin, Part, Parts, Source};
+use crate::copy::value::{Spelling, Type};
+use crate::name::printable;
+
+/// A chunk becomes at least one row group of Parquet, which should not be small. The first is, so that all start soon.
+const CHUNK_BYTES: usize = 16 << 20;
+const FIRST_CHUNK_BYTES: usize = 2 << 20;
+
+pub struct CsvFiles {
+    name: String,
+    settings: Settings,
+    columns: Vec<Column>,
+    files: Vec<Sheet>,
+}
+
+struct Sheet {
+    file: File,
+    layout: Layout,
+    /// Each field's place among the source's columns.
+    places: Vec<usize>,
+    origin: Arc<Origin>,
+}
+
+impl CsvFiles {
+    pub fn open(name: String, files: Vec<File>, settings: Settings, jobs: usize) -> Result<Self> {
+        let (mut combination, mut sheets) = (Combination::default(), Vec::new());
+        in_order(
+            (if files.len() > 1 { jobs } else { 0 }, 1),
+            files.into_iter().map(Ok),
+            |file, give| give((Layout::find(&file.place, &settings)?, file)),
+            |(layout, file)| {
+                combination
+                    .add(&file, layout.names.iter().map(|name| (Column::new(name, Type::TEXT), false)).collect());
+                let places = places(&combination.columns, &layout.names).into_iter().flatten().collect();
+                sheets.push(Sheet { file, layout, places, origin: Arc::default() });
+                Ok(())
+            },
+        )?;
+        Ok(Self { name, settings, columns: combination.columns, files: sheets })
+    }
+
+    fn chunks<'s>(&'s self, sheet: &'s Sheet, mut size: usize) -> impl Iterator<Item = Result<Chunk>> + Send + 's {
+        let mut text = None;
+        let mut next = move || {
+            let text = match &mut text {
+                Some(text) => text,
+                None => text.insert(sheet.layout.open(&sheet.file.place, &self.settings)?),
+            };
+            text.chunk(sheet.layout.dialect, std::mem::replace(&mut size, CHUNK_BYTES))
+        };
+        iter::from_fn(move || next().transpose())
+    }
+
+    fn survey(&self, sheet: &Sheet, needs: &[&Need], chunk: &Chunk) -> Vec<Evidence> {
+        let mut evidence = vec![Evidence::default(); needs.len()];
+        let (mut records, mut fields) =
+            (Records { dialect: sheet.layout.dialect, rest: &chunk.text, line: 0 }, Vec::new());
+        while let Some(record) = records.next(&mut fields) {
+            if sheet.fault(&record, &fields).is_some() {
+                continue;
+            }
+            for ((field, need), evidence) in fields.iter().zip(needs).zip(&mut evidence) {
+                if **need != Need::Nothing
+                    && self.settings.null.as_deref().is_none_or(|null| field.text != null || null.is_empty())
+                {
+                    evidence.add(field, need.kind(), self.settings.spelling);
+                }
+            }
+        }
+        evidence
+    }
+
+    /// The first lines are often enough where the types are known. Otherwise all of the file is looked at.
+    fn evidence(&self, sheet: &Sheet, needs: &[&Need], jobs: usize) -> Result<Vec<Evidence>> {
+        let mut all = vec![Evidence::default(); needs.len()];
+        let mut chunks = self.chunks(sheet, SAMPLE_BYTES).peekable();
+        if let Some(first) = chunks.next().transpose()? {
+            all = self.survey(sheet, needs, &first);
+        }
+        let is_enough = |(need, evidence): (&&Need, &Evidence)| match need.kind() {
+            Some(kind) => evidence.is_enough(kind, self.settings.spelling, sheet.layout.dialect.delimiter),
+            None => **need == Need::Nothing,
+        };
+        if !needs.iter().zip(&all).all(is_enough) && chunks.peek().is_some() {
+            if sheet.file.size > 1 << 30 {
+                info!("reading {} for its types and spellings", printable(&sheet.file.place.to_string()));
+            }
+            in_order(
+                (jobs, 1),
+                chunks,
+                |chunk, give| give(self.survey(sheet, needs, &chunk)),
+                |more| {
+                    all.iter_mut().zip(&more).for_each(|(evidence, more)| evidence.merge(more));
+                    Ok(())
+                },
+            )?;
+        }
+        Ok(all)
+    }
+
+    fn batch(&self, sheet: &Sheet, records: &mut Records, wanted: &[bool], progress: &Progress) -> Batch {
+        let builder = || StringBuilder::with_capacity(BATCH_ROWS, BATCH_BYTES / sheet.places.len());
+        let has_empty_value = |place: usize| self.columns[place].kind.has_empty_value();
+        let mut builders: Vec<_> =
+            sheet.places.iter().map(|&place| wanted[place].then(|| (builder(), has_empty_value(place)))).collect();
+        let is_all_text = builders.iter().flatten().all(|(_, has_empty_value)| *has_empty_value);
+        let mut texts = self.settings.keeps_records.then(builder);
+        let (null, stop) =
+            (self.settings.null.as_deref().unwrap_or(""), records.rest.len().saturating_sub(BATCH_BYTES));
+        let (mut fields, mut lines, mut bad_rows) = (Vec::new(), Vec::new(), Vec::new());
+
+        while lines.len() + bad_rows.len() < BATCH_ROWS && records.rest.len() > stop {
+            let Some(record) = records.next(&mut fields) else { break };
+            let is_empty = record.flaw.is_none()
+                && fields.iter().all(|field| field.is_blank() && !(field.is_quoted && is_all_text));
+            let is_of_nulls = self.settings.keeps_empty_rows() && fields.len() == builders.len();
+            // Our own files quote no more than they must, so a mix is a row with an empty string in it.
+            let is_mixed = || fields.iter().any(|field| field.is_quoted) && fields.iter().any(|field| !field.is_quoted);
+            if is_empty && !is_of_nulls && !is_mixed() {
+                continue;
+            } else if let Some(bad) = sheet.fault(&record, &fields) {
+                bad_rows.push(bad);
+                continue;
+            }
+            for (field, builder) in fields.iter().zip(&mut builders) {
+                let Some((builder, has_empty_value)) = builder else { continue };
+                let is_null = if *has_empty_value {
+                    !field.is_quoted && field.text == null
+                } else {
+                    field.is_blank() || field.text == null
+                };
+                if is_null { builder.append_null() } else { builder.append_value(&field.text) }
+            }
+            texts.iter_mut().for_each(|texts| texts.append_value(record.text));
+            lines.push(record.line);
+        }
+
+        let mut columns = vec![None; self.columns.len()];
+        for (&place, builder) in sheet.places.iter().zip(builders) {
+            columns[place] = builder.map(|(mut builder, _)| Arc::new(builder.finish()) as ArrayRef);
+        }
+        sheet.file.fill_constants(&self.columns, &mut columns, lines.len());
+        progress.add(0, lines.len() as u64);
+        Batch {
+            origin: sheet.origin.clone(),
+            columns,
+            places: lines,
+            records: texts.map(|mut texts| texts.finish()),
+            bad_rows,
+        }
+    }
+}
+
+impl Sheet {
+    fn fault(&self, record: &Record, fields: &[Field]) -> Option<BadRow> {
+        let (names, found) = (&self.layout.names, fields.len());
+        let count = || format!("the row has {found} fields, and the file has {} columns", names.len());
+        let (column, problem, hint, is_fatal) = match record.flaw {
+            None if found >= names.len() && fields[names.len()..].iter().all(Field::is_blank) => return None,
+            Some(Flaw::UnclosedQuote) => {
+                (names.get(found), "a quote is never closed".into(), "The file may have been cut off.", true)
+            }
+            Some(Flaw::TextAfterQuote(field)) => (
+                names.get(field),
+                "text follows the closing quote".into(),
+                "A quote inside a quoted field is written twice.",
+                false,
+            ),
+            None if found > names.len() => {
+                (None, count(), "Quote a value that holds the delimiter, or give --delimiter.", false)
+            }
+            None if record.has_line_end => {
+                (names.get(found), count(), "Give the row a delimiter for each column.", false)
+            }
+            None => (names.get(found), count(), "The file ends there, so it may have been cut off.", true),
+        };
+        let text = (!is_fatal).then(|| record.text.into());
+        Some(BadRow {
+            origin: self.origin.clone(),
+            place: record.line,
+            column: column.cloned(),
+            problem,
+            hint,
+            record: text,
+        })
+    }
+}
+
+impl Source for CsvFiles {
+    fn columns(&self) -> &[Column] {
+        &self.columns
+    }
+
+    fn settle(&mut self, needs: &[Need], jobs: usize) -> Result<()> {
+        let (mut combination, given) = (Combination::default(), self.settings.spelling);
+        for number in 0..self.files.len() {
+            let sheet = &self.files[number];
+            let (own_needs, delimiter): (Vec<_>, _) =
+                (sheet.places.iter().map(|&place| &needs[place]).collect(), sheet.layout.dialect.delimiter);
+            let evidence = self.evidence(sheet, &own_needs, jobs)?;
+            let mut of_file = Evidence::default();
+            evidence.iter().zip(&own_needs).for_each(|(evidence, need)| of_file.merge(&evidence.of_file(need.kind())));
+
+            let (mut columns, mut spellings) = (Vec::new(), vec![Spelling::CANONICAL; needs.len()]);
+            for ((evidence, &place), name) in evidence.iter().zip(&sheet.places).zip(&sheet.layout.names) {
+                spellings[place] = evidence.spelling(&of_file, given, delimiter);
+                columns.push(match needs[place].kind() {
+                    Some(kind) => (Column::new(name, kind.clone()), true),
+                    None => (evidence.infer(name, spellings[place], delimiter), evidence.has_values()),
+                });
+            }
+            combination.add(&sheet.file, columns);
+            self.files[number].origin =
+                Origin { name: sheet.file.place.to_string(), has_lines: true, spellings, rows_before: None }.into();
+        }
+        combination.check(needs)?;
+        self.columns = combination.columns;
+        Ok(())
+    }
+
+    fn is_spelt(&self) -> bool {
+        true
+    }
+
+    fn step(&self) -> Step {
+        let combined = if self.files.len() > 1 {
+            format!("{} files are combined by column name, and ", self.files.len())
+        } else {
+            String::new()
+        };
+        Step::fast(format!("read {}", self.name), format!("{combined}ranges of whole rows are parsed side by side"))
+    }
+
+    fn size(&self) -> Option<u64> {
+        // Text shrinks to about a fifth.
+        Some(
+            self.files
+                .iter()
+                .map(|Sheet { file, .. }| file.size * if is_compressed(&file.place) { 5 } else { 1 })
+                .sum(),
+        )
+    }
+
+    fn parts<'s>(&'s self, _: Engine, wanted: &'s [bool], progress: &'s Progress) -> Result<Parts<'s>> {
+        let part = move |sheet: &'s Sheet, chunk: Chunk| {
+            let (mut done, mut line) = (0, chunk.line);
+            let batches = iter::from_fn(move || {
+                let mut records = Records {
+                    dialect: sheet.layout.dialect,
+                    rest: Some(&chunk.text[done..]).filter(|rest| !rest.is_empty())?,
+                    line,
+                };
+                let batch = self.batch(sheet, &mut records, wanted, progress);
+                progress.add((chunk.text.len() - records.rest.len() - done) as u64, 0);
+                (done, line) = (chunk.text.len() - records.rest.len(), records.line);
+                Some(Ok(batch))
+            });
+            Part { batches: Box::new(batches), row_group: None }
+        };
+        let parts = self.files.iter().enumerate().flat_map(move |(number, sheet)| {
+            progress.add(sheet.layout.start.0 as u64, 0);
+            self.chunks(sheet, if number == 0 { FIRST_CHUNK_BYTES } else { CHUNK_BYTES })
+                .map(move |chunk| Ok(part(sheet, chunk?)))
+        });
+        Ok(Parts { parts: Box::new(parts), most_jobs: usize::MAX })
+    }
+}

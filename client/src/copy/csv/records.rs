@@ -1,0 +1,131 @@
+//! Splitting text into records and fields.
+//!
+//! The csv crate cannot say whether a field was quoted, nor that a quote was never closed, and we need both.
+//! A quote opens only at the start of a field, so `5" nail` is text.
+
+use std::borrow::Cow;
+
+use memchr::{memchr, memchr_iter, memchr2, memrchr};
+
+#[derive(Clone, Copy)]
+pub struct Dialect {
+    pub delimiter: u8,
+    /// `\n`, with or without `\r` before it; or `\r` alone.
+    pub line_end: u8,
+    /// A space follows every delimiter, and is no part of the value.
+    pub is_padded: bool,
+}
+
+pub struct Field<'t> {
+    pub text: Cow<'t, str>,
+    pub is_quoted: bool,
+}
+
+impl Field<'_> {
+    pub fn is_blank(&self) -> bool {
+        self.text.trim_ascii().is_empty()
+    }
+}
+
+pub struct Record<'t> {
+    pub line: u64,
+    /// Without its line end.
+    pub text: &'t str,
+    pub has_line_end: bool,
+    pub flaw: Option<Flaw>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Flaw {
+    UnclosedQuote,
+    /// In this field.
+    TextAfterQuote(usize),
+}
+
+pub struct Records<'t> {
+    pub dialect: Dialect,
+    pub rest: &'t str,
+    pub line: u64,
+}
+
+impl Dialect {
+    fn is_padding(self, byte: u8) -> bool {
+        byte == b' ' && self.delimiter != b' '
+    }
+
+    pub fn count_lines(self, text: &str) -> u64 {
+        memchr_iter(self.line_end, text.as_bytes()).count() as u64
+    }
+
+    /// The length of the whole records that `text` starts with.
+    pub fn whole_records(self, text: &[u8]) -> usize {
+        let (mut whole, mut at) = (0, 0);
+        loop {
+            let quote = memchr(b'"', &text[at..]).map_or(text.len(), |offset| at + offset);
+            whole = memrchr(self.line_end, &text[at..quote]).map_or(whole, |offset| at + offset + 1);
+            let before = text[..quote].iter().rfind(|&&byte| !self.is_padding(byte));
+            at = match before {
+                _ if quote == text.len() => return whole,
+                Some(&byte) if byte != self.delimiter && byte != self.line_end => quote + 1,
+                _ => match closing_quote(text, quote + 1) {
+                    Some((closing, _)) => closing + 1,
+                    None => return whole,
+                },
+            };
+        }
+    }
+}
+
+/// Its place, and whether a doubled one came before it.
+fn closing_quote(text: &[u8], mut at: usize) -> Option<(usize, bool)> {
+    let mut has_doubled = false;
+    loop {
+        at += memchr(b'"', &text[at..])?;
+        if text.get(at + 1) != Some(&b'"') {
+            return Some((at, has_doubled));
+        }
+        (at, has_doubled) = (at + 2, true);
+    }
+}
+
+impl<'t> Records<'t> {
+    /// Puts the next record's fields in `fields`.
+    pub fn next(&mut self, fields: &mut Vec<Field<'t>>) -> Option<Record<'t>> {
+        let (text, bytes, dialect @ Dialect { delimiter, line_end, .. }) =
+            (self.rest, self.rest.as_bytes(), self.dialect);
+        if text.is_empty() {
+            return None;
+        }
+        fields.clear();
+        let (line, mut flaw, mut start) = (self.line, None, 0);
+        loop {
+            let first = start + bytes[start..].iter().take_while(|&&byte| dialect.is_padding(byte)).count();
+            let mut quoted = None;
+            if bytes.get(first) == Some(&b'"') {
+                let Some((closing, has_doubled)) = closing_quote(bytes, first + 1) else {
+                    self.rest = "";
+                    return Some(Record { line, text, has_line_end: false, flaw: Some(Flaw::UnclosedQuote) });
+                };
+                let inside = &text[first + 1..closing];
+                self.line += dialect.count_lines(inside);
+                quoted = Some(if has_doubled { inside.replace("\"\"", "\"").into() } else { inside.into() });
+                start = closing + 1;
+            } else if dialect.is_padded {
+                start = first;
+            }
+
+            let end = memchr2(delimiter, line_end, &bytes[start..]).map_or(bytes.len(), |offset| start + offset);
+            let is_last = bytes.get(end) != Some(&delimiter);
+            let bare = if is_last { text[start..end].trim_end_matches('\r') } else { &text[start..end] };
+            if quoted.is_some() && !bare.trim_ascii().is_empty() {
+                flaw = flaw.or(Some(Flaw::TextAfterQuote(fields.len())));
+            }
+            fields.push(Field { is_quoted: quoted.is_some(), text: quoted.unwrap_or(bare.into()) });
+            if is_last {
+                (self.rest, self.line) = (text.get(end + 1..).unwrap_or(""), self.line + 1);
+                return Some(Record { line, text: &text[..start + bare.len()], has_line_end: end < bytes.len(), flaw });
+            }
+            start = end + 1;
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! A CSV file as a destination: UTF-8, with a header, and with values as PostgreSQL prints them.
+
+use std::io::{self, Write};
+
+use encoding_rs::UTF_8;
+use flate2::Compression;
+use flate2::write::GzEncoder;
+
+use super::chunks::{Text, is_compressed};
+use super::layout::{DELIMITERS, Layout, Settings, is_value};
+use crate::copy::destination::{Destination, Mode};
+use crate::copy::error::{Could, Result, exists, refusal};
+use crate::copy::job::{Give, Job, Yield};
+use crate::copy::plan::Step;
+use crate::copy::rejects::BadRow;
+use crate::copy::source::{Column, Part, Source};
+use crate::copy::steps::Steps;
+use crate::copy::store::{Place, Stamp};
+use crate::copy::value::{Type, Value};
+
+pub struct CsvFile {
+    place: Place,
+    before: Option<Stamp>,
+    settings: Settings,
+    delimiter: u8,
+    line_end: &'static str,
+    /// Those of the file that is appended to.
+    columns: Option<Vec<Column>>,
+}
+
+/// Quotes what a reader could take for anything else, whichever delimiter it guesses.
+fn push_field(line: &mut String, text: &str, delimiter: u8, is_quoted: bool) {
+    let is_special = |byte: u8| byte == delimiter || DELIMITERS.contains(&byte) || b"\"\r\n".contains(&byte);
+    if is_quoted || text.is_empty() || text.trim_ascii() != text || text == "\\." || text.bytes().any(is_special) {
+        line.extend(["\"", &text.replace('"', "\"\""), "\""]);
+    } else {
+        line.push_str(text);
+    }
+}
+
+/// A row with commas, and without its line end.
+pub fn record(fields: impl IntoIterator<Item = Option<impl AsRef<str>>>) -> String {
+    let mut line = String::new();
+    for field in fields {
+        field.iter().for_each(|text| push_field(&mut line, text.as_ref(), b',', false));
+        line.push(',');
+    }
+    line.pop();
+    line
+}
+
+impl CsvFile {
+    pub fn open(place: Place, mode: Mode, settings: Settings) -> Result<Self> {
+        let before = place.stamp()?;
+        let is_tabbed = place.to_string().to_lowercase().trim_end_matches(".gz").ends_with(".tsv");
+        let delimiter = settings.delimiter.unwrap_or(if is_tabbed { b'\t' } else { b',' });
+        let mut file = Self { place, before, settings, delimiter, line_end: "\n", columns: None };
+        match (&file.before, mode) {
+            (Some(_), Mode::Create) => return Err(exists(file.place)),
+            (Some(Stamp { size: 1.., .. }), Mode::Append) => {
+                if !is_compressed(&file.place) && file.place.open()?.range(0, 1).could("read", &file.place)?[0] >= 0xfe
+                {
+                    return Err(refusal(
+                        format!("{} is not in UTF-8", file.place),
+                        "Rows are added only to a file that is.",
+                    ));
+                }
+                let layout =
+                    Layout::find(&file.place, &Settings { encoding: UTF_8, skip: None, ..file.settings.clone() })?;
+                (file.delimiter, file.line_end) = (layout.dialect.delimiter, layout.line_end);
+                file.columns = Some(layout.names.into_iter().map(|name| Column::new(name, Type::TEXT)).collect());
+            }
+            _ => {}
+        }
+        Ok(file)
+    }
+
+    /// Gzip lets each piece be compressed by itself.
+    fn packed(&self, text: String) -> io::Result<Vec<u8>> {
+        if !is_compressed(&self.place) {
+            return Ok(text.into());
+        }
+        let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
+        encoder.write_all(text.as_bytes()).and_then(|()| encoder.finish())
+    }
+
+    /// What stands before the new rows.
+    fn begin(&self, output: &mut impl Write, steps: &Steps) -> Result<()> {
+        let mut text = String::new();
+        if self.columns.is_some() {
+            io::copy(&mut self.place.open()?.reader(0), output).could("write", &self.place)?;
+            // Reading it through also finds a file that is cut off, or in another encoding.
+            let (mut old, mut is_ended) = (Text::open(&self.place, UTF_8)?, true);
+            while !old.is_at_end {
+                old.fill(1)?;
+                is_ended = std::mem::take(&mut old.pending)
+                    .chars()
+                    .next_back()
+                    .map_or(is_ended, |last| self.line_end.ends_with(last));
+            }
+            text.extend((!is_ended).then_some(self.line_end));
+        } else if self.settings.has_header != Some(false) {
+            for Column { name, .. } in steps.targets() {
+                push_field(&mut text, name, self.delimiter, *name != name.to_lowercase() || is_value(name));
+                text.push(self.delimiter.into());
+            }
+            text.pop();
+            text.push_str(self.line_end);
+        }
+        self.packed(text).and_then(|bytes| output.write_all(&bytes)).could("write", &self.place)
+    }
+
+    fn encode(&self, part: Part, steps: &Steps, give: Give<(Vec<u8>, u64)>) -> Result<()> {
+        let (outputs, null): (Vec<_>, _) = (steps.outputs.iter().collect(), self.settings.null.as_deref());
+        for batch in part.batches {
+            let (batch, mut text, mut buffer, mut rows) = (batch?, String::new(), String::new(), 0);
+            let mut of_nulls = None;
+            let bad_rows = steps.run(&batch, &outputs, |row, values| {
+                if null.is_none() && values.iter().all(|value| *value == Value::Null) {
+                    of_nulls.get_or_insert(batch.places[row]);
+                }
+                for value in values.iter() {
+                    match value.print(&mut buffer) {
+                        _ if *value == Value::Null => text.push_str(null.unwrap_or("")),
+                        printed => push_field(&mut text, printed, self.delimiter, Some(printed) == null),
+                    }
+                    text.push(self.delimiter.into());
+                }
+                text.pop();
+                text.push_str(self.line_end);
+                rows += 1;
+                Ok(())
+            })?;
+            give(Yield::BadRows(bad_rows))?;
+            if let Some(place) = of_nulls {
+                let problem = "all its values are NULL, and readers of CSV pass over an empty row".into();
+                let hint =
+                    "Give NULL a spelling, such as --null NULL. Or give --null '' here and when the file is read.";
+                return give(Yield::BadRows(vec![BadRow {
+                    origin: batch.origin,
+                    place,
+                    column: None,
+                    problem,
+                    hint,
+                    record: None,
+                }]));
+            }
+            give(Yield::Piece((self.packed(text).could("compress", &self.place)?, rows)))?;
+        }
+        Ok(())
+    }
+}
+
+impl Destination for CsvFile {
+    fn columns(&self) -> Option<&[Column]> {
+        self.columns.as_deref()
+    }
+
+    fn declare(&self, column: Column, _: bool) -> Result<Column> {
+        Ok(Column::new(column.name, Type::TEXT))
+    }
+
+    fn step(&self, _: &dyn Source, _: &Steps) -> Step {
+        Step::fast(format!("write {}", self.place), "parts are printed side by side, and written in order")
+    }
+
+    fn load(self: Box<Self>, mut job: Job) -> Result<u64> {
+        let (mut output, mut written, steps) = (self.place.create(self.before.clone())?, 0, job.steps);
+        self.begin(&mut output, steps)?;
+        job.run(
+            32,
+            |part, give| self.encode(part, steps, give),
+            |(bytes, rows), _| {
+                written += rows;
+                output.write_all(&bytes).could("write", &self.place)
+            },
+        )?;
+        job.rejects.commit()?;
+        output.commit().map(|()| written)
+    }
+}

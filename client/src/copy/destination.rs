@@ -1,0 +1,39 @@
+//! What the engine asks of a destination.
+
+use super::error::Result;
+use super::job::Job;
+use super::plan::Step;
+use super::source::{Column, Source};
+use super::steps::Steps;
+
+/// What becomes of a destination that exists. One that does not is always made.
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    /// Fail if it exists
+    Create,
+    /// Add to its rows
+    Append,
+    /// Replace its rows
+    Replace,
+}
+
+/// Nothing is written before `load`.
+pub trait Destination {
+    /// Its columns, if the copy has to fit them.
+    fn columns(&self) -> Option<&[Column]>;
+
+    /// Whether it fills the columns that it is not given. Otherwise it is given NULL.
+    fn has_defaults(&self) -> bool {
+        false
+    }
+
+    /// The column that it will make for this one.
+    fn declare(&self, column: Column, is_cast: bool) -> Result<Column>;
+
+    /// How the fast engine would write it.
+    fn step(&self, source: &dyn Source, steps: &Steps) -> Step;
+
+    /// Writes all rows or none, and returns how many.
+    fn load(self: Box<Self>, job: Job) -> Result<u64>;
+}

@@ -1,0 +1,243 @@
+//! A table as a destination. One transaction makes or empties it and gives it its rows, so it gets all or none.
+
+use postgres_protocol::escape::escape_literal;
+use serde::Deserialize;
+use tokio_postgres::error::SqlState;
+use tracing::warn;
+
+use super::catalog::{self, Named, USERS_SETTINGS};
+use super::encode::format_for;
+use super::relay::{Format, Inlet, relay};
+use super::stream::Stream;
+use crate::Failure;
+use crate::connection::Target;
+use crate::copy::destination::{Destination, Mode};
+use crate::copy::error::{Result, exists, refusal};
+use crate::copy::job::Job;
+use crate::copy::pipeline::wait;
+use crate::copy::plan::{Engine, Step};
+use crate::copy::source::{Column, Role, Source};
+use crate::copy::steps::{Output, Steps};
+use crate::copy::value::Type;
+use crate::name::{Quoted, list, printable};
+use crate::session::Session;
+use crate::widening::holds;
+
+const LONGEST_NAME: usize = 63;
+
+const TRAITS: &str = "
+    SELECT json_build_object(
+        'needs_one_statement',
+            EXISTS (SELECT FROM pg_trigger WHERE tgrelid = $1::oid AND tgtype & 5 = 4 AND tgenabled IN ('O', 'A'))
+            OR EXISTS (SELECT FROM pg_constraint WHERE conrelid = $1::oid AND confrelid = conrelid),
+        'referrer', (SELECT min(conrelid::regclass::text) FROM pg_constraint
+                     WHERE confrelid = $1::oid AND conrelid <> confrelid AND conparentid = 0))";
+
+pub struct Table {
+    session: Session,
+    table: Named,
+    mode: Mode,
+    may_reject: bool,
+    /// `None` where it is to be made.
+    columns: Option<Vec<Column>>,
+    traits: Traits,
+}
+
+#[derive(Default, Deserialize)]
+struct Traits {
+    needs_one_statement: bool,
+    /// Another table that has a foreign key to it.
+    referrer: Option<String>,
+}
+
+impl Table {
+    pub async fn open(target: &Target, name: &str, mode: Mode, may_reject: bool) -> Result<Self> {
+        let session = Session::connect(target, &[]).await?;
+        session.begin().await?;
+        let table = Named::find(&session, name).await?;
+        let (mut columns, mut traits) = (None, Traits::default());
+        match table.kind {
+            None => check_length(&table.name, "--into")?,
+            Some(_) if mode == Mode::Create => return Err(exists(format_args!("table {}", table.shown()))),
+            Some('r' | 'p') => {
+                // From here on nobody can narrow a column's type, which would round its values.
+                session.run(&format!("LOCK ONLY {} IN ROW EXCLUSIVE MODE", table.quoted())).await?;
+                let oid = Named::find(&session, table.quoted().as_str()).await?.oid.unwrap_or_default();
+                (columns, traits) =
+                    (Some(catalog::columns(&session, oid).await?), session.read(TRAITS, &[&oid.to_string()]).await?);
+            }
+            Some(_) => return Err(refusal(format!("{} is not a table", table.shown()), "Name one with --into.")),
+        }
+        if let (Mode::Replace, Some(referrer)) = (mode, &traits.referrer) {
+            let message =
+                format!("the rows of {} cannot be replaced, since table {referrer} refers to them", table.shown());
+            return Err(refusal(message, "Drop that foreign key first, or use --mode append."));
+        }
+        session.run(USERS_SETTINGS).await?;
+        Ok(Self { session, table, mode, may_reject, columns, traits })
+    }
+
+    pub fn shown(&self) -> String {
+        self.table.shown()
+    }
+
+    /// A name from a file goes into our SQL only if the server takes all of it for one type.
+    async fn has_type(&self, name: &str) -> Result<bool> {
+        let query = format!("SELECT {}::pg_catalog.regtype", escape_literal(name));
+        let is_plain = name.starts_with(|first: char| first.is_alphabetic() || "_\"".contains(first))
+            && !["--", "/*", "\0"].iter().any(|odd| name.contains(odd));
+        Ok(is_plain && self.session.try_to(&query).await?.is_ok())
+    }
+
+    /// The format in which the source's rows can be passed on unparsed, if no value could change on the way.
+    fn relay_format(&self, source: &dyn Source, steps: &Steps) -> Option<Format> {
+        source.as_query().filter(|_| !self.may_reject)?;
+        fn types<'s>(steps: &'s Steps, output: &'s Output) -> Option<(&'s str, &'s str)> {
+            let (from, into) = (steps.source_of(output).filter(|_| !output.is_cast)?, &output.target);
+            let (old, new) = (from.declared.as_deref()?, into.declared.as_deref()?);
+            let is_same = old == new && (from.kind == into.kind || matches!(into.kind, Type::Other(None)));
+            (is_same || old != new && holds(new, old)).then_some((old, new))
+        }
+        Some(Format::between(
+            steps.outputs.iter().map(|output| types(steps, output)).collect::<Option<Vec<_>>>()?.into_iter(),
+        ))
+    }
+
+    /// Makes or empties the table. It returns whether that lets rows be written frozen.
+    async fn prepare(&self, job: &Job<'_>) -> Result<bool> {
+        let (session, name) = (&self.session, self.table.quoted());
+        if self.columns.is_none() {
+            let declaration = |column: &Column| {
+                let not_null = if column.is_nullable { "" } else { " NOT NULL" };
+                format!("{} {}{not_null}", Quoted::new(&column.name), column.declared.as_deref().unwrap_or("text"))
+            };
+            return session
+                .run(&format!("CREATE TABLE {name} ({})", list(job.steps.targets().map(declaration))))
+                .await
+                .map(|()| true);
+        } else if self.mode == Mode::Append {
+            return Ok(false);
+        }
+        // TRUNCATE would wait for ever for our own source, if that reads this table.
+        let sql = "SELECT pg_catalog.to_json(EXISTS (SELECT FROM pg_catalog.pg_locks WHERE pid = $1::integer AND (
+                       relation = $2::regclass OR relation IN (SELECT relid FROM pg_catalog.pg_partition_tree($2::regclass)))))";
+        let reader = job.source.as_query().map_or(0, |query| query.backend).to_string();
+        let is_source: bool = session.read(sql, &[&reader, name.as_str()]).await?;
+        let is_plain = self.table.kind == Some('r');
+        let rows = format!("{}{name}", if is_plain { "ONLY " } else { "" });
+        let empty = if is_source {
+            format!("LOCK {rows} IN EXCLUSIVE MODE; DELETE FROM {rows}")
+        } else {
+            format!("TRUNCATE {rows}")
+        };
+        session.run(&empty).await.map(|()| is_plain && !is_source)
+    }
+
+    /// A new table gets its source's primary key, if it has all of its columns.
+    async fn complete(&self, job: &Job<'_>) -> Result<()> {
+        let key = |column: &Column| {
+            if let Role::Key(place) = column.role { Some((place, column.name.clone())) } else { None }
+        };
+        let mut columns: Vec<_> = job.steps.targets().filter_map(key).collect();
+        columns.sort();
+        if self.columns.is_none()
+            && !columns.is_empty()
+            && columns.len() == job.source.columns().iter().filter_map(key).count()
+        {
+            let columns = list(columns.iter().map(|(_, name)| Quoted::new(name)));
+            self.session.run(&format!("ALTER TABLE {} ADD PRIMARY KEY ({columns})", self.table.quoted())).await?;
+        }
+        self.session.run("SET CONSTRAINTS ALL IMMEDIATE").await
+    }
+}
+
+fn check_length(name: &str, flag: &str) -> Result<()> {
+    let message = || format!("the name {name:?} is longer than PostgreSQL's {LONGEST_NAME} bytes");
+    (name.len() <= LONGEST_NAME)
+        .then_some(())
+        .ok_or_else(|| refusal(message(), format!("Give a shorter one with {flag}.")))
+}
+
+impl Destination for Table {
+    fn columns(&self) -> Option<&[Column]> {
+        self.columns.as_deref()
+    }
+
+    fn has_defaults(&self) -> bool {
+        true
+    }
+
+    fn declare(&self, column: Column, is_cast: bool) -> Result<Column> {
+        check_length(&column.name, "--rename")?;
+        let declared = match column.declared {
+            Some(declared) if wait(self.has_type(&declared))? => declared,
+            Some(declared) if is_cast => {
+                return Err(refusal(format!("the destination has no type {declared}"), "Check --cast."));
+            }
+            Some(declared) => {
+                warn!(
+                    "column {:?} is {}, since the destination has no type {}",
+                    column.name,
+                    column.kind,
+                    printable(&declared)
+                );
+                column.kind.to_string()
+            }
+            None => column.kind.to_string(),
+        };
+        Ok(Column { kind: Type::named(&declared), declared: Some(declared), stored: None, ..column })
+    }
+
+    fn step(&self, source: &dyn Source, steps: &Steps) -> Step {
+        let how = match (self.relay_format(source, steps), format_for(steps.targets().map(|column| &column.kind))) {
+            (Some(Format::Binary), _) => "the types agree, so rows pass unparsed through a binary COPY",
+            (Some(Format::Text), _) => "rows pass unparsed through a text COPY",
+            (None, Format::Binary) => "parts are converted side by side, for a binary COPY",
+            (None, Format::Text) => {
+                "parts are converted side by side, for a text COPY, since only the server parses some type"
+            }
+        };
+        Step::fast(format!("write {}", self.shown()), how)
+    }
+
+    fn load(self: Box<Self>, mut job: Job) -> Result<u64> {
+        let (steps, is_fast) = (job.steps, job.engine != Engine::Standard);
+        let is_frozen = wait(self.prepare(&job))? && !self.may_reject;
+        let columns: Vec<_> = steps.targets().map(|column| Quoted::new(&column.name)).collect();
+        let inlet = |format| {
+            Inlet::new(&self.table.quoted(), columns.iter(), if is_fast { format } else { Format::Text }, is_frozen)
+        };
+        let (sent, taken) = match job.source.as_query().zip(self.relay_format(job.source, steps)) {
+            Some((query, format)) => {
+                let parts = query.split(job.engine, steps.outputs.iter().filter_map(|output| output.source))?;
+                let sessions = query.sessions();
+                wait(relay(
+                    &sessions.iter().collect::<Vec<_>>(),
+                    &parts,
+                    (&self.session, &inlet(format)),
+                    job.progress,
+                ))?
+            }
+            None => {
+                let inlet = inlet(format_for(steps.targets().map(|column| &column.kind)));
+                let needs_one_statement = self.traits.needs_one_statement;
+                Stream { session: &self.session, inlet, table: &self.table.name, needs_one_statement }.load(&mut job)?
+            }
+        };
+        if taken != sent {
+            warn!("a trigger of {} let in {taken} of {sent} rows", printable(&self.shown()));
+        }
+        job.progress.end();
+        wait(self.complete(&job))?;
+        job.rejects.commit()?;
+        wait(self.session.commit()).map_err(|failure| match failure.is(&SqlState::CONNECTION_FAILURE) {
+            true => Failure::hint(
+                failure,
+                "The commit was sent, and may have been made. Look at the table before you run the copy again.",
+            ),
+            false => failure,
+        })?;
+        wait(self.session.close());
+        Ok(taken)
+    }
+}

@@ -1,0 +1,67 @@
+//! Rows that cannot be copied: each ends the copy, or is set aside in the file of `--rejects`.
+
+use std::io::Write;
+use std::sync::Arc;
+
+use super::csv::record;
+use super::error::{Could, Result, bad_input};
+use super::source::Origin;
+use super::store::{Output, Place};
+
+#[derive(Clone)]
+pub struct BadRow {
+    pub origin: Arc<Origin>,
+    pub place: u64,
+    pub column: Option<String>,
+    pub problem: String,
+    pub hint: &'static str,
+    /// The row as a line of CSV. `None` where the trouble is not this row's alone, so that it is never set aside.
+    pub record: Option<String>,
+}
+
+impl Origin {
+    fn number(&self, place: u64) -> u64 {
+        place + self.rows_before.as_ref().map_or(0, |rows| rows())
+    }
+
+    /// `orders.csv, line 7`.
+    pub fn locate(&self, place: u64) -> String {
+        format!("{}, {} {}", self.name, if self.has_lines { "line" } else { "row" }, self.number(place))
+    }
+}
+
+#[derive(Default)]
+pub struct Rejects {
+    file: Option<(Place, Output)>,
+    pub count: u64,
+}
+
+impl Rejects {
+    pub fn create(place: Option<&Place>) -> Result<Self> {
+        let Some(place) = place else { return Ok(Self::default()) };
+        let mut output = place.create(place.stamp()?)?;
+        output.write_all(b"source,line,column,problem,record\n").could("write", place)?;
+        Ok(Self { file: Some((place.clone(), output)), count: 0 })
+    }
+
+    pub fn is_on(&self) -> bool {
+        self.file.is_some()
+    }
+
+    pub fn add(&mut self, BadRow { origin, place, column, problem, hint, record: text }: BadRow) -> Result<()> {
+        let (Some((name, output)), Some(text)) = (&mut self.file, &text) else {
+            let column = column.map(|column| format!(", column {column:?}")).unwrap_or_default();
+            let or_else = if text.is_some() { " --rejects FILE sets such rows aside." } else { "" };
+            return Err(bad_input(format!("{}{column}: {problem}", origin.locate(place)), format!("{hint}{or_else}")));
+        };
+        self.count += 1;
+        let number = origin.number(place).to_string();
+        let fields = [Some(&origin.name), Some(&number), column.as_ref(), Some(&problem), Some(text)];
+        writeln!(output, "{}", record(fields)).could("write", name)
+    }
+
+    /// Before the destination commits, so that no row is in neither.
+    pub fn commit(&mut self) -> Result<()> {
+        self.file.take().map_or(Ok(()), |(_, output)| output.commit())
+    }
+}

@@ -1,0 +1,272 @@
+//! What happens to each row between a source and a destination: the filter, and then each value's conversions.
+
+use arrow::datatypes::DataType;
+
+use super::csv::record;
+use super::destination::Destination;
+use super::error::{Could, Result, refusal};
+use super::filter::Filter;
+use super::rejects::BadRow;
+use super::selection::Pick;
+use super::source::{Batch, Column, Role, Source};
+use super::value::arrow::{Cells, cells};
+use super::value::{Spelling, Type, Unfit, Value};
+
+/// How much of a value an error shows.
+const SHOWN_CHARACTERS: usize = 60;
+
+pub struct Steps {
+    sources: Vec<Column>,
+    filter: Option<Filter>,
+    /// In the destination's order.
+    pub outputs: Vec<Output>,
+    /// The user's, for text that is cast.
+    spelling: Spelling,
+}
+
+pub struct Output {
+    pub target: Column,
+    /// `None` where it is given NULL.
+    pub source: Option<usize>,
+    pub is_cast: bool,
+    /// The types that a value is fitted to, one after another.
+    route: Vec<Type>,
+}
+
+impl Output {
+    fn new(target: Column, source: Option<(usize, &Column)>, cast: Option<Type>, is_spelt: bool) -> Self {
+        let is_uuid = |stored: &DataType| target.kind == Type::Uuid && *stored != DataType::Utf8;
+        let stored = target.stored.as_ref().map(|field| field.data_type()).filter(|stored| !is_uuid(stored));
+        let is_cast = cast.is_some();
+        let mut route: Vec<_> =
+            cast.into_iter().chain([target.kind.clone()]).chain(stored.map(Type::of_arrow)).collect();
+        // Text holds even what the source's type does not, such as nanoseconds. But 't' is to become 'true', and money a number.
+        let is_parsed = |kind: &&Type| match kind {
+            Type::Text(_) | Type::Other(_) => false,
+            Type::Boolean | Type::Money => true,
+            _ => is_spelt || !matches!(route[0], Type::Text(_)),
+        };
+        let first = source.map(|(_, column)| &column.kind).filter(is_parsed).cloned();
+        route.splice(..0, first);
+        route.dedup();
+        Self { target, source: source.map(|(place, _)| place), is_cast, route }
+    }
+
+    #[inline]
+    fn convert<'a>(
+        &self,
+        mut value: Value<'a>,
+        mut spelling: Spelling,
+    ) -> std::result::Result<Value<'a>, (Unfit, &Type)> {
+        let Column { kind: last, is_nullable, stored, role, .. } = &self.target;
+        if matches!(value, Value::Null) {
+            return if *is_nullable { Ok(value) } else { Err((Unfit::Null, last)) };
+        }
+        for kind in &self.route {
+            value = kind.fit(value, spelling).map_err(|unfit| (unfit, kind))?;
+            spelling = Spelling::CANONICAL;
+        }
+        match stored {
+            Some(_) if !value.is_finite() => Err((Unfit::NotFinite, last)),
+            Some(_) if *role == Role::Partition && value == Value::Text("".into()) => Err((Unfit::Empty, last)),
+            _ => Ok(value),
+        }
+    }
+}
+
+impl Steps {
+    pub fn new(
+        source: &dyn Source,
+        picks: Vec<Pick>,
+        filter: Option<Filter>,
+        destination: &dyn Destination,
+        spelling: Spelling,
+    ) -> Result<Self> {
+        let (sources, is_spelt) = (source.columns(), source.is_spelt());
+        let output = |pick: &Pick, target| {
+            Output::new(
+                target,
+                Some((pick.source, &sources[pick.source])),
+                pick.cast.clone().map(|cast| cast.0),
+                is_spelt,
+            )
+        };
+        let mut outputs = Vec::new();
+        for (place, target) in destination.columns().unwrap_or_default().iter().enumerate() {
+            match picks.iter().find(|pick| pick.target == Some(place)) {
+                Some(pick) => outputs.push(output(pick, target.clone())),
+                None if destination.has_defaults() => {}
+                None if target.is_nullable => outputs.push(Output::new(target.clone(), None, None, false)),
+                None => {
+                    let message = format!(
+                        "the destination's column {:?} takes no NULL, and the source has none for it",
+                        target.name
+                    );
+                    return Err(refusal(message, "Give it one with --rename."));
+                }
+            }
+        }
+        for pick in picks.iter().filter(|pick| pick.target.is_none()) {
+            let mut column = Column { name: pick.name.clone(), ..sources[pick.source].clone() };
+            if let Some((kind, spelling)) = pick.cast.clone() {
+                let is_servers_name = matches!(kind, Type::Other(_)) || spelling.to_lowercase().starts_with("char");
+                column = Column { declared: is_servers_name.then_some(spelling), kind, stored: None, ..column };
+            }
+            outputs.push(output(pick, destination.declare(column, pick.cast.is_some())?));
+        }
+        Ok(Self { sources: sources.into(), filter, outputs, spelling })
+    }
+
+    /// Those that leave a destination's own rows as they are.
+    pub fn none(columns: &[Column]) -> Self {
+        let outputs = columns
+            .iter()
+            .enumerate()
+            .map(|(place, column)| Output::new(column.clone(), Some((place, column)), None, false));
+        Self { sources: columns.into(), filter: None, outputs: outputs.collect(), spelling: Spelling::CANONICAL }
+    }
+
+    pub fn targets(&self) -> impl Iterator<Item = &Column> + Clone {
+        self.outputs.iter().map(|output| &output.target)
+    }
+
+    pub fn source_of(&self, output: &Output) -> Option<&Column> {
+        output.source.map(|place| &self.sources[place])
+    }
+
+    pub fn has_filter(&self) -> bool {
+        self.filter.is_some()
+    }
+
+    /// For each column of the source, whether it is read.
+    pub fn wanted(&self) -> Vec<bool> {
+        let filtered = self.filter.as_ref().map_or(&[][..], Filter::columns);
+        (0..self.sources.len())
+            .map(|place| filtered.contains(&place) || self.outputs.iter().any(|output| output.source == Some(place)))
+            .collect()
+    }
+
+    /// Whether an array of this type is already what `output` stores.
+    pub fn passes_on(&self, output: &Output, found: &DataType) -> bool {
+        let Some((source, stored)) = self.source_of(output).zip(output.target.stored.as_ref()) else { return false };
+        let is_same_text = output.route == [Type::TEXT] || source.stored.is_some() && source.kind == output.target.kind;
+        let is_same = found == stored.data_type() && (*found != DataType::Utf8 || is_same_text);
+        let is_nested = source.kind == Type::Nested && output.target.kind == Type::Nested;
+        !output.is_cast && output.target.role != Role::Partition && (is_same || is_nested)
+    }
+
+    /// Gives `take` each row that passes, with its values for these `outputs`, and returns the rows that are bad.
+    pub fn run<'b>(
+        &self,
+        batch: &'b Batch,
+        outputs: &[&Output],
+        mut take: impl FnMut(usize, &mut Vec<Value<'b>>) -> Result<()>,
+    ) -> Result<Vec<BadRow>> {
+        let reader = |source: Option<usize>| -> Result<(Cells<'b>, Spelling)> {
+            let Some(source) = source else { return Ok((Box::new(|_| Value::Null), self.spelling)) };
+            let own =
+                if matches!(self.sources[source].kind, Type::Text(_)) { self.spelling } else { Spelling::CANONICAL };
+            Ok((self.cells(batch, source)?, batch.origin.spellings.get(source).copied().unwrap_or(own)))
+        };
+        let readers = outputs.iter().map(|output| reader(output.source)).collect::<Result<Vec<_>>>()?;
+        let filtered = self.filter.as_ref().map_or(&[][..], Filter::columns);
+        let filter_readers = filtered.iter().map(|&source| reader(Some(source))).collect::<Result<Vec<_>>>()?;
+
+        let (mut values, mut unfit_rows) = (Vec::new(), Vec::new());
+        'rows: for row in 0..batch.places.len() {
+            if let Some(filter) = &self.filter {
+                values.clear();
+                for (&source, (cells, spelling)) in filtered.iter().zip(&filter_readers) {
+                    let Column { name, kind, .. } = &self.sources[source];
+                    match kind.fit(cells(row), *spelling) {
+                        Ok(value) => values.push(value),
+                        Err(unfit) => {
+                            unfit_rows.push((row, name, cells(row), unfit, kind));
+                            continue 'rows;
+                        }
+                    }
+                }
+                if !filter.passes(&values) {
+                    continue;
+                }
+            }
+            values.clear();
+            for (output, (cells, spelling)) in outputs.iter().zip(&readers) {
+                match output.convert(cells(row), *spelling) {
+                    Ok(value) => values.push(value),
+                    Err((unfit, kind)) => {
+                        unfit_rows.push((
+                            row,
+                            &self.source_of(output).unwrap_or(&output.target).name,
+                            cells(row),
+                            unfit,
+                            kind,
+                        ));
+                        continue 'rows;
+                    }
+                }
+            }
+            take(row, &mut values)?;
+        }
+
+        let mut bad_rows: Vec<_> = batch.bad_rows.clone();
+        if !unfit_rows.is_empty() {
+            let describe = self.describer(batch)?;
+            for (row, column, value, unfit, kind) in unfit_rows {
+                let (problem, hint) =
+                    unfit.explain(&if matches!(kind, Type::Other(_)) { "its type".into() } else { kind.to_string() });
+                let bad = describe(row, Some(column.clone()), format!("{} {problem}", shown(&value)), hint);
+                bad_rows.push(BadRow { record: bad.record.filter(|_| !unfit.is_ambiguity()), ..bad });
+            }
+            bad_rows.sort_by_key(|bad| bad.place);
+        }
+        Ok(bad_rows)
+    }
+
+    fn cells<'b>(&self, batch: &'b Batch, source: usize) -> Result<Cells<'b>> {
+        let Column { name, kind, .. } = &self.sources[source];
+        match &batch.columns[source] {
+            Some(array) => cells(array, kind).could("read", format_args!("column {name:?} of {}", batch.origin.name)),
+            None => Ok(Box::new(|_| Value::Null)),
+        }
+    }
+
+    /// Makes a bad row of a row's index, its column, the problem and a hint.
+    pub fn describer<'b>(
+        &'b self,
+        batch: &'b Batch,
+    ) -> Result<impl Fn(usize, Option<String>, String, &'static str) -> BadRow + 'b> {
+        let read = (0..self.sources.len()).filter(|&source| batch.columns[source].is_some());
+        let read =
+            read.map(|source| Ok((&self.sources[source], self.cells(batch, source)?))).collect::<Result<Vec<_>>>()?;
+        Ok(move |row, column, mut problem: String, hint| {
+            // A table's rows have no order, so their number alone would not find them.
+            for (key, cells) in read.iter().filter(|(column, _)| matches!(column.role, Role::Key(_))) {
+                problem += &format!(" ({} = {})", key.name, cells(row));
+            }
+            let texts = || {
+                read.iter().map(|(_, cells)| {
+                    Some(cells(row)).filter(|value| *value != Value::Null).map(|value| value.to_string())
+                })
+            };
+            let record = batch.records.as_ref().map_or_else(|| record(texts()), |records| records.value(row).into());
+            BadRow {
+                origin: batch.origin.clone(),
+                place: batch.places[row],
+                column,
+                problem,
+                hint,
+                record: Some(record),
+            }
+        })
+    }
+}
+
+fn shown(value: &Value) -> String {
+    let text = value.to_string();
+    match text.char_indices().nth(SHOWN_CHARACTERS) {
+        _ if *value == Value::Null => text,
+        Some((end, _)) => format!("{:?}...", &text[..end]),
+        None => format!("{text:?}"),
+    }
+}

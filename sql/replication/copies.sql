@@ -1,0 +1,35 @@
+/* The record of bulk copies: those of pgcdc copy -d, and subscriptions' snapshots. */
+
+/* Keeps each role's last ten thousand, so that nobody can push out another's. */
+CREATE FUNCTION cdc_internal.log_copy(caller cdc_internal.caller, subscription text, report jsonb) RETURNS void
+LANGUAGE sql AS $$
+    INSERT INTO cdc_internal.copy_runs (copied_by, subscription, source, destination, mode, engine, reason,
+                                        parts, rows, rejected, bytes, duration, error_sqlstate)
+    SELECT caller::oid, log_copy.subscription, left(source, 1000), left(destination, 1000), left(mode, 10), left(engine, 10),
+           left(reason, 1000), parts, rows, rejected, bytes, make_interval(secs => seconds), left(sqlstate, 5)
+    FROM jsonb_to_record(report) AS r(source text, destination text, mode text, engine text, reason text, parts bigint,
+                                      rows bigint, rejected bigint, bytes bigint, seconds float8, sqlstate text);
+
+    DELETE FROM cdc_internal.copy_runs WHERE id = ANY (ARRAY(
+        SELECT id FROM cdc_internal.copy_runs WHERE copied_by = caller::oid AND id <= (
+            SELECT id FROM cdc_internal.copy_runs WHERE copied_by = caller::oid ORDER BY id DESC OFFSET 10000 LIMIT 1)
+        FOR UPDATE SKIP LOCKED));
+$$;
+
+CREATE FUNCTION cdc_internal.record_copy(caller cdc_internal.caller, report jsonb) RETURNS void
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT cdc_internal.log_copy(caller, NULL, report);
+$$;
+
+CREATE FUNCTION cdc_internal.copy_history(caller cdc_internal.caller)
+RETURNS TABLE (started_at timestamptz, finished_at timestamptz, duration interval, subscription text, source text,
+               destination text, mode text, engine text, reason text, parts bigint, rows bigint, rejected bigint, bytes bigint,
+               error_sqlstate text, role_name name)
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT finished_at - duration, finished_at, duration, subscription, source, destination, mode, engine, reason,
+           parts, rows, rejected, bytes, error_sqlstate, (SELECT rolname FROM pg_roles WHERE oid = copied_by)
+    FROM cdc_internal.copy_runs WHERE cdc_internal.is_replicator(caller) OR copied_by = caller::oid ORDER BY id;
+$$;
+
+CREATE VIEW cdc.copy_history AS SELECT * FROM cdc_internal.copy_history(cdc_internal.caller());
+COMMENT ON VIEW cdc.copy_history IS 'each bulk copy and snapshot: which engine ran and why, and its parts, rows, bytes and time';

@@ -1,0 +1,144 @@
+"""Other programs as writers of what pgcdc reads, and readers of what it writes: peers.py FUNCTION [PATH]."""
+
+import base64
+import datetime as dt
+import json
+import math
+import os
+import struct
+import sys
+import uuid
+from decimal import Decimal
+
+import deltalake
+import duckdb
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet as pq
+
+UTC = dt.UTC
+NOON = dt.datetime(2031, 4, 3, 12, 30, 15, 123456)
+ID = uuid.UUID("a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11")
+DUCK = duckdb.connect(config={"autoinstall_known_extensions": False})
+
+# The first row of the table that the test exports.  The second has only an id and an empty text.
+EXPORTED = {
+    "id": (pa.int32(), 1),
+    "ok": (pa.bool_(), True),
+    "small": (pa.int16(), -32768),
+    "big": (pa.int64(), 9007199254740993),
+    "single": (pa.float32(), 1.5),
+    "precise": (pa.float64(), 0.1 + 0.2),
+    "price": (pa.decimal128(12, 2), Decimal("-1234.50")),
+    "any_size": (pa.string(), "1.500"),
+    "day": (pa.date32(), NOON.date()),
+    "local": (pa.timestamp("us"), NOON),
+    "instant": (pa.timestamp("us", "UTC"), NOON.replace(tzinfo=UTC)),
+    "words": (pa.string(), 'a,"b"\nü'),
+    "bytes": (pa.binary(), b"\x00\xff"),
+    "key": (pa.string(), str(ID)),
+    "numbers": (pa.list_(pa.field("element", pa.int32())), [1, None, 3]),
+}
+
+
+def read_exports():
+    first = {name: value for name, (_, value) in EXPORTED.items()}
+    rows = [first, dict.fromkeys(EXPORTED) | {"id": 2, "words": ""}]
+    for table in pq.read_table("t.parquet"), deltalake.DeltaTable("lake").to_pyarrow_table():
+        assert table.schema.types == [kind for kind, _ in EXPORTED.values()], table.schema
+        assert table.sort_by("id").to_pylist() == rows, table.to_pylist()
+    assert DUCK.sql("FROM 't.parquet' ORDER BY id").to_arrow_table().to_pylist() == rows
+    texts = DUCK.sql("SELECT words, big FROM read_csv('t.csv', allow_quoted_nulls = false) ORDER BY id").fetchall()
+    assert texts == [(first["words"], first["big"]), ("", None)], texts
+
+
+def write_kinds():
+    table = pa.table(
+        {
+            "tiny": pa.array([-128], pa.int8()),
+            "unsigned": pa.array([2**64 - 1], pa.uint64()),
+            "millis": pa.array([NOON.replace(microsecond=123000)], pa.timestamp("ms", "Europe/Berlin")),
+            "nanos": pa.array([NOON], pa.timestamp("ns")),
+            "clock": pa.array([NOON.time()], pa.time64("us")),
+            "label": pa.array(["red"]).dictionary_encode(),
+            "large": pa.array(["long"], pa.large_string()),
+            "wide": pa.array([Decimal("1" * 45 + ".5")], pa.decimal256(50, 1)),
+            "point": pa.array([{"x": 1, "y": math.nan, "tags": ["a"]}]),
+            "counts": pa.array([[("a", 1)]], pa.map_(pa.string(), pa.int32())),
+            "nothing": pa.nulls(1),
+        }
+    )
+    pq.write_table(table, "kinds.parquet", compression="zstd")
+    far = pa.array([dt.datetime(9999, 12, 31, 23, 59, 59)], pa.timestamp("us"))
+    pq.write_table(pa.table({"until": far}), "spark.parquet", use_deprecated_int96_timestamps=True)
+    pq.write_table(pa.table({"at": pa.array([0, 1], pa.timestamp("ns"))}), "nanos.parquet")
+    DUCK.sql(f"COPY (SELECT '{ID}'::uuid AS key, '[1]'::json AS doc, 12.5::decimal(4, 1) AS n) TO 'duck.parquet'")
+    pyarrow.csv.write_csv(pa.table({"id": [1, 2, 3], "v": ["", None, "a,b"], "at": [NOON] * 3}), "arrow.csv")
+
+
+def sales(first, last):
+    ids = range(first, last)
+    regions = [["EU", "a b/c=d", None][i % 3] for i in ids]
+    return pa.table({"id": list(ids), "region": regions, "day": [dt.date(2031, 1, 1 + i % 2) for i in ids]})
+
+
+def write_lakes():
+    for start in range(0, 120, 10):
+        deltalake.write_deltalake("sales", sales(start, start + 10), partition_by=["region", "day"], mode="append")
+    table = deltalake.DeltaTable("sales")
+    table.create_checkpoint()
+    table.delete("id >= 100")
+    pq.write_to_dataset(sales(0, 100), "hive", partition_cols=["region"])
+    pq.write_table(sales(0, 9000), "groups.parquet", row_group_size=1000, write_page_checksum=True)
+    deltalake.write_deltalake("ledger", sales(0, 1), configuration={"delta.appendOnly": "true"})
+    deltalake.write_deltalake("checked", sales(0, 1))
+    deltalake.DeltaTable("checked").alter.add_constraint({"small": "id < 5"})
+    write_thinned()
+
+
+def write_thinned():
+    """Rows 0 to 4 less a deletion vector of rows 1 and 3, which deltalake cannot write."""
+    deltalake.write_deltalake("thinned", pa.table({"id": range(5)}))
+    with open("thinned/_delta_log/00000000000000000000.json") as log:
+        add = next(action["add"] for action in map(json.loads, log) if "add" in action)
+    bitmap = struct.pack("<IQIIIHHIHH", 1681511377, 1, 0, 12346, 1, 0, 1, 16, 1, 3)
+    letters = b"0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz!#$%&()*+-;<=>?@^_`{|}~"
+    z85 = b"0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ.-:+=^!/*?&<>()[]{}@%$#"
+    inline = base64.b85encode(bitmap).translate(bytes.maketrans(letters, z85)).decode()
+    vector = {"storageType": "i", "pathOrInlineDv": inline, "sizeInBytes": len(bitmap), "cardinality": 2}
+    features = {"readerFeatures": ["deletionVectors"], "writerFeatures": ["deletionVectors"]}
+    actions = [
+        {"protocol": {"minReaderVersion": 3, "minWriterVersion": 7} | features},
+        {"remove": {"path": add["path"], "dataChange": True}},
+        {"add": add | {"deletionVector": vector}},
+    ]
+    with open("thinned/_delta_log/00000000000000000001.json", "w") as log:
+        log.writelines(json.dumps(action) + "\n" for action in actions)
+
+
+def summary(path):
+    """Rows and sum of ids by region, and the ids from 50 to 52 as found with the log's statistics."""
+    table = deltalake.DeltaTable(path)
+    DUCK.register("lake", table.to_pyarrow_table())
+    print(DUCK.sql("SELECT region, count(*), sum(id) FROM lake GROUP BY 1 ORDER BY 1").fetchall())
+    print(sorted(table.to_pyarrow_table(filters=[("id", ">=", 50), ("id", "<=", 52)])["id"].to_pylist()))
+
+
+def make_bucket():
+    import boto3
+
+    boto3.client("s3", endpoint_url=os.environ["AWS_ENDPOINT_URL"]).create_bucket(Bucket="lake")
+
+
+def make_container():
+    from azure.storage.blob import BlobServiceClient
+
+    key = {"account_name": "tests", "account_key": os.environ["AZURE_STORAGE_ACCOUNT_KEY"]}
+    BlobServiceClient(os.environ["AZURE_STORAGE_ENDPOINT"], key).create_container("lake")
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])
+    sys.stdout.flush()
+    # pyarrow's threads can abort the interpreter while it shuts down.
+    os._exit(0)

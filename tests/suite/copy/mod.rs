@@ -1,0 +1,114 @@
+//! `pgcdc copy`.
+
+mod combining;
+mod csv;
+mod engines;
+mod faults;
+mod modes;
+mod peers;
+mod planning;
+mod stores;
+mod types;
+
+use std::path::PathBuf;
+use std::process::{Command, Output};
+
+use anyhow::{Context, Result, ensure};
+use pg_cdc_tests::{Database, Server, pgcdc, python};
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::stage::assert_mentions;
+
+const ENGINES: [&str; 2] = ["require", "off"];
+
+/// A folder to work in, and a database without the extension.
+struct Desk {
+    server: Server,
+    folder: TempDir,
+    variables: Vec<(&'static str, String)>,
+}
+
+impl Desk {
+    fn new(schema: &str) -> Result<Self> {
+        let server = Server::builder().without_pg_cdc().start()?;
+        server.database("postgres").run(schema)?;
+        Ok(Self { server, folder: TempDir::new()?, variables: Vec::new() })
+    }
+
+    fn db(&self) -> Database<'_> {
+        self.server.database("postgres")
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    fn write(&self, name: &str, contents: impl AsRef<[u8]>) -> Result<()> {
+        std::fs::create_dir_all(self.path(name).parent().context("no folder")?)?;
+        Ok(std::fs::write(self.path(name), contents)?)
+    }
+
+    fn read(&self, name: &str) -> Result<String> {
+        Ok(std::fs::read_to_string(self.path(name))?)
+    }
+
+    /// No credentials of whoever runs the tests are passed on.
+    fn prepare(&self, mut command: Command) -> Command {
+        for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("AWS_") || name.starts_with("AZUR")) {
+            command.env_remove(name);
+        }
+        command.current_dir(self.folder.path()).envs(self.variables.clone());
+        command
+    }
+
+    /// `line` is split at spaces, but not between backticks. `DB` stands for the database.
+    fn command(&self, line: &str) -> Result<Command> {
+        let words = line
+            .split('`')
+            .enumerate()
+            .flat_map(|(place, text)| if place % 2 == 1 { vec![text] } else { text.split_whitespace().collect() });
+        let mut command = self.prepare(pgcdc()?);
+        command.arg("copy").args(words.map(|word| if word == "DB" { self.db().conninfo() } else { word.into() }));
+        Ok(command)
+    }
+
+    /// The report of a copy that must succeed.
+    fn copy(&self, line: &str) -> Result<Value> {
+        Ok(serde_json::from_str(&succeed(self.command(line)?.arg("--json")).with_context(|| format!("in: {line}"))?)?)
+    }
+
+    /// Checks that a copy fails, and says each of `words`.
+    #[track_caller]
+    fn refuse(&self, line: &str, words: &[&str]) -> Result<()> {
+        let Output { status, stderr, .. } = self.command(line)?.output()?;
+        let message = String::from_utf8(stderr)?;
+        assert_eq!(status.code(), Some(1), "{line}: {message}");
+        assert_mentions(&message, words);
+        Ok(())
+    }
+
+    /// What a source holds, as our own CSV.
+    fn show(&self, source: &str) -> Result<String> {
+        self.copy(&format!("--from {source} --to shown.csv --mode replace"))?;
+        self.read("shown.csv")
+    }
+
+    /// The names and types of a table's columns.
+    fn columns(&self, table: &str) -> Result<String> {
+        self.db().value(&format!(
+            "SELECT string_agg(attname || ' ' || format_type(atttypid, atttypmod), ', ' ORDER BY attnum)
+             FROM pg_attribute WHERE attrelid = '{table}'::regclass AND attnum > 0"
+        ))
+    }
+
+    fn peer(&self, arguments: &[&str]) -> Result<String> {
+        succeed(self.prepare(python("peers.py")?).args(arguments))
+    }
+}
+
+fn succeed(command: &mut Command) -> Result<String> {
+    let Output { status, stdout, stderr } = command.output()?;
+    ensure!(status.success(), "it ended with {status}: {}", String::from_utf8_lossy(&stderr));
+    Ok(String::from_utf8(stdout)?)
+}

@@ -1,0 +1,153 @@
+//! Object stores, on emulators that `make test-all` installs. Every copy has static credentials and a loopback endpoint.
+
+use std::net::{TcpListener, TcpStream};
+use std::process::{Child, Command, Stdio};
+
+use anyhow::Result;
+use pg_cdc_tests::{installed, wait_for};
+
+use super::{Desk, succeed};
+use crate::stage::is_thorough;
+
+/// More than one part of an upload, even as Parquet.
+const SCHEMA: &str = "CREATE TABLE t AS SELECT g AS id, ('{EU,US}'::text[])[g % 2 + 1] AS region,
+                          (SELECT string_agg(md5(g || '.' || h), '') FROM generate_series(1, 40) h) AS v FROM generate_series(1, 16000) g";
+
+const AZURE_KEY: &str = "cGdfY2RjIHRlc3Qga2V5";
+
+struct Emulator(Child);
+
+impl Emulator {
+    /// It gives `command` a free port as its last argument.
+    fn start(command: &mut Command) -> Result<(Self, u16)> {
+        let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
+        let emulator = Self(command.arg(port.to_string()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?);
+        wait_for("the emulator to listen", || Ok(TcpStream::connect(("127.0.0.1", port)).is_ok()))?;
+        Ok((emulator, port))
+    }
+}
+
+impl Drop for Emulator {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+fn exercise(desk: &Desk, root: &str, emulator: Emulator) -> Result<()> {
+    let comes_back = |from: &str| {
+        desk.copy(&format!("--from `{root}/{from}` --to DB --into back --mode replace"))?;
+        assert_eq!(desk.db().digest("back")?, desk.db().digest("t")?, "{from}");
+        anyhow::Ok(())
+    };
+    for name in ["a b/t.csv", "t.parquet", "a b/t.delta"] {
+        let to = format!("--to `{root}/{name}`");
+        desk.copy(&format!("--from DB --table t {to} --where id>10"))?;
+        desk.refuse(&format!("--from DB --table t {to}"), &["already exists"])?;
+        desk.copy(&format!("--from DB --table t {to} --where id<=10 --mode append"))?;
+        desk.refuse(
+            &format!("--from DB --table t {to} --mode replace --where `1 / (id - 16000) <= 0`"),
+            &["division by zero"],
+        )?;
+        comes_back(name)?;
+    }
+    desk.copy(&format!("--from {root}/t.parquet --to `{root}/a b/t.delta` --mode replace"))?;
+    assert_eq!(
+        desk.peer(&["summary", &format!("{root}/a b/t.delta")])?,
+        "[('EU', 8000, 64008000), ('US', 8000, 64000000)]\n[50, 51, 52]\n"
+    );
+    for region in ["EU", "US"] {
+        desk.copy(&format!("--from {root}/t.parquet --to {root}/parts/{region}.parquet --where region='{region}'"))?;
+    }
+    comes_back("parts")?;
+    comes_back("parts/*.parquet")?;
+    desk.refuse(&format!("--from {root}/missing.csv --to t.csv"), &["does not exist"])?;
+
+    drop(emulator);
+    desk.refuse(&format!("--from {root}/t.parquet --to DB --into back --mode replace"), &["t.parquet", "endpoint"])
+}
+
+#[test]
+fn s3() -> Result<()> {
+    if !is_thorough() {
+        return Ok(());
+    }
+    let mut desk = Desk::new(SCHEMA)?;
+    let (emulator, port) =
+        Emulator::start(installed("python/bin/moto_server")?.args(["--host", "127.0.0.1", "--port"]))?;
+    let fixed = [
+        ("AWS_ACCESS_KEY_ID", "test"),
+        ("AWS_SECRET_ACCESS_KEY", "test"),
+        ("AWS_REGION", "us-east-1"),
+        ("AWS_ALLOW_HTTP", "true"),
+    ];
+    desk.variables = fixed.map(|(name, value)| (name, value.into())).into();
+    desk.variables.extend([
+        ("AWS_ENDPOINT_URL", format!("http://127.0.0.1:{port}")),
+        ("AWS_EC2_METADATA_DISABLED", "true".into()),
+    ]);
+    desk.peer(&["make_bucket"])?;
+    exercise(&desk, "s3://lake", emulator)
+}
+
+#[test]
+fn azure() -> Result<()> {
+    if !is_thorough() {
+        return Ok(());
+    }
+    let mut desk = Desk::new(SCHEMA)?;
+    let mut azurite = installed("node_modules/.bin/azurite-blob")?;
+    azurite.env("AZURITE_ACCOUNTS", format!("tests:{AZURE_KEY}"));
+    let (emulator, port) = Emulator::start(azurite.args([
+        "--inMemoryPersistence",
+        "--skipApiVersionCheck",
+        "--blobHost",
+        "127.0.0.1",
+        "--blobPort",
+    ]))?;
+    let endpoint = format!("http://127.0.0.1:{port}/tests");
+    desk.variables = vec![
+        ("AZURE_STORAGE_ACCOUNT_NAME", "tests".into()),
+        ("AZURE_STORAGE_ACCOUNT_KEY", AZURE_KEY.into()),
+        ("AZURE_STORAGE_ENDPOINT", endpoint.clone()),
+        ("AZURE_ALLOW_HTTP", "true".into()),
+    ];
+    desk.peer(&["make_container"])?;
+
+    desk.write("one.csv", "id\n1\n")?;
+    let mut by_string = desk.command("--from one.csv --to abfss://lake@tests.dfs.core.windows.net/one.csv")?;
+    by_string.env_remove("AZURE_STORAGE_ACCOUNT_KEY");
+    succeed(by_string.env(
+        "AZURE_STORAGE_CONNECTION_STRING",
+        format!("AccountName=tests;AccountKey={AZURE_KEY};BlobEndpoint={endpoint}"),
+    ))?;
+    assert_eq!(desk.show("https://tests.blob.core.windows.net/lake/one.csv")?, "id\n1\n");
+    exercise(&desk, "az://lake", emulator)
+}
+
+/// Should the guard fail, the store and the metadata service would both be this test's own socket.
+#[test]
+fn without_credentials_nobody_is_asked() -> Result<()> {
+    let (mut desk, listener) = (Desk::new("")?, TcpListener::bind("127.0.0.1:0")?);
+    let own = format!("http://{}", listener.local_addr()?);
+    desk.variables = [
+        "AWS_ENDPOINT_URL",
+        "AWS_METADATA_ENDPOINT",
+        "AZURE_STORAGE_ENDPOINT",
+        "AZURE_MSI_ENDPOINT",
+        "IDENTITY_ENDPOINT",
+    ]
+    .map(|name| (name, own.clone()))
+    .into();
+    for (url, variable) in [("s3://lake/t.csv", "AWS_ACCESS_KEY_ID"), ("az://lake/t.csv", "AZURE_STORAGE_ACCOUNT_KEY")]
+    {
+        let output = desk.command(&format!("--from {url} --to t.csv"))?.output()?;
+        crate::stage::assert_mentions(
+            &String::from_utf8(output.stderr)?,
+            &["no credentials", variable, "--cloud-identity"],
+        );
+    }
+    listener.set_nonblocking(true)?;
+    assert!(listener.accept().is_err());
+    Ok(())
+}
