@@ -118,6 +118,22 @@ fn what_is_ambiguous_names_its_flag() -> Result<()> {
 }
 
 #[test]
+fn units_and_totals_are_not_taken_for_data() -> Result<()> {
+    let desk = Desk::new("CREATE TABLE t (kind text, n int); INSERT INTO t VALUES ('part', 1), ('Total', 1)")?;
+    for (text, words) in [
+        ("Order ID,Weight\n,kg\n1,5\n2,6\n", ["line 2", "units", "--header"]),
+        ("Order ID,Weight\n1,5\n2,6\nTotal,11\n,\n", ["line 4", "totals", "--rejects"]),
+    ] {
+        desk.write("a.csv", text)?;
+        desk.refuse("--from a.csv --to b.csv", &words)?;
+        assert_eq!(desk.show("a.csv --rejects bad.csv")?, "order_id,weight\n1,5\n2,6\n");
+    }
+    desk.copy("--from DB --table t --to t.csv")?;
+    assert_eq!(desk.copy("--from t.csv --to t.parquet")?["rows"], 2);
+    Ok(())
+}
+
+#[test]
 fn a_spelling_is_learnt_from_far_down_the_file() -> Result<()> {
     let desk = Desk::new("CREATE TABLE t (day date, n numeric)")?;
     desk.write("a.csv", format!("day;n\n{}25/04/2031;0,5\n", "03/04/2031;1.234\n".repeat(40_000)))?;

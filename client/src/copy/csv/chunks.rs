@@ -28,6 +28,7 @@ pub struct Text {
 pub struct Chunk {
     pub text: String,
     pub line: u64,
+    pub is_last: bool,
 }
 
 pub fn is_compressed(place: &Place) -> bool {
@@ -101,7 +102,8 @@ impl Text {
             }
         };
         let rest = self.pending.split_off(length);
-        let chunk = Chunk { text: std::mem::replace(&mut self.pending, rest), line: self.line };
+        let chunk =
+            Chunk { text: std::mem::replace(&mut self.pending, rest), line: self.line, is_last: self.is_at_end };
         self.line += dialect.count_lines(&chunk.text);
         Ok((length > 0).then_some(chunk))
     }

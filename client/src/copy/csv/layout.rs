@@ -43,6 +43,8 @@ pub struct Layout {
     pub names: Vec<String>,
     /// Where the rows begin: the bytes of text before them, and their line.
     pub start: (usize, u64),
+    /// The line of a row under the header that seems to belong to it.
+    pub second_header: Option<u64>,
 }
 
 /// One that is not empty.
@@ -76,6 +78,34 @@ impl Row<'_> {
             .find(|(place, field)| is_value(field.text.trim()) && !is_year(*place, &field.text))
             .map(|(_, field)| &*field.text)
     }
+}
+
+/// A name without quotes becomes one that SQL takes without them.
+pub fn folded(name: &str) -> String {
+    name.to_lowercase().split_whitespace().collect::<Vec<_>>().join("_")
+}
+
+/// Whether a file's last row is a spreadsheet's sums, if it starts with this.
+pub fn is_total(text: &str) -> bool {
+    let word = text.trim_ascii().trim_end_matches(':');
+    ["total", "totals", "grand total", "sum"].iter().any(|known| known.eq_ignore_ascii_case(word))
+}
+
+/// Whether the first of these rows has words, such as units, where all the others have numbers or dates.
+fn is_second_header(rows: &[Row], null: Option<&str>) -> bool {
+    let [first, rest @ ..] = rows else { return false };
+    let is_of_values = |place: usize| {
+        let cells = || rest.iter().filter_map(|row| row.fields.get(place)).filter(|field| !field.is_blank());
+        cells().count() > 1 && cells().all(|field| is_value(field.text.trim()))
+    };
+    let cells: Vec<_> =
+        first.fields.iter().enumerate().filter(|&(place, _)| is_of_values(place)).map(|(_, field)| field).collect();
+    let is_word = |field: &&Field| {
+        !field.is_blank() && Some(&*field.text) != null && number::plain(&field.text, Mark::Point).is_err()
+    };
+    cells.len() > 1
+        && cells.iter().any(is_word)
+        && !cells.iter().any(|field| field.text.contains(|letter: char| letter.is_ascii_digit()))
 }
 
 pub fn is_value(text: &str) -> bool {
@@ -184,7 +214,13 @@ impl Layout {
 
         if settings.has_header == Some(false) {
             let names = (1..=first.fields.len()).map(|number| format!("column{number}")).collect();
-            return Ok(Self { dialect, line_end, names, start: (sample.len() - rest.len(), skipped as u64 + 1) });
+            return Ok(Self {
+                dialect,
+                line_end,
+                names,
+                start: (sample.len() - rest.len(), skipped as u64 + 1),
+                second_header: None,
+            });
         } else if !first.is_sound {
             return refuse(
                 first.line,
@@ -215,7 +251,7 @@ impl Layout {
             let name = match field.text.trim() {
                 "" => format!("column{number}"),
                 name if field.is_quoted => name.into(),
-                name => name.to_lowercase(),
+                name => folded(name),
             };
             if names.contains(&name) {
                 return refuse(
@@ -226,7 +262,9 @@ impl Layout {
             }
             names.push(name);
         }
-        Ok(Self { dialect, line_end, names, start: (sample.len() - first.left, first.next_line) })
+        let is_doubtful = settings.has_header.is_none() && is_second_header(&table[1..], settings.null.as_deref());
+        let second_header = table.get(1).filter(|_| is_doubtful).map(|row| row.line);
+        Ok(Self { dialect, line_end, names, start: (sample.len() - first.left, first.next_line), second_header })
     }
 
     /// The file's text from its first row on.

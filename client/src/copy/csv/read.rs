@@ -7,7 +7,7 @@ use arrow::array::{ArrayRef, StringBuilder};
 use tracing::info;
 
 use super::chunks::{Chunk, is_compressed};
-use super::layout::{Layout, SAMPLE_BYTES, Settings};
+use super::layout::{Layout, SAMPLE_BYTES, Settings, is_total, is_value};
 use super::records::{Field, Flaw, Record, Records};
 use super::survey::Evidence;
 use crate::copy::error::Result;
@@ -72,9 +72,9 @@ impl CsvFiles {
     fn survey(&self, sheet: &Sheet, needs: &[&Need], chunk: &Chunk) -> Vec<Evidence> {
         let mut evidence = vec![Evidence::default(); needs.len()];
         let (mut records, mut fields) =
-            (Records { dialect: sheet.layout.dialect, rest: &chunk.text, line: 0 }, Vec::new());
+            (Records { dialect: sheet.layout.dialect, rest: &chunk.text, line: chunk.line }, Vec::new());
         while let Some(record) = records.next(&mut fields) {
-            if sheet.fault(&record, &fields).is_some() {
+            if sheet.fault(&record, &fields, || chunk.is_last && records.has_only_empty_rows()).is_some() {
                 continue;
             }
             for ((field, need), evidence) in fields.iter().zip(needs).zip(&mut evidence) {
@@ -116,7 +116,13 @@ impl CsvFiles {
         Ok(all)
     }
 
-    fn batch(&self, sheet: &Sheet, records: &mut Records, wanted: &[bool], progress: &Progress) -> Batch {
+    fn batch(
+        &self,
+        sheet: &Sheet,
+        (records, is_last): (&mut Records, bool),
+        wanted: &[bool],
+        progress: &Progress,
+    ) -> Batch {
         let builder = || StringBuilder::with_capacity(BATCH_ROWS, BATCH_BYTES / sheet.places.len());
         let has_empty_value = |place: usize| self.columns[place].kind.has_empty_value();
         let mut builders: Vec<_> =
@@ -136,7 +142,7 @@ impl CsvFiles {
             let is_mixed = || fields.iter().any(|field| field.is_quoted) && fields.iter().any(|field| !field.is_quoted);
             if is_empty && !is_of_nulls && !is_mixed() {
                 continue;
-            } else if let Some(bad) = sheet.fault(&record, &fields) {
+            } else if let Some(bad) = sheet.fault(&record, &fields, || is_last && records.has_only_empty_rows()) {
                 bad_rows.push(bad);
                 continue;
             }
@@ -170,10 +176,19 @@ impl CsvFiles {
 }
 
 impl Sheet {
-    fn fault(&self, record: &Record, fields: &[Field]) -> Option<BadRow> {
+    fn fault(&self, record: &Record, fields: &[Field], is_last: impl Fn() -> bool) -> Option<BadRow> {
         let (names, found) = (&self.layout.names, fields.len());
         let count = || format!("the row has {found} fields, and the file has {} columns", names.len());
         let (column, problem, hint, is_fatal) = match record.flaw {
+            None if self.layout.second_header == Some(record.line) => (
+                None,
+                "this looks like a second row of the header, or one of units".into(),
+                "Give --skip if it is the header, or --header if it is data.",
+                false,
+            ),
+            None if !fields[0].is_quoted && is_total(&fields[0].text) && is_last() && is_of_sums(&fields[1..]) => {
+                (None, "this looks like a row of totals".into(), "Put its first field in quotes if it is data.", false)
+            }
             None if found >= names.len() && fields[names.len()..].iter().all(Field::is_blank) => return None,
             Some(Flaw::UnclosedQuote) => {
                 (names.get(found), "a quote is never closed".into(), "The file may have been cut off.", true)
@@ -184,9 +199,12 @@ impl Sheet {
                 "A quote inside a quoted field is written twice.",
                 false,
             ),
-            None if found > names.len() => {
-                (None, count(), "Quote a value that holds the delimiter, or give --delimiter.", false)
-            }
+            None if found > names.len() => (
+                None,
+                count(),
+                "Quote a value that holds the delimiter. Give --skip or --delimiter if the header was misread.",
+                false,
+            ),
             None if record.has_line_end => {
                 (names.get(found), count(), "Give the row a delimiter for each column.", false)
             }
@@ -202,6 +220,11 @@ impl Sheet {
             record: text,
         })
     }
+}
+
+fn is_of_sums(fields: &[Field]) -> bool {
+    let filled = || fields.iter().filter(|field| !field.is_blank());
+    filled().next().is_some() && filled().all(|field| is_value(field.text.trim()))
 }
 
 impl Source for CsvFiles {
@@ -268,7 +291,7 @@ impl Source for CsvFiles {
                     rest: Some(&chunk.text[done..]).filter(|rest| !rest.is_empty())?,
                     line,
                 };
-                let batch = self.batch(sheet, &mut records, wanted, progress);
+                let batch = self.batch(sheet, (&mut records, chunk.is_last), wanted, progress);
                 progress.add((chunk.text.len() - records.rest.len() - done) as u64, 0);
                 (done, line) = (chunk.text.len() - records.rest.len(), records.line);
                 Some(Ok(batch))

@@ -89,6 +89,10 @@ fn closing_quote(text: &[u8], mut at: usize) -> Option<(usize, bool)> {
 }
 
 impl<'t> Records<'t> {
+    pub fn has_only_empty_rows(&self) -> bool {
+        self.rest.bytes().all(|byte| byte == self.dialect.delimiter || byte.is_ascii_whitespace())
+    }
+
     /// Puts the next record's fields in `fields`.
     pub fn next(&mut self, fields: &mut Vec<Field<'t>>) -> Option<Record<'t>> {
         let (text, bytes, dialect @ Dialect { delimiter, line_end, .. }) =

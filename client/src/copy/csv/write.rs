@@ -7,7 +7,7 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 
 use super::chunks::{Text, is_compressed};
-use super::layout::{DELIMITERS, Layout, Settings, is_value};
+use super::layout::{DELIMITERS, Layout, Settings, folded, is_total, is_value};
 use crate::copy::destination::{Destination, Mode};
 use crate::copy::error::{Could, Result, exists, refusal};
 use crate::copy::job::{Give, Job, Yield};
@@ -101,7 +101,7 @@ impl CsvFile {
             text.extend((!is_ended).then_some(self.line_end));
         } else if self.settings.has_header != Some(false) {
             for Column { name, .. } in steps.targets() {
-                push_field(&mut text, name, self.delimiter, *name != name.to_lowercase() || is_value(name));
+                push_field(&mut text, name, self.delimiter, *name != folded(name) || is_value(name));
                 text.push(self.delimiter.into());
             }
             text.pop();
@@ -119,10 +119,15 @@ impl CsvFile {
                 if null.is_none() && values.iter().all(|value| *value == Value::Null) {
                     of_nulls.get_or_insert(batch.places[row]);
                 }
-                for value in values.iter() {
+                for (place, value) in values.iter().enumerate() {
                     match value.print(&mut buffer) {
                         _ if *value == Value::Null => text.push_str(null.unwrap_or("")),
-                        printed => push_field(&mut text, printed, self.delimiter, Some(printed) == null),
+                        printed => push_field(
+                            &mut text,
+                            printed,
+                            self.delimiter,
+                            Some(printed) == null || place == 0 && is_total(printed),
+                        ),
                     }
                     text.push(self.delimiter.into());
                 }
