@@ -73,6 +73,16 @@ def write_kinds():
     pq.write_table(pa.table({"until": far}), "spark.parquet", use_deprecated_int96_timestamps=True)
     pq.write_table(pa.table({"at": pa.array([0, 1], pa.timestamp("ns"))}), "nanos.parquet")
     DUCK.sql(f"COPY (SELECT '{ID}'::uuid AS key, '[1]'::json AS doc, 12.5::decimal(4, 1) AS n) TO 'duck.parquet'")
+    DUCK.sql(f"COPY (SELECT interval '14 months' AS span, ['{ID}'::uuid] AS keys) TO 'interval.parquet'")
+    places = {
+        "both": {"lat": 1, "lon": 2},
+        "turned": {"Lon": 4, "Lat": 3},
+        "fewer": {"lon": 6},
+        "more": {"lon": 7, "alt": 8},
+        "finer": {"lat": 1.5},
+    }
+    for name, place in places.items():
+        pq.write_table(pa.table({"at": [place]}), f"{name}.parquet")
     pyarrow.csv.write_csv(pa.table({"id": [1, 2, 3], "v": ["", None, "a,b"], "at": [NOON] * 3}), "arrow.csv")
 
 

@@ -26,6 +26,19 @@ fn dump(database: &Database) -> Result<String> {
 }
 
 #[test]
+fn a_value_that_names_a_table_names_the_subscribers() -> Result<()> {
+    let server = server()?;
+    let pair = Pair::new(
+        &server,
+        "CREATE TABLE a AS SELECT 1 AS id; CREATE DOMAIN tables AS regclass[];
+         CREATE TABLE b AS SELECT '{a}'::tables AS named",
+    )?;
+    pair.deliver()?;
+    assert_eq!(pair.subscriber.value("SELECT named[1] = 'a'::regclass FROM b")?, "t");
+    Ok(())
+}
+
+#[test]
 fn both_engines_make_the_same_subscriber_and_are_recorded() -> Result<()> {
     let server = server()?;
     let pair = Pair::new(&server, SCHEMA)?;

@@ -44,6 +44,17 @@ pub fn list(place: &Place, format: Option<Format>) -> Result<(Format, Vec<File>)
 
     let (folder, pattern) = place.as_glob()?;
     let mut found = folder.list(&pattern)?;
+    let first = found.first().map_or("", |(name, _)| name);
+    let mut is_of_table = found.iter().any(|(name, _)| name.contains("_delta_log/"));
+    for end in first.match_indices('/').map(|(slash, _)| slash + 1).chain([0]) {
+        is_of_table |= folder.child(&format!("{}_delta_log", &first[..end]))?.has_files()?;
+    }
+    if is_of_table {
+        return Err(refusal(
+            format!("{place} takes in files of a Delta table, which also hold deleted rows"),
+            "Name the table's own folder.",
+        ));
+    }
     // Such as Spark's _SUCCESS and .crc files, and the lock files of spreadsheets.
     found.retain(|(name, _)| {
         !name.split('/').any(|part| part.starts_with(['.', '_']) && !part.contains('=') || part.starts_with("~$"))

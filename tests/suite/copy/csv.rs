@@ -29,6 +29,8 @@ fn forms() -> Vec<(&'static str, Vec<u8>, &'static str)> {
         ("UTF-16", format!("\u{feff}{tabbed}").encode_utf16().flat_map(u16::to_le_bytes).collect(), ""),
         ("a title", format!("Sales report\n\n{CLEAN}").into(), ""),
         ("a title with a comma", format!("Sales, April\nExported by,Ann\n\n{CLEAN}").into(), ""),
+        ("a title as wide as the table", format!("Report:,Sales,Year:,last\n\n{CLEAN}").into(), ""),
+        ("a title with a comma, above semicolons", format!("Sales, April\r\n{german}").into(), ""),
         ("a title in a cell", format!("Sales;;;\r\n;;;\r\n{german}").into(), ""),
         ("empty rows", format!("\n,,,\n{}\n,,,\n , , , \n\n", CLEAN.replace("\n2", "\n,,,\n\n2")).into(), ""),
         ("header in another case", CLEAN.replace("id,name,price,sold", " ID , Name,PRICE ,Sold").into(), ""),
@@ -108,6 +110,7 @@ fn what_is_ambiguous_names_its_flag() -> Result<()> {
             "1,Ann\n2,Bob\n",
         ),
         ("name,1\nAnn,2\n", &["--header"], "--header", "name,\"1\"\nAnn,2\n"),
+        ("mail\na@x;b@x\nc@x;d@x\n", &["line 1", "title", "--skip"], "--skip 0", "mail\n\"a@x;b@x\"\n\"c@x;d@x\"\n"),
         ("Staff\n\nname\nAnn\n", &["title", "--skip"], "--skip 2", "name\nAnn\n"),
     ] {
         desk.write("a.csv", text)?;
@@ -130,6 +133,16 @@ fn units_and_totals_are_not_taken_for_data() -> Result<()> {
     }
     desk.copy("--from DB --table t --to t.csv")?;
     assert_eq!(desk.copy("--from t.csv --to t.parquet")?["rows"], 2);
+
+    for (text, line) in
+        [("Sales, all stores\nname,n\nx,1\ny,2\n", "line 2"), ("id,tags\n1,a;b\n2,c;d\n3,e,f;g\n4,h;i\n", "line 4")]
+    {
+        desk.write("a.csv", text)?;
+        desk.refuse("--from a.csv --to b.csv", &[line, "--skip"])?;
+    }
+    let plain = "name,a,b,third\nx,NA,NA,\ny,1,2,3.3333333333333333\nz,3,4,0.5\n";
+    desk.write("a.csv", plain)?;
+    assert_eq!(desk.show("a.csv")?, plain);
     Ok(())
 }
 
@@ -142,6 +155,12 @@ fn a_spelling_is_learnt_from_far_down_the_file() -> Result<()> {
         desk.db().rows("SELECT *, count(*) FROM t GROUP BY 1, 2 ORDER BY 1")?,
         ["2031-04-03|1234|40000", "2031-04-25|0.5|1"]
     );
+
+    // With commas, the first lines are taken to show it. A decimal comma after them cannot be mixed in.
+    desk.write("a.csv", format!("day,n\n{}25/04/2031,\"1.234,5\"\n", "20120112,1.234\n".repeat(40_000)))?;
+    desk.refuse("--from a.csv --to DB --into t --mode replace --date-format DMY", &["line 40002", "--decimal-comma"])?;
+    desk.copy("--from a.csv --to DB --into t --mode replace --date-format DMY --decimal-comma")?;
+    assert_eq!(desk.db().rows("SELECT DISTINCT * FROM t ORDER BY 1")?, ["2012-01-12|1234", "2031-04-25|1234.5"]);
     Ok(())
 }
 

@@ -45,7 +45,13 @@ fn rows_are_added_to_a_csv_file_in_its_own_dialect() -> Result<()> {
     desk.write("new.csv", "name,id\nBob,2\n")?;
     desk.copy("--from new.csv --to t.csv --mode append")?;
     assert_eq!(desk.read("t.csv")?, "Staff\r\n\r\nID;Name\r\n1;Ann\r\n2;Bob\r\n");
-    Ok(())
+
+    desk.write("new.csv", "name,kg\nc,1.234\n")?;
+    desk.write("t.csv", "name;kg\na;2,5\n")?;
+    desk.copy("--from new.csv --to t.csv --mode append")?;
+    assert_eq!(desk.show("t.csv")?, "name,kg\na,2.5\nc,1.234\n");
+    desk.write("t.csv", "name,kg\n\"a,2\n")?;
+    desk.refuse("--from new.csv --to t.csv --mode append", &["never closed"])
 }
 
 #[test]
@@ -80,5 +86,22 @@ fn a_new_table_has_its_sources_key_and_types() -> Result<()> {
     desk.copy(&format!("--from DB --table t --to `{}` --columns a,m", other.conninfo()))?;
     assert_eq!(other.rows("SELECT *, pg_typeof(m) FROM t")?, ["x|ok|text"]);
     assert!(other.rows(&format!("{keys} 't'::regclass"))?.is_empty());
+    Ok(())
+}
+
+#[test]
+fn a_partition_is_replaced_from_its_parent_and_harms_no_other_table() -> Result<()> {
+    let desk = Desk::new(
+        "CREATE TABLE p (id int PRIMARY KEY) PARTITION BY HASH (id); CREATE TABLE p1 PARTITION OF p FOR VALUES WITH (MODULUS 1, REMAINDER 0);
+         INSERT INTO p VALUES (1), (2), (3); CREATE FUNCTION rows() RETURNS SETOF p LANGUAGE plpgsql AS 'BEGIN RETURN QUERY TABLE p; END'",
+    )?;
+    for (query, left) in [("SELECT * FROM p WHERE id < 3", "2"), ("SELECT * FROM rows() WHERE id < 2", "1")] {
+        desk.copy(&format!("--from DB --query `{query}` --to DB --into p1 --mode replace"))?;
+        assert_eq!(desk.db().value("SELECT count(*) FROM p")?, left);
+    }
+    desk.db().run("CREATE TABLE kid (id int REFERENCES p ON DELETE CASCADE); INSERT INTO kid VALUES (1)")?;
+    for table in ["p", "p1"] {
+        desk.refuse(&format!("--from DB --table p1 --to DB --into {table} --mode replace"), &["public.kid refers"])?;
+    }
     Ok(())
 }

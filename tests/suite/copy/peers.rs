@@ -43,6 +43,18 @@ fn we_read_their_types() -> Result<()> {
     assert_eq!(desk.show("nanos.parquet")?, "at\n1970-01-01 00:00:00\n1970-01-01 00:00:00.000000001\n");
     assert_eq!(desk.show("arrow.csv --columns id,v")?, "id,v\n1,\"\"\n2,\n3,\"a,b\"\n");
 
+    desk.refuse("--from interval.parquet --to DB", &["\"span\"", "INTERVAL", "--columns"])?;
+    assert_eq!(desk.show("interval.parquet --columns keys")?, "keys\n{a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11}\n");
+    for to in ["places.parquet", "places.delta"] {
+        for from in ["both", "turned", "fewer"] {
+            desk.copy(&format!("--from {from}.parquet --to {to} --mode append"))?;
+        }
+        desk.refuse(&format!("--from more.parquet --to {to} --mode append"), &["no field \"alt\""])?;
+        desk.refuse(&format!("--from finer.parquet --to {to} --mode append"), &["\"lat\" cannot hold 1.5"])?;
+        desk.copy(&format!("--from {to} --to DB --mode replace"))?;
+        assert_eq!(desk.db().rows("SELECT at->'lat', at->'lon' FROM places ORDER BY 1")?, ["null|6", "1|2", "3|4"]);
+    }
+
     desk.copy("--from duck.parquet --to DB")?;
     assert_eq!(desk.columns("duck")?, "key uuid, doc jsonb, n numeric(4,1)");
     desk.copy("--from DB --table duck --to duck.parquet --mode append")?;
@@ -84,6 +96,9 @@ fn we_read_and_write_their_tables() -> Result<()> {
         );
     }
 
+    for from in [". --from-format parquet", "sales/*/*/*.parquet"] {
+        desk.refuse(&format!("--from {from} --to t.csv"), &["Delta table", "deleted rows"])?;
+    }
     assert_eq!(desk.show("thinned")?, "id\n0\n2\n4\n");
     desk.refuse("--from thinned --to t.csv --fast require", &["read thinned", "deletion vectors"])?;
     desk.refuse("--from groups.parquet --to ledger --mode replace", &["ledger", "append"])?;

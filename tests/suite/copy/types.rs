@@ -62,7 +62,15 @@ fn a_column_that_would_change_a_value_refuses_it() -> Result<()> {
         desk.copy("--from DB --table t --to DB --into narrow --mode append --where id=1 --fast require")?;
         assert_eq!(desk.db().value(&format!("SELECT v = '{fits}'::{from}::{into} FROM narrow"))?, "t", "{into}");
     }
-    Ok(())
+
+    desk.write("a.csv", "x\n1.23456789\n")?;
+    for kind in ["cents", "float(24)"] {
+        desk.refuse(&format!("--from a.csv --to DB --cast x={kind}"), &["line 2", "rounded"])?;
+    }
+    let other = desk.server.create_database("other")?;
+    other.run("CREATE DOMAIN cents AS numeric(6, 0)")?;
+    desk.db().run("CREATE TABLE prices AS SELECT 1.23::cents AS price")?;
+    desk.refuse(&format!("--from DB --table prices --to `{}`", other.conninfo()), &["row 1", "rounded"])
 }
 
 #[test]
@@ -85,6 +93,8 @@ fn special_values_go_through_csv_whatever_the_databases_settings() -> Result<()>
         desk.copy(&format!("--from t.csv --to DB --into back --mode append --fast {engine}"))?;
         assert_eq!(desk.db().digest("back")?, desk.db().digest(table)?, "{table}, {engine}");
     }
+    let as_in_psql = "SELECT date '03/04/2031' AS day, (timestamptz '2031-01-01 20:00Z')::date AS there";
+    assert_eq!(desk.show(&format!("DB --query `{as_in_psql}`"))?, "day,there\n2031-04-03,2031-01-02\n");
     Ok(())
 }
 

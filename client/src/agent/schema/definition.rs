@@ -162,6 +162,17 @@ impl Definition {
         }
     }
 
+    /// Whether its rows can hold a `regclass`, a `regtype` or the like.
+    pub fn names_objects(&self) -> bool {
+        let parts = self.types.iter().flat_map(|used| match &used.form {
+            Form::Enum { .. } => Vec::new(),
+            Form::Composite { attributes } => attributes.iter().map(|attribute| &attribute.type_name).collect(),
+            Form::Range { base, .. } | Form::Domain(Domain { base, .. }) => vec![base],
+        });
+        let mut types = self.columns.iter().map(|column| &column.type_name).chain(parts);
+        types.any(|name| name.starts_with("reg") && !name.contains('.'))
+    }
+
     pub fn is_of_same_table(&self, other: &Self) -> bool {
         (&self.installation, self.relation) == (&other.installation, other.relation)
     }

@@ -76,7 +76,10 @@ impl<'l> Staging<'l> {
                 && !types.contains(&load.claim.destination.name)
         };
         let mut candidates: Vec<_> = loads.iter().filter(is_candidate).collect();
-        if jobs == 1 || candidates.is_empty() || subscriber.is_pooled() || !subscriber.read(IS_UNWATCHED, &[]).await? {
+        // Such a value may name a table that helpers cannot see, and whose OID a twin would change.
+        let names_objects = loads.iter().any(|load| load.claim.definition.names_objects());
+        let is_possible = jobs > 1 && !candidates.is_empty() && !names_objects && !subscriber.is_pooled();
+        if !is_possible || !subscriber.read(IS_UNWATCHED, &[]).await? {
             return Ok(Self::default());
         }
         candidates.sort_by_key(|load| Reverse(load.bytes));

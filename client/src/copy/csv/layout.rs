@@ -4,19 +4,17 @@ use encoding_rs::Encoding;
 use tracing::info;
 
 use super::chunks::Text;
-use super::records::{Dialect, Field, Records};
+use super::header::{Row, folded, is_title_in_doubt, rows, second_header, titles};
+use super::records::{Dialect, Records};
 use crate::copy::error::{Result, bad_input};
 use crate::copy::store::Place;
-use crate::copy::value::moment::{self, Order};
-use crate::copy::value::number::{self, Mark};
-use crate::copy::value::{Spelling, Unfit};
+use crate::copy::value::Spelling;
 use crate::name::printable;
 
 /// Where several split a file equally well, the last wins: it is the least likely to stand in a value.
 pub const DELIMITERS: [u8; 4] = [b',', b'|', b';', b'\t'];
 
 pub const SAMPLE_BYTES: usize = 256 << 10;
-const SAMPLE_ROWS: usize = 200;
 
 /// What the user has said of CSV files.
 #[derive(Clone)]
@@ -43,108 +41,8 @@ pub struct Layout {
     pub names: Vec<String>,
     /// Where the rows begin: the bytes of text before them, and their line.
     pub start: (usize, u64),
-    /// The line of a row under the header that seems to belong to it.
-    pub second_header: Option<u64>,
-}
-
-/// One that is not empty.
-struct Row<'t> {
-    fields: Vec<Field<'t>>,
-    is_sound: bool,
-    is_before_gap: bool,
-    line: u64,
-    /// The bytes of the sample that follow it.
-    left: usize,
-    next_line: u64,
-}
-
-impl Row<'_> {
-    fn filled(&self) -> usize {
-        self.fields.iter().filter(|field| !field.is_blank()).count()
-    }
-
-    /// Without the empty fields at its end.
-    fn width(&self) -> usize {
-        self.fields.iter().rposition(|field| !field.is_blank()).map_or(0, |last| last + 1)
-    }
-
-    /// A number or a date, which a header would not have. Years may follow a first column of names.
-    fn value(&self, next: Option<&Self>) -> Option<&str> {
-        let quotes_only_text =
-            next.is_none_or(|next| next.fields.iter().any(|field| !field.is_quoted && !field.is_blank()));
-        let is_year = |place, text: &str| place > 0 && text.parse().is_ok_and(|year: u16| (1900..2100).contains(&year));
-        let mut fields = self.fields.iter().enumerate().filter(|(_, field)| !(field.is_quoted && quotes_only_text));
-        fields
-            .find(|(place, field)| is_value(field.text.trim()) && !is_year(*place, &field.text))
-            .map(|(_, field)| &*field.text)
-    }
-}
-
-/// A name without quotes becomes one that SQL takes without them.
-pub fn folded(name: &str) -> String {
-    name.to_lowercase().split_whitespace().collect::<Vec<_>>().join("_")
-}
-
-/// Whether a file's last row is a spreadsheet's sums, if it starts with this.
-pub fn is_total(text: &str) -> bool {
-    let word = text.trim_ascii().trim_end_matches(':');
-    ["total", "totals", "grand total", "sum"].iter().any(|known| known.eq_ignore_ascii_case(word))
-}
-
-/// Whether the first of these rows has words, such as units, where all the others have numbers or dates.
-fn is_second_header(rows: &[Row], null: Option<&str>) -> bool {
-    let [first, rest @ ..] = rows else { return false };
-    let is_of_values = |place: usize| {
-        let cells = || rest.iter().filter_map(|row| row.fields.get(place)).filter(|field| !field.is_blank());
-        cells().count() > 1 && cells().all(|field| is_value(field.text.trim()))
-    };
-    let cells: Vec<_> =
-        first.fields.iter().enumerate().filter(|&(place, _)| is_of_values(place)).map(|(_, field)| field).collect();
-    let is_word = |field: &&Field| {
-        !field.is_blank() && Some(&*field.text) != null && number::plain(&field.text, Mark::Point).is_err()
-    };
-    cells.len() > 1
-        && cells.iter().any(is_word)
-        && !cells.iter().any(|field| field.text.contains(|letter: char| letter.is_ascii_digit()))
-}
-
-pub fn is_value(text: &str) -> bool {
-    text.contains(|letter: char| letter.is_ascii_digit())
-        && (number::plain(text, Mark::Unknown).err() != Some(Unfit::Malformed)
-            || moment::parse(text, Order::Unknown).err() != Some(Unfit::Malformed))
-}
-
-fn rows(mut records: Records<'_>, is_whole: bool) -> Vec<Row<'_>> {
-    let mut rows: Vec<Row> = Vec::new();
-    while rows.len() < SAMPLE_ROWS {
-        let mut fields = Vec::new();
-        let Some(record) = records.next(&mut fields).filter(|record| is_whole || record.has_line_end) else { break };
-        let (left, next_line) = (records.rest.len(), records.line);
-        let row =
-            Row { fields, is_sound: record.flaw.is_none(), is_before_gap: false, line: record.line, left, next_line };
-        match rows.last_mut() {
-            _ if row.filled() > 0 || !row.is_sound => rows.push(row),
-            Some(last) => last.is_before_gap = true,
-            None => {}
-        }
-    }
-    rows
-}
-
-/// How many rows stand above a table of several columns: those with one cell, and narrow ones that a gap sets apart.
-fn titles(rows: &[Row]) -> usize {
-    let is_header =
-        |row: &Row, above: &[Row]| row.value(None).is_none() && above.iter().all(|title| title.width() < row.width());
-    let set_apart =
-        (1..rows.len().min(10)).find(|&count| rows[count - 1].is_before_gap && is_header(&rows[count], &rows[..count]));
-    // pandas leaves the first column's name empty.
-    let is_title =
-        |row: &&Row| row.filled() == 1 && !(row.width() == 2 && rows.iter().all(|row| row.fields.len() == 2));
-    let count = set_apart.unwrap_or(0);
-    let count = count + rows[count..].iter().take_while(is_title).count();
-    // Otherwise it is one column, in which some value holds the delimiter.
-    let fitting = rows[count..].iter().filter(|row| row.fields.len() > 1).count();
-    if fitting > 1 && fitting * 2 > rows.len() - count { count } else { 0 }
+    /// The line of a row under the header that seems to belong to it, and the fields that say so.
+    pub second_header: Option<(u64, Vec<usize>)>,
 }
 
 impl Layout {
@@ -162,15 +60,10 @@ impl Layout {
         }
 
         let first_end = sample.find(['\r', '\n']).map_or("", |end| &sample[end..]);
-        let line_end = match first_end.trim_start_matches('\r').starts_with('\n') {
-            is_followed if first_end.starts_with('\r') => {
-                if is_followed {
-                    "\r\n"
-                } else {
-                    "\r"
-                }
-            }
-            _ => "\n",
+        let line_end = match (first_end.starts_with('\r'), first_end.trim_start_matches('\r').starts_with('\n')) {
+            (true, true) => "\r\n",
+            (true, false) => "\r",
+            (false, _) => "\n",
         };
         let last_byte = if line_end == "\r" { b'\r' } else { b'\n' };
         let mut lines = sample.split_inclusive(char::from(last_byte));
@@ -191,8 +84,9 @@ impl Layout {
             let width = rows.get(titles).filter(|header| header.is_sound).map_or(0, Row::width);
             let fits = |row: &&Row| width > 1 && row.is_sound && row.fields.len() >= width && row.width() <= width;
             let score = rows[titles..].iter().filter(fits).count();
+            let needs_no_title = titles == 0 && score * 2 > rows.len() && rows.iter().take(2).all(|row| fits(&row));
             // A single column is split at commas, so that a row which has one is an error.
-            ((score, score == 0 && delimiter == b','), dialect, rows, titles)
+            ((needs_no_title, score, score == 0 && delimiter == b','), dialect, rows, titles)
         });
         let best = trials.max_by_key(|trial| trial.0).filter(|(_, _, rows, _)| !rows.is_empty());
         let Some((_, mut dialect, rows, titles)) = best else {
@@ -230,14 +124,9 @@ impl Layout {
         } else if let Some(value) = first.value(table.get(1)).filter(|_| settings.has_header.is_none()) {
             let hint = "Give --no-header if there is none, or --header if this is it. See also --skip and --delimiter.";
             return refuse(first.line, &format!("this does not look like a header, since it holds {value:?}"), hint);
-        } else if first.width() == 1
-            && first.is_before_gap
-            && finds_titles
-            && !settings.keeps_empty_rows()
-            && table.get(1).is_some_and(|next| next.value(None).is_none())
-        {
+        } else if finds_titles && !settings.keeps_empty_rows() && is_title_in_doubt(&rows, titles) {
             let hint = "Say how many lines stand above the header: --skip 0 if this is it.";
-            return refuse(first.line, "this could be a title, or the header of a single column", hint);
+            return refuse(rows[0].line, "this could be a title, or the header of a single column", hint);
         } else if titles > 0 {
             info!(
                 "{}: took line {} for the header, and what is above it for a title",
@@ -262,8 +151,9 @@ impl Layout {
             }
             names.push(name);
         }
-        let is_doubtful = settings.has_header.is_none() && is_second_header(&table[1..], settings.null.as_deref());
-        let second_header = table.get(1).filter(|_| is_doubtful).map(|row| row.line);
+        let words = second_header(&table[1..], settings.null.as_deref());
+        let second_header =
+            table.get(1).filter(|_| settings.has_header.is_none() && !words.is_empty()).map(|row| (row.line, words));
         Ok(Self { dialect, line_end, names, start: (sample.len() - first.left, first.next_line), second_header })
     }
 

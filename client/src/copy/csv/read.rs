@@ -7,7 +7,8 @@ use arrow::array::{ArrayRef, StringBuilder};
 use tracing::info;
 
 use super::chunks::{Chunk, is_compressed};
-use super::layout::{Layout, SAMPLE_BYTES, Settings, is_total, is_value};
+use super::header::{is_total, is_value};
+use super::layout::{Layout, SAMPLE_BYTES, Settings};
 use super::records::{Field, Flaw, Record, Records};
 use super::survey::Evidence;
 use crate::copy::error::Result;
@@ -17,6 +18,7 @@ use crate::copy::plan::{Engine, Step};
 use crate::copy::progress::Progress;
 use crate::copy::rejects::BadRow;
 use crate::copy::source::{BATCH_BYTES, BATCH_ROWS, Batch, Column, Need, Origin, Part, Parts, Source};
+use crate::copy::value::number::Mark;
 use crate::copy::value::{Spelling, Type};
 use crate::name::printable;
 
@@ -55,6 +57,14 @@ impl CsvFiles {
             },
         )?;
         Ok(Self { name, settings, columns: combination.columns, files: sheets })
+    }
+
+    /// The layout of its first file, and for each column whether its numbers have a decimal comma.
+    pub(super) fn style(&self) -> Option<(&Layout, Vec<bool>)> {
+        let Sheet { layout, origin, .. } = self.files.first()?;
+        let has_comma =
+            |(column, spelling): (&Column, &Spelling)| column.kind.is_number() && spelling.mark == Mark::Comma;
+        Some((layout, self.columns.iter().zip(&origin.spellings).map(has_comma).collect()))
     }
 
     fn chunks<'s>(&'s self, sheet: &'s Sheet, mut size: usize) -> impl Iterator<Item = Result<Chunk>> + Send + 's {
@@ -180,10 +190,10 @@ impl Sheet {
         let (names, found) = (&self.layout.names, fields.len());
         let count = || format!("the row has {found} fields, and the file has {} columns", names.len());
         let (column, problem, hint, is_fatal) = match record.flaw {
-            None if self.layout.second_header == Some(record.line) => (
+            None if self.layout.second_header.as_ref().is_some_and(|(line, _)| *line == record.line) => (
                 None,
                 "this looks like a second row of the header, or one of units".into(),
-                "Give --skip if it is the header, or --header if it is data.",
+                "Give --skip if it is the header, --null if it spells NULL, or --header if it is data.",
                 false,
             ),
             None if !fields[0].is_quoted && is_total(&fields[0].text) && is_last() && is_of_sums(&fields[1..]) => {
@@ -235,6 +245,12 @@ impl Source for CsvFiles {
     fn settle(&mut self, needs: &[Need], jobs: usize) -> Result<()> {
         let (mut combination, given) = (Combination::default(), self.settings.spelling);
         for number in 0..self.files.len() {
+            // Words are no surprise in a column that is to be text.
+            let Sheet { layout, places, .. } = &mut self.files[number];
+            let is_text = |field: &usize| {
+                places.get(*field).and_then(|&place| needs[place].kind()).is_some_and(Type::has_empty_value)
+            };
+            layout.second_header.take_if(|(_, fields)| fields.iter().all(is_text));
             let sheet = &self.files[number];
             let (own_needs, delimiter): (Vec<_>, _) =
                 (sheet.places.iter().map(|&place| &needs[place]).collect(), sheet.layout.dialect.delimiter);

@@ -20,7 +20,6 @@ pub struct Evidence {
 struct Shape {
     whole_digits: usize,
     decimals: usize,
-    significant_digits: usize,
 }
 
 const VALUE: u32 = 1 << 0;
@@ -43,6 +42,7 @@ const EITHER_FIRST: u32 = 1 << 14;
 const TIME: u32 = 1 << 15;
 const OFFSET: u32 = 1 << 16;
 const NO_OFFSET: u32 = 1 << 17;
+const NOT_DOUBLE: u32 = 1 << 18;
 
 impl Evidence {
     fn has(&self, facts: u32) -> bool {
@@ -83,8 +83,8 @@ impl Evidence {
     fn add_number(&mut self, text: &str, given: Mark) {
         let digits = text.strip_prefix('-').unwrap_or(text).as_bytes();
         self.note(NOT_NUMBER, matches!(digits, [b'0', b'0'..=b'9', ..] | [b'+', ..]));
-        if digits.len() < 19 && !digits.is_empty() && digits.iter().all(u8::is_ascii_digit) {
-            let shape = Shape { whole_digits: digits.len(), decimals: 0, significant_digits: digits.len() };
+        if digits.len() <= f64::DIGITS as usize && !digits.is_empty() && digits.iter().all(u8::is_ascii_digit) {
+            let shape = Shape { whole_digits: digits.len(), decimals: 0 };
             return self.shapes.iter_mut().for_each(|known| known.widen(shape));
         }
 
@@ -106,8 +106,8 @@ impl Evidence {
             self.shapes.iter_mut().zip([point, comma]).filter_map(|(shape, plain)| Some((shape, plain?)))
         {
             let (whole, decimals) = number::split(&plain);
-            let significant_digits = plain.trim_matches(['-', '0', '.']).bytes().filter(u8::is_ascii_digit).count();
-            shape.widen(Shape { whole_digits: whole.len(), decimals: decimals.len(), significant_digits });
+            shape.widen(Shape { whole_digits: whole.len(), decimals: decimals.len() });
+            self.facts |= if number::float::<f64>(&plain, Mark::Point, f64::DIGITS).is_err() { NOT_DOUBLE } else { 0 };
             self.facts |= if whole.len() >= 19 && plain.parse::<i64>().is_err() { NOT_BIGINT } else { 0 };
         }
     }
@@ -175,8 +175,7 @@ impl Evidence {
 
     /// The column that holds all its values.
     pub fn infer(&self, name: &str, spelling: Spelling, delimiter: u8) -> Column {
-        let Shape { whole_digits, decimals, significant_digits } =
-            self.shapes[usize::from(spelling.mark == Mark::Comma)];
+        let Shape { whole_digits, decimals } = self.shapes[usize::from(spelling.mark == Mark::Comma)];
         let has_both_marks = self.has(DECIMAL_POINT) && self.has(DECIMAL_COMMA);
         let are_groups_thousands =
             !self.has(ODD_GROUPS) || decimals > 0 || delimiter == b';' && spelling.mark == Mark::Comma;
@@ -186,9 +185,7 @@ impl Evidence {
             // Where only text is quoted, "" is the empty string, and this is text.
             _ if !self.has(VALUE) || self.has(QUOTED_BLANK) && self.has(BARE_VALUE) => Type::TEXT,
             _ if !self.has(NOT_BOOLEAN) => Type::Boolean,
-            _ if is_number && is_float && significant_digits <= 17 && whole_digits <= 309 && decimals <= 340 => {
-                Type::Double
-            }
+            _ if is_number && is_float && !self.has(NOT_DOUBLE) => Type::Double,
             _ if is_number && decimals == 0 && !self.has(NOT_BIGINT | FLOAT) => Type::BIGINT,
             _ if is_number => {
                 Type::Numeric((whole_digits + decimals <= 38 && !self.has(FLOAT)).then_some((38, decimals as i32)))
@@ -206,6 +203,5 @@ impl Shape {
     fn widen(&mut self, other: Self) {
         self.whole_digits = self.whole_digits.max(other.whole_digits);
         self.decimals = self.decimals.max(other.decimals);
-        self.significant_digits = self.significant_digits.max(other.significant_digits);
     }
 }

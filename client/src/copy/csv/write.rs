@@ -6,17 +6,23 @@ use encoding_rs::UTF_8;
 use flate2::Compression;
 use flate2::write::GzEncoder;
 
+use super::CsvFiles;
 use super::chunks::{Text, is_compressed};
-use super::layout::{DELIMITERS, Layout, Settings, folded, is_total, is_value};
+use super::header::{folded, is_total, is_value};
+use super::layout::{DELIMITERS, Settings};
+use super::records::{Dialect, Flaw, Records};
 use crate::copy::destination::{Destination, Mode};
 use crate::copy::error::{Could, Result, exists, refusal};
+use crate::copy::files::File;
 use crate::copy::job::{Give, Job, Yield};
 use crate::copy::plan::Step;
 use crate::copy::rejects::BadRow;
-use crate::copy::source::{Column, Part, Source};
+use crate::copy::source::{Column, Need, Part, Source};
 use crate::copy::steps::Steps;
 use crate::copy::store::{Place, Stamp};
-use crate::copy::value::{Type, Value};
+use crate::copy::value::moment::Order;
+use crate::copy::value::number::Mark;
+use crate::copy::value::{Spelling, Type, Value};
 
 pub struct CsvFile {
     place: Place,
@@ -57,22 +63,56 @@ impl CsvFile {
         let mut file = Self { place, before, settings, delimiter, line_end: "\n", columns: None };
         match (&file.before, mode) {
             (Some(_), Mode::Create) => return Err(exists(file.place)),
-            (Some(Stamp { size: 1.., .. }), Mode::Append) => {
-                if !is_compressed(&file.place) && file.place.open()?.range(0, 1).could("read", &file.place)?[0] >= 0xfe
-                {
-                    return Err(refusal(
-                        format!("{} is not in UTF-8", file.place),
-                        "Rows are added only to a file that is.",
-                    ));
-                }
-                let layout =
-                    Layout::find(&file.place, &Settings { encoding: UTF_8, skip: None, ..file.settings.clone() })?;
-                (file.delimiter, file.line_end) = (layout.dialect.delimiter, layout.line_end);
-                file.columns = Some(layout.names.into_iter().map(|name| Column::new(name, Type::TEXT)).collect());
-            }
+            (Some(Stamp { size: size @ 1.., .. }), Mode::Append) => file.follow(*size)?,
             _ => {}
         }
         Ok(file)
+    }
+
+    /// Takes on the style of the file that is there.
+    fn follow(&mut self, size: u64) -> Result<()> {
+        let place = &self.place;
+        if !is_compressed(place) && place.open()?.range(0, 1).could("read", place)?[0] >= 0xfe {
+            return Err(refusal(format!("{place} is not in UTF-8"), "Rows are added only to a file that is."));
+        }
+        let spelling = Spelling { mark: Mark::LikelyPoint, order: Order::Unknown };
+        let settings = Settings { encoding: UTF_8, skip: None, spelling, ..self.settings.clone() };
+        let mut old = CsvFiles::open(
+            place.to_string(),
+            vec![File { place: place.clone(), size, constants: Vec::new() }],
+            settings,
+            0,
+        )?;
+        old.settle(&vec![Need::Any; old.columns().len()], 0)?;
+        if let Some((layout, commas)) = old.style() {
+            let column =
+                |(name, has_comma)| Column::new(name, if has_comma { Type::Numeric(None) } else { Type::TEXT });
+            (self.delimiter, self.line_end) = (layout.dialect.delimiter, layout.line_end);
+            self.columns = Some(layout.names.iter().zip(commas).map(column).collect());
+        }
+        Ok(())
+    }
+
+    /// Whether the old file lacks its last line end. It is an error if it ends inside quotes.
+    fn is_unended(&self) -> Result<bool> {
+        let line_end = if self.line_end == "\r" { b'\r' } else { b'\n' };
+        let (dialect, mut old) =
+            (Dialect { delimiter: self.delimiter, line_end, is_padded: false }, Text::open(&self.place, UTF_8)?);
+        while let Some(chunk) = old.chunk(dialect, 1 << 20)? {
+            let whole = dialect.whole_records(chunk.text.as_bytes());
+            match (Records { dialect, rest: &chunk.text[whole..], line: 0 }).next(&mut Vec::new()).map(|last| last.flaw)
+            {
+                Some(Some(Flaw::UnclosedQuote)) => {
+                    return Err(refusal(
+                        format!("{} ends in a quote that is never closed", self.place),
+                        "It may have been cut off.",
+                    ));
+                }
+                Some(_) => return Ok(true),
+                None => {}
+            }
+        }
+        Ok(false)
     }
 
     /// Gzip lets each piece be compressed by itself.
@@ -89,16 +129,7 @@ impl CsvFile {
         let mut text = String::new();
         if self.columns.is_some() {
             io::copy(&mut self.place.open()?.reader(0), output).could("write", &self.place)?;
-            // Reading it through also finds a file that is cut off, or in another encoding.
-            let (mut old, mut is_ended) = (Text::open(&self.place, UTF_8)?, true);
-            while !old.is_at_end {
-                old.fill(1)?;
-                is_ended = std::mem::take(&mut old.pending)
-                    .chars()
-                    .next_back()
-                    .map_or(is_ended, |last| self.line_end.ends_with(last));
-            }
-            text.extend((!is_ended).then_some(self.line_end));
+            text.extend(self.is_unended()?.then_some(self.line_end));
         } else if self.settings.has_header != Some(false) {
             for Column { name, .. } in steps.targets() {
                 push_field(&mut text, name, self.delimiter, *name != folded(name) || is_value(name));
@@ -122,6 +153,10 @@ impl CsvFile {
                 for (place, value) in values.iter().enumerate() {
                     match value.print(&mut buffer) {
                         _ if *value == Value::Null => text.push_str(null.unwrap_or("")),
+                        // Only a column that has decimal commas is not text.
+                        printed if matches!(value, Value::Number(_)) => {
+                            push_field(&mut text, &printed.replace('.', ","), self.delimiter, false)
+                        }
                         printed => push_field(
                             &mut text,
                             printed,

@@ -35,6 +35,9 @@ const FILE_BYTES: usize = 256 << 20;
 /// How many partitions have a file open at a time. Each may hold an upload's buffers.
 const OPEN_FILES: usize = 8;
 
+const UNSUPPORTED: &str = "The table's protocol asks its writers for that, even where it is not used: \
+                           a change data feed does so for constraints. Copy into a new table.";
+
 const COMMIT_TRIES: usize = 10;
 const WRITER: &str = concat!("pgcdc/", env!("CARGO_PKG_VERSION"));
 
@@ -61,6 +64,7 @@ fn storable(stored: &DataType) -> DataType {
         |field: &Arc<Field>| Arc::new(Field::new(field.name(), storable(field.data_type()), field.is_nullable()));
     match (stored, Type::of_arrow(stored)) {
         (DataType::Int8, _) => DataType::Int8,
+        (_, Type::List(element)) if *element == Type::Uuid => list_of(DataType::Utf8),
         (DataType::List(element), _) => list_of(storable(element.data_type())),
         (DataType::Struct(fields), _) => DataType::Struct(fields.iter().map(inner).collect()),
         (DataType::Map(entries, is_sorted), _) => DataType::Map(inner(entries), *is_sorted),
@@ -268,7 +272,8 @@ impl Destination for DeltaTable {
             let (mut files, written) = self.write(transaction.write_state(), &encoder, &mut job)?;
             return self.commit(transaction, &mut files)?.then_some(written).ok_or_else(overtaken);
         };
-        let mut transaction = self.update(first.clone()).could("write", place)?;
+        let mut transaction =
+            self.update(first.clone()).could("write", place).map_err(|failure| failure.hint(UNSUPPORTED))?;
         let (mut files, written) = self.write(transaction.write_state(), &encoder, &mut job)?;
         for _ in 0..COMMIT_TRIES {
             if self.commit(transaction, &mut files)? {

@@ -233,7 +233,7 @@ impl Encoder {
         let arrays = steps.outputs.iter().zip(self.schema.fields()).map(|(output, field)| {
             match array(output) {
                 _ if !is_kept(output) => build(columns.next().unwrap_or_default(), field.data_type()),
-                Some(array) => filter(array, &passed).and_then(|array| recast(&array, field.data_type())),
+                Some(array) => filter(array, &passed).and_then(|array| recast(&array, field)),
                 None => Ok(new_null_array(field.data_type(), passed.true_count())),
             }
             .could("convert", format_args!("column {:?} of {}", field.name(), batch.origin.name))

@@ -10,10 +10,12 @@ use parquet::arrow::arrow_reader::{
     ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder,
 };
 use parquet::basic::Type as Physical;
+use parquet::column::page::PageReader;
 use parquet::file::metadata::{ColumnChunkMetaData, RowGroupMetaData};
+use parquet::file::serialized_reader::SerializedPageReader;
 
 use super::TYPES_KEY;
-use crate::copy::error::{Could, Result, bad_input};
+use crate::copy::error::{Could, Result, bad_input, refusal};
 use crate::copy::files::{Combination, File, places};
 use crate::copy::pipeline::in_order;
 use crate::copy::plan::{Engine, Step};
@@ -49,12 +51,8 @@ pub struct RowGroup {
 
 /// `declared` is the type that it had in PostgreSQL, which text is parsed as.
 pub fn column_of(field: &Field, declared: Option<&String>) -> Column {
-    let kind = match (field.extension_type_name(), declared) {
-        (Some("arrow.uuid"), _) => Type::Uuid,
-        (Some("arrow.json"), _) => Type::Json { is_binary: true },
-        (_, Some(declared)) if *field.data_type() == DataType::Utf8 => Type::named(declared),
-        _ => Type::of_arrow(field.data_type()),
-    };
+    let declared_text = declared.filter(|_| *field.data_type() == DataType::Utf8);
+    let kind = declared_text.map_or_else(|| Type::of_field(field), |declared| Type::named(declared));
     Column {
         is_nullable: field.is_nullable(),
         declared: declared.cloned(),
@@ -106,21 +104,17 @@ fn columns(place: &Place) -> Result<Vec<Column>> {
 impl ParquetFiles {
     pub fn open(name: String, files: Vec<File>, jobs: usize) -> Result<Self> {
         let mut combination = Combination::default();
-        let has_type =
-            |column: &Column| column.stored.as_ref().is_some_and(|field| *field.data_type() != DataType::Null);
+        let typed = |column: Column| {
+            let has_type = column.stored.as_ref().is_some_and(|field| *field.data_type() != DataType::Null);
+            (column, has_type)
+        };
+        let threads = (if files.len() > 1 { jobs } else { 0 }, 1);
         in_order(
-            (if files.len() > 1 { jobs } else { 0 }, 1),
+            threads,
             files.iter().map(Ok),
             |file, give| give((file, columns(&file.place)?)),
             |(file, columns)| {
-                combination.add(
-                    file,
-                    columns
-                        .into_iter()
-                        .map(|column| (has_type(&column), column))
-                        .map(|(is_typed, column)| (column, is_typed))
-                        .collect(),
-                );
+                combination.add(file, columns.into_iter().map(typed).collect());
                 Ok(())
             },
         )?;
@@ -199,6 +193,15 @@ impl ParquetFiles {
     }
 }
 
+/// Arrow would give one without its months.
+fn has_interval(stored: &DataType) -> bool {
+    match stored {
+        DataType::List(inner) | DataType::Map(inner, _) => has_interval(inner.data_type()),
+        DataType::Struct(fields) => fields.iter().any(|field| has_interval(field.data_type())),
+        leaf => matches!(leaf, DataType::Interval(_)),
+    }
+}
+
 fn span(chunk: &ColumnChunkMetaData) -> std::ops::Range<u64> {
     let start = chunk.dictionary_page_offset().unwrap_or(chunk.data_page_offset()).unsigned_abs();
     start..start.saturating_add(chunk.compressed_size().unsigned_abs())
@@ -221,12 +224,30 @@ impl RowGroup {
         (!found.is_nested()).then(|| (self.metadata().column(leaf), found))
     }
 
+    /// Of a chunk's dictionary, where nothing else tells how large its rows become.
+    fn longest_entry(&self, chunk: &ColumnChunkMetaData) -> Option<u64> {
+        if chunk.column_type() != Physical::BYTE_ARRAY || chunk.unencoded_byte_array_data_bytes().is_some() {
+            return None;
+        }
+        let mut pages = SerializedPageReader::new(self.blob.clone().into(), chunk, self.rows() as usize, None).ok()?;
+        pages.peek_next_page().ok()?.filter(|page| page.is_dict)?;
+        let page = pages.get_next_page().ok()??;
+        let (mut entries, mut longest) = (&page.buffer()[..], 0);
+        while let Some((length, rest)) = entries.split_first_chunk() {
+            let length = u32::from_le_bytes(*length);
+            (entries, longest) = (rest.get(length as usize..)?, longest.max(length));
+        }
+        Some(longest.into())
+    }
+
     fn reader(&self, fields: impl Iterator<Item = usize>) -> parquet::errors::Result<ParquetRecordBatchReader> {
         let size = |chunk: &ColumnChunkMetaData| {
             chunk.unencoded_byte_array_data_bytes().unwrap_or(0).max(chunk.uncompressed_size())
         };
         let bytes = self.metadata().columns().iter().map(size).fold(1, i64::saturating_add).unsigned_abs().max(1);
-        let rows = (self.rows().saturating_mul(BATCH_BYTES as u64) / bytes).clamp(1, BATCH_ROWS as u64);
+        let widest: u64 = self.metadata().columns().iter().map(|chunk| self.longest_entry(chunk).unwrap_or(0)).sum();
+        let rows = (self.rows().saturating_mul(BATCH_BYTES as u64) / bytes).min(8 * BATCH_BYTES as u64 / widest.max(1));
+        let rows = rows.clamp(1, BATCH_ROWS as u64);
         ParquetRecordBatchReaderBuilder::new_with_metadata(self.blob.clone(), self.file.footer.clone())
             .with_row_groups(vec![self.number])
             .with_projection(ProjectionMask::roots(self.file.footer.parquet_schema(), fields))
@@ -241,6 +262,14 @@ impl Source for ParquetFiles {
     }
 
     fn settle(&mut self, needs: &[Need], _: usize) -> Result<()> {
+        let mut copied = self.columns().iter().zip(needs).filter(|(_, need)| **need != Need::Nothing);
+        if let Some((column, _)) =
+            copied.find(|(column, _)| column.stored.as_ref().is_some_and(|field| has_interval(field.data_type())))
+        {
+            let message =
+                format!("column {:?} of {} holds Parquet's INTERVAL, which is not read", column.name, self.name);
+            return Err(refusal(message, "Have it written as text, or leave it out with --columns."));
+        }
         self.combination.check(needs)
     }
 

@@ -10,7 +10,7 @@ use crate::copy::job::Job;
 use crate::copy::plan::{Engine, Step};
 use crate::copy::progress::Progress;
 use crate::copy::rejects::Rejects;
-use crate::copy::source::{Column, Role, Source};
+use crate::copy::source::{Column, Need, Role, Source};
 use crate::copy::steps::Steps;
 use crate::copy::store::{Place, Stamp};
 use crate::copy::value::Type;
@@ -37,7 +37,7 @@ pub fn declare(column: Column) -> Column {
 impl ParquetFile {
     pub fn open(place: Place, mode: Mode) -> Result<Self> {
         let before = place.stamp()?;
-        let old = match (&before, mode) {
+        let mut old = match (&before, mode) {
             (Some(_), Mode::Create) => return Err(exists(place)),
             (Some(Stamp { size, .. }), Mode::Append) => Some(ParquetFiles::open(
                 place.to_string(),
@@ -46,6 +46,7 @@ impl ParquetFile {
             )?),
             _ => None,
         };
+        old.iter_mut().try_for_each(|old| old.settle(&vec![Need::Any; old.columns().len()], 0))?;
         Ok(Self { place, before, old })
     }
 }

@@ -9,8 +9,12 @@ use crate::name::Quoted;
 use crate::session::Session;
 
 /// What a user has typed, and a table's defaults and triggers, mean what they do in the user's own sessions.
-pub const USERS_SETTINGS: &str = "SET LOCAL search_path TO DEFAULT; SET LOCAL TimeZone TO DEFAULT";
+/// Dates are still printed as ISO has them, and only read in the user's order.
+pub const USERS_SETTINGS: &str = "SET LOCAL search_path TO DEFAULT; SET LOCAL TimeZone TO DEFAULT;
+                                  SET LOCAL DateStyle TO DEFAULT; SET LOCAL DateStyle = ISO";
 pub const OUR_SETTINGS: &str = "SET LOCAL search_path = pg_catalog, pg_temp; SET LOCAL TimeZone = UTC";
+
+const BASE: &str = include_str!("base.sql");
 
 /// A table, or the place for one.
 #[derive(Deserialize)]
@@ -67,10 +71,31 @@ impl Named {
 }
 
 pub async fn columns(session: &Session, table: u32) -> Result<Vec<Column>> {
-    let found: Vec<Attribute> = session.read(include_str!("columns.sql"), &[&table.to_string()]).await?;
+    let found: Vec<Attribute> =
+        session.read(&include_str!("columns.sql").replace("{base}", BASE), &[&table.to_string()]).await?;
     let column = |Attribute { name, declared, base, is_nullable, is_generated, key }| {
         let role = if is_generated { Role::Generated } else { key.map_or(Role::Plain, Role::Key) };
         Column { is_nullable, declared: Some(declared), role, ..Column::new(name, Type::named(&base)) }
     };
     Ok(found.into_iter().map(column).collect())
+}
+
+/// The columns of a query, which is not run. It leaves the session with our settings.
+pub async fn describe(session: &Session, query: &str) -> Result<Vec<Column>> {
+    session.run(USERS_SETTINGS).await?;
+    let statement = session.prepare(query).await?;
+    session.run(OUR_SETTINGS).await?;
+    let types: Vec<_> =
+        statement.columns().iter().map(|column| (column.type_().oid(), column.type_modifier())).collect();
+    let sql = format!(
+        "SELECT coalesce(json_agg(ARRAY[format_type(atttypid, atttypmod), ({BASE})] ORDER BY place), '[]')
+         FROM json_array_elements($1::json) WITH ORDINALITY listed(pair, place),
+              LATERAL (SELECT (pair->>0)::oid, (pair->>1)::integer) attribute(atttypid, atttypmod)"
+    );
+    let names: Vec<(String, String)> = session.read(&sql, &[&serde_json::json!(types).to_string()]).await?;
+    let column = |(column, (declared, base)): (&tokio_postgres::Column, (String, String))| Column {
+        declared: Some(declared),
+        ..Column::new(column.name(), Type::named(&base))
+    };
+    Ok(statement.columns().iter().zip(names).map(column).collect())
 }

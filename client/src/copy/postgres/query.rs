@@ -8,10 +8,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use arrow::array::{ArrayRef, StringBuilder};
 use futures_util::TryStreamExt;
 use memchr::memchr2_iter;
-use serde_json::json;
 use tokio_postgres::error::SqlState;
 
-use super::catalog::{self, Named, OUR_SETTINGS, USERS_SETTINGS};
+use super::catalog::{self, Named, USERS_SETTINGS};
 use super::parts::{Extent, READING, followers};
 use super::relay::{self, Chunk, Format};
 use crate::Failure;
@@ -21,7 +20,6 @@ use crate::copy::pipeline::wait;
 use crate::copy::plan::{Engine, Step};
 use crate::copy::progress::Progress;
 use crate::copy::source::{Batch, Column, Origin, Part, Parts, Source};
-use crate::copy::value::Type;
 use crate::name::{Quoted, list};
 use crate::session::Session;
 
@@ -56,7 +54,7 @@ impl Query {
             Relation::Query(query) => {
                 let from =
                     format!("({}\n) source", query.trim_end_matches(|last: char| last == ';' || last.is_whitespace()));
-                let columns = describe(&session, &format!("SELECT * FROM {from}")).await?;
+                let columns = catalog::describe(&session, &format!("SELECT * FROM {from}")).await?;
                 (
                     "the query".into(),
                     from,
@@ -102,6 +100,11 @@ impl Query {
             backend,
             sessions: Mutex::new(vec![session]),
         })
+    }
+
+    /// Whether it may come to read a table that it has not locked yet, as through a function.
+    pub(super) fn may_read_more(&self) -> bool {
+        self.extent.is_err() || !self.settings.is_empty()
     }
 
     pub(super) fn sessions(&self) -> MutexGuard<'_, Vec<Session>> {
@@ -152,22 +155,6 @@ impl Query {
         };
         Ok(Part { batches: Box::new(iter::from_fn(move || next().transpose()).fuse()), row_group: None })
     }
-}
-
-/// The server gives a domain's base type here.
-async fn describe(session: &Session, query: &str) -> Result<Vec<Column>> {
-    session.run(USERS_SETTINGS).await?;
-    let statement = session.prepare(query).await?;
-    session.run(OUR_SETTINGS).await?;
-    let types: Vec<_> =
-        statement.columns().iter().map(|column| (column.type_().oid(), column.type_modifier())).collect();
-    let sql = "SELECT to_json(ARRAY(SELECT format_type((type->>0)::oid, (type->>1)::integer) FROM json_array_elements($1::json) type))";
-    let names: Vec<String> = session.read(sql, &[&json!(types).to_string()]).await?;
-    let column = |(column, name): (&tokio_postgres::Column, String)| Column {
-        declared: Some(name.clone()),
-        ..Column::new(column.name(), Type::named(&name))
-    };
-    Ok(statement.columns().iter().zip(names).map(column).collect())
 }
 
 /// COPY's text, which has the `wanted` columns, as arrays.

@@ -9,7 +9,6 @@ use super::catalog::{self, Named, USERS_SETTINGS};
 use super::encode::format_for;
 use super::relay::{Format, Inlet, relay};
 use super::stream::Stream;
-use crate::Failure;
 use crate::connection::Target;
 use crate::copy::destination::{Destination, Mode};
 use crate::copy::error::{Result, exists, refusal};
@@ -26,12 +25,20 @@ use crate::widening::holds;
 const LONGEST_NAME: usize = 63;
 
 const TRAITS: &str = "
+    WITH tree(relid) AS (SELECT $1::oid UNION SELECT relid FROM pg_partition_tree($1::oid)),
+         referrers AS (SELECT conrelid FROM pg_constraint WHERE confrelid IN (TABLE tree))
     SELECT json_build_object(
         'needs_one_statement',
             EXISTS (SELECT FROM pg_trigger WHERE tgrelid = $1::oid AND tgtype & 5 = 4 AND tgenabled IN ('O', 'A'))
-            OR EXISTS (SELECT FROM pg_constraint WHERE conrelid = $1::oid AND confrelid = conrelid),
-        'referrer', (SELECT min(conrelid::regclass::text) FROM pg_constraint
-                     WHERE confrelid = $1::oid AND conrelid <> confrelid AND conparentid = 0))";
+            OR EXISTS (SELECT FROM referrers WHERE conrelid IN (TABLE tree UNION SELECT relid FROM pg_partition_ancestors($1::oid))),
+        'referrer', (SELECT min(conrelid::regclass::text) FROM referrers WHERE conrelid NOT IN (TABLE tree)))";
+
+/// Whether backend `$1` is in this database, and has locked table `$2` or, if `$3`, may yet.
+const IS_READ: &str = "
+    SELECT pg_catalog.to_json(
+        EXISTS (SELECT FROM pg_catalog.pg_stat_activity WHERE pid = $1::integer AND datname = pg_catalog.current_database())
+        AND ($3::boolean OR EXISTS (SELECT FROM pg_catalog.pg_locks WHERE pid = $1::integer AND (
+            relation = $2::regclass OR relation IN (SELECT relid FROM pg_catalog.pg_partition_tree($2::regclass))))))";
 
 pub struct Table {
     session: Session,
@@ -89,14 +96,23 @@ impl Table {
         Ok(is_plain && self.session.try_to(&query).await?.is_ok())
     }
 
+    /// Only the server knows what a domain is over.
+    async fn kind_of(&self, declared: &str) -> Result<Type> {
+        if Type::named(declared) != Type::Other(None) {
+            return Ok(Type::named(declared));
+        }
+        let described = catalog::describe(&self.session, &format!("SELECT NULL::{declared}")).await?.pop();
+        self.session.run(USERS_SETTINGS).await.map(|()| described.map_or(Type::Other(None), |column| column.kind))
+    }
+
     /// The format in which the source's rows can be passed on unparsed, if no value could change on the way.
     fn relay_format(&self, source: &dyn Source, steps: &Steps) -> Option<Format> {
         source.as_query().filter(|_| !self.may_reject)?;
         fn types<'s>(steps: &'s Steps, output: &'s Output) -> Option<(&'s str, &'s str)> {
             let (from, into) = (steps.source_of(output).filter(|_| !output.is_cast)?, &output.target);
             let (old, new) = (from.declared.as_deref()?, into.declared.as_deref()?);
-            let is_same = old == new && (from.kind == into.kind || matches!(into.kind, Type::Other(None)));
-            (is_same || old != new && holds(new, old)).then_some((old, new))
+            // A domain of that name may be another on each server.
+            (if old == new { from.kind == into.kind } else { holds(new, old) }).then_some((old, new))
         }
         Some(Format::between(
             steps.outputs.iter().map(|output| types(steps, output)).collect::<Option<Vec<_>>>()?.into_iter(),
@@ -119,10 +135,10 @@ impl Table {
             return Ok(false);
         }
         // TRUNCATE would wait for ever for our own source, if that reads this table.
-        let sql = "SELECT pg_catalog.to_json(EXISTS (SELECT FROM pg_catalog.pg_locks WHERE pid = $1::integer AND (
-                       relation = $2::regclass OR relation IN (SELECT relid FROM pg_catalog.pg_partition_tree($2::regclass)))))";
-        let reader = job.source.as_query().map_or(0, |query| query.backend).to_string();
-        let is_source: bool = session.read(sql, &[&reader, name.as_str()]).await?;
+        let (reader, may_read_more) =
+            job.source.as_query().map_or((0, false), |query| (query.backend, query.may_read_more()));
+        let is_source: bool =
+            session.read(IS_READ, &[&reader.to_string(), name.as_str(), &may_read_more.to_string()]).await?;
         let is_plain = self.table.kind == Some('r');
         let rows = format!("{}{name}", if is_plain { "ONLY " } else { "" });
         let empty = if is_source {
@@ -148,6 +164,16 @@ impl Table {
             self.session.run(&format!("ALTER TABLE {} ADD PRIMARY KEY ({columns})", self.table.quoted())).await?;
         }
         self.session.run("SET CONSTRAINTS ALL IMMEDIATE").await
+    }
+}
+
+/// These types drop what they have no room for, and only the server can parse them.
+fn warn_if_unchecked(source: Option<&Column>, target: &Column) {
+    let declared = target.declared.as_deref().unwrap_or_default();
+    let is_lossy =
+        declared.starts_with("\"char\"") || declared.starts_with("interval ") && !declared.contains("second");
+    if is_lossy && source.is_some_and(|source| source.declared != target.declared) {
+        warn!("column {:?} is {declared}, and the server drops what that has no room for", target.name);
     }
 }
 
@@ -185,7 +211,7 @@ impl Destination for Table {
             }
             None => column.kind.to_string(),
         };
-        Ok(Column { kind: Type::named(&declared), declared: Some(declared), stored: None, ..column })
+        Ok(Column { kind: wait(self.kind_of(&declared))?, declared: Some(declared), stored: None, ..column })
     }
 
     fn step(&self, source: &dyn Source, steps: &Steps) -> Step {
@@ -202,6 +228,7 @@ impl Destination for Table {
 
     fn load(self: Box<Self>, mut job: Job) -> Result<u64> {
         let (steps, is_fast) = (job.steps, job.engine != Engine::Standard);
+        steps.outputs.iter().for_each(|output| warn_if_unchecked(steps.source_of(output), &output.target));
         let is_frozen = wait(self.prepare(&job))? && !self.may_reject;
         let columns: Vec<_> = steps.targets().map(|column| Quoted::new(&column.name)).collect();
         let inlet = |format| {
@@ -231,10 +258,8 @@ impl Destination for Table {
         wait(self.complete(&job))?;
         job.rejects.commit()?;
         wait(self.session.commit()).map_err(|failure| match failure.is(&SqlState::CONNECTION_FAILURE) {
-            true => Failure::hint(
-                failure,
-                "The commit was sent, and may have been made. Look at the table before you run the copy again.",
-            ),
+            true => failure
+                .hint("The commit was sent, and may have been made. Look at the table before you run the copy again."),
             false => failure,
         })?;
         wait(self.session.close());

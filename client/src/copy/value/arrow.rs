@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use arrow::array::{
-    Array, ArrayRef, AsArray, BinaryArray, BooleanArray, FixedSizeBinaryArray, ListArray, PrimitiveArray,
-    StringBuilder, new_null_array,
+    Array, ArrayRef, AsArray, BinaryArray, BooleanArray, FixedSizeBinaryArray, ListArray, MapArray, PrimitiveArray,
+    StringBuilder, StructArray, new_null_array,
 };
 use arrow::buffer::OffsetBuffer;
 use arrow::compute::{CastOptions, cast_with_options};
@@ -13,7 +13,8 @@ use arrow::error::ArrowError;
 use arrow::json::writer::{EncoderOptions, make_encoder};
 
 use super::moment::{self, DAY};
-use super::{Type, Value, array, number};
+use super::{Spelling, Type, Value, array, number};
+use crate::copy::selection::find;
 
 /// Gives the value in a row of an array.
 pub type Cells<'a> = Box<dyn Fn(usize) -> Value<'a> + 'a>;
@@ -21,6 +22,15 @@ pub type Cells<'a> = Box<dyn Fn(usize) -> Value<'a> + 'a>;
 const UTC: &str = "UTC";
 
 impl Type {
+    /// With the annotations that Arrow keeps beside a type.
+    pub fn of_field(field: &Field) -> Self {
+        match field.extension_type_name() {
+            Some("arrow.uuid") => Self::Uuid,
+            Some("arrow.json") => Self::Json { is_binary: true },
+            _ => Self::of_arrow(field.data_type()),
+        }
+    }
+
     pub fn of_arrow(stored: &DataType) -> Self {
         let digits = |unit: &TimeUnit| match unit {
             TimeUnit::Second => 0,
@@ -48,7 +58,7 @@ impl Type {
             DataType::Timestamp(unit, Some(_)) => Self::Instant(digits(unit)),
             DataType::Binary | DataType::FixedSizeBinary(_) => Self::Bytes,
             DataType::Utf8 | DataType::Null => Self::TEXT,
-            DataType::List(element) => match Self::of_arrow(element.data_type()) {
+            DataType::List(element) => match Self::of_field(element) {
                 Self::List(_) | Self::Nested => Self::Nested,
                 element => Self::List(element.into()),
             },
@@ -164,9 +174,9 @@ pub fn cells<'a>(array: &'a dyn Array, kind: &Type) -> Result<Cells<'a>, ArrowEr
                 }
             })
         }
-        DataType::List(_) if *kind != Type::Nested => {
+        DataType::List(ref element) if *kind != Type::Nested => {
             let lists = array.as_list::<i32>();
-            let (elements, offsets) = (cells(lists.values(), &Type::TEXT)?, lists.value_offsets());
+            let (elements, offsets) = (cells(lists.values(), &Type::of_field(element))?, lists.value_offsets());
             nullable(array, move |row| {
                 Value::List((offsets[row] as usize..offsets[row + 1] as usize).map(&elements).collect())
             })
@@ -303,18 +313,57 @@ pub fn build(values: Vec<Value>, stored: &DataType) -> Result<ArrayRef, ArrowErr
     if built.logical_null_count() != null_count {
         return Err(ArrowError::CastError(format!("a value is not of type {stored}")));
     }
-    recast(&built, stored)
+    if built.data_type() == stored {
+        Ok(built)
+    } else {
+        cast_with_options(&built, stored, &CastOptions { safe: false, ..CastOptions::default() })
+    }
 }
 
-/// The same values in a type that differs in its details, such as the unit of a time or the name of a list's element.
-pub fn recast(array: &ArrayRef, stored: &DataType) -> Result<ArrayRef, ArrowError> {
-    if array.data_type() == stored {
-        return Ok(array.clone());
-    }
-    let strictly = CastOptions { safe: false, ..CastOptions::default() };
-    let cast = cast_with_options(array, stored, &strictly)?;
-    if array.data_type() == &DataType::Utf8 || &cast_with_options(&cast, array.data_type(), &strictly)? == array {
-        return Ok(cast);
-    }
-    Err(ArrowError::CastError(format!("a value of type {} would change as {stored}", array.data_type())))
+/// The same values in another nested type. A struct's fields go by name, and one that the array lacks is NULL.
+pub fn recast(array: &ArrayRef, stored: &Field) -> Result<ArrayRef, ArrowError> {
+    let nulls = || array.nulls().cloned();
+    Ok(match (array.data_type(), stored.data_type()) {
+        (found, wanted) if found == wanted => array.clone(),
+        (DataType::Struct(found), DataType::Struct(fields)) => {
+            let mut columns = vec![None; fields.len()];
+            for (own, column) in found.iter().zip(array.as_struct().columns()) {
+                let place =
+                    find(fields.iter().map(|field| field.name()), own.name()).filter(|&place| columns[place].is_none());
+                let place = place
+                    .ok_or_else(|| ArrowError::CastError(format!("the destination has no field {:?}", own.name())))?;
+                columns[place] = Some(recast(column, &fields[place])?);
+            }
+            let or_nulls = |(column, field): (Option<_>, &FieldRef)| {
+                column.unwrap_or_else(|| new_null_array(field.data_type(), array.len()))
+            };
+            Arc::new(StructArray::try_new(
+                fields.clone(),
+                columns.into_iter().zip(fields).map(or_nulls).collect(),
+                nulls(),
+            )?)
+        }
+        (DataType::List(_), DataType::List(element)) => {
+            let lists = array.as_list::<i32>();
+            Arc::new(ListArray::try_new(
+                element.clone(),
+                lists.offsets().clone(),
+                recast(lists.values(), element)?,
+                nulls(),
+            )?)
+        }
+        (DataType::Map(..), DataType::Map(entry, is_sorted)) if let DataType::Struct(fields) = entry.data_type() => {
+            let map = array.as_map();
+            let halves = [map.keys(), map.values()].into_iter().zip(fields).map(|(half, field)| recast(half, field));
+            let entries = StructArray::try_new(fields.clone(), halves.collect::<Result<_, _>>()?, None)?;
+            Arc::new(MapArray::try_new(entry.clone(), map.offsets().clone(), entries, nulls(), *is_sorted)?)
+        }
+        (found, wanted) => {
+            let (kind, cells) = (Type::of_arrow(wanted), cells(array, &Type::of_arrow(found))?);
+            let fit = |row| kind.fit(cells(row), Spelling::CANONICAL).ok().filter(Value::is_finite).ok_or(row);
+            let unfit =
+                |row| ArrowError::CastError(format!("field {:?} cannot hold {} as {kind}", stored.name(), cells(row)));
+            build((0..array.len()).map(fit).collect::<Result<_, _>>().map_err(unfit)?, wanted)?
+        }
+    })
 }

@@ -81,7 +81,7 @@ impl Unfit {
             Self::Zoned => (format!("has a time zone, which {kind} would lose"), "Use --cast COLUMN=timestamptz."),
             Self::NotAList => ("has more than one dimension, or does not start at 1, as a list must".into(), WIDEN),
             Self::AmbiguousNumber => (
-                "is ambiguous: its separator could mark decimals or thousands".into(),
+                "is ambiguous: it is not clear what marks decimals and what thousands".into(),
                 "Say which with --decimal-comma or --decimal-point, or keep it with --cast COLUMN=text.",
             ),
             Self::AmbiguousDate => (

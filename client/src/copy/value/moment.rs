@@ -178,9 +178,10 @@ impl<'t> Cursor<'t> {
         let first = self.piece()?;
         if let Number(all, 8) = first {
             let date = match order {
-                Order::Unknown | Order::Year => [all / 10_000, all / 100 % 100, all % 100],
-                Order::Day => [all % 10_000, all / 10_000 % 100, all / 1_000_000],
-                Order::Month => [all % 10_000, all / 1_000_000, all / 10_000 % 100],
+                // Digits that could be a month and a day are not a year.
+                Order::Day if all % 10_000 > 1231 => [all % 10_000, all / 10_000 % 100, all / 1_000_000],
+                Order::Month if all % 10_000 > 1231 => [all % 10_000, all / 1_000_000, all / 10_000 % 100],
+                _ => [all / 10_000, all / 100 % 100, all % 100],
             };
             return Ok((date, Order::Unknown));
         }

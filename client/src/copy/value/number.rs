@@ -17,7 +17,7 @@ pub enum Mark {
     Comma,
     /// Each number must show which.
     Unknown,
-    /// The same, but 1.234 has decimals.
+    /// A point, though nothing has shown it. A number that could have a decimal comma is ambiguous.
     LikelyPoint,
 }
 
@@ -41,6 +41,8 @@ pub fn plain(text: &str, mark: Mark) -> Result<Cow<'_, str>, Unfit> {
             (Ok(one), Ok(other)) if one != other && (mark == Mark::Unknown || text.contains(',')) => {
                 Err(Unfit::AmbiguousNumber)
             }
+            // Others of its column may have been read with a point already.
+            (Err(_), Ok(_)) if mark == Mark::LikelyPoint => Err(Unfit::AmbiguousNumber),
             (one, other) => one.or(other),
         },
     }
