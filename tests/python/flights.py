@@ -3,7 +3,7 @@
 import os
 import sys
 
-ROWS_PER_FILE = 5_400_000
+ROWS_PER_FILE = 5_800_000
 
 # Each r(k) is a random number of the row, the same in every run.
 RECORDS = """

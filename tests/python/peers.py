@@ -126,6 +126,18 @@ def write_thinned():
         log.writelines(json.dumps(action) + "\n" for action in actions)
 
 
+def write_prices():
+    prices = pa.array([Decimal(n) / 100 if n % 7 else None for n in range(20_000)], pa.decimal128(10, 2))
+    pq.write_table(pa.table({"id": range(20_000), "price": prices}), "prices.parquet", compression="gzip")
+
+
+def compare_prices(path):
+    """The copy's compression by column, which is the original's where its bytes were kept."""
+    assert pq.read_table(path).to_pylist() == pq.read_table("prices.parquet").to_pylist()
+    group = pq.read_metadata(path).row_group(0)
+    print(group.column(0).compression, group.column(1).compression)
+
+
 def summary(path):
     """Rows and sum of ids by region, and the ids from 50 to 52 as found with the log's statistics."""
     table = deltalake.DeltaTable(path)

@@ -115,3 +115,12 @@ fn we_read_and_write_their_tables() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_column_in_another_form_does_not_have_the_others_encoded_again() -> Result<()> {
+    let desk = Desk::new("")?;
+    desk.peer(&["write_prices"])?;
+    desk.copy("--from prices.parquet --to copy.parquet --fast require")?;
+    assert_eq!(desk.peer(&["compare_prices", "copy.parquet"])?, "GZIP SNAPPY\n");
+    Ok(())
+}

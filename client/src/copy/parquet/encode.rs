@@ -1,6 +1,6 @@
 //! Making row groups, each on the thread that read its rows.
 //!
-//! Encoding costs several times what decoding does. So where a source's row group already is what the destination
+//! Encoding costs several times what decoding does. So where a column of a source's row group already is what the destination
 //! stores, the fast engine keeps its bytes. It still decodes them, so that a damaged page is never passed on.
 
 use std::collections::{BTreeMap, HashMap};
@@ -15,15 +15,15 @@ use parquet::arrow::ArrowWriter;
 use parquet::arrow::arrow_writer::{
     ArrowColumnChunk, ArrowColumnWriter, ArrowRowGroupWriterFactory, ArrowWriterOptions, compute_leaves,
 };
-use parquet::basic::{Compression, CompressionCodec, Type as Physical};
+use parquet::basic::Compression;
 use parquet::column::writer::ColumnCloseResult;
 use parquet::errors::Result as ParquetResult;
-use parquet::file::metadata::{ColumnChunkMetaData, KeyValue};
+use parquet::file::metadata::KeyValue;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::file::writer::SerializedFileWriter;
 use parquet::schema::types::SchemaDescriptor;
 
-use super::{RowGroup, TYPES_KEY};
+use super::{RowGroup, TYPES_KEY, splice};
 use crate::copy::error::{Could, Result};
 use crate::copy::job::{Give, Yield};
 use crate::copy::plan::Engine;
@@ -52,12 +52,12 @@ pub struct Piece {
     pub rows: u64,
     /// One row of the partition columns.
     pub key: Vec<(String, ArrayRef)>,
-    chunks: Chunks,
+    chunks: Vec<Chunk>,
 }
 
-enum Chunks {
-    Encoded(Vec<ArrowColumnChunk>),
-    Spliced(Blob, Vec<ColumnCloseResult>),
+enum Chunk {
+    Encoded(ArrowColumnChunk),
+    Kept(Blob, ColumnCloseResult),
 }
 
 /// The numbers of batches, each with its rows that are of one partition.
@@ -73,12 +73,10 @@ struct Group {
 impl Piece {
     pub fn append_to<W: Write + Send>(self, file: &mut SerializedFileWriter<W>) -> ParquetResult<()> {
         let mut group = file.next_row_group()?;
-        match self.chunks {
-            Chunks::Encoded(chunks) => {
-                chunks.into_iter().try_for_each(|chunk| chunk.append_to_row_group(&mut group))?
-            }
-            Chunks::Spliced(blob, chunks) => {
-                chunks.into_iter().try_for_each(|chunk| group.append_column(&blob, chunk))?
+        for chunk in self.chunks {
+            match chunk {
+                Chunk::Encoded(chunk) => chunk.append_to_row_group(&mut group)?,
+                Chunk::Kept(blob, chunk) => group.append_column(&blob, chunk)?,
             }
         }
         group.close().map(drop)
@@ -123,8 +121,11 @@ impl Encoder {
     }
 
     pub fn encode(&self, mut part: Part, steps: &Steps, give: Give<Piece>) -> Result<()> {
-        if let Some(piece) = part.row_group.as_ref().and_then(|group| self.splice(group, steps)) {
-            part.batches.try_for_each(|batch| batch.map(drop))?;
+        if let Some(group) = part.row_group.take()
+            && let Some(kept) = self.reusable(&group, steps)
+        {
+            let piece =
+                Piece { rows: group.rows(), key: Vec::new(), chunks: self.splice(part, steps, &group.blob, kept)? };
             return if piece.rows > 0 { give(Yield::Piece(piece)) } else { Ok(()) };
         }
         let (mut group, mut held, mut bad_rows) = (None, Vec::new(), Vec::new());
@@ -155,60 +156,55 @@ impl Encoder {
         Ok(())
     }
 
-    fn splice(&self, group: &RowGroup, steps: &Steps) -> Option<Piece> {
+    /// For each column its chunk, or `None` where it has the right values in another form, as a decimal often does.
+    /// `None` unless no row can be left out, and what must be encoded anew fits in memory.
+    fn reusable(&self, group: &RowGroup, steps: &Steps) -> Option<Vec<Option<ColumnCloseResult>>> {
         if !self.may_splice || self.descriptor.num_columns() != steps.outputs.len() {
             return None;
         }
-        let chunks = steps.outputs.iter().zip(self.descriptor.columns()).map(|(output, ours)| {
+        let (mut chunks, mut anew) = (Vec::new(), 0);
+        for (output, ours) in steps.outputs.iter().zip(self.descriptor.columns()) {
             let (chunk, found) = group.chunk(output.source?)?;
-            let form = |column: &parquet::schema::types::ColumnDescriptor| {
-                let length = (column.physical_type() == Physical::FIXED_LEN_BYTE_ARRAY).then(|| column.type_length());
-                (column.physical_type(), length, column.max_def_level(), column.max_rep_level())
-            };
-            // Every reader knows these.
-            let is_usual = matches!(
-                chunk.compression_codec(),
-                CompressionCodec::SNAPPY | CompressionCodec::ZSTD | CompressionCodec::GZIP
-            );
-            let takes_its_nulls = output.target.is_nullable || ours.max_def_level() == 0;
-            if !(is_usual
-                && takes_its_nulls
-                && steps.passes_on(output, found)
-                && form(chunk.column_descr()) == form(ours))
-            {
+            let takes_its_nulls = output.target.is_nullable || chunk.column_descr().max_def_level() == 0;
+            if !takes_its_nulls || !steps.passes_on(output, found) {
                 return None;
             }
-            let mut metadata = ColumnChunkMetaData::builder(ours.clone())
-                .set_compression_codec(chunk.compression_codec())
-                .set_encodings_mask(*chunk.encodings_mask())
-                .set_total_compressed_size(chunk.compressed_size())
-                .set_total_uncompressed_size(chunk.uncompressed_size())
-                .set_num_values(chunk.num_values())
-                .set_data_page_offset(chunk.data_page_offset())
-                .set_dictionary_page_offset(chunk.dictionary_page_offset())
-                .set_unencoded_byte_array_data_bytes(chunk.unencoded_byte_array_data_bytes());
-            // Old writers ordered bytes as signed, and writers differ on where NaN belongs.
-            let is_float = matches!(ours.physical_type(), Physical::FLOAT | Physical::DOUBLE);
-            if let Some(statistics) =
-                chunk.statistics().filter(|statistics| !statistics.is_min_max_deprecated() && !is_float)
-            {
-                metadata = metadata.set_statistics(statistics.clone());
+            let kept = splice::keep(chunk, ours, group.rows());
+            anew += if kept.is_none() { chunk.uncompressed_size().unsigned_abs().max(group.rows() * 4) } else { 0 };
+            chunks.push(kept);
+        }
+        (anew <= 2 * GROUP_BYTES as u64).then_some(chunks)
+    }
+
+    /// Decodes all of a row group, and encodes the columns that are not `kept`.
+    fn splice(
+        &self,
+        part: Part,
+        steps: &Steps,
+        blob: &Blob,
+        kept: Vec<Option<ColumnCloseResult>>,
+    ) -> Result<Vec<Chunk>> {
+        let mut writers = self.factory.create_column_writers(0).could("encode", "a row group")?;
+        for batch in part.batches {
+            let batch = batch?;
+            let columns = steps.outputs.iter().zip(self.schema.fields()).zip(&mut writers).zip(&kept);
+            for (((output, field), writer), _) in columns.filter(|(_, kept)| kept.is_none()) {
+                let write = |array: &ArrayRef| {
+                    compute_leaves(field, &recast(array, field)?)?.iter().try_for_each(|leaf| writer.write(leaf))
+                };
+                output
+                    .source
+                    .iter()
+                    .flat_map(|&source| &batch.columns[source])
+                    .try_for_each(write)
+                    .could("encode", "a row group")?;
             }
-            let (bytes_written, rows_written) = (chunk.compressed_size() as u64, group.rows());
-            Some(ColumnCloseResult {
-                bytes_written,
-                rows_written,
-                metadata: metadata.build().ok()?,
-                bloom_filter: None,
-                column_index: None,
-                offset_index: None,
-            })
-        });
-        Some(Piece {
-            rows: group.rows(),
-            key: Vec::new(),
-            chunks: Chunks::Spliced(group.blob.clone(), chunks.collect::<Option<_>>()?),
-        })
+        }
+        let chunk = |(kept, writer): (Option<_>, ArrowColumnWriter)| match kept {
+            Some(kept) => Ok(Chunk::Kept(blob.clone(), kept)),
+            None => writer.close().map(Chunk::Encoded).could("encode", "a row group"),
+        };
+        kept.into_iter().zip(writers).map(chunk).collect()
     }
 
     /// Arrays that are already of their type are kept. The others are built from their values.
@@ -294,9 +290,9 @@ impl Group {
         let chunks = self
             .writers
             .into_iter()
-            .map(ArrowColumnWriter::close)
+            .map(|writer| writer.close().map(Chunk::Encoded))
             .collect::<ParquetResult<_>>()
             .could("encode", "a row group")?;
-        give(Yield::Piece(Piece { rows: self.rows as u64, key: self.key, chunks: Chunks::Encoded(chunks) }))
+        give(Yield::Piece(Piece { rows: self.rows as u64, key: self.key, chunks }))
     }
 }

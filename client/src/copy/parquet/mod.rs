@@ -2,6 +2,7 @@
 
 mod encode;
 mod read;
+mod splice;
 mod write;
 
 pub use self::encode::{Encoder, Piece};

@@ -49,7 +49,7 @@ pub fn files() -> Result<bool> {
     let (db, folder) = (server.database("postgres"), folder.path());
     std::fs::create_dir(folder.join("flights"))?;
     output(python("flights.py")?.current_dir(folder).args(["generate", "flights", "10"]))?;
-    for line in ["flights.csv", "tenth.csv --where id<540000", "DB --into flights"] {
+    for line in ["flights.csv", "tenth.csv --where id<580000", "DB --into flights"] {
         output(&mut copy(folder, &db, &format!("--from flights/flights0.parquet --to {line}"))?)?;
     }
     let size: u64 =
