@@ -1,5 +1,6 @@
 # make demo [SQL=dump.sql]   show capture and replication on throw-away servers
 # make test [ONLY=name]      the tests; make test-all adds the slow ones, object stores, and all again under ordered apply
+# make test-remote           the capture and replication tests with a remote publisher, which test-all includes
 # make bench [ONLY=name]     the benchmarks of docs/performance.md
 # make lint                  rustfmt, clippy and ruff
 # make install [PG_CONFIG=…] [PREFIX=…] [DESTDIR=…]
@@ -33,7 +34,13 @@ define stage
 	@cat $(call script,sql/sqlserver) > '$(1)/extension/pg_cdc_sqlserver--$(VERSION).sql'
 endef
 
-.PHONY: build release packages tools object-stores demo test test-all bench lint install clean
+MAIN_PATHS = $(or $(ONLY),--skip remote::faults --skip remote::following --skip remote::refusals)
+
+# Runs the suite with a remote publisher, on which the log reader has role $(1).
+remote_pass = PG_CDC_SHOW_LOGS=1 PG_CDC_PUBLISHER=$(1) $(CARGO) test --locked --workspace $(FEATURES) --test suite -- $(ONLY) \
+	$$(awk '/^[a-z]/ && (NF == 1 || $$2 == "$(1)") { print "--skip", $$1 }' tests/left-out)
+
+.PHONY: build release packages tools object-stores demo test test-remote test-all bench lint install clean
 
 build: packages
 	$(CARGO) build --locked --workspace $(FEATURES)
@@ -61,11 +68,15 @@ demo: build
 	@'$(DEBUG)/demo' $(if $(SQL),"$$SQL")
 
 test: build tools
-	PG_CDC_SHOW_LOGS=1 $(CARGO) test --locked --workspace $(FEATURES) -- $(ONLY)
+	PG_CDC_SHOW_LOGS=1 $(CARGO) test --locked --workspace $(FEATURES) -- $(MAIN_PATHS)
 
-test-all: build object-stores
+test-remote: build tools
+	$(call remote_pass,superuser)
+	$(call remote_pass,limited)
+
+test-all: test-remote object-stores
 	PG_CDC_SHOW_LOGS=1 PG_CDC_THOROUGH=1 $(CARGO) test --locked --workspace $(FEATURES) -- $(ONLY)
-	PG_CDC_SHOW_LOGS=1 PG_CDC_APPLY_MODE=ordered $(CARGO) test --locked --workspace $(FEATURES) --test suite -- $(ONLY)
+	PG_CDC_SHOW_LOGS=1 PG_CDC_APPLY_MODE=ordered $(CARGO) test --locked --workspace $(FEATURES) --test suite -- $(MAIN_PATHS)
 
 bench: release tools
 	@scripts/install-packages pgcopydb $(if $(filter /usr/lib/postgresql/%,$(PG_CONFIG)),postgresql-$(MAJOR)-pglogical)

@@ -2,17 +2,23 @@
 
 CREATE FUNCTION cdc_internal.capture_status(caller cdc_internal.caller)
 RETURNS TABLE (state text, max_lsn pg_lsn, last_commit_time timestamptz, lag interval, slot_name name,
-               unread_log_bytes numeric, retained_log_bytes numeric, failures integer, last_error text)
+               unread_log_bytes numeric, retained_log_bytes numeric, failures integer, last_error text,
+               publisher text, log_reader_last_seen timestamptz)
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-    SELECT CASE WHEN fault IS NOT NULL THEN 'needs restart' WHEN is_paused THEN 'paused' WHEN r.failures > 0 THEN 'failing'
-                WHEN is_decoding THEN 'running' ELSE 'starting' END,
+    SELECT CASE WHEN fault IS NOT NULL THEN 'needs restart' WHEN is_paused THEN 'paused'
+                WHEN address IS NOT NULL AND NOT cdc_internal.has_remote_reader() THEN 'stopped'
+                WHEN r.failures > 0 THEN 'failing' WHEN r.is_decoding THEN 'running' ELSE 'starting' END,
            max_lsn, max_commit_time, lag, s.slot_name,
            CASE WHEN fault IS NULL THEN greatest(log_end - greatest(captured_lsn, read_lsn), 0) END, log_end - restart_lsn,
            coalesce(r.failures, 0),
-           coalesce(fault, CASE WHEN r.failures > 0 AND cdc_internal.is_superuser(caller) THEN last_failure END)
+           coalesce(fault, CASE WHEN r.failures > 0 AND cdc_internal.is_superuser(caller) THEN last_failure END),
+           CASE WHEN cdc_internal.is_replicator(caller) THEN address END, seen_at
     FROM cdc_internal.log_reader, cdc_internal.position, cdc_internal.fault() fault, cdc_internal.reader() r,
-         (SELECT CASE WHEN NOT pg_is_in_recovery() THEN pg_current_wal_lsn() END) l(log_end)
-    LEFT JOIN pg_replication_slots s ON s.slot_name = cdc_internal.slot_name()
+         (SELECT slot_name, CASE WHEN NOT pg_is_in_recovery() THEN pg_current_wal_lsn() END, restart_lsn, NULL::text, NULL::timestamptz
+          FROM (SELECT WHERE NOT cdc_internal.is_remote()) here LEFT JOIN pg_replication_slots ON slot_name = cdc_internal.slot_name()
+          UNION ALL
+          SELECT slot_name, log_end, restart_lsn, address, reported_at FROM cdc_internal.publisher, cdc_internal.reader_post
+         ) s(slot_name, log_end, restart_lsn, address, seen_at)
 $$;
 
 CREATE VIEW cdc.capture_status AS SELECT * FROM cdc_internal.capture_status(cdc_internal.caller());
@@ -22,27 +28,30 @@ CREATE TYPE cdc.finding AS (severity text, leg text, object text, problem text, 
 
 CREATE FUNCTION cdc_internal.diagnose_log(caller cdc_internal.caller, max_lag interval) RETURNS SETOF cdc.finding
 LANGUAGE sql AS $$
-    SELECT finding.severity, CASE finding.object WHEN 'log reader' THEN 'queue' ELSE 'log' END, finding.object,
-           finding.problem, finding.advice
+    SELECT finding.severity, CASE WHEN finding.object = 'log reader' AND NOT cdc_internal.is_remote() THEN 'queue' ELSE 'log' END,
+           finding.object, finding.problem, finding.advice
     FROM cdc_internal.capture_status(caller) status
     LEFT JOIN pg_replication_slots USING (slot_name)
     CROSS JOIN cdc_internal.why_not_reading() why
     CROSS JOIN LATERAL (VALUES
-        (state = 'needs restart', 'error', 'slot ' || cdc_internal.slot_name(), last_error,
+        (state = 'needs restart', 'error', 'slot ' || coalesce(slot_name, cdc_internal.slot_name()), last_error,
          'CALL cdc.restart_capture() records the gap and goes on.  Consumers are then told to reload.'),
         ((SELECT is_disabling FROM cdc_internal.log_reader), 'error', 'database ' || current_database(),
          'It is being disabled, and some of its tables have been released.',
          'If that was interrupted, CALL cdc.disable_db() finishes it.'),
         (state = 'paused', 'warning', 'log reader', why.detail || '  The server keeps the log meanwhile.', why.hint),
         (state = 'failing', 'error', 'log reader', why.detail, why.hint),
-        (state = 'starting', 'warning', 'log reader', 'The log reader is not running.',
+        (state = 'stopped', 'error', 'log reader', why.detail || '  The publisher keeps its log meanwhile.', why.hint),
+        (state = 'starting' AND cdc_internal.is_remote(), 'warning', 'log reader', 'The log reader is preparing the publisher.',
+         'A new slot waits there for the transactions that have written.'),
+        (state = 'starting' AND NOT cdc_internal.is_remote(), 'warning', 'log reader', 'The log reader is not running.',
          'It starts within seconds where pg_cdc is in shared_preload_libraries and max_worker_processes leaves it room.'),
         (state = 'running' AND lag > coalesce(max_lag, '10 s'), 'warning', 'log reader',
          format('The log reader has been behind for %s, and has %s of log to read.',
                 date_trunc('second', lag), pg_size_pretty(unread_log_bytes)),
          coalesce((SELECT format('It waits for a lock of process %s: end that transaction.', (pg_blocking_pids(pid))[1])
-                   FROM pg_stat_activity WHERE backend_type = 'pg_cdc log reader' AND datname = current_database()
-                     AND wait_event_type = 'Lock'),
+                   FROM pg_stat_activity WHERE (backend_type = 'pg_cdc log reader' OR pid = (SELECT reader_pid FROM cdc_internal.reader_post))
+                     AND datname = current_database() AND wait_event_type = 'Lock'),
                   'A large transaction takes a while.  If the lag keeps growing, capture fewer tables or columns.')),
         (retained_log_bytes > least(pg_size_bytes(current_setting('max_wal_size')), safe_wal_size), 'warning', 'slot ' || slot_name,
          concat(format('It holds back %s of log.', pg_size_pretty(retained_log_bytes)),
@@ -53,8 +62,8 @@ LANGUAGE sql AS $$
                              FROM (SELECT format('that of process %s', pid), backend_xid FROM pg_stat_activity
                                    UNION ALL
                                    SELECT format('prepared transaction %L', gid), transaction FROM pg_prepared_xacts) open(who, xid)
-                             WHERE xid IS NOT NULL ORDER BY age(xid) DESC LIMIT 1),
-                            'It has been read, and is let go within a minute.') END)
+                             WHERE xid IS NOT NULL AND NOT cdc_internal.is_remote() ORDER BY age(xid) DESC LIMIT 1),
+                            'It has been read, and is let go within a minute of the end of the oldest transaction that has written.') END)
     ) finding(holds, severity, object, problem, advice)
     WHERE holds
     UNION ALL
@@ -76,12 +85,8 @@ LANGUAGE sql AS $$
     WHERE cdc_internal.is_at_home() AND NOT cdc_internal.is_decoded(relation)
     UNION ALL
     SELECT 'warning', 'history', 'capture instance ' || name,
-           format('Partition %s is being detached.  Its rows have left the table, and history has no marker for that yet.',
-                  inhrelid::regclass),
-           format('If that command was interrupted, run ALTER TABLE %s DETACH PARTITION %s FINALIZE.',
-                  inhparent::regclass, inhrelid::regclass)
-    FROM pg_inherits JOIN cdc_internal.sources s ON inhdetachpending AND ARRAY[inhparent, inhrelid] <@ watched
-    JOIN cdc_internal.readable_instances(caller) ON source_id = s.id
+           format('Partition %s is being detached.  Its rows have left the table, and history has no marker for that yet.', leaving), advice
+    FROM cdc_internal.readable_instances(caller) JOIN cdc_internal.sources s ON s.id = source_id, cdc_internal.detaching(s)
     UNION ALL
     SELECT DISTINCT 'warning', 'history', 'capture instance ' || i.name,
            format('Its table was renamed to %s.  The table that is now called %s is not captured.', s.relation, former_name),
@@ -136,6 +141,7 @@ DECLARE
         SELECT ('warning', 'log', 'database ' || current_database(), 'pg_cdc is not enabled.',
                 'A superuser enables it with CALL cdc.enable_db().')::cdc.finding WHERE NOT cdc.is_enabled()
         UNION ALL SELECT cdc_internal.diagnose_log(caller, max_lag)
+        UNION ALL SELECT cdc_internal.diagnose_publisher(caller)
         UNION ALL SELECT cdc_internal.diagnose_history(caller)
         UNION ALL SELECT cdc_internal.diagnose_consumers(caller));
 BEGIN

@@ -48,6 +48,9 @@ LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET pg_cdc.is_own_ddl = o
 BEGIN
     LOCK TABLE cdc_internal.log_reader IN EXCLUSIVE MODE;
     PERFORM cdc_internal.hold_reader();
+    -- A copy of a distributor leaves the publisher to its original.
+    INSERT INTO cdc_internal.former_publishers (slot_name, address, identity)
+    SELECT slot_name, address, identity FROM cdc_internal.publisher WHERE is_visited AND cdc_internal.is_original();
     DELETE FROM cdc_internal.log_reader;
     IF NOT FOUND THEN
         RETURN;
@@ -65,12 +68,16 @@ BEGIN
     PERFORM cdc_internal.drop_sources(ARRAY(SELECT id FROM cdc_internal.sources));
     PERFORM cdc_internal.drop_retired();
     DELETE FROM cdc_internal.publications;
-    DROP PUBLICATION IF EXISTS pg_cdc;
+    DELETE FROM cdc_internal.requests;
+    DELETE FROM cdc_internal.publisher;
+    IF NOT FOUND THEN
+        DROP PUBLICATION IF EXISTS pg_cdc;
+    END IF;
     NOTIFY pg_cdc_subscriptions;
 END $$;
 
 /*
- * Drops up to 200 change tables and row types that the catalog does not know of, and tells whether there may be
+ * Drops up to 200 change tables, row types and shadows that the catalog does not know of, and tells whether there may be
  * more.  A dump of the schema alone brings such too.  What a user's object needs stays, for its instance to take up.
  */
 CREATE FUNCTION cdc_internal.drop_leftovers() RETURNS boolean
@@ -93,7 +100,7 @@ BEGIN
         dropped := dropped + 1;
         EXIT WHEN dropped = 200;
     END LOOP;
-    RETURN dropped = 200;
+    RETURN dropped = 200 OR cdc_internal.drop_former_shadows(200 - dropped);
 END $$;
 
 /* Frees the slot and the workers.  The launcher may start another before it sees that the slot is gone. */
@@ -135,6 +142,9 @@ BEGIN
     WHILE cdc_internal.drop_leftovers() LOOP
         COMMIT;
     END LOOP;
+    COMMIT;
+    SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
+    PERFORM cdc_internal.await_removal();
 END $$;
 COMMENT ON PROCEDURE cdc.disable_db IS
     'drops all history, publications and subscriptions, and frees the slot and the log reader';

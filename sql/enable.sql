@@ -25,7 +25,7 @@ CREATE FUNCTION cdc_internal.require_logical_decoding() RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     PERFORM cdc_internal.require_preloaded();
-    IF current_setting('wal_level') <> 'logical' THEN
+    IF current_setting('wal_level') <> 'logical' AND NOT cdc_internal.is_remote() THEN
         RAISE object_not_in_prerequisite_state USING
             MESSAGE = format('wal_level is %s, and pg_cdc needs logical', current_setting('wal_level')),
             HINT = 'Run ALTER SYSTEM SET wal_level = logical, and restart the server.';
@@ -36,25 +36,16 @@ BEGIN
     END IF;
 END $$;
 
-CREATE FUNCTION cdc_internal.create_own_publication() RETURNS void
-LANGUAGE plpgsql AS $$
-BEGIN
-    CREATE PUBLICATION pg_cdc FOR TABLE cdc_internal.control WITH (publish_via_partition_root = false);
-    -- Otherwise no table with such a column could be updated under REPLICA IDENTITY FULL.
-    IF current_setting('server_version_num')::integer >= 180000 THEN
-        ALTER PUBLICATION pg_cdc SET (publish_generated_columns = stored);
-    END IF;
-END $$;
-
 /* The first step.  What an earlier attempt left is taken over. */
-CREATE FUNCTION cdc_internal.declare_database() RETURNS void
+CREATE FUNCTION cdc_internal.declare_database(publisher text) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET pg_cdc.is_own_ddl = on AS $$
 BEGIN
-    PERFORM cdc_internal.require_logical_decoding();
     LOCK TABLE cdc_internal.log_reader IN SHARE UPDATE EXCLUSIVE MODE;
+    PERFORM cdc_internal.declare_publisher(publisher) WHERE publisher IS NOT NULL;
+    PERFORM cdc_internal.require_logical_decoding();
     IF EXISTS (SELECT FROM cdc_internal.log_reader) THEN
         RETURN;
-    ELSIF EXISTS (SELECT FROM pg_publication WHERE pubname = 'pg_cdc') THEN
+    ELSIF publisher IS NULL AND EXISTS (SELECT FROM pg_publication WHERE pubname = 'pg_cdc') THEN
         RAISE duplicate_object USING
             MESSAGE = 'a publication named pg_cdc is in the way',
             HINT = 'Rename it, or DROP PUBLICATION pg_cdc if an earlier installation left it.';
@@ -69,7 +60,7 @@ BEGIN
     PERFORM setval('cdc_internal.instances_id_seq', greatest(max(bound[1]::integer), nextval('cdc_internal.instances_id_seq')))
     FROM pg_proc, regexp_match(pg_get_function_sqlbody(oid), 'read_\w+\((?:cdc_internal\.caller\(\), )?(\d+),') bound
     WHERE pronamespace IN ('cdc'::regnamespace, 'cdc_internal'::regnamespace) HAVING count(bound) > 0;
-    PERFORM cdc_internal.create_own_publication();
+    PERFORM cdc_internal.create_own_publication() WHERE publisher IS NULL;
     INSERT INTO cdc_internal.log_reader (system_identifier, timeline, database, installation) SELECT * FROM cdc_internal.here;
 END $$;
 
@@ -123,7 +114,7 @@ BEGIN
     END LOOP;
 END $$;
 
-CREATE PROCEDURE cdc.enable_db()
+CREATE PROCEDURE cdc.enable_db(publisher text DEFAULT NULL)
 LANGUAGE plpgsql AS $$
 DECLARE
     code    pg_catalog.text;
@@ -132,7 +123,7 @@ DECLARE
 BEGIN
     PERFORM cdc_internal.require_superuser(cdc_internal.caller(), 'enable pg_cdc');
     PERFORM cdc_internal.require_alone('cdc.enable_db()', cdc_internal.may_commit());
-    IF cdc.is_enabled() THEN
+    IF cdc.is_enabled() AND publisher IS NULL THEN
         PERFORM cdc_internal.begin_declaration();
         RAISE NOTICE 'pg_cdc is already enabled in this database';
         RETURN;
@@ -141,7 +132,10 @@ BEGIN
     WHILE cdc_internal.drop_leftovers() LOOP
         COMMIT;
     END LOOP;
-    PERFORM cdc_internal.declare_database();
+    PERFORM cdc_internal.declare_database(publisher);
+    IF publisher IS NOT NULL THEN
+        RETURN;
+    END IF;
     COMMIT;
     BEGIN
         PERFORM cdc_internal.create_slot();
@@ -154,5 +148,5 @@ BEGIN
     RAISE USING ERRCODE = code, MESSAGE = message, DETAIL = 'The database has been left as it was.',
         HINT = CASE WHEN hint OPERATOR(pg_catalog.=) '' THEN 'Call cdc.enable_db() again when the cause is gone.' ELSE hint END;
 END $$;
-COMMENT ON PROCEDURE cdc.enable_db IS 'makes this database''s replication slot and starts its log reader';
-
+COMMENT ON PROCEDURE cdc.enable_db IS
+    'makes this database''s replication slot and starts its log reader, or makes it the distributor of a remote publisher';

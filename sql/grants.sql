@@ -17,7 +17,7 @@ BEGIN
 
     FOR relation IN SELECT * FROM pg_class WHERE relnamespace = 'cdc_internal'::regnamespace AND relkind IN ('r', 'v', 'S') LOOP
         PERFORM cdc_internal.protect(relation.oid, holds_values => relation.relname IN (
-            'queue', 'deliveries', 'events', 'transactions', 'gaps', 'copy_runs'));
+            'queue', 'deliveries', 'events', 'transactions', 'gaps', 'copy_runs', 'shadows', 'requests', 'reader_post'));
         IF relation.relkind <> 'v' THEN
             PERFORM pg_extension_config_dump(relation.oid, '');
         END IF;
@@ -102,8 +102,14 @@ GRANT EXECUTE ON FUNCTION
     cdc_internal.agent_note,
     cdc_internal.cutover_writers,
     cdc_internal.cutover_doubt,
-    cdc_internal.cutover_plan,
-    cdc_internal.cutover_done
+    cdc_internal.cutover_commands,
+    cdc_internal.cutover_inventory,
+    cdc_internal.cutover_done,
+    cdc_internal.agent_publisher,
+    cdc_internal.agent_meeting,
+    cdc_internal.agent_wait,
+    cdc_internal.key_index,
+    cdc_internal.not_yet
 TO PUBLIC;
 
 /* Last, so that they do not fire for the commands above. */

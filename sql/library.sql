@@ -54,6 +54,21 @@ CREATE FUNCTION cdc_internal.stop_reader() RETURNS void
 CREATE FUNCTION cdc_internal.reader_report() RETURNS text
     LANGUAGE c AS 'MODULE_PATHNAME', 'reader_report_wrapper';
 
+CREATE FUNCTION cdc_internal.ask() RETURNS bigint
+    LANGUAGE c AS 'MODULE_PATHNAME', 'ask_wrapper';
+
+CREATE FUNCTION cdc_internal.last_question(known bigint DEFAULT -1) RETURNS bigint
+    LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'last_question_wrapper';
+
+CREATE FUNCTION cdc_internal.start_ingest() RETURNS void
+    LANGUAGE c AS 'MODULE_PATHNAME', 'start_ingest_wrapper';
+
+CREATE FUNCTION cdc_internal.ingest(batches bytea, has_foresight boolean) RETURNS void
+    LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'ingest_wrapper';
+
+CREATE FUNCTION cdc_internal.clean_between_batches(is_due boolean) RETURNS boolean
+    LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'clean_between_batches_wrapper';
+
 CREATE FUNCTION cdc_internal.first_pending(segment bytea, applied_lsn text) RETURNS text
     LANGUAGE c IMMUTABLE STRICT AS 'MODULE_PATHNAME', 'first_pending_wrapper';
 

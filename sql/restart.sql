@@ -31,8 +31,12 @@ BEGIN
     DELETE FROM cdc_internal.queue;
     PERFORM cdc_internal.expire(id, 'Capture was restarted after a gap.  ' || fault) FROM cdc_internal.subscriptions;
 
-    DROP PUBLICATION IF EXISTS pg_cdc;
-    PERFORM cdc_internal.create_own_publication();
+    IF cdc_internal.is_remote() THEN
+        PERFORM cdc_internal.abandon_publisher();
+    ELSE
+        DROP PUBLICATION IF EXISTS pg_cdc;
+        PERFORM cdc_internal.create_own_publication();
+    END IF;
     RETURN true;
 END $$;
 
@@ -133,7 +137,13 @@ BEGIN
     PERFORM cdc_internal.require_alone('cdc.restart_capture()', cdc_internal.may_commit());
     COMMIT;
     SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
-    IF cdc_internal.abandon_log() THEN
+    IF cdc_internal.is_remote() THEN
+        PERFORM cdc_internal.request_resumption() WHERE NOT cdc_internal.abandon_log();
+        COMMIT;
+        SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
+        PERFORM cdc_internal.await_resumption();
+        RETURN;
+    ELSIF cdc_internal.abandon_log() THEN
         COMMIT;
         PERFORM cdc_internal.drop_slot();
         PERFORM cdc_internal.create_slot();

@@ -1,21 +1,9 @@
-/*
- * The functions that print or parse users' values do so as the log reader does (protocol/src/settings.rs),
- * whatever their caller has set.
- */
-DO $$
-DECLARE
-    function text;
-BEGIN
-    FOREACH function IN ARRAY '{follow, note_rewrite, read_changes, read_as_of, changes_to_undo, audit, erase_history,
-                                define, record_bounds, print_filter}'::text[]
-    LOOP
-        EXECUTE format($alter$
-            ALTER FUNCTION cdc_internal.%I
-                SET DateStyle = 'ISO, MDY' SET IntervalStyle = 'postgres' SET TimeZone = 'UTC' SET extra_float_digits = 3
-                SET bytea_output = 'hex' SET lc_monetary = 'C' SET array_nulls = on SET xmloption = 'content'
-                SET quote_all_identifiers = off SET standard_conforming_strings = on SET jit = off$alter$, function);
-    END LOOP;
-END $$;
+SELECT cdc_internal.pin_settings('{follow, note_rewrite, read_changes, read_as_of, changes_to_undo, audit, erase_history,
+                                  define, record_bounds, print_filter}');
+
+/* Only a superuser may attach these, so sql/plain cannot.  The deadlock check is also what makes autovacuum give way. */
+ALTER FUNCTION cdc_internal.fit_leaf SET pg_cdc.is_own_ddl = on;
+ALTER FUNCTION cdc_internal.lock_tables SET deadlock_timeout = '20ms';
 
 /* A change table may have no statistics yet.  It is in the order of its index, which is right for any range. */
 ALTER FUNCTION cdc_internal.read_changes SET enable_seqscan = off SET enable_bitmapscan = off;

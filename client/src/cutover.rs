@@ -5,7 +5,9 @@
 use std::fmt;
 use std::time::Duration;
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use tokio_postgres::error::SqlState;
 
 use crate::Failure;
@@ -72,13 +74,6 @@ struct Sequence {
     options: String,
 }
 
-#[derive(Deserialize)]
-struct Activity {
-    /// All that the queue has ever had.
-    commands: u64,
-    writers: Vec<String>,
-}
-
 /// With `is_check` it changes nothing, and fails only where the real run would.
 pub async fn run(addresses: &Addresses, subscription: &str, is_check: bool) -> Result<Report, Failure> {
     let mut delivery = Delivery::new(named(addresses, subscription).await?, addresses);
@@ -98,8 +93,7 @@ pub async fn run(addresses: &Addresses, subscription: &str, is_check: bool) -> R
     }
 
     // This fails if the subscription has been paused or otherwise steered meanwhile.
-    let Plan { sequences, mut unpublished } =
-        ends.distributor.ask("cutover_plan", &ends.subscription, ("", &[])).await?;
+    let Plan { sequences, mut unpublished } = survey(&ends, "inventory").await?;
     let (subscriber, mut settings) = (&ends.subscriber, Vec::<Setting>::new());
     subscriber.begin().await?;
     for sequence in sequences {
@@ -139,13 +133,26 @@ fn refuse_if_halted(subscription: &Subscription, is_check: bool) -> Result<(), F
         .hint("pgcdc status says how to get it going."))
 }
 
+/// Calls a function of `sql/plain/inventory.sql` on the publisher.
+async fn survey<T: DeserializeOwned>(ends: &Ends, function: &str) -> Result<T, Failure> {
+    let Ends { distributor, subscription, .. } = ends;
+    let Some(remote) = &ends.remote else {
+        return distributor.ask(&format!("cutover_{function}"), subscription, ("", &[])).await;
+    };
+    loop {
+        distributor.wait_for_capture().await?;
+        if let Some(articles) = distributor.ask::<Option<Value>>("agent_articles", subscription, ("", &[])).await? {
+            return remote.fetch(&format!("SELECT cdc_internal.{function}($1::jsonb)"), &[&articles.to_string()]).await;
+        }
+    }
+}
+
 /// Returns the queue's count of commands, which must still be `before`.
 async fn ensure_quiet(ends: &Ends, before: Option<u64>) -> Result<u64, Failure> {
     // Writers first: one that commits in between is then counted.
-    let look = async || ends.distributor.ask::<Activity>("cutover_writers", &ends.subscription, ("", &[])).await;
-    let writers = look().await?.writers;
+    let writers: Vec<String> = survey(ends, "writers").await?;
     ends.distributor.wait_for_capture().await?;
-    let commands = look().await?.commands;
+    let commands: u64 = ends.distributor.ask("cutover_commands", &ends.subscription, ("", &[])).await?;
     let sign = match before {
         _ if !writers.is_empty() => writers.join("; "),
         Some(before) if before != commands => {
@@ -204,7 +211,7 @@ impl fmt::Display for Report {
         let name = literal(&self.subscription);
         writeln!(
             f,
-            "\nPoint the application at the subscriber. Then, on the publisher: CALL cdc.drop_subscription({});",
+            "\nPoint the application at the subscriber. Then, where pg_cdc is: CALL cdc.drop_subscription({});",
             printable(&name)
         )
     }

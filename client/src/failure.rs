@@ -78,6 +78,11 @@ impl Failure {
         self.0.is_passing || PASSING.iter().any(|prefix| self.0.sqlstate.starts_with(prefix)) && !is_out_of_locks
     }
 
+    /// Whoever has just started a program is there to read of a mistyped name or password.
+    pub(crate) fn is_mistyped(&self) -> bool {
+        self.is(&SqlState::INVALID_CATALOG_NAME) || self.is(&SqlState::INVALID_PASSWORD)
+    }
+
     pub(crate) fn is_out_of_room(&self) -> bool {
         [SqlState::DISK_FULL, SqlState::OUT_OF_MEMORY, SqlState::CONFIGURATION_LIMIT_EXCEEDED]
             .iter()

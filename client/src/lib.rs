@@ -7,6 +7,7 @@ pub mod connection;
 pub mod copy;
 pub mod cutover;
 mod failure;
+pub mod log_reader;
 mod name;
 mod session;
 pub mod status;

@@ -14,7 +14,7 @@ use futures_util::future::LocalBoxFuture;
 use pgcdc::agent::{self, Addresses};
 use pgcdc::connection::{ConnectionError, Target};
 use pgcdc::status::Status;
-use pgcdc::{Failure, copy, cutover, validate};
+use pgcdc::{Failure, copy, cutover, log_reader, validate};
 use serde::Serialize;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
@@ -53,6 +53,13 @@ enum Command {
         /// Serve Prometheus metrics at this host:port; :port is on every interface
         #[arg(long, value_name = "ADDR", value_parser = parse_address)]
         metrics: Option<SocketAddr>,
+    },
+
+    /// Feed a distributor from its remote publisher
+    LogReader {
+        /// Carry out the pending calls, store all that committed before the start, then exit
+        #[arg(long)]
+        once: bool,
     },
 
     /// Show the log, the queues and the subscribers, and which of them is behind and why
@@ -144,7 +151,7 @@ async fn main() -> ExitCode {
     let Arguments { dbname, command } = Arguments::try_parse().unwrap_or_else(|error| without_secrets(error).exit());
     // The other commands have a report to print, and their deliveries are not the news.
     let level = match command {
-        Command::Agent { .. } => "info",
+        Command::Agent { .. } | Command::LogReader { .. } => "info",
         Command::Copy(_) => "off,pgcdc=info",
         _ => "warn",
     };
@@ -155,8 +162,10 @@ async fn main() -> ExitCode {
         .with_target(false)
         .init();
 
-    let runs_until_stopped =
-        matches!(command, Command::Agent { once: false, .. } | Command::Status { watch: true, .. });
+    let runs_until_stopped = matches!(
+        command,
+        Command::Agent { once: false, .. } | Command::LogReader { once: false } | Command::Status { watch: true, .. }
+    );
     let work = match prepare(command, dbname.as_deref()) {
         Ok(work) => work,
         Err(failure) => {
@@ -189,6 +198,10 @@ fn prepare(command: Command, dbname: Option<&str>) -> Result<Work, Failure> {
         Command::Agent { subscription, subscriber, once, metrics } => {
             let options = agent::Options { addresses: addresses(subscriber.as_deref())?, subscription, once, metrics };
             Box::pin(async { agent::run(options).await.map(|()| true) })
+        }
+        Command::LogReader { once } => {
+            let distributor = addresses(None)?.distributor;
+            Box::pin(async move { log_reader::run(&distributor, once).await.map(|()| true) })
         }
         Command::Status { watch: is_watched, check, max_lag, json } => {
             let distributor = addresses(None)?.distributor;

@@ -20,7 +20,7 @@ use crate::connection::{Connection, Target};
 use crate::name::list;
 
 /// Where the user sets none. Without one, a server that does not answer would never be reported.
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// These act between transactions. A server must notice within a minute that our host has died.
 const BETWEEN_TRANSACTIONS: &str = "SET idle_session_timeout = 0; SET tcp_keepalives_idle = 30;

@@ -17,6 +17,10 @@ const HISTORY_INTERVAL: Duration = Duration::from_secs(5);
 const CAPTURES_SHARE: u32 = 9;
 
 pub struct Cleanup {
+    /// A worker gives each step a transaction. For a remote log reader, we are inside one.
+    is_worker: bool,
+    /// Whether the last round of history left work.
+    has_more: bool,
     last_of_queues: Instant,
     /// Whatever makes a segment removable is a commit, so between two cleanups of history, which also find a
     /// queue that has grown too old, queues are looked at only after there has been log to read.
@@ -25,27 +29,43 @@ pub struct Cleanup {
 }
 
 impl Cleanup {
-    pub fn new() -> Self {
-        Self { last_of_queues: Instant::now(), has_news: true, next_of_history: Instant::now() + QUEUE_INTERVAL }
+    pub fn new(is_worker: bool) -> Self {
+        Self {
+            is_worker,
+            has_more: false,
+            last_of_queues: Instant::now(),
+            has_news: true,
+            next_of_history: Instant::now() + QUEUE_INTERVAL,
+        }
     }
 
     pub fn note_activity(&mut self) {
         self.has_news = true;
     }
 
+    pub fn make_due(&mut self) {
+        let now = Instant::now();
+        (self.has_news, self.last_of_queues, self.next_of_history) =
+            (true, now.checked_sub(QUEUE_INTERVAL).unwrap_or(now), now);
+    }
+
+    pub fn has_more(&self) -> bool {
+        self.has_more
+    }
+
     /// Returns how long the caller may sleep. There is no `ingest` while capture is paused.
     pub fn run_if_due(&mut self, ingest: Option<&mut Ingest>) -> Duration {
         if self.has_news && self.last_of_queues.elapsed() >= QUEUE_INTERVAL {
-            self.has_news = unless_disabled(store::clean_queues);
+            self.has_news = self.unless_disabled(store::clean_queues);
             self.last_of_queues = Instant::now();
         }
         let started = Instant::now();
         if started >= self.next_of_history {
-            let cleaned = unless_disabled(store::clean_history);
+            let cleaned = self.unless_disabled(store::clean_history);
             if let Some(ingest) = ingest {
                 ingest.reroute(cleaned.routes);
             }
-            self.has_news = true;
+            (self.has_news, self.has_more) = (true, cleaned.has_more);
             let pause = if cleaned.has_more { started.elapsed() * CAPTURES_SHARE } else { HISTORY_INTERVAL };
             self.next_of_history = Instant::now() + pause.min(HISTORY_INTERVAL);
         }
@@ -53,10 +73,13 @@ impl Cleanup {
         let next = next_of_queues.map_or(self.next_of_history, |next| next.min(self.next_of_history));
         next.saturating_duration_since(Instant::now())
     }
-}
 
-fn unless_disabled<T: Default>(clean: fn() -> T) -> T {
-    let result = in_transaction(|| if store::mode() == Mode::Disabled { T::default() } else { clean() });
-    worker::report_statistics();
-    result
+    fn unless_disabled<T: Default>(&self, clean: fn() -> T) -> T {
+        if !self.is_worker {
+            return clean();
+        }
+        let result = in_transaction(|| if store::mode() == Mode::Disabled { T::default() } else { clean() });
+        worker::report_statistics();
+        result
+    }
 }

@@ -1,7 +1,8 @@
 //! The library of the pg_cdc extension: what runs in background workers, and what SQL cannot say.
 //!
 //! A change passes through the modules in this order. The [`launcher`] starts a [`log_reader`] for
-//! each enabled database, which starts a [`decoder`] and hands its batches to [`ingest`].
+//! each enabled database, which starts a [`decoder`] and hands its batches to [`ingest`]. Those of a
+//! [`remote`] publisher come from `pgcdc log-reader` instead.
 //!
 //! All that is `unsafe`, or differs between versions of PostgreSQL, is in [`postgres`].
 
@@ -26,3 +27,5 @@ mod pending;
 mod postgres;
 #[forbid(unsafe_code)]
 mod reader_state;
+#[forbid(unsafe_code)]
+mod remote;

@@ -24,7 +24,7 @@ const PAUSED_NAP: Duration = Duration::from_millis(20);
 
 pub fn run(state: &ReaderState, assignment: Assignment) {
     worker::become_writer();
-    let mut cleanup = Cleanup::new();
+    let mut cleanup = Cleanup::new(true);
     loop {
         let committed = state.committed.get();
         match in_transaction(|| if store::is_installed() { store::mode() } else { Mode::Disabled }) {

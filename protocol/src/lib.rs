@@ -1,6 +1,6 @@
 //! The formats that carry a change from the log to a subscriber, in the order that it meets them:
 //!
-//! 1. [`pgoutput`]: the messages of PostgreSQL's output plugin;
+//! 1. [`pgoutput`]: the messages of PostgreSQL's output plugin, which a remote [`walsender`] wraps in its own;
 //! 2. [`batch`]: a run of those messages, as a log reader hands it to ingest;
 //! 3. [`segment`]: a row of a publication's queue, as ingest writes it and an agent reads it.
 //!
@@ -16,6 +16,7 @@ mod row;
 pub mod segment;
 pub mod settings;
 mod table;
+pub mod walsender;
 mod wire;
 
 pub use position::{Lsn, Transaction, Xid};

@@ -79,6 +79,11 @@ impl Relation {
         self.schema == schema.as_bytes() && self.name == name.as_bytes()
     }
 
+    /// The name, type and modifier of each column.
+    pub fn columns(&self) -> impl Iterator<Item = (&[u8], u32, i32)> {
+        self.columns.iter().map(|column| (&column.name[..], column.type_oid, column.typmod))
+    }
+
     /// Where each of the table's columns stands in this relation's rows, and then each `generated` one that is sent.
     /// `None` unless it has just those columns, by name and type, and its old rows hold at least the table's key.
     pub fn positions(&self, table: &Table, generated: &[Column]) -> Option<Vec<usize>> {

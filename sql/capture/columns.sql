@@ -30,12 +30,6 @@ BEGIN
     FROM cdc_internal.columns_of(description) WHERE name = ANY (names);
 END $$;
 
-/* By column name, the value that existing rows got.  The expression may have been now(), and may be gone again. */
-CREATE FUNCTION cdc_internal.fills_of(leaf regclass) RETURNS jsonb
-LANGUAGE sql STABLE
-RETURN (SELECT coalesce(jsonb_object_agg(attname, array_to_string(attmissingval, '')), '{}')
-        FROM pg_attribute WHERE attrelid = leaf AND atthasmissing AND NOT attisdropped);
-
 /* The type in which to keep what a column held of its former one.  An extension's type may go with the column. */
 CREATE FUNCTION cdc_internal.lasting(type cdc_internal.column_type) RETURNS cdc_internal.column_type
 LANGUAGE sql STABLE

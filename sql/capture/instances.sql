@@ -70,10 +70,11 @@ BEGIN
     UPDATE cdc_internal.instances SET key = instance.key, has_net = coalesce(supports_net_changes, instance.key <> '{}')
     WHERE id = instance.id;
 
-    -- We hold the table's lock, so every change that commits from here on is ours to capture.
+    -- We hold the table's lock, so every change that commits from here on is ours to capture.  A shadow's lock stops no writer.
     INSERT INTO cdc_internal.low_marks
-    SELECT instance.id, start, clock_timestamp(), false, start, start
-    FROM (SELECT pg_current_wal_insert_lsn() + lsn_offset FROM cdc_internal.position) p(start);
+    SELECT instance.id, CASE WHEN cdc_internal.is_remote() THEN cdc_internal.not_yet() ELSE start END, clock_timestamp(), false, start, start
+    FROM (SELECT CASE WHEN cdc_internal.is_remote() THEN max_lsn ELSE pg_current_wal_insert_lsn() + lsn_offset END
+          FROM cdc_internal.position) p(start);
 
     PERFORM cdc_internal.settle_new_use(source.id);
     PERFORM cdc_internal.refresh_query_functions(instance.id);
@@ -111,9 +112,8 @@ BEGIN
     SELECT array_agg(oid ORDER BY oid) FILTER (WHERE relpersistence <> 'u'), array_agg(oid) FILTER (WHERE relpersistence = 'u')
     INTO tables, unlogged FROM pg_class c
     WHERE relnamespace = schema AND relkind IN ('r', 'p')
-      AND NOT EXISTS (SELECT FROM pg_inherits JOIN pg_class parent ON parent.oid = inhparent
-                      WHERE inhrelid = c.oid AND parent.relkind = 'p' AND parent.relnamespace = schema)
-      AND NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid, deptype) = ('pg_class'::regclass, c.oid, 'e'))
+      AND NOT EXISTS (SELECT FROM cdc_internal.ancestors(c.oid) above JOIN pg_class ON oid = above WHERE relnamespace = schema)
+      AND cdc_internal.goes_with_schema(c.oid)
       AND c.oid NOT IN (SELECT relation FROM cdc_internal.sources s JOIN cdc_internal.instances ON source_id = s.id);
     PERFORM cdc_internal.require_owner(caller, t), cdc_internal.check_table(t, true) FROM unnest(tables) t;
 

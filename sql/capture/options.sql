@@ -124,7 +124,7 @@ BEGIN
         on_truncate = coalesce(new_on_truncate, on_truncate), has_net = coalesce(supports_net_changes, has_net)
     WHERE id = instance.id;
 
-    IF new_tablespace IS DISTINCT FROM '' THEN
+    IF new_tablespace IS DISTINCT FROM '' OR new_on_truncate IS NOT NULL AND cdc_internal.is_remote() THEN
         PERFORM cdc_internal.begin_declaration();
         PERFORM cdc_internal.announce(source);
     END IF;

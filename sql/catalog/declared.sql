@@ -16,33 +16,6 @@ CREATE TABLE cdc_internal.log_reader (
     is_disabling      boolean NOT NULL DEFAULT false
 );
 
-/* The tables that are captured, published, or both. */
-CREATE TABLE cdc_internal.sources (
-    id          integer PRIMARY KEY GENERATED ALWAYS AS IDENTITY,
-    relation    regclass NOT NULL UNIQUE,
-    description jsonb NOT NULL,
-    watched     oid[] NOT NULL,                    -- the relations by whose DDL it can change
-    key         smallint[] NOT NULL DEFAULT '{}',  -- what finds a row on a subscriber; empty for the whole row
-    rewrite     name[],                            -- while a command rewrites it: the columns that get new values
-    fills       jsonb                              -- and by name the defaults that the rewrite is about to write out
-);
-
-/* The tables that hold a source's rows: itself, or its partitions. */
-CREATE TABLE cdc_internal.leaves (
-    relation  regclass,
-    source_id integer REFERENCES cdc_internal.sources,
-    bound     jsonb,  -- of a published table's partition: what tells its rows from the others', if anything does
-    PRIMARY KEY (relation, source_id)
-);
-CREATE INDEX ON cdc_internal.leaves (source_id);
-
-/* The leaves that we gave REPLICA IDENTITY FULL, and what they had before. */
-CREATE TABLE cdc_internal.identities (
-    relation regclass PRIMARY KEY,
-    former   "char" NOT NULL,  -- relreplident
-    key      smallint[]        -- the columns that it logged, if any
-);
-
 CREATE TABLE cdc_internal.instances (
     id                  integer PRIMARY KEY GENERATED ALWAYS AS IDENTITY,
     name                text NOT NULL UNIQUE,
@@ -60,8 +33,6 @@ CREATE TABLE cdc_internal.instances (
 );
 CREATE INDEX ON cdc_internal.instances (source_id);
 CREATE UNIQUE INDEX ON cdc_internal.instances (lower(name COLLATE "C"));
-
-CREATE TYPE cdc_internal.column_type AS (id regtype, typmod integer);
 
 /* A column's ordinal is its bit in the update mask, and names it in the change tables. */
 CREATE TABLE cdc_internal.instance_columns (
@@ -100,12 +71,3 @@ CREATE TABLE cdc_internal.erasures (
     PRIMARY KEY (instance_id, number)
 );
 CREATE SEQUENCE cdc_internal.erasure_numbers;
-
-/* The way into the stream: a row is written and deleted at once, and the log keeps it. */
-CREATE TABLE cdc_internal.control (
-    id      uuid PRIMARY KEY DEFAULT gen_random_uuid(),
-    kind    text NOT NULL,
-    subject text NOT NULL,
-    message text
-);
-

@@ -30,7 +30,7 @@ CREATE TABLE cdc_internal.articles (
     columns        name[],            -- NULL for all, present and future
     filter         text,
     filter_tree    text,              -- the same, parsed
-    definition     jsonb,             -- see replication/definition.sql
+    definition     jsonb,             -- see plain/definition.sql
     version        integer NOT NULL DEFAULT 0,  -- counts the changes that subscribers were sent
     UNIQUE (source_id, publication_id)
 );

@@ -17,6 +17,17 @@ CREATE FUNCTION cdc_internal.as_moment(point text) RETURNS timestamptz
 LANGUAGE sql STABLE
 RETURN CASE WHEN cdc_internal.as_lsn(point) IS NULL THEN point::timestamptz END;
 
+CREATE FUNCTION cdc_internal.refuse_remote_as_of() RETURNS void
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF cdc_internal.is_remote() THEN
+        RAISE feature_not_supported USING
+            MESSAGE = 'a distributor cannot show the past of a remote publisher''s table',
+            DETAIL = 'That is derived from the table''s rows, which are not here.',
+            HINT = 'To reload, read the table on the publisher, then apply all changes after the window''s to_lsn as upserts and deletes.';
+    END IF;
+END $$;
+
 /* Raises an error unless every change since the point is itemised. */
 CREATE FUNCTION cdc_internal.check_point(instance cdc_internal.instances, point pg_lsn) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
@@ -57,7 +68,7 @@ CREATE FUNCTION cdc_internal.changes_to_undo(
 RETURNS TABLE (image text[], weight integer)
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    PERFORM cdc_internal.readable_instance(caller, instance_id), cdc.wait_for_capture();
+    PERFORM cdc_internal.readable_instance(caller, instance_id), cdc_internal.refuse_remote_as_of(), cdc.wait_for_capture();
     RETURN QUERY SELECT * FROM cdc_internal.weigh_changes(cdc_internal.readable_instance(caller, instance_id), seen, point);
 END $$;
 
@@ -127,6 +138,7 @@ DECLARE
     instance cdc_internal.instances := cdc_internal.readable_instance(caller, instance_id);
     live     regclass;
 BEGIN
+    PERFORM cdc_internal.refuse_remote_as_of();
     PERFORM cdc_internal.require_argument('the LSN or time', coalesce(point::text, moment::text));
     PERFORM cdc_internal.require_capture();
     -- A point that is not captured yet could get transactions which are younger than the snapshot.

@@ -1,18 +1,5 @@
 /* What happened, when, and by whom: all tables' history as one list. */
 
-CREATE FUNCTION cdc.set_context(context jsonb) RETURNS void
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-BEGIN
-    IF octet_length(context::text) > 65536 THEN
-        RAISE program_limit_exceeded USING
-            MESSAGE = format('context must have at most 65536 bytes, not %s', octet_length(context::text)),
-            HINT = 'Keep the rest in a table of your own, and pass its key.';
-    END IF;
-    -- A transaction that cannot write has no history to explain.
-    PERFORM cdc_internal.send('context', session_user, context::text) WHERE current_setting('transaction_read_only') = 'off';
-END $$;
-COMMENT ON FUNCTION cdc.set_context IS 'records the session user and this value with the current transaction';
-
 CREATE TYPE cdc_internal.event AS (
     lsn pg_lsn, seqval bigint, commit_time timestamptz, operation text, old_row jsonb, new_row jsonb,
     changed_columns text[], changed_by name, context jsonb);
@@ -159,4 +146,3 @@ BEGIN ATOMIC
     SELECT * FROM cdc_internal.audit(cdc_internal.caller(), since, until, source, key);
 END;
 COMMENT ON FUNCTION cdc.audit IS 'the changes to every table whose history the caller may read, in commit order';
-

@@ -30,7 +30,7 @@ END $$;
 CREATE FUNCTION cdc_internal.wanted_row(source cdc_internal.sources, key jsonb, is_text boolean) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN jsonb_build_object('relation', source.relation::oid::bigint, 'values', (
+    RETURN jsonb_build_object('relation', cdc_internal.origin_of(source)::bigint, 'values', (
         SELECT jsonb_object_agg(number, coalesce(CASE WHEN NOT is_text THEN as_text END, key->>name))
         FROM cdc_internal.columns_of(source.description),
              LATERAL (SELECT * FROM cdc_internal.parse_value(cdc_internal.stored_type(type), key->name) WHERE key ? name) parsed));
@@ -39,7 +39,7 @@ END $$;
 /* The instances of a table and of its partitions. */
 CREATE FUNCTION cdc_internal.instances_under(root regclass) RETURNS SETOF cdc_internal.instances
 LANGUAGE sql STABLE AS $$
-    SELECT i.* FROM cdc_internal.tree(root) JOIN cdc_internal.sources s USING (relation)
+    SELECT i.* FROM cdc_internal.family(root) JOIN cdc_internal.sources s USING (relation)
     JOIN cdc_internal.instances i ON i.source_id = s.id
 $$;
 
@@ -49,8 +49,7 @@ DECLARE
     numbers smallint[] := ARRAY(SELECT number FROM jsonb_object_keys(key) k
                                 LEFT JOIN cdc_internal.columns_of(cdc_internal.describe(erased)) c ON c.name = k AND NOT is_generated
                                 ORDER BY number);
-    above   regclass := (SELECT relation FROM pg_partition_ancestors(erased) JOIN cdc_internal.sources ON relation = relid
-                         WHERE relation <> erased LIMIT 1);
+    above   regclass := (SELECT relation FROM cdc_internal.sources WHERE relation IN (SELECT cdc_internal.ancestors(erased)) LIMIT 1);
     blind   text := (SELECT min(name) FROM cdc_internal.instances_under(erased)
                      WHERE NOT ARRAY(SELECT jsonb_object_keys(check_erasure.key)::name)
                                <@ ARRAY(SELECT name FROM cdc_internal.instance_columns WHERE instance_id = id AND number IS NOT NULL));
@@ -62,7 +61,7 @@ BEGIN
         RAISE invalid_parameter_value USING
             MESSAGE = format('source %s is a partition of table %s, whose history has its rows too', erased, above),
             HINT = 'Erase the row from that table.  Its partitions are included.';
-    ELSIF NOT EXISTS (SELECT FROM cdc_internal.tree(erased) JOIN cdc_internal.sources USING (relation)) THEN
+    ELSIF NOT EXISTS (SELECT FROM cdc_internal.family(erased) JOIN cdc_internal.sources USING (relation)) THEN
         RAISE invalid_parameter_value USING
             MESSAGE = format('source %s is neither captured nor published', erased),
             HINT = 'cdc.capture_instances lists the tables that have a history.';
@@ -77,14 +76,14 @@ BEGIN
         RAISE invalid_parameter_value USING
             MESSAGE = format('capture instance "%s" does not capture the columns of key, so the row cannot be found in it', blind),
             HINT = 'Name another key, or drop that instance with cdc.disable_table() first.';
-    ELSIF EXISTS (SELECT FROM cdc_internal.tree(erased) WHERE cdc_internal.is_locked_for_writing(relation)) THEN
+    ELSIF EXISTS (SELECT FROM cdc_internal.family(erased) WHERE cdc_internal.is_locked_for_writing(relation)) THEN
         RAISE active_sql_transaction USING
             MESSAGE = format('cannot erase history of table %s in a transaction that has changed it', erased),
             DETAIL = 'Those changes would be captured afterwards.',
             HINT = 'Commit first.';
     END IF;
     PERFORM cdc_internal.refuse_misfit(cdc_internal.misfit(id, check_erasure.key))
-    FROM cdc_internal.tree(erased) JOIN cdc_internal.sources USING (relation);
+    FROM cdc_internal.family(erased) JOIN cdc_internal.sources USING (relation);
 END $$;
 
 /* Where a row went on under another key, what is left of that update is its insert. */
@@ -118,7 +117,7 @@ BEGIN
     END IF;
     FOR parent IN
         SELECT DISTINCT s.relation FROM cdc_internal.ddl_history JOIN cdc_internal.instances i ON i.id = instance_id
-        JOIN cdc_internal.sources s ON s.id = source_id, cdc_internal.tree(erased) own
+        JOIN cdc_internal.sources s ON s.id = source_id, cdc_internal.family(erased) own
         WHERE strpos(change, format('partition %s detached', own.relation)) > 0 AND s.relation <> erased
     LOOP
         RAISE WARNING 'table % was a partition of table %, whose history may have the row', erased, parent
@@ -137,7 +136,7 @@ DECLARE
 BEGIN
     PERFORM cdc_internal.require_owner(caller, erased), cdc_internal.require_argument('key', key),
             cdc_internal.check_key_argument(key);
-    PERFORM cdc_internal.require_owner(caller, relation) FROM cdc_internal.tree(erased) JOIN cdc_internal.sources USING (relation);
+    PERFORM cdc_internal.require_owner(caller, relation) FROM cdc_internal.family(erased) JOIN cdc_internal.sources USING (relation);
     PERFORM cdc_internal.check_erasure(erased, key);
     -- Where capture cannot go on, nothing is on its way.
     PERFORM cdc.wait_for_capture() WHERE cdc_internal.fault() IS NULL;

@@ -6,9 +6,18 @@ RETURN (SELECT max_lsn FROM cdc_internal.position);
 COMMENT ON FUNCTION cdc.get_max_lsn IS 'the end of the readable range: all that committed up to it is readable';
 
 CREATE FUNCTION cdc_internal.get_min_lsn(caller cdc_internal.caller, capture_instance text) RETURNS pg_lsn
-LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp
-RETURN (SELECT min_lsn FROM cdc_internal.readable_instance(caller, capture_instance) i
-        JOIN cdc_internal.low_marks ON instance_id = i.id);
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    start pg_lsn := (SELECT min_lsn FROM cdc_internal.readable_instance(caller, capture_instance) i
+                     JOIN cdc_internal.low_marks ON instance_id = i.id);
+BEGIN
+    IF start = cdc_internal.not_yet() THEN
+        RAISE object_not_in_prerequisite_state USING
+            MESSAGE = format('capture instance "%s" has yet to start on the publisher', capture_instance),
+            HINT = 'Commit, and call cdc.wait_for_capture().';
+    END IF;
+    RETURN start;
+END $$;
 
 CREATE FUNCTION cdc.get_min_lsn(capture_instance text) RETURNS pg_lsn
 LANGUAGE sql STABLE

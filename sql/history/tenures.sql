@@ -42,9 +42,7 @@ RETURN format('(lsn, seqval) >= (%L, %s) AND (lsn, seqval) <= (%L, %s) AND %s',
  */
 CREATE FUNCTION cdc_internal.kept_by_a_move(source regclass, key_columns name[]) RETURNS name[]
 LANGUAGE sql STABLE AS $$
-    WITH routing AS (
-        SELECT attname FROM cdc_internal.tree(source) JOIN pg_attribute ON attrelid = relation AND NOT is_leaf
-        JOIN pg_depend ON (classid, objid, objsubid, deptype) = ('pg_class'::regclass, attrelid, attnum, 'i'))
+    WITH routing AS (SELECT cdc_internal.routing_columns(source))
     SELECT coalesce(array_agg(attname) FILTER (WHERE attname = ANY (key_columns)), array_agg(attname))
     FROM pg_attribute WHERE attrelid = source AND attname NOT IN (TABLE routing) AND EXISTS (TABLE routing)
 $$;

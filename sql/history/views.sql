@@ -10,18 +10,16 @@ CREATE VIEW cdc_internal.visible_instances WITH (security_barrier) AS
     JOIN cdc_internal.sources s ON s.id = i.source_id JOIN cdc_internal.low_marks m ON m.instance_id = i.id;
 
 CREATE VIEW cdc.capture_instances WITH (security_barrier) AS
-    SELECT i.name AS capture_instance, relation AS source, source_schema, source_table, min_lsn, min_time,
+    SELECT i.name AS capture_instance, relation AS source, source_schema, source_table,
+           nullif(min_lsn, cdc_internal.not_yet()) AS min_lsn, min_time,
            has_net AS supports_net_changes, pg_get_userbyid(gate) AS role_name,
-           (SELECT c.relname FROM pg_index x JOIN pg_class c ON c.oid = x.indexrelid
-            WHERE x.indrelid = relation AND x.indisunique AND x.indpred IS NULL AND x.indnkeyatts = cardinality(k.numbers)
-              AND x.indkey[:x.indnkeyatts - 1] @> k.numbers
-            ORDER BY x.indisprimary DESC, x.indexrelid LIMIT 1) AS index_name,
+           cdc_internal.key_index(cdc_internal.caller(), id) AS index_name,
            coalesce(k.names, '{}') AS key_columns,
            ARRAY(SELECT name FROM cdc_internal.instance_columns WHERE instance_id = i.id ORDER BY ordinal) AS captured_columns,
            excluded AS excluded_columns, follows_new_columns, tablespace, retention, on_truncate, created_at, id AS object_id
     FROM cdc_internal.visible_instances i,
-         LATERAL (SELECT array_agg(name ORDER BY place), array_agg(number) FROM unnest(key) WITH ORDINALITY u(ordinal, place)
-                  JOIN cdc_internal.instance_columns USING (ordinal) WHERE instance_id = i.id) k(names, numbers);
+         LATERAL (SELECT array_agg(name ORDER BY place) FROM unnest(key) WITH ORDINALITY u(ordinal, place)
+                  JOIN cdc_internal.instance_columns USING (ordinal) WHERE instance_id = i.id) k(names);
 COMMENT ON VIEW cdc.capture_instances IS 'each capture instance, its table and its options';
 
 CREATE VIEW cdc.captured_columns WITH (security_barrier) AS

@@ -12,13 +12,16 @@ CREATE VIEW cdc_internal.here AS
            (SELECT oid FROM pg_extension WHERE extname = 'pg_cdc') AS installation
     FROM pg_database WHERE datname = current_database();
 
-/* Enabled, and in the very database, cluster and timeline where that was done.  Elsewhere we stay inert. */
+/* Enabled, and in the very database, cluster and timeline where that was done. */
+CREATE FUNCTION cdc_internal.is_original() RETURNS boolean
+LANGUAGE sql STABLE
+RETURN EXISTS (SELECT FROM cdc_internal.log_reader JOIN cdc_internal.here USING (system_identifier, timeline, database, installation));
+
+/* Elsewhere, and in the midst of a restart, we stay inert. */
 CREATE FUNCTION cdc_internal.is_at_home() RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN EXISTS (SELECT FROM cdc_internal.log_reader
-                   JOIN cdc_internal.here USING (system_identifier, timeline, database, installation)
-                   WHERE NOT is_restarting);
+    RETURN cdc_internal.is_original() AND NOT (SELECT is_restarting FROM cdc_internal.log_reader);
 END $$;
 
 /* Why the log after our position cannot be had, or NULL.  None of these conditions mends itself. */
@@ -34,6 +37,8 @@ BEGIN
             THEN 'A call of cdc.restart_capture() has not finished.'
         WHEN NOT cdc_internal.is_at_home()
             THEN 'This database is a copy, or was restored, upgraded or promoted, since it was enabled.'
+        WHEN cdc_internal.is_remote()
+            THEN (SELECT fault FROM cdc_internal.publisher)
         WHEN slot.slot_name IS NULL
             THEN format('Replication slot %s has been dropped.', cdc_internal.slot_name())
         WHEN slot.wal_status = 'lost'
@@ -105,5 +110,10 @@ LANGUAGE sql AS $$
     FROM json_to_record(cdc_internal.reader_report()::json) AS report(
         is_decoding boolean, captured_lsn pg_lsn, is_behind boolean, behind_since bigint,
         failures integer, last_failure text, advice text)
+    WHERE NOT cdc_internal.is_remote()
+    UNION ALL
+    SELECT is_decoding AND is_there, NULL, CASE WHEN clock_timestamp() - caught_up_at > '2 s' THEN clock_timestamp() - caught_up_at ELSE '0' END,
+           failures, last_failure, advice
+    FROM cdc_internal.reader_post, cdc_internal.has_remote_reader() is_there WHERE cdc_internal.is_remote()
 $$;
 

@@ -31,9 +31,11 @@ BEGIN
     INSERT INTO cdc_internal.positions (id, read_lsn, max_lsn)
     SELECT 1, confirmed_flush_lsn, confirmed_flush_lsn - 1 FROM pg_replication_slots
     WHERE slot_name = cdc_internal.slot_name() AND NOT EXISTS (SELECT FROM cdc_internal.position);
-    PERFORM cdc_internal.require_capture();
+    -- A remote log reader has just seen for itself that it can go on.
+    PERFORM cdc_internal.require_capture() WHERE NOT cdc_internal.is_remote();
 
     RETURN jsonb_build_object(
+        'is_remote', cdc_internal.is_remote(),
         'position', (SELECT to_jsonb(p) FROM cdc_internal.position p),
         'routes', to_jsonb(ARRAY(SELECT cdc_internal.resolve(route) FROM cdc_internal.routes)),
         'transactions', 'cdc_internal.transactions'::regclass::oid::bigint,
@@ -88,8 +90,10 @@ BEGIN
         INSERT INTO cdc_internal.ddl_history
         VALUES (instance.id, lsn, seqval, commit_time, instance.name, announced#>>'{table,schema}', announced#>>'{table,name}',
                 was, news->>'command', news->>'change', instance.is_retype IS TRUE, instance.is_drop IS TRUE,
-                instance.marker IS NOT NULL);
-        INSERT INTO cdc_internal.markers SELECT instance.id, lsn, seqval, 7, instance.marker WHERE instance.marker IS NOT NULL;
+                instance.marker IS NOT NULL)
+        ON CONFLICT DO NOTHING;
+        INSERT INTO cdc_internal.markers SELECT instance.id, lsn, seqval, 7, instance.marker WHERE instance.marker IS NOT NULL
+        ON CONFLICT DO NOTHING;
     END LOOP;
     RETURN cdc_internal.resolve(announced - 'news');
 END $$;
@@ -105,7 +109,7 @@ BEGIN
     INSERT INTO cdc_internal.queue
     VALUES (publication, last_lsn, segments, transactions, commands, complete_lsn, mark, after_lsn,
             bytes_before, bytes_before + octet_length(segment), clock_timestamp(),
-            (SELECT array_agg(xid) FROM pg_current_snapshot() now, unnest(xids) xid
+            (SELECT array_agg(xid) FROM cdc_internal.publishers_snapshot() now, unnest(xids) xid
              WHERE NOT pg_visible_in_snapshot(xid, now)),
             segment);
     PERFORM pg_notify('pg_cdc_queue_' || publication, '');

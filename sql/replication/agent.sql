@@ -71,9 +71,11 @@ BEGIN
                              AND event IN ('skip', 'overwrite') ORDER BY id));
 END $$;
 
+/* NULL while a remote publisher has yet to confirm them. */
 CREATE FUNCTION cdc_internal.agent_articles(caller cdc_internal.caller, subscription uuid, revision integer) RETURNS jsonb
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp
-RETURN cdc_internal.articles_of(cdc_internal.agent_publication(caller, subscription, revision));
+RETURN (SELECT cdc_internal.articles_of(publication) FROM cdc_internal.agent_publication(caller, subscription, revision) publication
+        WHERE NOT cdc_internal.awaits_publisher(publication));
 
 /* For a transaction that is about to read these articles' tables, which must be what the stream describes. */
 CREATE FUNCTION cdc_internal.agent_snapshot(caller cdc_internal.caller, subscription uuid, revision integer, articles integer[])
@@ -82,8 +84,6 @@ LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp A
 DECLARE
     publication integer := cdc_internal.agent_publication(caller, subscription, revision);
     source      cdc_internal.sources;
-    leaving     regclass;
-    parent      regclass;
 BEGIN
     PERFORM cdc_internal.require_capture();
     FOR source IN SELECT s.* FROM cdc_internal.sources s JOIN cdc_internal.articles a ON a.source_id = s.id WHERE a.id = ANY (articles) LOOP
@@ -91,13 +91,7 @@ BEGIN
             PERFORM cdc_internal.refuse_unseen_change(source.relation);
         END IF;
         PERFORM cdc_internal.check_source(source);
-        -- A query leaves such a partition out, and the stream does not yet.
-        SELECT inhrelid, inhparent INTO leaving, parent FROM pg_inherits WHERE inhdetachpending AND inhparent = ANY (source.watched);
-        IF FOUND THEN
-            RAISE lock_not_available USING
-                MESSAGE = format('cannot read table %s while its partition %s is being detached', source.relation, leaving),
-                HINT = format('If that command was interrupted, run ALTER TABLE %s DETACH PARTITION %s FINALIZE.', parent, leaving);
-        END IF;
+        PERFORM cdc_internal.refuse_detaching(source);
         IF cdc_internal.is_outdated(source) THEN
             -- Functions that print names see a later catalog than our snapshot does.
             PERFORM cdc_internal.refuse_old_snapshot()

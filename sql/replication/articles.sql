@@ -95,8 +95,7 @@ BEGIN
 
     news := cdc_internal.redefine(
         cdc_internal.with_options(article, published, columns, filter), source, 'Add what is lacking to columns.',
-        CASE WHEN arrival = 'copy' OR EXISTS (SELECT FROM cdc_internal.tree(published) WHERE pg_relation_size(relation) > 0)
-             THEN 'it was added to the publication' END);
+        CASE WHEN arrival = 'copy' OR cdc_internal.may_hold_rows(published) THEN 'it was added to the publication' END);
     PERFORM cdc_internal.settle_new_use(
         source.id, CASE WHEN arrival <> 'snapshot' THEN jsonb_build_object('articles', jsonb_build_array(news)) END);
 END $$;

@@ -1,10 +1,5 @@
 /* What is wrong with replication.  docs/runbook.md has a section for each finding. */
 
-/* A name in a command that someone is to paste into a shell. */
-CREATE FUNCTION cdc_internal.shell_word(word text) RETURNS text
-LANGUAGE sql IMMUTABLE
-RETURN CASE WHEN word ~ '^[[:alnum:]_][[:alnum:]_.-]*$' THEN word ELSE '''' || replace(word, '''', $$'\''$$) || '''' END;
-
 CREATE FUNCTION cdc_internal.diagnose_articles() RETURNS SETOF cdc.finding
 LANGUAGE sql AS $$
     SELECT DISTINCT 'error', 'log', 'publication ' || p.name,
@@ -20,7 +15,8 @@ LANGUAGE sql AS $$
            format('If it has taken that one''s place, CALL cdc.add_article(%1$L, %2$L%3$s).  '
                   'If not, CALL cdc.drop_article(%1$L, %2$L, if_exists => true).', p.name, f.name, f.options)
     FROM cdc_internal.former_names f JOIN cdc_internal.publications p ON p.id = f.publication_id
-    WHERE (SELECT relkind IN ('r', 'p') AND NOT relispartition FROM pg_class WHERE oid = to_regclass(f.name)) AND NOT EXISTS (
+    WHERE (SELECT relkind IN ('r', 'p') AND NOT EXISTS (SELECT FROM cdc_internal.ancestors(oid)) FROM pg_class WHERE oid = to_regclass(f.name))
+      AND NOT EXISTS (
         SELECT FROM cdc_internal.articles a JOIN cdc_internal.sources s ON s.id = a.source_id
         WHERE a.publication_id = p.id AND s.relation = to_regclass(f.name))
 $$;

@@ -10,7 +10,7 @@ RETURN ARRAY(SELECT DISTINCT found[1]::smallint FROM regexp_matches(tree, ' :var
 
 /* So the server judges it, as the filter of a publication that is rolled back. */
 CREATE FUNCTION cdc_internal.parse_filter(source regclass, filter text, advice text) RETURNS text
-LANGUAGE plpgsql STRICT SET pg_cdc.is_own_ddl = on AS $$
+LANGUAGE plpgsql STRICT SET pg_cdc.is_own_ddl = on SET client_min_messages = error AS $$
 DECLARE
     trial   name := 'pg_cdc_trial_' || pg_backend_pid();
     tree    text;
@@ -41,6 +41,7 @@ BEGIN
                         THEN format('The values of column %I depend on the catalog.', attname) END)
     INTO refused FROM unnest(cdc_internal.filter_columns(tree)) number
     LEFT JOIN pg_attribute ON (attrelid, attnum) = (source, number);
+    refused := coalesce(refused, cdc_internal.filter_obstacle(source, tree));
     IF refused IS NOT NULL THEN
         RAISE feature_not_supported USING
             MESSAGE = format('cannot filter table %s by "%s"', source, filter), DETAIL = refused, HINT = advice;

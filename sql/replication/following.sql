@@ -3,31 +3,37 @@
  * puts in the publication's queue at that very point: a new definition, a reason to copy the table again, or both.
  */
 
+CREATE FUNCTION cdc_internal.published_columns(article cdc_internal.articles, source regclass) RETURNS smallint[]
+LANGUAGE sql STABLE
+RETURN ARRAY(SELECT attnum FROM pg_attribute
+             WHERE attrelid = source AND attnum > 0 AND NOT attisdropped AND coalesce(attname = ANY ((article).columns), true)
+             ORDER BY attnum);
+
+CREATE FUNCTION cdc_internal.define(article cdc_internal.articles, source cdc_internal.sources) RETURNS jsonb
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    numbers smallint[] := cdc_internal.published_columns(article, source.relation);
+BEGIN
+    RETURN jsonb_build_object(
+        -- OIDs and column numbers mean something within one installation only.
+        'installation', coalesce((SELECT identity FROM cdc_internal.publisher),
+                                 (SELECT concat(system_identifier, '/', database, '/', installation) FROM cdc_internal.log_reader)),
+        'schema', coalesce(article.destination[1], source.description->>'schema'),
+        'name', coalesce(article.destination[2], source.description->>'name'),
+        'is_filtered', article.filter IS NOT NULL,
+        'key', source.key
+    ) || CASE WHEN source.description ? 'origin' THEN cdc_internal.portrayed_definition(source.relation, numbers, article.definition)
+              ELSE cdc_internal.define_table(source.relation, numbers) END;
+END $$;
+
 /* Raises an error unless subscribers could be kept equal with these options. */
 CREATE FUNCTION cdc_internal.check_article(article cdc_internal.articles, source cdc_internal.sources, advice text)
 RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    numbers smallint[] := cdc_internal.published_columns(article, source.relation);
-    problem text;
-    other   regclass;
+    other regclass;
 BEGIN
-    PERFORM cdc_internal.check_key(source.relation, source.key);
-    SELECT min(CASE
-        WHEN attnum = ANY (source.key) AND attnum <> ALL (numbers)
-            THEN format('It lacks %I, which is in the key by which subscribers find a row.', attname)
-        WHEN attnum = ANY (numbers) AND attgenerated <> '' AND NOT cdc_internal.reads_only(d.tableoid, d.oid, source.relation, numbers)
-            THEN format('It has %I, but not all the columns from which subscribers would generate that.', attname)
-        END) INTO problem
-    FROM pg_attribute LEFT JOIN pg_attrdef d ON (adrelid, adnum) = (attrelid, attnum) WHERE attrelid = source.relation;
-    IF NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = source.relation AND attnum = ANY (numbers) AND attgenerated = '') THEN
-        problem := 'It has no column that is in the log.';
-    END IF;
-    IF problem IS NOT NULL THEN
-        RAISE invalid_column_reference USING
-            MESSAGE = format('cannot publish table %s with this column list', source.relation), DETAIL = problem, HINT = advice;
-    END IF;
-
+    PERFORM cdc_internal.check_columns(source, cdc_internal.published_columns(article, source.relation), advice);
     SELECT relation INTO other FROM cdc_internal.articles a JOIN cdc_internal.sources s ON s.id = source_id
     WHERE a.publication_id = article.publication_id AND a.id <> article.id
       AND (a.definition->>'schema', a.definition->>'name') = (article.definition->>'schema', article.definition->>'name');
@@ -58,10 +64,10 @@ BEGIN
 
     RETURN CASE WHEN is_news THEN jsonb_build_object(
         'id', article.id, 'publication', article.publication_id, 'copy', copy_reason,
-        'change', jsonb_build_object(
+        'change', CASE WHEN NOT article.definition ? 'is_stand_in' THEN jsonb_build_object(
             'version', article.version, 'definition', article.definition,
             'fills', (SELECT coalesce(jsonb_object_agg(key, value), '{}') FROM jsonb_each(fills)
-                      WHERE coalesce(key = ANY (article.columns), true)))) END;
+                      WHERE coalesce(key = ANY (article.columns), true))) END) END;
 END $$;
 
 /* Why a subscriber cannot get an article's values right by altering its table, or NULL. */

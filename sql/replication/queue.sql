@@ -1,7 +1,7 @@
 /* Places in a queue. */
 
 /*
- * Every queued transaction up to this LSN is visible to the current snapshot, and so to any later one.
+ * Every queued transaction up to this LSN is visible to publishers_snapshot(), and so to any later one.
  * A snapshot for a new subscriber meets the stream here, and cleanup goes no further.
  */
 CREATE FUNCTION cdc_internal.settled_lsn(publication integer) RETURNS pg_lsn
@@ -9,7 +9,7 @@ LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN coalesce((SELECT min(after_lsn) FROM cdc_internal.queue, unnest(unsettled_xids) xid
                      WHERE publication_id = publication AND unsettled_xids IS NOT NULL
-                       AND NOT pg_visible_in_snapshot(xid, pg_current_snapshot())),
+                       AND NOT pg_visible_in_snapshot(xid, (SELECT cdc_internal.publishers_snapshot()))),
                     (SELECT max_lsn FROM cdc_internal.position));
 END $$;
 
@@ -44,20 +44,23 @@ $$;
 CREATE FUNCTION cdc_internal.meeting(publication integer) RETURNS jsonb
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    start_lsn pg_lsn := cdc_internal.settled_lsn(publication);
-    seen      pg_snapshot := pg_current_snapshot();
-    start     record;
+    seen pg_snapshot := pg_current_snapshot();
 BEGIN
-    SELECT * INTO start FROM cdc_internal.queue_at(publication, start_lsn);
-    RETURN jsonb_build_object(
-        'start_lsn', start_lsn,
-        'mark', start.mark,
-        'next_lsn', start.pending_lsn,
+    -- A distributor's snapshot holds what has been ingested, and nothing else.
+    IF cdc_internal.is_remote() THEN
+        RETURN cdc_internal.meeting_at(publication, cdc.get_max_lsn()) || '{"sight": {"xmax": 0, "running": [], "horizon_lsn": "0/0"}}';
+    END IF;
+    RETURN cdc_internal.meeting_at(publication, cdc_internal.settled_lsn(publication)) || jsonb_build_object(
         'sight', jsonb_build_object(
             'xmax', pg_snapshot_xmax(seen)::text::numeric,
             'running', ARRAY(SELECT pg_snapshot_xip(seen)::text::numeric),
             'horizon_lsn', (SELECT '0/0'::pg_lsn + cdc_internal.flush_log() + lsn_offset FROM cdc_internal.position)));
 END $$;
+
+CREATE FUNCTION cdc_internal.meeting_at(publication integer, start_lsn pg_lsn) RETURNS jsonb
+LANGUAGE sql STABLE
+RETURN (SELECT jsonb_build_object('start_lsn', start_lsn, 'mark', mark, 'next_lsn', pending_lsn)
+        FROM cdc_internal.queue_at(publication, start_lsn));
 
 /* How much of a queue is kept for a subscriber at some position, and since when.  No row where there is nothing. */
 CREATE FUNCTION cdc_internal.backlog(publication integer, applied_lsn pg_lsn) RETURNS TABLE (bytes bigint, age interval)

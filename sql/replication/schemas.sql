@@ -9,18 +9,18 @@
 CREATE FUNCTION cdc_internal.schema_tables(publication integer) RETURNS SETOF regclass
 LANGUAGE sql STABLE AS $$
     WITH present AS (
-        SELECT oid, relispartition FROM pg_class
+        SELECT oid FROM pg_class
         WHERE relnamespace IN (SELECT schema FROM cdc_internal.published_schemas WHERE publication_id = publication)
           AND relkind IN ('r', 'p') AND relpersistence = 'p')
     SELECT oid FROM present c
     WHERE oid NOT IN (SELECT relation FROM cdc_internal.exclusions WHERE publication_id = publication)
-      AND cdc_internal.extension_of('pg_class', oid) IS NULL
+      AND cdc_internal.goes_with_schema(oid)
       AND EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped AND attgenerated = '')
-      AND NOT (relispartition AND EXISTS (
-          SELECT FROM pg_partition_ancestors(oid)
-          WHERE relid <> oid AND (relid IN (SELECT oid FROM present) OR relid IN (
+      AND NOT EXISTS (
+          SELECT FROM cdc_internal.ancestors(oid) above
+          WHERE above IN (SELECT oid FROM present) OR above IN (
               SELECT relation FROM cdc_internal.articles JOIN cdc_internal.sources s ON s.id = source_id
-              WHERE publication_id = publication AND NOT is_of_schema))))
+              WHERE publication_id = publication AND NOT is_of_schema))
 $$;
 
 /* The tables that must join, with no article, and the articles that must leave. */
@@ -54,23 +54,39 @@ BEGIN
         needs_old_rows => false, others => '{cdc_internal.published_schemas}');
 END $$;
 
+CREATE FUNCTION cdc_internal.admit(publication integer, admitted regclass, arrival text) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM cdc_internal.lock_for_use(ARRAY[admitted], needs_old_rows => false);
+    -- Someone else may have admitted it while we waited.
+    PERFORM cdc_internal.publish(publication, admitted, arrival, true)
+    WHERE NOT EXISTS (SELECT FROM cdc_internal.articles JOIN cdc_internal.sources s ON s.id = source_id
+                      WHERE publication_id = publication AND relation = admitted);
+END $$;
+
+/* DDL on a remote publisher can no longer be refused.  A table that cannot join is left for diagnose() to name. */
 CREATE FUNCTION cdc_internal.admit_tables(publication integer, arrival text) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
-    change record;
+    is_too_late boolean := arrival = 'stream' AND cdc_internal.is_remote();
+    change      record;
 BEGIN
     FOR change IN SELECT * FROM cdc_internal.schema_changes(publication) ORDER BY article IS NULL, relation LOOP
-        IF change.article IS NULL THEN
-            PERFORM cdc_internal.lock_for_use(ARRAY[change.relation], needs_old_rows => false);
-            -- Someone else may have admitted it while we waited.
-            CONTINUE WHEN EXISTS (SELECT FROM cdc_internal.articles JOIN cdc_internal.sources s ON s.id = source_id
-                                  WHERE publication_id = publication AND relation = change.relation);
-            PERFORM cdc_internal.publish(publication, change.relation, arrival, true);
+        IF change.article IS NULL AND is_too_late THEN
+            BEGIN
+                PERFORM cdc_internal.admit(publication, change.relation, arrival);
+            EXCEPTION WHEN syntax_error_or_access_rule_violation OR feature_not_supported OR object_not_in_prerequisite_state THEN
+                CONTINUE;
+            END;
+        ELSIF change.article IS NULL THEN
+            PERFORM cdc_internal.admit(publication, change.relation, arrival);
         ELSE
             PERFORM cdc_internal.unpublish(a) FROM cdc_internal.articles a WHERE id = change.article;
         END IF;
     END LOOP;
-    IF cdc_internal.run_at_latest_snapshot(format('SELECT 1 FROM cdc_internal.schema_changes(%s)', publication)) IS NOT NULL THEN
+    IF NOT is_too_late
+       AND cdc_internal.run_at_latest_snapshot(format('SELECT 1 FROM cdc_internal.schema_changes(%s)', publication)) IS NOT NULL
+    THEN
         PERFORM cdc_internal.refuse_old_snapshot();
     END IF;
 END $$;

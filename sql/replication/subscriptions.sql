@@ -60,8 +60,9 @@ RETURN to_jsonb(ARRAY(
     SELECT jsonb_build_object(
                'id', a.id, 'version', a.version, 'definition', a.definition, 'filter', a.filter,
                'schema', s.description->'schema', 'name', s.description->'name',
-               'leaves', CASE WHEN (SELECT relkind = 'p' FROM pg_class WHERE oid = s.relation) THEN ARRAY(
-                   SELECT relation::oid::bigint FROM cdc_internal.leaves WHERE source_id = s.id) END)
+               'leaves', CASE WHEN s.description @> '{"origin": {"is_partitioned": true}}' THEN s.description#>'{origin,leaves}'
+                              WHEN (SELECT relkind = 'p' FROM pg_class WHERE oid = s.relation) THEN to_jsonb(ARRAY(
+                                  SELECT relation::oid::bigint FROM cdc_internal.leaves WHERE source_id = s.id)) END)
     FROM cdc_internal.articles a JOIN cdc_internal.sources s ON s.id = a.source_id
     WHERE a.publication_id = publication ORDER BY a.id));
 
@@ -82,6 +83,7 @@ BEGIN
     PERFORM cdc_internal.require_name(new_name), cdc_internal.check_subscription(address, if_not_empty, apply_mode, fast_copy, copy_jobs),
             cdc_internal.require_argument('snapshot', snapshot), cdc_internal.require_argument('read_only', read_only);
 
+    PERFORM cdc_internal.catch_up_for_origin() WHERE cdc_internal.is_remote() AND NOT snapshot;
     INSERT INTO cdc_internal.subscriptions (name, publication_id, subscriber, if_not_empty, read_only, apply_mode, fast_copy, copy_jobs)
     VALUES (new_name, cdc_internal.publication_id(publication), address, if_not_empty, read_only, apply_mode, fast_copy, copy_jobs)
     ON CONFLICT DO NOTHING RETURNING * INTO subscription;

@@ -12,7 +12,11 @@ BEGIN
     INSERT INTO cdc_internal.tracers (publication_id) VALUES (cdc_internal.publication_id(publication)) RETURNING * INTO tracer;
     INSERT INTO cdc_internal.tracer_deliveries
     SELECT id, tracer.id FROM cdc_internal.subscriptions WHERE publication_id = tracer.publication_id;
-    PERFORM cdc_internal.send('tracer', tracer.publication_id::text, tracer.id::text);
+    IF cdc_internal.is_remote() THEN
+        INSERT INTO cdc_internal.unsent_tracers VALUES (tracer.id);
+    ELSE
+        PERFORM cdc_internal.send('tracer', tracer.publication_id::text, tracer.id::text);
+    END IF;
     RETURN tracer.id;
 END $$;
 
@@ -38,10 +42,11 @@ RETURNS TABLE (token bigint, publication text, subscription text, lsn pg_lsn,
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT cdc_internal.require_replicator(caller);
 
-    SELECT t.id, p.name, s.name, q.lsn, coalesce(q.commit_time, t.posted_at), q.queued_at, d.delivered_at,
-           q.queued_at - q.commit_time, d.delivered_at - q.queued_at, d.delivered_at - q.commit_time
+    SELECT t.id, p.name, s.name, q.lsn, start, q.queued_at, d.delivered_at,
+           q.queued_at - start, d.delivered_at - q.queued_at, d.delivered_at - start
     FROM cdc_internal.tracers t JOIN cdc_internal.publications p ON p.id = t.publication_id
     LEFT JOIN cdc_internal.queued_tracers q ON q.id = t.id
+    CROSS JOIN coalesce(CASE WHEN NOT cdc_internal.is_remote() THEN q.commit_time END, t.posted_at) start
     LEFT JOIN cdc_internal.tracer_deliveries d ON d.tracer_id = t.id
     LEFT JOIN cdc_internal.subscriptions s ON s.id = d.subscription_id
     ORDER BY t.id, s.name;

@@ -26,20 +26,6 @@ LANGUAGE sql STABLE AS $$
         ORDER BY number)
 $$;
 
-/* The same for its partitions.  One that has never held a page brings or takes no row. */
-CREATE FUNCTION cdc_internal.partition_changes(source cdc_internal.sources)
-RETURNS TABLE (change text, moves_rows boolean, is_removal boolean, bound jsonb)
-LANGUAGE sql AS $$
-    SELECT CASE WHEN c.oid IS NULL THEN 'a partition dropped'
-                WHEN now.relation IS NULL THEN format('partition %s detached', relation)
-                ELSE format('partition %s attached', relation) END,
-           coalesce(pg_relation_size(c.oid) > 0, true), now.relation IS NULL, was.bound
-    FROM (SELECT relation, bound FROM cdc_internal.leaves WHERE source_id = source.id) was
-    FULL JOIN (SELECT relation FROM cdc_internal.tree(source.relation) WHERE is_leaf) now USING (relation)
-    LEFT JOIN pg_class c ON c.oid = relation
-    WHERE was.relation IS NULL OR now.relation IS NULL
-$$;
-
 /* Views on the instances' functions do not hold up a DROP TABLE: they fail when they are next read. */
 CREATE FUNCTION cdc_internal.follow_drop(source cdc_internal.sources, command text) RETURNS void
 LANGUAGE plpgsql AS $$
@@ -60,7 +46,8 @@ BEGIN
         'command', command, 'change', 'table dropped', 'instances', affected, 'articles', departed));
 END $$;
 
-CREATE FUNCTION cdc_internal.follow(source_id integer, command text) RETURNS void
+/* "partitions" are the rows of partition_changes() that a remote publisher has found. */
+CREATE FUNCTION cdc_internal.follow(source_id integer, command text, partitions jsonb DEFAULT '[]') RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     source     cdc_internal.sources := cdc_internal.hold_source(source_id);
@@ -83,12 +70,11 @@ BEGIN
 
     SELECT cdc_internal.list_changes(source, now) || array_agg(DISTINCT change), min(change) FILTER (WHERE moves_rows),
            min(change) FILTER (WHERE moves_rows AND NOT is_removal), jsonb_agg(bound) FILTER (WHERE moves_rows AND is_removal)
-    INTO changes, moved_rows, added_rows, removed FROM cdc_internal.partition_changes(source);
-    -- ALTER TYPE locks no table.  Without this, a row that has the old form could commit after the marker.
-    IF EXISTS (SELECT FROM cdc_internal.columns_of(source.description) o JOIN cdc_internal.columns_of(now) n USING (number)
-               WHERE NOT n.forms @> o.forms) THEN
-        PERFORM cdc_internal.lock_tables(ARRAY(SELECT relation FROM cdc_internal.tree(source.relation)), '{}');
-    END IF;
+    INTO changes, moved_rows, added_rows, removed
+    FROM (SELECT * FROM cdc_internal.partition_changes(source)
+          UNION ALL
+          SELECT * FROM jsonb_to_recordset(partitions) AS (change text, moves_rows boolean, is_removal boolean, bound jsonb)) p;
+    PERFORM cdc_internal.lock_for_new_forms(source, now);
 
     SELECT jsonb_agg(jsonb_build_object('id', i.id, 'name', i.name, 'is_retype', f.is_retype,
                                         'marker', coalesce(f.marker, moved_rows)))
@@ -103,7 +89,7 @@ BEGIN
         PERFORM cdc_internal.fit_leaf(relation) FROM cdc_internal.leaves l WHERE l.source_id = source.id;
     END IF;
     -- A branch of partitions without leaves is no change to speak of, but it moves a default partition's bound.
-    is_moved := changes <> '{}' OR source.watched <> was.watched;
+    is_moved := changes <> '{}' OR source.watched <> was.watched OR now->'origin' IS DISTINCT FROM was.description->'origin';
     IF is_moved THEN
         PERFORM cdc_internal.update_leaves(source, is_used => true);
         PERFORM cdc_internal.record_bounds(source, everything => now <> was.description);
@@ -155,6 +141,9 @@ BEGIN
     IF cdc_internal.is_own_ddl() THEN
         RETURN;
     END IF;
+    IF cdc_internal.is_remote() THEN
+        PERFORM cdc_internal.check_shadows(everything OR TG_TAG LIKE 'DROP %');
+    END IF;
     -- So can those that name only an index or a sequence of it.
     SELECT coalesce(array_agg(coalesce(i.indrelid, d.refobjid)) FILTER (WHERE object_type IN ('index', 'sequence')), '{}'),
            bool_or(object_type = 'table' AND schema_name <> 'pg_temp')
@@ -162,9 +151,7 @@ BEGIN
     FROM pg_event_trigger_ddl_commands() c LEFT JOIN pg_index i ON i.indexrelid = c.objid
     LEFT JOIN pg_depend d ON object_type = 'sequence' AND (d.classid, d.objid, d.refclassid) = (c.classid, c.objid, c.classid);
 
-    PERFORM cdc_internal.lock_type(coalesce(r.reltype, objid), is_exclusive => true)
-    FROM pg_event_trigger_ddl_commands() LEFT JOIN pg_class r ON (r.tableoid, r.oid) = (classid, objid)
-    WHERE TG_TAG IN ('ALTER TYPE', 'ALTER DOMAIN') AND classid IN ('pg_type'::regclass, 'pg_class'::regclass);
+    PERFORM cdc_internal.lock_altered_types() WHERE TG_TAG IN ('ALTER TYPE', 'ALTER DOMAIN');
 
     -- Under REPEATABLE READ the transaction's own snapshot would miss a table that was enabled after it.
     PERFORM cdc_internal.follow(id, command)

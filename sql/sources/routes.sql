@@ -7,26 +7,13 @@
  * transaction rolls back.
  */
 
-/* Locks tables that are about to be captured or published, once it is known that they can be. */
-CREATE FUNCTION cdc_internal.lock_for_use(tables regclass[], needs_old_rows boolean, others regclass[] DEFAULT '{}')
-RETURNS void
-LANGUAGE plpgsql AS $$
-BEGIN
-    PERFORM cdc_internal.check_table(t, needs_old_rows OR cdc_internal.natural_key(t) = '{}') FROM unnest(tables) t;
-    PERFORM cdc_internal.lock_tables(
-        others || array_agg(relation),
-        array_agg(relation) FILTER (WHERE is_leaf AND (SELECT relreplident FROM pg_class WHERE oid = relation) <> 'f'
-                                      AND (needs_old_rows OR cdc_internal.natural_key(t) = '{}'
-                                           OR cdc_internal.identity_key(relation) IS NULL)))
-    FROM unnest(tables) t, cdc_internal.tree(t);
-END $$;
-
 /* Makes a locked table a source, unless it is one. */
 CREATE FUNCTION cdc_internal.use_source(used regclass) RETURNS cdc_internal.sources
 LANGUAGE plpgsql AS $$
 DECLARE
     source cdc_internal.sources;
 BEGIN
+    PERFORM cdc_internal.require_shadow(used) WHERE cdc_internal.is_remote();
     PERFORM cdc_internal.lock_types(used);
     INSERT INTO cdc_internal.sources AS s (relation, description, watched)
     VALUES (used, cdc_internal.describe(used), cdc_internal.watched(used))
@@ -56,17 +43,6 @@ BEGIN
     RETURN source;
 END $$;
 
-/* Puts a row in the stream; extension/src/ingest/control.rs reads it. */
-CREATE FUNCTION cdc_internal.send(kind text, subject text, message text) RETURNS void
-LANGUAGE plpgsql SET enable_seqscan = off AS $$
-DECLARE
-    sent tid;
-BEGIN
-    -- By ctid, which takes no predicate lock that would make serializable transactions conflict.
-    INSERT INTO cdc_internal.control (kind, subject, message) VALUES (kind, subject, message) RETURNING ctid INTO sent;
-    DELETE FROM cdc_internal.control WHERE ctid = sent;
-END $$;
-
 /* Sends a source's whole route, with any news for adopt_route(); extension/src/ingest/route.rs reads it. */
 CREATE FUNCTION cdc_internal.announce(source cdc_internal.sources, news jsonb DEFAULT NULL) RETURNS void
 LANGUAGE plpgsql AS $$
@@ -78,7 +54,7 @@ DECLARE
         'leaves', to_jsonb(ARRAY(SELECT relation::oid::bigint FROM cdc_internal.leaves WHERE source_id = source.id)),
         'bounds', (SELECT coalesce(jsonb_object_agg(relation::oid, bound), '{}') FROM cdc_internal.leaves
                    WHERE source_id = source.id AND bound IS NOT NULL),
-        'table', source.description - '{generated,forms}'::text[]
+        'table', source.description - '{generated,forms,origin}'::text[]
                  || jsonb_build_object('relation', source.relation::oid::bigint, 'key', source.key),
         'generated', source.description->'generated',
         'instances', to_jsonb(ARRAY(
@@ -95,25 +71,19 @@ DECLARE
                        'filter', filter_tree, 'filter_columns', cdc_internal.filter_columns(filter_tree))
             FROM cdc_internal.articles WHERE source_id = source.id)),
         'news', news);
+    origin jsonb := source.description->'origin';
 BEGIN
+    -- The stream knows a remote publisher's tables and types by that server's OIDs.
+    IF origin IS NOT NULL THEN
+        route := route || origin || jsonb_build_object('table', (route->'table') || (origin->'table'));
+    END IF;
     -- In a SQL_ASCII database a name can be any bytes.  Fail here, not in the log reader.
     PERFORM convert_to(route::text, 'UTF8');
-    PERFORM cdc_internal.send('route', source.id::text, route::text);
-END $$;
-
-/* Records a source's leaves, which are none once it is unused, and fits those that came or went. */
-CREATE FUNCTION cdc_internal.update_leaves(source cdc_internal.sources, is_used boolean) RETURNS void
-LANGUAGE plpgsql AS $$
-DECLARE
-    wanted  regclass[] := ARRAY(SELECT relation FROM cdc_internal.tree(source.relation) WHERE is_leaf AND is_used);
-    changed regclass[];
-BEGIN
-    WITH went AS (DELETE FROM cdc_internal.leaves WHERE source_id = source.id AND relation <> ALL (wanted) RETURNING relation),
-         came AS (INSERT INTO cdc_internal.leaves SELECT unnest(wanted), source.id ON CONFLICT DO NOTHING RETURNING relation)
-    SELECT array_agg(relation) INTO changed FROM (TABLE went UNION ALL TABLE came) l;
-
-    PERFORM cdc_internal.lock_tables(ARRAY(SELECT oid FROM pg_class WHERE oid = ANY (changed)), '{}');
-    PERFORM cdc_internal.fit_leaf(leaf) FROM unnest(changed) leaf;
+    IF origin IS NULL THEN
+        PERFORM cdc_internal.send('route', source.id::text, route::text);
+    ELSE
+        INSERT INTO cdc_internal.requests (origin, route) VALUES (cdc_internal.origin_of(source), route);
+    END IF;
 END $$;
 
 /* To be called for a locked source that has gained or lost an instance or an article. */
@@ -142,16 +112,6 @@ BEGIN
     PERFORM cdc_internal.run_at_latest_snapshot(format(
         'SELECT cdc_internal.check_source(s), CASE WHEN cdc_internal.is_outdated(s) '
         'THEN cdc_internal.refuse_outdated(relation) END FROM cdc_internal.sources s WHERE id = %s', settled));
-END $$;
-
-/* Locks sources that are about to lose a use, and so may get their replica identity back. */
-CREATE FUNCTION cdc_internal.lock_sources(source_ids integer[]) RETURNS void
-LANGUAGE plpgsql AS $$
-BEGIN
-    PERFORM cdc_internal.lock_tables(coalesce(array_agg(t.relation), '{}'), array_remove(array_agg(i.relation), NULL))
-    FROM cdc_internal.sources s CROSS JOIN cdc_internal.tree(s.relation) t
-    LEFT JOIN cdc_internal.identities i ON i.relation = t.relation
-    WHERE s.id = ANY (source_ids);
 END $$;
 
 CREATE FUNCTION cdc_internal.release_sources(source_ids integer[]) RETURNS void

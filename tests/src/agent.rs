@@ -18,25 +18,35 @@ pub fn pgcdc() -> Result<Command> {
     Ok(command)
 }
 
-/// A running `pgcdc agent`, killed when dropped.
+/// A running `pgcdc agent` or `pgcdc log-reader`, killed when dropped.
 pub struct Agent {
+    name: &'static str,
     process: Child,
     log: NamedTempFile,
 }
 
 impl Agent {
-    /// Starts `pgcdc agent -d distributor` with more `arguments`.
-    pub fn start(distributor: &Database, arguments: &[&str]) -> Result<Self> {
+    /// Starts `pgcdc agent` for a publisher, with more `arguments`.
+    pub fn start(publisher: &Database, arguments: &[&str]) -> Result<Self> {
+        Self::spawn("agent", publisher, arguments)
+    }
+
+    /// The same for `pgcdc log-reader`.
+    pub fn log_reader(publisher: &Database, arguments: &[&str]) -> Result<Self> {
+        Self::spawn("log-reader", publisher, arguments)
+    }
+
+    fn spawn(name: &'static str, publisher: &Database, arguments: &[&str]) -> Result<Self> {
         let log = NamedTempFile::new()?;
         let mut command = pgcdc()?;
-        command.args(["agent", "-d", &distributor.conninfo()]).args(arguments);
+        command.args([name, "-d", &publisher.distributor().conninfo()]).args(arguments);
         let process = command.stdin(Stdio::null()).stderr(log.reopen()?).spawn().context("could not run pgcdc")?;
-        Ok(Self { process, log })
+        Ok(Self { name, process, log })
     }
 
     /// Runs `pgcdc agent --once`, which must succeed, and returns what it logged.
-    pub fn once(distributor: &Database) -> Result<String> {
-        let (status, log) = Self::start(distributor, &["--once"])?.finish()?;
+    pub fn once(publisher: &Database) -> Result<String> {
+        let (status, log) = Self::start(publisher, &["--once"])?.finish()?;
         ensure!(status.success(), "the agent ended with {status}:\n{log}");
         Ok(log)
     }
@@ -68,7 +78,7 @@ impl Drop for Agent {
         let _ = self.process.kill();
         let _ = self.process.wait();
         if std::env::var_os("PG_CDC_SHOW_LOGS").is_some() {
-            eprintln!("--- the agent's log\n{}", self.log().unwrap_or_default());
+            eprintln!("--- the {}'s log\n{}", self.name, self.log().unwrap_or_default());
         }
     }
 }

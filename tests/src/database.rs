@@ -6,6 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use postgres::error::DbError;
 use postgres::{Client, NoTls, SimpleQueryMessage};
 
+use crate::relay::Relay;
 use crate::{Server, wait_for};
 
 /// One database. Each call on it takes a new connection, so it outlives a restart of its server.
@@ -39,7 +40,8 @@ impl<'server> Database<'server> {
 
     /// A connection that lasts.
     pub fn session(&self) -> Result<Session> {
-        Ok(Session(Client::connect(&self.conninfo(), NoTls)?))
+        let relay = self.is_relayed().then(|| Relay::new(self.distributor().conninfo()));
+        Ok(Session(Client::connect(&self.conninfo(), NoTls)?, relay))
     }
 
     /// [`Session::run`].
@@ -68,8 +70,11 @@ impl<'server> Database<'server> {
         wait_for(condition, || Ok(session.rows(condition)? == ["t"]))
     }
 
-    /// Creates the extension and enables the database.
+    /// Creates the extension and enables the database. For a remote publisher that is the distributor's.
     pub fn enable(&self) -> Result<()> {
+        if self.role().is_some() {
+            return self.enable_remotely();
+        }
         self.run("CREATE EXTENSION IF NOT EXISTS pg_cdc")?;
         self.run("CALL cdc.enable_db()")
     }
@@ -77,7 +82,10 @@ impl<'server> Database<'server> {
     /// Subscribes `subscriber` to `publication`, for an agent to push to.
     pub fn subscribe(&self, name: &str, publication: &str, subscriber: &Database) -> Result<()> {
         let call = "CALL cdc.create_subscription($1::text, $2::text, subscriber => $3::text, apply_mode => $4::text, fast_copy => $5::text)";
-        self.session()?.0.execute(call, &[&name, &publication, &subscriber.conninfo(), &apply_mode(), &fast_copy()])?;
+        self.distributor()
+            .session()?
+            .0
+            .execute(call, &[&name, &publication, &subscriber.conninfo(), &apply_mode(), &fast_copy()])?;
         Ok(())
     }
 
@@ -105,9 +113,17 @@ impl<'server> Database<'server> {
 }
 
 /// A connection.
-pub struct Session(pub Client);
+pub struct Session(pub Client, Option<Relay>);
 
 impl Session {
+    /// What the server says to `sql`.
+    pub fn send(&mut self, sql: &str) -> Result<Vec<SimpleQueryMessage>, postgres::Error> {
+        match &mut self.1 {
+            Some(relay) => relay.run(&mut self.0, sql),
+            None => self.0.simple_query(sql),
+        }
+    }
+
     /// Runs statements. Several in one call are one transaction unless they say otherwise.
     pub fn run(&mut self, sql: &str) -> Result<()> {
         self.rows(sql).map(drop)
@@ -116,7 +132,7 @@ impl Session {
     /// The rows of the last query in `sql`, as `psql -At` prints them, but with `NULL` spelt out.
     pub fn rows(&mut self, sql: &str) -> Result<Vec<String>> {
         let mut rows = Vec::new();
-        for message in self.0.simple_query(sql).with_context(|| format!("in: {sql}"))? {
+        for message in self.send(sql).with_context(|| format!("in: {sql}"))? {
             match message {
                 SimpleQueryMessage::RowDescription(_) => rows.clear(),
                 SimpleQueryMessage::Row(row) => {
@@ -138,8 +154,8 @@ impl Session {
 
     /// The error that `sql` must raise.
     pub fn error(&mut self, sql: &str) -> Result<DbError> {
-        match self.0.batch_execute(sql) {
-            Ok(()) => bail!("expected an error from: {sql}"),
+        match self.send(sql) {
+            Ok(_) => bail!("expected an error from: {sql}"),
             Err(error) => error.as_db_error().cloned().with_context(|| format!("{error} in: {sql}")),
         }
     }

@@ -23,8 +23,8 @@ pub(crate) struct Installation {
 }
 
 impl Installation {
-    /// Lays out the installation that `PG_CONFIG` names under `root`.
-    pub fn create(root: &Path) -> Result<Self> {
+    /// Lays out the installation that `PG_CONFIG` names under `root`. A stock one has none of our files.
+    pub fn create(root: &Path, is_stock: bool) -> Result<Self> {
         let programs = pg_config("--bindir")?;
         let libraries = pg_config("--pkglibdir")?;
         let share = pg_config("--sharedir")?;
@@ -41,7 +41,8 @@ impl Installation {
         install(&programs.join("postgres"), &postgres)?;
 
         let built = build_folder()?.join("extension");
-        for file in fs::read_dir(&built).with_context(|| format!("{} is missing: run make build", built.display()))? {
+        let files = fs::read_dir(&built).with_context(|| format!("{} is missing: run make build", built.display()))?;
+        for file in files.filter(|_| !is_stock) {
             let file = file?;
             let is_library = file.path().extension().is_some_and(|suffix| suffix == "so");
             let folder = if is_library { &libraries } else { &extensions };

@@ -8,11 +8,14 @@
 mod agent;
 mod database;
 mod installation;
+mod relay;
+mod remote;
 mod server;
 mod wait;
 
 pub use agent::{Agent, pgcdc};
 pub use database::{Database, Session, apply_mode};
 pub use installation::{has_library, installed, major_version, python, tool};
+pub use remote::Role;
 pub use server::{Server, ServerBuilder};
 pub use wait::{DEADLINE, wait_for, wait_within};

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File, OpenOptions};
 use std::io::Write;
+use std::net::TcpListener;
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -14,7 +15,8 @@ use nix::unistd::{Pid, Uid, User};
 use tempfile::TempDir;
 
 use crate::installation::Installation;
-use crate::{Database, wait_for};
+use crate::remote::{Remote, admit_limited_role};
+use crate::{Database, Role, wait_for};
 
 /// What every server starts from. Tests crash processes, never the machine, so `fsync` is off.
 const SETTINGS: &[(&str, &str)] = &[
@@ -28,8 +30,10 @@ const SETTINGS: &[(&str, &str)] = &[
 ];
 
 /// The choices that are made before a server first starts.
+#[derive(Clone)]
 pub struct ServerBuilder {
     settings: Vec<(String, String)>,
+    role: Option<Role>,
 }
 
 impl ServerBuilder {
@@ -41,19 +45,40 @@ impl ServerBuilder {
 
     /// Leaves the library out, as on a subscriber.
     pub fn without_pg_cdc(self) -> Self {
-        self.set("shared_preload_libraries", "").set("wal_level", "replica")
+        self.remote(None).set("shared_preload_libraries", "").set("wal_level", "replica")
+    }
+
+    /// With a role it is a stock server, and gets another with the same settings as its distributor.
+    pub fn remote(self, role: Option<Role>) -> Self {
+        Self { role, ..self }
     }
 
     /// Makes the data folder, and leaves the server stopped.
-    pub fn create(self) -> Result<Server> {
+    pub fn create(mut self) -> Result<Server> {
+        let mut remote = None;
+        if let Some(role) = self.role {
+            let distributor =
+                self.clone().remote(None).set("wal_level", "replica").set("synchronous_standby_names", "");
+            remote = Some(Remote::new(role, distributor.start()?));
+            self = self.set("shared_preload_libraries", "");
+        }
+        let is_limited = self.role == Some(Role::Limited);
+        if is_limited {
+            let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port().to_string();
+            self = self.set("listen_addresses", "127.0.0.1").set("port", &port).set("ssl", "on");
+        }
         let folder = tempfile::Builder::new().prefix("pg_cdc-").tempdir()?;
-        let installation = Installation::create(&folder.path().join("installation"))?;
+        let installation = Installation::create(&folder.path().join("installation"), remote.is_some())?;
         let port = self.settings.iter().rfind(|(name, _)| name == "port").context("no port is set")?.1.parse()?;
-        let server = Server { postmaster: Mutex::new(None), user: server_user()?, port, installation, folder };
+        let server = Server { postmaster: Mutex::new(None), user: server_user()?, port, installation, remote, folder };
         server.hand_over(server.folder())?;
 
-        let options = ["--no-sync", "--auth=trust", "--username=postgres", "--encoding=UTF8", "--locale=C.UTF-8"];
+        let founder = if is_limited { "--username=provider" } else { "--username=postgres" };
+        let options = ["--no-sync", "--auth=trust", founder, "--encoding=UTF8", "--locale=C.UTF-8"];
         server.administer("initdb", &options)?;
+        if is_limited {
+            admit_limited_role(&server)?;
+        }
         let mut conf = OpenOptions::new().append(true).open(server.data_folder().join("postgresql.conf"))?;
         writeln!(conf, "unix_socket_directories = '{}'", server.folder().display())?;
         for (name, value) in server.installation.settings.iter().chain(&self.settings) {
@@ -76,13 +101,15 @@ pub struct Server {
     user: Option<User>,
     port: u16,
     installation: Installation,
+    pub(crate) remote: Option<Remote>,
     folder: TempDir,
 }
 
 impl Server {
-    /// A server that is ready for `CREATE EXTENSION pg_cdc`.
+    /// A server that is ready for [`Database::enable`], as this pass of the suite wants it.
     pub fn builder() -> ServerBuilder {
-        ServerBuilder { settings: SETTINGS.iter().map(|&(name, value)| (name.into(), value.into())).collect() }
+        let settings = SETTINGS.iter().map(|&(name, value)| (name.into(), value.into())).collect();
+        ServerBuilder { settings, role: Role::of_this_pass() }
     }
 
     /// The folder that holds the socket, the log and the data folder.
@@ -128,6 +155,19 @@ impl Server {
     pub fn administer(&self, program: &str, arguments: &[&str]) -> Result<()> {
         let output = self.as_server_user(&self.installation.programs.join(program)).args(arguments).output()?;
         ensure!(output.status.success(), "{program} failed: {}", String::from_utf8_lossy(&output.stderr));
+        Ok(())
+    }
+
+    /// Runs a line of SQL in single-user mode.
+    pub(crate) fn run_alone(&self, sql: &str) -> Result<()> {
+        let script = self.folder().join("alone.sql");
+        fs::write(&script, sql)?;
+        let mut postgres = self.as_server_user(&self.installation.postgres);
+        let output = postgres
+            .args(["--single", "-F", "-c", "exit_on_error=on", "postgres"])
+            .stdin(File::open(script)?)
+            .output()?;
+        ensure!(output.status.success(), "{sql} failed: {}", String::from_utf8_lossy(&output.stderr));
         Ok(())
     }
 
@@ -206,6 +246,7 @@ impl Server {
 
 impl Drop for Server {
     fn drop(&mut self) {
+        self.remote.iter().for_each(|remote| remote.log_readers().clear());
         // The test runner shows this only for a test that failed.
         if std::env::var_os("PG_CDC_SHOW_LOGS").is_some() {
             let log = self.log().unwrap_or_default();

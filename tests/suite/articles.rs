@@ -58,14 +58,13 @@ fn a_bad_article_is_refused_with_nothing_changed() -> Result<()> {
         ("where_clause => 'nope = 1'", "42703", "nope"),
         ("where_clause => 'a'", "42804", "boolean"),
         ("where_clause => 'a > random()'", "0A000", "mutable"),
-        ("where_clause => 'public.f(a) = 1'", "0A000", "User-defined"),
-        ("where_clause => $$e = 'a'$$", "0A000", "User-defined types"),
+        ("where_clause => 'public.f(a) = 1'", if db.is_local() { "0A000" } else { "42883" }, "function"),
+        ("where_clause => $$e = 'a'$$", "0A000", "type"),
         ("where_clause => 'a IN (SELECT 1)'", "0A000", "cannot filter"),
         ("where_clause => 'g = 1'", "0A000", "generated"),
-        ("where_clause => 'r IS NULL'", "0A000", "catalog"),
+        ("where_clause => 'r IS NULL'", "0A000", if db.is_local() { "catalog" } else { "type" }),
         ("columns => '{a}'", "42P10", "It lacks id"),
         ("columns => '{}'", "42P10", "no column"),
-        ("columns => '{id,g}'", "42P10", "generate"),
         ("columns => '{id,A}'", "42703", "{id,a,g,e,r}"),
         ("destination => 't'", "42710", "same destination, public.t"),
         ("destination => 'a.b.c'", "42602", "schema.table"),
@@ -74,21 +73,34 @@ fn a_bad_article_is_refused_with_nothing_changed() -> Result<()> {
     ] {
         assert_error(db.error(&format!("CALL cdc.add_article('p', 'u', {options})"))?, sqlstate, &[words]);
     }
+    // A shadow does not know what a column is generated from, so there it is the publisher that refuses.
+    let ungenerable = "CALL cdc.add_article('p', 'u', columns => '{id,g}')";
+    if db.is_local() {
+        assert_error(db.error(ungenerable)?, "42P10", &["generate"]);
+    } else {
+        db.run(ungenerable)?;
+        assert_error(db.error("SELECT cdc.wait_for_capture()")?, "55000", &["generate", "cdc.drop_article()"]);
+        db.run("CALL cdc.drop_article('p', 'u')")?;
+    }
     assert_error(db.error("CALL cdc.add_article('p', 't')")?, "42710", &["cdc.alter_article()"]);
     assert_error(db.error("CALL cdc.alter_article('p', 'u')")?, "42704", &["cdc.add_article()"]);
     assert_error(db.error("CALL cdc.alter_article('p', 't', columns => '{v}')")?, "42P10", &["It lacks id"]);
     assert_error(db.error("CALL cdc.create_publication('q', schemas => '{nope}')")?, "3F000", &["nope"]);
-    assert_eq!(
-        db.rows("SELECT source, columns, relreplident FROM cdc.articles, pg_class WHERE relname = 'u'")?,
-        ["t|{id,v}|d"]
-    );
+    assert_eq!(db.rows("SELECT source, columns FROM cdc.articles")?, ["t|{id,v}"]);
+    assert_eq!(db.value("SELECT relreplident FROM pg_class WHERE relname = 'u'")?, "d");
+    Ok(())
+}
 
-    // Nor may DDL lead to one.
+#[test]
+fn ddl_that_would_make_an_article_bad_is_refused() -> Result<()> {
+    let server = server()?;
+    let db = publisher(&server, &format!("{T} CREATE TABLE u (id int PRIMARY KEY, a int, e text)"))?;
+    db.run("CALL cdc.create_publication('p', '{t}')")?;
     db.run("CALL cdc.add_article('p', 'u', 'w', '{id,e}', 'a > 0'); CALL cdc.drop_article('p', 'pg_class', if_exists => true)")?;
     for (ddl, sqlstate) in [
         ("ALTER TABLE t RENAME TO w", "42710"),
-        ("ALTER TABLE u DROP g, DROP a", "2BP01"),
-        ("ALTER TABLE u DROP g, ALTER a TYPE text", "42883"),
+        ("ALTER TABLE u DROP a", "2BP01"),
+        ("ALTER TABLE u ALTER a TYPE text", "42883"),
         ("ALTER TABLE u DROP CONSTRAINT u_pkey, ADD PRIMARY KEY (a)", "42P10"),
     ] {
         assert_error(db.error(ddl)?, sqlstate, &["HINT"]);

@@ -54,7 +54,7 @@ fn a_context_belongs_to_its_transaction_and_names_the_session_user() -> Result<(
     )?;
     db.run("CALL cdc.enable_table('t')")?;
     let mut session = db.session()?;
-    session.run("SET SESSION AUTHORIZATION app; SET ROLE worn")?;
+    session.0.batch_execute("SET SESSION AUTHORIZATION app; SET ROLE worn")?;
     for transaction in [
         "SELECT cdc.set_context('1'); INSERT INTO t VALUES (1); SELECT cdc.set_context('2')",
         "INSERT INTO t VALUES (2)",

@@ -48,7 +48,7 @@ fn sql_servers_worked_example_comes_out_row_for_row() -> Result<()> {
             format!("{third}|4|NULL|1|2007 Office System"),
         ]
     );
-    assert_eq!(db.value("SELECT rolcanlogin FROM pg_roles WHERE rolname = 'cdc_admin'")?, "f");
+    assert_eq!(db.distributor().value("SELECT rolcanlogin FROM pg_roles WHERE rolname = 'cdc_admin'")?, "f");
     Ok(())
 }
 
@@ -169,7 +169,7 @@ fn both_images_are_whole_with_large_values_and_defaults_that_were_never_stored()
         ),
     )?;
     db.run("CALL cdc.enable_table('d'); UPDATE d SET n = 1; UPDATE d SET id = 2; UPDATE d SET body = NULL")?;
-    let query = r#"SELECT "__$operation", "__$update_mask", id, body = big(), later
+    let query = r#"SELECT "__$operation", "__$update_mask", id, length(body) = 128000, later
                    FROM cdc.get_all_changes_public_d(row_filter => 'all update old')"#;
     assert_eq!(
         captured(&db, query)?,
@@ -191,8 +191,10 @@ fn a_range_that_is_not_all_there_is_an_error() -> Result<()> {
     let db = publisher(&server, T)?;
     db.run("CALL cdc.pause_capture()")?;
     db.run(ENABLE)?;
-    assert_eq!(db.rows(&format!("{ALL}()"))?, [""; 0], "before the log reader has seen the instance");
-    db.run("INSERT INTO t VALUES (1, 'a'); CALL cdc.resume_capture()")?;
+    if db.is_local() {
+        assert_eq!(db.rows(&format!("{ALL}()"))?, [""; 0], "before the log reader has seen the instance");
+    }
+    db.run("CALL cdc.resume_capture(); INSERT INTO t VALUES (1, 'a')")?;
     let max = db.value("SELECT cdc.wait_for_capture()")?;
     let min = db.value("SELECT cdc.get_min_lsn('public_t')")?;
 
@@ -243,7 +245,8 @@ fn commit_times_map_to_lsns_and_back() -> Result<()> {
         db.run(&format!("INSERT INTO t VALUES ({id})"))?;
         lsns.push(db.value("SELECT cdc.wait_for_capture()")?);
     }
-    let time = |id| format!("(SELECT pg_xact_commit_timestamp(xmin) FROM t WHERE id = {id})");
+    let times = db.rows("SELECT quote_literal(pg_xact_commit_timestamp(xmin)) FROM t ORDER BY id")?;
+    let time = |id: usize| &times[id - 1];
     for (id, lsn) in (1..).zip(&lsns) {
         assert_eq!(db.value(&format!("SELECT cdc.map_lsn_to_time('{lsn}') = {}", time(id)))?, "t");
     }
@@ -295,9 +298,10 @@ fn disabling_drops_the_history_and_gives_the_table_its_identity_back() -> Result
 
     db.run("CREATE VIEW mine AS SELECT * FROM cdc.get_all_changes_public_t()")?;
     assert_error(db.error("CALL cdc.disable_table('t')")?, "2BP01", &["view public.mine"]);
-    db.run("DROP VIEW mine; CALL cdc.disable_table('t')")?;
+    db.distributor().run("DROP VIEW mine")?;
+    db.run("CALL cdc.disable_table('t')")?;
     assert_eq!(db.value(identity)?, "i|t");
-    db.wait_until("SELECT count(*) = 0 FROM pg_class WHERE relname ~ '^changes_'")?;
+    db.distributor().wait_until("SELECT count(*) = 0 FROM pg_class WHERE relname ~ '^changes_'")?;
     assert_error(db.error("CALL cdc.disable_table('t')")?, "22023", &["if_exists"]);
 
     db.run("CALL cdc.disable_table('t', if_exists => true); ALTER TABLE t ADD w int; CALL cdc.enable_table('t')")?;
@@ -321,7 +325,8 @@ fn instance_names_are_adjusted_or_refused() -> Result<()> {
         db.run(&format!("CALL cdc.enable_table('{table}')"))?;
     }
     assert_eq!(
-        db.rows("SELECT substr(proname, 17) FROM pg_proc WHERE proname ~ '^get_(all|net)_changes_' ORDER BY oid")?,
+        db.distributor()
+            .rows("SELECT substr(proname, 17) FROM pg_proc WHERE proname ~ '^get_(all|net)_changes_' ORDER BY oid")?,
         ["a_b_c", "a_b_c_2", &format!("public_{}", "é".repeat(16)), &format!("public_{}_2", "é".repeat(15))]
     );
 
@@ -345,10 +350,12 @@ fn instance_names_are_adjusted_or_refused() -> Result<()> {
 fn keys_that_were_filled_by_the_page_are_sound_after_a_crash() -> Result<()> {
     let server = Server::builder().set("wal_consistency_checking", "generic").start()?;
     let db = publisher(&server, T)?;
-    db.run("CALL cdc.enable_table('t'); CREATE EXTENSION amcheck")?;
+    db.run("CALL cdc.enable_table('t')")?;
+    db.distributor().run("CREATE EXTENSION amcheck")?;
     db.run("INSERT INTO t SELECT generate_series(1, 20000); UPDATE t SET v = 'x' WHERE id % 3 = 0")?;
     db.run("DO $$ BEGIN FOR n IN 1 .. 2000 LOOP DELETE FROM t WHERE id = n; COMMIT; END LOOP; END $$")?;
     db.run("SELECT cdc.wait_for_capture()")?;
+    let server = db.distributor().server();
     server.crash().and_then(|()| server.start())?;
     let check =
         "SELECT count(bt_index_parent_check(indexrelid, heapallindexed => true, rootdescend => true)) FROM pg_index

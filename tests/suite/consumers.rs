@@ -82,7 +82,8 @@ fn a_limit_ends_a_window_at_a_whole_transaction_and_a_seek_repeats_it() -> Resul
 fn loads_that_overlap_or_fail_happen_exactly_once() -> Result<()> {
     let server = server()?;
     let db = consumer(&server, "")?;
-    db.run(
+    let distributor = db.distributor();
+    distributor.run(
         "CREATE TABLE loaded (i int);
          CREATE PROCEDURE load() LANGUAGE plpgsql AS $$ DECLARE w record; BEGIN
              FOR w IN SELECT * FROM cdc.next_window('c', 3) LOOP
@@ -92,9 +93,9 @@ fn loads_that_overlap_or_fail_happen_exactly_once() -> Result<()> {
     )?;
     std::thread::scope(|scope| {
         let load = || {
-            let mut session = db.session()?;
+            let (mut writer, mut session) = (db.session()?, distributor.session()?);
             (0..100).try_for_each(|i| {
-                session.run(&format!("INSERT INTO u VALUES ({i})"))?;
+                writer.run(&format!("INSERT INTO u VALUES ({i})"))?;
                 session.run(&format!("BEGIN; CALL load(); {}", if i % 3 == 0 { "ROLLBACK" } else { "COMMIT" }))
             })
         };
@@ -103,9 +104,9 @@ fn loads_that_overlap_or_fail_happen_exactly_once() -> Result<()> {
             .try_for_each(|loader| loader.join().expect("a loader panicked"))
     })?;
     while !captured(&db, NEXT)?.is_empty() {
-        db.run("CALL load()")?;
+        distributor.run("CALL load()")?;
     }
-    assert_eq!(db.digest("loaded")?, db.digest("u")?);
+    assert_eq!(distributor.digest("loaded")?, db.digest("u")?);
     Ok(())
 }
 

@@ -99,7 +99,7 @@ fn an_erasure_that_could_miss_something_is_refused() -> Result<()> {
         (&format!("SET ROLE reader; {erase}"), "42501", "owner"),
         (&format!("DELETE FROM t; {erase}"), "25001", "Commit first"),
     ] {
-        assert_error(db.error(call)?, code, &[word]);
+        assert_error(db.distributor().error(call)?, code, &[word]);
     }
     db.run("CALL cdc.enable_table('t', 'blind', captured_columns => '{v}', supports_net_changes => false)")?;
     assert_error(db.error(erase)?, "22023", &["blind"]);
@@ -163,7 +163,7 @@ fn a_key_from_before_a_conversion_is_erased_as_it_was() -> Result<()> {
     db.run("CALL cdc.enable_table('t'); INSERT INTO t VALUES ('C-7', 'secret')")?;
     db.run("ALTER TABLE t ALTER id TYPE int USING substr(id, 3)::int; DELETE FROM t")?;
     let erase = r#"CALL cdc.erase_history('t', '{"id": 7}')"#;
-    let output = server.client("psql").args(["-X", "publisher", "-c", erase]).output()?;
+    let output = db.distributor().server().client("psql").args(["-X", "publisher", "-c", erase]).output()?;
     assert_mentions(&String::from_utf8(output.stderr)?, &["WARNING", "column id was converted", "erase that too"]);
     db.run(r#"CALL cdc.erase_history('t', '{"id": "C-7"}')"#)?;
     assert_eq!(holders(&db, "secret")?, [""; 0]);
@@ -193,7 +193,7 @@ fn a_former_parent_that_may_have_the_row_is_named() -> Result<()> {
     let db = publisher(&server, "CREATE TABLE p (i int) PARTITION BY LIST (i); CREATE TABLE t PARTITION OF p DEFAULT")?;
     db.run("CALL cdc.enable_table('p'); CALL cdc.enable_table('t'); INSERT INTO p VALUES (1); ALTER TABLE p DETACH PARTITION t")?;
     let erase = r#"CALL cdc.erase_history('t', '{"i": 1}')"#;
-    let output = server.client("psql").args(["-X", "publisher", "-c", erase]).output()?;
+    let output = db.distributor().server().client("psql").args(["-X", "publisher", "-c", erase]).output()?;
     assert_mentions(&String::from_utf8(output.stderr)?, &["WARNING", "was a partition of table public.p"]);
     Ok(())
 }

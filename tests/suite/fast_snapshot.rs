@@ -93,7 +93,7 @@ fn progress_shows_and_an_interrupted_snapshot_leaves_nothing() -> Result<()> {
     keeper.run("SELECT pg_advisory_lock(1)")?;
     let agent = Agent::start(db, &[])?;
     db.wait_until("SELECT snapshot_rows >= 10000 AND snapshot_percent > 0 FROM cdc.subscription_status")?;
-    let status = pgcdc()?.args(["status", "-d", &db.conninfo()]).output()?;
+    let status = pgcdc()?.args(["status", "-d", &db.distributor().conninfo()]).output()?;
     assert_mentions(&String::from_utf8(status.stdout)?, &["% copied"]);
     assert_eq!(subscriber.value(&format!("SELECT to_regclass('orders'), ({LEFTOVERS})"))?, "NULL|2");
     agent.signal(Signal::SIGKILL)?;

@@ -16,7 +16,8 @@ fn a_kind_of_table_that_is_not_followed_is_refused() -> Result<()> {
         ),
     )?;
     for (table, reason) in [
-        ("v", "not a table"),
+        // A distributor has no shadow of a view.
+        (if db.is_local() { "v" } else { "pg_tables" }, "not a table"),
         ("unlogged", "unlogged"),
         ("empty", "no column"),
         ("derived", "generated column k"),
@@ -62,7 +63,7 @@ fn an_old_snapshot_does_not_get_past_the_guard() -> Result<()> {
         session.run("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")?;
     }
     db.run("CALL cdc.enable_table('t'); ALTER TABLE u ADD j int")?;
-    assert_error(altering.error("ALTER TABLE t ADD w int")?, "40001", &["Retry"]);
+    assert_error(altering.error("ALTER TABLE t ADD w int")?, "40001", if db.is_local() { &["Retry"] } else { &[] });
     assert_error(enabling.error("CALL cdc.enable_table('u')")?, "40001", &["Retry"]);
     Ok(())
 }

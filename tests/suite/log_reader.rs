@@ -62,7 +62,7 @@ fn a_transaction_that_is_stored_in_part_is_hidden_and_then_finished_once() -> Re
     db.run("INSERT INTO t SELECT g, 'x' FROM generate_series(1, 200000) g; INSERT INTO last VALUES (1)")?;
     let end = db.value("SELECT pg_current_wal_lsn()")?;
     db.run("CREATE TABLE uncaptured AS SELECT 1")?;
-    db.wait_until("SELECT count(*) = 1 FROM pg_locks WHERE NOT granted")?;
+    db.distributor().wait_until("SELECT count(*) = 1 FROM pg_locks WHERE NOT granted")?;
     db.wait_until(
         "SELECT count(*) = 1 FROM pg_stat_activity WHERE datname = 'subscriber' AND state = 'idle in transaction'",
     )?;
@@ -297,12 +297,14 @@ fn a_databases_defaults_do_not_reach_the_workers() -> Result<()> {
     let server = server()?;
     let pair = Pair::new(&server, &format!("{T} CREATE ROLE application"))?;
     let mut session = pair.publisher.session()?;
-    let pid = session.value("SELECT pid FROM pg_stat_activity WHERE backend_type = 'pg_cdc log reader'")?;
+    let pid =
+        session.value("SELECT pid FROM pg_stat_activity WHERE backend_type IN ('pg_cdc log reader', 'walsender')")?;
     for setting in [
         "role = application",
         "default_transaction_read_only = on",
         "default_transaction_isolation = serializable",
-        "statement_timeout = 1",
+        // A client needs a statement to turn it off.
+        if pair.publisher.is_local() { "statement_timeout = 1" } else { "statement_timeout = 1000" },
         "plpgsql.extra_errors = 'all'",
     ] {
         session.run(&format!("ALTER DATABASE publisher SET {setting}"))?;

@@ -26,6 +26,7 @@ mod random_replicas;
 mod random_schemas;
 mod random_sets;
 mod recipes;
+mod remote;
 mod replica;
 mod replication;
 mod restart;

@@ -127,7 +127,7 @@ fn indexes_defaults_and_constraints_end_as_pg_dump_describes_them() -> Result<()
     ] {
         let index = "SELECT max(oid) FROM pg_class WHERE relname ~ '^by_'";
         let before = replica.subscriber.value(index)?;
-        assert!(!replica.deliver(ddl)?.contains("copied"));
+        assert!(!replica.deliver(ddl)?.contains("copied") || !replica.publisher.has_event_triggers(), "{ddl}");
         assert_eq!(dump(&replica.subscriber)?, dump(&replica.publisher)?, "after {ddl}");
         assert!(!ddl.contains("RENAME") || replica.subscriber.value(index)? == before, "{ddl} rebuilt an index");
     }

@@ -93,7 +93,7 @@ fn status_serves_people_and_programs() -> Result<()> {
     assert_mentions(&replica.command(2, &["status", "--max-lag", "soon"])?, &["--max-lag"]);
 
     let mut watch = pgcdc()?
-        .args(["status", "--watch", "--json", "-d", &replica.publisher.conninfo()])
+        .args(["status", "--watch", "--json", "-d", &replica.publisher.distributor().conninfo()])
         .stdout(Stdio::piped())
         .spawn()?;
     let mut lines = BufReader::new(watch.stdout.take().context("it was piped")?).lines();
@@ -136,6 +136,6 @@ fn metrics_pass_promtool_whatever_the_names_and_while_the_server_is_down() -> Re
     );
     assert_mentions(&replica.command(0, &["status"])?, &[r#"subscription a"\\n} 1"#]);
     assert_mentions(&replica.command(1, &["agent", "--metrics", address])?, &["could not serve metrics"]);
-    server.stop()?;
+    replica.publisher.distributor().server().stop()?;
     wait_for("the metrics to say so", || Ok(scrape()?.contains("pgcdc_up 0")))
 }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use crate::stage::{T, assert_error, captured, publisher, server};
+use crate::stage::{T, assert_error, assert_past, captured, publisher, server};
 
 const P: &str = "CREATE TABLE p (id int PRIMARY KEY, v text) PARTITION BY RANGE (id);";
 const ALL: &str = r#"SELECT "__$operation", id, v FROM cdc.get_all_changes_public_p(markers => true)"#;
@@ -12,7 +12,7 @@ fn rows_that_come_or_go_with_a_partition_leave_a_marker() -> Result<()> {
     let server = server()?;
     let db =
         publisher(&server, &format!("{P} CREATE TABLE p1 (v text, id int NOT NULL); INSERT INTO p1 VALUES ('a', 1)"))?;
-    db.run("CALL cdc.enable_table('p'); CALL cdc.pause_capture()")?;
+    db.run("CALL cdc.enable_table('p')").and_then(|()| db.run("CALL cdc.pause_capture()"))?;
     let marker = "7|NULL|NULL";
     let mut expected = Vec::new();
     for (statement, changes) in [
@@ -51,7 +51,7 @@ fn a_root_and_its_partition_are_each_captured_through_column_changes() -> Result
     for instance in ["public_p", "public_p1"] {
         let rows = format!("SELECT id, name, w FROM cdc.get_all_changes_{instance}()");
         assert_eq!(captured(&db, &rows)?, ["1|a|7", "1|a|8"]);
-        assert_eq!(db.value(&format!("SELECT id, name, w FROM cdc.get_rows_as_of_{instance}('{before}')"))?, "1|a|7");
+        assert_past(&db, &format!("SELECT id, name, w FROM cdc.get_rows_as_of_{instance}('{before}')"), &["1|a|7"])?;
     }
     db.run("CALL cdc.disable_table('p1'); ALTER TABLE p ALTER name TYPE text USING upper(name); DELETE FROM p")?;
     let rows = r#"SELECT "__$operation", name FROM cdc.get_net_changes_public_p(markers => true)"#;
@@ -74,7 +74,7 @@ fn a_parent_and_its_child_each_have_their_own_rows() -> Result<()> {
     let server = server()?;
     let db = publisher(&server, &format!("{T} CREATE TABLE kid (e int, PRIMARY KEY (id)) INHERITS (t)"))?;
     db.run("CALL cdc.enable_schema('public'); INSERT INTO t VALUES (1, 'p'); INSERT INTO kid VALUES (1, 'c', 5)")?;
-    assert_eq!(db.rows("SELECT * FROM cdc.get_rows_as_of_public_t(now())")?, ["1|p"]);
+    assert_past(&db, "SELECT * FROM cdc.get_rows_as_of_public_t(now())", &["1|p"])?;
     db.run("ALTER TABLE t ADD w int; UPDATE t SET w = 1; DELETE FROM ONLY t; TRUNCATE ONLY t")?;
     let parent = r#"SELECT "__$operation", v, w FROM cdc.get_all_changes_public_t(markers => true)"#;
     assert_eq!(captured(&db, parent)?, ["2|p|NULL", "4|p|1", "1|p|1", "6|NULL|NULL"]);
@@ -117,6 +117,7 @@ fn a_detach_that_was_interrupted_is_reported_until_it_is_finished() -> Result<()
         detaching.join().expect("the detach panicked")
     })?;
     reader.run("COMMIT")?;
+    db.run("SELECT cdc.wait_for_capture()")?;
     let advice = db.value("SELECT substring(advice FROM 'ALTER.*FINALIZE') FROM cdc.diagnose()")?;
     db.run(&advice)?;
     assert_eq!(captured(&db, "SELECT operation FROM cdc.audit()")?, ["insert", "rewrite"]);

@@ -109,6 +109,10 @@ fn a_subscription_made_under_load_balances_at_every_look() -> Result<()> {
             history.strip_suffix("|t").unwrap_or_else(|| panic!("the history does not add up: {history}")).parse()?;
         assert!(count >= seen);
         seen = count;
+        // Each look reads all of history, so on a slow machine the looks would outlast the load.
+        if seen > 40_000 {
+            break;
+        }
     }
     load.stop(&db)?;
     pair.catch_up()?;

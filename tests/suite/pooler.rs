@@ -10,13 +10,13 @@ use pg_cdc_tests::{Agent, Server, tool, wait_for};
 use crate::replica::Replica;
 use crate::stage::server;
 
-const PORT: u16 = 6432;
+pub const PORT: u16 = 6432;
 
 /// It listens on a socket in the server's folder, and hands each transaction to the next backend.
-struct Pooler(Child);
+pub struct Pooler(Child);
 
 impl Pooler {
-    fn start(server: &Server) -> Result<Self> {
+    pub fn start(server: &Server) -> Result<Self> {
         let (folder, owner) = (server.folder().display(), server.folder().metadata()?);
         let file = server.folder().join("pgbouncer.ini");
         let settings = format!(
@@ -53,6 +53,8 @@ fn two_agents_deliver_each_row_once_and_leave_no_setting_behind() -> Result<()> 
     let _pooler = Pooler::start(&server)?;
     let [publisher, subscriber] =
         [&replica.publisher, &replica.subscriber].map(|db| format!("{} port={PORT}", db.conninfo()));
+    let distributor =
+        if replica.publisher.is_local() { publisher.clone() } else { replica.publisher.distributor().conninfo() };
     let arguments = ["--subscription", "s", "--subscriber", &subscriber];
     let agents = [Agent::start(&replica.publisher, &arguments)?, Agent::start(&replica.publisher, &arguments)?];
 
@@ -70,7 +72,7 @@ fn two_agents_deliver_each_row_once_and_leave_no_setting_behind() -> Result<()> 
     drop(agents);
 
     writer.run("DELETE FROM log WHERE n < 9; CALL cdc.reinitialize_subscription('s', 'other')")?;
-    let output = pg_cdc_tests::pgcdc()?.args(["validate", "-d", &publisher]).args(arguments).output()?;
+    let output = pg_cdc_tests::pgcdc()?.args(["validate", "-d", &distributor]).args(arguments).output()?;
     assert!(output.status.success(), "{output:?}");
     for pooled in [publisher, subscriber] {
         for _ in 0..6 {

@@ -60,8 +60,8 @@ fn check(seed: u64) -> Result<()> {
         is_captured,
     )?;
     let db = &pair.publisher;
-    let mut writer = db.session()?;
-    writer.run("CREATE TABLE mirror (LIKE keyed INCLUDING ALL)")?;
+    let (mut writer, distributor) = (db.session()?, db.distributor());
+    distributor.run("CREATE TABLE mirror (LIKE keyed, PRIMARY KEY (id))")?;
     let mut from = writer.value("SELECT cdc.wait_for_capture()")?;
 
     for _ in 0..10 {
@@ -75,8 +75,8 @@ fn check(seed: u64) -> Result<()> {
         }
         if is_captured {
             let to = writer.value("SELECT cdc.wait_for_capture()")?;
-            writer.run(&merge(&from, &to))?;
-            assert_eq!(db.digest("mirror")?, db.digest("keyed")?, "net changes, with seed {seed}");
+            distributor.run(&merge(&from, &to))?;
+            assert_eq!(distributor.digest("mirror")?, db.digest("keyed")?, "net changes, with seed {seed}");
             for table in ["keyed", "keyless"] {
                 assert_eq!(db.digest(&replayed(table))?, db.digest(table)?, "all changes of {table}, with seed {seed}");
             }

@@ -40,6 +40,9 @@ const SHAPE: &str = "
 struct Author {
     random: Rng,
     session: Session,
+    is_remote: bool,
+    /// Otherwise nothing may come to rest on a column or key that later DDL can drop.
+    is_guarded: bool,
     names: u32,
 }
 
@@ -106,7 +109,7 @@ impl Author {
             .pick(&format!("SELECT relid FROM pg_partition_tree(to_regclass('{table}')) WHERE level > 0 ORDER BY 1"))?;
         let options = match self.random.u8(..5) {
             0 => format!("where_clause => 'id % 3 <> {}'", id % 3),
-            1 => format!("where_clause => '{column} IS NOT NULL', columns => NULL"),
+            1 if self.is_guarded => format!("where_clause => '{column} IS NOT NULL', columns => NULL"),
             2 => format!("columns => '{{id,{column}}}'"),
             3 => format!("destination => 'copies.{name}'"),
             _ => "columns => NULL, where_clause => NULL".into(),
@@ -150,7 +153,7 @@ impl Author {
             89..92 => format!("CALL cdc.add_article('p', '{table}', {options})"),
             92..97 => format!("CALL cdc.alter_article('p', '{table}', {options})"),
             97 => format!("CALL cdc.drop_article('p', '{table}')"),
-            98 => format!("CALL cdc.enable_table('{table}')"),
+            98 if self.is_guarded => format!("CALL cdc.enable_table('{table}')"),
             _ => format!("CALL cdc.reinitialize_subscription('{}', {})", self.one_of(&["live", "late"]), ["NULL".into(), format!("'{table}'")][usize::from(id % 2)]),
         })
     }
@@ -160,9 +163,15 @@ impl Author {
         self.session.run("BEGIN")?;
         for _ in 0..self.random.u8(1..7) {
             let statement = self.statement()?;
-            self.session.run("SAVEPOINT s")?;
-            match self.session.0.batch_execute(&format!("{statement}; SET CONSTRAINTS ALL IMMEDIATE")) {
-                Ok(()) => println!("{statement};"),
+            // A distributor's call is in no transaction of its publisher's.
+            let around = if self.is_remote && statement.starts_with("CALL") {
+                "COMMIT; SELECT cdc.wait_for_capture(); BEGIN"
+            } else {
+                ""
+            };
+            self.session.run(around).and_then(|()| self.session.run("SAVEPOINT s"))?;
+            match self.session.send(&format!("{statement}; SET CONSTRAINTS ALL IMMEDIATE")) {
+                Ok(_) => println!("{statement};"),
                 Err(error) => {
                     let error = error.as_db_error().context("the connection was lost")?;
                     let is_ours = error.where_().is_some_and(|context| context.contains("cdc_internal"));
@@ -173,6 +182,7 @@ impl Author {
                     self.session.run("ROLLBACK TO s")?;
                 }
             }
+            self.session.run(around)?;
         }
         println!("COMMIT;");
         self.session.run("COMMIT")
@@ -195,7 +205,13 @@ fn ensure_same(db: &Database, subscriber: &Database) -> Result<()> {
 fn check(seed: u64) -> Result<()> {
     let server = server()?;
     let db = publisher(&server, &format!("{BIG} {TYPES}"))?;
-    let mut author = Author { random: Rng::with_seed(seed), session: db.session()?, names: 0 };
+    let mut author = Author {
+        random: Rng::with_seed(seed),
+        session: db.session()?,
+        is_remote: !db.is_local(),
+        is_guarded: db.has_event_triggers(),
+        names: 0,
+    };
     for _ in 0..4 {
         let table = author.new_table();
         println!("{table};");

@@ -1,7 +1,8 @@
 //! The recipes of the manual, run as they are printed.
 
 use anyhow::{Context, Result, ensure};
-use pg_cdc_tests::{Database, Server};
+use pg_cdc_tests::{Database, Role, Server};
+use tempfile::TempDir;
 
 use crate::stage::server;
 
@@ -19,6 +20,22 @@ fn shop(server: &Server) -> Result<Database<'_>> {
     db.run(blocks("# Recipes")?[0])?;
     db.run("INSERT INTO orders SELECT g, 'c' || g, g * 10 FROM generate_series(1, 9) g")?;
     Ok(db)
+}
+
+/// Runs a script in `folder`, with the server's own psql.
+fn shell(db: &Database, folder: &TempDir, script: &str) -> Result<()> {
+    let (psql, mut shell) = (db.server().client("psql"), std::process::Command::new("sh"));
+    for (name, value) in psql.get_envs() {
+        match value {
+            Some(value) => shell.env(name, value),
+            None => shell.env_remove(name),
+        };
+    }
+    shell.env("PUBLISHER", db.conninfo()).env("DISTRIBUTOR", db.distributor().conninfo());
+    let script = format!("psql() {{ \"$0\" \"$@\"; }}\n{script}");
+    let output = shell.current_dir(folder).arg("-c").arg(script).arg(psql.get_program()).output()?;
+    ensure!(output.status.success(), "{output:?}");
+    Ok(())
 }
 
 const WORK: [&str; 6] = [
@@ -52,20 +69,7 @@ fn two_applications_are_kept_in_step() -> Result<()> {
     let [set_up, job] = blocks("Keep two")?[..] else { panic!("expected two blocks") };
     db.run(set_up)?;
     billing.run("CREATE TABLE invoices (order_id int PRIMARY KEY, cents bigint)")?;
-    let psql = server.client("psql");
-    let run = |script: &str| {
-        let mut shell = std::process::Command::new("sh");
-        for (name, value) in psql.get_envs() {
-            match value {
-                Some(value) => shell.env(name, value),
-                None => shell.env_remove(name),
-            };
-        }
-        let script = format!("psql() {{ \"$0\" \"$@\"; }}\n{script}");
-        let output = shell.current_dir(&folder).arg("-c").arg(script).arg(psql.get_program()).output()?;
-        ensure!(output.status.success(), "{output:?}");
-        Ok(())
-    };
+    let run = |script| shell(&db, &folder, script);
     for work in WORK {
         db.run(work)?;
         db.run("SELECT cdc.wait_for_capture()")?;
@@ -88,5 +92,28 @@ fn an_auditor_learns_what_happened_to_a_row() -> Result<()> {
         untimed,
         ["insert|{id,customer,total}|NULL|70|NULL|NULL", r#"update|{total}|70|80|postgres|{"clerk": 17}"#]
     );
+    Ok(())
+}
+
+#[test]
+fn a_remote_publishers_table_is_reloaded_while_it_changes() -> Result<()> {
+    let server = Server::builder().remote(Some(Role::Limited)).start()?;
+    let (db, folder) = (shop(&server)?, tempfile::tempdir()?);
+    let [set_up, job] = blocks("Reload from")?[..] else { panic!("expected two blocks") };
+    db.distributor().run(set_up)?;
+    for work in WORK {
+        db.run(work).and_then(|()| db.run("SELECT cdc.wait_for_capture()"))?;
+        // A reload reads these, though they are after its window. The row is gone again within the next.
+        db.run("CALL cdc.pause_capture()")?;
+        db.run("INSERT INTO orders VALUES (77); UPDATE orders SET total = total + 1")?;
+        shell(&db, &folder, job)?;
+        db.run("DELETE FROM orders WHERE id = 77; CALL cdc.resume_capture()")?;
+        shell(&db, &folder, job)?;
+        assert_eq!(
+            db.distributor().digest("warehouse_orders")?,
+            db.digest("(SELECT id, customer, total FROM orders)")?,
+            "{work}"
+        );
+    }
     Ok(())
 }

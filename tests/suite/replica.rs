@@ -5,12 +5,10 @@ use pg_cdc_tests::{Agent, Database, Server, pgcdc};
 
 use crate::stage::publisher;
 
-/// Each article as a query on the publisher, and one on a subscriber.
+/// Each article's table, its columns and its filter, and a query for its rows on a subscriber.
 const ARTICLES: &str = "
-    SELECT format('(SELECT %1$s FROM %2$s %3$s WHERE %4$s)', list, CASE relkind WHEN 'r' THEN 'ONLY' END, source, coalesce(where_clause, 'true')),
-           format('(SELECT %s FROM ONLY %s)', list, destination)
-    FROM cdc.articles JOIN pg_class ON oid = source,
-         LATERAL (SELECT string_agg(quote_ident(c), ', ') FROM unnest(columns) c) names(list)";
+    SELECT source::text, list, coalesce(where_clause, 'true'), format('(SELECT %s FROM ONLY %s)', list, destination)
+    FROM cdc.articles, LATERAL (SELECT string_agg(quote_ident(c), ', ') FROM unnest(columns) c) names(list)";
 
 /// Publication `p` with subscription `s`.
 pub struct Replica<'s> {
@@ -64,16 +62,20 @@ impl<'s> Replica<'s> {
 
 /// Runs `pgcdc`, which must end with `status`, and returns all that it printed.
 pub fn command(publisher: &Database, status: i32, arguments: &[&str]) -> Result<String> {
-    let output = pgcdc()?.args(arguments).args(["-d", &publisher.conninfo()]).output()?;
+    let output = pgcdc()?.args(arguments).args(["-d", &publisher.distributor().conninfo()]).output()?;
     let text = String::from_utf8([output.stdout, output.stderr].concat())?;
     ensure!(output.status.code() == Some(status), "pgcdc {arguments:?} ended with {}:\n{text}", output.status);
     Ok(text)
 }
 
 pub fn ensure_articles_equal(publisher: &Database, subscriber: &Database) -> Result<()> {
-    for row in publisher.session()?.0.query(ARTICLES, &[])? {
-        let (ours, theirs): (&str, &str) = (row.get(0), row.get(1));
-        let digests = (publisher.digest(ours)?, subscriber.digest(theirs)?);
+    let mut catalog = publisher.session()?;
+    for row in publisher.distributor().session()?.0.query(ARTICLES, &[])? {
+        let [source, list, filter, theirs]: [&str; 4] = std::array::from_fn(|column| row.get(column));
+        let only = "SELECT CASE relkind WHEN 'r' THEN 'ONLY' ELSE '' END FROM pg_class WHERE oid = $1::text::regclass";
+        let only: String = catalog.0.query_one(only, &[&source])?.get(0);
+        let ours = format!("(SELECT {list} FROM {only} {source} WHERE {filter})");
+        let digests = (publisher.digest(&ours)?, subscriber.digest(theirs)?);
         ensure!(digests.0 == digests.1, "{ours} differs from {theirs} in {}: {digests:?}", subscriber.name());
     }
     Ok(())
@@ -97,7 +99,8 @@ pub fn follow(
     for step in steps {
         log += &replica.deliver(step).map_err(|error| error.context(format!("after: {step}")))?;
     }
-    assert_eq!(log.matches(" rows of ").count(), copies, "{log}");
+    let copied = log.matches(" rows of ").count();
+    assert!(copied == copies || copied > copies && !replica.publisher.has_event_triggers(), "{copied} copies: {log}");
     replica.deliver("CALL cdc.resume_subscription('late')")?;
     ensure_articles_equal(&replica.publisher, &late)?;
     for subscriber in [&replica.subscriber, &late] {

@@ -47,6 +47,10 @@ fn a_pull_agent_takes_its_connections_as_psql_does() -> Result<()> {
     let run = |arguments: &[&str]| {
         let mut agent = pgcdc()?;
         agent.env("PGHOST", server.folder()).env("PGUSER", "postgres").env("PGDATABASE", "publisher");
+        agent.env("PGPORT", server.port().to_string());
+        if !db.is_local() && !arguments.contains(&"-d") {
+            agent.args(["-d", &db.distributor().conninfo()]);
+        }
         let output = agent.args(["agent", "--once"]).args(arguments).output()?;
         anyhow::Ok((output.status.code(), String::from_utf8(output.stderr)?))
     };

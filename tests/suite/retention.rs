@@ -23,8 +23,10 @@ fn history_expires_by_itself_and_its_space_is_freed() -> Result<()> {
     db.wait_until("SELECT to_regclass('cdc_internal.changes_1') IS NULL")?;
 
     assert_error(db.error(&format!("{IDS}('{start}')"))?, "ZC001", &["readable range"]);
-    assert_error(db.error(&format!("SELECT cdc.get_rows_as_of_public_t('{start}')"))?, "ZC001", &[]);
-    assert_eq!(db.rows(&format!("SELECT id FROM cdc.get_rows_as_of_public_t('{end}')"))?, ["2"]);
+    if db.is_local() {
+        assert_error(db.error(&format!("SELECT cdc.get_rows_as_of_public_t('{start}')"))?, "ZC001", &[]);
+        assert_eq!(db.rows(&format!("SELECT id FROM cdc.get_rows_as_of_public_t('{end}')"))?, ["2"]);
+    }
     assert_eq!(db.rows(&format!("SELECT i FROM cdc.get_all_changes_public_quiet('{start}')"))?, [""; 0]);
     assert_eq!(db.rows("SELECT new_row FROM cdc.audit()")?, [r#"{"i": 1}"#]);
     assert_eq!(db.value("SELECT operation FROM cdc.audit(now() - interval '1 day', source => 't')")?, "gap");
@@ -93,7 +95,7 @@ fn a_range_is_whole_or_an_error_while_cleanup_runs_beside_its_reader() -> Result
             anyhow::Ok(())
         });
         let outcome = (|| {
-            let (mut reader, mut refusals) = (db.session()?, 0);
+            let (mut reader, mut refusals) = (db.distributor().session()?, 0);
             let newest = r#"SELECT cdc.wait_for_capture(); SELECT "__$start_lsn", id FROM cdc.get_all_changes_public_t() ORDER BY id DESC LIMIT 1"#;
             while reader.value("SELECT min(id) > 2 FROM cdc_internal.change_tables")? != "t" {
                 let Some(row) = reader.rows(newest)?.pop() else { continue };

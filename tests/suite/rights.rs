@@ -86,7 +86,7 @@ fn the_invoking_role_counts_and_cannot_be_forged() -> Result<()> {
         "CALL cdc.enable_table('t'); INSERT INTO t VALUES (1, 'a');
          CREATE FUNCTION lent() RETURNS bigint SECURITY DEFINER RETURN (SELECT count(*) FROM cdc.get_all_changes_public_t())",
     )?;
-    assert_eq!(captured(&db, "SET ROLE outsider; SELECT lent()")?, ["1"]);
+    assert_eq!(captured(&db.distributor(), "SET ROLE outsider; SELECT lent()")?, ["1"]);
 
     let as_outsider = |sql| db.error(&format!("SET ROLE outsider; {sql}"));
     assert_error(as_outsider("SELECT cdc_internal.get_min_lsn('10', 'public_t')")?, "0A000", &[]);
@@ -105,6 +105,7 @@ fn the_invoking_role_counts_and_cannot_be_forged() -> Result<()> {
 fn an_owner_enables_a_table_and_only_a_superuser_the_rest() -> Result<()> {
     let server = server()?;
     let db = publisher(&server, &format!("{T} CREATE ROLE owner; CREATE ROLE other; ALTER TABLE t OWNER TO owner"))?;
+    db.distributor().run("ALTER TABLE t OWNER TO owner")?;
     assert_error(db.error("SET ROLE other; CALL cdc.enable_table('t')")?, "42501", &["must be owner", "Ask its owner"]);
     assert_error(
         db.error("SET ROLE owner; CALL cdc.enable_table('t', role_name => 'gate')")?,
@@ -275,13 +276,14 @@ fn an_agent_needs_no_superuser_and_is_told_each_right_that_it_lacks() -> Result<
 #[test]
 fn a_new_or_dropped_column_is_read_only_with_a_right_to_it() -> Result<()> {
     let server = server()?;
-    let db = publisher(&server, &format!("{T} CREATE ROLE reader; GRANT SELECT (id, v) ON t TO reader"))?;
+    let db = publisher(&server, &format!("{T} CREATE ROLE reader"))?;
+    db.distributor().run("GRANT SELECT (id, v) ON t TO reader")?;
     db.run("CALL cdc.enable_table('t'); ALTER TABLE t ADD secret text; INSERT INTO t VALUES (1, 'a', 's')")?;
     let read = "SET ROLE reader; SELECT secret FROM cdc.get_all_changes_public_t()";
     assert_error(db.error(read)?, "42501", &[]);
     db.run("ALTER TABLE t DROP secret")?;
     assert_error(db.error(read)?, "42501", &["dropped"]);
-    db.run("GRANT SELECT ON t TO reader")?;
+    db.distributor().run("GRANT SELECT ON t TO reader")?;
     assert_eq!(captured(&db, read)?, ["s"]);
     Ok(())
 }

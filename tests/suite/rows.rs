@@ -20,6 +20,7 @@ fn replicate(schema: &str, steps: &[&str], query: &str, expected: &[&str]) -> Re
         }
         pair.deliver()?;
         assert_eq!(pair.subscriber.rows(query)?, expected);
+        pair.publisher.run("CALL cdc.disable_db()")?;
         server.database("postgres").run("DROP DATABASE publisher WITH (FORCE)")?;
         server.database("postgres").run("DROP DATABASE subscriber WITH (FORCE)")?;
     }

@@ -1,7 +1,7 @@
 //! Each symptom of docs/runbook.md is staged, `pgcdc status` names its leg and cause, and what it says to type mends it.
 
 use anyhow::{Context, Result};
-use pg_cdc_tests::{Agent, Server, wait_for};
+use pg_cdc_tests::{Agent, Role, Server, wait_for};
 
 use crate::replica::Replica;
 use crate::stage::{BIG, T, assert_mentions, publisher, server, signal_worker};
@@ -85,6 +85,34 @@ fn the_log() -> Result<()> {
     db.run("SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots; INSERT INTO t VALUES (5)")?;
     obey(&replica, &diagnosis(&replica, "log", "Replication slot")?)?;
     obey(&replica, &diagnosis(&replica, "queue", "It has expired")?)?;
+    ensure_well(&replica)
+}
+
+#[test]
+fn a_remote_publisher() -> Result<()> {
+    let server = Server::builder().remote(Some(Role::Limited)).start()?;
+    let replica =
+        Replica::declare(&server, &format!("{T} CREATE TABLE u (i int)"), "CALL cdc.create_publication('p', '{t}')")?;
+    let (db, _agent) = (&replica.publisher, Agent::start(&replica.publisher, &[])?);
+    ensure_well(&replica)?;
+
+    db.kill_log_reader()?;
+    assert_mentions(&diagnosis(&replica, "log", "No log reader is running")?, &["pgcdc log-reader"]);
+    db.start_log_reader()?;
+
+    let mut writer = db.session()?;
+    writer.run("BEGIN; INSERT INTO u VALUES (1)")?;
+    db.distributor().run("CALL cdc.add_article('p', 'u')")?;
+    assert_mentions(
+        &diagnosis(&replica, "log", "A call for it has not been carried out")?,
+        &["Let that transaction finish"],
+    );
+    writer.run("COMMIT")?;
+    ensure_well(&replica)?;
+
+    db.run("ALTER TABLE t REPLICA IDENTITY NOTHING; INSERT INTO t VALUES (1)")?;
+    obey(&replica, &diagnosis(&replica, "log", "It is not being followed")?)?;
+    db.run("CALL cdc.resume_subscription('s')")?;
     ensure_well(&replica)
 }
 

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use pg_cdc_tests::Database;
 
-use crate::stage::{T, assert_error, assert_mentions, captured, publisher, server};
+use crate::stage::{T, assert_error, assert_mentions, assert_past, captured, publisher, server};
 
 const ENABLE: &str = "CALL cdc.enable_table('t')";
 
@@ -20,7 +20,7 @@ fn changes(db: &Database, instance: &str) -> Result<Vec<String>> {
 fn columns_change_inside_a_transaction_that_waits_in_a_backlog() -> Result<()> {
     let server = server()?;
     let db = publisher(&server, T)?;
-    db.run(&format!("CALL cdc.pause_capture(); {ENABLE}"))?;
+    db.run(ENABLE).and_then(|()| db.run("CALL cdc.pause_capture()"))?;
     db.run(
         "BEGIN; INSERT INTO t VALUES (1, 'old'); ALTER TABLE t DROP v; ALTER TABLE t ADD v text; INSERT INTO t VALUES (2, 'new');
          SAVEPOINT s; ALTER TABLE t ADD undone int; INSERT INTO t VALUES (9); ROLLBACK TO s;
@@ -34,12 +34,14 @@ fn columns_change_inside_a_transaction_that_waits_in_a_backlog() -> Result<()> {
         ["id|1|f", "v__dropped_2|2|t", "w|3|f"]
     );
     assert_eq!(
-        db.rows("SELECT ddl_command, change FROM cdc.ddl_history")?,
-        [
-            "ALTER TABLE t DROP v|column v dropped",
-            "ALTER TABLE t ADD v text|column v text added",
-            "ALTER TABLE t RENAME v TO w|column v renamed to w"
-        ]
+        db.rows("SELECT change FROM cdc.ddl_history")?,
+        ["column v dropped", "column v text added", "column v renamed to w"]
+    );
+    // SQL cannot tell one statement of a string from the others, which may hold values.
+    let commands = ["ALTER TABLE t DROP v", "ALTER TABLE t ADD v text", "ALTER TABLE t RENAME v TO w"];
+    assert_eq!(
+        db.rows("SELECT ddl_command FROM cdc.ddl_history")?,
+        if db.is_local() { commands } else { ["ALTER TABLE"; 3] }
     );
     Ok(())
 }
@@ -148,7 +150,7 @@ fn a_users_view_blocks_no_migration_and_goes_on_working() -> Result<()> {
     assert_eq!(db.value("SELECT count(*) FROM cdc.diagnose()")?, "0");
 
     db.run("ALTER TABLE t ALTER id TYPE bigint; INSERT INTO t VALUES (3, 'c')")?;
-    assert_eq!(captured(&db, "TABLE mine")?, ["1|a", "2|b", "3|c"]);
+    assert_eq!(captured(&db.distributor(), "TABLE mine")?, ["1|a", "2|b", "3|c"]);
     assert_eq!(db.value("SELECT DISTINCT pg_typeof(id) FROM cdc.get_all_changes_public_t()")?, "bigint");
     assert_eq!(
         db.rows("SELECT object, advice ~ 'create it again' FROM cdc.diagnose()")?,
@@ -156,9 +158,9 @@ fn a_users_view_blocks_no_migration_and_goes_on_working() -> Result<()> {
     );
 
     db.run("DROP TABLE t")?;
-    assert_error(db.error("TABLE mine")?, "22023", &["does not exist"]);
-    db.run("DROP VIEW mine; DROP TABLE kept")?;
-    assert_eq!(db.value("SELECT count(*) FROM pg_proc WHERE proname ~ 'public_t'")?, "0");
+    assert_error(db.distributor().error("TABLE mine")?, "22023", &["does not exist"]);
+    db.distributor().run("DROP VIEW mine; DROP TABLE kept")?;
+    assert_eq!(db.distributor().value("SELECT count(*) FROM pg_proc WHERE proname ~ 'public_t'")?, "0");
     Ok(())
 }
 
@@ -166,7 +168,7 @@ fn a_users_view_blocks_no_migration_and_goes_on_working() -> Result<()> {
 fn a_table_is_followed_through_a_rename_a_move_and_its_drop() -> Result<()> {
     let server = server()?;
     let db = publisher(&server, &format!("{T} CREATE SCHEMA s"))?;
-    db.run(&format!("{ENABLE}; CALL cdc.pause_capture(); INSERT INTO t VALUES (1)"))?;
+    db.run(ENABLE).and_then(|()| db.run("CALL cdc.pause_capture(); INSERT INTO t VALUES (1)"))?;
     db.run(
         "CREATE TABLE fresh (LIKE t); ALTER TABLE t RENAME TO old; ALTER TABLE fresh RENAME TO t; INSERT INTO old VALUES (2);
          ALTER TABLE old SET SCHEMA s; ALTER SCHEMA s RENAME TO z; INSERT INTO z.old VALUES (3); CALL cdc.resume_capture()",
@@ -184,7 +186,7 @@ fn a_table_is_followed_through_a_rename_a_move_and_its_drop() -> Result<()> {
     db.wait_until(
         "SELECT NOT EXISTS (SELECT FROM cdc_internal.low_marks UNION SELECT FROM cdc_internal.transactions)",
     )?;
-    assert_eq!(db.value("SELECT count(*) FROM pg_class WHERE relname ~ '^changes_'")?, "0");
+    assert_eq!(db.distributor().value("SELECT count(*) FROM pg_class WHERE relname ~ '^changes_'")?, "0");
     Ok(())
 }
 
@@ -201,15 +203,23 @@ fn types_of_a_users_own_change_in_a_backlog_and_stop_nothing() -> Result<()> {
     db.run("CALL cdc.pause_capture(); DROP EXTENSION citext CASCADE; INSERT INTO t VALUES ('a', NULL, 1)")?;
     db.run("ALTER TYPE e RENAME VALUE 'a' TO 'z'; ALTER TYPE e ADD VALUE 'b'")?;
     db.run("INSERT INTO t VALUES ('b', NULL, 2); CALL cdc.resume_capture()")?;
+    // A distributor loses no value with the publisher's extension.
+    let c = if db.is_local() { "NULL" } else { "C" };
     assert_eq!(
         changes(&db, "public_t")?,
-        ["2|a|{a}|1|NULL", "1|a|{a}|1|NULL", "2|a|NULL|1|NULL", "7|NULL|NULL|NULL|NULL", "2|b|NULL|2|NULL"]
+        [
+            &format!("2|a|{{a}}|1|{c}"),
+            &format!("1|a|{{a}}|1|{c}"),
+            "2|a|NULL|1|NULL",
+            "7|NULL|NULL|NULL|NULL",
+            "2|b|NULL|2|NULL"
+        ]
     );
     Ok(())
 }
 
 #[test]
-fn any_legal_name_is_followed_and_a_clash_with_ours_is_refused() -> Result<()> {
+fn any_legal_name_is_followed() -> Result<()> {
     let server = server()?;
     let db = publisher(&server, r#"CREATE TABLE "A.b""c" ("select" int PRIMARY KEY, "x'$1 %s" text, r int)"#)?;
     db.run(
@@ -217,14 +227,22 @@ fn any_legal_name_is_followed_and_a_clash_with_ours_is_refused() -> Result<()> {
            ALTER TABLE "A.b""c" ADD "%I \ $2" text DEFAULT '%L '' \'; ALTER TABLE "A.b""c" RENAME r TO "image""#,
     )?;
     let expected = r"1|a|NULL|%L ' \";
-    assert_eq!(db.rows(r#"SELECT * FROM cdc."get_rows_as_of_o""d%s'$$"(now())"#)?, [expected]);
+    assert_past(&db, r#"SELECT * FROM cdc."get_rows_as_of_o""d%s'$$"(now())"#, &[expected])?;
     let key = r#"'{"x''$1 %s": "a"}'"#;
     assert_eq!(
         db.value(&format!("SELECT table_name, operation FROM cdc.audit(key => {key})"))?,
         r#"public."A.b""c"|insert"#
     );
-    for ddl in [r#"ADD "__$seqval" int"#, r#"RENAME image TO "__$operation""#] {
-        assert_error(db.error(&format!(r#"ALTER TABLE "A.b""c" {ddl}"#))?, "42701", &["metadata column"]);
+    Ok(())
+}
+
+#[test]
+fn a_column_cannot_take_the_name_of_one_of_ours() -> Result<()> {
+    let server = server()?;
+    let db = publisher(&server, T)?;
+    db.run(ENABLE)?;
+    for ddl in [r#"ADD "__$seqval" int"#, r#"RENAME v TO "__$operation""#] {
+        assert_error(db.error(&format!("ALTER TABLE t {ddl}"))?, "42701", &["metadata column"]);
     }
     Ok(())
 }
@@ -236,10 +254,8 @@ fn bytes_that_are_no_utf8_are_kept_in_a_sql_ascii_database() -> Result<()> {
     let db = server.database("bytes");
     db.enable()?;
     db.run(&format!(r"{T} {ENABLE}; INSERT INTO t VALUES (1, E'\xe9'); ALTER TABLE t ADD w text DEFAULT E'\xe8'"))?;
-    for rows in ["cdc.get_all_changes_public_t()", "cdc.get_rows_as_of_public_t(now())"] {
-        assert_eq!(captured(&db, &format!("SELECT ascii(v), ascii(w) FROM {rows}"))?, ["233|232"]);
-    }
-    Ok(())
+    assert_eq!(captured(&db, "SELECT ascii(v), ascii(w) FROM cdc.get_all_changes_public_t()")?, ["233|232"]);
+    assert_past(&db, "SELECT ascii(v), ascii(w) FROM cdc.get_rows_as_of_public_t(now())", &["233|232"])
 }
 
 #[test]
@@ -273,7 +289,7 @@ fn a_view_of_whole_rows_keeps_its_columns_and_is_named() -> Result<()> {
     db.run(ENABLE)?;
     db.run("CREATE VIEW feed AS SELECT to_jsonb(c) ? 'price' FROM cdc.get_all_changes_public_t() c")?;
     db.run("ALTER TABLE t ADD price int; INSERT INTO t VALUES (1, 'a', 42)")?;
-    assert_eq!(captured(&db, "TABLE feed")?, ["f"]);
+    assert_eq!(captured(&db.distributor(), "TABLE feed")?, ["f"]);
     assert_eq!(changes(&db, "public_t")?, ["2|1|a|42"]);
     assert_eq!(db.rows("SELECT object FROM cdc.diagnose()")?, ["view public.feed"]);
     Ok(())

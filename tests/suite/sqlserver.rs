@@ -9,12 +9,13 @@ const RANGE: &str = "sys.fn_cdc_get_min_lsn('DBO_PRODUCTS'), sys.fn_cdc_get_max_
 
 fn shop(server: &Server) -> Result<Database<'_>> {
     let db = server.create_database("shop")?;
-    db.run(
-        r#"CREATE EXTENSION pg_cdc_sqlserver CASCADE; CREATE SCHEMA dbo;
-           CREATE TABLE dbo.products (id int PRIMARY KEY, name varchar(50), "unit, price" numeric(6, 2))"#,
-    )?;
+    db.run(r#"CREATE SCHEMA dbo; CREATE TABLE dbo.products (id int PRIMARY KEY, name varchar(50), "unit, price" numeric(6, 2))"#)?;
+    if !db.is_local() {
+        db.enable()?;
+    }
+    db.distributor().run("CREATE EXTENSION pg_cdc_sqlserver CASCADE")?;
     let is_enabled = "SELECT is_cdc_enabled FROM sys.databases WHERE name = 'shop'";
-    assert_eq!(db.value(is_enabled)?, "0");
+    assert_eq!(db.value(is_enabled)?, if db.is_local() { "0" } else { "1" });
     db.run("CALL sys.sp_cdc_enable_db_change_data_capture()")?;
     assert_eq!(db.value(is_enabled)?, "1");
     db.run("CALL sys.sp_cdc_enable_table_change_data_capture(source_schema => 'DBO', source_name => 'Products', role_name => 'cdc_admin')")?;
@@ -25,8 +26,14 @@ fn shop(server: &Server) -> Result<Database<'_>> {
 fn a_script_for_sql_server_gives_its_results() -> Result<()> {
     let server = server()?;
     let db = shop(&server)?;
-    db.run("INSERT INTO dbo.products VALUES (1, 'Office'); ALTER TABLE dbo.products ADD later int; UPDATE dbo.products SET later = 1")?;
-    db.run("UPDATE dbo.products SET name = 'Office 2007'")?;
+    for sql in [
+        "INSERT INTO dbo.products VALUES (1, 'Office')",
+        "ALTER TABLE dbo.products ADD later int",
+        "UPDATE dbo.products SET later = 1",
+        "UPDATE dbo.products SET name = 'Office 2007'",
+    ] {
+        db.run(sql)?;
+    }
     db.run("CALL sys.sp_cdc_scan()")?;
     assert_eq!(
         db.rows(&format!(
@@ -69,7 +76,7 @@ fn a_script_for_sql_server_gives_its_results() -> Result<()> {
     db.run("CALL sys.sp_cdc_disable_table('dbo', 'products', 'all')")?;
     assert_eq!(db.value("SELECT is_tracked_by_cdc FROM sys.tables")?, "0");
     db.run("CALL sys.sp_cdc_disable_db()")?;
-    db.run("DROP EXTENSION pg_cdc_sqlserver, pg_cdc")
+    db.distributor().run("DROP EXTENSION pg_cdc_sqlserver, pg_cdc")
 }
 
 #[test]
@@ -121,7 +128,7 @@ fn a_wrappers_end_is_its_next_start() -> Result<()> {
     let time = captured(&db, "SELECT cdc.map_lsn_to_time(cdc.get_max_lsn())")?.concat();
     db.run("UPDATE dbo.products SET name = 'b'")?;
     for (is_closed, before, after) in [(1, &["I|NULL"][..], &["UN|1"][..]), (0, &[], &["I|NULL", "UN|1"])] {
-        let mut session = db.session()?;
+        let mut session = db.distributor().session()?;
         let scripts = session.rows(&format!(
             "SELECT create_script FROM sys.sp_cdc_generate_wrapper_function('dbo_products', {is_closed}, 'id', 'name')"
         ))?;

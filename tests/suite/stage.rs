@@ -56,14 +56,12 @@ impl<'s> Pair<'s> {
         let all = "SELECT oid::regclass FROM pg_class
                    WHERE relkind = 'r' AND relnamespace::regnamespace::text !~ '^(pg_|information_schema|cdc)' ORDER BY oid";
         let tables = publisher.rows(all)?;
+        let list = publisher.value(&format!("SELECT format('%L::regclass[]', ARRAY({all}))"))?;
+        let mut distributor = publisher.distributor().session()?;
         if capture {
-            publisher.run(&format!(
-                "DO $$ DECLARE t regclass; BEGIN FOREACH t IN ARRAY ARRAY({all}) LOOP CALL cdc.enable_table(t); END LOOP; END $$"
-            ))?;
+            distributor.run(&format!("DO $do$ DECLARE t regclass; BEGIN FOREACH t IN ARRAY {list} LOOP CALL cdc.enable_table(t); END LOOP; END $do$"))?;
         }
-        publisher.run(&format!(
-            "DO $$ DECLARE t regclass[] := ARRAY({all}); BEGIN CALL cdc.create_publication('p', tables => t); END $$"
-        ))?;
+        publisher.run(&format!("CALL cdc.create_publication('p', tables => {list})"))?;
         publisher.subscribe("s", "p", &subscriber)?;
         Ok(Self { publisher, subscriber, tables })
     }
@@ -104,6 +102,16 @@ pub fn captured(database: &Database, query: &str) -> Result<Vec<String>> {
     database.rows(query)
 }
 
+/// Checks a query for a table's past, which only a database that captures itself can show.
+pub fn assert_past(database: &Database, query: &str, expected: &[&str]) -> Result<()> {
+    if database.is_local() {
+        assert_eq!(database.rows(query)?, expected, "{query}");
+    } else {
+        assert_error(database.error(query)?, "0A000", &["remote publisher"]);
+    }
+    Ok(())
+}
+
 /// Checks an error's SQLSTATE, and that its message, detail and hint together mention each of `words`.
 #[track_caller]
 pub fn assert_error(error: DbError, sqlstate: &str, words: &[&str]) {
@@ -120,7 +128,11 @@ pub fn assert_mentions(text: &str, words: &[&str]) {
 }
 
 /// Ends a worker of ours with `pg_terminate_backend` or `pg_cancel_backend`, and waits until it is gone.
+/// A remote publisher's log reader stands for all of them.
 pub fn signal_worker(database: &Database, function: &str, kind: &str) -> Result<()> {
+    if !database.is_local() {
+        return database.start_log_reader();
+    }
     let mut session = database.session()?;
     let mut pids = Vec::new();
     pg_cdc_tests::wait_for(kind, || {

@@ -142,7 +142,7 @@ fn after_a_cutover_the_subscriber_takes_the_applications_writes() -> Result<()> 
     std::thread::scope(|scope| {
         let checking = scope.spawn(|| replica.command(1, CHECK));
         pg_cdc_tests::wait_for("the check", || {
-            writer.run("UPDATE q SET b = b WHERE a = 1").map(|()| checking.is_finished())
+            writer.run("UPDATE q SET b = b - 1 WHERE a = 1").map(|()| checking.is_finished())
         })?;
         checking.join().expect("it panicked").map(|text| assert_mentions(&text, &["have not stopped"]))
     })?;

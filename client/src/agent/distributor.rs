@@ -11,11 +11,12 @@ use tokio_postgres::error::SqlState;
 use tokio_postgres::types::Type;
 
 use super::position::Sight;
+use super::remote::Remote;
 use super::schema::Definition;
-use crate::Failure;
 use crate::connection::Target;
 use crate::copy::{Fast, Progress, Report};
 use crate::session::Session;
+use crate::{Failure, log_reader};
 
 /// What `cdc_internal.agent_interface()` must say.
 const INTERFACE: i32 = 1;
@@ -174,22 +175,23 @@ impl Note {
     }
 }
 
-pub struct Distributor(Session);
+pub struct Distributor(Session, Target);
 
 impl Distributor {
     pub async fn connect(target: &Target) -> Result<Self, Failure> {
         // A report that is lost only keeps the queue a little longer.
         let session = Session::connect(target, &[("synchronous_commit", "'off'")]).await?;
         match session.read("SELECT pg_catalog.to_json(cdc_internal.agent_interface())", &[]).await {
-            Ok(INTERFACE) => Ok(Self(session)),
+            Ok(INTERFACE) => Ok(Self(session, target.clone())),
             Ok(other) => Err(Failure::new(
                 &SqlState::FEATURE_NOT_SUPPORTED,
                 format!("the extension in {target} has agent interface {other}, and this pgcdc has {INTERFACE}"),
             )
             .hint("Use the pgcdc of the extension's release.")),
-            Err(failure) if failure.is(&SqlState::INVALID_SCHEMA_NAME) => {
+            // A remote publisher has the schema alone.
+            Err(failure) if failure.is(&SqlState::INVALID_SCHEMA_NAME) || failure.is(&SqlState::UNDEFINED_FUNCTION) => {
                 Err(Failure::new(&SqlState::UNDEFINED_OBJECT, format!("the pg_cdc extension is not in {target}"))
-                    .hint("Name the publisher's database with -d."))
+                    .hint("Name the database that has it with -d: the publisher's, or its distributor."))
             }
             Err(failure) => Err(failure),
         }
@@ -199,7 +201,11 @@ impl Distributor {
         self.0.close().await;
     }
 
-    /// For reading the published tables, which are in the same database.
+    /// For reading the published tables, where they are in the same database.
+    pub fn into_session(self) -> Session {
+        self.0
+    }
+
     pub fn session(&self) -> &Session {
         &self.0
     }
@@ -241,7 +247,17 @@ impl Distributor {
     }
 
     pub async fn articles(&self, subscription: &Subscription) -> Result<Vec<Article>, Failure> {
-        self.ask("agent_articles", subscription, ("", &[])).await
+        loop {
+            if let Some(articles) = self.ask("agent_articles", subscription, ("", &[])).await? {
+                return Ok(articles);
+            }
+            self.wait_for_capture().await?;
+        }
+    }
+
+    /// `None` where the publisher is this database.
+    pub async fn remote(&self) -> Result<Option<Remote>, Failure> {
+        self.fetch("SELECT cdc_internal.agent_publisher(cdc_internal.caller())", &[]).await
     }
 
     /// For the snapshot of the transaction that is open on this connection, which is to read `articles`.
@@ -250,8 +266,22 @@ impl Distributor {
         self.0.read(sql, &[&subscription.id, &subscription.revision.to_string(), &json!(articles).to_string()]).await
     }
 
+    /// Where a remote publisher has no log reader, this does one's work, if the role may.
     pub async fn wait_for_capture(&self) -> Result<Lsn, Failure> {
-        self.fetch("SELECT to_json(cdc.wait_for_capture())", &[]).await
+        loop {
+            if let Some(lsn) = self.wait_for_reader().await? {
+                return Ok(lsn);
+            } else if !self.remote().await?.is_some_and(|remote| remote.may_read_log) {
+                return self.fetch("SELECT to_json(cdc.wait_for_capture())", &[]).await;
+            } else if Box::pin(log_reader::catch_up(&self.1)).await? {
+                return self.fetch("SELECT to_json(cdc.get_max_lsn())", &[]).await;
+            }
+        }
+    }
+
+    /// `None` where no log reader is running for a remote publisher.
+    pub async fn wait_for_reader(&self) -> Result<Option<Lsn>, Failure> {
+        self.fetch("SELECT cdc_internal.agent_wait(cdc_internal.caller())", &[]).await
     }
 
     /// The segments that follow the one with this `last_lsn` and number. `None` is one that was cleaned up.

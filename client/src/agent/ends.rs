@@ -5,6 +5,7 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use pg_cdc_protocol::Lsn;
+use serde::de::DeserializeOwned;
 use tokio_postgres::error::SqlState;
 use tracing::{debug, warn};
 
@@ -13,6 +14,7 @@ use super::advice::advise;
 use super::destination::Destination;
 use super::distributor::{Distributor, Subscription};
 use super::position::Position;
+use super::remote::{HAS_SLOT, Remote};
 use super::schema::Replica;
 use crate::Failure;
 use crate::connection::Target;
@@ -37,6 +39,8 @@ pub const WHO: &str = "
 pub struct Ends {
     pub subscription: Subscription,
     pub distributor: Distributor,
+    /// `None` where the publisher is the distributor's own database.
+    pub remote: Option<Remote>,
     pub subscriber: Session,
     /// For further connections.
     pub distributor_address: Target,
@@ -62,6 +66,7 @@ impl Ends {
             Session::connect(&subscriber_address, APPLYING).await.map_err(|failure| failure.context("subscriber"))?;
         let ends = Self {
             subscription,
+            remote: distributor.remote().await?,
             distributor,
             subscriber,
             distributor_address: addresses.distributor.clone(),
@@ -83,11 +88,25 @@ impl Ends {
                 format!("GRANT SET ON PARAMETER session_replication_role TO {}", self.subscriber_address.user());
             failure.context("subscriber").hint(format!("Connect as a superuser, or have one run {grant}."))
         })?;
-        if there == self.distributor.fetch::<String>(sql, &[]).await? {
-            return Err(Failure::new(&SqlState::INVALID_PARAMETER_VALUE, "the subscriber is the publisher itself")
-                .hint("Nothing was changed. Give the subscription another database with cdc.alter_subscription()."));
+        let is_here = there == self.distributor.fetch::<String>(sql, &[]).await?;
+        let itself = match &self.remote {
+            None if is_here => "publisher",
+            Some(_) if is_here => "distributor",
+            Some(remote) if self.subscriber.alone(self.subscriber.read(HAS_SLOT, &[&remote.slot_name])).await? => {
+                "publisher"
+            }
+            _ => return Ok(()),
+        };
+        Err(Failure::new(&SqlState::INVALID_PARAMETER_VALUE, format!("the subscriber is the {itself} itself"))
+            .hint("Nothing was changed. Give the subscription another database with cdc.alter_subscription()."))
+    }
+
+    /// The JSON of a query on the publisher, wherever that is.
+    pub async fn ask_publisher<T: DeserializeOwned>(&self, sql: &str) -> Result<T, Failure> {
+        match &self.remote {
+            Some(remote) => remote.fetch(sql, &[]).await,
+            None => self.distributor.fetch(sql, &[]).await,
         }
-        Ok(())
     }
 
     /// For a command that makes no first copy: fails unless the subscriber has had its snapshot, and still has its tables.

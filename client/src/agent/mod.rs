@@ -15,6 +15,7 @@ pub(crate) mod distributor;
 pub(crate) mod ends;
 pub(crate) mod position;
 mod queue;
+pub(crate) mod remote;
 pub(crate) mod schema;
 pub(crate) mod snapshot;
 pub(crate) mod stream;
@@ -147,10 +148,7 @@ async fn run_continuously(options: &Options) -> Result<(), Failure> {
             }
             Err(failure) => failure,
         };
-        // Whoever has just started us is there to read of a mistyped name or password.
-        let is_mistyped =
-            [SqlState::INVALID_CATALOG_NAME, SqlState::INVALID_PASSWORD].iter().any(|code| failure.is(code));
-        if !failure.is_transient() || is_mistyped && !has_connected {
+        if !failure.is_transient() || failure.is_mistyped() && !has_connected {
             return Err(failure);
         }
         warn!("{failure}");

@@ -16,7 +16,8 @@ use super::{ConnectionError, Target};
 /// A stream to a server that is waiting for the start-up message.
 pub(super) enum Stream {
     Plain(Socket),
-    Encrypted(TlsStream<Socket>),
+    /// With what binds a login to it.
+    Encrypted(TlsStream<Socket>, Option<Vec<u8>>),
 }
 
 /// What is worth trying after a failure.
@@ -169,7 +170,8 @@ impl Attempt<'_> {
     async fn log_in<C: Login>(&self, socket: Socket, encrypts: bool) -> Result<C, Failure> {
         let stream = if encrypts {
             let stream = self.target.tls.handshake(socket, &self.host.name).await;
-            Stream::Encrypted(stream.map_err(|error| Next::OtherEncryption.after(error))?)
+            let (stream, binding) = stream.map_err(|error| Next::OtherEncryption.after(error))?;
+            Stream::Encrypted(stream, binding)
         } else {
             Stream::Plain(socket)
         };

@@ -4,15 +4,17 @@
 //! in that order of precedence, and checks them into a `target` with its `hosts`.
 //!
 //! [`Target::connect`] makes `attempts` on those hosts. Each reads the `password_file`, opens a `socket`, perhaps
-//! starts `tls` and checks the `server_name`, and hands the stream to `session`. Only that last step speaks the
-//! protocol through tokio-postgres, so that another kind of client can share the rest.
+//! starts `tls` and checks the `server_name`, and hands the stream to a client of the protocol for its `login`:
+//! `session` for SQL, on tokio-postgres, or our own `walsender` for replication.
 
 mod attempts;
 mod conninfo;
 mod environment;
 mod error;
 mod hosts;
+mod inbox;
 mod keywords;
+mod login;
 mod password_file;
 mod server_name;
 mod service_file;
@@ -21,8 +23,10 @@ mod socket;
 mod target;
 mod tls;
 mod url;
+mod walsender;
 
 pub use environment::Environment;
 pub use error::ConnectionError;
 pub use session::Connection;
 pub use target::Target;
+pub use walsender::Walsender;

@@ -15,6 +15,7 @@ use tokio_postgres::tls::{TlsConnect, TlsStream};
 use tokio_postgres::{AsyncMessage, Client, Config, NoTls, SimpleQueryMessage};
 
 use super::attempts::{self, Failure, Login, Next, Stream};
+use super::login;
 use super::password_file::Password;
 use super::target::ServerKind;
 use super::{ConnectionError, Target};
@@ -74,15 +75,7 @@ impl Connection {
     }
 
     async fn ensure_kind(self, wanted: ServerKind) -> Result<Self, ConnectionError> {
-        const READ_ONLY: &str = "SHOW transaction_read_only";
-        const IN_RECOVERY: &str = "SELECT pg_catalog.pg_is_in_recovery()";
-        let (query, expected, otherwise) = match wanted {
-            ServerKind::Any => return Ok(self),
-            ServerKind::ReadWrite => (READ_ONLY, "off", "the session is read-only"),
-            ServerKind::ReadOnly => (READ_ONLY, "on", "the session is not read-only"),
-            ServerKind::Primary => (IN_RECOVERY, "f", "the server is a standby"),
-            ServerKind::Standby => (IN_RECOVERY, "t", "the server is not a standby"),
-        };
+        let Some((query, expected, otherwise)) = wanted.test() else { return Ok(self) };
         let answer = self.simple_query(query).await.map_err(|error| ConnectionError::failed(cause(&error)))?;
         if answer
             .iter()
@@ -91,7 +84,7 @@ impl Connection {
             return Ok(self);
         }
         self.close().await;
-        Err(ConnectionError::failed(otherwise).with_hint("List a host of the kind that target_session_attrs asks for."))
+        Err(otherwise)
     }
 }
 
@@ -109,7 +102,7 @@ impl Login for Connection {
         let label = format!("the connection to {target}");
         let started = match stream {
             Stream::Plain(socket) => Self::start(config.ssl_mode(SslMode::Disable), socket, NoTls, label).await,
-            Stream::Encrypted(stream) => {
+            Stream::Encrypted(stream, _) => {
                 // "Direct" keeps tokio-postgres from asking the server for TLS a second time.
                 config.ssl_mode(SslMode::Require).ssl_negotiation(SslNegotiation::Direct);
                 Self::start(&config, stream, AlreadyEncrypted, label).await
@@ -173,48 +166,13 @@ fn cause(error: &tokio_postgres::Error) -> String {
 fn failed_login(error: &tokio_postgres::Error, password: &Password) -> Failure {
     let cause = cause(error);
     if let Some(refusal) = error.as_db_error() {
-        let sqlstate = refusal.code().code();
-        let hint = refusal.hint().map_or_else(|| advice(sqlstate, password), String::from);
-        let error = ConnectionError::failed(cause).with_sqlstate(sqlstate).with_hint(hint);
-        return Next::for_sqlstate(sqlstate).after(error);
+        return login::refused(refusal.code().code(), cause, refusal.hint(), password);
     }
     // The kinds of tokio-postgres's own errors are private, so only their text tells them apart.
-    let (message, hint) = match cause.as_str() {
-        "password missing" => (
-            match password {
-                Password::Missing(Some(why)) => format!("the server asks for a password, and {why}"),
-                _ => "the server asks for a password, and none was supplied".into(),
-            },
-            "Put it in the password file (~/.pgpass, mode 600), or set PGPASSWORD.",
-        ),
-        "server did not use channel binding" => (
-            "the server did not use channel binding, which channel_binding requires".into(),
-            "Channel binding needs TLS, and scram-sha-256 in pg_hba.conf.",
-        ),
-        "unsupported authentication method" | "unsupported SASL mechanism" => (
-            "the server asks for a method of authentication that is not supported".into(),
-            "Use scram-sha-256, cert or peer for this role in pg_hba.conf.",
-        ),
-        _ => (cause, "Check that the port is PostgreSQL's, and see the server's log."),
-    };
-    Next::Stop.after(ConnectionError::failed(message).with_hint(hint))
-}
-
-fn advice(sqlstate: &str, password: &Password) -> String {
-    match (sqlstate, password) {
-        ("28P01", Password::Filed(_, file)) => {
-            return format!("Check the role's name, and its password in \"{}\".", file.display());
-        }
-        ("28P01", _) => "Check the role's name and its password.",
-        ("28000", _) => {
-            "Check that the role exists and may log in, and that a line of the server's pg_hba.conf admits it \
-             to this database, from this address, with this encryption and certificate."
-        }
-        ("3D000", _) => "Name a database that exists: psql -l lists them. The default is the role's name.",
-        ("42501", _) => "Grant the role CONNECT on the database, and the right to set what is in options.",
-        ("53300", _) => "Close other connections, or raise max_connections or the connection limit.",
-        ("57P03", _) => "Try again once the server takes connections.",
-        _ => "See the server's log.",
+    match cause.as_str() {
+        "password missing" => login::no_password(password),
+        "server did not use channel binding" => login::not_bound(),
+        "unsupported authentication method" | "unsupported SASL mechanism" => login::unknown_method(),
+        _ => login::garbled(cause),
     }
-    .into()
 }

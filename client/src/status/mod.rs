@@ -19,6 +19,11 @@ use crate::name::printable;
 
 const LEGS: [&str; 3] = ["log", "queue", "subscriber"];
 
+/// How much log a remote publisher keeps for slot `$1`, and how much of it is unread.
+const HELD: &str = "SELECT json_build_array(pg_current_wal_lsn() - restart_lsn, greatest(pg_current_wal_lsn() - confirmed_flush_lsn, 0))
+                    FROM pg_replication_slots WHERE slot_name = $1";
+const PATIENCE: Duration = Duration::from_secs(3);
+
 /// The state of a database's replication. Its JSON has every column of the views that it is made from.
 #[derive(Serialize, Deserialize)]
 pub struct Status {
@@ -39,6 +44,8 @@ pub struct Status {
 struct Log {
     state: String,
     slot_name: Option<String>,
+    /// The address of one that is remote.
+    publisher: Option<String>,
     lag_seconds: Option<f64>,
     unread_log_bytes: Option<u64>,
     retained_log_bytes: Option<u64>,
@@ -92,6 +99,13 @@ impl Status {
         let sql = "SELECT cdc_internal.status(cdc_internal.caller(), nullif($1, '')::interval)";
         let mut status: Self = session.read(sql, &[&max_lag]).await?;
         session.commit().await?;
+        // The publisher's log grows most when there is no log reader to say so.
+        if let Some(log) = status.log.as_mut().filter(|log| log.publisher.is_some() && log.state != "running")
+            && let Some(remote) = distributor.remote().await?
+            && let Ok(Ok(sizes)) = tokio::time::timeout(PATIENCE, remote.fetch(HELD, &[&remote.slot_name])).await
+        {
+            (log.retained_log_bytes, log.unread_log_bytes) = sizes;
+        }
         distributor.close().await;
 
         // Findings come with errors first, and then in the order of the legs.
@@ -118,10 +132,15 @@ impl Status {
                 slot,
                 state.into(),
                 "-".into(),
-                format!("{} of log kept", size(log.retained_log_bytes)),
+                format!(
+                    "{} of log kept{}",
+                    size(log.retained_log_bytes),
+                    if log.publisher.is_some() { " on the publisher" } else { "" }
+                ),
             ]);
             let unread = format!("{} of log unread", size(log.unread_log_bytes));
-            rows.push(["queue".into(), "log reader".into(), log.state.clone(), time(log.lag_seconds), unread]);
+            let leg = if log.publisher.is_some() { "log" } else { "queue" };
+            rows.push([leg.into(), "log reader".into(), log.state.clone(), time(log.lag_seconds), unread]);
         }
         for queue in &self.queues {
             let backlog = format!("{} queued", size(Some(queue.queue_size)));

@@ -8,6 +8,8 @@ use super::route::SourceId;
 pub enum Control<'a> {
     /// A source's new route, as JSON.
     Route(SourceId, &'a [u8]),
+    /// A remote publisher's word of tables that have changed, as JSON.
+    Report(&'a [u8]),
     /// `cdc.set_context()` was called.
     Context(Context),
     /// `cdc.post_tracer_token()` was called, and gave this id.
@@ -26,6 +28,7 @@ impl<'a> Control<'a> {
         let mut next = || texts.next().flatten();
         match (next(), next(), next()) {
             (Some(b"route"), Some(id), Some(route)) => number(id).map(|id| Self::Route(SourceId(id), route)),
+            (Some(b"report"), _, Some(report)) => Some(Self::Report(report)),
             (Some(b"tracer"), Some(id), Some(token)) => {
                 number(id).zip(number(token)).map(|(id, token)| Self::Tracer(PublicationId(id), token))
             }

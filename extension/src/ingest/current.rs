@@ -38,10 +38,12 @@ impl Current {
     }
 
     pub fn touch(&mut self, route: &Route) {
-        for instance in &route.instances {
-            if let Err(place) = self.instances.binary_search(&instance.id) {
-                self.instances.insert(place, instance.id);
-            }
+        route.instances.iter().for_each(|instance| self.touch_instance(instance.id));
+    }
+
+    pub fn touch_instance(&mut self, id: InstanceId) {
+        if let Err(place) = self.instances.binary_search(&id) {
+            self.instances.insert(place, id);
         }
     }
 }

@@ -30,6 +30,8 @@ enum Operation {
 /// What is waiting to be written. It borrows its rows from the batch.
 pub struct History<'a> {
     tables: Tables,
+    /// Then the ids of transactions are another server's.
+    is_remote: bool,
     changes: BTreeMap<InstanceId, Pending<'a>>,
     /// With whether all of the table was emptied.
     truncates: Vec<(InstanceId, Lsn, i64, bool)>,
@@ -49,8 +51,8 @@ struct PendingChange<'a> {
 }
 
 impl<'a> History<'a> {
-    pub fn new(tables: Tables) -> Self {
-        Self { tables, changes: BTreeMap::new(), truncates: Vec::new(), transactions: Vec::new() }
+    pub fn new(tables: Tables, is_remote: bool) -> Self {
+        Self { tables, is_remote, changes: BTreeMap::new(), truncates: Vec::new(), transactions: Vec::new() }
     }
 
     pub fn add(&mut self, route: &Route, current: &Current, layout: &Layout, change: Change<'a>) {
@@ -94,7 +96,7 @@ impl<'a> History<'a> {
                 Field::Xid(transaction.xid),
                 Field::Time(transaction.commit_time),
                 Field::Integers(&ids),
-                Field::Boolean(is_running(transaction.xid)),
+                Field::Boolean(!self.is_remote && is_running(transaction.xid)),
                 context.as_ref().map_or(Field::Null, |context| Field::Text(&context.user)),
                 context.as_ref().and_then(|context| context.json.as_deref()).map_or(Field::Null, Field::Text),
             ]);

@@ -43,6 +43,9 @@ const TOO_LARGE: &str = "A row is too large to decode: its old and new values pr
 
 /// What is kept between batches. It is of no use after an error: load it again.
 pub struct Ingest {
+    is_remote: bool,
+    /// While portraits are ahead of their reports (`sql/remote/foresight.sql`): the tables that were held against them.
+    compared: Option<HashSet<RelationId>>,
     position: Position,
     tables: Tables,
     router: Router,
@@ -53,9 +56,16 @@ pub struct Ingest {
 impl Ingest {
     /// Reads the stored state. Raises an error where the log that follows it cannot be had.
     pub fn load() -> Self {
-        let State { position, tables, routes, heads } = store::load();
-        let mut ingest =
-            Self { position, tables, router: Router::default(), queues: Queues::new(heads), current: None };
+        let State { is_remote, position, tables, routes, heads } = store::load();
+        let mut ingest = Self {
+            is_remote,
+            compared: None,
+            position,
+            tables,
+            router: Router::default(),
+            queues: Queues::new(heads),
+            current: None,
+        };
         ingest.reroute(routes);
         ingest
     }
@@ -77,13 +87,18 @@ impl Ingest {
         batch::FULL * (self.router.sources() / 100).clamp(1, 8)
     }
 
+    /// Says whether a remote publisher's portraits are ahead of the next batches.
+    pub fn set_foresight(&mut self, has_foresight: bool) {
+        self.compared = has_foresight.then(HashSet::new);
+    }
+
     /// Stores joined batches, and returns the LSN below which all that committed is then readable.
     pub fn store(&mut self, batches: &[u8]) -> Lsn {
         self.try_store(batches).or_raise("the change stream")
     }
 
     fn try_store(&mut self, batches: &[u8]) -> Result<Lsn, FormatError> {
-        let mut history = History::new(self.tables);
+        let mut history = History::new(self.tables, self.is_remote);
         let (mut read_lsn, mut last_commit, mut is_worth_storing) = (self.position.read_lsn, None, false);
         for batch in Batch::split(batches) {
             let batch = batch?;
@@ -92,7 +107,10 @@ impl Ingest {
                     Message::Begin { lsn, commit_time, xid } => {
                         self.begin(lsn, batch.progress.recent_xid.widen(xid), commit_time)?;
                     }
-                    Message::Relation(relation) => self.router.learn(relation),
+                    Message::Relation(relation) => {
+                        self.compared.iter_mut().for_each(|compared| _ = compared.remove(&relation.id));
+                        self.router.learn(relation);
+                    }
                     Message::Change(relation, change) => self.change(relation, change, &mut history)?,
                     Message::Truncate(relations) => self.truncate(&relations, &mut history)?,
                     Message::TooLarge(relation) => self.too_large(relation)?,
@@ -135,6 +153,17 @@ impl Ingest {
         }
         let current = self.current.as_mut().ok_or_else(outside_transaction)?;
         let is_new = current.count_change(&mut self.position);
+        if is_new && self.compared.as_mut().is_some_and(|compared| compared.insert(relation)) {
+            // Its marker goes before this change.
+            let (transaction, seqval) = (current.transaction, current.seqval - 1);
+            history.flush();
+            for route in
+                self.router.relation(relation).map(|sent| store::foresee(transaction, sent)).unwrap_or_default()
+            {
+                self.adopt(seqval, route.as_bytes())?;
+            }
+        }
+        let current = self.current.as_mut().ok_or_else(outside_transaction)?;
         for (route, layout) in self.router.feeds(relation) {
             current.touch(route);
             match layout {
@@ -159,17 +188,38 @@ impl Ingest {
                     self.queues.add_tracer(publication, current.transaction, token);
                 }
             }
-            Control::Route(source, announced) => {
+            Control::Route(source, announced) if !self.is_remote => {
                 if current.count_change(&mut self.position) {
+                    let seqval = current.seqval;
                     history.flush();
-                    let route =
-                        self.router.adopt(store::adopt_route(current.transaction, current.seqval, announced))?;
-                    self.queues.add_news(&route, current.transaction, announced)?;
+                    return self.adopt(seqval, announced);
                 }
                 self.router.route(source).inspect(|route| current.touch(route));
             }
+            Control::Report(report) if self.is_remote => {
+                if current.count_change(&mut self.position) {
+                    let (transaction, seqval) = (current.transaction, current.seqval);
+                    history.flush();
+                    return store::mirror(transaction, report)
+                        .iter()
+                        .try_for_each(|route| self.adopt(seqval, route.as_bytes()));
+                }
+                store::altered_instances(current.transaction).into_iter().for_each(|id| current.touch_instance(id));
+            }
+            // A route holds a filter's tree, which is run here. Another server's word for one is not taken.
+            Control::Route(..) | Control::Report(_) => {
+                return Err(FormatError::Malformed("a control row is not for this kind of publisher".into()));
+            }
         }
         Ok(())
+    }
+
+    /// Takes up an announced route. History has been flushed.
+    fn adopt(&mut self, seqval: i64, announced: &[u8]) -> Result<(), FormatError> {
+        let current = self.current.as_mut().ok_or_else(outside_transaction)?;
+        let route = self.router.adopt(store::adopt_route(current.transaction, seqval, announced))?;
+        current.touch(&route);
+        self.queues.add_news(&route, current.transaction, announced)
     }
 
     fn too_large(&mut self, relation: RelationId) -> Result<(), FormatError> {

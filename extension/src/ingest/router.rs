@@ -71,6 +71,11 @@ impl Router {
         self.control == Some(relation)
     }
 
+    /// What the stream last said of a table.
+    pub fn relation(&self, id: RelationId) -> Option<&Relation> {
+        self.leaves.get(&id)?.relation.as_ref()
+    }
+
     pub fn route(&self, source: SourceId) -> Option<&Route> {
         self.routes.get(&source).map(Rc::as_ref)
     }

@@ -1,9 +1,11 @@
 //! The log reader's calls into SQL, which `sql/reader` answers. All need a transaction.
 
+use pg_cdc_protocol::pgoutput::Relation;
 use pg_cdc_protocol::segment::{Head, Segment};
 use pg_cdc_protocol::{Lsn, RelationId, Transaction, Xid};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
 
 use super::article::PublicationId;
 use super::route::{InstanceId, StoredRoute};
@@ -21,6 +23,7 @@ pub enum Mode {
 
 #[derive(Deserialize)]
 pub struct State {
+    pub is_remote: bool,
     pub position: Position,
     #[serde(flatten)]
     pub tables: Tables,
@@ -71,6 +74,37 @@ pub fn adopt_route(transaction: Transaction, seqval: i64, announced: &[u8]) -> S
             Field::Time(transaction.commit_time),
             Field::Text(announced),
         ],
+    )
+}
+
+/// Brings the shadows up to a remote publisher's report, and returns the routes that are announced by that.
+pub fn mirror(transaction: Transaction, report: &[u8]) -> Vec<String> {
+    fetch(
+        c"SELECT to_json(ARRAY(SELECT jsonb_array_elements_text(cdc_internal.mirror($1, $2, $3::jsonb))))",
+        &[Field::Lsn(transaction.lsn), Field::Time(transaction.commit_time), Field::Text(report)],
+    )
+}
+
+/// The same for a portrait that has come ahead of its report, if there is one that fits the relation.
+pub fn foresee(transaction: Transaction, relation: &Relation) -> Vec<String> {
+    let column = |(name, type_oid, typmod)| json!({"name": String::from_utf8_lossy(name), "type_oid": type_oid, "typmod": typmod});
+    let columns = relation.columns().map(column).collect::<Value>().to_string();
+    fetch(
+        c"SELECT to_json(ARRAY(SELECT jsonb_array_elements_text(cdc_internal.foresee($1, $2, $3, $4::jsonb))))",
+        &[
+            Field::Lsn(transaction.lsn),
+            Field::Time(transaction.commit_time),
+            Field::Bigint(relation.id.0.into()),
+            Field::Text(columns.as_bytes()),
+        ],
+    )
+}
+
+/// The instances for which a schema change of this transaction is stored.
+pub fn altered_instances(transaction: Transaction) -> Vec<InstanceId> {
+    fetch(
+        c"SELECT to_json(ARRAY(SELECT instance_id FROM cdc_internal.ddl_history WHERE lsn = $1))",
+        &[Field::Lsn(transaction.lsn)],
     )
 }
 

@@ -12,7 +12,7 @@ use super::error::OrRaise;
 use super::field::Field;
 use super::{ddl, filter, hooks, publication, shared, spi, wal, worker};
 use crate::reader_state::ReaderState;
-use crate::{browse, decoder, launcher, log_reader, mask, mentions, pending};
+use crate::{browse, decoder, launcher, log_reader, mask, mentions, pending, remote};
 
 pgrx::pg_module_magic!();
 
@@ -179,6 +179,31 @@ fn stop_reader() {
 #[pg_extern]
 fn reader_report() -> Option<String> {
     own_reader().map(ReaderState::report)
+}
+
+#[pg_extern]
+fn ask() -> i64 {
+    remote::ask().cast_signed()
+}
+
+#[pg_extern]
+fn last_question(known: i64) -> i64 {
+    remote::last_question(known.cast_unsigned()).cast_signed()
+}
+
+#[pg_extern]
+fn start_ingest() {
+    remote::start();
+}
+
+#[pg_extern]
+fn ingest(batches: &[u8], has_foresight: bool) {
+    remote::store(batches, has_foresight);
+}
+
+#[pg_extern]
+fn clean_between_batches(is_due: bool) -> bool {
+    remote::clean(is_due)
 }
 
 /// The first transaction of a segment that a subscriber lacks, as JSON.

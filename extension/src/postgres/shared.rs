@@ -1,7 +1,7 @@
-//! Our shared memory: the launcher's doorbell, and a [`ReaderState`] for each replication slot.
+//! Our shared memory: the launcher's doorbell, a count of questions to remote log readers, and a [`ReaderState`] for each replication slot.
 
-use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicPtr, AtomicU64};
 
 use pgrx::{PgSharedMemoryInitialization, pg_guard, pg_shmem_init, pg_sys};
 
@@ -11,6 +11,7 @@ use crate::reader_state::ReaderState;
 #[repr(C)]
 struct Header {
     launcher: Doorbell,
+    questions: AtomicU64,
     readers: [ReaderState; 0],
 }
 
@@ -73,4 +74,11 @@ pub fn launcher() -> &'static Doorbell {
     static NOBODY: Doorbell = Doorbell::new();
     // SAFETY: as above.
     unsafe { AREA.0.load(Relaxed).as_ref() }.map_or(&NOBODY, |header| &header.launcher)
+}
+
+/// See [`crate::remote::ask`].
+pub fn questions() -> &'static AtomicU64 {
+    static UNHEARD: AtomicU64 = AtomicU64::new(0);
+    // SAFETY: as above.
+    unsafe { AREA.0.load(Relaxed).as_ref() }.map_or(&UNHEARD, |header| &header.questions)
 }

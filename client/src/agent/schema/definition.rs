@@ -1,4 +1,4 @@
-//! An article's definition, as `sql/replication/definition.sql` writes it.
+//! An article's definition, as `sql/plain/definition.sql` writes it.
 //!
 //! Types, expressions and bodies are SQL that the publisher's server printed. Names are bare, and are quoted here.
 

@@ -19,6 +19,7 @@
 
 mod loading;
 mod reading;
+mod remote;
 mod staging;
 
 use std::collections::HashMap;

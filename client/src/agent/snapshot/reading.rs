@@ -6,10 +6,12 @@ use pg_cdc_protocol::{ArticleId, Lsn};
 use tokio_postgres::error::SqlState;
 use tracing::info;
 
+use super::remote;
 use crate::Failure;
 use crate::agent::destination::{Destination, all_inserted};
 use crate::agent::distributor::{Article, Distributor, Meeting, Moment};
 use crate::agent::ends::{Ends, WHO};
+use crate::agent::remote::Remote;
 use crate::copy::Progress;
 use crate::copy::postgres::parts::{READING, followers};
 use crate::copy::postgres::relay::{Format, Inlet, relay};
@@ -20,7 +22,7 @@ const RETRY_AFTER: Duration = Duration::from_millis(100);
 
 /// An open transaction on a connection of its own, in which no DDL can change the articles' tables.
 pub struct Reading {
-    publisher: Distributor,
+    publisher: Session,
     pub meeting: Meeting,
     pub articles: Vec<Article>,
 }
@@ -59,33 +61,11 @@ impl Reading {
     /// For those of `wanted` that are still published, or for all articles. It fails with 55P03, naming the holder,
     /// rather than wait for a lock.
     pub async fn open(ends: &Ends, wanted: Option<&[ArticleId]>) -> Result<Self, Failure> {
-        let chosen = |mut articles: Vec<Article>| {
-            articles.retain(|article| wanted.is_none_or(|wanted| wanted.contains(&article.id)));
-            articles
+        let (publisher, Moment { meeting, articles }) = match &ends.remote {
+            Some(publisher) => remote::open(ends, publisher, wanted).await?,
+            None => open_here(ends, wanted).await?,
         };
-        let names = |articles: &[Article]| -> Vec<_> {
-            articles.iter().map(|article| (article.id, article.source())).collect()
-        };
-        let renamed = || Failure::again("a table was renamed, added or dropped while it was being locked");
-
-        let publisher = Distributor::connect(&ends.distributor_address).await?;
-        let listed = chosen(ends.distributor.articles(&ends.subscription).await?);
-        if let Err(failure) = lock(publisher.session(), &listed).await {
-            publisher.close().await;
-            return Err(if failure.is(&SqlState::LOCK_NOT_AVAILABLE) {
-                Failure::blocked(blocker(ends, &listed).await?)
-            } else if failure.is(&SqlState::INSUFFICIENT_PRIVILEGE) {
-                failure.context("publisher").hint("The agent's role needs SELECT on every published table.")
-            } else if names(&chosen(ends.distributor.articles(&ends.subscription).await?)) != names(&listed) {
-                renamed()
-            } else {
-                failure.context("publisher")
-            });
-        }
-        let ids: Vec<_> = listed.iter().map(|article| article.id).collect();
-        let Moment { meeting, articles } = publisher.moment(&ends.subscription, &ids).await?;
-        let articles = chosen(articles);
-        if names(&articles) == names(&listed) { Ok(Self { publisher, meeting, articles }) } else { Err(renamed()) }
+        Ok(Self { publisher, meeting, articles })
     }
 
     /// The same, but it waits, and says so: for locks, and for a snapshot that sees all that is queued up to `lsn`.
@@ -112,13 +92,14 @@ impl Reading {
     }
 
     pub fn session(&self) -> &Session {
-        self.publisher.session()
+        &self.publisher
     }
 
     /// More sessions that see the same, and have the same locks.
     pub async fn followers(&self, ends: &Ends, count: usize) -> Result<Vec<Session>, Failure> {
         self.session().run(READING).await?;
-        followers(self.session(), &ends.distributor_address, (&locking(&self.articles), ""), count).await
+        let address = ends.remote.as_ref().map_or_else(|| Ok(ends.distributor_address.clone()), Remote::target)?;
+        followers(self.session(), &address, (&locking(&self.articles), ""), count).await
     }
 
     /// Sends an article's rows that meet `condition` into a table on the subscriber.
@@ -138,6 +119,9 @@ impl Reading {
         if self.articles.iter().all(|article| article.definition.types.is_empty()) {
             return Ok(());
         }
+        if ends.remote.is_some() {
+            ends.distributor.wait_for_capture().await?;
+        }
         let now = ends.distributor.articles(&ends.subscription).await?;
         let types_now: Vec<_> = now.iter().flat_map(|article| &article.definition.types).collect();
         let mut read = self.articles.iter().flat_map(|article| &article.definition.types);
@@ -151,6 +135,55 @@ impl Reading {
     pub async fn end(&self) -> Result<(), Failure> {
         self.session().commit().await
     }
+}
+
+pub fn chosen(mut articles: Vec<Article>, wanted: Option<&[ArticleId]>) -> Vec<Article> {
+    articles.retain(|article| wanted.is_none_or(|wanted| wanted.contains(&article.id)));
+    articles
+}
+
+fn names(articles: &[Article]) -> Vec<(ArticleId, String)> {
+    articles.iter().map(|article| (article.id, article.source())).collect()
+}
+
+fn renamed() -> Failure {
+    Failure::again("a table was renamed, added or dropped while it was being locked")
+}
+
+/// Where the publisher is the distributor, its snapshot shows the articles and the queue too.
+async fn open_here(ends: &Ends, wanted: Option<&[ArticleId]>) -> Result<(Session, Moment), Failure> {
+    let publisher = Distributor::connect(&ends.distributor_address).await?;
+    let listed = chosen(ends.distributor.articles(&ends.subscription).await?, wanted);
+    if let Err(failure) = lock(publisher.session(), &listed).await {
+        publisher.close().await;
+        return Err(not_locked(ends, failure, &listed, wanted).await?);
+    }
+    let ids: Vec<_> = listed.iter().map(|article| article.id).collect();
+    let Moment { meeting, articles } = publisher.moment(&ends.subscription, &ids).await?;
+    let articles = chosen(articles, wanted);
+    if names(&articles) == names(&listed) {
+        Ok((publisher.into_session(), Moment { meeting, articles }))
+    } else {
+        Err(renamed())
+    }
+}
+
+/// What it means that the tables could not be locked.
+pub async fn not_locked(
+    ends: &Ends,
+    failure: Failure,
+    listed: &[Article],
+    wanted: Option<&[ArticleId]>,
+) -> Result<Failure, Failure> {
+    if failure.is(&SqlState::LOCK_NOT_AVAILABLE) {
+        return Ok(Failure::blocked(blocker(ends, listed).await?));
+    } else if failure.is(&SqlState::INSUFFICIENT_PRIVILEGE) {
+        return Ok(failure.context("publisher").hint("The agent's role needs SELECT on every published table."));
+    } else if ends.remote.is_some() {
+        ends.distributor.wait_for_capture().await?;
+    }
+    let now = chosen(ends.distributor.articles(&ends.subscription).await?, wanted);
+    Ok(if names(&now) == names(listed) { failure.context("publisher") } else { renamed() })
 }
 
 /// Fills a table in the subscriber's open transaction, and returns how many rows there were. A new one takes them frozen.
@@ -181,7 +214,7 @@ fn locking(articles: &[Article]) -> String {
 
 /// LOCK takes no snapshot, so ours is younger than the locks: were it older, a TRUNCATE or a rewrite in between would
 /// leave it an empty table. We do not wait long with some of them in hand, or the application could lose a deadlock.
-async fn lock(publisher: &Session, articles: &[Article]) -> Result<(), Failure> {
+pub async fn lock(publisher: &Session, articles: &[Article]) -> Result<(), Failure> {
     let lock = locking(articles);
     let opening = format!(
         "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL ROLE NONE; SET LOCAL statement_timeout = 0;
@@ -198,7 +231,7 @@ async fn blocker(ends: &Ends, articles: &[Article]) -> Result<String, Failure> {
          AND database = (SELECT oid FROM pg_database WHERE datname = current_database())",
         list(relations.map(|relation| relation.0))
     );
-    let holder: Option<String> = ends.distributor.fetch(&WHO.replace("{pids}", &holders), &[]).await?;
+    let holder: Option<String> = ends.ask_publisher(&WHO.replace("{pids}", &holders)).await?;
     Ok(format!(
         "{} on the publisher, which has an exclusive lock on a table",
         holder.as_deref().unwrap_or("a transaction")

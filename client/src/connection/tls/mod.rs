@@ -9,8 +9,10 @@ use std::sync::{Arc, OnceLock};
 
 use bytes::BytesMut;
 use openssl::error::ErrorStack;
+use openssl::hash::MessageDigest;
+use openssl::nid::Nid;
 use openssl::ssl::{self, ConnectConfiguration, SslConnector, SslMethod, SslVerifyMode, SslVersion};
-use openssl::x509::X509StoreContextRef;
+use openssl::x509::{X509Ref, X509StoreContextRef};
 use postgres_openssl::{TlsConnector, TlsStream};
 use postgres_protocol::message::frontend;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -61,8 +63,20 @@ pub(super) struct TlsSettings {
     max_version: Option<SslVersion>,
 }
 
-/// Why we refused the server's certificate, which OpenSSL's error does not say.
-type Refusal = Arc<OnceLock<ConnectionError>>;
+/// What a handshake has made of the server's certificate. OpenSSL itself tells only that it failed.
+#[derive(Default)]
+struct Verdict {
+    refusal: OnceLock<ConnectionError>,
+    binding: OnceLock<Option<Vec<u8>>>,
+}
+
+/// `tls-server-end-point` of RFC 5929: a hash by the certificate's own algorithm, or by SHA-256 in place of a weak one.
+fn end_point(certificate: &X509Ref) -> Option<Vec<u8>> {
+    let signed_with = certificate.signature_algorithm().object().nid().signature_algorithms()?.digest;
+    let hash =
+        MessageDigest::from_nid(if [Nid::MD5, Nid::SHA1].contains(&signed_with) { Nid::SHA256 } else { signed_with })?;
+    Some(certificate.digest(hash).ok()?.to_vec())
+}
 
 impl TlsSettings {
     pub fn new(keywords: &Keywords, environment: &Environment) -> Result<Self, ConnectionError> {
@@ -89,17 +103,25 @@ impl TlsSettings {
     }
 
     /// Starts TLS with a server that has agreed to it. `host` is empty if there is only a `hostaddr`.
-    pub async fn handshake(&self, socket: Socket, host: &str) -> Result<TlsStream<Socket>, ConnectionError> {
+    ///
+    /// It also returns what binds a login to this very channel, if the server's certificate allows that.
+    pub async fn handshake(
+        &self,
+        socket: Socket,
+        host: &str,
+    ) -> Result<(TlsStream<Socket>, Option<Vec<u8>>), ConnectionError> {
         let (settings, name) = (self.clone(), host.to_owned());
         // Reading certificates takes long enough to hold up other tasks.
         let configured = tokio::task::spawn_blocking(move || settings.configure(name)).await;
-        let (configuration, refusal) = configured.map_err(|error| ConnectionError::failed(error.to_string()))??;
+        let (configuration, verdict) = configured.map_err(|error| ConnectionError::failed(error.to_string()))??;
         let stream = TlsConnector::new(configuration, host).connect(socket).await;
-        stream.map_err(|error| refusal.get().cloned().unwrap_or_else(|| failed_handshake(&*error)))
+        let stream =
+            stream.map_err(|error| verdict.refusal.get().cloned().unwrap_or_else(|| failed_handshake(&*error)))?;
+        Ok((stream, verdict.binding.get().cloned().flatten()))
     }
 
     /// OpenSSL's side of one handshake, with every check in place.
-    fn configure(&self, host: String) -> Result<(ConnectConfiguration, Refusal), ConnectionError> {
+    fn configure(&self, host: String) -> Result<(ConnectConfiguration, Arc<Verdict>), ConnectionError> {
         if self.mode == SslMode::VerifyFull && host.is_empty() {
             return Err(ConnectionError::invalid("sslmode=verify-full needs a host name to check")
                 .with_hint("Give host as well as hostaddr."));
@@ -117,16 +139,16 @@ impl TlsSettings {
         configuration.set_use_server_name_indication(self.sends_server_name && !host.is_empty());
         // `judge` checks the name.
         configuration.set_verify_hostname(false);
-        let refusal = Refusal::default();
-        if has_roots {
-            let (refusal, host) = (refusal.clone(), (self.mode == SslMode::VerifyFull).then_some(host));
-            configuration.set_verify_callback(SslVerifyMode::PEER, move |trusted, chain| {
-                judge(trusted, chain, host.as_deref()).map_err(|error| refusal.set(error)).is_ok()
-            });
-        } else {
-            configuration.set_verify(SslVerifyMode::NONE);
-        }
-        Ok((configuration, refusal))
+        let verdict = Arc::<Verdict>::default();
+        let (found, host) = (Arc::clone(&verdict), (self.mode == SslMode::VerifyFull).then_some(host));
+        let mode = if has_roots { SslVerifyMode::PEER } else { SslVerifyMode::NONE };
+        configuration.set_verify_callback(mode, move |trusted, chain| {
+            if chain.error_depth() == 0 {
+                found.binding.get_or_init(|| end_point(chain.current_cert()?));
+            }
+            !has_roots || judge(trusted, chain, host.as_deref()).map_err(|error| found.refusal.set(error)).is_ok()
+        });
+        Ok((configuration, verdict))
     }
 }
 

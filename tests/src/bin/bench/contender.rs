@@ -118,7 +118,7 @@ impl Feed<'_> {
         match self.contender {
             Contender::BuiltIn => self.each("ALTER SUBSCRIPTION {} ENABLE"),
             Contender::Pglogical => self.each("SELECT pglogical.alter_subscription_enable('{}', true)"),
-            Contender::Ours => self.publisher.run("CALL cdc.resume_capture()"),
+            Contender::Ours => self.publisher.distributor().run("CALL cdc.resume_capture()"),
             Contender::OursQueued => self.each("CALL cdc.resume_subscription('{}')"),
         }
     }
@@ -133,12 +133,13 @@ impl Feed<'_> {
     }
 
     pub fn wait_for(&self, mark: &str, peaks: &mut Peaks) -> Result<()> {
-        let mut publisher = self.publisher.session()?;
+        let mut distributor = self.publisher.distributor().session()?;
         self.subscribers.iter().try_for_each(|subscriber| {
             let mut session = subscriber.session()?;
             wait_within(PATIENCE, self.contender.name(), || {
                 if self.agent.is_some() {
-                    peaks.sample(&mut publisher, self.agent.as_ref())?;
+                    peaks.sample(&mut distributor, self.agent.as_ref())?;
+                    self.publisher.with_log_reader(|reader| peaks.sample_program("pgcdc log-reader", reader.pid()));
                 }
                 Ok(!session.rows(&format!("SELECT id FROM marks WHERE id = {mark}"))?.is_empty())
             })

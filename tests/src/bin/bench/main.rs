@@ -10,6 +10,7 @@ mod history;
 mod latency;
 mod measure;
 mod memory;
+mod remote;
 mod replication;
 mod snapshot;
 mod validate;
@@ -26,11 +27,12 @@ const PATIENCE: Duration = Duration::from_secs(600);
 /// True where its targets were met.
 type Part = fn() -> Result<bool>;
 
-const PARTS: [(&str, Part); 14] = [
+const PARTS: [(&str, Part); 15] = [
     ("small", || replication::run(&replication::SMALL)),
     ("fan-out", || replication::run(&replication::FAN_OUT)),
     ("insert", || replication::run(&replication::INSERT)),
     ("update", || replication::run(&replication::UPDATE)),
+    ("remote", remote::run),
     ("capture", capture::rate),
     ("overhead", capture::overhead),
     ("latency", latency::run),

@@ -1,3 +1,4 @@
+
 /* The types in which history is kept, and which changes of type leave every value as it was. */
 
 CREATE FUNCTION cdc_internal.type_name(type cdc_internal.column_type) RETURNS text
@@ -74,3 +75,11 @@ BEGIN
         WHEN w.typname IN ('varbit', 'time', 'timetz', 'timestamp', 'timestamptz') THEN n.oid = w.oid AND grows
     END, false);
 END $$;
+
+/* What decides how this database orders text and changes its case.  Each version has only some of the fields. */
+CREATE FUNCTION cdc_internal.default_collation() RETURNS text
+LANGUAGE sql STABLE AS $$
+    SELECT replace(lower(concat_ws(' ', datcollate, datctype, nullif(datlocprovider, 'c'), fields->>'daticulocale',
+                                   fields->>'datlocale', fields->>'daticurules')), '-', '')
+    FROM pg_database d, to_jsonb(d) fields WHERE datname = current_database()
+$$;

@@ -1,4 +1,8 @@
-/* What the catalog says of a table.  A table travels as this description, never as its owner's SQL. */
+
+/*
+ * What the catalog says of a table.  A table travels as this description, never as its owner's SQL.  Of a shadow, these
+ * functions say what its portrait does (remote/shadows.sql).
+ */
 
 /* The enums and composites that each column's values are made of. */
 CREATE FUNCTION cdc_internal.types_in(relation regclass) RETURNS TABLE (number smallint, type oid, row_type oid)
@@ -29,8 +33,11 @@ END $$;
 CREATE FUNCTION cdc_internal.describe(relation regclass) RETURNS jsonb
 LANGUAGE plpgsql STABLE SET quote_all_identifiers = off AS $$
 DECLARE
-    result jsonb;
+    result jsonb := cdc_internal.portrait_of(relation)->'description';
 BEGIN
+    IF result IS NOT NULL THEN
+        RETURN result;
+    END IF;
     WITH columns AS (
         SELECT attnum, attgenerated <> '' AS is_generated,
                jsonb_build_object('number', attnum, 'name', attname, 'type', format_type(atttypid, atttypmod),
@@ -115,15 +122,27 @@ LANGUAGE sql STABLE AS $$
                   WHERE attrelid = relation AND attnum = ANY (i.indkey[:i.indnkeyatts - 1]) AND attnotnull) k(columns)
     WHERE i.indrelid = relation AND i.indisunique AND i.indimmediate AND i.indisvalid AND i.indpred IS NULL
       AND cardinality(k.columns) = i.indnkeyatts
+    UNION ALL
+    SELECT * FROM jsonb_to_recordset(cdc_internal.portrait_of(relation)->'keys')
+        AS (index name, columns smallint[], in_index_order smallint[], is_primary boolean, is_identity boolean)
 $$;
 
-/* An instance's key in the same form, with a NULL for a column that is dropped. */
-CREATE FUNCTION cdc_internal.key_numbers(instance cdc_internal.instances) RETURNS smallint[]
-LANGUAGE sql STABLE
-RETURN ARRAY(SELECT number FROM cdc_internal.instance_columns
-             WHERE instance_id = (instance).id AND ordinal = ANY ((instance).key) ORDER BY number);
-
-/* Those columns by name, by which a partition's compare with its parent's. */
+/* Columns by name, by which a partition's compare with its parent's. */
 CREATE FUNCTION cdc_internal.names_of(relation regclass, numbers smallint[]) RETURNS name[]
 LANGUAGE sql STABLE
 RETURN ARRAY(SELECT attname FROM pg_attribute WHERE attrelid = relation AND attnum = ANY (numbers) ORDER BY attname);
+
+/* By column name, the value that existing rows got.  The expression may have been now(), and may be gone again. */
+CREATE FUNCTION cdc_internal.fills_of(leaf regclass) RETURNS jsonb
+LANGUAGE sql STABLE
+RETURN (SELECT coalesce(cdc_internal.portrait_of(leaf)->'fills', jsonb_object_agg(attname, array_to_string(attmissingval, '')), '{}')
+        FROM pg_attribute WHERE attrelid = leaf AND atthasmissing AND NOT attisdropped);
+
+/* The columns that decide which partition a row is in. */
+CREATE FUNCTION cdc_internal.routing_columns(source regclass) RETURNS SETOF name
+LANGUAGE sql STABLE AS $$
+    SELECT attname FROM cdc_internal.tree(source) JOIN pg_attribute ON attrelid = relation AND NOT is_leaf
+    JOIN pg_depend ON (classid, objid, objsubid, deptype) = ('pg_class'::regclass, attrelid, attnum, 'i')
+    UNION
+    SELECT jsonb_array_elements_text(cdc_internal.portrait_of(source)->'routing')::name
+$$;

@@ -1,3 +1,4 @@
+
 /*
  * A subscriber has a partitioned table's rows in one table.  When a partition is truncated, detached or dropped, the
  * agent deletes the rows that meet its bound, which is therefore recorded while the partition still exists.
@@ -32,4 +33,3 @@ BEGIN
                OR EXISTS (SELECT FROM pg_partition_ancestors(relation) JOIN pg_partitioned_table ON partdefid = relid));
     END IF;
 END $$;
-

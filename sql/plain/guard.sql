@@ -1,3 +1,4 @@
+
 /*
  * One check, made when a table is enabled and after every DDL command, keeps two things true: the
  * application's writes do not fail because of us, and no change of a source goes unseen.
@@ -21,6 +22,11 @@ DECLARE
 BEGIN
     IF t.oid IS NULL THEN
         RAISE undefined_table USING MESSAGE = format('relation with OID %s does not exist', source::oid);
+    END IF;
+    IF cdc_internal.portrait_of(source) IS NOT NULL THEN
+        PERFORM cdc_internal.refuse_table(source, refusal->>'detail', refusal->>'hint')
+        FROM jsonb_extract_path(cdc_internal.portrait_of(source), 'refusals', needs_old_rows::text) refusal;
+        RETURN;
     END IF;
     PERFORM cdc_internal.refuse_table(source, CASE
         WHEN t.relkind NOT IN ('r', 'p') THEN 'It is not a table.'
@@ -75,6 +81,29 @@ BEGIN
     FROM pg_attribute WHERE attrelid = source AND attnum = ANY (key) AND attgenerated <> '';
 END $$;
 
+/* Raises an error unless a subscriber that gets these columns can be kept equal. */
+CREATE FUNCTION cdc_internal.check_columns(source cdc_internal.sources, numbers smallint[], advice text) RETURNS void
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    problem text;
+BEGIN
+    PERFORM cdc_internal.check_key(source.relation, source.key);
+    SELECT min(CASE
+        WHEN attnum = ANY (source.key) AND attnum <> ALL (numbers)
+            THEN format('It lacks %I, which is in the key by which subscribers find a row.', attname)
+        WHEN attnum = ANY (numbers) AND attgenerated <> '' AND NOT cdc_internal.reads_only(d.tableoid, d.oid, source.relation, numbers)
+            THEN format('It has %I, but not all the columns from which subscribers would generate that.', attname)
+        END) INTO problem
+    FROM pg_attribute LEFT JOIN pg_attrdef d ON (adrelid, adnum) = (attrelid, attnum) WHERE attrelid = source.relation;
+    IF NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = source.relation AND attnum = ANY (numbers) AND attgenerated = '') THEN
+        problem := 'It has no column that is in the log.';
+    END IF;
+    IF problem IS NOT NULL THEN
+        RAISE invalid_column_reference USING
+            MESSAGE = format('cannot publish table %s with this column list', source.relation), DETAIL = problem, HINT = advice;
+    END IF;
+END $$;
+
 /* Refuses a change to "what", unless that is NULL, for the sake of a source's articles or of its instances. */
 CREATE FUNCTION cdc_internal.refuse_change(source cdc_internal.sources, use text, what text) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
@@ -85,28 +114,30 @@ BEGIN
         RAISE feature_not_supported USING
             MESSAGE = format('cannot change table %s while it is %s', table_name, use),
             DETAIL = format('pg_cdc does not follow a change to %s.', what),
-            HINT = format('First call %s.', (SELECT string_agg(call, ' and ') FROM (
-                SELECT format('cdc.disable_table(%L, %L)', table_name, name)
-                FROM cdc_internal.instances WHERE source_id = source.id AND use = 'captured'
-                UNION ALL
-                SELECT format('cdc.drop_article(%L, %L)', p.name, table_name)
-                FROM cdc_internal.articles a JOIN cdc_internal.publications p ON p.id = a.publication_id
-                WHERE a.source_id = source.id AND use = 'published') calls(call)));
+            HINT = format('First call %s.', (
+                SELECT string_agg(CASE u.use WHEN 'captured' THEN format('cdc.disable_table(%L, %L)', table_name, name)
+                                             ELSE format('cdc.drop_article(%L, %L)', name, table_name) END, ' and ')
+                FROM cdc_internal.uses u WHERE source_id = source.id AND u.use = refuse_change.use));
     END IF;
+END $$;
+
+CREATE FUNCTION cdc_internal.check_captured_keys(source cdc_internal.sources) RETURNS void
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    PERFORM cdc_internal.refuse_change(source, 'captured', 'its key') FROM cdc_internal.uses
+    WHERE source_id = source.id AND key IS NOT NULL AND key NOT IN (SELECT columns FROM cdc_internal.keys(source.relation));
 END $$;
 
 CREATE FUNCTION cdc_internal.check_source(source cdc_internal.sources) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    is_captured boolean := EXISTS (SELECT FROM cdc_internal.instances WHERE source_id = source.id);
+    is_captured boolean := EXISTS (SELECT FROM cdc_internal.uses WHERE source_id = source.id AND use = 'captured');
 BEGIN
     IF NOT EXISTS (SELECT FROM pg_class WHERE oid = source.relation) THEN
         RETURN;
     END IF;
 
-    PERFORM cdc_internal.refuse_change(source, 'captured', 'its key') FROM cdc_internal.instances i
-    WHERE source_id = source.id AND key <> '{}'
-      AND cdc_internal.key_numbers(i) NOT IN (SELECT columns FROM cdc_internal.keys(source.relation));
+    PERFORM cdc_internal.check_captured_keys(source);
 
     PERFORM cdc_internal.refuse_change(source, CASE WHEN is_captured THEN 'captured' ELSE 'published' END, CASE
         -- With a new key, follow() is about to fit the identity.
@@ -120,66 +151,42 @@ BEGIN
     PERFORM cdc_internal.check_table(source.relation, is_captured OR cdc_internal.needs_old_rows(source.relation));
 END $$;
 
-/* Checks every source, or those that this transaction may have altered or has named, and returns the outdated ones. */
-CREATE FUNCTION cdc_internal.check_sources(everything boolean, named oid[]) RETURNS integer[]
+CREATE FUNCTION cdc_internal.check_own_publication() RETURNS void
 LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    source   cdc_internal.sources;
-    outdated integer[] := '{}';
-    altered  boolean;
 BEGIN
-    IF NOT cdc_internal.is_at_home() THEN
-        RETURN outdated;
-    ELSIF NOT cdc_internal.is_decoded('cdc_internal.control') THEN
+    IF NOT cdc_internal.is_decoded('cdc_internal.control') THEN
         RAISE dependent_objects_still_exist USING
             MESSAGE = 'cannot change or drop publication pg_cdc',
             DETAIL = 'The log reader depends on it as it is.',
             HINT = 'cdc.disable_db() removes it.';
     END IF;
-    FOR source IN
-        SELECT * FROM cdc_internal.sources
-        WHERE everything OR watched && named OR EXISTS (SELECT FROM unnest(watched) w WHERE cdc_internal.may_be_altered(w))
-        ORDER BY id
-    LOOP
-        PERFORM cdc_internal.check_source(source);
-        altered := source.watched && named OR EXISTS (SELECT FROM unnest(source.watched) w WHERE cdc_internal.may_be_altered(w));
-        IF cdc_internal.is_outdated(source) OR EXISTS (
-            SELECT FROM cdc_internal.articles a
-            WHERE source_id = source.id
-              AND CASE WHEN altered OR definition->'types' <> '[]' THEN definition <> cdc_internal.define(a, source) END)
-        THEN
-            outdated := outdated || source.id;
-        END IF;
+END $$;
+
+/* The partitions that DETACH CONCURRENTLY has begun on.  A query leaves them out, and the stream does not yet. */
+CREATE FUNCTION cdc_internal.detaching(source cdc_internal.sources) RETURNS TABLE (leaving text, advice text)
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN QUERY
+    SELECT inhrelid::regclass::text,
+           format('If that command was interrupted, run ALTER TABLE %s DETACH PARTITION %s FINALIZE.', inhparent::regclass, inhrelid::regclass)
+    FROM pg_inherits WHERE inhdetachpending AND inhparent = ANY (source.watched)
+    UNION ALL
+    SELECT * FROM jsonb_each_text(cdc_internal.portrait_of(source.relation)->'detaching');
+END $$;
+
+CREATE FUNCTION cdc_internal.refuse_detaching(source cdc_internal.sources) RETURNS void
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    detaching record;
+BEGIN
+    FOR detaching IN SELECT * FROM cdc_internal.detaching(source) LOOP
+        RAISE lock_not_available USING
+            MESSAGE = format('cannot read table %s while its partition %s is being detached', source.relation, detaching.leaving),
+            HINT = detaching.advice;
     END LOOP;
-    RETURN outdated;
 END $$;
 
-CREATE FUNCTION cdc_internal.refuse_old_snapshot() RETURNS void
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    RAISE serialization_failure USING
-        MESSAGE = 'could not serialize access: a table or its capture has changed since this transaction began',
-        HINT = 'Retry the transaction.';
-END $$;
-
-CREATE FUNCTION cdc_internal.refuse_unseen_change(relation regclass) RETURNS void
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    RAISE object_not_in_prerequisite_state USING
-        MESSAGE = format('table %s was changed while pg_cdc''s event triggers did not fire', relation),
-        HINT = 'CALL cdc.restart_capture() takes up its new shape.';
-END $$;
-
-CREATE FUNCTION cdc_internal.refuse_outdated(relation regclass) RETURNS void
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    IF current_setting('transaction_isolation') <> 'read committed' THEN
-        PERFORM cdc_internal.refuse_old_snapshot();
-    END IF;
-    PERFORM cdc_internal.refuse_unseen_change(relation);
-END $$;
-
-/* Called before DROP INDEX CONCURRENTLY, from extension/src/postgres/hooks.rs. */
+/* Called before DROP INDEX CONCURRENTLY, which commits as it goes. */
 CREATE FUNCTION cdc_internal.check_index_drop(dropped oid) RETURNS void
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
@@ -187,25 +194,8 @@ BEGIN
     FROM pg_index i JOIN pg_class c ON c.oid = i.indexrelid JOIN cdc_internal.sources s ON s.relation = i.indrelid
     JOIN LATERAL cdc_internal.keys(s.relation) k ON k.index = c.relname
     JOIN LATERAL (SELECT 'published', s.key
-                  UNION SELECT 'captured', cdc_internal.key_numbers(n) FROM cdc_internal.instances n WHERE source_id = s.id)
-        uses(use, key) ON uses.key = k.columns
+                  UNION SELECT use, u.key FROM cdc_internal.uses u WHERE source_id = s.id) held(use, key) ON held.key = k.columns
     WHERE i.indexrelid = dropped AND cdc_internal.is_at_home()
       AND (k.is_identity
            OR NOT EXISTS (SELECT FROM cdc_internal.keys(s.relation) WHERE columns = k.columns AND index <> k.index));
-END $$;
-
-/* Called from there too, for each table that a TRUNCATE reaches. */
-CREATE FUNCTION cdc_internal.check_truncate(truncated oid) RETURNS void
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    instance_name text := cdc_internal.run_at_latest_snapshot(format(
-        'SELECT name FROM cdc_internal.leaves JOIN cdc_internal.instances USING (source_id) '
-        'WHERE relation = %s::oid AND on_truncate = ''refuse'' AND cdc_internal.is_at_home() LIMIT 1', truncated));
-BEGIN
-    IF instance_name IS NOT NULL THEN
-        RAISE feature_not_supported USING
-            MESSAGE = format('cannot truncate table %s', truncated::regclass),
-            DETAIL = format('Capture instance "%s" has on_truncate => ''refuse''.', instance_name),
-            HINT = format('Use DELETE, or CALL cdc.alter_capture(%L, on_truncate => ''record'').', instance_name);
-    END IF;
 END $$;

@@ -1,3 +1,4 @@
+
 /*
  * Locks tables against writers, and those in "altered" against readers too.  Once it returns, every
  * transaction that wrote to them before has ended and is visible, and none writes until ours ends.
@@ -8,9 +9,7 @@
  * bounds the attempts together.
  */
 CREATE FUNCTION cdc_internal.lock_tables(tables regclass[], altered regclass[]) RETURNS void
-LANGUAGE plpgsql
-SET deadlock_timeout = '20ms'  -- the deadlock check is also what makes autovacuum give way
-AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     patience text := current_setting('lock_timeout');
     started  timestamptz := clock_timestamp();
@@ -53,7 +52,7 @@ END $$;
 
 /*
  * To be called before a table is described.  ALTER TYPE finds the tables to follow among those that it can see, and
- * locks none, so it would miss one that is just coming to use the type.  on_ddl() takes the lock that conflicts.
+ * locks none, so it would miss one that is just coming to use the type.  lock_altered_types() conflicts with this.
  */
 CREATE FUNCTION cdc_internal.lock_types(relation regclass) RETURNS void
 LANGUAGE plpgsql AS $$
@@ -62,3 +61,46 @@ BEGIN
     FROM unnest(cdc_internal.type_closure(ARRAY(SELECT atttypid FROM pg_attribute WHERE attrelid = relation AND atttypid >= 16384))) id;
 END $$;
 
+
+/* In an event trigger. */
+CREATE FUNCTION cdc_internal.lock_altered_types() RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM cdc_internal.lock_type(coalesce(r.reltype, objid), is_exclusive => true)
+    FROM pg_event_trigger_ddl_commands() LEFT JOIN pg_class r ON (r.tableoid, r.oid) = (classid, objid)
+    WHERE classid IN ('pg_type'::regclass, 'pg_class'::regclass);
+END $$;
+
+/* ALTER TYPE locks no table.  Without this, a row that has the old form could commit after the marker. */
+CREATE FUNCTION cdc_internal.lock_for_new_forms(source cdc_internal.sources, now jsonb) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF EXISTS (SELECT FROM cdc_internal.columns_of(source.description) o JOIN cdc_internal.columns_of(now) n USING (number)
+               WHERE NOT n.forms @> o.forms) THEN
+        PERFORM cdc_internal.lock_tables(ARRAY(SELECT relation FROM cdc_internal.tree(source.relation)), '{}');
+    END IF;
+END $$;
+
+/* Locks tables that are about to be captured or published, once it is known that they can be. */
+CREATE FUNCTION cdc_internal.lock_for_use(tables regclass[], needs_old_rows boolean, others regclass[] DEFAULT '{}')
+RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM cdc_internal.check_table(t, needs_old_rows OR cdc_internal.natural_key(t) = '{}') FROM unnest(tables) t;
+    PERFORM cdc_internal.lock_tables(
+        others || array_agg(relation),
+        array_agg(relation) FILTER (WHERE is_leaf AND (SELECT relreplident FROM pg_class WHERE oid = relation) <> 'f'
+                                      AND (needs_old_rows OR cdc_internal.natural_key(t) = '{}'
+                                           OR cdc_internal.identity_key(relation) IS NULL)))
+    FROM unnest(tables) t, cdc_internal.tree(t);
+END $$;
+
+/* Locks sources that are about to lose a use, and so may get their replica identity back. */
+CREATE FUNCTION cdc_internal.lock_sources(source_ids integer[]) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM cdc_internal.lock_tables(coalesce(array_agg(t.relation), '{}'), array_remove(array_agg(i.relation), NULL))
+    FROM cdc_internal.sources s CROSS JOIN cdc_internal.tree(s.relation) t
+    LEFT JOIN cdc_internal.identities i ON i.relation = t.relation
+    WHERE s.id = ANY (source_ids);
+END $$;

@@ -1,3 +1,4 @@
+
 /*
  * What we change on the tables that hold a source's rows: their place in our publication, and their replica
  * identity.  A partition can serve several sources, so both follow from all its uses together.
@@ -7,11 +8,12 @@
 CREATE FUNCTION cdc_internal.omits_generated(publication anyelement) RETURNS boolean
 LANGUAGE sql STABLE AS $$ SELECT to_jsonb(publication) @> '{"pubgencols": "n"}' $$;
 
-/* Whether all of a table's changes reach the log reader. */
+/* Whether all of a table's changes reach the log reader.  A shadow has none. */
 CREATE FUNCTION cdc_internal.is_decoded(relation regclass) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN EXISTS (SELECT FROM pg_publication p JOIN pg_publication_rel r ON r.prpubid = p.oid
+    RETURN cdc_internal.portrait_of(relation) IS NOT NULL
+        OR EXISTS (SELECT FROM pg_publication p JOIN pg_publication_rel r ON r.prpubid = p.oid
                    WHERE p.pubname = 'pg_cdc' AND p.pubinsert AND p.pubupdate AND p.pubdelete AND p.pubtruncate
                      AND NOT p.pubviaroot AND NOT cdc_internal.omits_generated(p)
                      AND r.prrelid = relation AND r.prattrs IS NULL AND r.prqual IS NULL);
@@ -39,7 +41,7 @@ END $$;
 CREATE FUNCTION cdc_internal.is_published(source integer) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN EXISTS (SELECT FROM cdc_internal.articles WHERE source_id = source);
+    RETURN EXISTS (SELECT FROM cdc_internal.uses WHERE source_id = source AND use = 'published');
 END $$;
 
 /* Whether a published table's key is no longer the one that we recorded. */
@@ -53,13 +55,11 @@ END $$;
 CREATE FUNCTION cdc_internal.needs_old_rows(leaf regclass) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN EXISTS (SELECT FROM cdc_internal.leaves JOIN cdc_internal.instances USING (source_id) WHERE relation = leaf)
-        OR EXISTS (SELECT FROM cdc_internal.leaves l JOIN cdc_internal.articles a USING (source_id)
-                   JOIN cdc_internal.sources s ON s.id = source_id
-                   WHERE l.relation = leaf
-                     AND (a.filter IS NOT NULL OR s.key = '{}'
-                          OR cdc_internal.names_of(s.relation, s.key)
-                             <> cdc_internal.names_of(leaf, cdc_internal.identity_key(leaf))));
+    RETURN EXISTS (SELECT FROM cdc_internal.leaves JOIN cdc_internal.uses u USING (source_id) WHERE relation = leaf AND u.needs_old_rows)
+        OR EXISTS (SELECT FROM cdc_internal.leaves l JOIN cdc_internal.sources s ON s.id = source_id
+                   WHERE l.relation = leaf AND cdc_internal.is_published(l.source_id)
+                     AND (s.key = '{}' OR cdc_internal.names_of(s.relation, s.key)
+                                          <> cdc_internal.names_of(leaf, cdc_internal.identity_key(leaf))));
 END $$;
 
 /* Whether a source has lost that, as it can only while our event triggers do not fire. */
@@ -97,7 +97,7 @@ END $$;
 
 /* Makes a locked table what its present uses need, and no more. */
 CREATE FUNCTION cdc_internal.fit_leaf(leaf regclass) RETURNS void
-LANGUAGE plpgsql SET pg_cdc.is_own_ddl = on SET plan_cache_mode = force_generic_plan AS $$
+LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     is_used  boolean := EXISTS (SELECT FROM cdc_internal.leaves WHERE relation = leaf);
     identity "char" := (SELECT relreplident FROM pg_class WHERE oid = leaf);
@@ -131,3 +131,32 @@ BEGIN
         EXECUTE format('ALTER TABLE ONLY %s REPLICA IDENTITY FULL', leaf);
     END IF;
 END $$;
+
+/* Records a source's leaves, which are none once it is unused, and fits those that came or went. */
+CREATE FUNCTION cdc_internal.update_leaves(source cdc_internal.sources, is_used boolean) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    wanted  regclass[] := ARRAY(SELECT relation FROM cdc_internal.tree(source.relation) WHERE is_leaf AND is_used);
+    changed regclass[];
+BEGIN
+    WITH went AS (DELETE FROM cdc_internal.leaves WHERE source_id = source.id AND relation <> ALL (wanted) RETURNING relation),
+         came AS (INSERT INTO cdc_internal.leaves SELECT unnest(wanted), source.id ON CONFLICT DO NOTHING RETURNING relation)
+    SELECT array_agg(relation) INTO changed FROM (TABLE went UNION ALL TABLE came) l;
+
+    PERFORM cdc_internal.lock_tables(ARRAY(SELECT oid FROM pg_class WHERE oid = ANY (changed)), '{}');
+    PERFORM cdc_internal.fit_leaf(leaf) FROM unnest(changed) leaf;
+END $$;
+
+/* The partitions that have come or gone since we recorded them.  One that has never held a page brings or takes no row. */
+CREATE FUNCTION cdc_internal.partition_changes(source cdc_internal.sources)
+RETURNS TABLE (change text, moves_rows boolean, is_removal boolean, bound jsonb)
+LANGUAGE sql AS $$
+    SELECT CASE WHEN c.oid IS NULL THEN 'a partition dropped'
+                WHEN now.relation IS NULL THEN format('partition %s detached', relation)
+                ELSE format('partition %s attached', relation) END,
+           coalesce(pg_relation_size(c.oid) > 0, true), now.relation IS NULL, was.bound
+    FROM (SELECT relation, bound FROM cdc_internal.leaves WHERE source_id = source.id) was
+    FULL JOIN (SELECT relation FROM cdc_internal.tree(source.relation) WHERE is_leaf) now USING (relation)
+    LEFT JOIN pg_class c ON c.oid = relation
+    WHERE was.relation IS NULL OR now.relation IS NULL
+$$;

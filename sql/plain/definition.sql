@@ -1,3 +1,4 @@
+
 /*
  * An article's definition: all that a subscriber needs to make its table, as client/src/agent/schema/definition.rs
  * reads it.  The agent turns the difference between two definitions into DDL, so each part has an identity that a
@@ -228,27 +229,14 @@ BEGIN
         FROM needs JOIN pg_namespace n ON n.oid = schema ORDER BY stage, name));
 END $$;
 
-CREATE FUNCTION cdc_internal.published_columns(article cdc_internal.articles, source regclass) RETURNS smallint[]
-LANGUAGE sql STABLE
-RETURN ARRAY(SELECT attnum FROM pg_attribute
-             WHERE attrelid = source AND attnum > 0 AND NOT attisdropped AND coalesce(attname = ANY ((article).columns), true)
-             ORDER BY attnum);
-
-CREATE FUNCTION cdc_internal.define(article cdc_internal.articles, source cdc_internal.sources) RETURNS jsonb
+/* All of a definition that follows from the table and the published columns. */
+CREATE FUNCTION cdc_internal.define_table(relation regclass, numbers smallint[]) RETURNS jsonb
 LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
-    relation regclass := source.relation;
-    numbers  smallint[] := cdc_internal.published_columns(article, relation);
-    types    oid[] := cdc_internal.type_closure(ARRAY(SELECT atttypid FROM pg_attribute WHERE attrelid = relation AND attnum = ANY (numbers)));
+    types oid[] := cdc_internal.type_closure(ARRAY(SELECT atttypid FROM pg_attribute WHERE attrelid = relation AND attnum = ANY (numbers)));
 BEGIN
     RETURN jsonb_build_object(
-        -- OIDs and column numbers mean something within one installation only.
-        'installation', (SELECT concat(system_identifier, '/', database, '/', installation) FROM cdc_internal.log_reader),
         'relation', relation::oid::bigint,
-        'schema', coalesce(article.destination[1], source.description->>'schema'),
-        'name', coalesce(article.destination[2], source.description->>'name'),
-        'is_filtered', article.filter IS NOT NULL,
-        'key', source.key,
         'columns', cdc_internal.define_columns(relation, numbers, types),
         'parts', cdc_internal.define_parts(relation, numbers, types),
         'foreign_keys', cdc_internal.define_foreign_keys(relation, numbers),
@@ -257,4 +245,3 @@ BEGIN
         'types', cdc_internal.define_types(relation, types),
         'needs', cdc_internal.define_needs(relation, numbers, types));
 END $$;
-

@@ -1,0 +1,17 @@
+-- A publisher, as publisher.rs reads it.  This must run on a standby too, and on a version that is too old.
+SELECT json_build_object(
+    'version', current_setting('server_version_num')::int4,
+    'wal_level', current_setting('wal_level'),
+    'is_standby', pg_is_in_recovery(),
+    'encoding', getdatabaseencoding(),
+    'database', datname,
+    'role', session_user,
+    'may_create', has_database_privilege(oid, 'CREATE'),
+    'place', ARRAY[(pg_control_system()).system_identifier::text, oid::text],
+    'is_installed', EXISTS (SELECT FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+                            WHERE nspname = 'cdc_internal' AND relname = 'service'),
+    'stranger', (SELECT nspowner::regrole FROM pg_namespace WHERE nspname = 'cdc_internal' AND NOT pg_has_role(nspowner, session_user, 'MEMBER')),
+    'has_extension', EXISTS (SELECT FROM pg_extension WHERE extname = 'pg_cdc'),
+    'in_the_way', (SELECT 'schema ' || nspname FROM pg_namespace WHERE nspname IN ('cdc', 'cdc_internal')
+                   UNION ALL SELECT 'publication pg_cdc' FROM pg_publication WHERE pubname = 'pg_cdc' LIMIT 1))
+FROM pg_database WHERE datname = current_database()

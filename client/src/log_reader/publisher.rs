@@ -1,0 +1,380 @@
+//! The publisher: checking it, installing `sql/publisher` there, and calling that.
+
+use std::time::Duration;
+
+use pg_cdc_protocol::settings::PINNED;
+use pg_cdc_protocol::{Lsn, Xid};
+use postgres_protocol::escape::escape_literal;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::json;
+use tokio_postgres::error::SqlState;
+use tracing::info;
+
+use super::distributor::{Assignment, Former, Request};
+use crate::Failure;
+use crate::connection::{Target, Walsender};
+use crate::name::{Quoted, list};
+use crate::session::{CONNECT_TIMEOUT, Session};
+
+/// What `cdc_internal.service` must say.
+const FORMAT: u32 = 1;
+
+macro_rules! script {
+    ($($file:literal),*) => { concat!($(include_str!(concat!("../../../sql/", $file, ".sql")), "\n"),*) };
+}
+
+const SCRIPT: &str = script!(
+    "publisher/schemas",
+    "plain/catalog",
+    "publisher/catalog",
+    "plain/settings",
+    "plain/control",
+    "plain/types",
+    "plain/description",
+    "plain/leaves",
+    "plain/locking",
+    "plain/guard",
+    "plain/bounds",
+    "plain/definition",
+    "plain/inventory",
+    "publisher/portraits",
+    "publisher/following",
+    "publisher/triggers",
+    "publisher/polling",
+    "publisher/service",
+    "publisher/grants"
+);
+
+/// What is known of a server before anything is made there.
+#[derive(Deserialize)]
+struct Facts {
+    version: u32,
+    wal_level: String,
+    is_standby: bool,
+    encoding: String,
+    database: String,
+    role: String,
+    may_create: bool,
+    /// Its system identifier and the database's OID.
+    place: (String, String),
+    is_installed: bool,
+    /// The owner of schema `cdc_internal`, where it would gain rights by having us run its code.
+    stranger: Option<String>,
+    has_extension: bool,
+    in_the_way: Option<String>,
+}
+
+/// `cdc_internal.look()`.
+#[derive(Deserialize)]
+pub struct Look {
+    pub seen: String,
+    pub next_xid: Xid,
+    pub log_end: Lsn,
+    pub restart_lsn: Option<Lsn>,
+    pub confirmed_lsn: Option<Lsn>,
+    pub walsender: Option<i32>,
+    pub has_triggers: Option<bool>,
+    /// Without event triggers, what changes with any user's type.
+    pub types: Option<String>,
+    pub fault: Option<String>,
+    is_synchronous: bool,
+}
+
+/// `cdc_internal.poll()`.
+#[derive(PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Polled {
+    Done,
+    More,
+    Later,
+}
+
+pub struct Publisher {
+    target: Target,
+    session: Session,
+    facts: Facts,
+}
+
+/// A walsender that is ready to start.
+pub struct Opened {
+    pub walsender: Walsender,
+    pub pid: i32,
+    /// Its system identifier, timeline and database.
+    pub identity: String,
+    /// `wal_sender_timeout`.
+    pub timeout_ms: u64,
+}
+
+/// A stored address, which `cdc.enable_db()` has checked only for secrets.
+pub fn parse_address(address: &str) -> Result<Target, Failure> {
+    Target::parse(address).map_err(|error| {
+        Failure::new(&SqlState::INVALID_PARAMETER_VALUE, format!("the publisher's address: {error}"))
+            .hint("Give it one that psql would take, with CALL cdc.enable_db(publisher => '...').")
+    })
+}
+
+fn there(failure: impl Into<Failure>) -> Failure {
+    failure.into().context("publisher")
+}
+
+fn unfit(message: String, hint: impl Into<String>) -> Failure {
+    Failure::new(&SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message).hint(hint)
+}
+
+impl Publisher {
+    pub async fn connect(address: &str) -> Result<Self, Failure> {
+        let target = parse_address(address)?;
+        // What must be flushed is, by flush_log(). No call of ours should wait for a standby.
+        let session = Session::connect(&target, &[("synchronous_commit", "'local'")]).await.map_err(there)?;
+        session.run("BEGIN READ ONLY; SET LOCAL search_path = pg_catalog, pg_temp").await.map_err(there)?;
+        let facts: Facts = session.read(include_str!("facts.sql"), &[]).await.map_err(there)?;
+        session.commit().await.map_err(there)?;
+        if let Some(owner) = &facts.stranger {
+            let hint = "Connect as that role, or have it CALL cdc_internal.remove(). If the schema is not pg_cdc's, rename or drop it.";
+            return Err(unfit(format!("on the publisher, schema cdc_internal belongs to another role, {owner}"), hint));
+        }
+        Ok(Self { target, session, facts })
+    }
+
+    async fn fetch<T: DeserializeOwned>(&self, call: &str, arguments: &[&str]) -> Result<T, Failure> {
+        let sql = format!("SELECT to_json(cdc_internal.{call})");
+        self.session.alone(self.session.read(&sql, arguments)).await.map_err(there)
+    }
+
+    async fn call(&self, call: &str, arguments: &[&str]) -> Result<(), Failure> {
+        let sql = format!("SELECT NULL::json FROM cdc_internal.{call}");
+        self.session.alone(self.session.read(&sql, arguments)).await
+    }
+
+    pub fn is_installed(&self) -> bool {
+        self.facts.is_installed
+    }
+
+    fn check(&self, assignment: &Assignment) -> Result<(), Failure> {
+        let Facts { version, wal_level, is_standby, encoding, .. } = &self.facts;
+        let (message, hint) = if *version < 150_000 {
+            (
+                format!("the publisher has PostgreSQL {}, and pg_cdc needs 15 or later", version / 10_000),
+                "Upgrade it.".into(),
+            )
+        } else if *is_standby {
+            (
+                "the publisher is a standby".into(),
+                "Give its primary's address with CALL cdc.enable_db(publisher => '...').".into(),
+            )
+        } else if wal_level != "logical" {
+            (
+                format!("wal_level is {wal_level} on the publisher, and pg_cdc needs logical"),
+                "Set wal_level = logical there, or the service's switch for logical replication, and restart it."
+                    .into(),
+            )
+        } else if *encoding != assignment.encoding {
+            (
+                format!("the publisher's encoding is {encoding}, and the distributor's is {}", assignment.encoding),
+                String::from("Both must be UTF8, or both SQL_ASCII."),
+            )
+        } else {
+            return Ok(());
+        };
+        Err(unfit(message, hint))
+    }
+
+    /// Checks the server, and connects to a walsender that prints values as we need them.
+    pub async fn open(&self, assignment: &Assignment) -> Result<Opened, Failure> {
+        self.check(assignment)?;
+        let opened = async {
+            let mut walsender =
+                self.target.clone().with_default_timeout(CONNECT_TIMEOUT).connect_for_replication().await?;
+            let system = walsender.query("IDENTIFY_SYSTEM").await?;
+            let settings = PINNED.iter().copied().chain([("client_encoding", &*assignment.encoding)]);
+            let settings = settings
+                .map(|(name, value)| format!("pg_catalog.set_config('{name}', {}, false)", escape_literal(value)));
+            walsender.query(&format!("SELECT {}", list(settings))).await?;
+            let own = walsender
+                .query("SELECT pg_backend_pid(), setting FROM pg_settings WHERE name = 'wal_sender_timeout'")
+                .await?;
+            Ok::<_, Failure>((walsender, system, own))
+        };
+        let (walsender, system, own) = opened.await.map_err(|failure| self.explain(there(failure)))?;
+        let (Some([system, timeline]), Some([pid, timeout])) = (system.first_chunk(), own.first_chunk()) else {
+            return Err(Failure::new(&SqlState::PROTOCOL_VIOLATION, "the publisher's walsender gave no answer"));
+        };
+        let identity = format!("{system}/{timeline}/{}", self.facts.place.1);
+        Ok(Opened { walsender, identity, pid: pid.parse().unwrap_or(0), timeout_ms: timeout.parse().unwrap_or(0) })
+    }
+
+    /// An ordinary connection has worked, so whatever fails is particular to replication.
+    fn explain(&self, failure: Failure) -> Failure {
+        let role = Quoted::new(&self.facts.role);
+        let hint = match failure.sqlstate() {
+            "42501" => format!(
+                "Have a superuser run ALTER ROLE {role} REPLICATION there, or grant it the service's role for replication."
+            ),
+            "53300" => "Raise max_wal_senders there, or end a replication connection.".into(),
+            "08P01" | "42601" | "0A000" => "A pooler seems to be in the way, and passes on no replication connection. \
+                                            Give the server's own address with CALL cdc.enable_db(publisher => '...')."
+                .into(),
+            _ => return failure,
+        };
+        failure.with_only_hint(hint)
+    }
+
+    /// Whose the objects there are, and whether that one's slot exists.
+    async fn holder(&self) -> Result<Option<(String, bool)>, Failure> {
+        if !self.facts.is_installed {
+            return Ok(None);
+        }
+        let sql = "SELECT json_build_array(format, slot_name, cdc_internal.is_at_home()) FROM cdc_internal.service";
+        let found = self.session.alone(self.session.read(sql, &[])).await.map_err(|failure| {
+            there(failure).hint("pg_cdc's objects there belong to another role. Connect as that one, or have it CALL cdc_internal.remove().")
+        })?;
+        match found {
+            Some((FORMAT, slot, is_live)) => Ok(Some((slot, is_live))),
+            Some((format, ..)) => {
+                Err(unfit(format!("pg_cdc's objects on the publisher have format {format}"), "Upgrade pgcdc."))
+            }
+            None => Ok(None),
+        }
+    }
+
+    /// Fails unless the publisher is free for this distributor.
+    pub async fn check_vacancy(&self, slot: &str) -> Result<(), Failure> {
+        let Facts { database, role, may_create, is_installed, has_extension, in_the_way, .. } = &self.facts;
+        if let Some((theirs, true)) = self.holder().await?.filter(|(theirs, _)| theirs != slot) {
+            let hint = format!(
+                "Call cdc.disable_db() on that one. If it is gone, run SELECT pg_drop_replication_slot('{theirs}') on the publisher."
+            );
+            Err(unfit(format!("the publisher serves another distributor, through slot {theirs}"), hint))
+        } else if *has_extension {
+            let hint = "Check the address. If it is right, run DROP EXTENSION pg_cdc there, or capture there without a distributor.";
+            Err(unfit("the publisher's database has the pg_cdc extension".into(), hint))
+        } else if let Some(name) = in_the_way.as_ref().filter(|_| !is_installed) {
+            Err(unfit(format!("on the publisher, {name} is in the way"), "Rename or drop it."))
+        } else if !may_create {
+            let grant =
+                format!("Run GRANT CREATE ON DATABASE {} TO {} there.", Quoted::new(database), Quoted::new(role));
+            Err(Failure::new(
+                &SqlState::INSUFFICIENT_PRIVILEGE,
+                "permission denied to create a schema and a publication on the publisher",
+            )
+            .hint(grant))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Makes our objects, or empties those that are there, and then a slot. It returns where that starts, and the default collation.
+    pub async fn prepare(&self, walsender: &mut Walsender, slot: &str) -> Result<(Lsn, String), Failure> {
+        let session = &self.session;
+        let installed = async {
+            if self.facts.is_installed {
+                session.run("CALL cdc_internal.clear()").await?;
+            }
+            session.begin().await?;
+            if !self.facts.is_installed {
+                session.run(SCRIPT).await?;
+            }
+            session.run(&format!("SELECT cdc_internal.prepare({})", escape_literal(slot))).await?;
+            session.commit().await
+        };
+        installed.await.map_err(|failure| failure.context("could not prepare the publisher"))?;
+        self.drop_slot(slot).await?;
+
+        info!("making slot {slot}, which waits for the publisher's open transactions");
+        let made = walsender
+            .query(&format!("CREATE_REPLICATION_SLOT {slot} LOGICAL pgoutput (SNAPSHOT 'nothing')"))
+            .await
+            .map_err(there)?;
+        Ok((made.get(1).map_or("", String::as_str).parse()?, self.fetch("default_collation()", &[]).await?))
+    }
+
+    /// For one that has outlived our other objects.
+    async fn drop_slot(&self, slot: &str) -> Result<(), Failure> {
+        let sql = "SELECT NULL::json FROM pg_replication_slots, pg_drop_replication_slot(slot_name) WHERE slot_name = $1 AND database = current_database()";
+        self.session.alone(self.session.read(sql, &[slot])).await.map_err(there)
+    }
+
+    /// Removes all that a distributor has there.
+    pub async fn leave(self, former: &Former) -> Result<(), Failure> {
+        if self.holder().await?.is_some_and(|(slot, _)| slot == former.slot_name) {
+            self.session.run("CALL cdc_internal.remove()").await.map_err(there)?;
+        } else if former
+            .identity
+            .as_ref()
+            .is_some_and(|identity| identity.split('/').next() != Some(&self.facts.place.0))
+        {
+            return Err(unfit("another cluster is at the publisher's address".into(), ""));
+        }
+        self.drop_slot(&former.slot_name).await?;
+        self.close().await;
+        Ok(())
+    }
+
+    pub async fn look(&self, slot: &str, stored: Lsn) -> Result<Look, Failure> {
+        let look: Look = self.fetch("look($1::name, $2::pg_lsn)", &[slot, &stored.to_string()]).await?;
+        if look.is_synchronous {
+            let message =
+                "synchronous_standby_names on the publisher matches the log reader, so commits would wait for it";
+            return Err(unfit(message.into(), "List the standbys by their names there, in place of *."));
+        }
+        Ok(look)
+    }
+
+    pub async fn take_turn(&self, slot: &str, turn: &str) -> Result<(), Failure> {
+        self.holder().await?;
+        self.call("take_turn($1::name, $2)", &[slot, turn]).await.map_err(there)
+    }
+
+    pub async fn set_published(&self, schemas: &[String]) -> Result<(), Failure> {
+        self.call(
+            "set_published(ARRAY(SELECT json_array_elements_text($1::json)::name))",
+            &[&json!(schemas).to_string()],
+        )
+        .await
+        .map_err(there)
+    }
+
+    pub async fn carry_out(&self, turn: &str, Request { relation, number, uses, .. }: &Request) -> Result<(), Failure> {
+        self.call(
+            "carry_out($1, $2::oid, $3::bigint, $4::jsonb)",
+            &[turn, &relation.to_string(), &number.to_string(), &uses.to_string()],
+        )
+        .await
+    }
+
+    pub async fn post_tracer(&self, (publication, token): (i32, i64)) -> Result<(), Failure> {
+        self.call("send('tracer', $1, $2)", &[&publication.to_string(), &token.to_string()]).await.map_err(there)
+    }
+
+    /// Has the tables reported that have changed. False where one was locked.
+    pub async fn poll(&self, sources_only: bool) -> Result<bool, Failure> {
+        loop {
+            match self.fetch("poll($1::boolean)", &[&sources_only.to_string()]).await? {
+                Polled::More => {}
+                polled => return Ok(polled == Polled::Done),
+            }
+        }
+    }
+
+    /// The portraits of sources that are later than the serial `known`, and the last one's serial.
+    pub async fn latest(&self, known: u64) -> Result<(String, u64), Failure> {
+        self.fetch("latest($1::bigint)", &[&known.to_string()]).await
+    }
+
+    /// Returns when the server has ended our ordinary connection.
+    pub async fn closed(&self) {
+        while !self.session.is_closed() {
+            tokio::time::sleep(Duration::from_millis(200)).await;
+        }
+    }
+
+    /// An LSN that is past every commit so far, and that the stream will reach.
+    pub async fn flush_log(&self) -> Result<Lsn, Failure> {
+        self.fetch("flush_log()", &[]).await
+    }
+
+    pub async fn close(self) {
+        self.session.close().await;
+    }
+}

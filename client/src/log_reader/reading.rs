@@ -1,0 +1,289 @@
+//! One stretch of reading: storing batches, and between them a round of errands.
+
+use std::collections::HashMap;
+use std::pin::pin;
+use std::time::Duration;
+
+use futures_util::{StreamExt, stream};
+use pg_cdc_protocol::Lsn;
+use pg_cdc_protocol::batch::Progress;
+use serde_json::json;
+use tokio::time::{Instant, sleep_until};
+use tokio_postgres::error::SqlState;
+use tracing::{info, warn};
+
+use super::Stop;
+use super::distributor::{Assignment, Errands, Mode, Post, Request};
+use super::feed::{Feed, Load};
+use super::overlap::Overlap;
+use super::publisher::{Look, Opened, Publisher};
+use crate::Failure;
+use crate::connection::Target;
+
+/// Between two rounds that nobody waits for, and two moves of a slot whose log holds nothing for us.
+const ROUND: Duration = Duration::from_secs(1);
+
+/// Looking for changed tables takes no more than a hundredth of the time, unless someone waits for it.
+const POLL_SHARE: u32 = 100;
+
+/// How long a batch waits for a look at a table that is locked.
+const FORESIGHT_PATIENCE: Duration = Duration::from_secs(5);
+
+pub struct Reading<'r> {
+    post: &'r Post,
+    assignment: &'r Assignment,
+    publisher: Publisher,
+    feed: Feed,
+    turn: String,
+    /// What the distributor has flushed, and when.
+    stored: (Lsn, Instant),
+    /// At or past that, with nothing of ours in between.
+    reached: Lsn,
+    /// An end of the publisher's log that has not been reached yet, and when it was seen.
+    behind: Option<(Lsn, Instant)>,
+    /// Whether it has got anywhere, which shows that an earlier failure has passed.
+    is_well: bool,
+    /// By table, the last request that was carried out, and when one that failed is tried again.
+    carried: HashMap<u32, i64>,
+    deferred: HashMap<u32, Instant>,
+    published: Option<Vec<String>>,
+    next_poll: Instant,
+    /// The last portrait and the types' stamp that the distributor has been told of ahead of the stream.
+    foreseen: (u64, Option<String>),
+}
+
+impl<'r> Reading<'r> {
+    pub async fn start(post: &'r Post, assignment: &'r Assignment) -> Result<Self, Stop> {
+        let (slot, publisher) = (&assignment.slot_name, Publisher::connect(&assignment.address).await?);
+        let Opened { mut walsender, pid, identity, timeout_ms } = publisher.open(assignment).await?;
+        if assignment.mode == Mode::Starting {
+            publisher.check_vacancy(slot).await?;
+            post.visit(slot).await?;
+            let (start, collation) = publisher.prepare(&mut walsender, slot).await?;
+            post.begin(slot, &identity, start, &collation).await?;
+        } else if assignment.identity.as_ref() != Some(&identity) {
+            let fault = "Another cluster or database is at the publisher's address, or it has been restored, upgraded or promoted.";
+            return Err(Stop::Fault(fault.into()));
+        } else if !publisher.is_installed() {
+            return Err(Stop::Fault("The objects of pg_cdc have been removed from the publisher.".into()));
+        }
+
+        let (start, last) = post.start_ingest().await?;
+        look(&publisher, slot, start).await?;
+        walsender
+            .start(slot, last.map_or(Lsn(0), |last| last.lsn))
+            .await
+            .map_err(|error| Failure::from(error).context("publisher"))?;
+        // The server would skip forward to a slot that was moved, without a word. Only now that we hold it is this certain.
+        let Look { walsender: holder, has_triggers, confirmed_lsn, .. } = look(&publisher, slot, start).await?;
+        if holder != Some(pid) {
+            return Err(Failure::new(
+                &SqlState::CONNECTION_FAILURE,
+                "the publisher's address leads to more than one server",
+            )
+            .into());
+        }
+        let overlap = Overlap::new(confirmed_lsn.unwrap_or_default(), last, start);
+        let feed = Feed::new(walsender, overlap, start, Duration::from_millis(timeout_ms));
+        let turn = uuid::Uuid::new_v4().to_string();
+        publisher.take_turn(slot, &turn).await?;
+        info!(
+            "reading slot {slot} from {start}, {} event triggers",
+            if has_triggers == Some(true) { "with" } else { "without" }
+        );
+
+        let (now, carried, deferred) = (Instant::now(), HashMap::new(), HashMap::new());
+        Ok(Self {
+            post,
+            assignment,
+            publisher,
+            feed,
+            turn,
+            stored: (start, now),
+            reached: start,
+            behind: None,
+            is_well: false,
+            carried,
+            deferred,
+            published: None,
+            next_poll: now,
+            foreseen: (0, None),
+        })
+    }
+
+    /// A `daemon` answers every call of `cdc.wait_for_capture()`. Otherwise it ends with its first answer.
+    pub async fn run(mut self, daemon: Option<&Target>) -> Result<(), Stop> {
+        let first = self.post.last_question(None).await?;
+        let listener = match daemon {
+            Some(address) => Some(Post::connect(address).await?),
+            None => None,
+        };
+        let mut questions = pin!(
+            stream::unfold((listener.as_ref(), first), async |(listener, known)| {
+                let asked = listener?.last_question(Some(known)).await;
+                let last = *asked.as_ref().unwrap_or(&known);
+                Some((asked.map(|last| (last != known).then_some(last)), (listener, last)))
+            })
+            .fuse()
+        );
+
+        // The question that is being answered, and the LSN that answers it once all that it waits for is in the log.
+        let (mut question, mut goal, mut next_round) = (Some(first), None, Instant::now());
+        loop {
+            tokio::select! {
+                biased;
+                () = sleep_until(next_round) => {
+                    let is_awaited = question.is_some() && goal.is_none();
+                    if self.round(is_awaited).await? && is_awaited {
+                        goal = Some(self.publisher.flush_log().await?);
+                    }
+                    let has_more = self.post.tidy(&self.assignment.slot_name, false).await?;
+                    next_round = Instant::now() + if has_more { ROUND / 10 } else { ROUND };
+                }
+                Some(asked) = questions.next(), if question.is_none() => {
+                    question = asked?;
+                    next_round = if question.is_some() { Instant::now() } else { next_round };
+                }
+                load = self.feed.next() => self.store(load?, false).await?,
+            }
+
+            if goal.take_if(|goal| self.reached >= *goal).is_some() {
+                self.is_well = true;
+                // What was just stored may have led to further requests.
+                if self.errands().await?.requests.iter().any(|request| !request.is_refused) {
+                    next_round = Instant::now();
+                } else if daemon.is_some() {
+                    self.report(question.take()).await?;
+                } else {
+                    return self.finish(question).await;
+                }
+            }
+        }
+    }
+
+    async fn finish(mut self, question: Option<i64>) -> Result<(), Stop> {
+        self.store(Load::up_to(self.reached), true).await?;
+        self.report(question).await?;
+        while self.post.tidy(&self.assignment.slot_name, true).await? {}
+        info!("all is stored up to {}", self.reached);
+        tokio::join!(self.feed.close(), self.publisher.close());
+        Ok(())
+    }
+
+    async fn errands(&self) -> Result<Errands, Failure> {
+        let errands = self.post.errands().await?;
+        if errands.continues(self.assignment, Mode::Reading) {
+            Ok(errands)
+        } else {
+            Err(Failure::again("the errands have changed"))
+        }
+    }
+
+    /// The slot may only follow the stored position, so progress alone is stored too, now and then.
+    async fn store(
+        &mut self,
+        Load { mut messages, read_lsn, has_relation, last_commit, .. }: Load,
+        is_last: bool,
+    ) -> Result<(), Stop> {
+        let has_messages = messages.size() > 0;
+        if has_messages || read_lsn > self.stored.0 && (is_last || self.stored.1.elapsed() >= ROUND) {
+            let look = self.look().await?;
+            let is_unsure = has_messages && look.types.is_some() && (has_relation || look.types != self.foreseen.1);
+            let foresight = if is_unsure { Some(self.look_ahead(look.types).await?) } else { None };
+            let batch = messages.finish(Progress { read_lsn, recent_xid: look.next_xid, releases_log: true });
+            let mut storing =
+                pin!(self.post.store(&self.assignment.slot_name, &batch, last_commit, &look.seen, foresight));
+            tokio::select! {
+                stored = &mut storing => stored?,
+                // A server that is shutting down waits for its walsenders' clients, and a lock may hold us up for long.
+                () = self.publisher.closed() => {
+                    self.feed.cut();
+                    storing.await?;
+                }
+            }
+            self.feed.confirm(read_lsn);
+            (self.stored, self.is_well) =
+                ((read_lsn, Instant::now()), self.is_well || read_lsn > self.stored.0 && has_messages);
+        }
+        self.reached = read_lsn;
+        Ok(())
+    }
+
+    /// The portraits that `sql/remote/foresight.sql` has yet to hear of.
+    async fn look_ahead(&mut self, types: Option<String>) -> Result<String, Failure> {
+        let started = Instant::now();
+        while !self.publisher.poll(true).await? && started.elapsed() < FORESIGHT_PATIENCE {}
+        let (portraits, serial) = self.publisher.latest(self.foreseen.0).await?;
+        self.foreseen = (serial, types);
+        Ok(portraits)
+    }
+
+    /// True if all that has been asked for is in the publisher's log, or has been refused.
+    async fn round(&mut self, is_awaited: bool) -> Result<bool, Stop> {
+        let Errands { requests, tracers, schemas, .. } = self.errands().await?;
+        self.store(Load::up_to(self.reached), false).await?;
+        self.report(None).await?;
+        if self.published.as_ref() != Some(&schemas) {
+            self.publisher.set_published(&schemas).await?;
+            self.published = Some(schemas);
+        }
+        let mut is_complete = true;
+        for request in &requests {
+            is_complete &= self.carry_out(request, is_awaited).await?;
+        }
+        for tracer in tracers {
+            self.publisher.post_tracer(tracer).await?;
+            self.post.note_tracer(tracer.1).await?;
+        }
+        let started = Instant::now();
+        if is_awaited || started >= self.next_poll {
+            is_complete &= self.publisher.poll(false).await?;
+            self.next_poll = started + started.elapsed().min(ROUND) * POLL_SHARE;
+        }
+        Ok(is_complete)
+    }
+
+    /// False where it must wait for a lock. Each try holds up the table's writers for a moment, so they are a round apart.
+    async fn carry_out(&mut self, request: &Request, is_awaited: bool) -> Result<bool, Failure> {
+        let is_deferred = self.deferred.get(&request.relation).is_some_and(|&until| Instant::now() < until);
+        if self.carried.get(&request.relation) >= Some(&request.number) {
+            return Ok(true);
+        } else if is_deferred && !(is_awaited && request.is_refused) {
+            return Ok(request.is_refused);
+        }
+        let Err(failure) = self.publisher.carry_out(&self.turn, request).await else {
+            self.carried.insert(request.relation, request.number);
+            self.deferred.remove(&request.relation);
+            return Ok(true);
+        };
+        let is_blocked = failure.is(&SqlState::LOCK_NOT_AVAILABLE) || failure.is(&SqlState::T_R_DEADLOCK_DETECTED);
+        if failure.is_transient() && !is_blocked {
+            return Err(failure.context("publisher"));
+        }
+        self.post.defer(request, &failure).await?;
+        if self.deferred.insert(request.relation, Instant::now() + ROUND * if is_blocked { 1 } else { 10 }).is_none() {
+            warn!("a call waits, and is tried again: {failure:#}");
+        }
+        Ok(!is_blocked)
+    }
+
+    async fn look(&self) -> Result<Look, Stop> {
+        look(&self.publisher, &self.assignment.slot_name, self.stored.0).await
+    }
+
+    async fn report(&mut self, answered: Option<i64>) -> Result<(), Stop> {
+        let Look { seen, log_end, restart_lsn, has_triggers, .. } = self.look().await?;
+        let is_ahead = |&(lsn, _): &(Lsn, Instant)| lsn > self.reached;
+        self.behind = self.behind.filter(is_ahead).or(Some((log_end, Instant::now())).filter(is_ahead));
+        let report = json!({
+            "is_well": self.is_well, "has_triggers": has_triggers, "seen": seen, "log_end": log_end, "restart_lsn": restart_lsn,
+            "lag": self.behind.map_or(0.0, |(_, since)| since.elapsed().as_secs_f64()), "answered": answered,
+        });
+        Ok(self.post.heartbeat(&self.assignment.slot_name, &report).await?)
+    }
+}
+
+async fn look(publisher: &Publisher, slot: &str, stored: Lsn) -> Result<Look, Stop> {
+    let mut look = publisher.look(slot, stored).await?;
+    look.fault.take().map_or(Ok(look), |fault| Err(Stop::Fault(fault)))
+}

@@ -1,0 +1,36 @@
+
+/* Telling the log reader something at a point of the stream. */
+
+/* Puts a row in the stream; extension/src/ingest/control.rs reads it. */
+CREATE FUNCTION cdc_internal.send(kind text, subject text, message text) RETURNS void
+LANGUAGE plpgsql SET enable_seqscan = off AS $$
+DECLARE
+    sent tid;
+BEGIN
+    -- By ctid, which takes no predicate lock that would make serializable transactions conflict.
+    INSERT INTO cdc_internal.control (kind, subject, message) VALUES (kind, subject, message) RETURNING ctid INTO sent;
+    DELETE FROM cdc_internal.control WHERE ctid = sent;
+END $$;
+
+CREATE FUNCTION cdc.set_context(context jsonb) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF octet_length(context::text) > 65536 THEN
+        RAISE program_limit_exceeded USING
+            MESSAGE = format('context must have at most 65536 bytes, not %s', octet_length(context::text)),
+            HINT = 'Keep the rest in a table of your own, and pass its key.';
+    END IF;
+    -- A transaction that cannot write has no history to explain.
+    PERFORM cdc_internal.send('context', session_user, context::text) WHERE current_setting('transaction_read_only') = 'off';
+END $$;
+COMMENT ON FUNCTION cdc.set_context IS 'records the session user and this value with the current transaction';
+
+CREATE FUNCTION cdc_internal.create_own_publication() RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    CREATE PUBLICATION pg_cdc FOR TABLE cdc_internal.control WITH (publish_via_partition_root = false);
+    -- Otherwise no table with such a column could be updated under REPLICA IDENTITY FULL.
+    IF current_setting('server_version_num')::integer >= 180000 THEN
+        ALTER PUBLICATION pg_cdc SET (publish_generated_columns = stored);
+    END IF;
+END $$;

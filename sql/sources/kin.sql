@@ -1,0 +1,42 @@
+/* How tables are related, whether they are this database's own or shadows, which are all plain tables. */
+
+/* The partitioned tables that one is a part of. */
+CREATE FUNCTION cdc_internal.ancestors(part regclass) RETURNS SETOF regclass
+LANGUAGE plpgsql STABLE ROWS 1 AS $$
+BEGIN
+    RETURN QUERY
+    SELECT relid FROM pg_partition_ancestors(part) WHERE relid <> part
+    UNION ALL
+    SELECT relation FROM jsonb_array_elements_text(cdc_internal.portrait_of(part)->'ancestors') id
+    JOIN cdc_internal.shadows ON origin = id::oid;
+END $$;
+
+/* A table and its partitions. */
+CREATE FUNCTION cdc_internal.family(root regclass) RETURNS TABLE (relation regclass)
+LANGUAGE sql STABLE AS $$
+    SELECT relation FROM cdc_internal.tree(root)
+    UNION ALL
+    SELECT relation FROM cdc_internal.shadows WHERE portrait->'ancestors' @> (cdc_internal.portrait_of(root)->'relation')
+$$;
+
+/* Whether a table is meant when its schema is named.  An extension's is not, nor a distributor's own. */
+CREATE FUNCTION cdc_internal.goes_with_schema(relation regclass) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN CASE WHEN cdc_internal.is_remote() THEN cdc_internal.portrait_of(relation) @> '{"is_of_extension": false}' IS TRUE
+                ELSE cdc_internal.extension_of('pg_class', relation) IS NULL END;
+END $$;
+
+/* False only where no row can ever have been in it. */
+CREATE FUNCTION cdc_internal.may_hold_rows(root regclass) RETURNS boolean
+LANGUAGE sql
+RETURN coalesce(NOT cdc_internal.portrait_of(root) ? 'is_newborn',
+                EXISTS (SELECT FROM cdc_internal.tree(root) WHERE pg_relation_size(relation) > 0));
+
+/* For cdc.capture_instances: the index that has an instance's key. */
+CREATE FUNCTION cdc_internal.key_index(caller cdc_internal.caller, instance_id integer) RETURNS name
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT index FROM cdc_internal.readable_instance(caller, instance_id) i JOIN cdc_internal.sources s ON s.id = i.source_id,
+                      cdc_internal.keys(s.relation)
+    WHERE columns = cdc_internal.key_numbers(i) ORDER BY is_primary DESC, index LIMIT 1
+$$;
