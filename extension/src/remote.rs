@@ -46,7 +46,7 @@ pub fn clean(is_due: bool) -> bool {
 
 fn with_state<T>(work: impl FnOnce(&mut Ingest, &mut Cleanup) -> T) -> T {
     let Some((mut ingest, mut cleanup)) = STATE.take() else {
-        Failure::new(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, "this session has not started to ingest")
+        Failure::new(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, "this connection has not started to ingest")
             .with_hint("Connect the log reader to the distributor itself, and not through a pooler.")
             .raise()
     };

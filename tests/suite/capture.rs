@@ -169,8 +169,11 @@ fn both_images_are_whole_with_large_values_and_defaults_that_were_never_stored()
         ),
     )?;
     db.run("CALL cdc.enable_table('d'); UPDATE d SET n = 1; UPDATE d SET id = 2; UPDATE d SET body = NULL")?;
-    let query = r#"SELECT "__$operation", "__$update_mask", id, length(body) = 128000, later
-                   FROM cdc.get_all_changes_public_d(row_filter => 'all update old')"#;
+    let digest = db.value("SELECT md5(big())")?;
+    let query = &format!(
+        r#"SELECT "__$operation", "__$update_mask", id, md5(body) = '{digest}', later
+                   FROM cdc.get_all_changes_public_d(row_filter => 'all update old')"#
+    );
     assert_eq!(
         captured(&db, query)?,
         [
