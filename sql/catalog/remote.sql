@@ -31,7 +31,7 @@ CREATE TABLE cdc_internal.reader_post (
     is_decoding  boolean NOT NULL DEFAULT false,
     has_triggers boolean,      -- NULL where the publisher was given no event triggers, and false if they do not fire
     seen         pg_snapshot,  -- one of the publisher's
-    last_commit  jsonb,        -- before the stored position; see client/src/log_reader/overlap.rs
+    neighbours   jsonb NOT NULL DEFAULT '{}',  -- of the stored position; see client/src/log_reader/overlap.rs
     log_end      pg_lsn,
     restart_lsn  pg_lsn,
     caught_up_at timestamptz,  -- all that had committed by then is stored

@@ -75,7 +75,7 @@ BEGIN
     UPDATE cdc_internal.publisher
     SET identity = new_identity, default_collation = new_collation, is_mirrored = false, fault = NULL,
         schemas = CASE WHEN is_same THEN schemas ELSE '{}' END;
-    UPDATE cdc_internal.reader_post SET seen = NULL, last_commit = NULL;
+    UPDATE cdc_internal.reader_post SET seen = NULL, neighbours = '{}';
     UPDATE cdc_internal.shadows
     SET serial = 0, origin = CASE WHEN is_same THEN origin END, foreseen = NULL, portrait = portrait - '{traces, is_provisional}'::text[],
         trouble = 'The publisher has not shown this table since capture was restarted.',
@@ -88,11 +88,11 @@ LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM cdc_internal.hold_reader();
     PERFORM cdc_internal.start_ingest(), cdc_internal.flush_log();
-    RETURN (SELECT jsonb_build_array(read_lsn, last_commit) FROM cdc_internal.position, cdc_internal.reader_post);
+    RETURN (SELECT jsonb_build_array(read_lsn, neighbours) FROM cdc_internal.position, cdc_internal.reader_post);
 END $$;
 
 /* Stores batches, unless capture has been paused.  "seen" is a snapshot of the publisher that is younger than they are. */
-CREATE FUNCTION cdc_internal.reader_store(slot name, batches bytea, new_commit jsonb, seen pg_snapshot, foresight text) RETURNS void
+CREATE FUNCTION cdc_internal.reader_store(slot name, batches bytea, new_neighbours jsonb, seen pg_snapshot, foresight text) RETURNS void
 LANGUAGE plpgsql SET session_replication_role = replica SET enable_seqscan = off AS $$
 BEGIN
     PERFORM cdc_internal.reader_hold(slot);
@@ -106,7 +106,7 @@ BEGIN
     FROM jsonb_array_elements(convert_from(decode(foresight, 'hex'), getdatabaseencoding())::jsonb) later
     WHERE origin = (later->>'relation')::oid AND serial > 0 AND serial < (later->'serial')::bigint;
     PERFORM cdc_internal.ingest(batches, EXISTS (SELECT FROM cdc_internal.shadows WHERE foreseen IS NOT NULL));
-    UPDATE cdc_internal.reader_post SET last_commit = new_commit WHERE new_commit IS NOT NULL;
+    UPDATE cdc_internal.reader_post SET neighbours = neighbours || new_neighbours WHERE new_neighbours IS NOT NULL;
 END $$;
 
 /* A round of cleanup, if one is due.  True if it has left work. */

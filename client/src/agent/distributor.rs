@@ -266,8 +266,13 @@ impl Distributor {
         self.0.read(sql, &[&subscription.id, &subscription.revision.to_string(), &json!(articles).to_string()]).await
     }
 
-    /// Where a remote publisher has no log reader, this does one's work, if the role may.
+    /// Capture that is not running is no fault of a subscription, and passes when someone sees to the log reader.
     pub async fn wait_for_capture(&self) -> Result<Lsn, Failure> {
+        self.wait_or_capture().await.map_err(|failure| failure.passing_if(&SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE))
+    }
+
+    /// Where a remote publisher has no log reader, this does one's work, if the role may.
+    async fn wait_or_capture(&self) -> Result<Lsn, Failure> {
         loop {
             if let Some(lsn) = self.wait_for_reader().await? {
                 return Ok(lsn);

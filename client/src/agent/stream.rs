@@ -3,9 +3,7 @@
 use std::mem::take;
 use std::time::Duration;
 
-use pg_cdc_protocol::Lsn;
 use pg_cdc_protocol::segment::Segment;
-use tokio_postgres::error::SqlState;
 
 use super::HEARTBEAT;
 use super::apply::Applier;
@@ -50,10 +48,7 @@ impl<'c> Stream<'c> {
 
     /// Applies all that committed on the publisher before the call, and stops between two transactions.
     pub async fn catch_up(&mut self) -> Result<(), Failure> {
-        let target: Lsn = self.ends.distributor.wait_for_capture().await.map_err(|failure| {
-            // It passes when someone sees to the log reader, which is no fault of this subscription.
-            failure.passing_if(&SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE)
-        })?;
+        let target = self.ends.distributor.wait_for_capture().await?;
         loop {
             let is_drained = self.step().await?;
             match self.applier.reached() {

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::{ToSql, Type};
 
-use super::overlap::Commit;
+use super::overlap::Neighbours;
 use crate::Failure;
 use crate::agent::distributor::Distributor;
 use crate::connection::Target;
@@ -150,8 +150,8 @@ impl Post {
         self.call("reader_begin($1::name, $2, $3::pg_lsn, $4)", &[slot, identity, &start.to_string(), collation]).await
     }
 
-    /// Loads the stored state. It returns the position, once that is flushed, and the last commit before it.
-    pub async fn start_ingest(&self) -> Result<(Lsn, Option<Commit>), Failure> {
+    /// Loads the stored state. It returns the position, once that is flushed.
+    pub async fn start_ingest(&self) -> Result<(Lsn, Neighbours), Failure> {
         self.0.fetch("SELECT cdc_internal.reader_start()", &[]).await
     }
 
@@ -160,16 +160,16 @@ impl Post {
         &self,
         slot: &str,
         batch: &[u8],
-        last: Option<Commit>,
+        neighbours: Option<Neighbours>,
         seen: &str,
         foresight: Option<String>,
     ) -> Result<(), Failure> {
-        let (session, last) = (self.0.session(), last.map(|last| json!(last).to_string()));
+        let (session, neighbours) = (self.0.session(), neighbours.map(|neighbours| json!(neighbours).to_string()));
         let sql = "SELECT cdc_internal.reader_store($1::name, $2, $3::jsonb, $4::pg_snapshot, $5)";
         let arguments: [(&(dyn ToSql + Sync), _); _] = [
             (&slot, Type::TEXT),
             (&batch, Type::BYTEA),
-            (&last, Type::TEXT),
+            (&neighbours, Type::TEXT),
             (&seen, Type::TEXT),
             (&foresight, Type::TEXT),
         ];

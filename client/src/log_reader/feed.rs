@@ -15,7 +15,7 @@ use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
 use tokio_postgres::error::SqlState;
 
 use super::Stop;
-use super::overlap::{Commit, Overlap};
+use super::overlap::{Commit, Neighbours, Overlap};
 use crate::Failure;
 use crate::connection::{ConnectionError, Walsender};
 
@@ -33,9 +33,8 @@ pub struct Load {
     pub read_lsn: Lsn,
     /// A table may have been altered.
     pub has_relation: bool,
-    /// The last transaction that is complete in this load, and the one that is not.
-    pub last_commit: Option<Commit>,
-    open: Option<Commit>,
+    /// At its end.
+    pub neighbours: Neighbours,
 }
 
 impl Load {
@@ -46,8 +45,8 @@ impl Load {
 
     fn push(&mut self, lsn: Lsn, message: &[u8]) {
         match *message {
-            [b'B', ..] => self.open = Commit::of(message),
-            [b'C', ..] => (self.read_lsn, self.last_commit) = (self.read_lsn.max(lsn), self.open.take()),
+            [b'B', ..] => self.neighbours.open = Commit::of(message),
+            [b'C', ..] => (self.read_lsn, self.neighbours.last) = (self.read_lsn.max(lsn), self.neighbours.open.take()),
             [b'R', ..] => self.has_relation = true,
             [b'I' | b'U' | b'D', a, b, c, d, ..] if message.len() > batch::MAX_MESSAGE => {
                 return self.messages.push(&pgoutput::too_large(RelationId(u32::from_be_bytes([a, b, c, d]))));
@@ -157,7 +156,7 @@ async fn pump(
             }
             Ok(permit) = room, if has_news => {
                 sent = (load.read_lsn, Instant::now());
-                let next = Load { open: load.open, ..Load::up_to(load.read_lsn) };
+                let next = Load { neighbours: Neighbours { last: None, ..load.neighbours }, ..Load::up_to(load.read_lsn) };
                 permit.send(replace(&mut load, next));
             }
             filled = walsender.fill(), if !is_full => filled.map_err(stop)?,

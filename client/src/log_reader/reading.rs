@@ -68,10 +68,10 @@ impl<'r> Reading<'r> {
             return Err(Stop::Fault("The objects of pg_cdc have been removed from the publisher.".into()));
         }
 
-        let (start, last) = post.start_ingest().await?;
+        let (start, neighbours) = post.start_ingest().await?;
         look(&publisher, slot, start).await?;
         walsender
-            .start(slot, last.map_or(Lsn(0), |last| last.lsn))
+            .start(slot, neighbours.last.map_or(Lsn(0), |last| last.lsn))
             .await
             .map_err(|error| Failure::from(error).context("publisher"))?;
         // The server would skip forward to a slot that was moved, without a word. Only now that we hold it is this certain.
@@ -83,7 +83,7 @@ impl<'r> Reading<'r> {
             )
             .into());
         }
-        let overlap = Overlap::new(confirmed_lsn.unwrap_or_default(), last, start);
+        let overlap = Overlap::new(confirmed_lsn.unwrap_or_default(), neighbours, start);
         let feed = Feed::new(walsender, overlap, start, Duration::from_millis(timeout_ms));
         let turn = uuid::Uuid::new_v4().to_string();
         publisher.take_turn(slot, &turn).await?;
@@ -182,7 +182,7 @@ impl<'r> Reading<'r> {
     /// The slot may only follow the stored position, so progress alone is stored too, now and then.
     async fn store(
         &mut self,
-        Load { mut messages, read_lsn, has_relation, last_commit, .. }: Load,
+        Load { mut messages, read_lsn, has_relation, neighbours }: Load,
         is_last: bool,
     ) -> Result<(), Stop> {
         let has_messages = messages.size() > 0;
@@ -191,8 +191,13 @@ impl<'r> Reading<'r> {
             let is_unsure = has_messages && look.types.is_some() && (has_relation || look.types != self.foreseen.1);
             let foresight = if is_unsure { Some(self.look_ahead(look.types).await?) } else { None };
             let batch = messages.finish(Progress { read_lsn, recent_xid: look.next_xid, releases_log: true });
-            let mut storing =
-                pin!(self.post.store(&self.assignment.slot_name, &batch, last_commit, &look.seen, foresight));
+            let mut storing = pin!(self.post.store(
+                &self.assignment.slot_name,
+                &batch,
+                has_messages.then_some(neighbours),
+                &look.seen,
+                foresight
+            ));
             tokio::select! {
                 stored = &mut storing => stored?,
                 // A server that is shutting down waits for its walsenders' clients, and a lock may hold us up for long.
