@@ -25,9 +25,9 @@ TOOLS := $(CARGO_TARGET_DIR)/tools
 # An extension's script is the files that its "order" lists.
 script = $(addprefix $(1)/,$(shell grep '[.]sql$$' $(1)/order))
 
-# Gathers the two extensions' files in $(1)/extension.
+# Gathers the two extensions' files in $(1)/extension.  The tests' data folders may be of another release of the server.
 define stage
-	@rm -rf '$(1)/extension' && mkdir '$(1)/extension'
+	@rm -rf '$(1)/extension' '$(1)/clusters' && mkdir '$(1)/extension'
 	@cp '$(1)/libpg_cdc.so' '$(1)/extension/pg_cdc.so'
 	@cp extension/*.control '$(1)/extension/'
 	@cat $(call script,sql) > '$(1)/extension/pg_cdc--$(VERSION).sql'

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use postgres::error::DbError;
 use postgres::{Client, NoTls, SimpleQueryMessage};
 
-use crate::relay::Relay;
+use crate::relay::{Relay, statements};
 use crate::{Server, wait_for};
 
 /// One database. Each call on it takes a new connection, so it outlives a restart of its server.
@@ -47,6 +47,13 @@ impl<'server> Database<'server> {
     /// [`Session::run`].
     pub fn run(&self, sql: &str) -> Result<()> {
         self.session()?.run(sql)
+    }
+
+    /// The same, but where DDL is found only by looking, each statement is a transaction that is looked at.
+    pub fn step(&self, sql: &str) -> Result<()> {
+        let (mut session, steps) =
+            (self.session()?, if self.has_event_triggers() { vec![sql] } else { statements(sql) });
+        steps.into_iter().try_for_each(|step| session.run(step))
     }
 
     /// [`Session::rows`].

@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod agent;
+mod cluster;
 mod database;
 mod installation;
 mod relay;
@@ -14,6 +15,7 @@ mod server;
 mod wait;
 
 pub use agent::{Agent, pgcdc};
+pub use cluster::copy_folder;
 pub use database::{Database, Session, apply_mode};
 pub use installation::{has_library, installed, major_version, python, tool};
 pub use remote::Role;

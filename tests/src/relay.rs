@@ -77,7 +77,7 @@ fn side(statement: &str) -> Side {
 }
 
 /// Each with its semicolon.
-fn statements(sql: &str) -> Vec<&str> {
+pub(crate) fn statements(sql: &str) -> Vec<&str> {
     static TOKEN: LazyLock<Regex> = LazyLock::new(|| {
         Regex::new(r#"(?s)\bE'(?:\\.|[^'])*'|'[^']*'|"[^"]*"|\$\$.*?\$\$|\$json\$.*?\$json\$|--[^\n]*|;"#)
             .expect("it is valid")

@@ -16,7 +16,7 @@ use tempfile::TempDir;
 
 use crate::installation::Installation;
 use crate::remote::{Remote, admit_limited_role};
-use crate::{Database, Role, wait_for};
+use crate::{Database, Role, cluster, wait_for};
 
 /// What every server starts from. Tests crash processes, never the machine, so `fsync` is off.
 const SETTINGS: &[(&str, &str)] = &[
@@ -73,9 +73,7 @@ impl ServerBuilder {
         let server = Server { postmaster: Mutex::new(None), user: server_user()?, port, installation, remote, folder };
         server.hand_over(server.folder())?;
 
-        let founder = if is_limited { "--username=provider" } else { "--username=postgres" };
-        let options = ["--no-sync", "--auth=trust", founder, "--encoding=UTF8", "--locale=C.UTF-8"];
-        server.administer("initdb", &options)?;
+        cluster::create(&server, if is_limited { "provider" } else { "postgres" })?;
         if is_limited {
             admit_limited_role(&server)?;
         }

@@ -184,15 +184,17 @@ fn a_schema_brings_its_future_tables() -> Result<()> {
     let server = server()?;
     let replica = Replica::of_schema(
         &server,
-        &format!("{T} CREATE SCHEMA other; CREATE ROLE app; GRANT CREATE ON SCHEMA public TO app"),
+        &format!("{T} CREATE SCHEMA other; CREATE ROLE app ROLE postgres; GRANT CREATE ON SCHEMA public TO app"),
     )?;
     let tables = || replica.publisher.value("SELECT string_agg(source::text, ' ') FROM cdc.articles");
     let log = replica.deliver(
         "SET ROLE app; CREATE TABLE a (id serial, v text); INSERT INTO a (v) VALUES ('x'); UPDATE a SET v = 'y';
          ALTER TABLE a ADD PRIMARY KEY (id); UPDATE a SET v = 'z'; CREATE UNLOGGED TABLE scratch (i int); CREATE TEMP TABLE mine (i int)",
     )?;
-    assert!(!log.contains("copied"), "{log}");
-    assert_eq!(replica.publisher.value("SELECT relreplident FROM pg_class WHERE relname = 'a'")?, "d");
+    if replica.publisher.has_event_triggers() {
+        assert!(!log.contains("copied"), "{log}");
+        assert_eq!(replica.publisher.value("SELECT relreplident FROM pg_class WHERE relname = 'a'")?, "d");
+    }
     replica.deliver(
         "CREATE TABLE b AS SELECT 1 AS i; CREATE TABLE other.c AS SELECT 2 AS i; ALTER TABLE other.c SET SCHEMA public",
     )?;

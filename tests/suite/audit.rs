@@ -101,7 +101,7 @@ fn a_dropped_column_does_not_hide_the_one_that_has_its_name_now() -> Result<()> 
     let server = server()?;
     let db = publisher(&server, T)?;
     db.run("CALL cdc.enable_table('t'); CALL cdc.enable_table('t', 'fixed', captured_columns => '{id,v}')")?;
-    db.run(
+    db.step(
         "ALTER TABLE t ADD w text; ALTER TABLE t DROP v; ALTER TABLE t RENAME w TO v; INSERT INTO t VALUES (1, 'a')",
     )?;
     assert_eq!(captured(&db, "SELECT new_row->>'v' FROM cdc.audit()")?, ["a"]);

@@ -21,7 +21,7 @@ fn an_erased_row_is_in_no_table_of_ours_under_any_key_that_it_had() -> Result<()
     db.run(
         "INSERT INTO t VALUES (1, 'earlier'); DELETE FROM t; INSERT INTO t VALUES (1, 'secret' || big()), (5, 'other')",
     )?;
-    db.run("UPDATE t SET id = 2 WHERE id = 1; ALTER TABLE t ALTER id TYPE text; INSERT INTO t VALUES (1, 'later')")?;
+    db.step("UPDATE t SET id = 2 WHERE id = 1; ALTER TABLE t ALTER id TYPE text; INSERT INTO t VALUES (1, 'later')")?;
     db.run("UPDATE t SET id = 3, v = 'secret too' WHERE id = '2'; DELETE FROM t WHERE id = '3'")?;
     db.run("SELECT cdc.wait_for_capture()")?;
     assert_eq!(holders(&db, "secret")?.len(), 4);
@@ -176,8 +176,8 @@ fn a_key_that_was_not_always_unique_leads_to_no_other_row() -> Result<()> {
     let db = publisher(&server, T)?;
     db.run("CALL cdc.enable_table('t'); INSERT INTO t VALUES (1, 'secret'), (2, 'other')")?;
     db.run("CALL cdc.enable_table('t', 'fixed', captured_columns => '{id,v}')")?;
-    db.run("ALTER TABLE t DROP v; ALTER TABLE t ADD v text; UPDATE t SET v = 'u' || id")?;
-    db.run("ALTER TABLE t ALTER v SET NOT NULL, ADD UNIQUE (v); DELETE FROM t WHERE id = 1")?;
+    db.step("ALTER TABLE t DROP v; ALTER TABLE t ADD v text; UPDATE t SET v = 'u' || id")?;
+    db.step("ALTER TABLE t ALTER v SET NOT NULL, ADD UNIQUE (v); DELETE FROM t WHERE id = 1")?;
     let erase = r#"CALL cdc.erase_history('t', '{"v": "u1"}')"#;
     assert_error(db.error(erase)?, "22023", &["\"fixed\" does not capture"]);
     db.run("CALL cdc.disable_table('t', 'fixed')")?;

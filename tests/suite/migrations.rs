@@ -66,8 +66,13 @@ fn a_table_that_takes_anothers_name_takes_it_on_the_subscriber_too() -> Result<(
         "DROP TABLE t; CREATE TABLE t (v int, id text PRIMARY KEY); INSERT INTO t VALUES (4, 'fourth')",
         "ALTER SCHEMA public RENAME TO shop; INSERT INTO shop.t VALUES (5, 'fifth')",
     ];
-    let query = "SELECT v FROM shop.t_old UNION ALL SELECT v FROM t_former_2 UNION ALL SELECT min(id) FROM shop.t";
-    follow(&server()?, T, &steps, 0, (query, &["first", "second", "fifth"]))
+    let (server, query) = (server()?, "SELECT v FROM shop.t_old UNION ALL SELECT min(id) FROM shop.t");
+    if !server.database("postgres").has_event_triggers() {
+        // A new table is then copied, so a late subscriber never gets one that has been dropped since.
+        return follow(&server, T, &steps, 0, (query, &["first", "fifth"]));
+    }
+    let query = format!("{query} UNION ALL SELECT v FROM t_former_2");
+    follow(&server, T, &steps, 0, (&query, &["first", "fifth", "second"]))
 }
 
 #[test]

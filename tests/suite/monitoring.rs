@@ -39,21 +39,28 @@ fn queued_commands_read_as_sql_that_does_the_same() -> Result<()> {
     db.run(r#"TRUNCATE keyless; INSERT INTO "T" VALUES (1, E'a''; \\ --\n'), (2, NULL); UPDATE "T" SET id = 3 WHERE id = 1"#)?;
     db.run(r#"DELETE FROM "T" WHERE id = 2; INSERT INTO keyless VALUES (1), (1); DELETE FROM keyless WHERE ctid = '(0,1)'; CREATE INDEX i ON keyless (a)"#)?;
     let last = db.value("SELECT cdc.wait_for_capture()")?;
+    let commands = [
+        r#"1|public."T"|delete"#,
+        "2|public.keyless|insert",
+        "3|public.keyless|insert",
+        "4|public.keyless|delete",
+        "5|public.keyless|schema",
+    ];
+    // Without event triggers, the index is reported by a transaction of its own.
+    let (commands, earlier, pending) = if db.has_event_triggers() {
+        (&commands[..], "4", "2|9")
+    } else {
+        (&["1|public.keyless|schema"][..], "8", "3|9")
+    };
     assert_eq!(
         db.rows(&format!("SELECT seqval, destination, operation FROM cdc.browse_commands('s', from_lsn => '{last}')"))?,
-        [
-            r#"1|public."T"|delete"#,
-            "2|public.keyless|insert",
-            "3|public.keyless|insert",
-            "4|public.keyless|delete",
-            "5|public.keyless|schema"
-        ]
+        commands
     );
     assert_eq!(
         db.value(&format!("SELECT count(*) FROM cdc.browse_commands('s', to_lsn => cdc.decrement_lsn('{last}'))"))?,
-        "4"
+        earlier
     );
-    assert_eq!(replica.status("pending_transactions, pending_commands")?, "2|9");
+    assert_eq!(replica.status("pending_transactions, pending_commands")?, pending);
     replica.subscriber.run(&db.rows("SELECT command FROM cdc.browse_commands('s')")?.join("\n"))?;
     ensure_articles_equal(db, &replica.subscriber)?;
 

@@ -12,7 +12,10 @@ fn rows_that_come_or_go_with_a_partition_leave_a_marker() -> Result<()> {
     let server = server()?;
     let db =
         publisher(&server, &format!("{P} CREATE TABLE p1 (v text, id int NOT NULL); INSERT INTO p1 VALUES ('a', 1)"))?;
-    db.run("CALL cdc.enable_table('p')").and_then(|()| db.run("CALL cdc.pause_capture()"))?;
+    db.run("CALL cdc.enable_table('p')")?;
+    if db.has_event_triggers() {
+        db.run("CALL cdc.pause_capture()")?;
+    }
     let marker = "7|NULL|NULL";
     let mut expected = Vec::new();
     for (statement, changes) in [
@@ -47,13 +50,13 @@ fn a_root_and_its_partition_are_each_captured_through_column_changes() -> Result
     )?;
     db.run("CALL cdc.enable_table('p'); CALL cdc.enable_table('p1'); INSERT INTO p VALUES (1, 'a')")?;
     let before = db.value("SELECT cdc.wait_for_capture()")?;
-    db.run("ALTER TABLE p ADD w int DEFAULT 7; ALTER TABLE p RENAME v TO name; UPDATE p SET w = 8")?;
+    db.step("ALTER TABLE p ADD w int DEFAULT 7; ALTER TABLE p RENAME v TO name; UPDATE p SET w = 8")?;
     for instance in ["public_p", "public_p1"] {
         let rows = format!("SELECT id, name, w FROM cdc.get_all_changes_{instance}()");
         assert_eq!(captured(&db, &rows)?, ["1|a|7", "1|a|8"]);
         assert_past(&db, &format!("SELECT id, name, w FROM cdc.get_rows_as_of_{instance}('{before}')"), &["1|a|7"])?;
     }
-    db.run("CALL cdc.disable_table('p1'); ALTER TABLE p ALTER name TYPE text USING upper(name); DELETE FROM p")?;
+    db.step("CALL cdc.disable_table('p1'); ALTER TABLE p ALTER name TYPE text USING upper(name); DELETE FROM p")?;
     let rows = r#"SELECT "__$operation", name FROM cdc.get_net_changes_public_p(markers => true)"#;
     assert_eq!(captured(&db, rows)?, ["7|NULL", "1|A"]);
     Ok(())
@@ -75,7 +78,7 @@ fn a_parent_and_its_child_each_have_their_own_rows() -> Result<()> {
     let db = publisher(&server, &format!("{T} CREATE TABLE kid (e int, PRIMARY KEY (id)) INHERITS (t)"))?;
     db.run("CALL cdc.enable_schema('public'); INSERT INTO t VALUES (1, 'p'); INSERT INTO kid VALUES (1, 'c', 5)")?;
     assert_past(&db, "SELECT * FROM cdc.get_rows_as_of_public_t(now())", &["1|p"])?;
-    db.run("ALTER TABLE t ADD w int; UPDATE t SET w = 1; DELETE FROM ONLY t; TRUNCATE ONLY t")?;
+    db.step("ALTER TABLE t ADD w int; UPDATE t SET w = 1; DELETE FROM ONLY t; TRUNCATE ONLY t")?;
     let parent = r#"SELECT "__$operation", v, w FROM cdc.get_all_changes_public_t(markers => true)"#;
     assert_eq!(captured(&db, parent)?, ["2|p|NULL", "4|p|1", "1|p|1", "6|NULL|NULL"]);
     assert_eq!(db.rows("SELECT v, e, w FROM cdc.get_all_changes_public_kid()")?, ["c|5|NULL", "c|5|1"]);

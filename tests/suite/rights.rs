@@ -104,7 +104,10 @@ fn the_invoking_role_counts_and_cannot_be_forged() -> Result<()> {
 #[test]
 fn an_owner_enables_a_table_and_only_a_superuser_the_rest() -> Result<()> {
     let server = server()?;
-    let db = publisher(&server, &format!("{T} CREATE ROLE owner; CREATE ROLE other; ALTER TABLE t OWNER TO owner"))?;
+    let db = publisher(
+        &server,
+        &format!("{T} CREATE ROLE owner ROLE postgres; CREATE ROLE other; ALTER TABLE t OWNER TO owner"),
+    )?;
     db.distributor().run("ALTER TABLE t OWNER TO owner")?;
     assert_error(db.error("SET ROLE other; CALL cdc.enable_table('t')")?, "42501", &["must be owner", "Ask its owner"]);
     assert_error(

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use pg_cdc_tests::Database;
 
-use crate::stage::{T, assert_error, assert_mentions, assert_past, captured, publisher, server};
+use crate::stage::{T, assert_error, assert_marker_or_gap, assert_mentions, assert_past, captured, publisher, server};
 
 const ENABLE: &str = "CALL cdc.enable_table('t')";
 
@@ -27,6 +27,9 @@ fn columns_change_inside_a_transaction_that_waits_in_a_backlog() -> Result<()> {
          ALTER TABLE t RENAME v TO w; INSERT INTO t VALUES (3, 'w'); UPDATE t SET w = 'x' WHERE id = 1; COMMIT",
     )?;
     db.run("CALL cdc.resume_capture()")?;
+    if !db.has_event_triggers() {
+        return assert_marker_or_gap(&db);
+    }
     assert_eq!(changes(&db, "public_t")?, ["2|1|old|NULL", "2|2|NULL|new", "2|3|NULL|w", "4|1|NULL|x"]);
     assert_eq!(db.value(r#"SELECT "__$update_mask" FROM cdc.get_all_changes_public_t() WHERE w = 'x'"#)?, r"\x04");
     assert_eq!(
@@ -56,6 +59,9 @@ fn a_column_that_is_added_with_a_default_has_the_value_that_old_rows_got() -> Re
          ALTER TABLE t ADD c timestamptz NOT NULL DEFAULT now(), ADD a int[] DEFAULT '{{1},{2}}', ADD r real DEFAULT 0.1234567;
          ALTER TABLE t ALTER c DROP DEFAULT; UPDATE t SET v = 'z' WHERE id = 1; ALTER TABLE t ALTER r TYPE float8",
     )?;
+    if !db.has_event_triggers() {
+        return assert_marker_or_gap(&db);
+    }
     db.run("SELECT cdc.wait_for_capture()")?;
     assert_eq!(db.digest("(SELECT id, v, c, a, r FROM cdc.get_net_changes_public_t())")?, db.digest("t")?);
     assert_eq!(db.rows("SELECT changed_columns FROM cdc.audit() WHERE operation = 'update'")?, ["{v}"]);
@@ -95,6 +101,8 @@ fn a_marker_is_left_exactly_where_values_can_have_changed() -> Result<()> {
         db.run(ddl)?;
         let range = format!("cdc.get_all_changes_public_t('{start}'");
         let operations = captured(&db, &format!(r#"SELECT "__$operation" FROM {range}, markers => true)"#))?;
+        // Without event triggers, more of them leave one.
+        let leaves_marker = leaves_marker || !db.has_event_triggers() && !operations.is_empty();
         assert_eq!(operations, if leaves_marker { &["7"][..] } else { &[] }, "{ddl}");
         if leaves_marker {
             assert_error(db.error(&format!("SELECT {range})"))?, "ZC003", &["column", "operation 7"]);
@@ -146,10 +154,13 @@ fn a_users_view_blocks_no_migration_and_goes_on_working() -> Result<()> {
     db.run(
         "CREATE VIEW mine AS SELECT id, v FROM cdc.get_all_changes_public_t(); CREATE TABLE kept (r cdc.rows_public_t)",
     )?;
-    db.run("ALTER TABLE t ADD w int; ALTER TABLE t RENAME v TO name; INSERT INTO t VALUES (2, 'b')")?;
+    db.step("ALTER TABLE t ADD w int; ALTER TABLE t RENAME v TO name; INSERT INTO t VALUES (2, 'b')")?;
     assert_eq!(db.value("SELECT count(*) FROM cdc.diagnose()")?, "0");
 
     db.run("ALTER TABLE t ALTER id TYPE bigint; INSERT INTO t VALUES (3, 'c')")?;
+    if !db.has_event_triggers() {
+        return assert_marker_or_gap(&db);
+    }
     assert_eq!(captured(&db.distributor(), "TABLE mine")?, ["1|a", "2|b", "3|c"]);
     assert_eq!(db.value("SELECT DISTINCT pg_typeof(id) FROM cdc.get_all_changes_public_t()")?, "bigint");
     assert_eq!(
@@ -168,8 +179,12 @@ fn a_users_view_blocks_no_migration_and_goes_on_working() -> Result<()> {
 fn a_table_is_followed_through_a_rename_a_move_and_its_drop() -> Result<()> {
     let server = server()?;
     let db = publisher(&server, &format!("{T} CREATE SCHEMA s"))?;
-    db.run(ENABLE).and_then(|()| db.run("CALL cdc.pause_capture(); INSERT INTO t VALUES (1)"))?;
-    db.run(
+    db.run(ENABLE)?;
+    if db.has_event_triggers() {
+        db.run("CALL cdc.pause_capture()")?;
+    }
+    db.run("INSERT INTO t VALUES (1)")?;
+    db.step(
         "CREATE TABLE fresh (LIKE t); ALTER TABLE t RENAME TO old; ALTER TABLE fresh RENAME TO t; INSERT INTO old VALUES (2);
          ALTER TABLE old SET SCHEMA s; ALTER SCHEMA s RENAME TO z; INSERT INTO z.old VALUES (3); CALL cdc.resume_capture()",
     )?;
@@ -180,7 +195,7 @@ fn a_table_is_followed_through_a_rename_a_move_and_its_drop() -> Result<()> {
     db.run("DROP SCHEMA z CASCADE")?;
     assert_eq!(
         captured(&db, "SELECT ddl_command, change FROM cdc.ddl_history")?,
-        ["DROP SCHEMA z CASCADE|table dropped"]
+        [if db.has_event_triggers() { "DROP SCHEMA z CASCADE|table dropped" } else { "NULL|table dropped" }]
     );
     assert_error(db.error("SELECT cdc.get_all_changes('public_t')")?, "22023", &["does not exist"]);
     db.wait_until(
@@ -203,6 +218,9 @@ fn types_of_a_users_own_change_in_a_backlog_and_stop_nothing() -> Result<()> {
     db.run("CALL cdc.pause_capture(); DROP EXTENSION citext CASCADE; INSERT INTO t VALUES ('a', NULL, 1)")?;
     db.run("ALTER TYPE e RENAME VALUE 'a' TO 'z'; ALTER TYPE e ADD VALUE 'b'")?;
     db.run("INSERT INTO t VALUES ('b', NULL, 2); CALL cdc.resume_capture()")?;
+    if !db.has_event_triggers() {
+        return assert_marker_or_gap(&db);
+    }
     // A distributor loses no value with the publisher's extension.
     let c = if db.is_local() { "NULL" } else { "C" };
     assert_eq!(
@@ -300,8 +318,8 @@ fn a_column_that_takes_an_excluded_name_is_captured_no_more() -> Result<()> {
     let server = server()?;
     let db = publisher(&server, T)?;
     db.run("CALL cdc.enable_table('t', excluded_columns => '{v}')")?;
-    db.run("ALTER TABLE t ADD v_new text; ALTER TABLE t DROP v; ALTER TABLE t RENAME v_new TO v; INSERT INTO t VALUES (1, 'secret')")?;
-    db.run("ALTER TABLE t RENAME v TO w; INSERT INTO t VALUES (2, 'secret')")?;
+    db.step("ALTER TABLE t ADD v_new text; ALTER TABLE t DROP v; ALTER TABLE t RENAME v_new TO v; INSERT INTO t VALUES (1, 'secret')")?;
+    db.step("ALTER TABLE t RENAME v TO w; INSERT INTO t VALUES (2, 'secret')")?;
     assert_eq!(changes(&db, "public_t")?, ["2|1|NULL", "2|2|NULL"]);
     Ok(())
 }
@@ -316,6 +334,9 @@ fn an_added_columns_value_outlives_a_rewrite_and_a_retype() -> Result<()> {
     db.run(
         "SET DateStyle = 'SQL, DMY'; ALTER TABLE t ALTER id TYPE bigint, ADD d date DEFAULT '2031-04-05', ADD n int",
     )?;
+    if !db.has_event_triggers() {
+        return assert_marker_or_gap(&db);
+    }
     assert_eq!(changes(&db, "public_t")?, ["2|1|a|7|2031-04-05|NULL"]);
 
     db.run("CREATE EXTENSION ltree; ALTER TABLE t ADD path text DEFAULT '/'; ALTER TABLE t ALTER g TYPE text")?;

@@ -37,7 +37,11 @@ fn it_creates_the_tables_as_pg_dump_describes_them() -> Result<()> {
         anyhow::Ok(String::from_utf8(server.client("pg_dump").args(options).output()?.stdout)?)
     };
     assert_mentions(&dump("subscriber")?, &["CREATE TABLE shop.orders"]);
-    assert_eq!(dump("subscriber")?, dump("publisher")?);
+    let mut ours = dump("publisher")?;
+    if !pair.publisher.has_event_triggers() {
+        ours = regex::Regex::new(r"\nALTER TABLE ONLY .* REPLICA IDENTITY FULL;\n")?.replace_all(&ours, "").into();
+    }
+    assert_eq!(dump("subscriber")?, ours);
     Ok(())
 }
 

@@ -56,7 +56,7 @@ fn a_script_for_sql_server_gives_its_results() -> Result<()> {
         ("SELECT column_name, index_ordinal FROM cdc.index_columns JOIN cdc.change_tables USING (object_id)", "id|1"),
         ("SELECT captured_column_list FROM sys.sp_cdc_help_change_data_capture('dbo', 'products')", "[id], [name], [unit, price]"),
         ("SELECT data_type, character_maximum_length FROM sys.sp_cdc_get_captured_columns('dbo_products') WHERE column_ordinal = 2", "character varying|50"),
-        ("SELECT required_column_update, ddl_command FROM sys.sp_cdc_get_ddl_history('dbo_products')", "0|ALTER TABLE dbo.products ADD later int"),
+        ("SELECT required_column_update, ddl_command FROM sys.sp_cdc_get_ddl_history('dbo_products')", if db.has_event_triggers() { "0|ALTER TABLE dbo.products ADD later int" } else { "0|NULL" }),
         ("SELECT scan_phase, (SELECT count(*) FROM sys.dm_cdc_errors) FROM sys.dm_cdc_log_scan_sessions", "running|0"),
         (
             "SELECT sys.fn_cdc_decrement_lsn(sys.fn_cdc_increment_lsn(l)) = sys.fn_cdc_map_time_to_lsn('largest less than or equal', sys.fn_cdc_map_lsn_to_time(l))

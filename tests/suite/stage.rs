@@ -160,3 +160,11 @@ pub fn while_commit_is_held(database: &Database, sql: &str, body: impl FnOnce() 
         outcome
     })
 }
+
+/// How a test ends whose DDL a log reader without event triggers has found too late to follow: readers of `t` are told.
+pub fn assert_marker_or_gap(database: &Database) -> Result<()> {
+    database.run("SELECT cdc.wait_for_capture()")?;
+    let error = database.error("SELECT cdc.get_all_changes('public_t')")?;
+    assert!(["ZC001", "ZC003"].contains(&error.code().code()), "{error}");
+    Ok(())
+}

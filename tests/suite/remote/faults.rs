@@ -2,10 +2,9 @@
 
 use std::io::{self, Read};
 use std::net::{Shutdown, TcpListener, TcpStream};
-use std::process::Command;
 
 use anyhow::Result;
-use pg_cdc_tests::{Agent, Database, Role, Server, wait_for};
+use pg_cdc_tests::{Agent, Database, Role, Server, copy_folder, wait_for};
 
 use super::{IDS, read_once, server};
 use crate::pgbench::{Load, advance, bank, ensure_history_is_complete};
@@ -58,6 +57,23 @@ fn pass_on(client: TcpStream, server: &Server, budget: u64) -> io::Result<u64> {
     })
 }
 
+/// Runs a log reader whose stream is cut after `budget` bytes, inside a transaction.
+fn read_part(db: &Database, budget: u64) -> Result<()> {
+    let proxy = TcpListener::bind("127.0.0.1:0")?;
+    let point_to = |port| db.distributor().run(&format!("CALL cdc.enable_db($${} port={port}$$)", db.address()));
+    point_to(proxy.local_addr()?.port())?;
+    std::thread::scope(|scope| {
+        let reading = scope.spawn(|| read_once(db, 1));
+        // One connection is for calls, and one for the stream.
+        for client in proxy.incoming().take(2) {
+            scope.spawn(move || pass_on(client?, db.server(), budget));
+        }
+        reading.join().expect("it panicked").map(|log| assert_mentions(&log, &["lost the replication connection"]))
+    })?;
+    assert_eq!(db.value("SELECT partial_changes > 0 FROM cdc_internal.position")?, "t");
+    point_to(db.server().port())
+}
+
 #[test]
 fn the_stream_is_cut_inside_a_transaction() -> Result<()> {
     let server = server(Role::Limited)?;
@@ -69,22 +85,10 @@ fn the_stream_is_cut_inside_a_transaction() -> Result<()> {
     let load = Load::start(&db)?;
     db.run("INSERT INTO log SELECT generate_series(1, 200000)")?;
 
-    let proxy = TcpListener::bind("127.0.0.1:0")?;
-    let point_to = |port| db.distributor().run(&format!("CALL cdc.enable_db($${} port={port}$$)", db.address()));
-    point_to(proxy.local_addr()?.port())?;
     for budget in [5_000_000, 7_500_001] {
-        std::thread::scope(|scope| {
-            let reading = scope.spawn(|| read_once(&db, 1));
-            // One connection is for calls, and one for the stream.
-            for client in proxy.incoming().take(2) {
-                scope.spawn(|| pass_on(client?, &server, budget));
-            }
-            reading.join().expect("it panicked").map(|log| assert_mentions(&log, &["lost the replication connection"]))
-        })?;
-        let stored = "SELECT partial_changes > 0, (SELECT count(*) FROM cdc.get_all_changes_public_log()) FROM cdc_internal.position";
-        assert_eq!(db.value(stored)?, "t|0");
+        read_part(&db, budget)?;
+        assert_eq!(db.value("SELECT count(*) FROM cdc.get_all_changes_public_log()")?, "0");
     }
-    point_to(server.port())?;
     db.start_log_reader()?;
     load.stop(&db)?;
     pair.deliver()?;
@@ -137,26 +141,29 @@ fn restart(db: &Database, cause: &str) -> Result<()> {
 
 #[test]
 fn a_publisher_that_was_put_back_to_a_copy_is_noticed_however_far_it_gets() -> Result<()> {
-    // Either we have a change that it lacks, or it makes one where we have read past.
-    for (lost, instead) in [("UPDATE t SET v = 'lost'", ""), ("", "INSERT INTO t VALUES (2)")] {
-        let (server, other) = (server(Role::Superuser)?, Server::builder().without_pg_cdc().start()?);
+    // We have a change that it lacks, or a part of one, or it makes one where we have read past.
+    let many = "INSERT INTO t SELECT generate_series(10, 150000)";
+    for (lost, instead) in [("UPDATE t SET v = 'lost'", ""), (many, ""), ("", "INSERT INTO t VALUES (2)")] {
+        let (server, other) = (server(Role::Limited)?, Server::builder().without_pg_cdc().start()?);
         let pair = Pair::between(publisher(&server, T)?, other.database("postgres"), true)?;
         let (db, copy) = (&pair.publisher, server.folder().join("copy"));
         db.run("INSERT INTO t VALUES (1)")?;
         pair.deliver()?;
         db.kill_log_reader().and_then(|()| server.stop())?;
-        assert!(Command::new("cp").arg("-a").arg(server.data_folder()).arg(&copy).status()?.success());
+        copy_folder(&server.data_folder(), &copy)?;
         server.start()?;
         db.run(lost).and_then(|()| db.run("SELECT pg_switch_wal()"))?;
-        read_once(db, 0)?;
+        if lost == many { read_part(db, 5_000_000) } else { read_once(db, 0).map(drop) }?;
 
         server.stop()?;
         std::fs::remove_dir_all(server.data_folder())?;
         std::fs::rename(copy, server.data_folder())?;
         server.start()?;
-        assert_mentions(&read_once(db, 1)?, &["restored to an earlier state"]);
+        if lost != many {
+            assert_mentions(&read_once(db, 1)?, &["restored to an earlier state"]);
+        }
         db.run(instead)?;
-        (0..2).try_for_each(|_| db.run("SELECT pg_current_xact_id(); COMMIT; SELECT pg_switch_wal()"))?;
+        (0..3).try_for_each(|_| db.run("SELECT pg_current_xact_id(); COMMIT; SELECT pg_switch_wal()"))?;
         read_once(db, 1)?;
         restart(db, "restored to an earlier state")?;
     }
@@ -238,4 +245,27 @@ fn a_lost_slot_or_another_cluster_stops_capture_until_it_is_restarted() -> Resul
         wait_for("the slot to go", || Ok(db.value("SELECT count(*) FROM pg_replication_slots")? == "0"))?;
     }
     Ok(())
+}
+
+#[test]
+fn a_row_that_the_walsender_cannot_print_stops_capture_until_it_is_restarted() -> Result<()> {
+    let server = server(Role::Superuser)?;
+    let pair = Pair::new(&server, &format!("{T} CREATE TABLE j (v jsonb)"))?;
+    let db = &pair.publisher;
+    db.run("INSERT INTO t VALUES (1)")?;
+    pair.deliver()?;
+    db.kill_log_reader()?;
+    db.run("INSERT INTO j SELECT ('[' || repeat('1e131071,', 8300) || '1]')::jsonb; INSERT INTO t VALUES (2)")?;
+    restart(db, "too large to decode")
+}
+
+#[test]
+fn a_snapshot_waits_while_capture_is_paused() -> Result<()> {
+    let server = server(Role::Superuser)?;
+    let pair = Pair::new(&server, &format!("{T} INSERT INTO t VALUES (1)"))?;
+    pair.publisher.run("CALL cdc.pause_capture(); ALTER TABLE t ADD w int")?;
+    let _agent = Agent::start(&pair.publisher, &[])?;
+    pair.publisher.wait_until("SELECT state = 'retrying' FROM cdc.subscription_status")?;
+    pair.publisher.run("CALL cdc.resume_capture()")?;
+    pair.catch_up()
 }

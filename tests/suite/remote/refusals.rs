@@ -54,6 +54,10 @@ fn each_obstacle_is_named_and_leaves_nothing_on_the_publisher() -> Result<()> {
         db.run(give)?;
     }
 
+    let (_pooler, pooled) = (Pooler::start(distributor.server())?, format!("{} port={PORT}", distributor.conninfo()));
+    let output = pg_cdc_tests::pgcdc()?.args(["log-reader", "--once", "-d", &pooled]).output()?;
+    assert_mentions(&String::from_utf8(output.stderr)?, &["pooler stands before the distributor", "own address"]);
+
     db.run("CREATE ROLE squatter; CREATE SCHEMA cdc_internal AUTHORIZATION squatter")?;
     assert_mentions(&read_once(&db, 1)?, &["belongs to another role, squatter", "drop it"]);
     db.run("DROP SCHEMA cdc_internal; ALTER DATABASE shop SET synchronous_commit = local")?;
