@@ -11,6 +11,8 @@ BEGIN
         RETURN false;
     END IF;
     UPDATE cdc_internal.reader_post SET reader_pid = pg_backend_pid(), reader_since = clock_timestamp(), is_decoding = false;
+    -- Otherwise each call of reader_store() would change it twice, and have every statement planned anew.
+    SET session_replication_role = replica;
     RETURN true;
 END $$;
 

@@ -234,6 +234,7 @@ impl Server {
             .env_remove("RUST_BACKTRACE")
             .current_dir(self.folder())
             .env("PGDATA", self.data_folder())
+            .env("HOME", self.folder())
             .env("LOCPATH", self.folder());
         if let Some(user) = &self.user {
             command.uid(user.uid.as_raw()).gid(user.gid.as_raw());

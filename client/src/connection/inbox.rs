@@ -7,7 +7,7 @@ use tokio_postgres::fallible_iterator::FallibleIterator;
 use super::ConnectionError;
 
 /// How much is asked of the socket at once.
-const READ_BYTES: usize = 256 << 10;
+pub const READ_BYTES: usize = 256 << 10;
 
 /// PostgreSQL can allocate no larger CopyData. It sends us no other message that is large.
 const LARGEST_DATA: usize = 1 << 30;

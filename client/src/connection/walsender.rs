@@ -4,6 +4,7 @@ use std::io;
 use std::time::{Duration, SystemTime};
 
 use bytes::BytesMut;
+use futures_util::FutureExt;
 use pg_cdc_protocol::{Lsn, walsender};
 use postgres_protocol::authentication::md5_hash;
 use postgres_protocol::authentication::sasl::{self, SCRAM_SHA_256, SCRAM_SHA_256_PLUS, ScramSha256};
@@ -14,7 +15,7 @@ use tokio_postgres::config::ChannelBinding;
 use tokio_postgres::fallible_iterator::FallibleIterator;
 
 use super::attempts::{self, Failure, Login, Next, Stream};
-use super::inbox::{Inbox, Incoming, malformed, values};
+use super::inbox::{Inbox, Incoming, READ_BYTES, malformed, values};
 use super::password_file::Password;
 use super::socket::Socket;
 use super::target::ServerKind;
@@ -74,12 +75,19 @@ impl Walsender {
         self.inbox.next()?.map(read).transpose()
     }
 
-    /// Reads all that has arrived, or waits for some. Nothing is lost if the future is dropped.
-    pub async fn fill(&mut self) -> Result<(), ConnectionError> {
-        match self.socket.read_buf(self.inbox.room()).await.map_err(lost)? {
-            0 => Err(lost("the server has closed it")),
-            _ => Ok(()),
+    /// Reads what has arrived, or waits for some. False if there may be more. Nothing is lost if the future is dropped.
+    pub async fn fill(&mut self) -> Result<bool, ConnectionError> {
+        let mut total = self.socket.read_buf(self.inbox.room()).await.map_err(lost)?;
+        if total == 0 {
+            return Err(lost("the server has closed it"));
         }
+        // TLS gives a message at a time. An end or an error is met again by the next call.
+        while total < READ_BYTES
+            && let Some(Ok(length @ 1..)) = self.socket.read_buf(self.inbox.room()).now_or_never()
+        {
+            total += length;
+        }
+        Ok(total < READ_BYTES)
     }
 
     /// Shows that we are alive, and lets the slot move to `stored`.
@@ -115,7 +123,7 @@ impl Walsender {
                 Some(Incoming::CopyBoth) => return Ok(None),
                 Some(Incoming::Error(error)) => return Err(error),
                 Some(Incoming::Data(_)) => return Err(malformed("data came before the stream had started")),
-                None => self.fill().await?,
+                None => _ = self.fill().await?,
             }
         }
     }

@@ -22,6 +22,13 @@ use crate::connection::{ConnectionError, Walsender};
 /// The least time between two batches that are not full, so that a busy server's commits share one.
 const NAP: Duration = Duration::from_millis(10);
 
+/// The longest that a change is held back while the server has more log to read.
+const LINGER: Duration = Duration::from_millis(100);
+
+/// Between two reads that empty the socket. The server sends each message by itself, and waking us for each slows it.
+/// So the thread itself sleeps: a timer would leave it waiting on the socket.
+const READ_NAP: Duration = Duration::from_millis(1);
+
 /// The longest between two signs of life.
 const FEEDBACK_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -117,6 +124,8 @@ async fn pump(
 ) -> Result<(), Stop> {
     let start = *stored.borrow();
     let (mut load, mut sent) = (Load::up_to(start), (start, Instant::now()));
+    // A server that has read all its log says so with a keep-alive.
+    let mut is_drained = false;
     let mut ticks = interval(period);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
@@ -127,7 +136,7 @@ async fn pump(
                 Some(Message::Data(lsn, message)) if overlap.admits(message)? => load.push(lsn, message),
                 Some(Message::KeepAlive { sent_lsn, wants_reply }) => {
                     overlap.reach(sent_lsn)?;
-                    load.read_lsn = load.read_lsn.max(sent_lsn);
+                    (load.read_lsn, is_drained) = (load.read_lsn.max(sent_lsn), true);
                     if wants_reply {
                         ticks.reset_immediately();
                     }
@@ -136,9 +145,10 @@ async fn pump(
             }
         }
         let (is_full, has_news) = (load.is_full(), load.messages.size() > 0 || load.read_lsn > sent.0);
+        let due = sent.1 + if is_drained { NAP } else { LINGER };
         let room = async {
             if !is_full {
-                sleep_until(sent.1 + NAP).await;
+                sleep_until(due).await;
             }
             outlet.reserve().await
         };
@@ -155,11 +165,15 @@ async fn pump(
                 }
             }
             Ok(permit) = room, if has_news => {
-                sent = (load.read_lsn, Instant::now());
+                (sent, is_drained) = ((load.read_lsn, Instant::now()), false);
                 let next = Load { neighbours: Neighbours { last: None, ..load.neighbours }, ..Load::up_to(load.read_lsn) };
                 permit.send(replace(&mut load, next));
             }
-            filled = walsender.fill(), if !is_full => filled.map_err(stop)?,
+            filled = walsender.fill(), if !is_full => {
+                if filled.map_err(stop)? && !is_drained {
+                    std::thread::sleep(READ_NAP);
+                }
+            }
         }
     }
 }

@@ -54,7 +54,7 @@ impl Contender {
 
     /// Starts a feed of all the publisher's tables to subscribers that have the same rows.
     pub fn feed<'s>(self, publisher: &Database<'s>, subscribers: Vec<Database<'s>>) -> Result<Feed<'s>> {
-        let source = publisher.conninfo();
+        let source = publisher.address();
         match self {
             Self::BuiltIn => publisher.run("CREATE PUBLICATION built_in FOR TABLES IN SCHEMA public")?,
             Self::Pglogical => publisher.run(&format!(
@@ -133,12 +133,12 @@ impl Feed<'_> {
     }
 
     pub fn wait_for(&self, mark: &str, peaks: &mut Peaks) -> Result<()> {
-        let mut distributor = self.publisher.distributor().session()?;
+        let mut distributor = self.agent.as_ref().map(|_| self.publisher.distributor().session()).transpose()?;
         self.subscribers.iter().try_for_each(|subscriber| {
             let mut session = subscriber.session()?;
             wait_within(PATIENCE, self.contender.name(), || {
-                if self.agent.is_some() {
-                    peaks.sample(&mut distributor, self.agent.as_ref())?;
+                if let Some(distributor) = &mut distributor {
+                    peaks.sample(distributor, self.agent.as_ref())?;
                     self.publisher.with_log_reader(|reader| peaks.sample_program("pgcdc log-reader", reader.pid()));
                 }
                 Ok(!session.rows(&format!("SELECT id FROM marks WHERE id = {mark}"))?.is_empty())

@@ -11,7 +11,7 @@ use crate::workload::{INSERT, SMALL, Workload};
 use crate::{RUNS, tuned};
 
 pub fn run() -> Result<bool> {
-    println!("a role without event triggers, over TLS; medians of {RUNS}");
+    println!("both over TLS, ours without event triggers; medians of {RUNS}");
     let (small, is_small_flat) = race(&SMALL)?;
     let (insert, is_insert_flat) = race(&INSERT)?;
     show("insert, times as fast as CREATE SUBSCRIPTION", insert);
@@ -23,11 +23,11 @@ fn race(workload: &Workload) -> Result<(f64, bool)> {
     let (mut timings, mut peaks) = (Timings::default(), Peaks::default());
     for turn in 0..RUNS {
         let to = tuned().without_pg_cdc().start()?;
-        let mut contenders = [(BuiltIn, None), (Ours, Some(Role::Limited))];
+        let mut contenders = [BuiltIn, Ours];
         contenders.rotate_left(turn % 2);
         // Each has a publisher of its own, or the FULL identity that this role sets would slow the other.
-        for (place, (contender, role)) in contenders.into_iter().enumerate() {
-            let from = tuned().remote(role).start()?;
+        for (place, contender) in contenders.into_iter().enumerate() {
+            let from = tuned().remote(Some(Role::Limited)).start()?;
             let db = workload.database(&from, "publisher")?;
             let feed = contender.feed(&db, vec![workload.database(&to, &format!("subscriber_{place}"))?])?;
             feed.pause()?;
