@@ -13,6 +13,7 @@ from decimal import Decimal
 import deltalake
 import duckdb
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
@@ -124,6 +125,61 @@ def write_thinned():
     ]
     with open("thinned/_delta_log/00000000000000000001.json", "w") as log:
         log.writelines(json.dumps(action) + "\n" for action in actions)
+
+
+def write_log(path, fields, table, values=None, features=None, **options):
+    """A Delta table of one file, in a form that deltalake does not write.  `values` are its partition's."""
+    os.makedirs(f"{path}/_delta_log")
+    pq.write_table(table, f"{path}/0.parquet", store_schema=False, **options)
+    fields = [{"nullable": True, "metadata": {}} | field for field in fields]
+    is_mapped = any(field["metadata"] for field in fields)
+    protocol = {"minReaderVersion": 1 + is_mapped, "minWriterVersion": 7 if features else 2 + 3 * is_mapped}
+    metadata = {
+        "id": str(ID),
+        "format": {"provider": "parquet", "options": {}},
+        "schemaString": json.dumps({"type": "struct", "fields": fields}),
+        "partitionColumns": list(values or {}),
+        "configuration": {"delta.columnMapping.mode": "name"} if is_mapped else {},
+    }
+    add = {"path": "0.parquet", "size": os.path.getsize(f"{path}/0.parquet"), "modificationTime": 1, "dataChange": True}
+    actions = [
+        {"protocol": protocol | ({"writerFeatures": features} if features else {})},
+        {"metaData": metadata},
+        {"add": add | {"partitionValues": values or {}}},
+    ]
+    with open(f"{path}/_delta_log/{0:020}.json", "w") as log:
+        log.writelines(json.dumps(action) + "\n" for action in actions)
+
+
+def write_oddities():
+    int96 = {"use_deprecated_int96_timestamps": True}
+    far, near = (pa.array([moment], pa.timestamp("us", "UTC")) for moment in (dt.datetime(9999, 12, 31), NOON))
+    nested = {"s": pa.StructArray.from_arrays([far], ["t"]), "l": pa.ListArray.from_arrays([0, 1], far)}
+    pq.write_table(pa.table(nested), "nested.parquet", **int96)
+    mapping = {"delta.columnMapping.id": 1, "delta.columnMapping.physicalName": "c1"}
+    for path, times in ("far", far), ("near", near):
+        write_log(path, [{"name": "t", "type": "timestamp", "metadata": mapping}], pa.table({"c1": times}), **int96)
+
+    days = pa.table({"early": pa.array([-719164], pa.date32()), "late": [NOON.date()]})
+    pq.write_table(days.replace_schema_metadata({"org.apache.spark.version": "2.4.8"}), "julian.parquet")
+    DUCK.sql(f"COPY (SELECT {{'a': 1}}::variant AS v, {{'u': '{ID}'::uuid}} AS s) TO 'variant.parquet'")
+
+    # pyarrow writes no ENUM, so a STRING's annotations are changed in the footer.
+    pq.write_table(pa.table({"e": ["OPEN"]}), "enum.parquet", store_schema=False)
+    with open("enum.parquet", "r+b") as file:
+        file.seek(file.read().index(b"\x01e\x25\x00\x4c\x1c"))
+        file.write(b"\x01e\x25\x08\x4c\x4c")
+    assert str(pq.ParquetFile("enum.parquet").schema.column(0).logical_type) == "Enum"
+
+    fields = [{"name": "v", "type": "long"}, {"name": "k", "type": "binary"}]
+    write_log("bytes", fields, pa.table({"v": [1], "k": [b"stale"]}), {"k": "\\x41"})
+    write_log("clustered", fields[:1], pa.table({"v": [1]}), features=["clustering", "domainMetadata"])
+
+
+def count_filtered(path):
+    rows = deltalake.DeltaTable(path).to_pyarrow_dataset()
+    late = pa.scalar(NOON.replace(microsecond=123400), pa.timestamp("us", "UTC"))
+    print(rows.count_rows(pc.field("n").is_null()), rows.count_rows(pc.field("at") > late))
 
 
 def write_prices():

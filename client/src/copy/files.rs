@@ -1,6 +1,6 @@
 //! Finding a source's files, and combining their columns by name.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, StringArray};
@@ -44,11 +44,13 @@ pub fn list(place: &Place, format: Option<Format>) -> Result<(Format, Vec<File>)
 
     let (folder, pattern) = place.as_glob()?;
     let mut found = folder.list(&pattern)?;
-    let first = found.first().map_or("", |(name, _)| name);
     let mut is_of_table = found.iter().any(|(name, _)| name.contains("_delta_log/"));
-    for end in first.match_indices('/').map(|(slash, _)| slash + 1).chain([0]) {
-        is_of_table |= folder.child(&format!("{}_delta_log", &first[..end]))?.has_files()?;
+    let folders: BTreeSet<_> =
+        found.iter().flat_map(|(name, _)| name.match_indices('/').map(|(slash, _)| &name[..slash])).collect();
+    for root in folders.iter().filter(|path| !path.rsplit('/').next().is_some_and(|name| name.contains('='))) {
+        is_of_table = is_of_table || folder.child(root)?.child("_delta_log")?.has_files()?;
     }
+    is_of_table = is_of_table || folder.above_partitions().child("_delta_log")?.has_files()?;
     if is_of_table {
         return Err(refusal(
             format!("{place} takes in files of a Delta table, which also hold deleted rows"),

@@ -50,6 +50,7 @@ impl Serialize for Engine {
 #[derive(Clone, Serialize)]
 pub struct Step {
     pub step: String,
+    #[serde(rename = "is_fast")]
     pub fast: bool,
     pub reason: String,
 }

@@ -68,7 +68,12 @@ impl Output {
         }
         match stored {
             Some(_) if !value.is_finite() => Err((Unfit::NotFinite, last)),
-            Some(_) if *role == Role::Partition && value == Value::Text("".into()) => Err((Unfit::Empty, last)),
+            Some(_)
+                if *role == Role::Partition
+                    && [Value::Text("".into()), Value::Bytes([][..].into())].contains(&value) =>
+            {
+                Err((Unfit::Empty, last))
+            }
             _ => Ok(value),
         }
     }

@@ -1,5 +1,8 @@
 //! pyarrow, deltalake and DuckDB read what we write, and write what we read.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+
 use anyhow::Result;
 
 use super::{Desk, ENGINES};
@@ -96,7 +99,7 @@ fn we_read_and_write_their_tables() -> Result<()> {
         );
     }
 
-    for from in [". --from-format parquet", "sales/*/*/*.parquet"] {
+    for from in [". --from-format parquet", "sales/*/*/*.parquet", "sales/region=EU", "sales/region=EU/*/*.parquet"] {
         desk.refuse(&format!("--from {from} --to t.csv"), &["Delta table", "deleted rows"])?;
     }
     assert_eq!(desk.show("thinned")?, "id\n0\n2\n4\n");
@@ -123,4 +126,34 @@ fn a_column_in_another_form_does_not_have_the_others_encoded_again() -> Result<(
     desk.copy("--from prices.parquet --to copy.parquet --fast require")?;
     assert_eq!(desk.peer(&["compare_prices", "copy.parquet"])?, "GZIP SNAPPY\n");
     Ok(())
+}
+
+#[test]
+fn what_a_reader_could_take_for_something_else_is_read_right_or_refused() -> Result<()> {
+    let desk = Desk::new(
+        "CREATE TABLE t AS SELECT nullif(g, 2) AS n, timestamptz '2031-04-03 12:30:15.123456Z' AS at FROM generate_series(1, 3) g",
+    )?;
+    desk.peer(&["write_oddities"])?;
+    desk.copy("--from nested.parquet --to DB")?;
+    assert_eq!(
+        desk.db().value("SET TimeZone = UTC; SELECT (s->>'t')::timestamptz, l[1] FROM nested")?,
+        ["9999-12-31 00:00:00+00"; 2].join("|")
+    );
+    assert_eq!(desk.show("near")?, "t\n2031-04-03 12:30:15.123456+00\n");
+    desk.refuse("--from far --to t.csv", &["INT96", "TIMESTAMP_MICROS"])?;
+    desk.refuse("--from julian.parquet --to t.csv", &["\"early\"", "old calendar", "CORRECTED"])?;
+    assert_eq!(desk.show("julian.parquet --columns late")?, "late\n2031-04-03\n");
+    desk.refuse("--from variant.parquet --to t.csv", &["VARIANT", "--columns"])?;
+    assert!(desk.show("variant.parquet --columns s")?.contains("a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11"));
+    assert_eq!(desk.show("enum.parquet")?, "e\nOPEN\n");
+
+    assert_eq!(desk.show("bytes")?, "v,k\n1,\\x5c783431\n");
+    desk.refuse("--from DB --query `SELECT 2 AS v, ''::bytea AS k` --to bytes --mode append", &["\"k\"", "partition"])?;
+    desk.refuse("--from DB --query `SELECT 2 AS v` --to clustered --mode append", &["is clustered"])?;
+    desk.copy("--from DB --table t --to t.delta")?;
+    assert_eq!(desk.peer(&["count_filtered", "t.delta"])?, "1 3\n");
+
+    desk.write("folder/a.csv", "n\n1\n")?;
+    std::fs::write(desk.path("folder").join(OsStr::from_bytes(b"caf\xe9.csv")), "n\n2\n")?;
+    desk.refuse("--from folder --to t.csv", &["is not UTF-8", "Rename"])
 }

@@ -46,7 +46,7 @@ fn steps_stay_fast_and_explain_writes_nothing() -> Result<()> {
     for (number, source) in ["DB --table small", "small.parquet", "small.csv"].iter().enumerate() {
         let line = format!("--from {source} --to DB --into u{number} {steps}");
         let plan = desk.copy(&format!("{line} --explain"))?;
-        let marks: Vec<_> = plan["steps"].as_array().into_iter().flatten().map(|step| &step["fast"]).collect();
+        let marks: Vec<_> = plan["steps"].as_array().into_iter().flatten().map(|step| &step["is_fast"]).collect();
         assert_eq!((&plan["engine"], marks), (&json!("fast"), vec![&json!(true); 6]));
         assert_eq!(desk.copy(&line)?["engine"], "fast");
         assert_eq!(desk.columns(&format!("u{number}"))?, "amount numeric(5,2), id bigint");

@@ -10,11 +10,12 @@ use delta_kernel::scan::state::ScanFile;
 use super::{Log, maps_columns};
 use crate::copy::error::{Could, Result};
 use crate::copy::files::File;
-use crate::copy::parquet::ParquetFiles;
+use crate::copy::parquet::{ParquetFiles, check_for_kernel, refuse_unread};
 use crate::copy::plan::{Engine, Step};
 use crate::copy::progress::Progress;
-use crate::copy::source::{Batch, Column, Origin, Part, Parts, Role, Source};
+use crate::copy::source::{Batch, Column, Need, Origin, Part, Parts, Role, Source};
 use crate::copy::store::Place;
+use crate::copy::value::Type;
 
 /// A table whose files do not mean what they say, and which delta_kernel therefore reads.
 struct Interpreted {
@@ -38,17 +39,20 @@ pub fn open(place: Place) -> Result<Box<dyn Source>> {
     });
     let (scan, mut found) = listed.could("read the Delta log of", &log.place)?;
 
+    let place_of = |file: &ScanFile| log.place.at(&log.root.join(&file.path).could("find", &file.path)?);
     let has_deletions = found.iter().any(|file| file.dv_info.has_vector());
     if let Some(feature) = has_deletions.then_some("deletion vectors").or(is_mapped.then_some("column mapping")) {
+        found.iter().try_for_each(|file| check_for_kernel(&place_of(file)?))?;
         let size = found.iter().map(|file| file.size.unsigned_abs()).sum();
         return Ok(Box::new(Interpreted { log, scan, columns, size, feature }));
     }
     found.sort_by(|one, other| (one.modification_time, &one.path).cmp(&(other.modification_time, &other.path)));
     let files = found.into_iter().map(|mut file| {
-        let place = log.place.at(&log.root.join(&file.path).could("find", &file.path)?)?;
+        let place = place_of(&file)?;
         let partition_by = columns.iter().filter(|column| column.role == Role::Partition);
-        let constants = partition_by.map(|Column { name, .. }| {
-            (name.clone(), file.partition_values.remove(name).filter(|value| !value.is_empty()))
+        let constants = partition_by.map(|Column { name, kind, .. }| {
+            let spelt = |value| if *kind == Type::Bytes { format!("\\x{}", hex::encode(value)) } else { value };
+            (name.clone(), file.partition_values.remove(name).filter(|value| !value.is_empty()).map(spelt))
         });
         Ok(File { place, constants: constants.collect(), size: file.size.unsigned_abs() })
     });
@@ -59,6 +63,10 @@ pub fn open(place: Place) -> Result<Box<dyn Source>> {
 impl Source for Interpreted {
     fn columns(&self) -> &[Column] {
         &self.columns
+    }
+
+    fn settle(&mut self, needs: &[Need], _: usize) -> Result<()> {
+        refuse_unread(&self.log.place.to_string(), &self.columns, needs)
     }
 
     fn step(&self) -> Step {

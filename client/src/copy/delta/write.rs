@@ -10,6 +10,7 @@ use delta_kernel::committer::FileSystemCommitter;
 use delta_kernel::engine::arrow_conversion::scalar::extract_primitive_scalar;
 use delta_kernel::engine::arrow_conversion::{TryFromArrow, TryFromKernel};
 use delta_kernel::schema::{StructField, StructType};
+use delta_kernel::table_features::TableFeature;
 use delta_kernel::transaction::create_table::create_table;
 use delta_kernel::transaction::{BoundWriteContext, CommitResult, Transaction, UpdateTableOperation, WriteState};
 use delta_kernel::{FileMeta, KernelResult, SnapshotRef};
@@ -87,6 +88,15 @@ impl DeltaTable {
         if snapshot.as_deref().is_some_and(maps_columns) {
             return Err(refusal(
                 format!("{} has column mapping, which pgcdc reads but does not write", log.place),
+                "Copy into a new table.",
+            ));
+        }
+        if snapshot
+            .as_ref()
+            .is_some_and(|snapshot| snapshot.table_configuration().is_feature_supported(&TableFeature::ClusteredTable))
+        {
+            return Err(refusal(
+                format!("{} is clustered, which pgcdc reads but does not write", log.place),
                 "Copy into a new table.",
             ));
         }

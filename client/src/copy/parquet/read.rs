@@ -4,27 +4,24 @@ use std::collections::HashMap;
 use std::iter;
 use std::sync::Arc;
 
-use arrow::datatypes::{DataType, Field, Schema, TimeUnit};
+use arrow::datatypes::{DataType, Field};
 use parquet::arrow::ProjectionMask;
-use parquet::arrow::arrow_reader::{
-    ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder,
-};
+use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder};
 use parquet::basic::Type as Physical;
 use parquet::column::page::PageReader;
 use parquet::file::metadata::{ColumnChunkMetaData, RowGroupMetaData};
 use parquet::file::serialized_reader::SerializedPageReader;
 
 use super::TYPES_KEY;
+use super::footer::{self, DAMAGED};
 use crate::copy::error::{Could, Result, bad_input, refusal};
 use crate::copy::files::{Combination, File, places};
 use crate::copy::pipeline::in_order;
 use crate::copy::plan::{Engine, Step};
 use crate::copy::progress::Progress;
-use crate::copy::source::{BATCH_BYTES, BATCH_ROWS, Batch, Column, Need, Origin, Part, Parts, Source};
+use crate::copy::source::{BATCH_BYTES, BATCH_ROWS, Batch, Column, Need, Origin, Part, Parts, Role, Source};
 use crate::copy::store::{Blob, Place};
 use crate::copy::value::Type;
-
-const DAMAGED: &str = "It is cut off or damaged, or it is not Parquet. Get a whole copy of it.";
 
 pub struct ParquetFiles {
     name: String,
@@ -61,43 +58,10 @@ pub fn column_of(field: &Field, declared: Option<&String>) -> Column {
     }
 }
 
-/// Parquet's own types count, and not those that its writer had in Arrow.
-fn footer(place: &Place, blob: &Blob) -> Result<ArrowReaderMetadata> {
-    let read = || {
-        let options = ArrowReaderOptions::new().with_skip_arrow_metadata(true);
-        let footer = ArrowReaderMetadata::load(blob, options.clone())?;
-        // Spark's old timestamps would be read as nanoseconds, which wrap around after the year 2262.
-        let is_old =
-            |root: &parquet::schema::types::Type| root.is_primitive() && root.get_physical_type() == Physical::INT96;
-        let roots = footer.parquet_schema().root_schema().get_fields();
-        if !roots.iter().any(|root| is_old(root)) {
-            return Ok(footer);
-        }
-        let fields = footer.schema().fields().iter().zip(roots).map(|(field, root)| match is_old(root) {
-            true => Field::new(
-                field.name(),
-                DataType::Timestamp(TimeUnit::Microsecond, Some("UTC".into())),
-                field.is_nullable(),
-            ),
-            false => Field::clone(field),
-        });
-        let schema = Schema::new(fields.collect::<Vec<_>>());
-        ArrowReaderMetadata::try_new(footer.metadata().clone(), options.with_schema(schema.into()))
-    };
-    read().could("read", place).map_err(|failure| failure.hint(DAMAGED))
-}
-
 fn columns(place: &Place) -> Result<Vec<Column>> {
-    let footer = footer(place, &place.open()?)?;
-    let entry = footer
-        .metadata()
-        .file_metadata()
-        .key_value_metadata()
-        .into_iter()
-        .flatten()
-        .find(|entry| entry.key == TYPES_KEY);
+    let footer = footer::read(place, &place.open()?)?;
     let declared: HashMap<String, String> =
-        entry.and_then(|entry| serde_json::from_str(entry.value.as_ref()?).ok()).unwrap_or_default();
+        footer::note(&footer, TYPES_KEY).and_then(|types| serde_json::from_str(types).ok()).unwrap_or_default();
     Ok(footer.schema().fields().iter().map(|field| column_of(field, declared.get(field.name()))).collect())
 }
 
@@ -130,11 +94,14 @@ impl ParquetFiles {
 
     fn open_file(&self, file: &File) -> Result<Arc<Opened>> {
         let blob = file.place.open()?;
-        let footer = footer(&file.place, &blob)?;
+        let footer = footer::read(&file.place, &blob)?;
         let own: Vec<_> = footer.schema().fields().iter().map(|field| field.name().clone()).collect();
         let places = places(self.columns(), &own);
-        let fields =
-            (0..self.columns().len()).map(|column| places.iter().position(|&place| place == Some(column))).collect();
+        // A partition's value is the log's, whatever the file holds.
+        let field = |(column, Column { role, .. }): (usize, &Column)| {
+            places.iter().position(|&place| place == Some(column) && *role != Role::Partition)
+        };
+        let fields = self.columns().iter().enumerate().map(field).collect();
         Ok(Opened { blob, footer, origin: Origin { name: file.place.to_string(), ..Origin::default() }.into(), fields }
             .into())
     }
@@ -162,7 +129,7 @@ impl ParquetFiles {
         let mut reader = row_group.reader(fields.iter().map(|&(field, _)| field)).could("read", &file.place)?;
         let (origin, expected) = (opened.origin.clone(), group.num_rows() as u64);
         let share = opened.blob.size() as f64 / opened.footer.metadata().file_metadata().num_rows().max(1) as f64;
-        let mut done = 0;
+        let (mut done, has_old_calendar) = (0, footer::has_old_calendar(&opened.footer));
         let batches = iter::from_fn(move || {
             let read = match reader.next() {
                 Some(read) => read.could("read", format_args!("row group {} of {}", number + 1, origin.name)),
@@ -172,7 +139,12 @@ impl ParquetFiles {
                     DAMAGED,
                 )),
             };
-            Some(read.map_err(|failure| failure.hint(DAMAGED)).map(|read| {
+            Some(read.map_err(|failure| failure.hint(DAMAGED)).and_then(|read| {
+                for (field, values) in
+                    read.schema_ref().fields().iter().zip(read.columns()).filter(|_| has_old_calendar)
+                {
+                    footer::refuse_early_times(&origin.name, field.name(), values)?;
+                }
                 let (rows, mut columns) = (read.num_rows() as u64, vec![None; wanted.len()]);
                 fields.iter().zip(read.columns()).for_each(|(&(_, place), array)| columns[place] = Some(array.clone()));
                 file.fill_constants(self.columns(), &mut columns, read.num_rows());
@@ -180,26 +152,42 @@ impl ParquetFiles {
                 done += rows;
                 progress
                     .add(((start + rows) as f64 * share).round() as u64 - (start as f64 * share).round() as u64, rows);
-                Batch {
+                Ok(Batch {
                     origin: origin.clone(),
                     columns,
                     places: (start + 1..=start + rows).collect(),
                     records: None,
                     bad_rows: Vec::new(),
-                }
+                })
             }))
         });
         Ok(Part { batches: Box::new(batches), row_group: Some(row_group) })
     }
 }
 
-/// Arrow would give one without its months.
-fn has_interval(stored: &DataType) -> bool {
+/// Arrow would give an interval without its months, and a variant as its two strings of bytes.
+fn unread_type(stored: &DataType) -> Option<&'static str> {
     match stored {
-        DataType::List(inner) | DataType::Map(inner, _) => has_interval(inner.data_type()),
-        DataType::Struct(fields) => fields.iter().any(|field| has_interval(field.data_type())),
-        leaf => matches!(leaf, DataType::Interval(_)),
+        DataType::List(inner) | DataType::Map(inner, _) => unread_type(inner.data_type()),
+        DataType::Struct(fields) => {
+            let has_bytes = |name| fields.find(name).is_some_and(|(_, field)| *field.data_type() == DataType::Binary);
+            let is_variant = has_bytes("metadata") && has_bytes("value");
+            is_variant.then_some("VARIANT").or_else(|| fields.iter().find_map(|field| unread_type(field.data_type())))
+        }
+        DataType::Interval(_) => Some("INTERVAL"),
+        _ => None,
     }
+}
+
+/// Fails if a column that is needed has a type that we cannot read.
+pub fn refuse_unread(source: &str, columns: &[Column], needs: &[Need]) -> Result<()> {
+    for (column, _) in columns.iter().zip(needs).filter(|(_, need)| **need != Need::Nothing) {
+        if let Some(kind) = column.stored.as_ref().and_then(|field| unread_type(field.data_type())) {
+            let message = format!("column {:?} of {source} holds Parquet's {kind}, which is not read", column.name);
+            return Err(refusal(message, "Have it written as text, or leave it out with --columns."));
+        }
+    }
+    Ok(())
 }
 
 fn span(chunk: &ColumnChunkMetaData) -> std::ops::Range<u64> {
@@ -262,14 +250,7 @@ impl Source for ParquetFiles {
     }
 
     fn settle(&mut self, needs: &[Need], _: usize) -> Result<()> {
-        let mut copied = self.columns().iter().zip(needs).filter(|(_, need)| **need != Need::Nothing);
-        if let Some((column, _)) =
-            copied.find(|(column, _)| column.stored.as_ref().is_some_and(|field| has_interval(field.data_type())))
-        {
-            let message =
-                format!("column {:?} of {} holds Parquet's INTERVAL, which is not read", column.name, self.name);
-            return Err(refusal(message, "Have it written as text, or leave it out with --columns."));
-        }
+        refuse_unread(&self.name, self.columns(), needs)?;
         self.combination.check(needs)
     }
 

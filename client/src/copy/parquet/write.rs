@@ -1,8 +1,9 @@
 //! A Parquet file as a destination. To append is to write it again, with its own row groups first.
 
 use arrow::datatypes::{DataType, Field};
+use tracing::warn;
 
-use super::{Encoder, ParquetFiles};
+use super::{Encoder, ParquetFiles, TYPES_KEY, footer};
 use crate::copy::destination::{Destination, Mode};
 use crate::copy::error::{Could, Result, exists};
 use crate::copy::files::File;
@@ -47,6 +48,19 @@ impl ParquetFile {
             _ => None,
         };
         old.iter_mut().try_for_each(|old| old.settle(&vec![Need::Any; old.columns().len()], 0))?;
+        if old.is_some() {
+            let footer = footer::read(&place, &place.open()?)?;
+            for note in footer
+                .metadata()
+                .file_metadata()
+                .key_value_metadata()
+                .into_iter()
+                .flatten()
+                .filter(|note| note.key != TYPES_KEY)
+            {
+                warn!("{place} is written again without its metadata {:?}", note.key);
+            }
+        }
         Ok(Self { place, before, old })
     }
 }

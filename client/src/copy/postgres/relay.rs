@@ -28,8 +28,8 @@ pub enum Format {
 impl Format {
     /// Binary, if each pair of type names is the same built-in type, whose binary form holds no OID of a user's.
     pub fn between<'n>(mut types: impl Iterator<Item = (&'n str, &'n str)>) -> Self {
-        const PLAIN: &[&str] =
-            &["interval", "time with time zone", "inet", "cidr", "macaddr", "point", "bit", "bit varying"];
+        // Not interval: a server before 17 would take an infinite one for a long one.
+        const PLAIN: &[&str] = &["time with time zone", "inet", "cidr", "macaddr", "point", "bit", "bit varying"];
         let is_portable = |name: &str| {
             let element = name.trim_end_matches("[]");
             !matches!(Type::named(element), Type::Other(_))

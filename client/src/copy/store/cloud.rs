@@ -8,13 +8,16 @@ use std::time::Duration;
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::azure::{AzureConfigKey, MicrosoftAzureBuilder};
 use object_store::path::Path;
-use object_store::{ObjectStore, RetryConfig};
+use object_store::{ClientConfigKey, ObjectStore, RetryConfig};
 use url::Url;
 
 use super::Bucket;
 use crate::copy::error::{Could, Result, refusal};
 
 pub const CHECK_ACCESS: &str = "Check the bucket or container, the endpoint, the region and the credentials.";
+
+/// For one request, which may carry 16 MiB beside two others. The default of 30 s would take a fast link.
+const TIMEOUT: &str = "10min";
 
 /// `rest` is what follows `://`.
 pub fn connect(scheme: &str, rest: &str, may_ask_cloud: bool) -> Result<(Bucket, Path)> {
@@ -62,7 +65,9 @@ fn no_credentials(root: &str, variables: &str) -> crate::Failure {
 fn s3(root: &str, may_ask_cloud: bool) -> Result<Arc<dyn ObjectStore>> {
     use AmazonS3ConfigKey::{AccessKeyId, Endpoint, RoleArn, S3Endpoint, SkipSignature, WebIdentityTokenFile};
 
+    let timeout = AmazonS3ConfigKey::Client(ClientConfigKey::Timeout);
     let builder = AmazonS3Builder::from_env().with_url(root).with_retry(retries());
+    let builder = builder.with_config(timeout, std::env::var("AWS_TIMEOUT").unwrap_or(TIMEOUT.into()));
     let value = |key| builder.get_config_value(&key);
     let has_credentials = value(AccessKeyId).is_some()
         || value(WebIdentityTokenFile).and(value(RoleArn)).is_some()
@@ -78,15 +83,9 @@ fn azure(mut builder: MicrosoftAzureBuilder, root: &str, may_ask_cloud: bool) ->
     use AzureConfigKey::*;
 
     let connection = std::env::var("AZURE_STORAGE_CONNECTION_STRING").unwrap_or_default();
-    for (name, value) in connection.split(';').filter_map(|setting| setting.split_once('=')) {
-        builder = match name.trim() {
-            "AccountName" => builder.with_config(AccountName, value),
-            "AccountKey" => builder.with_config(AccessKey, value),
-            "SharedAccessSignature" => builder.with_config(SasKey, value),
-            "BlobEndpoint" => builder.with_config(Endpoint, value),
-            _ => builder,
-        };
-    }
+    builder = with_connection_string(builder, &connection);
+    builder =
+        builder.with_config(Client(ClientConfigKey::Timeout), std::env::var("AZURE_TIMEOUT").unwrap_or(TIMEOUT.into()));
     let value = |key| builder.get_config_value(&key);
     let has_credentials = value(AccessKey).or(value(SasKey)).or(value(Token)).is_some()
         || value(ClientId).and(value(AuthorityId)).and(value(ClientSecret).or(value(FederatedTokenFile))).is_some()
@@ -97,6 +96,74 @@ fn azure(mut builder: MicrosoftAzureBuilder, root: &str, may_ask_cloud: bool) ->
         let variables = "AZURE_STORAGE_CONNECTION_STRING, or AZURE_STORAGE_ACCOUNT_NAME and AZURE_STORAGE_ACCOUNT_KEY";
         return Err(no_credentials(root, variables));
     }
+    refuse_other_account(root, value(Endpoint).as_deref())?;
     let is_plain = value(Endpoint).is_some_and(|endpoint| endpoint.starts_with("http://"));
     Ok(Arc::new(builder.with_url(root).with_retry(retries()).with_allow_http(is_plain).build().could("reach", root)?))
+}
+
+/// The account in an address such as `https://account.blob.core.windows.net`.
+fn account_of(address: &str) -> Option<String> {
+    let url = Url::parse(address).ok()?;
+    let (account, service) = url.host_str()?.split_once('.')?;
+    ["blob.core.", "dfs.core."].iter().any(|known| service.starts_with(known)).then(|| account.into())
+}
+
+fn with_connection_string(builder: MicrosoftAzureBuilder, connection: &str) -> MicrosoftAzureBuilder {
+    let setting = |wanted| {
+        let settings = connection.split(';').filter_map(|setting| setting.split_once('='));
+        settings.filter(|(name, _)| name.trim() == wanted).map(|(_, value)| value.to_owned()).next()
+    };
+    let account = setting("AccountName").or_else(|| account_of(&setting("BlobEndpoint")?));
+    let of_suffix = || Some(format!("https://{}.blob.{}", account.as_ref()?, setting("EndpointSuffix")?));
+    let settings = [
+        (AzureConfigKey::Endpoint, setting("BlobEndpoint").or_else(of_suffix)),
+        (AzureConfigKey::AccountName, account),
+        (AzureConfigKey::AccessKey, setting("AccountKey")),
+        (AzureConfigKey::SasKey, setting("SharedAccessSignature")),
+    ];
+    settings.into_iter().fold(builder, |builder, (key, value)| match value {
+        Some(value) => builder.with_config(key, value),
+        None => builder,
+    })
+}
+
+/// The endpoint would win, and the copy would go to the same path in another account.
+fn refuse_other_account(root: &str, endpoint: Option<&str>) -> Result<()> {
+    match (account_of(root), endpoint.and_then(account_of)) {
+        (Some(named), Some(set)) if named != set => Err(refusal(
+            format!("{root} is in account {named}, and the environment's endpoint is that of {set}"),
+            "Unset AZURE_STORAGE_CONNECTION_STRING and AZURE_STORAGE_ENDPOINT, or give them this account's.",
+        )),
+        _ => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_connection_string_gives_one_account_and_no_other() {
+        for (connection, endpoint) in [
+            (
+                "BlobEndpoint=https://a.blob.core.windows.net/;SharedAccessSignature=sig=x",
+                "https://a.blob.core.windows.net/",
+            ),
+            (
+                "AccountName=a;AccountKey=aw==;EndpointSuffix=core.chinacloudapi.cn",
+                "https://a.blob.core.chinacloudapi.cn",
+            ),
+        ] {
+            let builder = with_connection_string(MicrosoftAzureBuilder::new(), connection);
+            assert_eq!(builder.get_config_value(&AzureConfigKey::AccountName).as_deref(), Some("a"));
+            assert_eq!(builder.get_config_value(&AzureConfigKey::Endpoint).as_deref(), Some(endpoint));
+            for (root, is_refused) in [
+                ("az://c/", false),
+                ("abfss://c@a.dfs.core.windows.net/", false),
+                ("abfss://c@b.dfs.core.windows.net/", true),
+            ] {
+                assert_eq!(refuse_other_account(root, Some(endpoint)).is_err(), is_refused, "{root}");
+            }
+        }
+    }
 }

@@ -4,6 +4,7 @@ mod blob;
 mod cloud;
 mod output;
 
+use std::collections::HashSet;
 use std::fmt;
 use std::io::ErrorKind;
 use std::path::PathBuf;
@@ -119,10 +120,27 @@ impl Place {
         Ok((folder, pattern.into()))
     }
 
+    /// This folder, or for one such as `sales/year=2031` the table's.
+    pub fn above_partitions(&self) -> Self {
+        match self {
+            Self::Local(path) => {
+                let mut path = path.join(".").canonicalize().unwrap_or_else(|_| path.clone());
+                while path.file_name().is_some_and(|name| name.as_encoded_bytes().contains(&b'=')) {
+                    path.pop();
+                }
+                Self::Local(path)
+            }
+            Self::Remote(bucket, path) => {
+                let partitions = path.as_ref().rsplit('/').take_while(|name| name.contains('=')).count();
+                Self::Remote(bucket.clone(), path.parts().take(path.parts().count() - partitions).collect())
+            }
+        }
+    }
+
     /// The names and sizes of the files in this folder that match, in order.
     pub fn list(&self, pattern: &str) -> Result<Vec<(String, u64)>> {
         let matcher = Pattern::new(pattern).could("use the pattern", pattern)?;
-        let mut found = Vec::new();
+        let mut found: Vec<(String, u64)> = Vec::new();
         match self {
             Self::Local(folder) => {
                 let folder = std::path::absolute(folder.join(".")).could("list", self)?;
@@ -133,6 +151,7 @@ impl Place {
                     let name = path.strip_prefix(&folder).unwrap_or(&path).to_string_lossy();
                     found.extend(entry.is_file().then(|| (name.into_owned(), entry.len())));
                 }
+                refuse_unspelt_names(&folder, &matcher, &found)?;
             }
             Self::Remote(bucket, folder) => {
                 let options = MatchOptions { require_literal_separator: true, ..MatchOptions::new() };
@@ -145,6 +164,12 @@ impl Place {
                         .trim_start_matches('/');
                     found.extend(matcher.matches_with(name, options).then(|| (name.into(), object.size)));
                 }
+                // Some tools make an empty object for each folder.
+                let folders: HashSet<_> = found
+                    .iter()
+                    .flat_map(|(name, _)| name.match_indices('/').map(|(slash, _)| name[..slash].to_owned()))
+                    .collect();
+                found.retain(|(name, size)| *size > 0 || !name.is_empty() && !folders.contains(name));
             }
         }
         found.sort();
@@ -209,4 +234,18 @@ impl fmt::Display for Place {
             Self::Remote(bucket, path) => write!(f, "{}{path}", bucket.url),
         }
     }
+}
+
+/// A glob passes over names that are not UTF-8. This finds those that lie beside the files that it has `found`.
+fn refuse_unspelt_names(folder: &std::path::Path, matcher: &Pattern, found: &[(String, u64)]) -> Result<()> {
+    let parents: HashSet<_> = found.iter().filter_map(|(name, _)| std::path::Path::new(name).parent()).collect();
+    for parent in parents {
+        for entry in folder.join(parent).read_dir().could("list", folder.display())?.flatten() {
+            let name = parent.join(entry.file_name());
+            if name.to_str().is_none() && matcher.matches(&name.to_string_lossy()) {
+                return Err(refusal(format!("the name of {} is not UTF-8", entry.path().display()), "Rename it."));
+            }
+        }
+    }
+    Ok(())
 }

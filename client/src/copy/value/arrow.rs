@@ -182,7 +182,7 @@ pub fn cells<'a>(array: &'a dyn Array, kind: &Type) -> Result<Cells<'a>, ArrowEr
             })
         }
         _ => {
-            let texts = json(array)?;
+            let texts = json(array, None)?;
             nullable(array, move |row| Value::Text(texts[row].clone().into()))
         }
     })
@@ -209,18 +209,24 @@ fn printed(count: i64, per_day: i64, zone: &str) -> Value<'static> {
 }
 
 /// Each row of a nested array as JSON. Arrow's own encoder would write NaN as null, so it gets only odd leaves.
-fn json(array: &dyn Array) -> Result<Vec<String>, ArrowError> {
+fn json(array: &dyn Array, field: Option<&Field>) -> Result<Vec<String>, ArrowError> {
     let rows = 0..array.len();
     let span = |offsets: &[i32], row: usize| offsets[row] as usize..offsets[row + 1] as usize;
     let member = |name: &str, value: &str| format!("{}:{value}", serde_json::Value::from(name));
     let mut texts: Vec<String> = match array.data_type() {
-        DataType::List(_) => {
-            let (elements, offsets) = (json(array.as_list::<i32>().values())?, array.as_list::<i32>().value_offsets());
+        DataType::List(element) => {
+            let (elements, offsets) =
+                (json(array.as_list::<i32>().values(), Some(element))?, array.as_list::<i32>().value_offsets());
             rows.map(|row| format!("[{}]", elements[span(offsets, row)].join(","))).collect()
         }
         DataType::Struct(fields) => {
-            let columns =
-                array.as_struct().columns().iter().map(|column| json(column)).collect::<Result<Vec<_>, _>>()?;
+            let columns = array
+                .as_struct()
+                .columns()
+                .iter()
+                .zip(fields)
+                .map(|(column, field)| json(column, Some(field)))
+                .collect::<Result<Vec<_>, _>>()?;
             let members = |row: usize| {
                 fields.iter().zip(&columns).map(|(field, texts)| member(field.name(), &texts[row])).collect::<Vec<_>>()
             };
@@ -228,7 +234,7 @@ fn json(array: &dyn Array) -> Result<Vec<String>, ArrowError> {
         }
         DataType::Map(..) => {
             let map = array.as_map();
-            let (keys, values) = (cells(map.keys(), &Type::Nested)?, json(map.values())?);
+            let (keys, values) = (cells(map.keys(), &Type::Nested)?, json(map.values(), Some(map.entries_fields().1))?);
             let members = |row| {
                 span(map.value_offsets(), row)
                     .map(|entry| member(&keys(entry).to_string(), &values[entry]))
@@ -237,7 +243,8 @@ fn json(array: &dyn Array) -> Result<Vec<String>, ArrowError> {
             rows.map(|row| format!("{{{}}}", members(row).join(","))).collect()
         }
         leaf if Type::of_arrow(leaf) != Type::Nested => {
-            rows.map(cells(array, &Type::TEXT)?).map(|value| array::json(&value)).collect()
+            let kind = field.map(Type::of_field).filter(|kind| *kind == Type::Uuid).unwrap_or(Type::TEXT);
+            rows.map(cells(array, &kind)?).map(|value| array::json(&value)).collect()
         }
         other => {
             let (field, options) = (Field::new("", other.clone(), true).into(), EncoderOptions::default());
