@@ -1,14 +1,18 @@
-# make demo [SQL=dump.sql]   show capture and replication on throw-away servers
-# make test [ONLY=name]      the tests; make test-all adds the slow ones, object stores, and all again under ordered apply
-# make test-remote           the capture and replication tests with a remote publisher, which test-all includes
-# make bench [ONLY=name]     the benchmarks of docs/performance.md
-# make lint                  rustfmt, clippy and ruff
+# make demo [SQL=dump.sql]       show capture and replication on throw-away servers
+# make test [ONLY=name]          the tests; with PG=16, 17 or 18 on that version, from conda-forge
+# make test-all [PG=…]           every test on every version, or on the one named; docs/development.md lists its parts
+# make soak [SEED=1 FAULTS=500]  random faults under load, and a full disk
+# make bench [ONLY=name]         the benchmarks of docs/performance.md
+# make lint                      rustfmt, clippy, ruff, cargo-deny, and dependencies that are not used
 # make install [PG_CONFIG=…] [PREFIX=…] [DESTDIR=…]
+# make package [PG_CONFIG=…]     .deb files, in target/packages
 
 PG_CONFIG ?= /usr/lib/postgresql/15/bin/pg_config
 PREFIX ?= /usr/local
 CARGO ?= cargo
 CARGO_TARGET_DIR ?= target
+# Not in the checkout, which the user that runs the servers may be unable to reach.
+SERVERS ?= /var/tmp/pg_cdc-servers-$(shell id -u)
 
 override PG_CONFIG := $(or $(shell command -v '$(PG_CONFIG)'),$(PG_CONFIG))
 export PG_CONFIG CARGO_TARGET_DIR
@@ -21,40 +25,66 @@ FEATURES = --no-default-features --features pg_cdc/pg$(MAJOR)
 DEBUG := $(CARGO_TARGET_DIR)/debug
 RELEASE := $(CARGO_TARGET_DIR)/release
 TOOLS := $(CARGO_TARGET_DIR)/tools
+VERSIONS := $(CARGO_TARGET_DIR)/versions
+PACKAGES := $(CARGO_TARGET_DIR)/packages
+OTHERS := 16 17 18
 
 # An extension's script is the files that its "order" lists.
 script = $(addprefix $(1)/,$(shell grep '[.]sql$$' $(1)/order))
 
-# Gathers the two extensions' files in $(1)/extension.  The tests' data folders may be of another release of the server.
+# Gathers the two extensions' files in $(2)/extension, with the library that was built in $(1).
 define stage
-	@rm -rf '$(1)/extension' '$(1)/clusters' && mkdir '$(1)/extension'
-	@cp '$(1)/libpg_cdc.so' '$(1)/extension/pg_cdc.so'
-	@cp extension/*.control '$(1)/extension/'
-	@cat $(call script,sql) > '$(1)/extension/pg_cdc--$(VERSION).sql'
-	@cat $(call script,sql/sqlserver) > '$(1)/extension/pg_cdc_sqlserver--$(VERSION).sql'
+	@rm -rf '$(2)/extension' && mkdir -p '$(2)/extension'
+	@cp '$(1)/libpg_cdc.so' '$(2)/extension/pg_cdc.so'
+	@cp extension/*.control $(wildcard sql/upgrades/*.sql) '$(2)/extension/'
+	@cat $(call script,sql) > '$(2)/extension/pg_cdc--$(VERSION).sql'
+	@cat $(call script,sql/sqlserver) > '$(2)/extension/pg_cdc_sqlserver--$(VERSION).sql'
 endef
 
-MAIN_PATHS = $(or $(ONLY),--skip remote::faults --skip remote::following --skip remote::refusals)
+# Installs the extension that is gathered in $(1) for the server of pg_config $(2), under the root $(3).
+install_extension = { install -D -m 755 -t "$(3)$$('$(2)' --pkglibdir)" '$(1)/extension/pg_cdc.so' && \
+	install -D -m 644 -t "$(3)$$('$(2)' --sharedir)/extension" '$(1)/extension/'*.control '$(1)/extension/'*.sql; }
+
+TESTS = PG_CDC_SHOW_LOGS=1 $(CARGO) test --locked --workspace $(FEATURES)
+SUITE = $(TESTS) --test suite --
+SLOW = --skip remote::faults --skip remote::following --skip remote::refusals
+ONE_VERSION = $(or $(ONLY),--skip versions::)
+
+# Runs the suite on conda-forge's version $(1).  The kept releases are dumps of the oldest version.
+version_pass = PG_CDC_SERVER=$(1) $(SUITE) $(ONE_VERSION) --skip releases::
 
 # Runs the suite with a remote publisher, on which the log reader has role $(1).
-remote_pass = PG_CDC_SHOW_LOGS=1 PG_CDC_PUBLISHER=$(1) $(CARGO) test --locked --workspace $(FEATURES) --test suite -- $(ONLY) \
+remote_pass = PG_CDC_PUBLISHER=$(1) $(SUITE) $(ONLY) \
 	$$(awk '/^[a-z]/ && (NF == 1 || $$2 == "$(1)") { print "--skip", $$1 }' tests/left-out)
 
-.PHONY: build release packages tools object-stores demo test test-remote test-all bench lint install clean
+.PHONY: build release prerequisites tools object-stores demo test test-thorough test-ordered test-remote test-versions \
+	test-installed test-all soak reference freeze bench lint built install install-extension install-program package clean
 
-build: packages
+# The tests' kept data folders may be of another release of the server.
+build: prerequisites
 	$(CARGO) build --locked --workspace $(FEATURES)
-	$(call stage,$(DEBUG))
+	$(call stage,$(DEBUG),$(DEBUG))
+	@rm -rf '$(DEBUG)/clusters'
 
-release: packages
+release: prerequisites
 	$(CARGO) build --locked --workspace $(FEATURES) --release
-	$(call stage,$(RELEASE))
+	$(call stage,$(RELEASE),$(RELEASE))
+	@rm -rf '$(RELEASE)/clusters'
 
-packages:
+# Another version of the server, and the extension for it.  Before 18 it finds our files only in its own folders.
+server-%: prerequisites
+	@scripts/install-server $* '$(SERVERS)/$*'
+	PGRX_PG_CONFIG_PATH='$(SERVERS)/$*/bin/pg_config' $(CARGO) build --locked --package pg_cdc --no-default-features \
+		--features pg$* --target-dir '$(VERSIONS)'
+	$(call stage,$(VERSIONS)/debug,$(VERSIONS)/$*)
+	@ln -sf '$(SERVERS)/$*/bin/pg_config' '$(VERSIONS)/$*/'
+	@[ $* -ge 18 ] || $(call install_extension,$(VERSIONS)/$*,$(SERVERS)/$*/bin/pg_config,)
+
+prerequisites:
 	@scripts/install-packages
 
 # The libraries are pgbouncer's.
-tools: packages
+tools: prerequisites
 	@scripts/install-packages libevent-2.1-7 libc-ares2
 	@scripts/unpack-tools '$(TOOLS)'
 	@scripts/install-python '$(TOOLS)' peers
@@ -67,35 +97,90 @@ object-stores: tools
 demo: build
 	@'$(DEBUG)/demo' $(if $(SQL),"$$SQL")
 
+ifeq ($(filter $(OTHERS),$(PG)),)
 test: build tools
-	PG_CDC_SHOW_LOGS=1 $(CARGO) test --locked --workspace $(FEATURES) -- $(MAIN_PATHS)
+	$(TESTS) -- $(ONE_VERSION) $(if $(ONLY),,$(SLOW))
+
+test-all: test-thorough test-ordered test-remote $(if $(PG),,test-versions test-installed)
+else
+test: build tools server-$(PG)
+	$(call version_pass,$(PG)) $(if $(ONLY),,$(SLOW))
+
+test-all: build tools server-$(PG)
+	$(call version_pass,$(PG))
+endif
+
+test-thorough: build object-stores
+	PG_CDC_THOROUGH=1 $(TESTS) -- $(ONE_VERSION)
+
+test-ordered: build tools
+	PG_CDC_APPLY_MODE=ordered $(SUITE) $(ONE_VERSION) $(SLOW) --skip copy:: --skip connections:: --skip releases::
 
 test-remote: build tools
 	$(call remote_pass,superuser)
 	$(call remote_pass,limited)
 
-test-all: test-remote object-stores
-	PG_CDC_SHOW_LOGS=1 PG_CDC_THOROUGH=1 $(CARGO) test --locked --workspace $(FEATURES) -- $(ONLY)
-	PG_CDC_SHOW_LOGS=1 PG_CDC_APPLY_MODE=ordered $(CARGO) test --locked --workspace $(FEATURES) --test suite -- $(MAIN_PATHS)
+test-versions: build tools $(addprefix server-,$(OTHERS))
+	$(SUITE) versions::
+	$(foreach major,$(OTHERS),$(call version_pass,$(major)) &&) true
+
+test-installed: build package
+	packaging/check '$(PACKAGES)' env $(SUITE) manual::the_readme
+
+soak: build
+	PG_CDC_SEED=$(or $(SEED),1) PG_CDC_FAULTS=$(or $(FAULTS),500) $(CARGO) test --locked --workspace $(FEATURES) --test suite -- \
+		--ignored --nocapture --test-threads=1 $(or $(ONLY),faults::)
+
+reference: build
+	PG_CDC_REWRITE=1 $(SUITE) manual::the_reference
+
+freeze: build
+	$(SUITE) --ignored releases::freeze
 
 bench: release tools
 	@scripts/install-packages pgcopydb $(if $(filter /usr/lib/postgresql/%,$(PG_CONFIG)),postgresql-$(MAJOR)-pglogical)
 	@'$(RELEASE)/bench' $(ONLY)
 
-lint: packages
+lint: prerequisites
 	@scripts/install-python '$(TOOLS)' lint
 	'$(TOOLS)/python/bin/ruff' check --no-cache
 	'$(TOOLS)/python/bin/ruff' format --no-cache --check tests
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --locked --workspace $(FEATURES) --all-targets -- --deny warnings
+	@scripts/install-cargo-tools '$(TOOLS)'
+	'$(TOOLS)/cargo/bin/cargo-deny' --locked check licenses sources
+	'$(TOOLS)/cargo/bin/cargo-machete' protocol fail_points extension client tests
+
+install: install-extension install-program
 
 # Under sudo there is often no cargo on the PATH. Then what "make release" has built is installed.
-install: $(if $(shell command -v '$(CARGO)'),release)
+built: $(if $(shell command -v '$(CARGO)'),release)
 	@test -f '$(RELEASE)/extension/pg_cdc.so' || { echo 'cargo is not on the PATH: run "make release" as yourself first' >&2; exit 1; }
-	install -D -m 755 -t "$(DESTDIR)$$('$(PG_CONFIG)' --pkglibdir)" '$(RELEASE)/extension/pg_cdc.so'
-	install -D -m 644 -t "$(DESTDIR)$$('$(PG_CONFIG)' --sharedir)/extension" \
-		'$(RELEASE)/extension/'*.control '$(RELEASE)/extension/'*.sql
+
+install-extension: built
+	$(call install_extension,$(RELEASE),$(PG_CONFIG),$(DESTDIR))
+
+install-program: SHARE = $(DESTDIR)$(PREFIX)/share
+install-program: built
 	install -D -m 755 -t '$(DESTDIR)$(PREFIX)/bin' '$(RELEASE)/pgcdc'
+	install -d '$(SHARE)/man/man1' '$(SHARE)/bash-completion/completions' '$(SHARE)/zsh/vendor-completions' '$(SHARE)/fish/vendor_completions.d'
+	umask 022; '$(RELEASE)/pgcdc' man '$(SHARE)/man/man1'
+	umask 022; '$(RELEASE)/pgcdc' completions bash >'$(SHARE)/bash-completion/completions/pgcdc'
+	umask 022; '$(RELEASE)/pgcdc' completions zsh >'$(SHARE)/zsh/vendor-completions/_pgcdc'
+	umask 022; '$(RELEASE)/pgcdc' completions fish >'$(SHARE)/fish/vendor_completions.d/pgcdc.fish'
+
+package: release
+	@rm -rf '$(PACKAGES)'
+	$(MAKE) --old-file=built install-extension DESTDIR='$(PACKAGES)/extension'
+	$(MAKE) --old-file=built install-program DESTDIR='$(PACKAGES)/program' PREFIX=/usr
+	install -D -m 644 -t '$(PACKAGES)/program/lib/systemd/system' packaging/*.service
+	install -D -m 644 -t '$(PACKAGES)/program/usr/share/doc/pgcdc/docs' docs/*.md
+	install -m 644 -t '$(PACKAGES)/program/usr/share/doc/pgcdc' README.md
+	gzip -9n '$(PACKAGES)/program/usr/share/man/man1/'*
+	packaging/build-deb '$(PACKAGES)' '$(PACKAGES)/extension' postgresql-$(MAJOR)-pg-cdc $(VERSION) postgresql-$(MAJOR) \
+		'change data capture and transactional replication for PostgreSQL $(MAJOR)'
+	packaging/build-deb '$(PACKAGES)' '$(PACKAGES)/program' pgcdc $(VERSION) ca-certificates \
+		'the distribution agent, remote log reader and bulk copy of pg_cdc'
 
 clean:
 	$(CARGO) clean

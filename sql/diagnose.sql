@@ -3,17 +3,18 @@
 CREATE FUNCTION cdc_internal.capture_status(caller cdc_internal.caller)
 RETURNS TABLE (state text, max_lsn pg_lsn, last_commit_time timestamptz, lag interval, slot_name name,
                unread_log_bytes numeric, retained_log_bytes numeric, failures integer, last_error text,
-               publisher text, log_reader_last_seen timestamptz)
+               publisher text, log_reader_last_seen timestamptz, failover boolean)
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-    SELECT CASE WHEN fault IS NOT NULL THEN 'needs restart' WHEN is_paused THEN 'paused'
+    SELECT CASE WHEN pg_is_in_recovery() THEN 'standby' WHEN fault IS NOT NULL THEN 'needs restart' WHEN is_paused THEN 'paused'
                 WHEN address IS NOT NULL AND NOT cdc_internal.has_remote_reader() THEN 'stopped'
                 WHEN r.failures > 0 THEN 'failing' WHEN r.is_decoding THEN 'running' ELSE 'starting' END,
            max_lsn, max_commit_time, lag, s.slot_name,
            CASE WHEN fault IS NULL THEN greatest(log_end - greatest(captured_lsn, read_lsn), 0) END, log_end - restart_lsn,
            coalesce(r.failures, 0),
            coalesce(fault, CASE WHEN r.failures > 0 AND cdc_internal.is_superuser(caller) THEN last_failure END),
-           CASE WHEN cdc_internal.is_replicator(caller) THEN address END, seen_at
-    FROM cdc_internal.log_reader, cdc_internal.position, cdc_internal.fault() fault, cdc_internal.reader() r,
+           CASE WHEN cdc_internal.is_replicator(caller) THEN address END, seen_at, failover
+    FROM cdc_internal.log_reader, cdc_internal.position, cdc_internal.reader() r,
+         (SELECT CASE WHEN NOT pg_is_in_recovery() THEN cdc_internal.fault() END) f(fault),
          (SELECT slot_name, CASE WHEN NOT pg_is_in_recovery() THEN pg_current_wal_lsn() END, restart_lsn, NULL::text, NULL::timestamptz
           FROM (SELECT WHERE NOT cdc_internal.is_remote()) here LEFT JOIN pg_replication_slots ON slot_name = cdc_internal.slot_name()
           UNION ALL
@@ -25,6 +26,7 @@ CREATE VIEW cdc.capture_status AS SELECT * FROM cdc_internal.capture_status(cdc_
 COMMENT ON VIEW cdc.capture_status IS 'the log reader''s state, how far behind it is, and how much log is kept for it';
 
 CREATE TYPE cdc.finding AS (severity text, leg text, object text, problem text, advice text);
+COMMENT ON TYPE cdc.finding IS 'a row of cdc.diagnose()';
 
 CREATE FUNCTION cdc_internal.diagnose_log(caller cdc_internal.caller, max_lag interval) RETURNS SETOF cdc.finding
 LANGUAGE sql AS $$
@@ -39,6 +41,8 @@ LANGUAGE sql AS $$
         ((SELECT is_disabling FROM cdc_internal.log_reader), 'error', 'database ' || current_database(),
          'It is being disabled, and some of its tables have been released.',
          'If that was interrupted, CALL cdc.disable_db() finishes it.'),
+        (state = 'standby', 'warning', 'database ' || current_database(), 'This server is a standby, where history can only be read.',
+         'Ask the primary how capture and replication are doing.'),
         (state = 'paused', 'warning', 'log reader', why.detail || '  The server keeps the log meanwhile.', why.hint),
         (state = 'failing', 'error', 'log reader', why.detail, why.hint),
         (state = 'stopped', 'error', 'log reader', why.detail || '  The publisher keeps its log meanwhile.', why.hint),
@@ -52,6 +56,9 @@ LANGUAGE sql AS $$
          coalesce((SELECT format('It waits for a lock of process %s: end that transaction.', (pg_blocking_pids(pid))[1])
                    FROM pg_stat_activity WHERE (backend_type = 'pg_cdc log reader' OR pid = (SELECT reader_pid FROM cdc_internal.reader_post))
                      AND datname = current_database() AND wait_event_type = 'Lock'),
+                  (SELECT 'It waits for a standby of synchronized_standby_slots: start that one, or take it off the list.'
+                   FROM pg_stat_activity WHERE backend_type = 'pg_cdc decoder' AND datname = current_database()
+                     AND wait_event = 'WaitForStandbyConfirmation'),
                   'A large transaction takes a while.  If the lag keeps growing, capture fewer tables or columns.')),
         (retained_log_bytes > least(pg_size_bytes(current_setting('max_wal_size')), safe_wal_size), 'warning', 'slot ' || slot_name,
          concat(format('It holds back %s of log.', pg_size_pretty(retained_log_bytes)),
@@ -70,6 +77,10 @@ LANGUAGE sql AS $$
     SELECT 'error', 'log', 'event trigger ' || evtname, 'It does not always fire, so schema changes can go unseen.',
            format('Run ALTER EVENT TRIGGER %I ENABLE ALWAYS, and then CALL cdc.restart_capture().', evtname)
     FROM pg_event_trigger WHERE evtname IN ('pg_cdc_ddl', 'pg_cdc_rewrite') AND evtenabled <> 'A'
+    UNION ALL
+    SELECT 'error', 'log', 'setting event_triggers', 'It is off, so schema changes go unseen.',
+           'Turn it on, and then CALL cdc.restart_capture().'
+    WHERE current_setting('event_triggers', true) = 'off'
 $$;
 
 CREATE FUNCTION cdc_internal.diagnose_history(caller cdc_internal.caller) RETURNS SETOF cdc.finding

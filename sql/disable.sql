@@ -103,26 +103,6 @@ BEGIN
     RETURN dropped = 200 OR cdc_internal.drop_former_shadows(200 - dropped);
 END $$;
 
-/* Frees the slot and the workers.  The launcher may start another before it sees that the slot is gone. */
-CREATE FUNCTION cdc_internal.drop_slot() RETURNS void
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
-BEGIN
-    FOR attempt IN 1 .. 2147483647 LOOP
-        PERFORM cdc_internal.stop_reader();
-        BEGIN
-            PERFORM pg_drop_replication_slot(cdc_internal.slot_name())
-            FROM pg_replication_slots WHERE slot_name = cdc_internal.slot_name();
-            PERFORM cdc_internal.wake_launcher();
-            EXIT WHEN cdc_internal.reader_report() IS NULL;
-        EXCEPTION WHEN object_in_use OR undefined_object THEN
-            IF attempt = 100 THEN
-                RAISE NOTICE 'waiting for the slot: %', SQLERRM;
-            END IF;
-        END;
-        PERFORM pg_sleep(0.01);
-    END LOOP;
-END $$;
-
 CREATE PROCEDURE cdc.disable_db()
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -148,4 +128,3 @@ BEGIN
 END $$;
 COMMENT ON PROCEDURE cdc.disable_db IS
     'drops all history, publications and subscriptions, and frees the slot and the log reader';
-

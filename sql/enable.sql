@@ -3,7 +3,7 @@
  *
  * A slot cannot be made in a transaction that has written, must be younger than the publication that it
  * decodes, and outlives a rollback.  So enable_db commits between steps, and undoes by hand.  A
- * procedure that commits can have no SET clause; hence it only calls the functions above it.
+ * procedure that commits can have no SET clause; hence it only calls functions, of this file and of reader/slot.sql.
  */
 
 CREATE FUNCTION cdc.is_enabled() RETURNS boolean
@@ -37,13 +37,14 @@ BEGIN
 END $$;
 
 /* The first step.  What an earlier attempt left is taken over. */
-CREATE FUNCTION cdc_internal.declare_database(publisher text) RETURNS void
+CREATE FUNCTION cdc_internal.declare_database(publisher text, failover boolean) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET pg_cdc.is_own_ddl = on AS $$
 BEGIN
     LOCK TABLE cdc_internal.log_reader IN SHARE UPDATE EXCLUSIVE MODE;
     PERFORM cdc_internal.declare_publisher(publisher) WHERE publisher IS NOT NULL;
     PERFORM cdc_internal.require_logical_decoding();
     IF EXISTS (SELECT FROM cdc_internal.log_reader) THEN
+        PERFORM cdc_internal.set_failover(failover);
         RETURN;
     ELSIF publisher IS NULL AND EXISTS (SELECT FROM pg_publication WHERE pubname = 'pg_cdc') THEN
         RAISE duplicate_object USING
@@ -62,59 +63,10 @@ BEGIN
     WHERE pronamespace IN ('cdc'::regnamespace, 'cdc_internal'::regnamespace) HAVING count(bound) > 0;
     PERFORM cdc_internal.create_own_publication() WHERE publisher IS NULL;
     INSERT INTO cdc_internal.log_reader (system_identifier, timeline, database, installation) SELECT * FROM cdc_internal.here;
+    PERFORM cdc_internal.set_failover(failover);
 END $$;
 
-/* The second step.  A new slot waits for every transaction that has written, in any database. */
-CREATE FUNCTION cdc_internal.create_slot() RETURNS void
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    writers text;
-BEGIN
-    LOCK TABLE cdc_internal.log_reader IN SHARE UPDATE EXCLUSIVE MODE;
-    IF EXISTS (SELECT FROM pg_replication_slots WHERE slot_name = cdc_internal.slot_name()) THEN
-        RETURN;
-    ELSIF (SELECT count(*) FROM pg_replication_slots) >= current_setting('max_replication_slots')::integer THEN
-        RAISE configuration_limit_exceeded USING
-            MESSAGE = format('no replication slot is free: max_replication_slots is %s',
-                             current_setting('max_replication_slots')),
-            HINT = 'Drop a slot that is not needed, or raise max_replication_slots and restart the server.';
-    END IF;
-
-    SELECT string_agg(writer, ', ') INTO writers FROM (
-        SELECT format('process %s', pid) FROM pg_stat_activity WHERE backend_xid IS NOT NULL
-        UNION ALL
-        SELECT format('prepared transaction %L', gid) FROM pg_prepared_xacts) running(writer);
-    IF writers IS NOT NULL THEN
-        RAISE NOTICE 'waiting for open transactions to end: %', writers;
-    END IF;
-    PERFORM pg_create_logical_replication_slot(cdc_internal.slot_name(), 'pgoutput');
-END $$;
-
-/* The last step.  The log reader's first act is to store its position, which makes the database enabled. */
-CREATE FUNCTION cdc_internal.await_reader() RETURNS void
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    started timestamptz := clock_timestamp();
-    reader  record;
-BEGIN
-    PERFORM cdc_internal.wake_launcher();
-    LOOP
-        reader := cdc_internal.reader();
-        EXIT WHEN reader.is_decoding;
-        IF reader.failures > 3 THEN
-            RAISE object_not_in_prerequisite_state USING
-                MESSAGE = format('the log reader could not start: %s', reader.last_failure),
-                HINT = coalesce(reader.advice, 'The server''s log has the details.');
-        ELSIF reader.failures IS NULL AND clock_timestamp() - started > '5 s' THEN
-            RAISE object_not_in_prerequisite_state USING
-                MESSAGE = 'the pg_cdc launcher is not running',
-                HINT = 'It takes a background worker: raise max_worker_processes, and restart the server.';
-        END IF;
-        PERFORM pg_sleep(0.005);
-    END LOOP;
-END $$;
-
-CREATE PROCEDURE cdc.enable_db(publisher text DEFAULT NULL)
+CREATE PROCEDURE cdc.enable_db(publisher text DEFAULT NULL, failover boolean DEFAULT NULL)
 LANGUAGE plpgsql AS $$
 DECLARE
     code    pg_catalog.text;
@@ -125,14 +77,16 @@ BEGIN
     PERFORM cdc_internal.require_alone('cdc.enable_db()', cdc_internal.may_commit());
     IF cdc.is_enabled() AND publisher IS NULL THEN
         PERFORM cdc_internal.begin_declaration();
-        RAISE NOTICE 'pg_cdc is already enabled in this database';
+        PERFORM cdc_internal.set_failover(failover);
+        RAISE NOTICE 'pg_cdc is already enabled in this database%',
+            CASE WHEN failover THEN ', and failover is now on' WHEN NOT failover THEN ', and failover is now off' ELSE '' END;
         RETURN;
     END IF;
 
     WHILE cdc_internal.drop_leftovers() LOOP
         COMMIT;
     END LOOP;
-    PERFORM cdc_internal.declare_database(publisher);
+    PERFORM cdc_internal.declare_database(publisher, failover);
     IF publisher IS NOT NULL THEN
         RETURN;
     END IF;

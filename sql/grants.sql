@@ -17,7 +17,7 @@ BEGIN
 
     FOR relation IN SELECT * FROM pg_class WHERE relnamespace = 'cdc_internal'::regnamespace AND relkind IN ('r', 'v', 'S') LOOP
         PERFORM cdc_internal.protect(relation.oid, holds_values => relation.relname IN (
-            'queue', 'deliveries', 'events', 'transactions', 'gaps', 'copy_runs', 'shadows', 'requests', 'reader_post'));
+            'queue', 'deliveries', 'events', 'transactions', 'gaps', 'ddl_history', 'copy_runs', 'shadows', 'requests', 'reader_post'));
         IF relation.relkind <> 'v' THEN
             PERFORM pg_extension_config_dump(relation.oid, '');
         END IF;
@@ -33,6 +33,7 @@ GRANT EXECUTE ON FUNCTION
     cdc_internal.caller,
     cdc_internal.may_commit,
     cdc_internal.require_superuser,
+    cdc_internal.check_index_build,
     cdc_internal.check_index_drop,
     cdc_internal.check_truncate,
     cdc_internal.set_paused,
@@ -94,6 +95,7 @@ GRANT EXECUTE ON FUNCTION
     cdc_internal.agent_start,
     cdc_internal.agent_articles,
     cdc_internal.agent_snapshot,
+    cdc_internal.agent_witness,
     cdc_internal.agent_read,
     cdc_internal.agent_report,
     cdc_internal.agent_report_block,

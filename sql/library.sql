@@ -3,6 +3,9 @@
 CREATE FUNCTION cdc_internal.is_preloaded() RETURNS boolean
     LANGUAGE c STABLE AS 'MODULE_PATHNAME', 'is_preloaded_wrapper';
 
+CREATE FUNCTION cdc_internal.library_version() RETURNS text
+    LANGUAGE c STABLE AS 'MODULE_PATHNAME', 'library_version_wrapper';
+
 CREATE FUNCTION cdc_internal.may_commit() RETURNS boolean
     LANGUAGE c AS 'MODULE_PATHNAME', 'may_commit_wrapper';
 
@@ -50,6 +53,9 @@ CREATE FUNCTION cdc_internal.wake_launcher() RETURNS void
 
 CREATE FUNCTION cdc_internal.stop_reader() RETURNS void
     LANGUAGE c AS 'MODULE_PATHNAME', 'stop_reader_wrapper';
+
+CREATE FUNCTION cdc_internal.mark_for_failover(failover boolean) RETURNS void
+    LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'mark_for_failover_wrapper';
 
 CREATE FUNCTION cdc_internal.reader_report() RETURNS text
     LANGUAGE c AS 'MODULE_PATHNAME', 'reader_report_wrapper';

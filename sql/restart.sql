@@ -22,6 +22,7 @@ BEGIN
     LOCK TABLE cdc_internal.log_reader IN EXCLUSIVE MODE;
     PERFORM cdc_internal.hold_reader();
 
+    UPDATE cdc_internal.published_schemas SET schema = (SELECT oid FROM pg_namespace WHERE nspname = name) WHERE NOT cdc_internal.is_original();
     UPDATE cdc_internal.log_reader SET is_restarting = true, is_paused = false;
     INSERT INTO cdc_internal.gaps (instance_id, from_lsn, from_time, reason)
     SELECT instance_id, greatest(max_lsn + 1, min_lsn), greatest(max_commit_time, min_time), fault

@@ -1,13 +1,5 @@
 /* Who may do what.  Each require_ function returns, or raises an error that names what is lacking. */
 
-CREATE FUNCTION cdc_internal.require_argument(name text, value anyelement) RETURNS void
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    IF value IS NULL THEN
-        RAISE invalid_parameter_value USING MESSAGE = format('%s must not be null', name);
-    END IF;
-END $$;
-
 CREATE FUNCTION cdc_internal.is_superuser(caller cdc_internal.caller) RETURNS boolean
 LANGUAGE sql STABLE
 RETURN EXISTS (SELECT FROM pg_roles WHERE oid = caller::oid AND rolsuper);
@@ -179,4 +171,3 @@ BEGIN
         EXECUTE format('ALTER TABLE %s ENABLE ROW LEVEL SECURITY', relation);
     END IF;
 END $$;
-

@@ -1,5 +1,5 @@
 SELECT cdc_internal.pin_settings('{follow, note_rewrite, read_changes, read_as_of, changes_to_undo, audit, erase_history,
-                                  define, record_bounds, print_filter}');
+                                  define, record_bounds, print_filter, on_ddl, check_truncate, check_index_drop}');
 
 /* Only a superuser may attach these, so sql/plain cannot.  The deadlock check is also what makes autovacuum give way. */
 ALTER FUNCTION cdc_internal.fit_leaf SET pg_cdc.is_own_ddl = on;

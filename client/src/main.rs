@@ -5,11 +5,12 @@
 use std::fmt::Display;
 use std::io::{IsTerminal, Write};
 use std::net::{SocketAddr, ToSocketAddrs};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::error::{ContextKind, ContextValue};
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
 use futures_util::future::LocalBoxFuture;
 use pgcdc::agent::{self, Addresses};
 use pgcdc::connection::{ConnectionError, Target};
@@ -103,6 +104,16 @@ enum Command {
 
     /// Copy rows between PostgreSQL, CSV, Parquet and Delta Lake, all or nothing; with -d it is recorded there
     Copy(Box<copy::Options>),
+
+    /// Print the script that has a shell complete these commands
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+
+    /// Write the man pages into a folder
+    #[command(hide = true)]
+    Man { folder: PathBuf },
 }
 
 #[derive(Args)]
@@ -231,6 +242,15 @@ fn prepare(command: Command, dbname: Option<&str>) -> Result<Work, Failure> {
             // The copy has been made, whether or not anyone reads the report.
             Box::pin(async move { copy::run(request).await.map(|outcome| print(&outcome, json) | true) })
         }
+        Command::Completions { shell } => Box::pin(async move {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "pgcdc", &mut script);
+            Ok(std::io::stdout().write_all(&script).is_ok())
+        }),
+        Command::Man { folder } => Box::pin(async move {
+            let written = clap_mangen::generate_to(Arguments::command(), &folder);
+            Ok(written.inspect_err(|error| tracing::error!("could not write to {}: {error}", folder.display())).is_ok())
+        }),
     })
 }
 

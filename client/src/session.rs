@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use std::ops::Deref;
 use std::time::{Duration, Instant};
 
-use pg_cdc_protocol::settings::PINNED;
+use pg_cdc_protocol::settings::{PINNED, PINNED_WHERE_KNOWN};
 use postgres_protocol::escape::escape_literal;
 use serde::de::DeserializeOwned;
 use tokio_postgres::error::SqlState;
@@ -32,6 +32,15 @@ const CONNECTION_CHECK: (&str, &str) = (
     "CASE WHEN pg_catalog.version() OPERATOR(pg_catalog.~) 'Visual|mingw|windows' THEN '0' ELSE '1s' END",
 );
 
+/// The expressions that pin our settings, for the transaction or else for the session.
+pub fn pins(is_local: bool) -> impl Iterator<Item = String> {
+    let pin = move |name, value| format!("pg_catalog.set_config('{name}', {}, {is_local})", escape_literal(value));
+    let if_known = move |&(name, value)| {
+        format!("CASE WHEN pg_catalog.current_setting('{name}', true) IS NOT NULL THEN {} END", pin(name, value))
+    };
+    PINNED.iter().map(move |&(name, value)| pin(name, value)).chain(PINNED_WHERE_KNOWN.iter().map(if_known))
+}
+
 pub struct Session {
     connection: Connection,
     /// The query that pins the settings. It also leaves `signature` on the backend, and returns the one that it found.
@@ -54,13 +63,14 @@ impl Session {
     pub async fn connect(target: &Target, more: &[(&str, &str)]) -> Result<Self, Failure> {
         let connection = target.clone().with_default_timeout(CONNECT_TIMEOUT).connect().await?;
         connection.batch_execute(BETWEEN_TRANSACTIONS).await?;
-        let pinned = PINNED.iter().map(|&(name, value)| (name, escape_literal(value)));
-        let settings = pinned.chain(more.iter().chain([&CONNECTION_CHECK]).map(|&(name, value)| (name, value.into())));
+        let more = more.iter().chain([&CONNECTION_CHECK]);
+        let settings =
+            pins(true).chain(more.map(|(name, value)| format!("pg_catalog.set_config('{name}', {value}, true)")));
         let signature = fastrand::u64(..).to_string();
         let pinning = format!(
             "SELECT pg_catalog.pg_backend_pid(), pg_catalog.current_setting('pgcdc.signature', true),
                     pg_catalog.set_config('pgcdc.signature', '{signature}', false), {}",
-            list(settings.map(|(name, value)| format!("pg_catalog.set_config('{name}', {value}, true)")))
+            list(settings)
         );
         let (has_signed, is_pooled, transaction, prepared) = Default::default();
         Ok(Self { connection, pinning, signature, has_signed, is_pooled, transaction, prepared })
@@ -119,7 +129,11 @@ impl Session {
 
     /// The same, but what fails for a reason that will not pass is undone, and returned.
     pub async fn try_to(&self, sql: &str) -> Result<Result<(), Failure>, Failure> {
-        match self.run(&format!("SAVEPOINT trial; {sql}; RELEASE trial")).await {
+        // Apart, since a syntax error fails a whole string.
+        let sql = format!("{sql}; RELEASE trial");
+        let (saved, outcome) = tokio::join!(biased; self.run("SAVEPOINT trial"), self.run(&sql));
+        saved?;
+        match outcome {
             Err(failure) if !failure.is_transient() => {
                 self.run("ROLLBACK TO trial; RELEASE trial").await.map(|()| Err(failure))
             }

@@ -2,10 +2,12 @@
 
 use std::time::{Duration, Instant};
 
+use pg_cdc_fail_points::Point;
+
 use crate::ingest::Ingest;
 use crate::ingest::store::{self, Mode};
 use crate::postgres::transaction::in_transaction;
-use crate::postgres::worker;
+use crate::postgres::{latch, worker};
 
 /// The least time between two cleanups of the queues.
 const QUEUE_INTERVAL: Duration = Duration::from_secs(1);
@@ -56,12 +58,12 @@ impl Cleanup {
     /// Returns how long the caller may sleep. There is no `ingest` while capture is paused.
     pub fn run_if_due(&mut self, ingest: Option<&mut Ingest>) -> Duration {
         if self.has_news && self.last_of_queues.elapsed() >= QUEUE_INTERVAL {
-            self.has_news = self.unless_disabled(store::clean_queues);
+            self.has_news = self.unless_disabled(store::clean_queues, Point::QueuesCleaned);
             self.last_of_queues = Instant::now();
         }
         let started = Instant::now();
         if started >= self.next_of_history {
-            let cleaned = self.unless_disabled(store::clean_history);
+            let cleaned = self.unless_disabled(store::clean_history, Point::HistoryCleaned);
             if let Some(ingest) = ingest {
                 ingest.reroute(cleaned.routes);
             }
@@ -74,11 +76,15 @@ impl Cleanup {
         next.saturating_duration_since(Instant::now())
     }
 
-    fn unless_disabled<T: Default>(&self, clean: fn() -> T) -> T {
+    fn unless_disabled<T: Default>(&self, clean: fn() -> T, end: Point) -> T {
         if !self.is_worker {
             return clean();
         }
-        let result = in_transaction(|| if store::mode() == Mode::Disabled { T::default() } else { clean() });
+        let result = in_transaction(|| {
+            let result = if store::mode() == Mode::Disabled { T::default() } else { clean() };
+            end.pass_with(latch::wait);
+            result
+        });
         worker::report_statistics();
         result
     }

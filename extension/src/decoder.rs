@@ -8,19 +8,13 @@
 use std::time::{Duration, Instant};
 
 use pg_cdc_protocol::Lsn;
-use pg_cdc_protocol::batch::{self, BatchWriter, Progress};
+use pg_cdc_protocol::batch::{self, BatchWriter, LINGER, NAP, Progress};
 
 use crate::postgres::decoding::{Decoding, Record};
 use crate::postgres::pipe::Sender;
 use crate::postgres::worker::Assignment;
 use crate::postgres::{latch, wal};
 use crate::reader_state::ReaderState;
-
-/// The least time between two batches that are not full, so that a busy server's commits share one.
-const NAP: Duration = Duration::from_millis(10);
-
-/// The longest that a change is held back while there is more log to read.
-const LINGER: Duration = Duration::from_millis(100);
 
 /// How often the slot follows log that holds nothing for us. Other databases do not ring our doorbell.
 const IDLE_ROUND: Duration = Duration::from_secs(1);

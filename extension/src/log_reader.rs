@@ -6,6 +6,7 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
+use pg_cdc_fail_points::Point;
 use pg_cdc_protocol::batch;
 use pgrx::PgSqlErrorCode::ERRCODE_CONNECTION_FAILURE;
 
@@ -48,6 +49,7 @@ pub fn run(state: &ReaderState, assignment: Assignment) {
 
 /// Stores batches until capture is paused or disabled.
 fn read(state: &ReaderState, assignment: Assignment, cleanup: &mut Cleanup) {
+    Point::ReaderStarting.pass_with(latch::wait);
     let Some(mut ingest) = in_transaction(|| (store::mode() == Mode::Reading).then(Ingest::load)) else { return };
     let mut pipe = Receiver::start_decoder(Assignment { start: ingest.stored_lsn(), ..assignment });
     worker::report_activity(c"reading the log");
@@ -70,6 +72,7 @@ fn read(state: &ReaderState, assignment: Assignment, cleanup: &mut Cleanup) {
 
         let stored = in_transaction(|| (store::mode() == Mode::Reading).then(|| ingest.store(&batches)));
         let Some(captured) = stored else { break };
+        Point::BatchCommitted.pass_with(latch::wait);
         state.stored.raise(ingest.stored_lsn());
         state.set_captured(captured);
         cleanup.note_activity();

@@ -3,6 +3,8 @@
 //! A batch may end anywhere, inside a transaction too, so that no size of transaction needs more
 //! memory than another. Batches can be joined by putting one after the other. They are never stored.
 
+use std::time::Duration;
+
 use crate::pgoutput::Message;
 use crate::wire::{Cursor, put_counted};
 use crate::{FormatError, Lsn, Xid};
@@ -10,8 +12,17 @@ use crate::{FormatError, Lsn, Xid};
 /// The size at which a batch is handed over without waiting for the log to be drained.
 pub const FULL: usize = 1 << 20;
 
+/// The least time between two batches that are not full, so that a busy server's commits share one.
+pub const NAP: Duration = Duration::from_millis(10);
+
+/// The longest that a change is held back while there is more log to read.
+pub const LINGER: Duration = Duration::from_millis(100);
+
 /// The largest message. With the rest of its batch it stays under the 1 GiB that PostgreSQL can allocate.
 pub const MAX_MESSAGE: usize = 1_000_000_000;
+
+/// What is said of a larger one.
+pub const TOO_LARGE: &str = "A row is too large to decode: its old and new values print as more than 1 GB.";
 
 /// A batch that is being filled.
 #[derive(Default)]

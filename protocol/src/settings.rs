@@ -28,3 +28,7 @@ pub const PINNED: &[(&str, &str)] = &[
     ("idle_session_timeout", "0"),
     ("jit", "off"),
 ];
+
+/// The same for those that only later releases of PostgreSQL have.
+pub const PINNED_WHERE_KNOWN: &[(&str, &str)] =
+    &[("transaction_timeout", "0"), ("restrict_nonsystem_relation_kind", "")];

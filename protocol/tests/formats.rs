@@ -45,6 +45,27 @@ fn segment_of(entries: &[Entry]) -> Segment {
     segment
 }
 
+/// One of each kind that pgoutput sends.
+const MESSAGES: [&[u8]; 6] = [
+    b"B\0\0\0\0\0\0\0\x30\0\0\0\0\0\0\0\x05\0\0\0\x07",
+    b"R\0\0\0\x07public\0t\0f\0\x02\x01id\0\0\0\0\x17\xff\xff\xff\xff\0v\0\0\0\0\x19\xff\xff\xff\xff",
+    b"I\0\0\0\x07N\0\x02t\0\0\0\x011n",
+    b"U\0\0\0\x07O\0\x02t\0\0\0\x011nN\0\x02t\0\0\0\x012u",
+    b"D\0\0\0\x07K\0\x02t\0\0\0\x011n",
+    b"T\0\0\0\x02\0\0\0\0\x07\0\0\0\x08",
+];
+
+/// Some bytes, each with what takes its place.
+fn damage() -> impl Strategy<Value = Vec<(prop::sample::Index, u8)>> {
+    vec((any::<prop::sample::Index>(), prop_oneof![any::<u8>(), Just(0xff), Just(0)]), 1..4)
+}
+
+fn damaged(whole: &[u8], damage: &[(prop::sample::Index, u8)]) -> Vec<u8> {
+    let mut bytes = whole.to_vec();
+    damage.iter().for_each(|(place, byte)| *place.get_mut(&mut bytes) = *byte);
+    bytes
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
@@ -71,6 +92,35 @@ proptest! {
     }
 
     #[test]
+    fn a_damaged_segment_is_an_error(values in vec(any::<OwnedValue>(), 0..9), damage in damage()) {
+        let mut buffer = Vec::new();
+        let row = Row::encode(values.iter().map(borrowed), &mut buffer);
+        let stored = segment_of(&every_entry(row, row)).encode();
+        let bytes = damaged(&stored, &damage);
+        prop_assert_eq!(Segment::decode(&bytes).is_ok(), bytes == stored);
+    }
+
+    #[test]
+    fn a_damaged_batch_is_an_error_or_has_whole_rows(damage in damage()) {
+        let mut writer = BatchWriter::default();
+        MESSAGES.iter().for_each(|message| writer.push(message));
+        let bytes = damaged(&writer.finish(Progress { read_lsn: Lsn(1), recent_xid: Xid(3), releases_log: false }), &damage);
+        for message in Batch::split(&bytes).flatten().flat_map(|batch| batch.messages()).flatten() {
+            match message {
+                Message::Change(_, Change::Insert(row) | Change::Update(_, row)) => prop_assert_eq!(row.values().count(), row.width()),
+                Message::Truncate(relations) => prop_assert!(4 * relations.len() < bytes.len()),
+                _ => {}
+            }
+        }
+    }
+
+    #[test]
+    fn every_kind_of_message_is_read_whole_or_not_at_all(message in prop::sample::select(&MESSAGES[..]), cut in any::<prop::sample::Index>()) {
+        prop_assert!(Message::parse(message).is_ok());
+        prop_assert_eq!(Message::parse(&message[..cut.index(message.len())]), Err(FormatError::CutOff));
+    }
+
+    #[test]
     fn a_cut_off_message_is_an_error(text in vec(any::<u8>(), 0..40), cut in any::<prop::sample::Index>()) {
         let message = [b"I\0\0\0\x07N\0\x02nt", &(text.len() as u32).to_be_bytes()[..], &text].concat();
         let Message::Change(RelationId(7), Change::Insert(row)) = Message::parse(&message)? else {
@@ -92,6 +142,8 @@ fn a_segment_of_a_later_release_is_named_as_such() {
 fn a_segment_that_claims_an_impossible_size_is_refused() {
     let mut stored = segment_of(&[Entry::Commit]).encode();
     stored[97..101].fill(0xff);
+    let (sealed, sum) = stored.split_last_chunk_mut().unwrap();
+    *sum = crc32fast::hash(sealed).to_be_bytes();
     assert_eq!(Segment::decode(&stored), Err(FormatError::CutOff));
 }
 

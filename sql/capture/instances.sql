@@ -106,8 +106,7 @@ DECLARE
     unlogged regclass[];
     step     regclass[];
 BEGIN
-    PERFORM cdc_internal.require_argument('schema', schema);
-    PERFORM cdc_internal.begin_declaration();
+    PERFORM cdc_internal.require_argument('schema', schema), cdc_internal.require_capture();
     PERFORM cdc_internal.check_options(caller, tablespace, retention, on_truncate);
     SELECT array_agg(oid ORDER BY oid) FILTER (WHERE relpersistence <> 'u'), array_agg(oid) FILTER (WHERE relpersistence = 'u')
     INTO tables, unlogged FROM pg_class c
@@ -117,6 +116,7 @@ BEGIN
       AND c.oid NOT IN (SELECT relation FROM cdc_internal.sources s JOIN cdc_internal.instances ON source_id = s.id);
     PERFORM cdc_internal.require_owner(caller, t), cdc_internal.check_table(t, true) FROM unnest(tables) t;
 
+    PERFORM cdc_internal.begin_declaration() WHERE tables <> '{}';
     step := CASE WHEN in_steps THEN tables[:100] ELSE tables END;
     PERFORM cdc_internal.lock_for_use(step, needs_old_rows => true) WHERE step <> '{}';
     PERFORM cdc_internal.enable_table(caller, t, NULL, gate, NULL, NULL, NULL, NULL, tablespace, retention, on_truncate, false)

@@ -7,9 +7,9 @@ BEGIN
     IF (on_truncate IN ('record', 'refuse')) IS NOT TRUE THEN
         RAISE invalid_parameter_value USING
             MESSAGE = format('unknown on_truncate %L', on_truncate), HINT = 'Use ''record'' or ''refuse''.';
-    ELSIF retention <= '0' OR retention > '102 years' THEN
+    ELSIF retention <= '0' OR retention > '102 years' OR cdc_internal.has_negative_part(retention) THEN
         RAISE invalid_parameter_value USING
-            MESSAGE = format('retention must be above zero and at most a century, not %s', retention),
+            MESSAGE = format('retention must be above zero and at most a century, with no negative part, not %s', retention),
             HINT = 'Pass NULL to keep all history.';
     ELSIF tablespace NOT IN (SELECT spcname FROM pg_tablespace WHERE spcname <> 'pg_global') THEN
         RAISE invalid_parameter_value USING

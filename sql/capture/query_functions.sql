@@ -2,7 +2,7 @@
  * An instance's typed functions, and the composite types that they return.  They hold no logic: each passes its
  * instance and its column types to read_changes() or read_as_of().
  *
- * They change with the table, in place.  Where a user's object forbids that, the old ones are retired: moved
+ * They change with the table, in place.  At a retype, or where a user's object forbids it, the old ones are retired: moved
  * out of the way, still serving that object in their old shape, and dropped when nothing depends on them.
  */
 
@@ -89,7 +89,10 @@ LANGUAGE sql STABLE AS $$
         SELECT ordinal, name, cdc_internal.type_name(type) FROM cdc_internal.instance_columns WHERE instance_id = instance) c
 $$;
 
-/* False where a user's object is in the way, a DROP ... CASCADE has taken an attribute, or the type is a leftover. */
+/*
+ * False where a user's object is in the way, a DROP ... CASCADE has taken an attribute, or the type is a leftover.  And for
+ * a retype: ALTER ATTRIBUTE would evaluate, with our rights, the checks of anyone's domain over this type.
+ */
 CREATE FUNCTION cdc_internal.alter_row_type(instance integer, kind text, row_type regtype) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -98,7 +101,8 @@ DECLARE
                         - (SELECT relnatts FROM pg_class WHERE oid = relation);
     step     text;
 BEGIN
-    IF EXISTS (SELECT FROM pg_attribute WHERE attrelid = relation AND attisdropped)
+    IF EXISTS (SELECT FROM pg_attribute LEFT JOIN cdc_internal.result_columns(instance, kind) c ON place = attnum
+               WHERE attrelid = relation AND (attisdropped OR cdc_internal.type_name((atttypid, atttypmod)) <> c.type))
        OR added < 0 OR added > 0 AND cdc_internal.is_read_whole(row_type) THEN
         RETURN false;
     END IF;
@@ -106,9 +110,7 @@ BEGIN
         SELECT s.clause FROM cdc_internal.result_columns(instance, kind) c
         LEFT JOIN pg_attribute a ON a.attrelid = relation AND a.attnum = c.place,
         LATERAL (VALUES (1, a.attnum IS NULL, format('ADD ATTRIBUTE %I %s', c.name, c.type)),
-                        (2, a.attname <> c.name, format('RENAME ATTRIBUTE %s TO %I', quote_ident(a.attname), c.name)),
-                        (3, cdc_internal.type_name((a.atttypid, a.atttypmod)) <> c.type,
-                         format('ALTER ATTRIBUTE %I TYPE %s', c.name, c.type))) s(turn, is_needed, clause)
+                        (2, a.attname <> c.name, format('RENAME ATTRIBUTE %s TO %I', quote_ident(a.attname), c.name))) s(turn, is_needed, clause)
         WHERE s.is_needed ORDER BY c.place, s.turn)
     LOOP
         EXECUTE format('ALTER TYPE %s %s', row_type, step);
@@ -184,7 +186,7 @@ BEGIN
             END IF;
         END IF;
         IF to_regtype(row_type) IS NULL THEN
-            EXECUTE format('CREATE TYPE %s AS (%s)', row_type, columns);
+            EXECUTE format('CREATE TYPE %1$s AS (%2$s); COMMENT ON TYPE %1$s IS %3$L', row_type, columns, 'a row of a capture instance''s query functions');
         END IF;
         PERFORM cdc_internal.define_functions(instance, kind, columns);
     END LOOP;

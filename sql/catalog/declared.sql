@@ -6,11 +6,12 @@
 /* One row while the database is enabled.  It binds all our state to the place where it was made. */
 CREATE TABLE cdc_internal.log_reader (
     is_only_row       boolean PRIMARY KEY DEFAULT true CHECK (is_only_row),
-    format            integer NOT NULL DEFAULT 1,  -- of this catalog and of the change tables
+    format            integer NOT NULL DEFAULT 1 CHECK (format = 1),  -- of this catalog and of the change tables
     system_identifier bigint NOT NULL,
     timeline          text NOT NULL,
     database          oid NOT NULL,
     installation      oid NOT NULL,                -- the extension's, which a restored dump does not keep
+    failover          boolean NOT NULL DEFAULT false,  -- standbys are to keep a copy of the slot
     is_paused         boolean NOT NULL DEFAULT false,
     is_restarting     boolean NOT NULL DEFAULT false,
     is_disabling      boolean NOT NULL DEFAULT false

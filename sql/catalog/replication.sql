@@ -12,7 +12,7 @@ CREATE TABLE cdc_internal.published_schemas (
     id             integer PRIMARY KEY GENERATED ALWAYS AS IDENTITY,
     publication_id integer NOT NULL REFERENCES cdc_internal.publications ON DELETE CASCADE,
     name           name NOT NULL,
-    schema         regnamespace  -- NULL once it is dropped, until another takes its name
+    schema         oid  -- NULL once it is dropped, until another takes its name.  pg_upgrade would refuse a regnamespace.
 );
 
 CREATE TABLE cdc_internal.exclusions (
@@ -68,6 +68,7 @@ CREATE TABLE cdc_internal.deliveries (
                     CHECK (state IN ('new', 'snapshot', 'streaming', 'retrying', 'stopped', 'expired')),
     kept_lsn        pg_lsn NOT NULL,  -- its snapshot will meet the stream here or later
     applied_lsn     pg_lsn,           -- NULL until the snapshot is applied
+    witnesses       uuid[] NOT NULL DEFAULT '{}',  -- of the last snapshots; see agent_witness()
     last_sync_time  timestamptz,
     transactions    bigint NOT NULL DEFAULT 0,  -- delivered so far
     commands        bigint NOT NULL DEFAULT 0,

@@ -46,16 +46,19 @@ BEGIN
         RAISE invalid_parameter_value USING
             MESSAGE = 'capture_instances must name at least one capture instance',
             HINT = 'For example: ''{public_orders,public_order_items}''.';
-    ELSIF (max_hold BETWEEN '0' AND '90 days') IS NOT TRUE THEN
+    ELSIF (max_hold BETWEEN '0' AND '90 days') IS NOT TRUE OR cdc_internal.has_negative_part(max_hold) THEN
         RAISE invalid_parameter_value USING
-            MESSAGE = format('max_hold must be between zero and 90 days, not %L', max_hold),
+            MESSAGE = format('max_hold must be between zero and 90 days, with no negative part, not %L', max_hold),
             HINT = 'For longer, the table''s owner raises its retention.';
+    ELSIF (SELECT count(*) FROM cdc_internal.consumers WHERE owner = caller::oid) >= 1000 THEN
+        RAISE program_limit_exceeded USING
+            MESSAGE = format('role %s has 1000 consumers, which is the limit', caller::oid::regrole),
+            HINT = 'Drop those that are of no more use.  One consumer can read many capture instances.';
     END IF;
+    instance_names := ARRAY(SELECT n FROM unnest(instance_names) WITH ORDINALITY u(n, place) GROUP BY n ORDER BY min(place));
 
     INSERT INTO cdc_internal.consumers (name, owner, instances, instance_ids, max_hold, next_lsn)
-    VALUES (new_name, caller::oid,
-            ARRAY(SELECT n FROM unnest(instance_names) WITH ORDINALITY u(n, place) GROUP BY n ORDER BY min(place)),
-            cdc_internal.check_start(caller, instance_names, from_lsn), max_hold, from_lsn)
+    VALUES (new_name, caller::oid, instance_names, cdc_internal.check_start(caller, instance_names, from_lsn), max_hold, from_lsn)
     ON CONFLICT DO NOTHING;
     IF NOT FOUND THEN
         RAISE duplicate_object USING

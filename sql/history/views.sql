@@ -30,10 +30,14 @@ CREATE VIEW cdc.captured_columns WITH (security_barrier) AS
     ORDER BY i.name, ordinal;
 COMMENT ON VIEW cdc.captured_columns IS 'each capture instance''s columns; the ordinal is the bit in the update mask';
 
-/* Nothing is left of a dropped table to check a right against, so only superusers see that row. */
+/*
+ * A command can quote values of any column.  Nothing is left of a dropped table to check a right against, so only
+ * superusers see that row.
+ */
 CREATE VIEW cdc.ddl_history WITH (security_barrier) AS
     SELECT instance_name AS capture_instance, h.source_schema, h.source_table, lsn AS ddl_lsn, commit_time AS ddl_time,
-           command AS ddl_command, change, left_marker, is_retype AS required_column_update,
+           CASE WHEN is_drop OR has_table_privilege(relation, 'SELECT') THEN command END AS ddl_command,
+           change, left_marker, is_retype AS required_column_update,
            relation::oid AS source_object_id, instance_id AS object_id
     FROM cdc_internal.ddl_history h LEFT JOIN cdc_internal.visible_instances i ON i.id = h.instance_id
     WHERE lsn <= cdc.get_max_lsn()

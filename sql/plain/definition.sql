@@ -81,6 +81,11 @@ LANGUAGE sql STABLE AS $$
     ORDER BY objid
 $$;
 
+/* The same for as long as a parse tree's structure is, whatever is renamed. */
+CREATE FUNCTION cdc_internal.print_of(tree text) RETURNS text
+LANGUAGE sql STABLE
+RETURN encode(sha256(textsend(regexp_replace(tree, ':location -?\d+', '', 'g'))), 'hex');
+
 CREATE FUNCTION cdc_internal.define_columns(source regclass, numbers smallint[], types oid[]) RETURNS jsonb
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -88,8 +93,9 @@ BEGIN
         SELECT jsonb_build_object(
             'number', attnum, 'name', attname, 'type', format_type(atttypid, atttypmod),
             'type_id', jsonb_build_array(atttypid::bigint, atttypmod), 'collate', cdc_internal.collate_clause(attcollation),
-            'is_not_null', attnotnull,
+            'is_not_null', attnotnull AND cdc_internal.is_validated(attrelid, attnum),
             'generated', CASE WHEN attgenerated <> '' THEN pg_get_expr(adbin, adrelid) END,
+            'generated_print', CASE WHEN attgenerated <> '' THEN cdc_internal.print_of(adbin::text) END,
             'default', CASE WHEN attgenerated = '' AND cdc_internal.can_travel(d.tableoid, d.oid, source, types)
                             THEN pg_get_expr(adbin, adrelid) END,
             'is_default_left', attgenerated = '' AND NOT cdc_internal.can_travel(d.tableoid, d.oid, source, types),
@@ -110,16 +116,16 @@ BEGIN
             'name', coalesce(conname, relname), 'is_unique', indisunique IS TRUE,
             'kind', CASE WHEN c.oid IS NULL THEN 'index' WHEN contype = 'c' THEN 'check'
                          WHEN contype = 'p' THEN 'primary key' ELSE 'key' END,
-            'print', encode(sha256(textsend(regexp_replace(
+            'print', cdc_internal.print_of(
                 ROW(contype, condeferrable, condeferred, connoinherit, conexclop, conbin, relam, indisunique, indnullsnotdistinct,
-                    indnkeyatts, indkey, indcollation, indclass, indoption, indexprs, indpred)::text, ':location -?\d+', '', 'g'))), 'hex'),
+                    indnkeyatts, indkey, indcollation, indclass, indoption, indexprs, indpred)::text),
             'body', CASE
                 WHEN c.oid IS NOT NULL
                     THEN CASE WHEN cdc_internal.constraint_travels(c, source, types) THEN pg_get_constraintdef(c.oid) END
                 WHEN cdc_internal.can_travel('pg_class', indexrelid, source, types)
-                    THEN substr(pg_get_indexdef(indexrelid), length(format(
-                        'CREATE %sINDEX %I ON %s%s ', CASE WHEN indisunique THEN 'UNIQUE ' END, relname,
-                        CASE WHEN relkind = 'I' THEN 'ONLY ' END, source)) + 1) END)
+                    -- It prints the latest names, which may not be those of our snapshot.
+                    THEN substring(pg_get_indexdef(indexrelid)
+                                   FROM '^CREATE (?:UNIQUE )?INDEX (?:[^" ]|"[^"]*")+ ON (?:ONLY )?(?:[^" ]|"[^"]*")+ (USING .*)$') END)
         FROM (SELECT oid, conindid FROM pg_constraint WHERE conrelid = source AND contype IN ('p', 'u', 'x', 'c')) own(id, index)
         FULL JOIN (SELECT * FROM pg_index WHERE indrelid = source AND indisvalid) i ON indexrelid = own.index
         LEFT JOIN LATERAL (SELECT * FROM pg_class WHERE oid = indexrelid OFFSET 0) r ON true
@@ -139,12 +145,13 @@ BEGIN
     RETURN to_jsonb(ARRAY(
         SELECT jsonb_build_object(
             'name', conname, 'columns', conkey, 'target', confrelid::bigint, 'target_columns', confkey,
-            'is_valid', convalidated,
+            'is_valid', convalidated, 'has_period', to_jsonb(c) @> '{"conperiod": true}',
             'options', concat(
                 CASE WHEN confmatchtype = 'f' THEN 'MATCH FULL ' END,
                 'ON UPDATE ', actions->>confupdtype::text, ' ON DELETE ', actions->>confdeltype::text,
                 (SELECT ' (' || string_agg(quote_ident(n), ', ') || ')' FROM unnest(cdc_internal.names_of(source, confdelsetcols)) n),
-                CASE WHEN condeferrable THEN ' DEFERRABLE' END, CASE WHEN condeferred THEN ' INITIALLY DEFERRED' END))
+                CASE WHEN condeferrable THEN ' DEFERRABLE' END, CASE WHEN condeferred THEN ' INITIALLY DEFERRED' END,
+                CASE WHEN to_jsonb(c) @> '{"conenforced": false}' THEN ' NOT ENFORCED' END))
         FROM pg_constraint c
         WHERE conrelid = source AND contype = 'f' AND conkey <@ numbers
           -- A key that refers to a partitioned table has a further row for each partition.

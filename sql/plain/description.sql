@@ -108,6 +108,13 @@ BEGIN
         OR cdc_internal.is_rekeyed(source);
 END $$;
 
+/* From 18 on, a column can be NOT NULL NOT VALID, and hold NULLs. */
+CREATE FUNCTION cdc_internal.is_validated(relation oid, number smallint) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN NOT EXISTS (SELECT FROM pg_constraint WHERE conrelid = relation AND contype = 'n' AND conkey = ARRAY[number] AND NOT convalidated);
+END $$;
+
 /*
  * The indexes that identify a row at every moment.  A deferrable one does not: its keys can be doubled.
  * "columns" are in the table's order, so that two keys compare equal.
@@ -119,7 +126,8 @@ LANGUAGE sql STABLE AS $$
            CASE t.relreplident WHEN 'd' THEN i.indisprimary WHEN 'i' THEN i.indisreplident ELSE false END
     FROM pg_index i JOIN pg_class c ON c.oid = i.indexrelid JOIN pg_class t ON t.oid = i.indrelid,
          LATERAL (SELECT array_agg(attnum ORDER BY attnum) FROM pg_attribute
-                  WHERE attrelid = relation AND attnum = ANY (i.indkey[:i.indnkeyatts - 1]) AND attnotnull) k(columns)
+                  WHERE attrelid = relation AND attnum = ANY (i.indkey[:i.indnkeyatts - 1])
+                    AND attnotnull AND cdc_internal.is_validated(attrelid, attnum)) k(columns)
     WHERE i.indrelid = relation AND i.indisunique AND i.indimmediate AND i.indisvalid AND i.indpred IS NULL
       AND cardinality(k.columns) = i.indnkeyatts
     UNION ALL

@@ -88,6 +88,18 @@ DECLARE
     problem text;
 BEGIN
     PERFORM cdc_internal.check_key(source.relation, source.key);
+    PERFORM cdc_internal.refuse_table(source.relation,
+        format('Its partition %s generates column %I in a way of its own, and subscribers have one table.', t.relation, attname),
+        'Give the partition the table''s expression, or leave that column out of the article.')
+    FROM pg_attribute own JOIN pg_attrdef d ON (d.adrelid, d.adnum) = (own.attrelid, own.attnum)
+    CROSS JOIN cdc_internal.tree(source.relation) t
+    WHERE own.attrelid = source.relation AND own.attnum = ANY (numbers) AND own.attgenerated <> '' AND pg_get_expr(d.adbin, d.adrelid) <> (
+        SELECT pg_get_expr(adbin, adrelid) FROM pg_attribute JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
+        WHERE attrelid = t.relation AND attname = own.attname);
+    PERFORM cdc_internal.refuse_table(source.relation,
+        'This server prints the name of its column system_user without quotes, and later versions read that as a function.',
+        'Rename that column, or leave it out of the article.')
+    FROM pg_attribute WHERE attrelid = source.relation AND attnum = ANY (numbers) AND quote_ident(attname) = 'system_user';
     SELECT min(CASE
         WHEN attnum = ANY (source.key) AND attnum <> ALL (numbers)
             THEN format('It lacks %I, which is in the key by which subscribers find a row.', attname)

@@ -1,6 +1,6 @@
 
 /*
- * What pgcdc log-reader installs on a remote publisher, together with sql/plain (see client/src/log_reader/publisher.rs).
+ * What pgcdc log-reader installs on a remote publisher, together with sql/plain (see client/src/log_reader/publisher).
  * It all belongs to the log reader's role, and needs no superuser but for the event triggers.
  */
 

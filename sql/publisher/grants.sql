@@ -1,7 +1,7 @@
 
 /* Nobody but the owner changes or runs any of it, whatever ALTER DEFAULT PRIVILEGES and pg_write_all_data would give. */
 
-SELECT cdc_internal.pin_settings('{on_ddl, on_rewrite, poll, carry_out, sight}');
+SELECT cdc_internal.pin_settings('{on_ddl, on_rewrite, poll, carry_out, sight, check_index_drop}');
 
 CREATE FUNCTION cdc_internal.refuse_outside_writer() RETURNS trigger
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
@@ -21,7 +21,7 @@ BEGIN
         SELECT grantee::regrole::text FROM pg_default_acl, aclexplode(defaclacl) WHERE grantee NOT IN (0, quote_ident(current_user)::regrole)
     LOOP
         EXECUTE format('REVOKE ALL ON SCHEMA cdc, cdc_internal FROM %1$s; REVOKE ALL ON ALL TABLES IN SCHEMA cdc_internal FROM %1$s; '
-                       'REVOKE ALL ON ALL SEQUENCES IN SCHEMA cdc_internal FROM %1$s; REVOKE ALL ON ALL ROUTINES IN SCHEMA cdc_internal FROM %1$s', name);
+                       'REVOKE ALL ON ALL SEQUENCES IN SCHEMA cdc_internal FROM %1$s; REVOKE ALL ON ALL ROUTINES IN SCHEMA cdc, cdc_internal FROM %1$s', name);
     END LOOP;
     FOR name IN SELECT oid::regclass FROM pg_class WHERE relnamespace = 'cdc_internal'::regnamespace AND relkind = 'r' LOOP
         EXECUTE format('CREATE TRIGGER refuse_outside_writer BEFORE INSERT OR UPDATE OR DELETE ON %1$s EXECUTE FUNCTION cdc_internal.refuse_outside_writer(); '

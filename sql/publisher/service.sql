@@ -45,7 +45,7 @@ BEGIN
     END LOOP;
 END $$;
 
-CREATE PROCEDURE cdc_internal.remove()
+CREATE PROCEDURE cdc.remove_pg_cdc()
 LANGUAGE plpgsql AS $$
 BEGIN
     CALL cdc_internal.clear();
@@ -53,11 +53,11 @@ BEGIN
     SET LOCAL client_min_messages = warning;
     DROP EVENT TRIGGER IF EXISTS pg_cdc_ddl, pg_cdc_rewrite, pg_cdc_index;
     DROP PUBLICATION IF EXISTS pg_cdc;
-    DROP FUNCTION cdc.set_context;
+    DROP ROUTINE cdc.set_context, cdc.remove_pg_cdc;
     DROP SCHEMA cdc;
     DROP SCHEMA cdc_internal CASCADE;
 END $$;
-COMMENT ON PROCEDURE cdc_internal.remove IS 'drops the slot and all else of pg_cdc, and gives tables their replica identity back';
+COMMENT ON PROCEDURE cdc.remove_pg_cdc IS 'drops the slot and all else of pg_cdc, and gives tables their replica identity back';
 
 /* Starts afresh for a distributor.  The slot must be made after this has committed. */
 CREATE FUNCTION cdc_internal.prepare(slot name) RETURNS void
@@ -87,6 +87,7 @@ BEGIN
         SELECT jsonb_build_object(
             'seen', pg_current_snapshot(), 'next_xid', pg_snapshot_xmax(pg_current_snapshot())::text::numeric,
             'log_end', pg_current_wal_flush_lsn(), 'restart_lsn', restart_lsn, 'confirmed_lsn', confirmed_flush_lsn, 'walsender', active_pid,
+            'failover', to_jsonb(r) @> '{"failover": true}' IS TRUE,
             'has_triggers', fire, 'types', CASE WHEN fire IS NOT TRUE THEN cdc_internal.types_stamp()::text END,
             'is_synchronous', EXISTS (
                 SELECT FROM regexp_matches(current_setting('synchronous_standby_names'), '"([^"]*)"|([^ ,()]+)', 'g') name
@@ -94,7 +95,7 @@ BEGIN
             'fault', CASE
                 WHEN s.slot_name <> slot THEN 'Another distributor has taken over the publisher.'
                 WHEN r.slot_name IS NULL THEN format('Replication slot %s has been dropped.', slot)
-                WHEN wal_status = 'lost' THEN format('Replication slot %s has lost log that it needs; see max_slot_wal_keep_size.', slot)
+                WHEN wal_status = 'lost' THEN format('Replication slot %s has lost log that it needs; see max_slot_wal_keep_size and idle_replication_slot_timeout.', slot)
                 WHEN confirmed_flush_lsn > stored THEN format('Replication slot %s has been moved past changes that were not captured.', slot)
                 WHEN pg_current_wal_flush_lsn() < stored THEN 'The publisher has been restored to an earlier state.'
                 WHEN publication IS DISTINCT FROM cdc_internal.publication_stamp() THEN 'Publication pg_cdc has been altered or dropped on the publisher.'

@@ -155,4 +155,5 @@ END $$;
 CREATE FUNCTION cdc_internal.triggers_fire() RETURNS boolean
 LANGUAGE sql STABLE
 RETURN (SELECT (SELECT count(*) = 2 FROM pg_event_trigger WHERE evtname IN ('pg_cdc_ddl', 'pg_cdc_rewrite') AND evtenabled = 'A')
+               AND current_setting('event_triggers', true) IS DISTINCT FROM 'off'
         FROM cdc_internal.service WHERE has_triggers);

@@ -12,10 +12,16 @@ CREATE VIEW cdc_internal.here AS
            (SELECT oid FROM pg_extension WHERE extname = 'pg_cdc') AS installation
     FROM pg_database WHERE datname = current_database();
 
-/* Enabled, and in the very database, cluster and timeline where that was done. */
+/*
+ * Enabled, and in the very database, cluster and timeline where that was done.  A promoted standby counts too if it has
+ * kept a copy of the slot: it has our position by the same log that it has the changes by, so nothing lies between the two.
+ */
 CREATE FUNCTION cdc_internal.is_original() RETURNS boolean
 LANGUAGE sql STABLE
-RETURN EXISTS (SELECT FROM cdc_internal.log_reader JOIN cdc_internal.here USING (system_identifier, timeline, database, installation));
+RETURN EXISTS (
+    SELECT FROM cdc_internal.log_reader r JOIN cdc_internal.here h USING (system_identifier, database, installation)
+    WHERE r.timeline = h.timeline OR h.timeline IS NOT NULL AND EXISTS (
+        SELECT FROM pg_replication_slots s WHERE slot_name = cdc_internal.slot_name() AND to_jsonb(s) @> '{"synced": true}'));
 
 /* Elsewhere, and in the midst of a restart, we stay inert. */
 CREATE FUNCTION cdc_internal.is_at_home() RETURNS boolean
@@ -42,61 +48,10 @@ BEGIN
         WHEN slot.slot_name IS NULL
             THEN format('Replication slot %s has been dropped.', cdc_internal.slot_name())
         WHEN slot.wal_status = 'lost'
-            THEN format('Replication slot %s has lost log that it needs; see max_slot_wal_keep_size.', slot.slot_name)
+            THEN format('Replication slot %s has lost log that it needs; see max_slot_wal_keep_size and idle_replication_slot_timeout.', slot.slot_name)
         WHEN slot.confirmed_flush_lsn > read_lsn
             THEN format('Replication slot %s has been moved past changes that were not captured.', slot.slot_name)
     END;
-END $$;
-
-CREATE FUNCTION cdc_internal.require_preloaded() RETURNS void
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    IF NOT cdc_internal.is_preloaded() THEN
-        RAISE object_not_in_prerequisite_state USING
-            MESSAGE = 'pg_cdc is not in shared_preload_libraries',
-            HINT = 'Add pg_cdc to shared_preload_libraries in postgresql.conf, and restart the server.';
-    END IF;
-END $$;
-
-CREATE FUNCTION cdc_internal.require_enabled() RETURNS void
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    IF NOT EXISTS (SELECT FROM cdc_internal.position) THEN
-        RAISE object_not_in_prerequisite_state USING
-            MESSAGE = format('pg_cdc is not enabled in database "%s"', current_database()),
-            HINT = 'A superuser enables it with CALL cdc.enable_db().';
-    END IF;
-END $$;
-
-/* What is written from now on can be captured. */
-CREATE FUNCTION cdc_internal.require_capture() RETURNS void
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    fault text;
-BEGIN
-    PERFORM cdc_internal.require_enabled();
-    PERFORM cdc_internal.require_preloaded();
-    fault := cdc_internal.fault();
-    IF fault IS NOT NULL THEN
-        RAISE object_not_in_prerequisite_state USING
-            MESSAGE = 'capture cannot go on in this database',
-            DETAIL = fault,
-            HINT = 'History up to cdc.get_max_lsn() is still readable.  '
-                   'CALL cdc.restart_capture() records the gap and goes on.';
-    END IF;
-END $$;
-
-/* The same for a transaction that declares something, which disable_db() must then wait for. */
-CREATE FUNCTION cdc_internal.begin_declaration() RETURNS void
-LANGUAGE plpgsql AS $$
-BEGIN
-    LOCK TABLE cdc_internal.log_reader IN ROW SHARE MODE;
-    IF cdc_internal.run_at_latest_snapshot('SELECT is_disabling FROM cdc_internal.log_reader')::boolean THEN
-        RAISE object_not_in_prerequisite_state USING
-            MESSAGE = format('pg_cdc is being disabled in database "%s"', current_database()),
-            HINT = 'If that was interrupted, CALL cdc.disable_db() finishes it.';
-    END IF;
-    PERFORM cdc_internal.require_capture();
 END $$;
 
 /* What the log reader says of itself.  All NULL where the launcher does not know of this database. */
@@ -116,4 +71,3 @@ LANGUAGE sql AS $$
            failures, last_failure, advice
     FROM cdc_internal.reader_post, cdc_internal.has_remote_reader() is_there WHERE cdc_internal.is_remote()
 $$;
-

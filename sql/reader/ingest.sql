@@ -33,6 +33,10 @@ BEGIN
     WHERE slot_name = cdc_internal.slot_name() AND NOT EXISTS (SELECT FROM cdc_internal.position);
     -- A remote log reader has just seen for itself that it can go on.
     PERFORM cdc_internal.require_capture() WHERE NOT cdc_internal.is_remote();
+    -- Only a promoted standby with a copy of the slot gets here on another timeline.
+    IF EXISTS (SELECT FROM cdc_internal.log_reader r, cdc_internal.here h WHERE r.timeline <> h.timeline AND cdc_internal.is_original()) THEN
+        UPDATE cdc_internal.log_reader SET timeline = (SELECT timeline FROM cdc_internal.here);
+    END IF;
 
     RETURN jsonb_build_object(
         'is_remote', cdc_internal.is_remote(),

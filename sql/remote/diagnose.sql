@@ -6,7 +6,7 @@ LANGUAGE sql AS $$
     FROM cdc_internal.former_publishers f, cdc_internal.what_is_left(f) w WHERE cdc_internal.is_replicator(caller)
     UNION ALL
     SELECT 'error', 'log', 'publisher', 'Its event triggers pg_cdc_* do not always fire, so schema changes are found late.',
-           'Run ALTER EVENT TRIGGER ... ENABLE ALWAYS there.'
+           'Run ALTER EVENT TRIGGER ... ENABLE ALWAYS there, and leave event_triggers on.'
     FROM cdc_internal.reader_post WHERE NOT has_triggers AND cdc_internal.is_remote()
     UNION ALL
     SELECT DISTINCT finding.severity, 'log', 'table ' || cdc_internal.name_in(portrait->'description'), finding.problem, finding.advice
@@ -16,7 +16,7 @@ LANGUAGE sql AS $$
         (trouble IS NULL AND portrait ? 'hazard', 'error', portrait#>>'{hazard,detail}', portrait#>>'{hazard,hint}'),
         (is_aside, 'warning', 'Something else has its name here, so its shadow is ' || relation || '.', 'Drop or rename that.')
     ) finding(holds, severity, problem, advice)
-    WHERE holds
+    WHERE holds AND (cdc_internal.is_replicator(caller) OR cdc_internal.acts_as(caller, (SELECT relowner FROM pg_class WHERE oid = relation)))
     UNION ALL
     SELECT 'error', 'log', 'publication ' || p.name,
            format('Table %s is in one of its schemas, and could not join it.  %s', relation, refusal->>'detail'),

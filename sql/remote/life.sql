@@ -65,9 +65,17 @@ LANGUAGE sql STABLE AS $$
     SELECT format('Replication slot %s, which holds back its log, publication pg_cdc, schemas cdc and cdc_internal, and any event triggers and '
                   'replica identities that we set are still on the publisher (%s).  %s', former.slot_name, former.address,
                   coalesce('The log reader failed: ' || former.problem || '.', 'No log reader has removed them yet.')),
-           format('Run pgcdc log-reader --once --dbname=%s.  Or run CALL cdc_internal.remove() on the publisher, and here '
-                  'DELETE FROM cdc_internal.former_publishers.', cdc_internal.shell_word(current_database()))
+           format('Run pgcdc log-reader --once --dbname=%s.  Or run CALL cdc.remove_pg_cdc() on the publisher, and here '
+                  'CALL cdc.forget_publishers().', cdc_internal.shell_word(current_database()))
 $$;
+
+CREATE PROCEDURE cdc.forget_publishers()
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM cdc_internal.require_superuser(cdc_internal.caller(), 'forget a publisher');
+    DELETE FROM cdc_internal.former_publishers;
+END $$;
+COMMENT ON PROCEDURE cdc.forget_publishers IS 'no longer tries to remove what cdc.disable_db() had to leave on remote publishers';
 
 CREATE FUNCTION cdc_internal.await_removal() RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$

@@ -28,7 +28,7 @@ LANGUAGE sql AS $$
         'former', ARRAY(SELECT to_jsonb(f) FROM cdc_internal.former_publishers f),
         'publisher', (
             SELECT jsonb_build_object(
-                'address', address, 'slot_name', slot_name, 'identity', identity, 'encoding', getdatabaseencoding(),
+                'address', address, 'slot_name', slot_name, 'identity', identity, 'failover', failover, 'encoding', getdatabaseencoding(),
                 'mode', CASE WHEN is_restarting OR identity IS NULL AND cdc_internal.is_original() THEN 'starting'
                              WHEN NOT cdc_internal.is_original() THEN 'copied' WHEN is_paused THEN 'paused' ELSE 'reading' END)
             FROM cdc_internal.publisher, cdc_internal.log_reader),

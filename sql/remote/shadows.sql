@@ -39,50 +39,6 @@ LANGUAGE sql STABLE AS $$
                    'leaves', coalesce(portrait->'leaves', '[]'), 'bounds', coalesce(portrait->'bounds', '{}'))))
 $$;
 
-/* All that we have made of a shadow.  Its owner, grants and comments are its administrator's. */
-CREATE FUNCTION cdc_internal.shape_of(shadow regclass) RETURNS text
-LANGUAGE sql STABLE AS $$
-    SELECT md5(ROW(relname, relnamespace, relkind, relpersistence, relreplident, relchecks, relhasindex, relhasrules, relhastriggers,
-                   relhassubclass, relispartition, relrowsecurity, relforcerowsecurity, EXISTS (SELECT FROM pg_policy WHERE polrelid = c.oid),
-                   ARRAY(SELECT (attname, atttypid, atttypmod, attcollation, atthasdef, attinhcount) FROM pg_attribute
-                         WHERE attrelid = c.oid AND attnum > 0 ORDER BY attnum),
-                   ARRAY(SELECT oid FROM pg_constraint WHERE conrelid = c.oid AND contype <> 'n' ORDER BY oid),
-                   EXISTS (SELECT FROM pg_statistic_ext WHERE stxrelid = c.oid))::text)
-    FROM pg_class c WHERE oid = shadow
-$$;
-
-/* After DDL.  Whatever a user added to a shadow would run with the log reader's rights when it is next altered. */
-CREATE FUNCTION cdc_internal.check_shadows(everything boolean) RETURNS void
-LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    altered text := (SELECT cdc_internal.name_in(portrait->'description') FROM cdc_internal.shadows
-                     WHERE CASE WHEN everything OR cdc_internal.may_be_altered(relation)
-                                THEN shape IS DISTINCT FROM cdc_internal.shape_of(relation) END
-                       AND serial > 0 AND cdc_internal.is_at_home() LIMIT 1);
-BEGIN
-    IF altered IS NOT NULL THEN
-        RAISE feature_not_supported USING
-            MESSAGE = format('cannot change or drop %s, which is the shadow of a table on the publisher', altered),
-            HINT = 'Make the change on the publisher.  Here it takes only grants, an owner and comments.';
-    END IF;
-END $$;
-
-/* Raises an error unless the table stands for one of the publisher's, and its uses can follow that. */
-CREATE FUNCTION cdc_internal.require_shadow(wanted regclass) RETURNS void
-LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    shadow cdc_internal.shadows := (SELECT s FROM cdc_internal.shadows s WHERE relation = wanted);
-BEGIN
-    IF shadow.relation IS NULL THEN
-        RAISE wrong_object_type USING
-            MESSAGE = format('%s is a table of this distributor, and not of its publisher', wanted),
-            HINT = 'If the publisher has one of that name, drop this one: the log reader then puts a shadow in its place.';
-    ELSIF shadow.trouble IS NOT NULL THEN
-        RAISE object_not_in_prerequisite_state USING
-            MESSAGE = format('pg_cdc has lost track of table %s', wanted), DETAIL = shadow.trouble, HINT = shadow.advice;
-    END IF;
-END $$;
-
 CREATE FUNCTION cdc_internal.new_shadow() RETURNS regclass
 LANGUAGE plpgsql SET pg_cdc.is_own_ddl = on AS $$
 DECLARE
@@ -103,7 +59,10 @@ BEGIN
     END LOOP;
 END $$;
 
-/* It fails where the columns cannot get the publisher's numbers, as in a shadow that was restored from a dump. */
+/*
+ * It fails where the columns cannot get the publisher's numbers, as in a shadow that was restored from a dump, or its types:
+ * ALTER COLUMN would evaluate, with our rights, the checks of anyone's domain over the shadow.
+ */
 CREATE FUNCTION cdc_internal.shape_shadow(shadow regclass, portrait jsonb) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -125,13 +84,11 @@ BEGIN
                 (2, attname <> name, format('RENAME %I TO %I', coalesce(attname, ''), filler || place)),
                 (3, attname <> name, format('RENAME %I TO %I', filler || place, coalesce(name, ''))),
                 (4, attgenerated <> '' AND NOT is_generated, format('ALTER %I DROP EXPRESSION', coalesce(name, ''))),
-                (5, (atttypid, atttypmod, attcollation) <> ((type).id, (type).typmod, collation_id),
-                 format('ALTER %I TYPE %s%s', coalesce(name, ''), declared, CASE WHEN NOT is_generated THEN ' USING NULL' END)),
-                (6, attnum IS NULL,
+                (5, attnum IS NULL,
                  format('ADD %I %s%s', coalesce(name, ''), declared, CASE WHEN is_generated THEN ' GENERATED ALWAYS AS (NULL) STORED' END))
             ) steps(step, is_needed, action) WHERE is_needed
-            UNION ALL SELECT 6, place, format('ADD %I boolean', filler || place) FROM holes
-            UNION ALL SELECT 7, place, format('DROP %I', filler || place) FROM holes
+            UNION ALL SELECT 5, place, format('ADD %I boolean', filler || place) FROM holes
+            UNION ALL SELECT 6, place, format('DROP %I', filler || place) FROM holes
         ) actions ORDER BY step, place));
 
     PERFORM cdc_internal.alter_shadow(shadow, ARRAY[
@@ -141,9 +98,9 @@ BEGIN
     FROM (SELECT * FROM pg_class WHERE oid = shadow OFFSET 0) c,
          jsonb_to_record(portrait) AS (is_logged boolean, has_policies boolean, forces_policies boolean);
 
-    IF EXISTS (SELECT number, name, is_generated FROM cdc_internal.columns_of(portrait->'description')
-               EXCEPT SELECT attnum, attname, attgenerated <> '' FROM pg_attribute WHERE attrelid = shadow) THEN
-        RAISE invalid_table_definition USING MESSAGE = format('the columns of %s are not numbered as on the publisher', shadow);
+    IF EXISTS (SELECT number, name, is_generated, (type).id::oid, (type).typmod, collation_id FROM cdc_internal.shadow_columns(portrait)
+               EXCEPT SELECT attnum, attname, attgenerated <> '', atttypid, atttypmod, attcollation FROM pg_attribute WHERE attrelid = shadow) THEN
+        RAISE invalid_table_definition USING MESSAGE = format('the columns of %s are not as on the publisher', shadow);
     END IF;
 END $$;
 
@@ -198,6 +155,9 @@ CREATE FUNCTION cdc_internal.recast_shadow(shadow regclass, new jsonb) RETURNS r
 LANGUAGE plpgsql AS $$
 BEGIN
     BEGIN
+        -- Its owner can have added to it while capture waited for a restart.
+        PERFORM cdc_internal.refuse_shadow_change(shadow::text) FROM cdc_internal.shadows
+        WHERE relation = shadow AND shape <> cdc_internal.shape_of(shadow);
         PERFORM cdc_internal.shape_shadow(shadow, new);
     EXCEPTION WHEN syntax_error_or_access_rule_violation OR feature_not_supported OR dependent_objects_still_exist OR program_limit_exceeded THEN
         shadow := cdc_internal.replace_shadow(shadow, new);
@@ -209,118 +169,4 @@ BEGIN
     PERFORM cdc_internal.put_aside(shadow) FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
     WHERE c.oid = shadow AND (nspname, relname) <> ((new#>>'{description,schema}')::name, (new#>>'{description,name}')::name);
     RETURN shadow;
-END $$;
-
-CREATE FUNCTION cdc_internal.schema_comment() RETURNS text
-LANGUAGE sql IMMUTABLE
-RETURN 'holds the shadows of a remote publisher''s tables';
-
-CREATE FUNCTION cdc_internal.provide_schema(name name) RETURNS void
-LANGUAGE plpgsql SET pg_cdc.is_own_ddl = on AS $$
-BEGIN
-    IF NOT EXISTS (SELECT FROM pg_namespace WHERE nspname = name) THEN
-        EXECUTE format('CREATE SCHEMA %1$I; COMMENT ON SCHEMA %1$I IS %2$L', name, cdc_internal.schema_comment());
-    END IF;
-END $$;
-
-/* Gives the shadows that are aside their names, where those are free. */
-CREATE FUNCTION cdc_internal.place_shadows() RETURNS void
-LANGUAGE plpgsql AS $$
-DECLARE
-    shadow record;
-BEGIN
-    FOR shadow IN
-        SELECT relation, portrait#>>'{description,schema}' AS schema, portrait#>>'{description,name}' AS name
-        FROM cdc_internal.shadows WHERE is_aside AND to_regclass(cdc_internal.name_in(portrait->'description')) IS NULL
-    LOOP
-        BEGIN
-            PERFORM cdc_internal.provide_schema(shadow.schema::name);
-            PERFORM cdc_internal.alter_shadow(shadow.relation, ARRAY[format('SET SCHEMA %I', shadow.schema), format('RENAME TO %I', shadow.name)]);
-            UPDATE cdc_internal.shadows SET is_aside = false, shape = cdc_internal.shape_of(relation) WHERE relation = shadow.relation;
-        EXCEPTION WHEN duplicate_object OR duplicate_table THEN
-            CONTINUE;
-        END;
-    END LOOP;
-END $$;
-
-/* Drops the empty schemas that we made and the publisher no longer has. */
-CREATE FUNCTION cdc_internal.drop_former_schemas() RETURNS void
-LANGUAGE plpgsql SET pg_cdc.is_own_ddl = on AS $$
-DECLARE
-    former name;
-BEGIN
-    FOR former IN
-        SELECT nspname FROM pg_namespace n
-        WHERE obj_description(oid, 'pg_namespace') = cdc_internal.schema_comment()
-          AND nspname NOT IN (SELECT value FROM cdc_internal.publisher, jsonb_each_text(schemas))
-          AND NOT EXISTS (SELECT FROM pg_depend WHERE (refclassid, refobjid) = (n.tableoid, n.oid))
-    LOOP
-        EXECUTE format('DROP SCHEMA %I', former);
-    END LOOP;
-END $$;
-
-/* A schema of ours is renamed with the publisher's, so that it keeps its grants. */
-CREATE FUNCTION cdc_internal.mirror_schemas(now jsonb) RETURNS void
-LANGUAGE plpgsql SET pg_cdc.is_own_ddl = on AS $$
-DECLARE
-    renamed record;
-BEGIN
-    FOR renamed IN
-        SELECT value::name AS old, (now->>key)::name AS new FROM cdc_internal.publisher, jsonb_each_text(schemas) WHERE value <> now->>key
-    LOOP
-        IF obj_description(to_regnamespace(quote_ident(renamed.old)), 'pg_namespace') = cdc_internal.schema_comment()
-           AND to_regnamespace(quote_ident(renamed.new)) IS NULL
-        THEN
-            EXECUTE format('ALTER SCHEMA %I RENAME TO %I', renamed.old, renamed.new);
-        END IF;
-    END LOOP;
-    UPDATE cdc_internal.published_schemas SET name = now->>key, schema = NULL
-    FROM cdc_internal.publisher, jsonb_each_text(schemas) WHERE name = value AND value <> now->>key;
-    PERFORM cdc_internal.provide_schema(value::name) FROM jsonb_each_text(now);
-    UPDATE cdc_internal.publisher SET schemas = now;
-END $$;
-
-/* Drops so many shadows that stand for nothing and serve no use, and tells whether there may be more. */
-CREATE FUNCTION cdc_internal.drop_former_shadows(at_most integer) RETURNS boolean
-LANGUAGE plpgsql AS $$
-DECLARE
-    former regclass[] := ARRAY(
-        SELECT relation FROM cdc_internal.shadows
-        WHERE coalesce((SELECT is_mirrored AND serial = 0 FROM cdc_internal.publisher), true)
-          AND relation NOT IN (SELECT relation FROM cdc_internal.sources) LIMIT at_most);
-BEGIN
-    PERFORM cdc_internal.drop_shadow(shadow) FROM unnest(former) shadow;
-    PERFORM cdc_internal.drop_former_schemas() WHERE former <> '{}' OR NOT cdc_internal.is_remote();
-    RETURN cardinality(former) = at_most;
-END $$;
-
-/* Why a filter could pick other rows here, from the stream, than on the publisher, for a copy.  NULL where it cannot. */
-CREATE FUNCTION cdc_internal.filter_obstacle(shadow regclass, tree text) RETURNS text
-LANGUAGE sql STABLE AS $$
-    SELECT coalesce(
-        (SELECT min(format('Column %I has a type or collation that is not built into both servers.', attname)) FROM pg_attribute
-         WHERE attrelid = shadow AND attnum = ANY (cdc_internal.filter_columns(tree))
-           AND NOT cdc_internal.portrait_of(shadow)->'exact' @> to_jsonb(attnum)),
-        (SELECT format('It orders text or changes its case, and the publisher''s locale (%s) is not this database''s (%s).',
-                       default_collation, cdc_internal.default_collation())
-         FROM cdc_internal.publisher,
-              (SELECT string_agg(oid::text, '|') FROM pg_proc
-               WHERE oid < 16384 AND proname ~ '^((text|bpchar|name)(eq|ne|n?like|cat|len)|starts_with|length|substr(ing)?|left|right)$') blind(ids)
-         WHERE default_collation <> cdc_internal.default_collation()
-           AND regexp_replace(tree, format(':(op)?funcid (%s) [^{}]*:inputcollid 100', ids), '', 'g') ~ ':inputcollids? (\([^)]* )?100\M'))
-$$;
-
-/*
- * The publisher defines a table for each list of columns that is published.  Until it has heard of a list, the shadow
- * stands in, and no subscriber is shown that.
- */
-CREATE FUNCTION cdc_internal.portrayed_definition(shadow regclass, numbers smallint[], former jsonb) RETURNS jsonb
-LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    portrait   jsonb := cdc_internal.portrait_of(shadow);
-    definition jsonb := portrait->'definitions'->numbers::text;
-BEGIN
-    RETURN CASE WHEN definition IS NULL THEN cdc_internal.define_table(shadow, numbers) || '{"is_stand_in": true}'
-                WHEN portrait ? 'is_provisional' THEN cdc_internal.loosen(definition, former)
-                ELSE definition END;
 END $$;

@@ -1,4 +1,4 @@
-/* What an agent calls, from client/src/agent/distributor.rs. */
+/* What an agent calls, from client/src/agent/distributor. */
 
 /* An agent checks this first, and refuses a version that it does not know. */
 CREATE FUNCTION cdc_internal.agent_interface() RETURNS integer
@@ -62,6 +62,7 @@ BEGIN
     RETURN jsonb_build_object(
         'acknowledged_lsn', delivery.applied_lsn,
         'max_lsn', cdc.get_max_lsn(),
+        'witnesses', delivery.witnesses,
         'mark', (SELECT mark FROM cdc_internal.queue_at(publication, applied)),
         'origin', (SELECT origin FROM cdc_internal.subscriptions WHERE id = subscription AND delivery.applied_lsn IS NULL),
         'requests', (SELECT coalesce(jsonb_object_agg(article_id, request), '{}') FROM cdc_internal.article_deliveries
@@ -69,6 +70,20 @@ BEGIN
         'decisions', ARRAY(SELECT jsonb_build_array(lsn, event) FROM cdc_internal.events
                            WHERE subscription_id = subscription AND epoch = delivery.epoch AND lsn > applied
                              AND event IN ('skip', 'overwrite') ORDER BY id));
+END $$;
+
+/*
+ * Records that a snapshot has been read.  The subscriber keeps the witness, and a copy of this database that has it too has
+ * all that the snapshot saw.  True where capture must pass that point as well: for a remote publisher, or for a standby to get it.
+ */
+CREATE FUNCTION cdc_internal.agent_witness(caller cdc_internal.caller, subscription uuid, revision integer, witness uuid) RETURNS jsonb
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM cdc_internal.agent_publication(caller, subscription, revision);
+    -- An agent that has lost its subscriber can come late, so it does not replace another's.
+    UPDATE cdc_internal.deliveries SET witnesses = witness || witnesses[:9] WHERE subscription_id = subscription;
+    SET LOCAL synchronous_commit = local;
+    RETURN to_jsonb(cdc_internal.is_remote() OR (SELECT failover FROM cdc_internal.log_reader));
 END $$;
 
 /* NULL while a remote publisher has yet to confirm them. */

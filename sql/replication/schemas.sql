@@ -100,7 +100,7 @@ BEGIN
     FROM (SELECT id, coalesce(own.nspname, name) AS name, coalesce(own.oid, heir.oid) AS schema
           FROM cdc_internal.published_schemas
           LEFT JOIN pg_namespace own ON own.oid = schema LEFT JOIN pg_namespace heir ON heir.nspname = name) now
-    WHERE p.id = now.id AND (p.name, p.schema::oid) IS DISTINCT FROM (now.name, now.schema);
+    WHERE p.id = now.id AND (p.name, p.schema) IS DISTINCT FROM (now.name, now.schema) AND cdc_internal.is_original();
     PERFORM cdc_internal.admit_tables(id, 'stream') FROM unnest(cdc_internal.run_at_latest_snapshot(
         'SELECT ARRAY(SELECT DISTINCT publication_id FROM cdc_internal.published_schemas WHERE cdc_internal.is_at_home())'
     )::integer[]) id;

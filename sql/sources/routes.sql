@@ -112,6 +112,11 @@ BEGIN
     PERFORM cdc_internal.run_at_latest_snapshot(format(
         'SELECT cdc_internal.check_source(s), CASE WHEN cdc_internal.is_outdated(s) '
         'THEN cdc_internal.refuse_outdated(relation) END FROM cdc_internal.sources s WHERE id = %s', settled));
+    IF current_setting('transaction_isolation') <> 'read committed' THEN
+        PERFORM cdc_internal.run_at_latest_snapshot(format(
+            'SELECT cdc_internal.refuse_old_snapshot() FROM cdc_internal.articles a JOIN cdc_internal.sources s ON s.id = source_id '
+            'WHERE s.id = %s AND definition <> cdc_internal.define(a, s)', settled));
+    END IF;
 END $$;
 
 CREATE FUNCTION cdc_internal.release_sources(source_ids integer[]) RETURNS void

@@ -7,13 +7,13 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tempfile::NamedTempFile;
 
-use crate::installation::build_folder;
+use crate::installation::product_folder;
 use crate::server::clear_pg_variables;
 use crate::{Database, wait_for};
 
 /// The `pgcdc` that was built, with no `PG*` variable set.
 pub fn pgcdc() -> Result<Command> {
-    let mut command = Command::new(build_folder()?.join("pgcdc"));
+    let mut command = Command::new(product_folder()?.join("pgcdc"));
     clear_pg_variables(&mut command);
     Ok(command)
 }
@@ -36,10 +36,15 @@ impl Agent {
         Self::spawn("log-reader", publisher, arguments)
     }
 
-    fn spawn(name: &'static str, publisher: &Database, arguments: &[&str]) -> Result<Self> {
+    /// The same for any command.
+    pub fn spawn(name: &'static str, publisher: &Database, arguments: &[&str]) -> Result<Self> {
         let log = NamedTempFile::new()?;
         let mut command = pgcdc()?;
-        command.args([name, "-d", &publisher.distributor().conninfo()]).args(arguments);
+        command.arg(name).args(arguments);
+        if !arguments.contains(&"-d") {
+            command.args(["-d", &publisher.distributor().conninfo()]);
+        }
+        command.env(pg_cdc_fail_points::FOLDER, publisher.server().folder());
         let process = command.stdin(Stdio::null()).stderr(log.reopen()?).spawn().context("could not run pgcdc")?;
         Ok(Self { name, process, log })
     }

@@ -21,12 +21,14 @@ const KEPT: u32 = 4;
 /// Makes the server's data folder, with `founder` as its superuser.
 pub(crate) fn create(server: &Server, founder: &str) -> Result<()> {
     let (store, number) = (build_folder()?.join("clusters"), CREATED.replace(CREATED.get() + 1) % KEPT);
-    let kept = store.join(format!("{founder}-{number}"));
+    let kept = store.join(format!("{}-{founder}-{number}", server.major_version()));
     if kept.exists() {
         return copy_folder(&kept, &server.data_folder());
     }
-    server
-        .administer("initdb", &["--no-sync", "--auth=trust", "--encoding=UTF8", "--locale=C.UTF-8", "-U", founder])?;
+    let mut options = vec!["--no-sync", "--auth=trust", "--encoding=UTF8", "--locale=C.UTF-8", "-U", founder];
+    // They are the default of 18, and pg_upgrade needs them on both sides or neither.
+    options.extend((server.major_version() >= 16).then_some("--data-checksums"));
+    server.administer("initdb", &options)?;
     fs::create_dir_all(&store)?;
     let draft = tempfile::tempdir_in(store)?;
     copy_folder(&server.data_folder(), &draft.path().join("data"))?;

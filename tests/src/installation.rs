@@ -2,9 +2,8 @@
 //!
 //! The server finds its libraries and shared files relative to its own executable. So a copy of
 //! `postgres`, with links to the rest in the same layout, takes our files without any write to the
-//! system's folders.
+//! system's folders. conda-forge's builds do not relocate, so before 18 `make` puts our files into them.
 
-use std::ffi::OsString;
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
@@ -12,22 +11,67 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
+/// A version of PostgreSQL, and the extension that was built for it.
+#[derive(Clone)]
+pub(crate) struct Build {
+    pg_config: PathBuf,
+    extension: PathBuf,
+}
+
+impl Build {
+    /// That of this pass: the one that `PG_CDC_SERVER` numbers, else that of `PG_CONFIG`.
+    pub fn current() -> Result<Self> {
+        std::env::var("PG_CDC_SERVER").map_or_else(|_| Self::main(), |major| Self::of(major.parse()?))
+    }
+
+    fn main() -> Result<Self> {
+        let pg_config = std::env::var_os("PG_CONFIG").map_or_else(|| "pg_config".into(), PathBuf::from);
+        Ok(Self { pg_config, extension: product_folder()?.join("extension") })
+    }
+
+    /// One that `make server-<major>` has provided, unless it is that of `PG_CONFIG`.
+    pub fn of(major: u32) -> Result<Self> {
+        let (main, folder) = (Self::main()?, build_folder()?.with_file_name("versions").join(major.to_string()));
+        if main.major()? == major {
+            return Ok(main);
+        }
+        ensure!(folder.exists(), "{} is missing: run make server-{major}", folder.display());
+        Ok(Self { pg_config: folder.join("pg_config"), extension: folder.join("extension") })
+    }
+
+    fn major(&self) -> Result<u32> {
+        let version = self.ask("--version")?.display().to_string();
+        let digits = version.split(|c: char| !c.is_ascii_digit()).find(|digits| !digits.is_empty());
+        Ok(digits.context("pg_config gave no version")?.parse()?)
+    }
+
+    fn ask(&self, option: &str) -> Result<PathBuf> {
+        let output = Command::new(&self.pg_config).arg(option).output();
+        let output = output.with_context(|| format!("could not run {}: set PG_CONFIG", self.pg_config.display()))?;
+        ensure!(output.status.success(), "pg_config {option} failed");
+        Ok(String::from_utf8(output.stdout)?.trim_end().into())
+    }
+}
+
 /// Where a server's programs are.
 pub(crate) struct Installation {
     /// The relocated server.
     pub postgres: PathBuf,
     /// The original folder of programs: `initdb`, `psql`, `pgbench`, ….
     pub programs: PathBuf,
+    /// Where it finds extensions' scripts.
+    pub extensions: PathBuf,
+    pub major: u32,
     /// From PostgreSQL 18 on, settings can name the folders. That also serves a build that does not relocate.
     pub settings: Vec<(String, String)>,
 }
 
 impl Installation {
-    /// Lays out the installation that `PG_CONFIG` names under `root`. A stock one has none of our files.
-    pub fn create(root: &Path, is_stock: bool) -> Result<Self> {
-        let programs = pg_config("--bindir")?;
-        let libraries = pg_config("--pkglibdir")?;
-        let share = pg_config("--sharedir")?;
+    /// Lays out an installation under `root`. A stock one has none of our files.
+    pub fn create(build: &Build, root: &Path, is_stock: bool) -> Result<Self> {
+        let programs = build.ask("--bindir")?;
+        let libraries = build.ask("--pkglibdir")?;
+        let share = build.ask("--sharedir")?;
         let extensions = share.join("extension");
         let relocated = |path: &Path| root.join(path.strip_prefix("/").unwrap_or(path));
 
@@ -40,8 +84,8 @@ impl Installation {
         let postgres = relocated(&programs).join("postgres");
         install(&programs.join("postgres"), &postgres)?;
 
-        let built = build_folder()?.join("extension");
-        let files = fs::read_dir(&built).with_context(|| format!("{} is missing: run make build", built.display()))?;
+        let built = &build.extension;
+        let files = fs::read_dir(built).with_context(|| format!("{} is missing: run make build", built.display()))?;
         for file in files.filter(|_| !is_stock) {
             let file = file?;
             let is_library = file.path().extension().is_some_and(|suffix| suffix == "so");
@@ -53,7 +97,9 @@ impl Installation {
         }
         let settings = [("dynamic_library_path", &libraries), ("extension_control_path", &share)];
         let settings = settings.map(|(name, folder)| (name.into(), relocated(folder).display().to_string()));
-        Ok(Self { postgres, programs, settings: if major_version()? >= 18 { settings.into() } else { Vec::new() } })
+        let major = build.major()?;
+        let settings = if major >= 18 { settings.into() } else { Vec::new() };
+        Ok(Self { postgres, programs, extensions: relocated(&extensions), major, settings })
     }
 }
 
@@ -62,6 +108,11 @@ pub(crate) fn build_folder() -> Result<PathBuf> {
     let program = std::env::current_exe()?;
     let folder = program.ancestors().skip(1).find(|folder| !folder.ends_with("deps"));
     Ok(folder.context("the running program has no folder")?.to_owned())
+}
+
+/// The folder that has `pgcdc` and `extension`: that one, or the one that `PG_CDC_PRODUCT` names.
+pub fn product_folder() -> Result<PathBuf> {
+    std::env::var_os("PG_CDC_PRODUCT").map_or_else(build_folder, |folder| Ok(folder.into()))
 }
 
 /// A program that `scripts/unpack-tools` has provided, copied where the server's user can run it.
@@ -89,22 +140,13 @@ pub fn python(script: &str) -> Result<Command> {
 
 /// The servers' version, such as 15.
 pub fn major_version() -> Result<u32> {
-    let version = pg_config("--version")?.display().to_string();
-    let digits = version.split(|c: char| !c.is_ascii_digit()).find(|digits| !digits.is_empty());
-    Ok(digits.context("pg_config gave no version")?.parse()?)
+    Build::current()?.major()
 }
 
 /// Whether the servers can load a library of this name.
 pub fn has_library(name: &str) -> bool {
-    pg_config("--pkglibdir").is_ok_and(|folder| folder.join(name).with_extension("so").exists())
-}
-
-fn pg_config(option: &str) -> Result<PathBuf> {
-    let program = std::env::var_os("PG_CONFIG").unwrap_or_else(|| OsString::from("pg_config"));
-    let output = Command::new(&program).arg(option).output();
-    let output = output.with_context(|| format!("could not run {}: set PG_CONFIG", program.display()))?;
-    ensure!(output.status.success(), "pg_config {option} failed");
-    Ok(String::from_utf8(output.stdout)?.trim_end().into())
+    let folder = Build::current().and_then(|build| build.ask("--pkglibdir"));
+    folder.is_ok_and(|folder| folder.join(name).with_extension("so").exists())
 }
 
 fn install(from: &Path, to: &Path) -> Result<()> {

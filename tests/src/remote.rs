@@ -115,7 +115,8 @@ impl<'server> Database<'server> {
                       FROM pg_database WHERE datname = current_database()";
         postgres.run(&format!("DROP DATABASE IF EXISTS {} WITH (FORCE)", self.name()))?;
         postgres.run(&self.value(create)?)?;
-        let (roles, session) = ("SELECT oid::regrole FROM pg_roles", &mut distributor.session()?);
+        let (roles, session) =
+            ("SELECT oid::regrole FROM pg_roles WHERE rolname !~ '^pg_'", &mut distributor.session()?);
         let known = session.rows(roles)?;
         for role in self.rows(roles)?.iter().filter(|role| !known.contains(role)) {
             session.run(&format!("CREATE ROLE {role}"))?;

@@ -14,7 +14,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, Uid, User};
 use tempfile::TempDir;
 
-use crate::installation::Installation;
+use crate::installation::{Build, Installation, product_folder};
 use crate::remote::{Remote, admit_limited_role};
 use crate::{Database, Role, cluster, wait_for};
 
@@ -34,6 +34,8 @@ const SETTINGS: &[(&str, &str)] = &[
 pub struct ServerBuilder {
     settings: Vec<(String, String)>,
     role: Option<Role>,
+    major: Option<u32>,
+    distributors_major: Option<u32>,
 }
 
 impl ServerBuilder {
@@ -53,30 +55,54 @@ impl ServerBuilder {
         Self { role, ..self }
     }
 
+    /// Another version of PostgreSQL than that of this pass.
+    pub fn version(self, major: u32) -> Self {
+        Self { major: Some(major), ..self }
+    }
+
+    /// Another for its distributor than its own.
+    pub fn distributor_version(self, major: u32) -> Self {
+        Self { distributors_major: Some(major), ..self }
+    }
+
     /// Makes the data folder, and leaves the server stopped.
-    pub fn create(mut self) -> Result<Server> {
+    pub fn create(self) -> Result<Server> {
+        let is_limited = self.role == Some(Role::Limited);
+        self.create_with(|server| {
+            cluster::create(server, if is_limited { "provider" } else { "postgres" })?;
+            if is_limited { admit_limited_role(server) } else { Ok(()) }
+        })
+    }
+
+    /// The same with a base backup of `primary`, whose standby it is when it is started.
+    pub fn create_standby_of(self, primary: &Server) -> Result<Server> {
+        let source = primary.database("postgres").conninfo();
+        self.remote(None).create_with(|server| {
+            server.administer("pg_basebackup", &["-D", "data", "-R", "--no-sync", "--checkpoint=fast", "-d", &source])
+        })
+    }
+
+    fn create_with(mut self, fill: impl FnOnce(&Server) -> Result<()>) -> Result<Server> {
         let mut remote = None;
         if let Some(role) = self.role {
             let distributor =
                 self.clone().remote(None).set("wal_level", "replica").set("synchronous_standby_names", "");
+            let distributor = Self { major: self.distributors_major.or(self.major), ..distributor };
             remote = Some(Remote::new(role, distributor.start()?));
             self = self.set("shared_preload_libraries", "");
         }
-        let is_limited = self.role == Some(Role::Limited);
-        if is_limited {
+        if self.role == Some(Role::Limited) {
             let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port().to_string();
             self = self.set("listen_addresses", "127.0.0.1").set("port", &port).set("ssl", "on");
         }
         let folder = tempfile::Builder::new().prefix("pg_cdc-").tempdir()?;
-        let installation = Installation::create(&folder.path().join("installation"), remote.is_some())?;
+        let build = self.major.map_or_else(Build::current, Build::of)?;
+        let installation = Installation::create(&build, &folder.path().join("installation"), remote.is_some())?;
         let port = self.settings.iter().rfind(|(name, _)| name == "port").context("no port is set")?.1.parse()?;
         let server = Server { postmaster: Mutex::new(None), user: server_user()?, port, installation, remote, folder };
         server.hand_over(server.folder())?;
 
-        cluster::create(&server, if is_limited { "provider" } else { "postgres" })?;
-        if is_limited {
-            admit_limited_role(&server)?;
-        }
+        fill(&server)?;
         let mut conf = OpenOptions::new().append(true).open(server.data_folder().join("postgresql.conf"))?;
         writeln!(conf, "unix_socket_directories = '{}'", server.folder().display())?;
         for (name, value) in server.installation.settings.iter().chain(&self.settings) {
@@ -107,7 +133,7 @@ impl Server {
     /// A server that is ready for [`Database::enable`], as this pass of the suite wants it.
     pub fn builder() -> ServerBuilder {
         let settings = SETTINGS.iter().map(|&(name, value)| (name.into(), value.into())).collect();
-        ServerBuilder { settings, role: Role::of_this_pass() }
+        ServerBuilder { settings, role: Role::of_this_pass(), major: None, distributors_major: None }
     }
 
     /// The folder that holds the socket, the log and the data folder.
@@ -118,6 +144,25 @@ impl Server {
     /// `PGDATA`.
     pub fn data_folder(&self) -> PathBuf {
         self.folder().join("data")
+    }
+
+    /// Its version, such as 15.
+    pub fn major_version(&self) -> u32 {
+        self.installation.major
+    }
+
+    /// The folder of its programs.
+    pub fn programs(&self) -> &Path {
+        &self.installation.programs
+    }
+
+    /// Gives it, and no other server, a file of an extension.
+    pub fn add_script(&self, name: &str, text: &[u8]) -> Result<()> {
+        let path = self.installation.extensions.join(name);
+        // It may be a link to the system's.
+        let _ = fs::remove_file(&path);
+        fs::write(&path, text)?;
+        self.hand_over(&path)
     }
 
     /// The port, which also names the socket.
@@ -143,7 +188,19 @@ impl Server {
 
     /// One of PostgreSQL's client programs, which reaches this server as its superuser by default.
     pub fn client(&self, program: &str) -> Command {
-        let mut command = Command::new(self.installation.programs.join(program));
+        self.reaching(Command::new(self.programs().join(program)))
+    }
+
+    /// A shell in which `psql`, `pgcdc` and their like are found, and reach this server in the same way.
+    pub fn shell(&self) -> Result<Command> {
+        let mut shell = self.reaching(Command::new("bash"));
+        let inherited = std::env::var_os("PATH").unwrap_or_default();
+        let folders = [product_folder()?, self.programs().into()].into_iter().chain(std::env::split_paths(&inherited));
+        shell.env("PATH", std::env::join_paths(folders)?);
+        Ok(shell)
+    }
+
+    fn reaching(&self, mut command: Command) -> Command {
         clear_pg_variables(&mut command);
         command.env("PGHOST", self.folder()).env("PGPORT", self.port.to_string()).env("PGUSER", "postgres");
         command
@@ -152,7 +209,11 @@ impl Server {
     /// Runs a program that works on the data folder, such as `pg_resetwal`.
     pub fn administer(&self, program: &str, arguments: &[&str]) -> Result<()> {
         let output = self.as_server_user(&self.installation.programs.join(program)).args(arguments).output()?;
-        ensure!(output.status.success(), "{program} failed: {}", String::from_utf8_lossy(&output.stderr));
+        ensure!(
+            output.status.success(),
+            "{program} failed: {}",
+            String::from_utf8_lossy(&[output.stdout, output.stderr].concat())
+        );
         Ok(())
     }
 
@@ -235,6 +296,7 @@ impl Server {
             .current_dir(self.folder())
             .env("PGDATA", self.data_folder())
             .env("HOME", self.folder())
+            .env(pg_cdc_fail_points::FOLDER, self.folder())
             .env("LOCPATH", self.folder());
         if let Some(user) = &self.user {
             command.uid(user.uid.as_raw()).gid(user.gid.as_raw());

@@ -231,3 +231,22 @@ fn a_publication_that_an_interrupted_disabling_has_thinned_takes_no_subscription
     db.run("CALL cdc.enable_db()")?;
     db.run("CALL cdc.enable_table('t60')")
 }
+
+#[test]
+fn a_prepared_transaction_that_is_waited_for_is_named() -> Result<()> {
+    let server = Server::builder().set("max_prepared_transactions", "1").start()?;
+    let (db, prepare) = (server.database("postgres"), "BEGIN; INSERT INTO t VALUES (1); PREPARE TRANSACTION 'g'");
+    db.run(&format!("CREATE EXTENSION pg_cdc; {T}")).and_then(|()| db.run(prepare))?;
+    let psql = server
+        .client("psql")
+        .args(["-X", "-c", "SET statement_timeout = '2s'", "-c", "CALL cdc.enable_db()"])
+        .output()?;
+    crate::stage::assert_mentions(&String::from_utf8(psql.stderr)?, &["prepared transaction 'g'"]);
+    db.run("ROLLBACK PREPARED 'g'").and_then(|()| db.enable()).and_then(|()| db.run(prepare))?;
+    assert_error(
+        db.error("SET lock_timeout = '300ms'; CALL cdc.enable_table('t')")?,
+        "55P03",
+        &["a prepared transaction"],
+    );
+    Ok(())
+}

@@ -60,3 +60,13 @@ fn a_row_that_is_too_large_to_print_stops_its_table_and_no_other() -> Result<()>
     assert_mentions(&pair.fail()?, &["too large to decode", "public.j"]);
     Ok(())
 }
+
+#[test]
+fn a_check_that_someone_puts_on_a_change_table_stops_nothing() -> Result<()> {
+    let server = server()?;
+    let db = publisher(&server, T)?;
+    db.run("CALL cdc.enable_table('t')").and_then(|()| db.run("SELECT cdc.wait_for_capture()"))?;
+    db.run("ALTER TABLE cdc_internal.changes_1 ADD CHECK (false) NOT VALID; INSERT INTO t VALUES (1)")?;
+    assert_eq!(captured(&db, "SELECT id FROM cdc.get_all_changes_public_t()")?, ["1"]);
+    Ok(())
+}

@@ -59,7 +59,7 @@ fn a_transaction_that_is_stored_in_part_is_hidden_and_then_finished_once() -> Re
     // The log reader gets stuck at the transaction's last row, with many batches of it stored.
     let mut blocker = db.session()?;
     blocker.run("BEGIN; LOCK cdc_internal.changes_2 IN SHARE MODE")?;
-    db.run("INSERT INTO t SELECT g, 'x' FROM generate_series(1, 200000) g; INSERT INTO last VALUES (1)")?;
+    db.run("COPY t (id) FROM PROGRAM 'seq 200000'; INSERT INTO last VALUES (1)")?;
     let end = db.value("SELECT pg_current_wal_lsn()")?;
     db.run("CREATE TABLE uncaptured AS SELECT 1")?;
     db.distributor().wait_until("SELECT count(*) = 1 FROM pg_locks WHERE NOT granted")?;

@@ -39,8 +39,19 @@ pub struct Load(Child);
 
 impl Load {
     pub fn start(db: &Database) -> Result<Self> {
+        Self::at_rate(db, 1000)
+    }
+
+    pub fn at_rate(db: &Database, per_second: u64) -> Result<Self> {
         let mut pgbench = db.server().client("pgbench");
-        pgbench.args(["--no-vacuum", "--client=4", "--rate=1000", "--time=300", "--file=-", db.name()]);
+        pgbench.args([
+            "--no-vacuum",
+            "--client=4",
+            &format!("--rate={per_second}"),
+            "--time=300",
+            "--file=-",
+            db.name(),
+        ]);
         let mut load = Self(pgbench.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?);
         let script = r"\set aid random(1, 5000)
             \set tid random(1, 10)
@@ -52,7 +63,7 @@ impl Load {
             INSERT INTO pgbench_history VALUES (:tid, 1, :aid, :delta, now());
             END;";
         std::io::Write::write_all(&mut load.0.stdin.take().expect("it was piped"), script.as_bytes())?;
-        advance(db, 100)?;
+        advance(db, per_second / 10)?;
         Ok(load)
     }
 

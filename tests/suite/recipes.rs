@@ -22,18 +22,11 @@ fn shop(server: &Server) -> Result<Database<'_>> {
     Ok(db)
 }
 
-/// Runs a script in `folder`, with the server's own psql.
+/// Runs a script in `folder`.
 fn shell(db: &Database, folder: &TempDir, script: &str) -> Result<()> {
-    let (psql, mut shell) = (db.server().client("psql"), std::process::Command::new("sh"));
-    for (name, value) in psql.get_envs() {
-        match value {
-            Some(value) => shell.env(name, value),
-            None => shell.env_remove(name),
-        };
-    }
+    let mut shell = db.server().shell()?;
     shell.env("PUBLISHER", db.conninfo()).env("DISTRIBUTOR", db.distributor().conninfo());
-    let script = format!("psql() {{ \"$0\" \"$@\"; }}\n{script}");
-    let output = shell.current_dir(folder).arg("-c").arg(script).arg(psql.get_program()).output()?;
+    let output = shell.current_dir(folder).args(["-c", script]).output()?;
     ensure!(output.status.success(), "{output:?}");
     Ok(())
 }

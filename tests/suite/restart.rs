@@ -206,3 +206,17 @@ fn a_log_reader_that_lags_is_reported_with_what_it_waits_for() -> Result<()> {
     assert_mentions(&db.value(FINDINGS)?, &["warning|queue|log reader", "behind", &format!("process {pid}")]);
     Ok(())
 }
+
+#[test]
+fn a_published_schema_is_found_by_its_name_in_a_restored_copy() -> Result<()> {
+    let server = server()?;
+    let (db, restored) =
+        (publisher(&server, "CREATE SCHEMA shop; CREATE TABLE shop.t (id int)")?, server.create_database("restored")?);
+    db.run("CALL cdc.create_publication('p', schemas => '{shop}')")?;
+    restore(&db, &[], &restored)?;
+    restored.run("CREATE TABLE shop.early (id int)")?;
+    restored.run("CALL cdc.restart_capture()")?;
+    restored.run("ALTER SCHEMA shop RENAME TO store; CREATE TABLE store.late (id int)")?;
+    assert_eq!(restored.value("SELECT schemas, articles FROM cdc.publications")?, "{store}|3");
+    Ok(())
+}

@@ -43,7 +43,7 @@ pub fn publisher<'s>(server: &'s Server, schema: &str) -> Result<Database<'s>> {
 pub struct Pair<'s> {
     pub publisher: Database<'s>,
     pub subscriber: Database<'s>,
-    tables: Vec<String>,
+    pub tables: Vec<String>,
 }
 
 impl<'s> Pair<'s> {

@@ -222,6 +222,9 @@ fn timeouts_that_a_database_sets_do_not_end_long_work() -> Result<()> {
         {
             writer.run(&format!("ALTER DATABASE {database} SET {timeout} = '600ms'"))?;
         }
+        if pg_cdc_tests::major_version()? >= 17 {
+            writer.run(&format!("ALTER DATABASE {database} SET transaction_timeout = '600ms'"))?;
+        }
         writer.run(&format!("ALTER DATABASE {database} SET default_transaction_read_only = on"))?;
     }
     for change in ["", "INSERT INTO t VALUES (2)", "CALL cdc.reinitialize_subscription('s', 't')"] {

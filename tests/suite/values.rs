@@ -172,3 +172,18 @@ fn bytes_that_are_no_text_are_captured_and_stop_a_subscriber() -> Result<()> {
     assert_mentions(&pair.fail()?, &["invalid byte sequence", "public.t"]);
     Ok(())
 }
+
+#[test]
+fn the_sql_pins_what_the_log_reader_does() -> Result<()> {
+    let server = server()?;
+    let db = crate::stage::publisher(&server, "")?.distributor();
+    let pinned = db.rows("SELECT unnest(proconfig) FROM pg_proc WHERE proname = 'follow'")?;
+    let of_values = pg_cdc_protocol::settings::PINNED.iter().take_while(|(name, _)| *name != "role");
+    for (name, value) in of_values {
+        assert!(
+            pinned.iter().any(|pin| pin.eq_ignore_ascii_case(&format!("{name}={value}"))),
+            "{name} is not in {pinned:?}"
+        );
+    }
+    Ok(())
+}

@@ -184,7 +184,12 @@ impl Delivery {
             }
         };
         // The subscriber first: another agent may be moving both, and it moves the subscriber last.
-        let standing = distributor.standing(subscription, position.applied_lsn).await?;
+        let mut standing = distributor.standing(subscription, position.applied_lsn).await?;
+        if position.applied_lsn > standing.max_lsn {
+            // A promoted standby may have the subscriber's last transactions in its log, and not yet in its queue.
+            distributor.wait_for_capture().await?;
+            standing = distributor.standing(subscription, position.applied_lsn).await?;
+        }
         position.check_against(&standing)?;
         info!("streaming from {}", position.applied_lsn);
         distributor.listen_for_segments(subscription).await?;

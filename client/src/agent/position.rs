@@ -28,6 +28,8 @@ pub struct Position {
     mark: i64,
     /// So is every later one that this sees.
     sight: Sight,
+    /// What the distributor recorded once the snapshot had been read.
+    witness: String,
 }
 
 /// Which transactions a snapshot of the publisher sees.
@@ -85,14 +87,19 @@ impl Position {
     }
 
     /// Records a snapshot, in the transaction that loads it.
-    pub async fn create(subscriber: &Session, subscription: &Subscription, meeting: &Meeting) -> Result<(), Failure> {
+    pub async fn create(
+        subscriber: &Session,
+        subscription: &Subscription,
+        meeting: &Meeting,
+        witness: &str,
+    ) -> Result<(), Failure> {
         let row = json!({
             "id": subscription.id, "format": FORMAT, "name": subscription.name, "epoch": subscription.epoch, "turn": 0,
-            "applied_lsn": meeting.start_lsn, "mark": meeting.mark, "sight": meeting.sight,
+            "applied_lsn": meeting.start_lsn, "mark": meeting.mark, "sight": meeting.sight, "witness": witness,
         });
         let sql = "INSERT INTO pgcdc.subscriptions AS s SELECT * FROM json_populate_record(NULL::pgcdc.subscriptions, $1::json)
-                   ON CONFLICT (id) DO UPDATE SET (epoch, turn, applied_lsn, mark, sight)
-                       = (excluded.epoch, s.turn + 1, excluded.applied_lsn, excluded.mark, excluded.sight)";
+                   ON CONFLICT (id) DO UPDATE SET (epoch, turn, applied_lsn, mark, sight, witness)
+                       = (excluded.epoch, s.turn + 1, excluded.applied_lsn, excluded.mark, excluded.sight, excluded.witness)";
         subscriber.read(sql, &[&row.to_string()]).await
     }
 
@@ -150,7 +157,8 @@ impl Position {
 
     /// Fails if the subscriber has transactions that the publisher no longer knows of, or lacks some below its LSN.
     pub fn check_against(&self, standing: &Standing) -> Result<(), Failure> {
-        if self.applied_lsn <= standing.max_lsn && standing.mark.is_none_or(|mark| mark == self.mark) {
+        let has_mark = self.applied_lsn <= standing.max_lsn && standing.mark.is_none_or(|mark| mark == self.mark);
+        if has_mark && standing.witnesses.contains(&self.witness) {
             return Ok(());
         }
         let message =
@@ -166,7 +174,7 @@ pub fn overtaken() -> Failure {
 
 /// Whoever owns the schema can have code run by those who write to it, so it must not be a lesser role.
 async fn tables_exist(subscriber: &Session) -> Result<bool, Failure> {
-    let sql = "SELECT json_build_array(rolname, pg_has_role(rolname, current_user, 'MEMBER'),
+    let sql = "SELECT json_build_array(rolname, pg_has_role(rolname, current_user, 'USAGE'),
                                        EXISTS (SELECT FROM pg_class WHERE relnamespace = n.oid AND relname = 'subscriptions'))
                FROM pg_namespace n JOIN pg_roles r ON r.oid = nspowner WHERE nspname = 'pgcdc'";
     match subscriber.read::<Option<(String, bool, bool)>>(sql, &[]).await? {

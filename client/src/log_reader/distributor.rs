@@ -30,6 +30,7 @@ pub struct Assignment {
     pub slot_name: String,
     pub identity: Option<String>,
     pub encoding: String,
+    pub failover: bool,
     pub mode: Mode,
 }
 
@@ -73,7 +74,8 @@ impl Errands {
     /// Whether the publisher is still to be read as `assignment` said.
     pub fn continues(&self, assignment: &Assignment, mode: Mode) -> bool {
         self.publisher.as_ref().is_some_and(|now| {
-            (&now.address, &now.slot_name, now.mode) == (&assignment.address, &assignment.slot_name, mode)
+            (&now.address, &now.slot_name, now.failover, now.mode)
+                == (&assignment.address, &assignment.slot_name, assignment.failover, mode)
         })
     }
 }

@@ -6,7 +6,7 @@
 use std::mem::replace;
 use std::time::Duration;
 
-use pg_cdc_protocol::batch::{self, BatchWriter};
+use pg_cdc_protocol::batch::{self, BatchWriter, LINGER, NAP};
 use pg_cdc_protocol::walsender::Message;
 use pg_cdc_protocol::{Lsn, RelationId, pgoutput};
 use tokio::sync::{mpsc, watch};
@@ -18,12 +18,6 @@ use super::Stop;
 use super::overlap::{Commit, Neighbours, Overlap};
 use crate::Failure;
 use crate::connection::{ConnectionError, Walsender};
-
-/// The least time between two batches that are not full, so that a busy server's commits share one.
-const NAP: Duration = Duration::from_millis(10);
-
-/// The longest that a change is held back while the server has more log to read.
-const LINGER: Duration = Duration::from_millis(100);
 
 /// Between two reads that empty the socket. The server sends each message by itself, and waking us for each slows it.
 /// So the thread itself sleeps: a timer would leave it waiting on the socket.
@@ -124,6 +118,7 @@ async fn pump(
 ) -> Result<(), Stop> {
     let start = *stored.borrow();
     let (mut load, mut sent) = (Load::up_to(start), (start, Instant::now()));
+    load.neighbours.open = overlap.next;
     // A server that has read all its log says so with a keep-alive.
     let mut is_drained = false;
     let mut ticks = interval(period);
@@ -182,7 +177,7 @@ async fn pump(
 fn stop(error: ConnectionError) -> Stop {
     let failure = Failure::from(error);
     if failure.sqlstate().starts_with("54") || failure.to_string().contains("invalid memory alloc request size") {
-        return Stop::Fault("A row is too large to decode: its old and new values print as more than 1 GB.".into());
+        return Stop::Fault(batch::TOO_LARGE.into());
     }
     failure.context("publisher").into()
 }

@@ -183,7 +183,7 @@ async fn leave_former(post: &Post, errands: &Errands) -> Result<(), Failure> {
         match left {
             Ok(()) => info!("removed slot {} and all else of pg_cdc from the publisher", former.slot_name),
             Err(failure) => {
-                let hint = "Run this again when it can be reached, or run CALL cdc_internal.remove() there.";
+                let hint = "Run this again when it can be reached, or run CALL cdc.remove_pg_cdc() there.";
                 let left =
                     format!("slot {}, publication pg_cdc, and schemas cdc and cdc_internal are left", former.slot_name);
                 outcome = Err(failure.context(left).with_only_hint(hint.into()));

@@ -39,7 +39,8 @@ pub struct Neighbours {
 pub struct Overlap {
     end: Lsn,
     owed: Option<Commit>,
-    next: Option<Commit>,
+    /// The one that is stored in part, until it is begun again.
+    pub next: Option<Commit>,
     is_passed: bool,
 }
 

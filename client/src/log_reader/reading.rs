@@ -61,7 +61,7 @@ impl<'r> Reading<'r> {
             post.visit(slot).await?;
             let (start, collation) = publisher.prepare(&mut walsender, slot).await?;
             post.begin(slot, &identity, start, &collation).await?;
-        } else if assignment.identity.as_ref() != Some(&identity) {
+        } else if !publisher.is_assigned(assignment, &identity) {
             let fault = "Another cluster or database is at the publisher's address, or it has been restored, upgraded or promoted.";
             return Err(Stop::Fault(fault.into()));
         } else if !publisher.is_installed() {
@@ -69,7 +69,9 @@ impl<'r> Reading<'r> {
         }
 
         let (start, neighbours) = post.start_ingest().await?;
-        look(&publisher, slot, start).await?;
+        if look(&publisher, slot, start).await?.failover != assignment.failover {
+            publisher.fit_slot(&mut walsender, assignment).await?;
+        }
         walsender
             .start(slot, neighbours.last.map_or(Lsn(0), |last| last.lsn))
             .await

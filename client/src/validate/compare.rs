@@ -35,7 +35,7 @@ const REPAIRED_SINGLY: usize = 100_000;
 #[derive(Serialize)]
 pub struct Outcome {
     pub table: String,
-    /// On the publisher.
+    #[serde(rename = "publisher_rows")]
     pub rows: u64,
     pub subscriber_rows: u64,
     pub differences: u64,

@@ -13,6 +13,7 @@ mod compare;
 
 use std::fmt;
 
+use pg_cdc_fail_points::Point;
 use pg_cdc_protocol::Lsn;
 use serde::Serialize;
 use tokio_postgres::error::SqlState;
@@ -132,6 +133,7 @@ async fn attempt(delivery: &mut Delivery, repairs: bool) -> Result<Report, Failu
     }
     reading.confirm(&ends).await?;
     reading.end().await?;
+    Point::Compared.pass();
     stream.applier.commit().await?;
 
     let report = Report {

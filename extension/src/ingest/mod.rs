@@ -22,7 +22,8 @@ pub mod store;
 
 use std::collections::HashSet;
 
-use pg_cdc_protocol::batch::{self, Batch};
+use pg_cdc_fail_points::Point;
+use pg_cdc_protocol::batch::{self, Batch, TOO_LARGE};
 use pg_cdc_protocol::pgoutput::{Change, Message};
 use pg_cdc_protocol::{FormatError, Lsn, RelationId, Row, Transaction, Xid};
 
@@ -35,11 +36,11 @@ pub use self::route::StoredRoute;
 use self::router::Router;
 use self::store::{Position, State, Tables};
 use crate::postgres::error::OrRaise;
+use crate::postgres::latch;
 
-/// The reasons for a gap.
+/// A reason for a gap.
 const ALTERED: &str =
     "The table's columns or replica identity were changed while pg_cdc's event triggers did not fire.";
-const TOO_LARGE: &str = "A row is too large to decode: its old and new values print as more than 1 GB.";
 
 /// What is kept between batches. It is of no use after an error: load it again.
 pub struct Ingest {
@@ -127,6 +128,7 @@ impl Ingest {
             self.queues.flush();
             self.position.read_lsn = read_lsn;
             store::advance(&mut self.position, last_commit);
+            Point::BatchWritten.pass_with(latch::wait);
         }
         Ok(read_lsn)
     }
@@ -219,6 +221,7 @@ impl Ingest {
         let current = self.current.as_mut().ok_or_else(outside_transaction)?;
         let route = self.router.adopt(store::adopt_route(current.transaction, seqval, announced))?;
         current.touch(&route);
+        Point::RouteAdopted.pass_with(latch::wait);
         self.queues.add_news(&route, current.transaction, announced)
     }
 

@@ -41,6 +41,7 @@ pub struct Decoding {
     context: *mut LogicalDecodingContext,
     /// The latest transactions of log readers, whose commit records do not say so. One that is forgotten costs a write.
     own: VecDeque<TransactionId>,
+    awaited: Lsn,
 }
 
 impl Decoding {
@@ -84,7 +85,7 @@ impl Decoding {
             PGOUTPUT_CHANGE.get_or_init(|| (*context).callbacks.change_cb);
             (*context).callbacks.change_cb = Some(print_change);
             pg_sys::XLogBeginRead((*context).reader, restart_lsn);
-            Self { context, own: VecDeque::new() }
+            Self { context, own: VecDeque::new(), awaited: Lsn(0) }
         }
     }
 
@@ -106,6 +107,9 @@ impl Decoding {
                 let message = format!("could not read the log at {}: {}", self.position(), problem.to_string_lossy());
                 Failure::new(ERRCODE_DATA_CORRUPTED, message).raise();
             }
+            if self.position() > self.awaited {
+                self.await_standbys();
+            }
             (*context).output_writer_private = (&raw mut sink).cast();
             pg_sys::ffi::pg_guard_ffi_boundary(|| LogicalDecodingProcessRecord(context, reader));
 
@@ -124,11 +128,20 @@ impl Decoding {
         }
     }
 
-    /// Lets the server forget the transactions below `lsn`.
+    /// With a failover slot, waits until the standbys have all that is flushed.
+    fn await_standbys(&mut self) {
+        self.awaited = wal::flushed();
+        // SAFETY: we hold the slot.
+        unsafe { version::await_standbys(self.awaited) };
+    }
+
+    /// Lets the server forget the transactions below `lsn`, a position that is stored.
     pub fn confirm(&mut self, lsn: Lsn) {
         // SAFETY: we hold the slot, so nobody else moves it.
         unsafe {
             if lsn.0 > (*pg_sys::MyReplicationSlot).data.confirmed_flush {
+                // A standby's copy of the slot must not be ahead of its copy of the position.
+                self.await_standbys();
                 pg_sys::LogicalConfirmReceivedLocation(lsn.0);
             }
         }

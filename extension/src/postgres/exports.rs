@@ -1,4 +1,6 @@
 //! Every symbol that PostgreSQL looks up in the library. `sql/library.sql` declares the functions.
+//!
+//! A database runs the SQL of an earlier release until it is updated, so a function keeps its name and arguments for good.
 
 #![allow(missing_docs, clippy::undocumented_unsafe_blocks, reason = "in what pgrx's macros generate")]
 
@@ -10,7 +12,7 @@ use pgrx::{pg_extern, pg_guard};
 
 use super::error::OrRaise;
 use super::field::Field;
-use super::{ddl, filter, hooks, publication, shared, spi, wal, worker};
+use super::{commit, ddl, filter, hooks, publication, shared, slot, spi, wal, worker};
 use crate::reader_state::ReaderState;
 use crate::{browse, decoder, launcher, log_reader, mask, mentions, pending, remote};
 
@@ -27,6 +29,7 @@ pub extern "C-unwind" fn _PG_init() {
 
     if is_preloading && !is_upgrading {
         shared::request();
+        commit::install();
         hooks::install();
         worker::register_launcher();
     }
@@ -59,6 +62,12 @@ fn own_reader() -> Option<&'static ReaderState> {
 #[pg_extern]
 fn is_preloaded() -> bool {
     shared::exists()
+}
+
+/// The release of this library.
+#[pg_extern]
+fn library_version() -> &'static str {
+    env!("CARGO_PKG_VERSION")
 }
 
 /// The role whose rights are in force.
@@ -175,6 +184,13 @@ fn stop_reader() {
     own_reader().inspect(|state| worker::stop_reader(state));
 }
 
+/// Has standbys keep a copy of this database's slot, or no longer. Nobody may be reading it.
+#[pg_extern]
+fn mark_for_failover(failover: bool) {
+    // SAFETY: a plain global.
+    slot::mark_for_failover(unsafe { pg_sys::MyDatabaseId }, failover);
+}
+
 /// The log reader's state as JSON, or NULL where the launcher keeps none for this database.
 #[pg_extern]
 fn reader_report() -> Option<String> {
@@ -206,10 +222,11 @@ fn clean_between_batches(is_due: bool) -> bool {
     remote::clean(is_due)
 }
 
-/// The first transaction of a segment that a subscriber lacks, as JSON.
+/// The first transaction of a segment that a subscriber lacks, as JSON. A damaged one must not stop the status or the
+/// log reader's cleanup, so it is left for the agent to report.
 #[pg_extern]
 fn first_pending(segment: &[u8], applied_lsn: &str) -> Option<String> {
-    applied_lsn.parse().and_then(|applied| pending::first_after(segment, applied)).or_raise("a queue segment")
+    pending::first_after(segment, applied_lsn.parse().or_raise("the LSN")).ok()?
 }
 
 /// Whether a segment holds the row that `wanted` describes.

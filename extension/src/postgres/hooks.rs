@@ -1,10 +1,8 @@
-//! What we do in users' backends: ring the doorbell after a commit, and act before the few commands that
-//! event triggers do not see, or see too late.
+//! What we do in users' backends before the few commands that event triggers do not see, or see too late.
 
 use std::ffi::{CStr, c_char, c_void};
 use std::sync::OnceLock;
 
-use pg_cdc_protocol::Lsn;
 use pgrx::pg_sys::ProcessUtilityContext::{
     PROCESS_UTILITY_QUERY, PROCESS_UTILITY_SUBCOMMAND, PROCESS_UTILITY_TOPLEVEL,
 };
@@ -22,23 +20,10 @@ static NEXT_ACCESS_HOOK: OnceLock<pg_sys::object_access_hook_type> = OnceLock::n
 pub(super) fn install() {
     // SAFETY: the callbacks stay loaded for good.
     unsafe {
-        pg_sys::RegisterXactCallback(Some(after_transaction), std::ptr::null_mut());
         NEXT_UTILITY_HOOK.get_or_init(|| pg_sys::ProcessUtility_hook);
         pg_sys::ProcessUtility_hook = Some(process_utility);
         NEXT_ACCESS_HOOK.get_or_init(|| pg_sys::object_access_hook);
         pg_sys::object_access_hook = Some(object_access);
-    }
-}
-
-/// Runs once the commit is done. It takes no lock, allocates nothing and cannot fail.
-extern "C-unwind" fn after_transaction(event: pg_sys::XactEvent::Type, _: *mut c_void) {
-    // SAFETY: plain globals.
-    let (database, end) = unsafe { (pg_sys::MyDatabaseId, pg_sys::XactLastCommitEnd) };
-    if event == pg_sys::XactEvent::XACT_EVENT_COMMIT
-        && !worker::is_writer()
-        && let Some(state) = ReaderState::of(database)
-    {
-        state.announce(Lsn(end));
     }
 }
 
@@ -103,6 +88,8 @@ unsafe extern "C-unwind" fn before_utility(
         }
         if (*statement).type_ == NodeTag::T_DropStmt {
             before_drop(&*statement.cast());
+        } else if (*statement).type_ == NodeTag::T_IndexStmt {
+            before_index(&*statement.cast());
         } else if let Some((name, lock)) = database_to_vacate(statement) {
             vacate(pg_sys::get_database_oid(name, true), lock);
         }
@@ -154,13 +141,25 @@ unsafe fn before_drop(drop: &pg_sys::DropStmt) {
         } else if drop.concurrent && is_installed() {
             // DROP INDEX CONCURRENTLY commits as it goes, so an error at its end undoes nothing.
             for name in PgList::<pg_sys::List>::from_pg(drop.objects).iter_ptr() {
-                let (name, flags) = (pg_sys::makeRangeVarFromNameList(name), pg_sys::RVROption::RVR_MISSING_OK);
-                let index =
-                    pg_sys::RangeVarGetRelidExtended(name, pg_sys::NoLock as i32, flags, None, std::ptr::null_mut());
-                spi::query(c"SELECT cdc_internal.check_index_drop($1)", &[Field::Bigint(index.to_u32().into())]);
+                check_relation(c"SELECT cdc_internal.check_index_drop($1)", &*pg_sys::makeRangeVarFromNameList(name));
             }
         }
     }
+}
+
+/// Nor would one at the end of CREATE INDEX CONCURRENTLY.
+unsafe fn before_index(index: &pg_sys::IndexStmt) {
+    if index.concurrent && is_installed() {
+        // SAFETY: the statement names its table.
+        check_relation(c"SELECT cdc_internal.check_index_build($1)", unsafe { &*index.relation });
+    }
+}
+
+fn check_relation(check: &CStr, name: &pg_sys::RangeVar) {
+    let (lock, flags) = (pg_sys::NoLock as i32, pg_sys::RVROption::RVR_MISSING_OK);
+    // SAFETY: utility statements run inside a transaction.
+    let relation = unsafe { pg_sys::RangeVarGetRelidExtended(name, lock, flags, None, std::ptr::null_mut()) };
+    spi::query(check, &[Field::Bigint(relation.to_u32().into())]);
 }
 
 /// Takes the lock that the command is about to take, which keeps new workers out, and ends those inside.

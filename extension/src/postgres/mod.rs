@@ -8,6 +8,7 @@
 
 pub mod append;
 mod btree;
+mod commit;
 mod ddl;
 pub mod decoding;
 pub mod error;

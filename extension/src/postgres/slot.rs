@@ -4,7 +4,7 @@ use std::ffi::{CStr, CString};
 
 use pgrx::pg_sys::{self, Oid};
 
-use super::shared;
+use super::{shared, version};
 
 /// `ReplicationSlotControlLock`, from lwlocknames.h of every version.
 const SLOT_CONTROL_LOCK: usize = 37;
@@ -41,4 +41,10 @@ pub fn enabled_databases() -> Vec<Option<Oid>> {
 pub fn drop(database: Oid) {
     // SAFETY: this process holds no slot.
     unsafe { pg_sys::ReplicationSlotDrop(name(database).as_ptr(), false) };
+}
+
+/// It fails with 55006 while someone uses the slot.
+pub(super) fn mark_for_failover(database: Oid, failover: bool) {
+    // SAFETY: this process holds no slot.
+    unsafe { version::mark_for_failover(&name(database), failover) };
 }

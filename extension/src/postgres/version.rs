@@ -1,69 +1,81 @@
 //! The calls that differ between versions of PostgreSQL, each with one signature.
+//!
+//! Each is as safe as the function that it calls.
 
-pub(super) use self::calls::*;
+use std::ffi::CStr;
+use std::ptr::null_mut;
 
-#[cfg(feature = "pg15")]
-mod calls {
-    use std::ffi::CStr;
-    use std::ptr::null_mut;
+use pg_cdc_protocol::Lsn;
+#[cfg(not(feature = "pg18"))]
+pub(super) use pgrx::pg_sys::pqsignal;
+#[cfg(feature = "pg18")]
+pub(super) use pgrx::pg_sys::pqsignal_be as pqsignal;
+use pgrx::pg_sys::{self, Buffer, EState, Oid, Relation, ResultRelInfo, TupleTableSlot};
 
-    pub use pgrx::pg_sys::pqsignal;
-    use pgrx::pg_sys::{self, Buffer, EState, Oid, Relation, ResultRelInfo, TupleTableSlot};
-
+pub(super) unsafe fn last_leaf(index: Relation) -> Buffer {
     unsafe extern "C-unwind" {
+        #[cfg(any(feature = "pg15", feature = "pg16"))]
         fn _bt_get_endpoint(index: Relation, level: u32, rightmost: bool, snapshot: pg_sys::Snapshot) -> Buffer;
+        #[cfg(any(feature = "pg17", feature = "pg18"))]
+        fn _bt_get_endpoint(index: Relation, level: u32, rightmost: bool) -> Buffer;
     }
-
-    pub unsafe fn last_leaf(index: Relation) -> Buffer {
-        // SAFETY: as for the function that is called.
-        unsafe { pg_sys::ffi::pg_guard_ffi_boundary(|| _bt_get_endpoint(index, 0, true, null_mut())) }
-    }
-
-    pub unsafe fn insert_index_entries(table: *mut ResultRelInfo, row: *mut TupleTableSlot, executor: *mut EState) {
-        // SAFETY: as above.
-        unsafe { pg_sys::ExecInsertIndexTuples(table, row, executor, false, false, null_mut(), null_mut()) };
-    }
-
-    pub unsafe fn acquire_slot(name: &CStr) {
-        // SAFETY: as above.
-        unsafe { pg_sys::ReplicationSlotAcquire(name.as_ptr(), true) }
-    }
-
-    pub unsafe fn owns_database(database: Oid) -> bool {
-        // SAFETY: as above.
-        unsafe { pg_sys::pg_database_ownercheck(database, pg_sys::GetUserId()) }
+    // SAFETY: see above.
+    unsafe {
+        #[cfg(any(feature = "pg15", feature = "pg16"))]
+        return pg_sys::ffi::pg_guard_ffi_boundary(|| _bt_get_endpoint(index, 0, true, null_mut()));
+        #[cfg(any(feature = "pg17", feature = "pg18"))]
+        return pg_sys::ffi::pg_guard_ffi_boundary(|| _bt_get_endpoint(index, 0, true));
     }
 }
 
-#[cfg(feature = "pg18")]
-mod calls {
-    use std::ffi::CStr;
-    use std::ptr::null_mut;
-
-    pub use pgrx::pg_sys::pqsignal_be as pqsignal;
-    use pgrx::pg_sys::{self, Buffer, EState, Oid, Relation, ResultRelInfo, TupleTableSlot};
-
-    unsafe extern "C-unwind" {
-        fn _bt_get_endpoint(index: Relation, level: u32, rightmost: bool) -> Buffer;
+pub(super) unsafe fn insert_index_entries(table: *mut ResultRelInfo, row: *mut TupleTableSlot, executor: *mut EState) {
+    // SAFETY: see above.
+    unsafe {
+        #[cfg(feature = "pg15")]
+        pg_sys::ExecInsertIndexTuples(table, row, executor, false, false, null_mut(), null_mut());
+        #[cfg(not(feature = "pg15"))]
+        pg_sys::ExecInsertIndexTuples(table, row, executor, false, false, null_mut(), null_mut(), false);
     }
+}
 
-    pub unsafe fn last_leaf(index: Relation) -> Buffer {
-        // SAFETY: as for the function that is called.
-        unsafe { pg_sys::ffi::pg_guard_ffi_boundary(|| _bt_get_endpoint(index, 0, true)) }
+pub(super) unsafe fn acquire_slot(name: &CStr) {
+    // SAFETY: see above.
+    unsafe {
+        #[cfg(not(feature = "pg18"))]
+        pg_sys::ReplicationSlotAcquire(name.as_ptr(), true);
+        #[cfg(feature = "pg18")]
+        pg_sys::ReplicationSlotAcquire(name.as_ptr(), true, true);
     }
+}
 
-    pub unsafe fn insert_index_entries(table: *mut ResultRelInfo, row: *mut TupleTableSlot, executor: *mut EState) {
-        // SAFETY: as above.
-        unsafe { pg_sys::ExecInsertIndexTuples(table, row, executor, false, false, null_mut(), null_mut(), false) };
+/// Before 17, a slot has no such mark.
+#[allow(unused_variables, unused_unsafe, reason = "before 17")]
+pub(super) unsafe fn mark_for_failover(name: &CStr, failover: bool) {
+    // SAFETY: see above.
+    unsafe {
+        #[cfg(feature = "pg17")]
+        pg_sys::ReplicationSlotAlter(name.as_ptr(), failover);
+        #[cfg(feature = "pg18")]
+        pg_sys::ReplicationSlotAlter(name.as_ptr(), &failover, std::ptr::null());
     }
+}
 
-    pub unsafe fn acquire_slot(name: &CStr) {
-        // SAFETY: as above.
-        unsafe { pg_sys::ReplicationSlotAcquire(name.as_ptr(), true, true) }
+/// If our slot has that mark, waits until the standbys of `synchronized_standby_slots` have the log up to `end`.
+#[allow(unused_variables, unused_unsafe, reason = "before 17")]
+pub(super) unsafe fn await_standbys(end: Lsn) {
+    // SAFETY: see above.
+    unsafe {
+        #[cfg(any(feature = "pg17", feature = "pg18"))]
+        pg_sys::WaitForStandbyConfirmation(end.0);
     }
+}
 
-    pub unsafe fn owns_database(database: Oid) -> bool {
-        // SAFETY: as above.
-        unsafe { pg_sys::object_ownercheck(pg_sys::DatabaseRelationId, database, pg_sys::GetUserId()) }
+pub(super) unsafe fn owns_database(database: Oid) -> bool {
+    // SAFETY: see above.
+    unsafe {
+        #[cfg(feature = "pg15")]
+        return pg_sys::pg_database_ownercheck(database, pg_sys::GetUserId());
+        #[cfg(not(feature = "pg15"))]
+        return pg_sys::object_ownercheck(pg_sys::DatabaseRelationId, database, pg_sys::GetUserId());
     }
 }

@@ -147,7 +147,7 @@ pub(super) fn serve(post: fn(&ReaderState) -> &AtomicI32, body: fn(&ReaderState,
     }
 
     connect(Some(assignment.database));
-    for (name, value) in settings::PINNED {
+    for (name, value) in settings::PINNED.iter().chain(settings::PINNED_WHERE_KNOWN) {
         set(name, value);
     }
     // SAFETY: returns a static string.
@@ -167,11 +167,14 @@ unsafe extern "C-unwind" fn vacate(_code: c_int, post: Datum) {
     unsafe { (*post.cast_mut_ptr::<AtomicI32>()).store(0, SeqCst) }
 }
 
-/// Sets a parameter above anything that a database, a role or a reload says.
+/// Sets a parameter, if the server has it, above anything that a database, a role or a reload says.
 fn set(name: &str, value: &str) {
     let (name, value) = (CString::new(name).unwrap_or_default(), CString::new(value).unwrap_or_default());
     // SAFETY: both strings are copied.
     unsafe {
+        if pg_sys::GetConfigOption(name.as_ptr(), true, false).is_null() {
+            return;
+        }
         pg_sys::SetConfigOption(
             name.as_ptr(),
             value.as_ptr(),

@@ -5,7 +5,8 @@
 //! it can be read with no catalog and no earlier segment.
 //!
 //! ```text
-//! version (1 byte), the Head before it, the Head after it, the entries' size (4 bytes), the entries as an LZ4 block
+//! version (1 byte), the Head before it, the Head after it, the entries' size (4 bytes), the entries as an LZ4 block,
+//! the CRC-32 of all that (4 bytes)
 //! ```
 
 mod entry;
@@ -124,6 +125,7 @@ impl Segment {
         self.after.put(&mut out);
         out.extend((self.entries.len() as u32).to_be_bytes());
         out.extend(lz4_flex::compress(&self.entries));
+        out.extend(crc32fast::hash(&out).to_be_bytes());
         out
     }
 
@@ -141,8 +143,13 @@ impl Segment {
 
     /// Reads the stored form.
     pub fn decode(bytes: &[u8]) -> Result<Self, FormatError> {
-        let mut cursor = Cursor(bytes);
+        let (sealed, sum) = bytes.split_last_chunk().ok_or(FormatError::CutOff)?;
+        let mut cursor = Cursor(sealed);
         let (before, after) = Self::parse_heads(&mut cursor)?;
+        // LZ4 would hand damaged values on, and not every server has checksums on its pages.
+        if crc32fast::hash(sealed) != u32::from_be_bytes(*sum) {
+            return Err(FormatError::Malformed("a segment does not match its checksum".into()));
+        }
         let size = cursor.u32()? as usize;
         if size / MAX_EXPANSION > cursor.0.len() {
             return Err(FormatError::CutOff);

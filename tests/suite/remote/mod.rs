@@ -38,7 +38,9 @@ fn history_and_a_subscriber_are_fed_by_single_runs_and_nothing_is_left() -> Resu
         let server = server(role)?;
         let (db, subscriber) = (server.create_database("shop")?, server.create_database("reports")?);
         db.run("CREATE TYPE mood AS ENUM ('glad'); CREATE TABLE t (id serial PRIMARY KEY, m mood); INSERT INTO t DEFAULT VALUES")?;
-        assert_eq!(db.value("SELECT count(*) FROM pg_available_extensions WHERE name = 'pg_cdc'")?, "0");
+        // Those builds do not relocate, so all their servers share our files.
+        let has_files = [16, 17].contains(&server.major_version());
+        assert!(has_files || db.rows("SELECT FROM pg_available_extensions WHERE name = 'pg_cdc'")?.is_empty());
         let distributor = declare(&db, &db.address())?;
         assert_error(distributor.error("CALL cdc.enable_table('t')")?, "42P01", &[]);
         assert_mentions(&read_once(&db, 0)?, &[if role == Role::Limited { "without event" } else { "with event" }]);
@@ -70,7 +72,7 @@ fn history_and_a_subscriber_are_fed_by_single_runs_and_nothing_is_left() -> Resu
         let psql = distributor.server().client("psql").args(["-Xc", "CALL cdc.disable_db()", "shop"]).output()?;
         assert_mentions(
             &String::from_utf8(psql.stderr)?,
-            &["slot pg_cdc_", "log-reader --once", "cdc_internal.remove()"],
+            &["slot pg_cdc_", "log-reader --once", "cdc.remove_pg_cdc()"],
         );
         read_once(&db, 0)?;
         assert_eq!((db.value(LEFTOVERS)?, distributor.value("SELECT to_regclass('t')")?), ("0".into(), "NULL".into()));
@@ -108,14 +110,12 @@ fn what_an_unreachable_publisher_is_left_with_is_named_and_can_be_dropped_there(
     server.stop()?;
     let distributor = db.distributor();
     let psql = distributor.server().client("psql").args(["-Xc", "CALL cdc.disable_db()", db.name()]).output()?;
-    assert_mentions(&String::from_utf8(psql.stderr)?, &["WARNING", &slot, "CALL cdc_internal.remove()"]);
+    assert_mentions(&String::from_utf8(psql.stderr)?, &["WARNING", &slot, "CALL cdc.remove_pg_cdc()"]);
     assert_mentions(&distributor.value("SELECT problem FROM cdc.diagnose() WHERE severity = 'error'")?, &[&slot]);
 
     db.kill_log_reader()?;
     server.start()?;
-    assert!(
-        server.client("psql").args(["-Xc", "CALL cdc_internal.remove()", &db.address()]).output()?.status.success()
-    );
+    assert!(server.client("psql").args(["-Xc", "CALL cdc.remove_pg_cdc()", &db.address()]).output()?.status.success());
     assert_eq!(db.value(LEFTOVERS)?, "0");
     read_once(&db, 0)?;
     assert_eq!(distributor.rows("SELECT FROM cdc.diagnose() WHERE severity = 'error'")?, [""; 0]);

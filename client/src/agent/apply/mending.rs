@@ -11,6 +11,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use pg_cdc_fail_points::Point;
 use pg_cdc_protocol::{ArticleId, FormatError, Lsn, Transaction};
 use serde::Deserialize;
 use tracing::{info, warn};
@@ -135,6 +136,7 @@ impl Applier<'_> {
             (Err(failure), _) if failure.is_transient() => return Err(failure),
             (Err(failure), _) => return Err(failure.context(format_args!("could not alter {table}")).in_table(table)),
         }
+        Point::Altered.pass();
         subscriber.run("SET LOCAL enable_seqscan = off").await
     }
 
@@ -188,6 +190,7 @@ impl Applier<'_> {
             note.copy = Some(report);
         }
         self.hold = Some(hold);
+        Point::CopiedAgain.pass();
         Ok(())
     }
 }

@@ -17,6 +17,7 @@ use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use foldhash::{HashMap, HashSet};
+use pg_cdc_fail_points::Point;
 use pg_cdc_protocol::segment::{Command, Entry, Segment};
 use pg_cdc_protocol::{ArticleId, FormatError, Lsn, Table, Transaction};
 
@@ -269,7 +270,9 @@ impl<'c> Applier<'c> {
     pub async fn commit(&mut self) -> Result<(), Failure> {
         let Some(Open { last, tally, notes, .. }) = self.open.take() else { return Ok(()) };
         let changed = self.replica.settle(&self.ends.subscriber, &self.ends.subscription).await?;
+        Point::Applied.pass();
         self.position.commit(&self.ends.subscriber, last, self.limit.take()).await?;
+        Point::ApplyCommitted.pass();
         (self.hold, self.has_committed) = (None, true);
 
         notes.iter().for_each(|note| tracing::info!("{}", note.message));

@@ -6,10 +6,11 @@
 use std::collections::HashMap;
 
 use postgres_protocol::escape::escape_literal;
+use tokio_postgres::error::SqlState;
 use tracing::warn;
 
 use super::definition::{Column, Definition};
-use super::make;
+use super::{make, make_if_known};
 use crate::Failure;
 use crate::agent::destination::Found;
 use crate::name::{Quoted, list};
@@ -108,6 +109,10 @@ pub async fn reshape(
             let using = if fills.is_none() && column.generated.is_none() { " USING NULL" } else { "" };
             actions.push(format!("ALTER {name} TYPE {}{}{using}", column.type_name, column.collate));
         }
+        if let Some(expression) = column.new_expression(&was).filter(|_| present.is_generated) {
+            require_set_expression(subscriber, new, column).await?;
+            actions.push(format!("ALTER {name} SET EXPRESSION AS ({expression})"));
+        }
         kept.push((was, column, present.is_identity));
     }
 
@@ -121,6 +126,15 @@ pub async fn reshape(
         fit_properties(subscriber, new, &was, column, is_identity, made).await?;
     }
     Ok(())
+}
+
+async fn require_set_expression(subscriber: &Session, table: &Definition, column: &Column) -> Result<(), Failure> {
+    if subscriber.read("SELECT to_json(current_setting('server_version_num')::integer >= 170000)", &[]).await? {
+        return Ok(());
+    }
+    let message = format!("column {:?} has a new expression, which takes PostgreSQL 17 on the subscriber", column.name);
+    let hint = format!("Drop {} there, and have it copied again with cdc.reinitialize_subscription().", table.shown());
+    Err(Failure::new(&SqlState::FEATURE_NOT_SUPPORTED, message).hint(hint))
 }
 
 /// The default is always spelt out: a domain's own could be anything.
@@ -170,7 +184,9 @@ async fn fit_properties(
         actions.push(if column.is_not_null { "SET NOT NULL" } else { "DROP NOT NULL" }.into());
     }
     if was.default != column.default && !(is_identity && column.identity.is_some()) {
-        actions.push(column.default.as_ref().map_or("DROP DEFAULT".into(), |default| format!("SET DEFAULT {default}")));
+        // The new one may stay behind.
+        actions.extend(was.default.as_ref().map(|_| "DROP DEFAULT".into()));
+        actions.extend(column.default.as_ref().map(|default| format!("SET DEFAULT {default}")));
     }
     if column.is_default_left && !was.is_default_left {
         warn!("default of {}.{} stays behind: it needs something that is not published", table.shown(), column.name);
@@ -189,7 +205,12 @@ async fn fit_properties(
 
     let (destination, name) = (table.destination(), Quoted::new(&column.name));
     for action in actions {
-        subscriber.run(&format!("ALTER TABLE {destination} ALTER {name} {action}")).await?;
+        let sql = format!("ALTER TABLE {destination} ALTER {name} {action}");
+        if action.starts_with("SET DEFAULT") {
+            make_if_known(subscriber, "default of", &format!("{}.{}", table.shown(), column.name), &sql).await?;
+        } else {
+            subscriber.run(&sql).await?;
+        }
     }
     for sequence in column.sequences.iter().filter(|sequence| made.contains(&sequence.as_str())) {
         // A sequence can belong only to a table with its own schema and owner. Otherwise it stays free.

@@ -41,6 +41,8 @@ pub struct Column {
     pub collate: String,
     pub is_not_null: bool,
     pub generated: Option<String>,
+    /// The same for as long as that expression is, whatever is renamed.
+    pub generated_print: Option<String>,
     pub default: Option<String>,
     /// It has a default that stays behind.
     pub is_default_left: bool,
@@ -77,6 +79,8 @@ pub struct ForeignKey {
     pub target_columns: Vec<ColumnNumber>,
     pub options: String,
     pub is_valid: bool,
+    /// Its last column is a range that must be covered.
+    pub has_period: bool,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -195,6 +199,13 @@ impl Definition {
 }
 
 impl Column {
+    /// A rename changes only an expression's text, and a retype only its print.
+    pub fn new_expression(&self, old: &Self) -> Option<&str> {
+        let is_new =
+            old.generated.is_some() && self.generated != old.generated && self.generated_print != old.generated_print;
+        self.generated.as_deref().filter(|_| is_new)
+    }
+
     pub fn is_retyped_from(&self, old: &Self) -> bool {
         (self.type_id, &self.collate) != (old.type_id, &old.collate)
     }

@@ -146,9 +146,9 @@ impl Replica {
 
     async fn add_foreign_key(&self, subscriber: &Session, table: &Definition, key: &ForeignKey) -> Result<(), Failure> {
         let names = |table: &Definition, numbers: &[ColumnNumber]| {
-            numbers
-                .iter()
-                .map(|&number| Some(Quoted::new(&table.column(number)?.name)))
+            let period = |place| if key.has_period && place + 1 == numbers.len() { "PERIOD " } else { "" };
+            (numbers.iter().enumerate())
+                .map(|(place, &number)| Some(format!("{}{}", period(place), Quoted::new(&table.column(number)?.name))))
                 .collect::<Option<Vec<_>>>()
                 .map(list)
         };

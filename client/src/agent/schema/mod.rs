@@ -257,16 +257,29 @@ impl Replica {
 }
 
 async fn make(subscriber: &Session, kind: &str, name: &str, statement: &str) -> Result<(), Failure> {
-    subscriber.run(statement).await.map_err(|failure| {
-        let failure = failure.context(format_args!("could not create {kind} {name} on the subscriber"));
-        if failure.is(&SqlState::OUT_OF_MEMORY) {
-            failure.hint("Raise max_locks_per_transaction there.")
-        } else if failure.is_transient() || failure.sqlstate().starts_with("23") {
-            failure
-        } else {
-            failure.hint("Functions and grants are not copied: provide what is missing, or create it yourself.")
+    subscriber.run(statement).await.map_err(|failure| could_not_make(failure, kind, name))
+}
+
+/// The same for what no row depends on. It stays behind where the subscriber lacks a function or a syntax that it uses.
+async fn make_if_known(subscriber: &Session, kind: &str, name: &str, statement: &str) -> Result<(), Failure> {
+    match subscriber.try_to(statement).await.flatten() {
+        Err(failure) if failure.is(&SqlState::UNDEFINED_FUNCTION) || failure.is(&SqlState::SYNTAX_ERROR) => {
+            tracing::warn!("{kind} {name} stays behind, as the subscriber may be of an earlier version: {failure:#}");
+            Ok(())
         }
-    })
+        outcome => outcome.map_err(|failure| could_not_make(failure, kind, name)),
+    }
+}
+
+fn could_not_make(failure: Failure, kind: &str, name: &str) -> Failure {
+    let failure = failure.context(format_args!("could not create {kind} {name} on the subscriber"));
+    if failure.is(&SqlState::OUT_OF_MEMORY) {
+        failure.hint("Raise max_locks_per_transaction there.")
+    } else if failure.is_transient() || failure.sqlstate().starts_with("23") {
+        failure
+    } else {
+        failure.hint("Functions and grants are not copied: provide what is missing, or create it yourself.")
+    }
 }
 
 /// Gives a table or a type another schema, name, or both.

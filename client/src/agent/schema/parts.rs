@@ -6,7 +6,7 @@ use pg_cdc_protocol::ArticleId;
 use tracing::warn;
 
 use super::definition::{Definition, Part};
-use super::{LEFT_BEHIND, make};
+use super::{LEFT_BEHIND, make, make_if_known};
 use crate::Failure;
 use crate::name::{Quoted, numbered};
 use crate::session::Session;
@@ -97,7 +97,11 @@ impl<'d> Plan<'d> {
                 }
                 _ => format!("ALTER TABLE {table} ADD CONSTRAINT {free} {body}"),
             };
-            make(subscriber, kind, name, &sql).await?;
+            if ["check", "index"].contains(&kind.as_str()) {
+                make_if_known(subscriber, kind, name, &sql).await?;
+            } else {
+                make(subscriber, kind, name, &sql).await?;
+            }
         }
         Ok(())
     }
@@ -105,7 +109,7 @@ impl<'d> Plan<'d> {
     /// Its name on the subscriber, and whether it is a constraint there.
     async fn find(&self, subscriber: &Session, part: &Part) -> Result<Option<(String, bool)>, Failure> {
         let sql = "SELECT json_build_array(name, is_constraint) FROM (
-                       SELECT conname, true FROM pg_constraint WHERE conrelid = $1::regclass
+                       SELECT conname, true FROM pg_constraint WHERE conrelid = $1::regclass AND contype <> 'n'
                        UNION ALL SELECT (SELECT relname FROM pg_class WHERE oid = indexrelid), false FROM pg_index WHERE indrelid = $1::regclass
                    ) parts(name, is_constraint) WHERE name IN ($2, $3) ORDER BY name = $2, is_constraint DESC LIMIT 1";
         subscriber
@@ -115,8 +119,11 @@ impl<'d> Plan<'d> {
 
     pub async fn free_name(&self, subscriber: &Session, part: &Part) -> Result<Quoted, Failure> {
         let name = Quoted::qualified(&self.table.schema, &part.name);
-        let is_free = part.kind == "check"
-            || subscriber.read("SELECT to_json(to_regclass($1) IS NULL)", &[name.as_str()]).await?;
+        // From 18 on, a NOT NULL has a name too.
+        let sql = "SELECT to_json(($1 = 'check' OR to_regclass($2) IS NULL)
+                                  AND NOT EXISTS (SELECT FROM pg_constraint WHERE conrelid = $3::regclass AND conname = $4))";
+        let is_free =
+            subscriber.read(sql, &[&part.kind, name.as_str(), self.table.destination().as_str(), &part.name]).await?;
         Ok(Quoted::new(&if is_free { part.name.clone() } else { numbered(&part.name, self.article.0) }))
     }
 }

@@ -25,6 +25,7 @@ mod staging;
 use std::collections::HashMap;
 use std::time::Instant;
 
+use pg_cdc_fail_points::Point;
 use pg_cdc_protocol::{ArticleId, Lsn};
 use tokio_postgres::error::SqlState;
 use tracing::info;
@@ -65,7 +66,7 @@ pub async fn take(ends: &Ends, standing: &Standing) -> Result<(), Failure> {
     let mut copy = None;
     let message = match &standing.origin {
         Some(Moment { meeting, articles }) => {
-            Position::create(subscriber, subscription, meeting).await?;
+            Position::create(subscriber, subscription, meeting, &distributor.witness(subscription).await?).await?;
             replica.claim(ends, &wanted(articles), Purpose::Trust).await?;
             format!("took the rows of {} tables on trust", articles.len())
         }
@@ -77,7 +78,7 @@ pub async fn take(ends: &Ends, standing: &Standing) -> Result<(), Failure> {
             let (meeting, rows, report) =
                 load(ends, &mut replica, &articles, Purpose::Snapshot, &standing.requests).await?;
             copy = Some(report);
-            Position::create(subscriber, subscription, &meeting).await?;
+            Position::create(subscriber, subscription, &meeting, &distributor.witness(subscription).await?).await?;
             format!(
                 "copied {} rows of {} tables in {:.1?}",
                 rows.values().sum::<u64>(),
@@ -87,6 +88,7 @@ pub async fn take(ends: &Ends, standing: &Standing) -> Result<(), Failure> {
         }
     };
     replica.settle(subscriber, subscription).await?;
+    Point::SnapshotLoaded.pass();
     subscriber.commit().await?;
     ends.has_staged.set(false);
     info!("{message}");

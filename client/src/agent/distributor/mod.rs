@@ -1,179 +1,24 @@
 //! The agent's calls into the extension, which `sql/replication/agent.sql` answers.
 
-use std::collections::HashMap;
+mod records;
+
 use std::time::Duration;
 
-use pg_cdc_protocol::{ArticleId, Lsn, RelationId};
+use pg_cdc_protocol::{ArticleId, Lsn};
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::Type;
 
-use super::position::Sight;
+pub use self::records::*;
 use super::remote::Remote;
-use super::schema::Definition;
 use crate::connection::Target;
-use crate::copy::{Fast, Progress, Report};
+use crate::copy::Progress;
 use crate::session::Session;
 use crate::{Failure, log_reader};
 
 /// What `cdc_internal.agent_interface()` must say.
 const INTERFACE: i32 = 1;
-
-#[derive(Clone, Deserialize)]
-pub struct Subscription {
-    pub id: String,
-    pub name: String,
-    pub publication_id: i32,
-    pub subscriber: Option<String>,
-    pub if_not_empty: IfNotEmpty,
-    pub read_only: bool,
-    pub apply_mode: ApplyMode,
-    pub fast_copy: Fast,
-    pub copy_jobs: Option<usize>,
-    pub is_paused: bool,
-    /// It changes when the subscription is reinitialized.
-    pub epoch: String,
-    /// It rises when the subscription is steered in any way.
-    pub revision: i32,
-    pub state: String,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum IfNotEmpty {
-    Error,
-    Truncate,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum ApplyMode {
-    Auto,
-    Ordered,
-}
-
-/// A subscription as the distributor has it.
-#[derive(Deserialize)]
-pub struct Standing {
-    /// What an agent last reported. The subscriber may be further.
-    pub acknowledged_lsn: Option<Lsn>,
-    pub max_lsn: Lsn,
-    /// What the subscriber's mark must be. `None` where the queue does not reach back to its position.
-    pub mark: Option<i64>,
-    /// Under `snapshot => false`, what the subscriber is said to have.
-    pub origin: Option<Moment>,
-    /// The last call for a new copy of each article.
-    pub requests: HashMap<ArticleId, String>,
-    pub decisions: Vec<(Lsn, Decision)>,
-}
-
-/// What a person has said of a transaction that failed.
-#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Decision {
-    Skip,
-    Overwrite,
-}
-
-/// The publication under some snapshot.
-#[derive(Deserialize)]
-pub struct Moment {
-    pub meeting: Meeting,
-    pub articles: Vec<Article>,
-}
-
-#[derive(Deserialize)]
-pub struct Article {
-    pub id: ArticleId,
-    pub version: u32,
-    pub definition: Definition,
-    /// The source's own names.
-    pub schema: String,
-    pub name: String,
-    pub filter: Option<String>,
-    /// `None` unless it is partitioned.
-    pub leaves: Option<Vec<RelationId>>,
-}
-
-/// Where a snapshot meets the stream.
-#[derive(Deserialize)]
-pub struct Meeting {
-    /// The snapshot sees all that is queued up to here.
-    pub start_lsn: Lsn,
-    pub mark: i64,
-    /// The transaction that is queued next, if any.
-    next_lsn: Option<Lsn>,
-    pub sight: Sight,
-}
-
-impl Meeting {
-    /// Whether the snapshot is known to see every transaction up to one that was queued before it was taken.
-    pub fn sees_up_to(&self, lsn: Lsn) -> bool {
-        self.next_lsn.is_none_or(|next| lsn < next)
-    }
-}
-
-/// `state` in `cdc.subscription_status`.
-#[derive(Clone, Copy)]
-pub enum State<'a> {
-    Snapshot,
-    Streaming,
-    /// Streaming, with no news.
-    Idle,
-    Retrying(&'a Failure),
-    Stopped(&'a Failure),
-}
-
-/// What has gone to a subscriber.
-#[derive(Clone, Copy, Default)]
-pub struct Tally {
-    pub transactions: u64,
-    pub commands: u64,
-}
-
-/// A row for `cdc.article_status`. What is `None` stays as it is.
-#[derive(Serialize)]
-pub struct ArticleReport {
-    pub id: ArticleId,
-    pub state: &'static str,
-    pub fulfilled: Option<String>,
-    pub rows_copied: Option<u64>,
-    /// Milliseconds since 1970.
-    pub copied_at: Option<u64>,
-    pub differences: Option<u64>,
-}
-
-impl Article {
-    /// What tells whether two lists of articles are of the same definitions.
-    pub fn marks(articles: &[Self]) -> Vec<(ArticleId, u32)> {
-        articles.iter().map(|article| (article.id, article.version)).collect()
-    }
-}
-
-impl ArticleReport {
-    pub fn new(id: ArticleId, state: &'static str) -> Self {
-        Self { id, state, fulfilled: None, rows_copied: None, copied_at: None, differences: None }
-    }
-}
-
-/// A row for `cdc.agent_history`.
-#[derive(Serialize)]
-pub struct Note {
-    pub event: &'static str,
-    pub message: String,
-    pub table: Option<String>,
-    pub lsn: Option<Lsn>,
-    /// A row for `cdc.copy_history` too.
-    pub copy: Option<Report>,
-}
-
-impl Note {
-    pub fn new(event: &'static str, message: String, lsn: Option<Lsn>) -> Self {
-        Self { event, message, table: None, lsn, copy: None }
-    }
-}
 
 pub struct Distributor(Session, Target);
 
@@ -253,6 +98,15 @@ impl Distributor {
             }
             self.wait_for_capture().await?;
         }
+    }
+
+    /// To be called when a snapshot has been read. What it returns tells this publisher from one that lacks a part of that.
+    pub async fn witness(&self, subscription: &Subscription) -> Result<String, Failure> {
+        let witness = uuid::Uuid::new_v4().to_string();
+        if self.ask("agent_witness", subscription, (", $3::uuid", &[&witness])).await? {
+            self.wait_for_capture().await?;
+        }
+        Ok(witness)
     }
 
     /// `None` where the publisher is this database.

@@ -1,50 +1,21 @@
-//! The publisher: checking it, installing `sql/publisher` there, and calling that.
+//! The publisher: checking it, and calling what `installation` has put there.
+
+mod installation;
 
 use std::time::Duration;
 
-use pg_cdc_protocol::settings::PINNED;
 use pg_cdc_protocol::{Lsn, Xid};
 use postgres_protocol::escape::escape_literal;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::json;
 use tokio_postgres::error::SqlState;
-use tracing::info;
 
-use super::distributor::{Assignment, Former, Request};
+use super::distributor::{Assignment, Request};
 use crate::Failure;
 use crate::connection::{Target, Walsender};
 use crate::name::{Quoted, list};
-use crate::session::{CONNECT_TIMEOUT, Session};
-
-/// What `cdc_internal.service` must say.
-const FORMAT: u32 = 1;
-
-macro_rules! script {
-    ($($file:literal),*) => { concat!($(include_str!(concat!("../../../sql/", $file, ".sql")), "\n"),*) };
-}
-
-const SCRIPT: &str = script!(
-    "publisher/schemas",
-    "plain/catalog",
-    "publisher/catalog",
-    "plain/settings",
-    "plain/control",
-    "plain/types",
-    "plain/description",
-    "plain/leaves",
-    "plain/locking",
-    "plain/guard",
-    "plain/bounds",
-    "plain/definition",
-    "plain/inventory",
-    "publisher/portraits",
-    "publisher/following",
-    "publisher/triggers",
-    "publisher/polling",
-    "publisher/service",
-    "publisher/grants"
-);
+use crate::session::{CONNECT_TIMEOUT, Session, pins};
 
 /// What is known of a server before anything is made there.
 #[derive(Deserialize)]
@@ -58,6 +29,8 @@ struct Facts {
     may_create: bool,
     /// Its system identifier and the database's OID.
     place: (String, String),
+    /// The slots that it has from a former primary.
+    synced_slots: Vec<String>,
     is_installed: bool,
     /// The owner of schema `cdc_internal`, where it would gain rights by having us run its code.
     stranger: Option<String>,
@@ -74,6 +47,7 @@ pub struct Look {
     pub restart_lsn: Option<Lsn>,
     pub confirmed_lsn: Option<Lsn>,
     pub walsender: Option<i32>,
+    pub failover: bool,
     pub has_triggers: Option<bool>,
     /// Without event triggers, what changes with any user's type.
     pub types: Option<String>,
@@ -131,7 +105,7 @@ impl Publisher {
         let facts: Facts = session.read(include_str!("facts.sql"), &[]).await.map_err(there)?;
         session.commit().await.map_err(there)?;
         if let Some(owner) = &facts.stranger {
-            let hint = "Connect as that role, or have it CALL cdc_internal.remove(). If the schema is not pg_cdc's, rename or drop it.";
+            let hint = "Connect as that role, or have it CALL cdc.remove_pg_cdc(). If the schema is not pg_cdc's, rename or drop it.";
             return Err(unfit(format!("on the publisher, schema cdc_internal belongs to another role, {owner}"), hint));
         }
         Ok(Self { target, session, facts })
@@ -151,12 +125,38 @@ impl Publisher {
         self.facts.is_installed
     }
 
+    /// Whether a server of this identity has the log that was being read. A standby that was promoted has, if it has
+    /// our slot; `overlap` then finds out whether it got all that we did.
+    pub fn is_assigned(&self, assignment: &Assignment, identity: &str) -> bool {
+        let without_timeline = |identity: &str| identity.split('/').step_by(2).collect::<Vec<_>>().join("/");
+        assignment.identity.as_deref().is_some_and(|assigned| {
+            assigned == identity
+                || self.facts.synced_slots.contains(&assignment.slot_name)
+                    && without_timeline(assigned) == without_timeline(identity)
+        })
+    }
+
+    /// Has standbys keep a copy of the slot, or no longer. Nobody may be reading it.
+    pub async fn fit_slot(&self, walsender: &mut Walsender, assignment: &Assignment) -> Result<(), Failure> {
+        let Assignment { slot_name, failover, .. } = assignment;
+        walsender
+            .query(&format!("ALTER_REPLICATION_SLOT {slot_name} (FAILOVER {failover})"))
+            .await
+            .map(drop)
+            .map_err(there)
+    }
+
     fn check(&self, assignment: &Assignment) -> Result<(), Failure> {
         let Facts { version, wal_level, is_standby, encoding, .. } = &self.facts;
         let (message, hint) = if *version < 150_000 {
             (
                 format!("the publisher has PostgreSQL {}, and pg_cdc needs 15 or later", version / 10_000),
                 "Upgrade it.".into(),
+            )
+        } else if assignment.failover && *version < 170_000 {
+            (
+                format!("the publisher has PostgreSQL {}, and failover needs 17 or later", version / 10_000),
+                "Upgrade it, or CALL cdc.enable_db(failover => false).".into(),
             )
         } else if *is_standby {
             (
@@ -187,10 +187,13 @@ impl Publisher {
             let mut walsender =
                 self.target.clone().with_default_timeout(CONNECT_TIMEOUT).connect_for_replication().await?;
             let system = walsender.query("IDENTIFY_SYSTEM").await?;
-            let settings = PINNED.iter().copied().chain([("client_encoding", &*assignment.encoding)]);
-            let settings = settings
-                .map(|(name, value)| format!("pg_catalog.set_config('{name}', {}, false)", escape_literal(value)));
-            walsender.query(&format!("SELECT {}", list(settings))).await?;
+            let encoding = escape_literal(&assignment.encoding);
+            walsender
+                .query(&format!(
+                    "SELECT {}, pg_catalog.set_config('client_encoding', {encoding}, false)",
+                    list(pins(false))
+                ))
+                .await?;
             let own = walsender
                 .query("SELECT pg_backend_pid(), setting FROM pg_settings WHERE name = 'wal_sender_timeout'")
                 .await?;
@@ -218,97 +221,6 @@ impl Publisher {
             _ => return failure,
         };
         failure.with_only_hint(hint)
-    }
-
-    /// Whose the objects there are, and whether that one's slot exists.
-    async fn holder(&self) -> Result<Option<(String, bool)>, Failure> {
-        if !self.facts.is_installed {
-            return Ok(None);
-        }
-        let sql = "SELECT json_build_array(format, slot_name, cdc_internal.is_at_home()) FROM cdc_internal.service";
-        let found = self.session.alone(self.session.read(sql, &[])).await.map_err(|failure| {
-            there(failure).hint("pg_cdc's objects there belong to another role. Connect as that one, or have it CALL cdc_internal.remove().")
-        })?;
-        match found {
-            Some((FORMAT, slot, is_live)) => Ok(Some((slot, is_live))),
-            Some((format, ..)) => {
-                Err(unfit(format!("pg_cdc's objects on the publisher have format {format}"), "Upgrade pgcdc."))
-            }
-            None => Ok(None),
-        }
-    }
-
-    /// Fails unless the publisher is free for this distributor.
-    pub async fn check_vacancy(&self, slot: &str) -> Result<(), Failure> {
-        let Facts { database, role, may_create, is_installed, has_extension, in_the_way, .. } = &self.facts;
-        if let Some((theirs, true)) = self.holder().await?.filter(|(theirs, _)| theirs != slot) {
-            let hint = format!(
-                "Call cdc.disable_db() on that one. If it is gone, run SELECT pg_drop_replication_slot('{theirs}') on the publisher."
-            );
-            Err(unfit(format!("the publisher serves another distributor, through slot {theirs}"), hint))
-        } else if *has_extension {
-            let hint = "Check the address. If it is right, run DROP EXTENSION pg_cdc there, or capture there without a distributor.";
-            Err(unfit("the publisher's database has the pg_cdc extension".into(), hint))
-        } else if let Some(name) = in_the_way.as_ref().filter(|_| !is_installed) {
-            Err(unfit(format!("on the publisher, {name} is in the way"), "Rename or drop it."))
-        } else if !may_create {
-            let grant =
-                format!("Run GRANT CREATE ON DATABASE {} TO {} there.", Quoted::new(database), Quoted::new(role));
-            Err(Failure::new(
-                &SqlState::INSUFFICIENT_PRIVILEGE,
-                "permission denied to create a schema and a publication on the publisher",
-            )
-            .hint(grant))
-        } else {
-            Ok(())
-        }
-    }
-
-    /// Makes our objects, or empties those that are there, and then a slot. It returns where that starts, and the default collation.
-    pub async fn prepare(&self, walsender: &mut Walsender, slot: &str) -> Result<(Lsn, String), Failure> {
-        let session = &self.session;
-        let installed = async {
-            if self.facts.is_installed {
-                session.run("CALL cdc_internal.clear()").await?;
-            }
-            session.begin().await?;
-            if !self.facts.is_installed {
-                session.run(SCRIPT).await?;
-            }
-            session.run(&format!("SELECT cdc_internal.prepare({})", escape_literal(slot))).await?;
-            session.commit().await
-        };
-        installed.await.map_err(|failure| failure.context("could not prepare the publisher"))?;
-        self.drop_slot(slot).await?;
-
-        info!("making slot {slot}, which waits for the publisher's open transactions");
-        let made = walsender
-            .query(&format!("CREATE_REPLICATION_SLOT {slot} LOGICAL pgoutput (SNAPSHOT 'nothing')"))
-            .await
-            .map_err(there)?;
-        Ok((made.get(1).map_or("", String::as_str).parse()?, self.fetch("default_collation()", &[]).await?))
-    }
-
-    /// For one that has outlived our other objects.
-    async fn drop_slot(&self, slot: &str) -> Result<(), Failure> {
-        let sql = "SELECT NULL::json FROM pg_replication_slots, pg_drop_replication_slot(slot_name) WHERE slot_name = $1 AND database = current_database()";
-        self.session.alone(self.session.read(sql, &[slot])).await.map_err(there)
-    }
-
-    /// Removes all that a distributor has there.
-    pub async fn leave(self, former: &Former) -> Result<(), Failure> {
-        if self.holder().await?.is_some_and(|(slot, _)| slot == former.slot_name) {
-            self.session.run("CALL cdc_internal.remove()").await.map_err(there)?;
-        } else if former
-            .identity
-            .as_ref()
-            .is_some_and(|identity| identity.split('/').next() != Some(&self.facts.place.0))
-        {
-            return Err(unfit("another cluster is at the publisher's address".into(), ""));
-        }
-        self.drop_slot(&former.slot_name).await?;
-        self.close().await;
-        Ok(())
     }
 
     pub async fn look(&self, slot: &str, stored: Lsn) -> Result<Look, Failure> {

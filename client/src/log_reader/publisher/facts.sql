@@ -1,4 +1,4 @@
--- A publisher, as publisher.rs reads it.  This must run on a standby too, and on a version that is too old.
+-- A publisher, as mod.rs reads it.  This must run on a standby too, and on a version that is too old.
 SELECT json_build_object(
     'version', current_setting('server_version_num')::int4,
     'wal_level', current_setting('wal_level'),
@@ -8,9 +8,10 @@ SELECT json_build_object(
     'role', session_user,
     'may_create', has_database_privilege(oid, 'CREATE'),
     'place', ARRAY[(pg_control_system()).system_identifier::text, oid::text],
+    'synced_slots', ARRAY(SELECT slot_name FROM pg_replication_slots s WHERE to_jsonb(s) @> '{"synced": true}'),
     'is_installed', EXISTS (SELECT FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
                             WHERE nspname = 'cdc_internal' AND relname = 'service'),
-    'stranger', (SELECT nspowner::regrole FROM pg_namespace WHERE nspname = 'cdc_internal' AND NOT pg_has_role(nspowner, session_user, 'MEMBER')),
+    'stranger', (SELECT nspowner::regrole FROM pg_namespace WHERE nspname = 'cdc_internal' AND NOT pg_has_role(nspowner, session_user, 'USAGE')),
     'has_extension', EXISTS (SELECT FROM pg_extension WHERE extname = 'pg_cdc'),
     'in_the_way', (SELECT 'schema ' || nspname FROM pg_namespace WHERE nspname IN ('cdc', 'cdc_internal')
                    UNION ALL SELECT 'publication pg_cdc' FROM pg_publication WHERE pubname = 'pg_cdc' LIMIT 1))

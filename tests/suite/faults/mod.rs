@@ -1,0 +1,68 @@
+//! Each phase against each fault, at named points. `make test` has one cell of each phase, and `make test-all` all.
+
+mod full_disk;
+mod ordeal;
+mod soak;
+
+use anyhow::{Context, Result};
+use pg_cdc_fail_points::Point;
+
+use self::ordeal::{FAULTS, Fault, Ordeal, Scene, servers};
+use crate::stage::is_thorough;
+
+const ENABLING: &[Scene] = &[Scene::EnableDatabase, Scene::EnableTable];
+const SNAPSHOT: &[Scene] = &[Scene::Snapshot];
+const STREAMING: &[Scene] = &[
+    Scene::Stream(Some(Point::BatchWritten)),
+    Scene::Stream(Some(Point::BatchCommitted)),
+    Scene::Stream(Some(Point::Applied)),
+    Scene::Stream(Some(Point::ApplyCommitted)),
+];
+const SCHEMA_CHANGE: &[Scene] = &[Scene::Alter(Point::RouteAdopted), Scene::Alter(Point::Altered), Scene::Rewrite];
+const CLEANUP: &[Scene] = &[Scene::Cleanup(Point::HistoryCleaned), Scene::Cleanup(Point::QueuesCleaned)];
+const REPAIR: &[Scene] = &[Scene::Repair];
+
+fn row(phase: &[Scene], usual: Fault) -> Result<()> {
+    let servers = servers()?;
+    let mut ordeal = Ordeal::new(&servers)?;
+    for fault in FAULTS.into_iter().filter(|&fault| fault == usual || is_thorough()) {
+        for &scene in phase {
+            println!("{fault:?} in {scene:?}");
+            ordeal
+                .play(scene, fault)
+                .and_then(|()| ordeal.check())
+                .with_context(|| format!("{fault:?} in {scene:?}"))?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn while_enabling() -> Result<()> {
+    row(ENABLING, Fault::PublisherCrashed)
+}
+
+#[test]
+fn in_a_snapshot() -> Result<()> {
+    row(SNAPSHOT, Fault::ReplyLost)
+}
+
+#[test]
+fn while_streaming() -> Result<()> {
+    row(STREAMING, Fault::SubscriberCrashed)
+}
+
+#[test]
+fn in_a_schema_change() -> Result<()> {
+    row(SCHEMA_CHANGE, Fault::ConnectionCut)
+}
+
+#[test]
+fn in_cleanup() -> Result<()> {
+    row(CLEANUP, Fault::WorkerKilled)
+}
+
+#[test]
+fn in_a_repair() -> Result<()> {
+    row(REPAIR, Fault::AgentKilled)
+}

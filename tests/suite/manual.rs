@@ -1,0 +1,188 @@
+//! The manual's examples run as they are printed, and its reference is what the product says of itself.
+
+use std::fmt::Write;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use pg_cdc_tests::{Database, pgcdc};
+use regex::Regex;
+
+use crate::stage::{T, publisher, server};
+
+fn path_of(page: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(page)
+}
+
+/// Types a page's `sql` blocks into psql, and its `sh` blocks that use `pgcdc` into a shell. A `text` block is output that
+/// must have just been shown. `places` say what stands for the hosts and stores that the page names.
+fn follow(db: &Database, page: &str, places: &[(&str, &str)]) -> Result<()> {
+    let (text, folder) = (fs::read_to_string(path_of(page))?, tempfile::tempdir()?);
+    let (mut shown, mut count) = (String::new(), 0);
+    for block in text.split("```").skip(1).step_by(2) {
+        let (language, code) = block.split_once('\n').context("a block has no line")?;
+        let code = places.iter().fold(code.to_owned(), |code, (theirs, ours)| code.replace(theirs, ours));
+        let script = match language {
+            "sql" => format!("psql -Xq -v ON_ERROR_STOP=1 -P footer=off {} <<'END'\n{code}END", db.name()),
+            "sh" if code.contains("pgcdc ") => format!("trap 'kill $(jobs -p) 2>/dev/null || true' EXIT\n{code}"),
+            "text" => {
+                let lines: Vec<_> = shown.lines().map(str::trim_end).collect();
+                ensure!(lines.join("\n").contains(code.trim_end()), "{page} has\n{code}in place of\n{shown}");
+                continue;
+            }
+            _ => continue,
+        };
+        let output = db.server().shell()?.current_dir(&folder).args(["-ec", &script]).output()?;
+        shown = String::from_utf8([output.stdout, output.stderr].concat())?;
+        ensure!(output.status.success(), "in {page}:\n{code}\n{shown}");
+        count += 1;
+    }
+    ensure!(count > 0, "{page} has no example");
+    Ok(())
+}
+
+#[test]
+fn the_readme() -> Result<()> {
+    let server = server()?;
+    let shop = server.create_database("shop")?;
+    follow(&shop, "README.md", &[])?;
+    assert_eq!(server.database("reports").value("TABLE products")?, "1|Desk lamp");
+    shop.ensure_equal(&server.database("reports"), &["products"])
+}
+
+#[test]
+fn the_tutorial() -> Result<()> {
+    let server = server()?;
+    follow(&server.create_database("shop")?, "docs/tutorial.md", &[])?;
+    assert_eq!(server.database("postgres").value("SELECT count(*) FROM pg_replication_slots")?, "0");
+    Ok(())
+}
+
+#[test]
+fn the_pages_on_capture_replication_and_copy() -> Result<()> {
+    let server = server()?;
+    let [shop, reports, branch, new] = ["shop", "reports", "branch", "new"].map(|name| server.create_database(name));
+    let shop = shop?;
+    shop.run(
+        "CREATE TABLE orders (id int PRIMARY KEY, total numeric); CREATE TABLE order_items (id int PRIMARY KEY);
+         CREATE TABLE customers (id int PRIMARY KEY, name text, region text); INSERT INTO orders VALUES (1, 250);
+         CREATE SCHEMA dbo; CREATE TABLE dbo.products (id int PRIMARY KEY)",
+    )?;
+    follow(&shop, "docs/capture.md", &[])?;
+    follow(&shop, "docs/history.md", &[("now() - interval '1 hour'", "now()")])?;
+    follow(&shop, "docs/sqlserver.md", &[])?;
+    let places = [
+        ("host=reports dbname=shop", "dbname=reports"),
+        ("host=shop", "dbname=shop"),
+        ("pgcdc agent ", "pgcdc agent --once "),
+        (" [--repair] [--json] [--subscriber CONN]", ""),
+        (" [--check] [--json] [--subscriber CONN]", ""),
+    ];
+    follow(&shop, "docs/replication.md", &places)?;
+    let exporting = r#"mkdir exports; printf 'id,total\n2,5\n' >exports/a.csv; pgcdc copy --from "exports"#;
+    let places = [
+        (r#"pgcdc copy --from "exports"#, exporting),
+        ("s3://lake", "lake"),
+        ("//old/shop", "///shop"),
+        ("//new/shop", "///new"),
+    ];
+    follow(&shop, "docs/copy.md", &places)?;
+    reports?.ensure_equal(&branch?, &["orders"])?;
+    shop.ensure_equal(&new?, &["orders"])
+}
+
+/// Those that `pgcdc --help` lists.
+pub fn commands() -> Result<Vec<String>> {
+    let help = String::from_utf8(pgcdc()?.arg("-h").output()?.stdout)?;
+    let listed =
+        help.lines().skip_while(|line| *line != "Commands:").skip(1).map_while(|line| line.split_whitespace().next());
+    Ok(listed.filter(|name| *name != "help").map(String::from).collect())
+}
+
+/// The head of each table of the reference, and a query for its rows.
+const OBJECTS: [(&str, &str); 3] = [
+    (
+        "Procedures\n\n| procedure | does |\n|---|---|",
+        r"SELECT format('| `%s(%s)` | %s |', proname, pg_get_function_arguments(oid), obj_description(oid))
+          FROM pg_proc WHERE pronamespace = 'cdc'::regnamespace AND prokind = 'p' ORDER BY proname, pronargs",
+    ),
+    (
+        "Functions\n\n| function | returns | gives |\n|---|---|---|",
+        r"SELECT format('| `%s(%s)` | `%s` | %s |', proname, pg_get_function_arguments(oid), pg_get_function_result(oid), obj_description(oid))
+          FROM pg_proc WHERE pronamespace = 'cdc'::regnamespace AND prokind = 'f' ORDER BY proname, proargtypes",
+    ),
+    (
+        "Views and types\n\n| name | holds | columns |\n|---|---|---|",
+        r"SELECT format('| `%s` | %s | %s |', relname, coalesce(obj_description(c.oid), obj_description(reltype)),
+                        (SELECT string_agg(format('`%s`', attname), ', ' ORDER BY attnum) FROM pg_attribute WHERE attrelid = c.oid))
+          FROM pg_class c WHERE relnamespace = 'cdc'::regnamespace ORDER BY relname",
+    ),
+];
+
+/// `make reference` rewrites it.
+#[test]
+fn the_reference_is_current() -> Result<()> {
+    let (server, path) = (server()?, path_of("docs/reference.md"));
+    let (db, printed) = (publisher(&server, T)?, fs::read_to_string(&path)?);
+    db.run("CALL cdc.enable_table('t', 'instance')")?;
+    let mut text = printed.split("## Procedures").next().unwrap_or_default().to_owned();
+    let (noise, bare_flag) =
+        (Regex::new(r"\bIN |::[a-z_]+(\[\])?")?, Regex::new(r"(?m)^ +(-\w, )?--[a-z-]+( <\S+>)? *$")?);
+    for (heading, query) in OBJECTS {
+        let rows =
+            db.rows(query)?.join("\n").replace("timestamp with time zone", "timestamptz").replace(" DEFAULT ", " = ");
+        writeln!(text, "## {heading}\n{}\n", noise.replace_all(&rows, ""))?;
+    }
+    text += "## pgcdc\n";
+    for command in commands()? {
+        let help = String::from_utf8(pgcdc()?.args([&command, "-h"]).output()?.stdout)?;
+        ensure!(!bare_flag.is_match(&help), "a flag has no help:\n{help}");
+        write!(text, "\n### {command}\n\n```\n{help}```\n")?;
+    }
+    if std::env::var_os("PG_CDC_REWRITE").is_some() {
+        return Ok(fs::write(path, text)?);
+    }
+    ensure!(
+        text == printed,
+        "run make reference: {:?}",
+        text.lines().zip(printed.lines()).find(|(now, was)| now != was)
+    );
+    Ok(())
+}
+
+#[test]
+fn every_public_object_has_a_comment() -> Result<()> {
+    let server = server()?;
+    let db = publisher(&server, T)?;
+    db.run("CREATE EXTENSION pg_cdc_sqlserver; CALL cdc.enable_table('t')")?;
+    let bare = "
+        WITH public AS (SELECT oid FROM pg_namespace WHERE nspname IN ('cdc', 'sys'))
+        SELECT oid::regprocedure::text FROM pg_proc WHERE pronamespace IN (TABLE public) AND obj_description(oid, 'pg_proc') IS NULL
+        UNION ALL
+        SELECT oid::regclass::text FROM pg_class
+        WHERE relnamespace IN (TABLE public) AND coalesce(obj_description(oid, 'pg_class'), obj_description(reltype, 'pg_type')) IS NULL
+        UNION ALL
+        SELECT oid::regnamespace::text FROM public WHERE obj_description(oid, 'pg_namespace') IS NULL";
+    assert_eq!(db.rows(&format!("SELECT * FROM ({bare}) bare(name) WHERE name !~ '^sys.cdc_'"))?, [""; 0]);
+    Ok(())
+}
+
+#[test]
+fn every_link_leads_somewhere() -> Result<()> {
+    let link = Regex::new(r"\]\(([^)#:]*)(?:#([^)]+))?\)")?;
+    let pages = fs::read_dir(path_of("docs"))?.map(|entry| Ok(entry?.path())).chain([anyhow::Ok(path_of("README.md"))]);
+    for page in pages {
+        let page = page?;
+        for found in link.captures_iter(&fs::read_to_string(&page)?) {
+            let target = if found[1].is_empty() { page.clone() } else { page.with_file_name(&found[1]) };
+            let text = fs::read_to_string(target).with_context(|| format!("{} in {}", &found[0], page.display()))?;
+            let anchor = |heading: &str| {
+                let words = heading.trim_start_matches(['#', ' ']).to_lowercase().replace(' ', "-");
+                words.replace(|c: char| !c.is_alphanumeric() && !"-_".contains(c), "")
+            };
+            let has = |wanted: &str| text.lines().any(|line| line.starts_with('#') && anchor(line) == wanted);
+            ensure!(found.get(2).is_none_or(|wanted| has(wanted.as_str())), "{} in {}", &found[0], page.display());
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,73 @@
+//! Parts of different releases meet, say so, and lose nothing.
+
+use anyhow::Result;
+
+use super::VERSION;
+use crate::replica::command;
+use crate::stage::{Pair, T, assert_error, assert_mentions, captured, server};
+
+#[test]
+fn a_library_that_is_newer_than_the_sql_waits_for_the_update_and_leaves_no_gap() -> Result<()> {
+    let server = server()?;
+    let pair = Pair::new(&server, T)?;
+    let (db, ids) = (&pair.publisher, "SELECT id FROM cdc.get_all_changes_public_t()");
+    db.run("INSERT INTO t VALUES (1)").and_then(|()| pair.deliver())?;
+    db.run("UPDATE pg_extension SET extversion = '0.0.1' WHERE extname = 'pg_cdc'")?;
+    server.stop().and_then(|()| server.start())?;
+
+    db.run("INSERT INTO t VALUES (2); ALTER TABLE t ADD w int")?;
+    assert_eq!(db.rows(ids)?, ["1"]);
+    let words = [VERSION, "0.0.1", "ALTER EXTENSION pg_cdc UPDATE"];
+    assert_error(db.error("SELECT cdc.wait_for_capture()")?, "55000", &words);
+    db.wait_until("SELECT state = 'failing' FROM cdc.capture_status")?;
+    assert_mentions(&command(db, 1, &["status", "--check"])?, &words);
+
+    server.add_script(&format!("pg_cdc--0.0.1--{VERSION}.sql"), b"SELECT cdc_internal.require_library();")?;
+    db.run("ALTER EXTENSION pg_cdc UPDATE")?;
+    assert_eq!(captured(db, ids)?, ["1", "2"]);
+    pair.deliver()
+}
+
+#[test]
+fn an_update_is_refused_while_an_older_library_is_loaded() -> Result<()> {
+    let server = server()?;
+    let pair = Pair::new(&server, T)?;
+    server.add_script(&format!("pg_cdc--{VERSION}--99.0.0.sql"), b"SELECT cdc_internal.require_library();")?;
+    assert_error(pair.publisher.error("ALTER EXTENSION pg_cdc UPDATE TO '99.0.0'")?, "55000", &["restart the server"]);
+    pair.publisher.run("INSERT INTO t VALUES (1)").and_then(|()| pair.deliver())
+}
+
+#[test]
+fn an_agent_that_meets_a_newer_format_or_a_damaged_segment_says_so_and_changes_nothing() -> Result<()> {
+    let server = server()?;
+    let pair = Pair::new(&server, T)?;
+    pair.deliver()?;
+    pair.publisher.run("INSERT INTO t VALUES (1)")?;
+    pair.publisher.run("SELECT cdc.wait_for_capture()")?;
+    let state = || pair.subscriber.value("SELECT turn, applied_lsn, (SELECT count(*) FROM t) FROM pgcdc.subscriptions");
+    let before = state()?;
+    for (database, set_format, words) in [
+        (&pair.subscriber, "UPDATE pgcdc.subscriptions SET format = $N", ["position has format 2", "Upgrade pgcdc"]),
+        (
+            &pair.publisher,
+            "UPDATE cdc_internal.queue SET segment = set_byte(segment, 0, $N)",
+            ["format version 2", "Upgrade pgcdc"],
+        ),
+        (
+            &pair.publisher,
+            "UPDATE cdc_internal.queue SET segment = set_byte(segment, 110, get_byte(segment, 110) # 1)",
+            ["checksum", "cdc.reinitialize_subscription"],
+        ),
+        (
+            &pair.publisher,
+            "CREATE OR REPLACE FUNCTION cdc_internal.agent_interface() RETURNS integer RETURN $N",
+            ["agent interface 2", "extension's release"],
+        ),
+    ] {
+        database.run(&set_format.replace("$N", "2"))?;
+        assert_mentions(&pair.fail()?, &words);
+        assert_eq!(state()?, before);
+        database.run(&set_format.replace("$N", "1"))?;
+    }
+    pair.deliver()
+}

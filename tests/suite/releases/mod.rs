@@ -1,0 +1,200 @@
+//! What each release has promised holds in this one. `make freeze` keeps a release in `tests/releases`.
+
+mod interface;
+mod mismatch;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+use pg_cdc_tests::{Agent, Database, Server, product_folder};
+
+use crate::replica::command;
+use crate::stage::{Pair, assert_mentions, captured, publisher, server};
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+const EXTENSIONS: [&str; 2] = ["pg_cdc", "pg_cdc_sqlserver"];
+
+/// Each a folder with the release's name.
+fn releases() -> Result<Vec<(String, PathBuf)>> {
+    let mut found = Vec::new();
+    for entry in fs::read_dir(store())? {
+        let entry = entry?;
+        found.push((entry.file_name().display().to_string(), entry.path()));
+    }
+    ensure!(found.iter().any(|(version, _)| version == VERSION), "{VERSION} has not been kept: run make freeze");
+    Ok(found)
+}
+
+fn store() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("releases")
+}
+
+fn output_of(command: &mut Command) -> Result<Vec<u8>> {
+    let output = command.output()?;
+    ensure!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+    Ok(output.stdout)
+}
+
+/// A database with both extensions as that release made them.
+fn install<'s>(server: &'s Server, name: &str, (version, folder): &(String, PathBuf)) -> Result<Database<'s>> {
+    let db = server.create_database(name)?;
+    for extension in EXTENSIONS {
+        let script = format!("{extension}--{version}.sql");
+        server.add_script(
+            &script,
+            &output_of(Command::new("gzip").arg("-dc").arg(folder.join(format!("{script}.gz"))))?,
+        )?;
+        db.run(&format!("CREATE EXTENSION {extension} VERSION '{version}'"))?;
+    }
+    Ok(db)
+}
+
+fn update(db: &Database) -> Result<()> {
+    EXTENSIONS.iter().try_for_each(|extension| db.run(&format!("ALTER EXTENSION {extension} UPDATE")))
+}
+
+fn dump(db: &Database, options: &[&str]) -> Result<String> {
+    let text = output_of(db.server().client("pg_dump").args(options).args(["--restrict-key=k", db.name()]))?;
+    let text = String::from_utf8(text)?;
+    Ok(text.lines().filter(|line| !line.is_empty() && !line.starts_with("--")).flat_map(|line| [line, "\n"]).collect())
+}
+
+/// Every member of the extensions. Only a dump for pg_upgrade spells them out, along with OIDs that we have no use for.
+fn members(db: &Database) -> Result<Vec<String>> {
+    let is_of_oids = |line: &str| ["binary_upgrade_", "frozenxid", "datminmxid"].iter().any(|word| line.contains(word));
+    let text = dump(db, &["--schema-only", "--binary-upgrade"])?;
+    let mut lines: Vec<_> = text.lines().filter(|line| !is_of_oids(line)).map(String::from).collect();
+    lines.extend(db.rows("SELECT unnest(extconfig)::regclass::text FROM pg_extension ORDER BY 1")?);
+    Ok(lines)
+}
+
+#[test]
+fn an_updated_extension_equals_a_new_one() -> Result<()> {
+    let server = server()?;
+    let fresh = server.create_database("fresh")?;
+    fresh.run("CREATE EXTENSION pg_cdc_sqlserver CASCADE")?;
+    let expected = members(&fresh)?;
+    assert!(expected.iter().any(|line| line.starts_with("CREATE PROCEDURE cdc.enable_db")));
+    for release in releases()? {
+        let db = install(&server, &release.0, &release)?;
+        update(&db)?;
+        let found = members(&db)?;
+        let difference = found.iter().zip(&expected).find(|(found, expected)| found != expected);
+        ensure!(found == expected, "from {}, an upgrade script must make up for {difference:?}", release.0);
+    }
+    Ok(())
+}
+
+#[test]
+fn the_upgrade_scripts_are_one_chain() -> Result<()> {
+    let server = server()?;
+    let db = server.database("postgres");
+    for extension in EXTENSIONS {
+        let steps = format!(
+            "SELECT count(*), count(DISTINCT source), count(DISTINCT target) FROM pg_extension_update_paths('{extension}')
+             WHERE path = source || '--' || target"
+        );
+        assert_eq!(db.value(&steps)?, format!("{0}|{0}|{0}", releases()?.len() - 1));
+        let default = format!("SELECT default_version FROM pg_available_extensions WHERE name = '{extension}'");
+        assert_eq!(db.value(&default)?, VERSION);
+    }
+    Ok(())
+}
+
+/// Questions to the stored database, whose answers are kept beside it.
+const READINGS: [&str; 8] = [
+    r#"SELECT "__$start_lsn", "__$seqval", "__$operation", "__$update_mask", id, md5(v), m, w
+       FROM cdc.get_all_changes_public_t(row_filter => 'all update old')"#,
+    r#"SELECT "__$operation", id, w FROM cdc.get_net_changes_public_t() ORDER BY id"#,
+    r#"SELECT "__$operation", n FROM cdc.get_all_changes_public_log(markers => true)"#,
+    "SELECT lsn, commit_time, xid, table_name, operation, changed_columns, changed_by, context FROM cdc.audit()",
+    "SELECT capture_instance, ddl_lsn, ddl_command, change FROM cdc.ddl_history",
+    "SELECT consumer, acknowledged_lsn, oldest_pending_lsn FROM cdc.consumers",
+    "SELECT subscription, applied_lsn, pending_transactions, pending_commands FROM cdc.subscription_status",
+    "SELECT seqval, destination, operation FROM cdc.browse_commands('s')",
+];
+
+fn readings(db: &Database) -> Result<String> {
+    READINGS.iter().map(|query| Ok(db.rows(&format!("SET TimeZone = UTC; {query}"))?.join("\n") + "\n\n")).collect()
+}
+
+#[test]
+fn what_a_release_has_stored_is_read_delivered_and_added_to() -> Result<()> {
+    for release in releases()? {
+        let (server, folder) = (server()?, &release.1);
+        let (db, subscriber) = (install(&server, "publisher", &release)?, server.create_database("subscriber")?);
+        for database in [&db, &subscriber] {
+            let file = folder.join(database.name()).with_extension("sql");
+            output_of(server.client("psql").args(["-Xq", "-v", "ON_ERROR_STOP=1", database.name(), "-f"]).arg(file))?;
+        }
+        update(&db)?;
+        assert_eq!(readings(&db)?, fs::read_to_string(folder.join("readings.txt"))?, "of {}", release.0);
+
+        // As if it had never left its server, and had only lost its slot.
+        let here = "UPDATE cdc_internal.log_reader SET (system_identifier, timeline, database, installation) = (TABLE cdc_internal.here)";
+        db.run(&format!("{here}; CALL cdc.alter_subscription('s', $${}$$)", subscriber.conninfo()))?;
+        assert_mentions(&command(&db, 1, &["agent", "--once"])?, &["only what was already queued", "delivered up to"]);
+        db.ensure_equal(&subscriber, &["t", "log"])?;
+
+        db.run("UPDATE cdc_internal.log_reader SET installation = 0")?;
+        db.run("CALL cdc.restart_capture()")?;
+        db.run("CALL cdc.reinitialize_subscription('s'); INSERT INTO t VALUES (9)")?;
+        assert_eq!(captured(&db, "SELECT id FROM cdc.get_all_changes_public_t(cdc.get_max_lsn())")?, ["9"]);
+        Agent::once(&db)?;
+        db.ensure_equal(&subscriber, &["t", "log"])?;
+    }
+    Ok(())
+}
+
+#[test]
+fn every_name_of_a_release_is_still_there() -> Result<()> {
+    let names = interface::list(&server()?)?;
+    for (version, folder) in releases()? {
+        let promised = fs::read_to_string(folder.join("interface.txt"))?;
+        let missing: Vec<_> = promised.lines().filter(|&line| !names.contains(line)).collect();
+        assert_eq!(missing, [""; 0], "of {version}");
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "make freeze runs it"]
+fn freeze() -> Result<()> {
+    let (server, folder) = (server()?, store().join(VERSION));
+    fs::create_dir_all(&folder)?;
+    for script in EXTENSIONS.map(|extension| format!("{extension}--{VERSION}.sql")) {
+        let packed =
+            output_of(Command::new("gzip").arg("-9nc").arg(product_folder()?.join("extension").join(&script)))?;
+        fs::write(folder.join(script + ".gz"), packed)?;
+    }
+
+    let schema = "CREATE TYPE mood AS ENUM ('glad'); CREATE TABLE t (id int PRIMARY KEY, v text, m mood); CREATE TABLE log (n int)";
+    let db = publisher(&server, schema)?;
+    db.run("CREATE EXTENSION pg_cdc_sqlserver")?;
+    let pair = Pair::between(db.clone(), server.create_database("subscriber")?, true)?;
+    pair.deliver()?;
+    db.run(
+        "CALL cdc.create_consumer('c', '{public_t}', cdc.get_max_lsn() + 1); INSERT INTO t VALUES (1, 'a', 'glad')",
+    )?;
+    pair.deliver()?;
+    // These stay in the queue.
+    for sql in [
+        r#"SELECT cdc.set_context('{"why": 1}'); INSERT INTO t VALUES (2, 'b'), (3, NULL); INSERT INTO log VALUES (1), (1)"#,
+        "UPDATE t SET v = repeat('long', 100) WHERE id = 2; UPDATE t SET id = 4 WHERE id = 3; DELETE FROM t WHERE id = 1",
+        "ALTER TABLE t ADD w int DEFAULT 7; UPDATE t SET w = 8 WHERE id = 4",
+        "TRUNCATE log; INSERT INTO log VALUES (2); SELECT cdc.post_tracer_token('p')",
+        "CALL cdc.alter_capture('public_t', retention => NULL); CALL cdc.alter_capture('public_log', retention => NULL)",
+        "CALL cdc.alter_publication('p', max_queue_age => NULL); CALL cdc.alter_subscription('s', 'dbname=subscriber')",
+        "SELECT cdc.wait_for_capture()",
+    ] {
+        db.run(sql)?;
+    }
+    for database in [&db, &pair.subscriber] {
+        fs::write(folder.join(database.name()).with_extension("sql"), dump(database, &[])?)?;
+    }
+    fs::write(folder.join("readings.txt"), readings(&db)?)?;
+    let names = interface::list(&self::server()?)?;
+    Ok(fs::write(folder.join("interface.txt"), names.into_iter().map(|name| name + "\n").collect::<String>())?)
+}
