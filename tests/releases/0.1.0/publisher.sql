@@ -34,16 +34,6 @@ CREATE TYPE cdc.all_changes_public_t AS (
 );
 ALTER TYPE cdc.all_changes_public_t OWNER TO postgres;
 COMMENT ON TYPE cdc.all_changes_public_t IS 'a row of a capture instance''s query functions';
-CREATE TYPE cdc.all_changes_sys_cdc_cleanup_job AS (
-	"__$start_lsn" pg_lsn,
-	"__$seqval" bigint,
-	"__$operation" integer,
-	"__$update_mask" bytea,
-	is_only_row boolean,
-	retention bigint
-);
-ALTER TYPE cdc.all_changes_sys_cdc_cleanup_job OWNER TO postgres;
-COMMENT ON TYPE cdc.all_changes_sys_cdc_cleanup_job IS 'a row of a capture instance''s query functions';
 CREATE TYPE cdc.net_changes_public_t AS (
 	"__$start_lsn" pg_lsn,
 	"__$operation" integer,
@@ -55,15 +45,6 @@ CREATE TYPE cdc.net_changes_public_t AS (
 );
 ALTER TYPE cdc.net_changes_public_t OWNER TO postgres;
 COMMENT ON TYPE cdc.net_changes_public_t IS 'a row of a capture instance''s query functions';
-CREATE TYPE cdc.net_changes_sys_cdc_cleanup_job AS (
-	"__$start_lsn" pg_lsn,
-	"__$operation" integer,
-	"__$update_mask" bytea,
-	is_only_row boolean,
-	retention bigint
-);
-ALTER TYPE cdc.net_changes_sys_cdc_cleanup_job OWNER TO postgres;
-COMMENT ON TYPE cdc.net_changes_sys_cdc_cleanup_job IS 'a row of a capture instance''s query functions';
 CREATE TYPE cdc.rows_public_log AS (
 	n integer
 );
@@ -77,12 +58,6 @@ CREATE TYPE cdc.rows_public_t AS (
 );
 ALTER TYPE cdc.rows_public_t OWNER TO postgres;
 COMMENT ON TYPE cdc.rows_public_t IS 'a row of a capture instance''s query functions';
-CREATE TYPE cdc.rows_sys_cdc_cleanup_job AS (
-	is_only_row boolean,
-	retention bigint
-);
-ALTER TYPE cdc.rows_sys_cdc_cleanup_job OWNER TO postgres;
-COMMENT ON TYPE cdc.rows_sys_cdc_cleanup_job IS 'a row of a capture instance''s query functions';
 CREATE TYPE public.mood AS ENUM (
     'glad'
 );
@@ -116,20 +91,6 @@ END;
 ALTER FUNCTION cdc.fn_cdc_get_all_changes_public_t(from_lsn pg_lsn, to_lsn pg_lsn, row_filter_option text) DEPENDS ON EXTENSION pg_cdc_sqlserver;
 ALTER FUNCTION cdc.fn_cdc_get_all_changes_public_t(from_lsn pg_lsn, to_lsn pg_lsn, row_filter_option text) OWNER TO postgres;
 COMMENT ON FUNCTION cdc.fn_cdc_get_all_changes_public_t(from_lsn pg_lsn, to_lsn pg_lsn, row_filter_option text) IS 'every change between two commit LSNs, both included, in commit order';
-CREATE FUNCTION cdc.fn_cdc_get_all_changes_sys_cdc_cleanup_job(from_lsn pg_lsn, to_lsn pg_lsn, row_filter_option text) RETURNS SETOF cdc.all_changes_sys_cdc_cleanup_job
-    LANGUAGE sql STABLE
-    BEGIN ATOMIC
- SELECT read_changes."__$start_lsn",
-     read_changes."__$seqval",
-     read_changes."__$operation",
-     read_changes."__$update_mask",
-     read_changes.is_only_row,
-     read_changes.retention
-    FROM cdc_internal.read_changes(cdc_internal.caller(), 3, '{"(boolean,-1)","(bigint,-1)"}'::cdc_internal.column_type[], false, fn_cdc_get_all_changes_sys_cdc_cleanup_job.from_lsn, fn_cdc_get_all_changes_sys_cdc_cleanup_job.to_lsn, fn_cdc_get_all_changes_sys_cdc_cleanup_job.row_filter_option, false) read_changes("__$start_lsn" pg_lsn, "__$seqval" bigint, "__$operation" integer, "__$update_mask" bytea, is_only_row boolean, retention bigint);
-END;
-ALTER FUNCTION cdc.fn_cdc_get_all_changes_sys_cdc_cleanup_job(from_lsn pg_lsn, to_lsn pg_lsn, row_filter_option text) DEPENDS ON EXTENSION pg_cdc_sqlserver;
-ALTER FUNCTION cdc.fn_cdc_get_all_changes_sys_cdc_cleanup_job(from_lsn pg_lsn, to_lsn pg_lsn, row_filter_option text) OWNER TO postgres;
-COMMENT ON FUNCTION cdc.fn_cdc_get_all_changes_sys_cdc_cleanup_job(from_lsn pg_lsn, to_lsn pg_lsn, row_filter_option text) IS 'every change between two commit LSNs, both included, in commit order';
 CREATE FUNCTION cdc.fn_cdc_get_net_changes_public_t(from_lsn pg_lsn, to_lsn pg_lsn, row_filter_option text) RETURNS SETOF cdc.net_changes_public_t
     LANGUAGE sql STABLE
     BEGIN ATOMIC
@@ -145,19 +106,6 @@ END;
 ALTER FUNCTION cdc.fn_cdc_get_net_changes_public_t(from_lsn pg_lsn, to_lsn pg_lsn, row_filter_option text) DEPENDS ON EXTENSION pg_cdc_sqlserver;
 ALTER FUNCTION cdc.fn_cdc_get_net_changes_public_t(from_lsn pg_lsn, to_lsn pg_lsn, row_filter_option text) OWNER TO postgres;
 COMMENT ON FUNCTION cdc.fn_cdc_get_net_changes_public_t(from_lsn pg_lsn, to_lsn pg_lsn, row_filter_option text) IS 'the net change to each key between two commit LSNs, both included';
-CREATE FUNCTION cdc.fn_cdc_get_net_changes_sys_cdc_cleanup_job(from_lsn pg_lsn, to_lsn pg_lsn, row_filter_option text) RETURNS SETOF cdc.net_changes_sys_cdc_cleanup_job
-    LANGUAGE sql STABLE
-    BEGIN ATOMIC
- SELECT read_changes."__$start_lsn",
-     read_changes."__$operation",
-     read_changes."__$update_mask",
-     read_changes.is_only_row,
-     read_changes.retention
-    FROM cdc_internal.read_changes(cdc_internal.caller(), 3, '{"(boolean,-1)","(bigint,-1)"}'::cdc_internal.column_type[], true, fn_cdc_get_net_changes_sys_cdc_cleanup_job.from_lsn, fn_cdc_get_net_changes_sys_cdc_cleanup_job.to_lsn, fn_cdc_get_net_changes_sys_cdc_cleanup_job.row_filter_option, false) read_changes("__$start_lsn" pg_lsn, "__$operation" integer, "__$update_mask" bytea, is_only_row boolean, retention bigint);
-END;
-ALTER FUNCTION cdc.fn_cdc_get_net_changes_sys_cdc_cleanup_job(from_lsn pg_lsn, to_lsn pg_lsn, row_filter_option text) DEPENDS ON EXTENSION pg_cdc_sqlserver;
-ALTER FUNCTION cdc.fn_cdc_get_net_changes_sys_cdc_cleanup_job(from_lsn pg_lsn, to_lsn pg_lsn, row_filter_option text) OWNER TO postgres;
-COMMENT ON FUNCTION cdc.fn_cdc_get_net_changes_sys_cdc_cleanup_job(from_lsn pg_lsn, to_lsn pg_lsn, row_filter_option text) IS 'the net change to each key between two commit LSNs, both included';
 CREATE FUNCTION cdc.get_all_changes_public_log(from_lsn pg_lsn DEFAULT cdc.get_min_lsn('public_log'::text), to_lsn pg_lsn DEFAULT cdc.get_max_lsn(), row_filter text DEFAULT 'all'::text, markers boolean DEFAULT false) RETURNS SETOF cdc.all_changes_public_log
     LANGUAGE sql STABLE
     BEGIN ATOMIC
@@ -185,19 +133,6 @@ CREATE FUNCTION cdc.get_all_changes_public_t(from_lsn pg_lsn DEFAULT cdc.get_min
 END;
 ALTER FUNCTION cdc.get_all_changes_public_t(from_lsn pg_lsn, to_lsn pg_lsn, row_filter text, markers boolean) OWNER TO postgres;
 COMMENT ON FUNCTION cdc.get_all_changes_public_t(from_lsn pg_lsn, to_lsn pg_lsn, row_filter text, markers boolean) IS 'every change between two commit LSNs, both included, in commit order';
-CREATE FUNCTION cdc.get_all_changes_sys_cdc_cleanup_job(from_lsn pg_lsn DEFAULT cdc.get_min_lsn('sys_cdc_cleanup_job'::text), to_lsn pg_lsn DEFAULT cdc.get_max_lsn(), row_filter text DEFAULT 'all'::text, markers boolean DEFAULT false) RETURNS SETOF cdc.all_changes_sys_cdc_cleanup_job
-    LANGUAGE sql STABLE
-    BEGIN ATOMIC
- SELECT read_changes."__$start_lsn",
-     read_changes."__$seqval",
-     read_changes."__$operation",
-     read_changes."__$update_mask",
-     read_changes.is_only_row,
-     read_changes.retention
-    FROM cdc_internal.read_changes(cdc_internal.caller(), 3, '{"(boolean,-1)","(bigint,-1)"}'::cdc_internal.column_type[], false, get_all_changes_sys_cdc_cleanup_job.from_lsn, get_all_changes_sys_cdc_cleanup_job.to_lsn, get_all_changes_sys_cdc_cleanup_job.row_filter, get_all_changes_sys_cdc_cleanup_job.markers) read_changes("__$start_lsn" pg_lsn, "__$seqval" bigint, "__$operation" integer, "__$update_mask" bytea, is_only_row boolean, retention bigint);
-END;
-ALTER FUNCTION cdc.get_all_changes_sys_cdc_cleanup_job(from_lsn pg_lsn, to_lsn pg_lsn, row_filter text, markers boolean) OWNER TO postgres;
-COMMENT ON FUNCTION cdc.get_all_changes_sys_cdc_cleanup_job(from_lsn pg_lsn, to_lsn pg_lsn, row_filter text, markers boolean) IS 'every change between two commit LSNs, both included, in commit order';
 CREATE FUNCTION cdc.get_net_changes_public_t(from_lsn pg_lsn DEFAULT cdc.get_min_lsn('public_t'::text), to_lsn pg_lsn DEFAULT cdc.get_max_lsn(), row_filter text DEFAULT 'all'::text, markers boolean DEFAULT false) RETURNS SETOF cdc.net_changes_public_t
     LANGUAGE sql STABLE
     BEGIN ATOMIC
@@ -212,18 +147,6 @@ CREATE FUNCTION cdc.get_net_changes_public_t(from_lsn pg_lsn DEFAULT cdc.get_min
 END;
 ALTER FUNCTION cdc.get_net_changes_public_t(from_lsn pg_lsn, to_lsn pg_lsn, row_filter text, markers boolean) OWNER TO postgres;
 COMMENT ON FUNCTION cdc.get_net_changes_public_t(from_lsn pg_lsn, to_lsn pg_lsn, row_filter text, markers boolean) IS 'the net change to each key between two commit LSNs, both included';
-CREATE FUNCTION cdc.get_net_changes_sys_cdc_cleanup_job(from_lsn pg_lsn DEFAULT cdc.get_min_lsn('sys_cdc_cleanup_job'::text), to_lsn pg_lsn DEFAULT cdc.get_max_lsn(), row_filter text DEFAULT 'all'::text, markers boolean DEFAULT false) RETURNS SETOF cdc.net_changes_sys_cdc_cleanup_job
-    LANGUAGE sql STABLE
-    BEGIN ATOMIC
- SELECT read_changes."__$start_lsn",
-     read_changes."__$operation",
-     read_changes."__$update_mask",
-     read_changes.is_only_row,
-     read_changes.retention
-    FROM cdc_internal.read_changes(cdc_internal.caller(), 3, '{"(boolean,-1)","(bigint,-1)"}'::cdc_internal.column_type[], true, get_net_changes_sys_cdc_cleanup_job.from_lsn, get_net_changes_sys_cdc_cleanup_job.to_lsn, get_net_changes_sys_cdc_cleanup_job.row_filter, get_net_changes_sys_cdc_cleanup_job.markers) read_changes("__$start_lsn" pg_lsn, "__$operation" integer, "__$update_mask" bytea, is_only_row boolean, retention bigint);
-END;
-ALTER FUNCTION cdc.get_net_changes_sys_cdc_cleanup_job(from_lsn pg_lsn, to_lsn pg_lsn, row_filter text, markers boolean) OWNER TO postgres;
-COMMENT ON FUNCTION cdc.get_net_changes_sys_cdc_cleanup_job(from_lsn pg_lsn, to_lsn pg_lsn, row_filter text, markers boolean) IS 'the net change to each key between two commit LSNs, both included';
 CREATE FUNCTION cdc.get_rows_as_of_public_log(lsn pg_lsn) RETURNS SETOF cdc.rows_public_log
     LANGUAGE sql
     BEGIN ATOMIC
@@ -281,33 +204,6 @@ CREATE FUNCTION cdc.get_rows_as_of_public_t(moment timestamp with time zone) RET
 END;
 ALTER FUNCTION cdc.get_rows_as_of_public_t(moment timestamp with time zone) OWNER TO postgres;
 COMMENT ON FUNCTION cdc.get_rows_as_of_public_t(moment timestamp with time zone) IS 'the whole table as it stood at an LSN or a time';
-CREATE FUNCTION cdc.get_rows_as_of_sys_cdc_cleanup_job(lsn pg_lsn) RETURNS SETOF cdc.rows_sys_cdc_cleanup_job
-    LANGUAGE sql
-    BEGIN ATOMIC
- SELECT read_as_of.is_only_row,
-     read_as_of.retention
-    FROM cdc_internal.read_as_of(3, '{"(boolean,-1)","(bigint,-1)"}'::cdc_internal.column_type[], get_rows_as_of_sys_cdc_cleanup_job.lsn, NULL::timestamp with time zone) read_as_of(is_only_row boolean, retention bigint);
-END;
-ALTER FUNCTION cdc.get_rows_as_of_sys_cdc_cleanup_job(lsn pg_lsn) OWNER TO postgres;
-COMMENT ON FUNCTION cdc.get_rows_as_of_sys_cdc_cleanup_job(lsn pg_lsn) IS 'the whole table as it stood at an LSN or a time';
-CREATE FUNCTION cdc.get_rows_as_of_sys_cdc_cleanup_job(lsn_or_moment text) RETURNS SETOF cdc.rows_sys_cdc_cleanup_job
-    LANGUAGE sql
-    BEGIN ATOMIC
- SELECT read_as_of.is_only_row,
-     read_as_of.retention
-    FROM cdc_internal.read_as_of(3, '{"(boolean,-1)","(bigint,-1)"}'::cdc_internal.column_type[], cdc_internal.as_lsn(get_rows_as_of_sys_cdc_cleanup_job.lsn_or_moment), cdc_internal.as_moment(get_rows_as_of_sys_cdc_cleanup_job.lsn_or_moment)) read_as_of(is_only_row boolean, retention bigint);
-END;
-ALTER FUNCTION cdc.get_rows_as_of_sys_cdc_cleanup_job(lsn_or_moment text) OWNER TO postgres;
-COMMENT ON FUNCTION cdc.get_rows_as_of_sys_cdc_cleanup_job(lsn_or_moment text) IS 'the whole table as it stood at an LSN or a time';
-CREATE FUNCTION cdc.get_rows_as_of_sys_cdc_cleanup_job(moment timestamp with time zone) RETURNS SETOF cdc.rows_sys_cdc_cleanup_job
-    LANGUAGE sql
-    BEGIN ATOMIC
- SELECT read_as_of.is_only_row,
-     read_as_of.retention
-    FROM cdc_internal.read_as_of(3, '{"(boolean,-1)","(bigint,-1)"}'::cdc_internal.column_type[], NULL::pg_lsn, get_rows_as_of_sys_cdc_cleanup_job.moment) read_as_of(is_only_row boolean, retention bigint);
-END;
-ALTER FUNCTION cdc.get_rows_as_of_sys_cdc_cleanup_job(moment timestamp with time zone) OWNER TO postgres;
-COMMENT ON FUNCTION cdc.get_rows_as_of_sys_cdc_cleanup_job(moment timestamp with time zone) IS 'the whole table as it stood at an LSN or a time';
 SET default_tablespace = '';
 SET default_table_access_method = heap;
 CREATE TABLE cdc_internal.changes_1 (
@@ -337,27 +233,16 @@ CREATE TABLE cdc_internal.changes_3 (
     seqval bigint NOT NULL,
     operation integer NOT NULL,
     mask bytea,
-    c1 boolean,
-    c2 bigint
-);
-ALTER TABLE ONLY cdc_internal.changes_3 ALTER COLUMN c1 SET STATISTICS 0;
-ALTER TABLE ONLY cdc_internal.changes_3 ALTER COLUMN c2 SET STATISTICS 0;
-ALTER TABLE cdc_internal.changes_3 OWNER TO postgres;
-CREATE TABLE cdc_internal.changes_4 (
-    lsn pg_lsn NOT NULL,
-    seqval bigint NOT NULL,
-    operation integer NOT NULL,
-    mask bytea,
     c1 integer,
     c2 text,
     c3 text,
     c4 integer
 );
-ALTER TABLE ONLY cdc_internal.changes_4 ALTER COLUMN c1 SET STATISTICS 0;
-ALTER TABLE ONLY cdc_internal.changes_4 ALTER COLUMN c2 SET STATISTICS 0;
-ALTER TABLE ONLY cdc_internal.changes_4 ALTER COLUMN c3 SET STATISTICS 0;
-ALTER TABLE ONLY cdc_internal.changes_4 ALTER COLUMN c4 SET STATISTICS 0;
-ALTER TABLE cdc_internal.changes_4 OWNER TO postgres;
+ALTER TABLE ONLY cdc_internal.changes_3 ALTER COLUMN c1 SET STATISTICS 0;
+ALTER TABLE ONLY cdc_internal.changes_3 ALTER COLUMN c2 SET STATISTICS 0;
+ALTER TABLE ONLY cdc_internal.changes_3 ALTER COLUMN c3 SET STATISTICS 0;
+ALTER TABLE ONLY cdc_internal.changes_3 ALTER COLUMN c4 SET STATISTICS 0;
+ALTER TABLE cdc_internal.changes_3 OWNER TO postgres;
 CREATE TABLE public.log (
     n integer
 );
@@ -377,74 +262,67 @@ COPY cdc_internal.publications (id, name, max_queue_age, max_queue_size) FROM st
 COPY cdc_internal.sources (id, relation, description, watched, key, rewrite, fills) FROM stdin;
 1	public.t	{"name": "t", "forms": {"3": {"label 16388": "glad"}}, "schema": "public", "columns": [{"name": "id", "type": "integer", "number": 1, "typmod": -1, "type_oid": 23}, {"name": "v", "type": "text", "number": 2, "typmod": -1, "type_oid": 25}, {"name": "m", "type": "public.mood", "number": 3, "typmod": -1, "type_oid": 16386}, {"name": "w", "type": "integer", "number": 4, "typmod": -1, "type_oid": 23}], "generated": []}	{16389}	{1}	\N	\N
 2	public.log	{"name": "log", "forms": null, "schema": "public", "columns": [{"name": "n", "type": "integer", "number": 1, "typmod": -1, "type_oid": 23}], "generated": []}	{16396}	{}	\N	\N
-3	sys.cdc_cleanup_job	{"name": "cdc_cleanup_job", "forms": null, "schema": "sys", "columns": [{"name": "is_only_row", "type": "boolean", "number": 1, "typmod": -1, "type_oid": 16}, {"name": "retention", "type": "bigint", "number": 2, "typmod": -1, "type_oid": 20}], "generated": []}	{17564}	{1}	\N	\N
 \.
 COPY cdc_internal.articles (id, publication_id, source_id, is_of_schema, destination, columns, filter, filter_tree, definition, version) FROM stdin;
-2	1	2	f	\N	\N	\N	\N	{"key": [], "name": "log", "needs": [], "parts": [], "types": [], "schema": "public", "columns": [{"name": "n", "type": "integer", "number": 1, "collate": "", "default": null, "type_id": [23, -1], "identity": null, "generated": null, "sequences": [], "is_not_null": false, "generated_print": null, "is_default_left": false}], "parents": [], "relation": 16396, "is_filtered": false, "foreign_keys": [], "installation": "7724522788592863800/16384/16399"}	1
-3	1	3	f	\N	\N	\N	\N	{"key": [1], "name": "cdc_cleanup_job", "needs": [{"kind": "extension", "name": "pg_cdc_sqlserver", "schema": "pg_catalog", "statement": "CREATE EXTENSION pg_cdc_sqlserver SCHEMA pg_catalog CASCADE"}], "parts": [{"body": "CHECK (is_only_row)", "kind": "check", "name": "cdc_cleanup_job_is_only_row_check", "print": "47b6f3c7bec3ede299a0f28a09da37ed6de41e82c3c7edd62d6f14a9f27e1d59", "is_unique": false}, {"body": "PRIMARY KEY (is_only_row)", "kind": "primary key", "name": "cdc_cleanup_job_pkey", "print": "f3c704a39a857e5ce051177dca8e9dcb3e9f8b66f32a3a380674429acdaf8b3f", "is_unique": true}], "types": [], "schema": "sys", "columns": [{"name": "is_only_row", "type": "boolean", "number": 1, "collate": "", "default": "true", "type_id": [16, -1], "identity": null, "generated": null, "sequences": [], "is_not_null": true, "generated_print": null, "is_default_left": false}, {"name": "retention", "type": "bigint", "number": 2, "collate": "", "default": null, "type_id": [20, -1], "identity": null, "generated": null, "sequences": [], "is_not_null": false, "generated_print": null, "is_default_left": false}], "parents": [], "relation": 17564, "is_filtered": false, "foreign_keys": [], "installation": "7724522788592863800/16384/16399"}	1
-1	1	1	f	\N	\N	\N	\N	{"key": [1], "name": "t", "needs": [], "parts": [{"body": "PRIMARY KEY (id)", "kind": "primary key", "name": "t_pkey", "print": "b80d32c6bb0c6fbd2e11ed3d0c5777003a55a26ef644f6d7789fa049f0c7e6cb", "is_unique": true}], "types": [{"id": 16386, "kind": "enum", "name": "mood", "labels": [{"id": 16388, "name": "glad"}], "schema": "public"}], "schema": "public", "columns": [{"name": "id", "type": "integer", "number": 1, "collate": "", "default": null, "type_id": [23, -1], "identity": null, "generated": null, "sequences": [], "is_not_null": true, "generated_print": null, "is_default_left": false}, {"name": "v", "type": "text", "number": 2, "collate": "", "default": null, "type_id": [25, -1], "identity": null, "generated": null, "sequences": [], "is_not_null": false, "generated_print": null, "is_default_left": false}, {"name": "m", "type": "public.mood", "number": 3, "collate": "", "default": null, "type_id": [16386, -1], "identity": null, "generated": null, "sequences": [], "is_not_null": false, "generated_print": null, "is_default_left": false}, {"name": "w", "type": "integer", "number": 4, "collate": "", "default": "7", "type_id": [23, -1], "identity": null, "generated": null, "sequences": [], "is_not_null": false, "generated_print": null, "is_default_left": false}], "parents": [], "relation": 16389, "is_filtered": false, "foreign_keys": [], "installation": "7724522788592863800/16384/16399"}	2
+2	1	2	f	\N	\N	\N	\N	{"key": [], "name": "log", "needs": [], "parts": [], "types": [], "schema": "public", "columns": [{"name": "n", "type": "integer", "number": 1, "collate": "", "default": null, "type_id": [23, -1], "identity": null, "generated": null, "sequences": [], "is_not_null": false, "generated_print": null, "is_default_left": false}], "parents": [], "relation": 16396, "is_filtered": false, "foreign_keys": [], "installation": "7724526962119761758/16384/16399"}	1
+1	1	1	f	\N	\N	\N	\N	{"key": [1], "name": "t", "needs": [], "parts": [{"body": "PRIMARY KEY (id)", "kind": "primary key", "name": "t_pkey", "print": "b80d32c6bb0c6fbd2e11ed3d0c5777003a55a26ef644f6d7789fa049f0c7e6cb", "is_unique": true}], "types": [{"id": 16386, "kind": "enum", "name": "mood", "labels": [{"id": 16388, "name": "glad"}], "schema": "public"}], "schema": "public", "columns": [{"name": "id", "type": "integer", "number": 1, "collate": "", "default": null, "type_id": [23, -1], "identity": null, "generated": null, "sequences": [], "is_not_null": true, "generated_print": null, "is_default_left": false}, {"name": "v", "type": "text", "number": 2, "collate": "", "default": null, "type_id": [25, -1], "identity": null, "generated": null, "sequences": [], "is_not_null": false, "generated_print": null, "is_default_left": false}, {"name": "m", "type": "public.mood", "number": 3, "collate": "", "default": null, "type_id": [16386, -1], "identity": null, "generated": null, "sequences": [], "is_not_null": false, "generated_print": null, "is_default_left": false}, {"name": "w", "type": "integer", "number": 4, "collate": "", "default": "7", "type_id": [23, -1], "identity": null, "generated": null, "sequences": [], "is_not_null": false, "generated_print": null, "is_default_left": false}], "parents": [], "relation": 16389, "is_filtered": false, "foreign_keys": [], "installation": "7724526962119761758/16384/16399"}	2
 \.
 COPY cdc_internal.subscriptions (id, name, publication_id, subscriber, if_not_empty, read_only, apply_mode, fast_copy, copy_jobs, is_paused, origin) FROM stdin;
-2f14ff80-7a71-411d-b54d-ab962dd1bf23	s	1	dbname=subscriber	error	f	auto	require	\N	f	\N
+5e471403-d3d9-456a-b29d-af117e262053	s	1	dbname=subscriber	error	f	auto	require	\N	f	\N
 \.
 COPY cdc_internal.article_deliveries (subscription_id, article_id, request, fulfilled, state, rows_copied, copied_at, validated_at, differences) FROM stdin;
-2f14ff80-7a71-411d-b54d-ab962dd1bf23	1	\N	\N	streaming	0	2026-12-29 00:53:35.604+00	\N	\N
-2f14ff80-7a71-411d-b54d-ab962dd1bf23	2	\N	\N	streaming	0	2026-12-29 00:53:35.599+00	\N	\N
-2f14ff80-7a71-411d-b54d-ab962dd1bf23	3	\N	\N	streaming	0	2026-12-29 00:53:35.6+00	\N	\N
+5e471403-d3d9-456a-b29d-af117e262053	1	\N	\N	streaming	0	2026-12-29 01:27:36.361+00	\N	\N
+5e471403-d3d9-456a-b29d-af117e262053	2	\N	\N	streaming	0	2026-12-29 01:27:36.357+00	\N	\N
 \.
 COPY cdc_internal.change_tables (id, instance_id, shape, first_lsn, last_lsn) FROM stdin;
-2	2	{"types": ["integer"], "tablespace": null}	0/21D3190	\N
-3	3	{"types": ["boolean", "bigint"], "tablespace": null}	0/21D3190	\N
-1	1	{"types": ["integer", "text", "text"], "tablespace": null}	0/21D3190	0/263A070
-4	1	{"types": ["integer", "text", "text", "integer"], "tablespace": null}	0/26492C8	\N
+2	2	{"types": ["integer"], "tablespace": null}	0/2169628	\N
+1	1	{"types": ["integer", "text", "text"], "tablespace": null}	0/2169628	0/2201DF8
+3	1	{"types": ["integer", "text", "text", "integer"], "tablespace": null}	0/2210178	\N
 \.
 COPY cdc_internal.changes_1 (lsn, seqval, operation, mask, c1, c2, c3) FROM stdin;
-0/2638318	1	2	\\x07	1	a	glad
-0/2639598	1	2	\\x07	2	b	\N
-0/2639598	2	2	\\x07	3	\N	\N
-0/263A070	1	3	\\x02	2	b	\N
-0/263A070	1	4	\\x02	2	longlonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglong	\N
-0/263A070	2	1	\\x07	3	\N	\N
-0/263A070	2	2	\\x07	4	\N	\N
-0/263A070	3	1	\\x07	1	a	glad
+0/22001A8	1	2	\\x07	1	a	glad
+0/2201338	1	2	\\x07	2	b	\N
+0/2201338	2	2	\\x07	3	\N	\N
+0/2201DF8	1	3	\\x02	2	b	\N
+0/2201DF8	1	4	\\x02	2	longlonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglonglong	\N
+0/2201DF8	2	1	\\x07	3	\N	\N
+0/2201DF8	2	2	\\x07	4	\N	\N
+0/2201DF8	3	1	\\x07	1	a	glad
 \.
 COPY cdc_internal.changes_2 (lsn, seqval, operation, mask, c1) FROM stdin;
-0/2639598	3	2	\\x01	1
-0/2639598	4	2	\\x01	1
-0/26514B8	2	2	\\x01	2
+0/2201338	3	2	\\x01	1
+0/2201338	4	2	\\x01	1
+0/22183B0	2	2	\\x01	2
 \.
-COPY cdc_internal.changes_3 (lsn, seqval, operation, mask, c1, c2) FROM stdin;
-\.
-COPY cdc_internal.changes_4 (lsn, seqval, operation, mask, c1, c2, c3, c4) FROM stdin;
-0/26492C8	2	3	\\x08	4	\N	\N	7
-0/26492C8	2	4	\\x08	4	\N	\N	8
+COPY cdc_internal.changes_3 (lsn, seqval, operation, mask, c1, c2, c3, c4) FROM stdin;
+0/2210178	2	3	\\x08	4	\N	\N	7
+0/2210178	2	4	\\x08	4	\N	\N	8
 \.
 COPY cdc_internal.consumers (name, owner, instances, instance_ids, max_hold, next_lsn, window_end, window_reload, acknowledged_at) FROM stdin;
-c	postgres	{public_t}	{1}	7 days	0/21EB1F1	\N	\N	\N
+c	postgres	{public_t}	{1}	7 days	0/2179251	\N	\N	\N
 \.
 COPY cdc_internal.control (id, kind, subject, message) FROM stdin;
 \.
 COPY cdc_internal.copy_runs (id, copied_by, finished_at, duration, subscription, source, destination, mode, engine, reason, parts, rows, rejected, bytes, error_sqlstate) FROM stdin;
-1	postgres	2026-12-29 00:53:35.618607+00	00:00:00.022	s	public.t, public.log, sys.cdc_cleanup_job	database "subscriber" as "postgres" on /tmp/pg_cdc-xeIXaS port 5432	replace	fast	fast copy is required, and every step is fast	3	0	0	0	\N
+1	postgres	2026-12-29 01:27:36.376255+00	00:00:00.037	s	public.t, public.log	subscriber	replace	fast	fast copy is required, and every step is fast	2	0	0	0	\N
 \.
 COPY cdc_internal.ddl_history (instance_id, lsn, seqval, commit_time, instance_name, source_schema, source_table, former_name, command, change, is_retype, is_drop, left_marker) FROM stdin;
-1	0/26492C8	1	2026-12-29 00:53:35.885779+00	public_t	public	t	public.t	ALTER TABLE t ADD w int DEFAULT 7	column w integer added	f	f	f
+1	0/2210178	1	2026-12-29 01:27:37.017275+00	public_t	public	t	public.t	ALTER TABLE t ADD w int DEFAULT 7	column w integer added	f	f	f
 \.
 COPY cdc_internal.deliveries (subscription_id, epoch, revision, state, kept_lsn, applied_lsn, witnesses, last_sync_time, transactions, commands, agent_pid, agent_since, agent_is_once, reported_at, blocked_by, copied_rows, copied_percent, error) FROM stdin;
-2f14ff80-7a71-411d-b54d-ab962dd1bf23	ecb28433-360f-47c2-ad35-408a51eac1a6	2	streaming	0/21EB1F0	0/2638318	{dadbd2ea-16e1-473e-a7b9-3c9d5be4be38}	2026-12-29 00:53:35.751517+00	1	1	23190	2026-12-29 00:53:35.71398+00	t	2026-12-29 00:53:35.751517+00	\N	\N	\N	\N
+5e471403-d3d9-456a-b29d-af117e262053	9f7d5ef1-2b54-423e-a537-5377a58b0b96	2	streaming	0/2179250	0/22001A8	{4fc635e1-665b-4e73-a90b-e0ae3f545033}	2026-12-29 01:27:36.654716+00	1	1	661	2026-12-29 01:27:36.537358+00	t	2026-12-29 01:27:36.654716+00	\N	\N	\N	\N
 \.
 COPY cdc_internal.instances (id, name, source_id, gate, key, has_net, follows_new_columns, excluded, tablespace, retention, on_truncate, created_at, needs_refresh) FROM stdin;
-3	sys_cdc_cleanup_job	3	\N	{1}	t	t	{}	\N	3 days	record	2026-12-29 00:53:34.981515+00	f
-1	public_t	1	\N	{1}	t	t	{}	\N	\N	record	2026-12-29 00:53:34.93246+00	f
-2	public_log	2	\N	{}	f	t	{}	\N	\N	record	2026-12-29 00:53:34.965692+00	f
+1	public_t	1	\N	{1}	t	t	{}	\N	\N	record	2026-12-29 01:27:35.399365+00	f
+2	public_log	2	\N	{}	f	t	{}	\N	\N	record	2026-12-29 01:27:35.463984+00	f
 \.
 COPY cdc_internal.erasures (instance_id, number, last_lsn, changes, lsn, erased_at, erased_by) FROM stdin;
 \.
 COPY cdc_internal.events (subscription_id, id, epoch, happened_at, caused_by, event, message, lsn, sqlstate, table_name, key, transactions, commands) FROM stdin;
-2f14ff80-7a71-411d-b54d-ab962dd1bf23	1	ecb28433-360f-47c2-ad35-408a51eac1a6	2026-12-29 00:53:35.143695+00	postgres	create	It was created for publication "p".	\N	\N	\N	\N	0	0
-2f14ff80-7a71-411d-b54d-ab962dd1bf23	2	ecb28433-360f-47c2-ad35-408a51eac1a6	2026-12-29 00:53:35.617128+00	postgres	snapshot	copied 0 rows of 3 tables in 414.2ms	\N	\N	\N	\N	0	0
-2f14ff80-7a71-411d-b54d-ab962dd1bf23	3	ecb28433-360f-47c2-ad35-408a51eac1a6	2026-12-29 00:53:35.755018+00	postgres	progress	Delivered up to 0/2638318.	0/2638318	\N	\N	\N	1	1
-2f14ff80-7a71-411d-b54d-ab962dd1bf23	4	ecb28433-360f-47c2-ad35-408a51eac1a6	2026-12-29 00:53:35.930679+00	postgres	alter	It has subscriber => 'dbname=subscriber', if_not_empty => 'error', read_only => false, apply_mode => 'auto', fast_copy => 'require'.	0/2638318	\N	\N	\N	1	1
+5e471403-d3d9-456a-b29d-af117e262053	1	9f7d5ef1-2b54-423e-a537-5377a58b0b96	2026-12-29 01:27:35.676908+00	postgres	create	It was created for publication "p".	\N	\N	\N	\N	0	0
+5e471403-d3d9-456a-b29d-af117e262053	2	9f7d5ef1-2b54-423e-a537-5377a58b0b96	2026-12-29 01:27:36.375078+00	postgres	snapshot	copied 0 rows of 2 tables in 193.2ms	\N	\N	\N	\N	0	0
+5e471403-d3d9-456a-b29d-af117e262053	3	9f7d5ef1-2b54-423e-a537-5377a58b0b96	2026-12-29 01:27:36.66325+00	postgres	progress	Delivered up to 0/22001A8.	0/22001A8	\N	\N	\N	1	1
+5e471403-d3d9-456a-b29d-af117e262053	4	9f7d5ef1-2b54-423e-a537-5377a58b0b96	2026-12-29 01:27:37.081048+00	postgres	alter	It has subscriber => 'dbname=subscriber', if_not_empty => 'error', read_only => false, apply_mode => 'auto', fast_copy => 'require'.	0/22001A8	\N	\N	\N	1	1
 \.
 COPY cdc_internal.exclusions (publication_id, relation) FROM stdin;
 \.
@@ -457,49 +335,44 @@ COPY cdc_internal.gaps (instance_id, from_lsn, to_lsn, from_time, to_time, reaso
 COPY cdc_internal.identities (relation, former, key) FROM stdin;
 public.t	d	{1}
 public.log	d	\N
-sys.cdc_cleanup_job	d	{1}
 \.
 COPY cdc_internal.instance_columns (instance_id, ordinal, number, name, type, fill, fill_type) FROM stdin;
 1	1	1	id	(integer,-1)	\N	\N
 1	2	2	v	(text,-1)	\N	\N
 1	3	3	m	(text,-1)	\N	\N
 2	1	1	n	(integer,-1)	\N	\N
-3	1	1	is_only_row	(boolean,-1)	\N	\N
-3	2	2	retention	(bigint,-1)	\N	\N
 1	4	4	w	(integer,-1)	7	(integer,-1)
 \.
 COPY cdc_internal.leaves (relation, source_id, bound) FROM stdin;
 public.t	1	\N
 public.log	2	\N
-sys.cdc_cleanup_job	3	\N
 \.
 COPY cdc_internal.log_reader (is_only_row, format, system_identifier, timeline, database, installation, failover, is_paused, is_restarting, is_disabling) FROM stdin;
-t	1	7724522788592863800	00000001	16384	16399	f	f	f	f
+t	1	7724526962119761758	00000001	16384	16399	f	f	f	f
 \.
 COPY cdc_internal.low_marks (instance_id, min_lsn, min_time, is_raised, expired_lsn, swept_lsn) FROM stdin;
-1	0/21ADC08	2026-12-29 00:53:34.938074+00	f	0/21ADC08	0/21ADC08
-2	0/21BD178	2026-12-29 00:53:34.967578+00	f	0/21BD178	0/21BD178
-3	0/21C6330	2026-12-29 00:53:34.983702+00	f	0/21C6330	0/21C6330
+1	0/2155348	2026-12-29 01:27:35.408753+00	f	0/2155348	0/2155348
+2	0/2161D38	2026-12-29 01:27:35.466423+00	f	0/2161D38	0/2161D38
 \.
 COPY cdc_internal.markers (instance_id, lsn, seqval, operation, reason) FROM stdin;
-2	0/26514B8	1	6	the table was truncated
+2	0/22183B0	1	6	the table was truncated
 \.
 COPY cdc_internal.positions (id, read_lsn, partial_lsn, partial_changes, lsn_offset, max_lsn, max_commit_time) FROM stdin;
-8	0/2651530	\N	\N	0	0/26514B8	2026-12-29 00:53:35.907345+00
+8	0/2218428	\N	\N	0	0/22183B0	2026-12-29 01:27:37.047798+00
 \.
 COPY cdc_internal.published_schemas (id, publication_id, name, schema) FROM stdin;
 \.
 COPY cdc_internal.publisher (is_only_row, address, slot_name, is_visited, identity, default_collation, schemas, is_mirrored, fault) FROM stdin;
 \.
 COPY cdc_internal.queue (publication_id, last_lsn, segments, transactions, commands, complete_lsn, mark, after_lsn, bytes_before, bytes, stored_at, unsettled_xids, segment) FROM stdin;
-1	0/2638318	1	1	1	0/2638318	851820815686477	0/0	0	348	2026-12-29 00:53:35.69736+00	\N	\\x0100000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000010000000000000001000000000000000100000000026383180000000002638318000306b9fd219b4d00000152904200000000026383180800f54b000002f1000306b9fd219b4d5200000001000001137b2272656c6174696f6e223a31363338392c22736368656d61223a227075626c6963222c226e616d65223a2274222c22636f6c756d6e73223a5b7b226e756d626572223a312200f3046964222c2274797065223a22696e74656765721100815f6f6964223a32331f00966d6f64223a2d317d2c44001532440013763200007100336578740e000340001f3540000515334000136d320005c100442e6d6f6f98000247005931363338364a00d15d2c226b6579223a5b315d7d491c01200374070011310600b0617400000004676c61644364581438
-1	0/2639598	2	2	5	0/2639598	851820815800824	0/2638318	348	751	2026-12-29 00:53:35.802185+00	\N	\\x0100000000000000010000000000000001000000000000000100000000026383180000000002638318000306b9fd219b4d00000000000000020000000000000002000000000000000500000000026395980000000002639598000306b9fd2359f800000205904200000000026395980800f54b000002f9000306b9fd2359f85200000001000001137b2272656c6174696f6e223a31363338392c22736368656d61223a227075626c6963222c226e616d65223a2274222c22636f6c756d6e73223a5b7b226e756d626572223a312200f3046964222c2274797065223a22696e74656765721100815f6f6964223a32331f00966d6f64223a2d317d2c44001532440013763200007100336578740e000340001f3540000515334000136d320005c100442e6d6f6f98000247005931363338364a00d15d2c226b6579223a5b315d7d491c0120037407001132060028626e140030336e6e3f015b02000000893f012f39363f01083f6c6f6741010e166ebd000f40011005b60002b50031020001af001031ae00a00200017400000001314372601ea0
-1	0/263A070	3	3	8	0/263A070	851820815806127	0/2639598	751	1126	2026-12-29 00:53:35.812579+00	\N	\\x0100000000000000020000000000000002000000000000000500000000026395980000000002639598000306b9fd2359f8000000000000000300000000000000030000000000000008000000000263a070000000000263a070000306b9fd236eaf000003019042000000000263a0700800f54b000002fc000306b9fd236eaf5200000001000001137b2272656c6174696f6e223a31363338392c22736368656d61223a227075626c6963222c226e616d65223a2274222c22636f6c756d6e73223a5b7b226e756d626572223a312200f3046964222c2274797065223a22696e74656765721100815f6f6964223a32331f00966d6f64223a2d317d2c44001532440013763200007100336578740e000340001f3540000515334000136d320005c100442e6d6f6f98000247005931363338364a00d15d2c226b6579223a5b315d7d551c012003740700af3274000001906c6f6e670400ff7a206e4b9c0103a301333375750a0045346e6e441900600001317575438b6e6bee
-1	0/26492C8	4	4	10	0/26492C8	851820815885779	0/263A070	1126	2043	2026-12-29 00:53:35.89883+00	\N	\\x01000000000000000300000000000000030000000000000008000000000263a070000000000263a070000306b9fd236eaf00000000000000040000000000000004000000000000000a00000000026492c800000000026492c8000306b9fd24a5d3000006b5904200000000026492c80800f120000002fd000306b9fd24a5d341000000010000051e7b22646566696e6974696f6e223a7b22636f6c756d6e73223a5b0c00906c617465223a22222c2700fd0661756c74223a6e756c6c2c2267656e6572617465641100555f7072696e2800846964656e7469747927003369735f4a00c15f6c656674223a66616c73651800406e6f745f5d00b0223a747275652c226e616d7c00f1136964222c226e756d626572223a312c2273657175656e636573223a5b5d2c227479702600726e7465676572221100ef5f6964223a5b32332c2d315d7d2cca006803de0003cb001776ca001f32ca00054a74657874c7001f35c7007c176dc7001f33c70005a07075626c69632e6d6f6fc00100a6010295015f3136333836d1000b3f22372261024c0a97011777d0001f34d000050f610208e35d2c22666f726569676e5f6b6579980282696e7374616c6c615903f00622373732343532323738383539323836333830302f0b01103406003139392202038566696c7465726564a100856b6579223a5b315d4202001a02436e656564650066706172656e740d00010b00f20a7b22626f6479223a225052494d415259204b45592028696429650064756e697175656503f0006b696e64223a227072696d617279207100066d00225f70100003d203f4392262383064333263366262306336666264326531316564336430633537373730303361353561323665663634346636643737383966613034396630633765366362227d5d2c227265150100000190392c22736368656d61850001330203fc0200d500207b22c8030027001536aa0030656e7580025a6c6162656c24001538b90041676c61646c000378030385020c6900807d5d7d2c2266696c4800307b2277a60181227d2c22766572730e0532327d5227053f01567bb70011036e0000a40108470507bc04032200146913030e5802106ff2002132333203706d6f64223a2d31c10404440015324400004c040056030b320402400011351c000f400000153340000045010340000fab03000147000379010f4a000315344a00003f03034a000b25030146000bcd00165dd602217d555f012004740700a0346e6e74000000013843da0bab8b
-1	0/26514B8	5	5	12	0/26514B8	851820815907345	0/26492C8	2043	2336	2026-12-29 00:53:35.912198+00	\N	\\x0100000000000000040000000000000004000000000000000a00000000026492c800000000026492c8000306b9fd24a5d300000000000000050000000000000005000000000000000c00000000026514b800000000026514b8000306b9fd24fa11000000cb904200000000026514b80800d000000306000306b9fd24fa11521800f53c000000897b2272656c6174696f6e223a31363339362c22736368656d61223a227075626c6963222c226e616d65223a226c6f67222c22636f6c756d6e73223a5b7b226e756d626572223a312400706e222c227479702f0073696e74656765721100815f6f6964223a32331f00f0096d6f64223a2d317d5d2c226b6579223a5b5d7d5400000001960010490500300001741000b0324d00000000000000014387bb0586
+1	0/22001A8	1	1	1	0/22001A8	851822856483109	0/0	0	348	2026-12-29 01:27:36.484877+00	\N	\\x0100000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000010000000000000001000000000000000100000000022001a800000000022001a8000306ba76c5b12500000152904200000000022001a80800f54b000002ee000306ba76c5b1255200000001000001137b2272656c6174696f6e223a31363338392c22736368656d61223a227075626c6963222c226e616d65223a2274222c22636f6c756d6e73223a5b7b226e756d626572223a312200f3046964222c2274797065223a22696e74656765721100815f6f6964223a32331f00966d6f64223a2d317d2c44001532440013763200007100336578740e000340001f3540000515334000136d320005c100442e6d6f6f98000247005931363338364a00d15d2c226b6579223a5b315d7d491c01200374070011310600b0617400000004676c61644313d7705f
+1	0/2201338	2	2	5	0/2201338	851822856769500	0/22001A8	348	751	2026-12-29 01:27:36.771087+00	\N	\\x0100000000000000010000000000000001000000000000000100000000022001a800000000022001a8000306ba76c5b12500000000000000020000000000000002000000000000000500000000022013380000000002201338000306ba76ca0fdc00000205904200000000022013380800f54b000002f6000306ba76ca0fdc5200000001000001137b2272656c6174696f6e223a31363338392c22736368656d61223a227075626c6963222c226e616d65223a2274222c22636f6c756d6e73223a5b7b226e756d626572223a312200f3046964222c2274797065223a22696e74656765721100815f6f6964223a32331f00966d6f64223a2d317d2c44001532440013763200007100336578740e000340001f3540000515334000136d320005c100442e6d6f6f98000247005931363338364a00d15d2c226b6579223a5b315d7d491c0120037407001132060028626e140030336e6e3f015b02000000893f012f39363f01083f6c6f6741010e166ebd000f40011005b60002b50031020001af001031ae00a002000174000000013143f306421f
+1	0/2201DF8	3	3	8	0/2201DF8	851822856781905	0/2201338	751	1126	2026-12-29 01:27:36.78285+00	\N	\\x0100000000000000020000000000000002000000000000000500000000022013380000000002201338000306ba76ca0fdc0000000000000003000000000000000300000000000000080000000002201df80000000002201df8000306ba76ca40510000030190420000000002201df80800f54b000002f9000306ba76ca40515200000001000001137b2272656c6174696f6e223a31363338392c22736368656d61223a227075626c6963222c226e616d65223a2274222c22636f6c756d6e73223a5b7b226e756d626572223a312200f3046964222c2274797065223a22696e74656765721100815f6f6964223a32331f00966d6f64223a2d317d2c44001532440013763200007100336578740e000340001f3540000515334000136d320005c100442e6d6f6f98000247005931363338364a00d15d2c226b6579223a5b315d7d551c012003740700af3274000001906c6f6e670400ff7a206e4b9c0103a301333375750a0045346e6e44190060000131757543e113b45c
+1	0/2210178	4	4	10	0/2210178	851822857017275	0/2201DF8	1126	2043	2026-12-29 01:27:37.052123+00	\N	\\x010000000000000003000000000000000300000000000000080000000002201df80000000002201df8000306ba76ca405100000000000000040000000000000004000000000000000a00000000022101780000000002210178000306ba76cdd7bb000006b5904200000000022101780800f120000002fc000306ba76cdd7bb41000000010000051e7b22646566696e6974696f6e223a7b22636f6c756d6e73223a5b0c00906c617465223a22222c2700fd0661756c74223a6e756c6c2c2267656e6572617465641100555f7072696e2800846964656e7469747927003369735f4a00c15f6c656674223a66616c73651800406e6f745f5d00b0223a747275652c226e616d7c00f1136964222c226e756d626572223a312c2273657175656e636573223a5b5d2c227479702600726e7465676572221100ef5f6964223a5b32332c2d315d7d2cca006803de0003cb001776ca001f32ca00054a74657874c7001f35c7007c176dc7001f33c70005a07075626c69632e6d6f6fc00100a6010295015f3136333836d1000b3f22372261024c0a97011777d0001f34d000050f610208e35d2c22666f726569676e5f6b6579980282696e7374616c6c615903f00622373732343532363936323131393736313735382f0b01103406003139392202038566696c7465726564a100856b6579223a5b315d4202001a02436e656564650066706172656e740d00010b00f20a7b22626f6479223a225052494d415259204b45592028696429650064756e697175656503f0006b696e64223a227072696d617279207100066d00225f70100003d203f4392262383064333263366262306336666264326531316564336430633537373730303361353561323665663634346636643737383966613034396630633765366362227d5d2c227265150100000190392c22736368656d61850001330203fc0200d500207b22c8030027001536aa0030656e7580025a6c6162656c24001538b90041676c61646c000378030385020c6900807d5d7d2c2266696c4800307b2277a60181227d2c22766572730e0532327d5227053f01567bb70011036e0000a40108470507bc04032200146913030e5802106ff2002132333203706d6f64223a2d31c10404440015324400004c040056030b320402400011351c000f400000153340000045010340000fab03000147000379010f4a000315344a00003f03034a000b25030146000bcd00165dd602217d555f012004740700a0346e6e74000000013843429a6813
+1	0/22183B0	5	5	12	0/22183B0	851822857047798	0/2210178	2043	2336	2026-12-29 01:27:37.053742+00	\N	\\x0100000000000000040000000000000004000000000000000a00000000022101780000000002210178000306ba76cdd7bb00000000000000050000000000000005000000000000000c00000000022183b000000000022183b0000306ba76ce4ef6000000cb904200000000022183b00800d000000302000306ba76ce4ef6521800f53c000000897b2272656c6174696f6e223a31363339362c22736368656d61223a227075626c6963222c226e616d65223a226c6f67222c22636f6c756d6e73223a5b7b226e756d626572223a312400706e222c227479702f0073696e74656765721100815f6f6964223a32331f00f0096d6f64223a2d317d5d2c226b6579223a5b5d7d5400000001960010490500300001741000b0324d000000000000000143a988e3df
 \.
 COPY cdc_internal.queued_tracers (id, publication_id, lsn, commit_time, queued_at) FROM stdin;
-1	1	0/26514B8	2026-12-29 00:53:35.907345+00	2026-12-29 00:53:35.911462+00
+1	1	0/22183B0	2026-12-29 01:27:37.047798+00	2026-12-29 01:27:37.053027+00
 \.
 COPY cdc_internal.reader_post (is_only_row, reader_pid, reader_since, reported_at, is_decoding, has_triggers, seen, neighbours, log_end, restart_lsn, caught_up_at, answered, failures, last_failure, advice) FROM stdin;
 \.
@@ -507,25 +380,24 @@ COPY cdc_internal.requests (id, origin, route, made_by, is_refused, problem, adv
 \.
 COPY cdc_internal.routes (source_id, route) FROM stdin;
 2	{"table": {"key": [], "name": "log", "schema": "public", "columns": [{"name": "n", "type": "integer", "number": 1, "typmod": -1, "type_oid": 23}], "relation": 16396}, "bounds": {}, "format": 1, "leaves": [16396], "source": 2, "articles": [{"id": 2, "name": "log", "filter": null, "schema": "public", "columns": [1], "publication": 1, "filter_columns": []}], "generated": [], "instances": [{"id": 2, "key": [], "shape": {"types": ["integer"], "tablespace": null}, "columns": [1]}], "is_partitioned": false}
-3	{"table": {"key": [1], "name": "cdc_cleanup_job", "schema": "sys", "columns": [{"name": "is_only_row", "type": "boolean", "number": 1, "typmod": -1, "type_oid": 16}, {"name": "retention", "type": "bigint", "number": 2, "typmod": -1, "type_oid": 20}], "relation": 17564}, "bounds": {}, "format": 1, "leaves": [17564], "source": 3, "articles": [{"id": 3, "name": "cdc_cleanup_job", "filter": null, "schema": "sys", "columns": [1, 2], "publication": 1, "filter_columns": []}], "generated": [], "instances": [{"id": 3, "key": [1], "shape": {"types": ["boolean", "bigint"], "tablespace": null}, "columns": [1, 2]}], "is_partitioned": false}
 1	{"table": {"key": [1], "name": "t", "schema": "public", "columns": [{"name": "id", "type": "integer", "number": 1, "typmod": -1, "type_oid": 23}, {"name": "v", "type": "text", "number": 2, "typmod": -1, "type_oid": 25}, {"name": "m", "type": "public.mood", "number": 3, "typmod": -1, "type_oid": 16386}, {"name": "w", "type": "integer", "number": 4, "typmod": -1, "type_oid": 23}], "relation": 16389}, "bounds": {}, "format": 1, "leaves": [16389], "source": 1, "articles": [{"id": 1, "name": "t", "filter": null, "schema": "public", "columns": [1, 2, 3, 4], "publication": 1, "filter_columns": []}], "generated": [], "instances": [{"id": 1, "key": [1], "shape": {"types": ["integer", "text", "text", "integer"], "tablespace": null}, "columns": [1, 2, 3, 4]}], "is_partitioned": false}
 \.
 COPY cdc_internal.shadows (relation, origin, serial, portrait, shape, is_aside, foreseen, has_missed, trouble, advice) FROM stdin;
 \.
 COPY cdc_internal.tracers (id, publication_id, posted_at) FROM stdin;
-1	1	2026-12-29 00:53:35.905708+00
+1	1	2026-12-29 01:27:37.045663+00
 \.
 COPY cdc_internal.tracer_deliveries (subscription_id, tracer_id, delivered_at) FROM stdin;
-2f14ff80-7a71-411d-b54d-ab962dd1bf23	1	\N
+5e471403-d3d9-456a-b29d-af117e262053	1	\N
 \.
 COPY cdc_internal.transactions (lsn, xid, commit_time, instances, was_unsettled, changed_by, context) FROM stdin;
-0/21D3190	731	2026-12-29 00:53:34.994901+00	{1,2,3}	f	\N	\N
-0/21EB1F0	738	2026-12-29 00:53:35.122916+00	{1,2,3}	f	\N	\N
-0/2638318	753	2026-12-29 00:53:35.686477+00	{1}	f	\N	\N
-0/2639598	761	2026-12-29 00:53:35.800824+00	{1,2}	f	postgres	{"why": 1}
-0/263A070	764	2026-12-29 00:53:35.806127+00	{1}	f	\N	\N
-0/26492C8	765	2026-12-29 00:53:35.885779+00	{1}	f	\N	\N
-0/26514B8	774	2026-12-29 00:53:35.907345+00	{2}	f	\N	\N
+0/2169628	730	2026-12-29 01:27:35.480088+00	{1,2}	f	\N	\N
+0/2179250	734	2026-12-29 01:27:35.626311+00	{1,2}	f	\N	\N
+0/22001A8	750	2026-12-29 01:27:36.483109+00	{1}	f	\N	\N
+0/2201338	758	2026-12-29 01:27:36.7695+00	{1,2}	f	postgres	{"why": 1}
+0/2201DF8	761	2026-12-29 01:27:36.781905+00	{1}	f	\N	\N
+0/2210178	764	2026-12-29 01:27:37.017275+00	{1}	f	\N	\N
+0/22183B0	770	2026-12-29 01:27:37.047798+00	{2}	f	\N	\N
 \.
 COPY cdc_internal.unsent_tracers (id) FROM stdin;
 \.
@@ -538,16 +410,16 @@ COPY public.t (id, v, m, w) FROM stdin;
 \.
 COPY sys.cdc_cleanup_job (is_only_row, retention) FROM stdin;
 \.
-SELECT pg_catalog.setval('cdc_internal.articles_id_seq', 3, true);
-SELECT pg_catalog.setval('cdc_internal.change_tables_id_seq', 4, true);
+SELECT pg_catalog.setval('cdc_internal.articles_id_seq', 2, true);
+SELECT pg_catalog.setval('cdc_internal.change_tables_id_seq', 3, true);
 SELECT pg_catalog.setval('cdc_internal.copy_runs_id_seq', 1, true);
 SELECT pg_catalog.setval('cdc_internal.erasure_numbers', 1, false);
 SELECT pg_catalog.setval('cdc_internal.events_id_seq', 4, true);
-SELECT pg_catalog.setval('cdc_internal.instances_id_seq', 3, true);
+SELECT pg_catalog.setval('cdc_internal.instances_id_seq', 2, true);
 SELECT pg_catalog.setval('cdc_internal.publications_id_seq', 1, true);
 SELECT pg_catalog.setval('cdc_internal.published_schemas_id_seq', 1, false);
 SELECT pg_catalog.setval('cdc_internal.requests_id_seq', 1, false);
-SELECT pg_catalog.setval('cdc_internal.sources_id_seq', 6, true);
+SELECT pg_catalog.setval('cdc_internal.sources_id_seq', 4, true);
 SELECT pg_catalog.setval('cdc_internal.tracers_id_seq', 1, true);
 ALTER TABLE ONLY cdc_internal.changes_1
     ADD CONSTRAINT changes_1_pkey PRIMARY KEY (lsn, seqval, operation);
@@ -555,8 +427,6 @@ ALTER TABLE ONLY cdc_internal.changes_2
     ADD CONSTRAINT changes_2_pkey PRIMARY KEY (lsn, seqval, operation);
 ALTER TABLE ONLY cdc_internal.changes_3
     ADD CONSTRAINT changes_3_pkey PRIMARY KEY (lsn, seqval, operation);
-ALTER TABLE ONLY cdc_internal.changes_4
-    ADD CONSTRAINT changes_4_pkey PRIMARY KEY (lsn, seqval, operation);
 ALTER TABLE ONLY public.t
     ADD CONSTRAINT t_pkey PRIMARY KEY (id);
 CREATE TRIGGER refuse_outside_writer BEFORE INSERT OR DELETE OR UPDATE ON cdc_internal.changes_1 FOR EACH STATEMENT EXECUTE FUNCTION cdc_internal.refuse_outside_writer();
@@ -565,12 +435,9 @@ CREATE TRIGGER refuse_outside_writer BEFORE INSERT OR DELETE OR UPDATE ON cdc_in
 ALTER TABLE cdc_internal.changes_2 ENABLE ALWAYS TRIGGER refuse_outside_writer;
 CREATE TRIGGER refuse_outside_writer BEFORE INSERT OR DELETE OR UPDATE ON cdc_internal.changes_3 FOR EACH STATEMENT EXECUTE FUNCTION cdc_internal.refuse_outside_writer();
 ALTER TABLE cdc_internal.changes_3 ENABLE ALWAYS TRIGGER refuse_outside_writer;
-CREATE TRIGGER refuse_outside_writer BEFORE INSERT OR DELETE OR UPDATE ON cdc_internal.changes_4 FOR EACH STATEMENT EXECUTE FUNCTION cdc_internal.refuse_outside_writer();
-ALTER TABLE cdc_internal.changes_4 ENABLE ALWAYS TRIGGER refuse_outside_writer;
 ALTER TABLE cdc_internal.changes_1 ENABLE ROW LEVEL SECURITY;
 ALTER TABLE cdc_internal.changes_2 ENABLE ROW LEVEL SECURITY;
 ALTER TABLE cdc_internal.changes_3 ENABLE ROW LEVEL SECURITY;
-ALTER TABLE cdc_internal.changes_4 ENABLE ROW LEVEL SECURITY;
 CREATE PUBLICATION pg_cdc WITH (publish = 'insert, update, delete, truncate');
 ALTER PUBLICATION pg_cdc OWNER TO postgres;
 ALTER PUBLICATION pg_cdc ADD TABLE ONLY public.log;

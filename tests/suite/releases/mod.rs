@@ -63,7 +63,9 @@ fn dump(db: &Database, options: &[&str]) -> Result<String> {
 
 /// Every member of the extensions. Only a dump for pg_upgrade spells them out, along with OIDs that we have no use for.
 fn members(db: &Database) -> Result<Vec<String>> {
-    let is_of_oids = |line: &str| ["binary_upgrade_", "frozenxid", "datminmxid"].iter().any(|word| line.contains(word));
+    let is_of_oids = |line: &str| {
+        ["binary_upgrade_", "frozenxid", "datminmxid", "WHERE oid = '"].iter().any(|word| line.contains(word))
+    };
     let text = dump(db, &["--schema-only", "--binary-upgrade"])?;
     let mut lines: Vec<_> = text.lines().filter(|line| !is_of_oids(line)).map(String::from).collect();
     lines.extend(db.rows("SELECT unnest(extconfig)::regclass::text FROM pg_extension ORDER BY 1")?);
@@ -109,7 +111,7 @@ const READINGS: [&str; 8] = [
        FROM cdc.get_all_changes_public_t(row_filter => 'all update old')"#,
     r#"SELECT "__$operation", id, w FROM cdc.get_net_changes_public_t() ORDER BY id"#,
     r#"SELECT "__$operation", n FROM cdc.get_all_changes_public_log(markers => true)"#,
-    "SELECT lsn, commit_time, xid, table_name, operation, changed_columns, changed_by, context FROM cdc.audit()",
+    "SELECT lsn, commit_time, xid, table_name, operation, changed_columns, changed_by, context FROM cdc.audit() WHERE operation <> 'gap'",
     "SELECT capture_instance, ddl_lsn, ddl_command, change FROM cdc.ddl_history",
     "SELECT consumer, acknowledged_lsn, oldest_pending_lsn FROM cdc.consumers",
     "SELECT subscription, applied_lsn, pending_transactions, pending_commands FROM cdc.subscription_status",
@@ -172,8 +174,8 @@ fn freeze() -> Result<()> {
 
     let schema = "CREATE TYPE mood AS ENUM ('glad'); CREATE TABLE t (id int PRIMARY KEY, v text, m mood); CREATE TABLE log (n int)";
     let db = publisher(&server, schema)?;
-    db.run("CREATE EXTENSION pg_cdc_sqlserver")?;
     let pair = Pair::between(db.clone(), server.create_database("subscriber")?, true)?;
+    db.run("CREATE EXTENSION pg_cdc_sqlserver")?;
     pair.deliver()?;
     db.run(
         "CALL cdc.create_consumer('c', '{public_t}', cdc.get_max_lsn() + 1); INSERT INTO t VALUES (1, 'a', 'glad')",
@@ -187,6 +189,7 @@ fn freeze() -> Result<()> {
         "TRUNCATE log; INSERT INTO log VALUES (2); SELECT cdc.post_tracer_token('p')",
         "CALL cdc.alter_capture('public_t', retention => NULL); CALL cdc.alter_capture('public_log', retention => NULL)",
         "CALL cdc.alter_publication('p', max_queue_age => NULL); CALL cdc.alter_subscription('s', 'dbname=subscriber')",
+        "UPDATE cdc_internal.copy_runs SET destination = 'subscriber'",
         "SELECT cdc.wait_for_capture()",
     ] {
         db.run(sql)?;
