@@ -31,7 +31,8 @@ DECLARE
     schemas     name[] := ARRAY(SELECT name FROM cdc_internal.published_schemas WHERE publication_id = publication);
 BEGIN
     PERFORM cdc_internal.require_capture();
-    IF cdc_internal.awaits_publisher(publication) THEN
+    -- While capture is paused, what was read could not be committed.
+    IF cdc_internal.awaits_publisher(publication) OR (SELECT is_paused FROM cdc_internal.log_reader) THEN
         RETURN NULL;
     END IF;
     PERFORM cdc_internal.require_shadow(relation) FROM cdc_internal.articles a JOIN cdc_internal.sources s ON s.id = source_id

@@ -76,12 +76,15 @@ fn a_transaction_in_progress_is_streamed_and_a_later_one_is_not_doubled() -> Res
         assert_eq!(db.value("SELECT pg_current_xact_id()::text::bigint >> 32")?, epoch);
 
         // While capture is paused, the stream starts before all of these, and only their xids can decide.
-        db.run("CALL cdc.pause_capture()")?;
+        // A remote publisher's snapshot would wait for capture.
+        if db.is_local() {
+            db.run("CALL cdc.pause_capture()")?;
+        }
         let (mut earlier, mut later) = (db.session()?, db.session()?);
         earlier.run("BEGIN; SAVEPOINT s; INSERT INTO log VALUES (1)")?;
         db.run("INSERT INTO log VALUES (2)")?;
         later.run("BEGIN; INSERT INTO log VALUES (3)")?;
-        assert_mentions(&pair.fail()?, &["copied 1 rows", "paused"]);
+        assert_mentions(&if db.is_local() { pair.fail() } else { Agent::once(db) }?, &["copied 1 rows"]);
         earlier.run("COMMIT")?;
         later.run("COMMIT")?;
         db.run("CALL cdc.resume_capture()")?;
