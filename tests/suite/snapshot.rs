@@ -272,9 +272,11 @@ fn what_was_copied_survives_a_crash_of_the_publisher() -> Result<()> {
     let server = Server::builder().set("synchronous_commit", "off").set("wal_writer_delay", "10s").start()?;
     let other = Server::builder().without_pg_cdc().start()?;
     let pair = Pair::between(publisher(&server, LOG)?, other.database("postgres"), false)?;
-    // A running decoder would flush the commit for its own sake.
-    pair.publisher.run("SET synchronous_commit = on; CALL cdc.pause_capture()")?;
-    pair.publisher.wait_until("SELECT NOT active FROM pg_replication_slots")?;
+    // A running decoder would flush the commit for its own sake. A walsender does not.
+    if pair.publisher.is_local() {
+        pair.publisher.run("SET synchronous_commit = on; CALL cdc.pause_capture()")?;
+        pair.publisher.wait_until("SELECT NOT active FROM pg_replication_slots")?;
+    }
     pair.publisher.run("INSERT INTO log VALUES (1)")?;
     let agent = Agent::start(&pair.publisher, &[])?;
     pair.publisher.wait_until("SELECT state = 'streaming' FROM cdc.subscription_status")?;
