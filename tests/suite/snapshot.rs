@@ -84,7 +84,11 @@ fn a_transaction_in_progress_is_streamed_and_a_later_one_is_not_doubled() -> Res
         earlier.run("BEGIN; SAVEPOINT s; INSERT INTO log VALUES (1)")?;
         db.run("INSERT INTO log VALUES (2)")?;
         later.run("BEGIN; INSERT INTO log VALUES (3)")?;
-        assert_mentions(&if db.is_local() { pair.fail() } else { Agent::once(db) }?, &["copied 1 rows"]);
+        if db.is_local() {
+            assert_mentions(&pair.fail()?, &["copied 1 rows", "paused"]);
+        } else {
+            assert_mentions(&Agent::once(db)?, &["copied 1 rows"]);
+        }
         earlier.run("COMMIT")?;
         later.run("COMMIT")?;
         db.run("CALL cdc.resume_capture()")?;
