@@ -64,14 +64,14 @@ impl Position {
         if !tables_exist(subscriber).await? {
             return Ok(None);
         }
-        let sql = format!("SELECT to_json(s) FROM pgcdc.subscriptions s WHERE id = $1::uuid {lock}");
-        let row: serde_json::Value = subscriber.read(&sql, &[&subscription.id]).await?;
-        if !row.is_null() && row["format"] != FORMAT {
-            let message =
-                format!("the subscriber's position has format {}, and this pgcdc reads {FORMAT}", row["format"]);
+        // All subscriptions share the tables.
+        let sql = format!("SELECT to_json(max(format)) FROM pgcdc.subscriptions WHERE format <> {FORMAT}");
+        if let Some(format) = subscriber.read::<Option<i32>>(&sql, &[]).await? {
+            let message = format!("the subscriber's position has format {format}, and this pgcdc reads {FORMAT}");
             return Err(Failure::new(&SqlState::FEATURE_NOT_SUPPORTED, message).hint("Upgrade pgcdc."));
         }
-        Ok(serde_json::from_value(row)?)
+        let sql = format!("SELECT to_json(s) FROM pgcdc.subscriptions s WHERE id = $1::uuid {lock}");
+        subscriber.read(&sql, &[&subscription.id]).await
     }
 
     /// Makes the tables if they are missing.

@@ -51,13 +51,16 @@ pub async fn take(ends: &Ends, standing: &Standing) -> Result<(), Failure> {
     wait_for_turn(subscriber).await?;
     let mut replica = match (Position::seize(subscriber, subscription).await?, standing.acknowledged_lsn) {
         (Some(position), _) if position.epoch == subscription.epoch => return Err(overtaken()),
-        (Some(_), _) => Replica::read(subscriber, subscription).await?,
+        (Some(_), None) => Replica::read(subscriber, subscription).await?,
         (None, None) => Replica::default(),
+        // No new snapshot was asked for here. So it may have been on a successor, whose rows we must not replace.
+        (Some(_), Some(lsn)) => {
+            let hint = "Another copy of the publisher has reinitialized it, or it has been restored. \
+                        If this publisher has been replaced, stop its agent.";
+            return Err(unknown_subscriber(lsn, "is from another snapshot", hint));
+        }
         (None, Some(lsn)) => {
-            let message =
-                format!("the subscription was delivered up to {lsn}, but this subscriber has no record of it");
-            let failure = Failure::new(&SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message);
-            return Err(failure.hint("Check the subscriber's address.").needing_snapshot());
+            return Err(unknown_subscriber(lsn, "has no record of it", "Check the subscriber's address."));
         }
     };
     distributor.report(subscription, State::Snapshot, None, Tally::default()).await?;
@@ -93,6 +96,11 @@ pub async fn take(ends: &Ends, standing: &Standing) -> Result<(), Failure> {
     ends.has_staged.set(false);
     info!("{message}");
     distributor.note(subscription, &[Note { copy, ..Note::new("snapshot", message, None) }]).await
+}
+
+fn unknown_subscriber(delivered: Lsn, problem: &str, hint: &str) -> Failure {
+    let message = format!("the subscription was delivered up to {delivered}, but this subscriber {problem}");
+    Failure::new(&SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message).hint(hint).needing_snapshot()
 }
 
 pub async fn wait_for_turn(subscriber: &Session) -> Result<(), Failure> {
