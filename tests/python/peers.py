@@ -162,6 +162,7 @@ def write_oddities():
 
     days = pa.table({"early": pa.array([-719164], pa.date32()), "late": [NOON.date()]})
     pq.write_table(days.replace_schema_metadata({"org.apache.spark.version": "2.4.8"}), "julian.parquet")
+    pq.write_table(pa.table({"n": [1]}, metadata={"geo": "{}"}), "noted.parquet")
     DUCK.sql(f"COPY (SELECT {{'a': 1}}::variant AS v, {{'u': '{ID}'::uuid}} AS s) TO 'variant.parquet'")
 
     # pyarrow writes no ENUM, so a STRING's annotations are changed in the footer.
@@ -206,6 +207,21 @@ def make_bucket():
     import boto3
 
     boto3.client("s3", endpoint_url=os.environ["AWS_ENDPOINT_URL"]).create_bucket(Bucket="lake")
+
+
+def mark_folders(*folders):
+    import boto3
+
+    client = boto3.client("s3", endpoint_url=os.environ["AWS_ENDPOINT_URL"])
+    for folder in folders:
+        client.put_object(Bucket="lake", Key=folder)
+
+
+def sign_for_reading():
+    from azure.storage.blob import generate_container_sas
+
+    key, expiry = os.environ["AZURE_STORAGE_ACCOUNT_KEY"], dt.datetime.now(UTC) + dt.timedelta(days=1)
+    print(generate_container_sas("tests", "lake", account_key=key, permission="rl", expiry=expiry))
 
 
 def make_container():

@@ -121,9 +121,10 @@ impl Request {
                 return Ok(Box::new(table.map_err(|failure| failure.context("destination"))?));
             }
         };
-        let is_folder = place.stamp()?.is_none() && (options.to.ends_with('/') || place.has_files()?);
+        let name = without_signature(&options.to);
+        let is_folder = place.stamp()?.is_none() && (name.ends_with('/') || place.has_files()?);
         let is_delta = is_folder && place.child("_delta_log")?.has_files()?;
-        Ok(match options.to_format.or(is_delta.then_some(Format::Delta)).or(Format::of(&options.to)) {
+        Ok(match options.to_format.or(is_delta.then_some(Format::Delta)).or(Format::of(name)) {
             Some(Format::Delta) => Box::new(delta::DeltaTable::open(place, options.mode)?),
             Some(_) if is_folder => {
                 return Err(refusal(format!("{place} is a folder"), "Name a file in it, or give --to-format delta."));
@@ -143,10 +144,15 @@ fn default_table(options: &Options) -> Option<String> {
     if let Some(name) = options.into.as_ref().or(options.table.as_ref()) {
         return Some(name.clone());
     }
-    let path = if options.from.starts_with("https://") { options.from.split('?').next()? } else { &options.from };
+    let path = without_signature(&options.from);
     let stem = path.trim_end_matches('/').rsplit('/').next()?.trim_end_matches(".gz");
     let stem = if Format::of(stem).is_some() { stem.rsplit_once('.')?.0 } else { stem };
     let is_name =
         options.query.is_none() && !stem.is_empty() && !stem.contains(['*', '?', '[']) && !stem.starts_with('.');
     is_name.then(|| Quoted::new(&stem.to_lowercase()).to_string())
+}
+
+/// An Azure address may end in one. Elsewhere a question mark is part of a name or a glob.
+fn without_signature(address: &str) -> &str {
+    address.split_once('?').filter(|_| address.starts_with("https://")).map_or(address, |(path, _)| path)
 }

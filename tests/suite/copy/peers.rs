@@ -147,6 +147,10 @@ fn what_a_reader_could_take_for_something_else_is_read_right_or_refused() -> Res
     assert!(desk.show("variant.parquet --columns s")?.contains("a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11"));
     assert_eq!(desk.show("enum.parquet")?, "e\nOPEN\n");
 
+    let appended = desk.command("--from DB --query `SELECT 2 AS n` --to noted.parquet --mode append")?.output()?;
+    crate::stage::assert_mentions(&String::from_utf8(appended.stderr)?, &["without its metadata \"geo\""]);
+    assert_eq!(desk.show("noted.parquet")?, "n\n1\n2\n");
+
     assert_eq!(desk.show("bytes")?, "v,k\n1,\\x5c783431\n");
     desk.refuse("--from DB --query `SELECT 2 AS v, ''::bytea AS k` --to bytes --mode append", &["\"k\"", "partition"])?;
     desk.refuse("--from DB --query `SELECT 2 AS v` --to clustered --mode append", &["is clustered"])?;

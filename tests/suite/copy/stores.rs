@@ -87,6 +87,11 @@ fn s3() -> Result<()> {
         ("AWS_EC2_METADATA_DISABLED", "true".into()),
     ]);
     desk.peer(&["make_bucket"])?;
+
+    desk.write("one.csv", "id\n1\n")?;
+    desk.copy("--from one.csv --to s3://lake/marked/below/one.csv")?;
+    desk.peer(&["mark_folders", "marked/", "marked/below/"])?;
+    assert_eq!(desk.show("s3://lake/marked --from-format csv")?, "id\n1\n");
     exercise(&desk, "s3://lake", emulator)
 }
 
@@ -122,6 +127,13 @@ fn azure() -> Result<()> {
         format!("AccountName=tests;AccountKey={AZURE_KEY};BlobEndpoint={endpoint}"),
     ))?;
     assert_eq!(desk.show("https://tests.blob.core.windows.net/lake/one.csv")?, "id\n1\n");
+
+    // The environment's key would allow both.
+    let signed = |name| {
+        anyhow::Ok(format!("https://tests.blob.core.windows.net/lake/{name}?{}", desk.peer(&["sign_for_reading"])?))
+    };
+    assert_eq!(desk.show(&signed("one.csv")?)?, "id\n1\n");
+    desk.refuse(&format!("--from one.csv --to {}", signed("two.csv")?), &["two.csv", "403"])?;
     exercise(&desk, "az://lake", emulator)
 }
 

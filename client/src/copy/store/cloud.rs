@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
-use object_store::azure::{AzureConfigKey, MicrosoftAzureBuilder};
+use object_store::azure::{AzureConfigKey, AzureCredential, MicrosoftAzureBuilder, split_sas};
 use object_store::path::Path;
-use object_store::{ClientConfigKey, ObjectStore, RetryConfig};
+use object_store::{ClientConfigKey, ObjectStore, RetryConfig, StaticCredentialProvider};
 use url::Url;
 
 use super::Bucket;
@@ -30,9 +30,7 @@ pub fn connect(scheme: &str, rest: &str, may_ask_cloud: bool) -> Result<(Bucket,
         }
         "https" if host.ends_with(".core.windows.net") || host.ends_with(".fabric.microsoft.com") => {
             let (path, builder) = match path.split_once('?') {
-                Some((path, token)) => {
-                    (path, MicrosoftAzureBuilder::from_env().with_config(AzureConfigKey::SasKey, token))
-                }
+                Some((path, token)) => (path, with_signature(MicrosoftAzureBuilder::from_env(), token, &root)?),
                 None => (path, MicrosoftAzureBuilder::from_env()),
             };
             let (container, path) = path.split_once('/').unwrap_or((path, ""));
@@ -99,6 +97,13 @@ fn azure(mut builder: MicrosoftAzureBuilder, root: &str, may_ask_cloud: bool) ->
     refuse_other_account(root, value(Endpoint).as_deref())?;
     let is_plain = value(Endpoint).is_some_and(|endpoint| endpoint.starts_with("http://"));
     Ok(Arc::new(builder.with_url(root).with_retry(retries()).with_allow_http(is_plain).build().could("reach", root)?))
+}
+
+/// An address's own signature comes before whatever the environment has, which may be for another account or give more.
+fn with_signature(builder: MicrosoftAzureBuilder, token: &str, root: &str) -> Result<MicrosoftAzureBuilder> {
+    let credential = AzureCredential::SASToken(split_sas(token).could("read the signature for", root)?);
+    let provider = Arc::new(StaticCredentialProvider::new(credential));
+    Ok(builder.with_config(AzureConfigKey::SasKey, token).with_credentials(provider))
 }
 
 /// The account in an address such as `https://account.blob.core.windows.net`.
