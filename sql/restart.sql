@@ -79,10 +79,7 @@ BEGIN
     PERFORM cdc_internal.settle_new_use(id, '{"resumes": true}') FROM cdc_internal.sources WHERE id = ANY (source_ids);
 END $$;
 
-/*
- * The last step, once there is a slot again.  A copy of a database goes on 16 TB of log later: a position that
- * someone kept from its original then lies in the gap, and is not taken for one of ours.
- */
+/* The last step, once there is a slot again. */
 CREATE FUNCTION cdc_internal.resume_log() RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -98,9 +95,7 @@ BEGIN
     END IF;
 
     UPDATE cdc_internal.positions
-    SET id = id + 1, read_lsn = start, partial_lsn = NULL, partial_changes = NULL, lsn_offset = lsn_offset + CASE
-        WHEN (was.system_identifier, was.timeline, was.database, was.installation) = (here.*) THEN 0
-        ELSE greatest(read_lsn - start, 0) + (1::bigint << 44) END;
+    SET id = id + 1, read_lsn = start, partial_lsn = NULL, partial_changes = NULL, lsn_offset = cdc_internal.leap(lsn_offset, read_lsn, start);
     UPDATE cdc_internal.log_reader
     SET is_restarting = false, (system_identifier, timeline, database, installation) = (SELECT (here).*);
     IF was.installation <> here.installation THEN

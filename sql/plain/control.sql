@@ -25,9 +25,24 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION cdc.set_context IS 'records the session user and this value with the current transaction';
 
+/* Before the releases of May 2025, a transaction that was open when a table joined a publication could lose its changes to it. */
+CREATE FUNCTION cdc_internal.require_version(number integer) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    major  integer := number / 10000;
+    needed integer := CASE major WHEN 15 THEN 13 WHEN 16 THEN 9 WHEN 17 THEN 5 END;
+BEGIN
+    IF number % 10000 < needed THEN
+        RAISE object_not_in_prerequisite_state USING
+            MESSAGE = format('logical decoding can lose changes in PostgreSQL %s.%s', major, number % 10000),
+            HINT = format('Update the server to %s.%s or later.', major, needed);
+    END IF;
+END $$;
+
 CREATE FUNCTION cdc_internal.create_own_publication() RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
+    PERFORM cdc_internal.require_version(current_setting('server_version_num')::integer);
     CREATE PUBLICATION pg_cdc FOR TABLE cdc_internal.control WITH (publish_via_partition_root = false);
     -- Otherwise no table with such a column could be updated under REPLICA IDENTITY FULL.
     IF current_setting('server_version_num')::integer >= 180000 THEN

@@ -94,13 +94,12 @@ BEGIN
                 WHERE lower(coalesce(name[1], name[2])) IN ('*', lower(current_setting('application_name')))),
             'fault', CASE
                 WHEN s.slot_name <> slot THEN 'Another distributor has taken over the publisher.'
-                WHEN r.slot_name IS NULL THEN format('Replication slot %s has been dropped.', slot)
-                WHEN wal_status = 'lost' THEN format('Replication slot %s has lost log that it needs; see max_slot_wal_keep_size and idle_replication_slot_timeout.', slot)
-                WHEN confirmed_flush_lsn > stored THEN format('Replication slot %s has been moved past changes that were not captured.', slot)
+                WHEN slot_fault IS NOT NULL THEN slot_fault
                 WHEN pg_current_wal_flush_lsn() < stored THEN 'The publisher has been restored to an earlier state.'
                 WHEN publication IS DISTINCT FROM cdc_internal.publication_stamp() THEN 'Publication pg_cdc has been altered or dropped on the publisher.'
             END)
-        FROM cdc_internal.service s LEFT JOIN pg_replication_slots r USING (slot_name), cdc_internal.triggers_fire() fire);
+        FROM cdc_internal.service s LEFT JOIN pg_replication_slots r USING (slot_name), cdc_internal.triggers_fire() fire,
+             cdc_internal.slot_fault(slot, r, stored));
 END $$;
 
 /* A log reader that has been replaced may still have a call on its way, with uses that no longer hold. */

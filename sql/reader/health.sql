@@ -45,12 +45,7 @@ BEGIN
             THEN 'This database is a copy, or was restored, upgraded or promoted, since it was enabled.'
         WHEN cdc_internal.is_remote()
             THEN (SELECT fault FROM cdc_internal.publisher)
-        WHEN slot.slot_name IS NULL
-            THEN format('Replication slot %s has been dropped.', cdc_internal.slot_name())
-        WHEN slot.wal_status = 'lost'
-            THEN format('Replication slot %s has lost log that it needs; see max_slot_wal_keep_size and idle_replication_slot_timeout.', slot.slot_name)
-        WHEN slot.confirmed_flush_lsn > read_lsn
-            THEN format('Replication slot %s has been moved past changes that were not captured.', slot.slot_name)
+        ELSE cdc_internal.slot_fault(cdc_internal.slot_name(), slot, read_lsn)
     END;
 END $$;
 

@@ -1,6 +1,6 @@
 
 /*
- * The slot: making it, marking it for failover, and dropping it.
+ * The slot: making it, marking it for failover, dropping it, and going on in another.
  *
  * With that mark, a standby keeps a copy of the slot, and is_original() holds once it is promoted.  The copy must not be
  * ahead of the standby's stored position, and no one should have been given what the standby lacks.  So the decoder waits for the
@@ -106,3 +106,13 @@ BEGIN
         PERFORM pg_sleep(0.01);
     END LOOP;
 END $$;
+
+/*
+ * Our LSNs' offset from the log's, when they go on from a new slot.  This database may be an earlier state of one that has
+ * given out later positions, and those must lie in the gap rather than be taken for ours.  So LSNs leap by 16 TB.  Another
+ * copy of that state may have done the same before us, so they also catch up with a clock that counts 2 GB a second.
+ */
+CREATE FUNCTION cdc_internal.leap(former_offset numeric, read_lsn pg_lsn, start pg_lsn) RETURNS numeric
+LANGUAGE sql
+RETURN greatest(former_offset + greatest(read_lsn - start, 0) + (1::bigint << 44),
+                trunc((extract(epoch FROM clock_timestamp()) - extract(epoch FROM timestamp '2026-01-01')) * (1::bigint << 31)) - (start - '0/0'));

@@ -57,8 +57,8 @@ LANGUAGE sql AS $$
 $$;
 
 /*
- * The publisher has a new slot, and is about to report every table.  Where either side is not the one that it was, our
- * LSNs go on 16 TB later, as in resume_log(), and OIDs and column numbers mean nothing.
+ * The publisher has a new slot, and is about to report every table.  Where either side is not the one that it was,
+ * OIDs and column numbers mean nothing.
  */
 CREATE FUNCTION cdc_internal.reader_begin(slot name, new_identity text, start pg_lsn, new_collation text) RETURNS void
 LANGUAGE plpgsql AS $$
@@ -71,7 +71,7 @@ BEGIN
     UPDATE cdc_internal.positions
     SET id = id + 1, read_lsn = start, partial_lsn = NULL, partial_changes = NULL,
         max_lsn = CASE WHEN max_lsn = '0/0' THEN start - 1 ELSE max_lsn END,
-        lsn_offset = lsn_offset + CASE WHEN is_same OR max_lsn = '0/0' THEN 0 ELSE greatest(read_lsn - start, 0) + (1::bigint << 44) END;
+        lsn_offset = CASE WHEN max_lsn = '0/0' THEN lsn_offset ELSE cdc_internal.leap(lsn_offset, read_lsn, start) END;
     UPDATE cdc_internal.log_reader
     SET is_restarting = false, (system_identifier, timeline, database, installation) = (SELECT * FROM cdc_internal.here);
     UPDATE cdc_internal.publisher

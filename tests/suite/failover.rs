@@ -93,7 +93,35 @@ fn a_promoted_standby_keeps_its_history_and_waits_for_a_restart() -> Result<()> 
     let kept = db.value("SELECT cdc.get_max_lsn() + 1")?;
     server.crash().and_then(|()| standby.start())?;
     promote(&successor)?;
-    go_on_past_a_gap(&successor, &pair.subscriber, &kept)
+    go_on_past_a_gap(&successor, &pair.subscriber, &kept)?;
+
+    // The former primary comes back, and takes itself for the publisher.
+    server.start()?;
+    assert_mentions(&pair.fail()?, &["another snapshot", "stop its agent"]);
+    successor.ensure_equal(&pair.subscriber, &["t"])
+}
+
+#[test]
+fn a_position_is_not_taken_for_one_of_a_backup_that_is_started_as_it_is_or_for_a_second_time() -> Result<()> {
+    let server = server()?;
+    let db = publisher(&server, T)?;
+    db.run("CALL cdc.enable_table('t')")?;
+    let backups = [Server::builder().create_standby_of(&server)?, Server::builder().create_standby_of(&server)?];
+    let go_on = |db: &Database| {
+        db.run("CREATE TABLE filler AS SELECT generate_series(1, 1000); SELECT pg_switch_wal(); CREATE TABLE more (); SELECT pg_switch_wal()")?;
+        db.run("INSERT INTO t VALUES (1)").and_then(|()| db.value("SELECT cdc.wait_for_capture()"))
+    };
+    let mut kept = go_on(&db)?;
+    for backup in &backups {
+        fs::remove_file(backup.data_folder().join("standby.signal"))?;
+        backup.start()?;
+        let restored = backup.database("publisher");
+        restored.run("CALL cdc.restart_capture()")?;
+        let position = go_on(&restored)?;
+        assert_error(restored.error(&format!("{IDS}('{kept}')"))?, "ZC001", &["gap"]);
+        kept = position;
+    }
+    Ok(())
 }
 
 #[test]

@@ -24,6 +24,7 @@ const SCRIPT: &str = script!(
     "publisher/catalog",
     "plain/settings",
     "plain/control",
+    "plain/slot",
     "plain/types",
     "plain/description",
     "plain/leaves",

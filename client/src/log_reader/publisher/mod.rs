@@ -183,6 +183,8 @@ impl Publisher {
     /// Checks the server, and connects to a walsender that prints values as we need them.
     pub async fn open(&self, assignment: &Assignment) -> Result<Opened, Failure> {
         self.check(assignment)?;
+        // This fails on a format that we do not know.
+        self.holder().await?;
         let opened = async {
             let mut walsender =
                 self.target.clone().with_default_timeout(CONNECT_TIMEOUT).connect_for_replication().await?;
@@ -234,7 +236,6 @@ impl Publisher {
     }
 
     pub async fn take_turn(&self, slot: &str, turn: &str) -> Result<(), Failure> {
-        self.holder().await?;
         self.call("take_turn($1::name, $2)", &[slot, turn]).await.map_err(there)
     }
 
