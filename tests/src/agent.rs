@@ -1,5 +1,7 @@
 //! The `pgcdc` program as a child process.
 
+use std::io::{Read, Write};
+use std::net::TcpStream;
 use std::process::{Child, Command, ExitStatus, Stdio};
 
 use anyhow::{Context, Result, ensure};
@@ -64,6 +66,22 @@ impl Agent {
     /// What it has logged so far.
     pub fn log(&self) -> Result<String> {
         Ok(std::fs::read_to_string(self.log.path())?)
+    }
+
+    /// Where it serves metrics, once it says so.
+    pub fn metrics_address(&self) -> Result<String> {
+        wait_for("the agent to serve metrics", || Ok(self.log()?.contains("/metrics")))?;
+        let log = self.log()?;
+        let address = log.split_once("http://").and_then(|(_, rest)| rest.split('/').next());
+        Ok(address.context("it names no address")?.into())
+    }
+
+    /// What a scrape gives.
+    pub fn metrics(&self) -> Result<String> {
+        let (mut socket, mut response) = (TcpStream::connect(self.metrics_address()?)?, String::new());
+        socket.write_all(b"GET /metrics HTTP/1.0\r\n\r\n")?;
+        socket.read_to_string(&mut response)?;
+        Ok(response.split_once("\r\n\r\n").context("it has no body")?.1.into())
     }
 
     /// Sends it a signal.

@@ -44,6 +44,11 @@ impl<'server> Database<'server> {
         Ok(Session(Client::connect(&self.conninfo(), NoTls)?, relay))
     }
 
+    /// One that sends nothing to a distributor.
+    pub fn session_without_relay(&self) -> Result<Session> {
+        Ok(Session(Client::connect(&self.conninfo(), NoTls)?, None))
+    }
+
     /// [`Session::run`].
     pub fn run(&self, sql: &str) -> Result<()> {
         self.session()?.run(sql)

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use pg_cdc_tests::{Database, pgcdc};
 use regex::Regex;
 
-use crate::stage::{T, publisher, server};
+use crate::stage::{T, captured, publisher, server};
 
 fn path_of(page: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(page)
@@ -89,6 +89,32 @@ fn the_pages_on_capture_replication_and_copy() -> Result<()> {
     follow(&shop, "docs/copy.md", &places)?;
     reports?.ensure_equal(&branch?, &["orders"])?;
     shop.ensure_equal(&new?, &["orders"])
+}
+
+#[test]
+fn the_page_on_a_remote_publisher() -> Result<()> {
+    let server = server()?;
+    let (shop, distributor) = (server.create_database("shop")?, server.create_database("shop_distribution")?);
+    shop.run(
+        "CREATE ROLE shop_owner; CREATE TABLE orders (id int PRIMARY KEY); ALTER TABLE orders OWNER TO shop_owner",
+    )?;
+    let places = [
+        ("host=shop.example.com ", ""),
+        (" sslmode=verify-full", ""),
+        (
+            "pgcdc log-reader -d shop_distribution &",
+            "timeout 100 pgcdc log-reader -d shop_distribution >log 2>&1 & disown",
+        ),
+        // At once, it could come before the log reader has connected.
+        (
+            "CALL cdc.enable_table",
+            "DO $$ BEGIN WHILE NOT cdc_internal.has_remote_reader() LOOP COMMIT; END LOOP; END $$; CALL cdc.enable_table",
+        ),
+    ];
+    follow(&distributor, "docs/remote.md", &places)?;
+    shop.run("INSERT INTO orders VALUES (1)")?;
+    assert_eq!(captured(&distributor, "SELECT id FROM cdc.get_all_changes_public_orders()")?, ["1"]);
+    distributor.run("CALL cdc.disable_db()")
 }
 
 /// Those that `pgcdc --help` lists.

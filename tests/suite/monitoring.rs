@@ -1,7 +1,6 @@
 //! Seeing replication: tracer tokens, queued commands, the status as JSON, and metrics.
 
-use std::io::{BufRead, BufReader, Read, Write};
-use std::net::TcpStream;
+use std::io::{BufRead, BufReader, Write};
 use std::process::Stdio;
 
 use anyhow::{Context, Result};
@@ -119,14 +118,8 @@ fn metrics_pass_promtool_whatever_the_names_and_while_the_server_is_down() -> Re
     replica.publisher.run(r#"CALL cdc.create_subscription(E'a"\\\n} 1', 'p'); INSERT INTO t VALUES (1), (2)"#)?;
     let agent = Agent::start(&replica.publisher, &["--metrics", "127.0.0.1:0"])?;
     replica.catch_up()?;
-    let log = agent.log()?;
-    let address =
-        log.split_once("http://").and_then(|(_, rest)| rest.split('/').next()).context("it names no address")?;
     let scrape = || {
-        let (mut socket, mut response) = (TcpStream::connect(address)?, String::new());
-        socket.write_all(b"GET /metrics HTTP/1.0\r\n\r\n")?;
-        socket.read_to_string(&mut response)?;
-        let metrics = response.split_once("\r\n\r\n").context("it has no body")?.1.to_owned();
+        let metrics = agent.metrics()?;
         let mut promtool = tool("promtool", &server)?.args(["check", "metrics"]).stdin(Stdio::piped()).spawn()?;
         promtool.stdin.take().context("it was piped")?.write_all(metrics.as_bytes())?;
         assert!(promtool.wait()?.success(), "{metrics}");
@@ -142,7 +135,10 @@ fn metrics_pass_promtool_whatever_the_names_and_while_the_server_is_down() -> Re
         ],
     );
     assert_mentions(&replica.command(0, &["status"])?, &[r#"subscription a"\\n} 1"#]);
-    assert_mentions(&replica.command(1, &["agent", "--metrics", address])?, &["could not serve metrics"]);
+    assert_mentions(
+        &replica.command(1, &["agent", "--metrics", &agent.metrics_address()?])?,
+        &["could not serve metrics"],
+    );
     replica.publisher.distributor().server().stop()?;
     wait_for("the metrics to say so", || Ok(scrape()?.contains("pgcdc_up 0")))
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use pg_cdc_tests::{Server, pgcdc};
+use pg_cdc_tests::{Agent, Server, pgcdc};
 use regex::Regex;
 use serde_json::Value;
 
@@ -45,6 +45,11 @@ pub fn list(server: &Server) -> Result<BTreeSet<String>> {
         let flags = flag.captures_iter(&help).flat_map(|found| [found.get(1), found.get(2)]).flatten();
         names.extend(flags.map(|flag| format!("pgcdc {command} {}", flag.as_str())));
     }
+
+    // A sample without its value. The labels spell out the states, legs and severities.
+    let metrics = Agent::start(&pair.publisher, &["--metrics", "127.0.0.1:0"])?.metrics()?;
+    let samples = metrics.lines().filter(|line| !line.starts_with('#')).filter_map(|line| line.rsplit_once(' '));
+    names.extend(samples.map(|(sample, _)| format!("metric {sample}")));
 
     let (db, file) = (pair.publisher.conninfo(), server.folder().join("t.csv").display().to_string());
     let copy = ["copy", "--from", &db, "--table", "t", "--to", &file];

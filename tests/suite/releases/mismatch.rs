@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::VERSION;
 use crate::replica::command;
-use crate::stage::{Pair, T, assert_error, assert_mentions, captured, server};
+use crate::stage::{Pair, T, assert_error, assert_mentions, captured, publisher, server};
 
 #[test]
 fn a_library_that_is_newer_than_the_sql_waits_for_the_update_and_leaves_no_gap() -> Result<()> {
@@ -44,10 +44,19 @@ fn an_agent_that_meets_a_newer_format_or_a_damaged_segment_says_so_and_changes_n
     pair.deliver()?;
     pair.publisher.run("INSERT INTO t VALUES (1)")?;
     pair.publisher.run("SELECT cdc.wait_for_capture()")?;
-    let state = || pair.subscriber.value("SELECT turn, applied_lsn, (SELECT count(*) FROM t) FROM pgcdc.subscriptions");
+    let state = || {
+        pair.subscriber
+            .value("SELECT turn, applied_lsn, (SELECT count(*) FROM t) FROM pgcdc.subscriptions WHERE name = 's'")
+    };
     let before = state()?;
     for (database, set_format, words) in [
         (&pair.subscriber, "UPDATE pgcdc.subscriptions SET format = $N", ["position has format 2", "Upgrade pgcdc"]),
+        (
+            &pair.subscriber,
+            "INSERT INTO pgcdc.subscriptions SELECT witness, 2, 'other', epoch, 0, applied_lsn, mark, sight, witness
+             FROM pgcdc.subscriptions WHERE $N = 2; DELETE FROM pgcdc.subscriptions WHERE format > $N",
+            ["position has format 2", "Upgrade pgcdc"],
+        ),
         (
             &pair.publisher,
             "UPDATE cdc_internal.queue SET segment = set_byte(segment, 0, $N)",
@@ -70,4 +79,33 @@ fn an_agent_that_meets_a_newer_format_or_a_damaged_segment_says_so_and_changes_n
         database.run(&set_format.replace("$N", "1"))?;
     }
     pair.deliver()
+}
+
+#[test]
+fn so_does_a_log_reader_that_meets_newer_objects_on_the_publisher() -> Result<()> {
+    let server = super::remote::server()?;
+    let db = publisher(&server, T)?;
+    db.run("CALL cdc.enable_table('t')").and_then(|()| db.kill_log_reader())?;
+    let mut there = db.session_without_relay()?;
+    there.run("UPDATE cdc_internal.service SET format = 2; ALTER FUNCTION cdc_internal.look RENAME TO later; INSERT INTO t VALUES (1)")?;
+    let state = "SELECT turn, confirmed_flush_lsn FROM cdc_internal.service, pg_replication_slots";
+    let before = there.value(state)?;
+    assert_mentions(&command(&db, 1, &["log-reader", "--once"])?, &["have format 2", "Upgrade pgcdc"]);
+    assert_eq!(there.value(state)?, before);
+
+    there.run("UPDATE cdc_internal.service SET format = 1; ALTER FUNCTION cdc_internal.later RENAME TO look")?;
+    db.start_log_reader()?;
+    assert_eq!(captured(&db, "SELECT id FROM cdc.get_all_changes_public_t()")?, ["1"]);
+    Ok(())
+}
+
+#[test]
+fn a_minor_release_that_can_lose_changes_is_refused() -> Result<()> {
+    let server = server()?;
+    let db = publisher(&server, T)?;
+    for (last_bad, needed) in [(150_012, "15.13"), (160_008, "16.9"), (170_004, "17.5")] {
+        assert_error(db.error(&format!("SELECT cdc_internal.require_version({last_bad})"))?, "55000", &[needed]);
+        db.run(&format!("SELECT cdc_internal.require_version({last_bad} + 1)"))?;
+    }
+    db.run("SELECT cdc_internal.require_version(180000)")
 }

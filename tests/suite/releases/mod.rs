@@ -2,6 +2,7 @@
 
 mod interface;
 mod mismatch;
+mod remote;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -37,15 +38,29 @@ fn output_of(command: &mut Command) -> Result<Vec<u8>> {
     Ok(output.stdout)
 }
 
+/// Keeps `contents` under `path` with `.gz` added.
+fn pack(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
+    fs::write(path, contents)?;
+    output_of(Command::new("gzip").arg("-9nf").arg(path)).map(drop)
+}
+
+fn unpack(path: &Path) -> Result<Vec<u8>> {
+    output_of(Command::new("gzip").arg("-dc").arg(path.with_added_extension("gz")))
+}
+
+fn restore(db: &Database, path: &Path) -> Result<()> {
+    let file = tempfile::NamedTempFile::new()?;
+    fs::write(&file, unpack(path)?)?;
+    output_of(db.server().client("psql").args(["-Xq", "-v", "ON_ERROR_STOP=1", db.name(), "-f"]).arg(file.path()))
+        .map(drop)
+}
+
 /// A database with both extensions as that release made them.
 fn install<'s>(server: &'s Server, name: &str, (version, folder): &(String, PathBuf)) -> Result<Database<'s>> {
     let db = server.create_database(name)?;
     for extension in EXTENSIONS {
         let script = format!("{extension}--{version}.sql");
-        server.add_script(
-            &script,
-            &output_of(Command::new("gzip").arg("-dc").arg(folder.join(format!("{script}.gz"))))?,
-        )?;
+        server.add_script(&script, &unpack(&folder.join(&script))?)?;
         db.run(&format!("CREATE EXTENSION {extension} VERSION '{version}'"))?;
     }
     Ok(db)
@@ -128,8 +143,7 @@ fn what_a_release_has_stored_is_read_delivered_and_added_to() -> Result<()> {
         let (server, folder) = (server()?, &release.1);
         let (db, subscriber) = (install(&server, "publisher", &release)?, server.create_database("subscriber")?);
         for database in [&db, &subscriber] {
-            let file = folder.join(database.name()).with_extension("sql");
-            output_of(server.client("psql").args(["-Xq", "-v", "ON_ERROR_STOP=1", database.name(), "-f"]).arg(file))?;
+            restore(database, &folder.join(database.name()).with_extension("sql"))?;
         }
         update(&db)?;
         assert_eq!(readings(&db)?, fs::read_to_string(folder.join("readings.txt"))?, "of {}", release.0);
@@ -167,9 +181,7 @@ fn freeze() -> Result<()> {
     let (server, folder) = (server()?, store().join(VERSION));
     fs::create_dir_all(&folder)?;
     for script in EXTENSIONS.map(|extension| format!("{extension}--{VERSION}.sql")) {
-        let packed =
-            output_of(Command::new("gzip").arg("-9nc").arg(product_folder()?.join("extension").join(&script)))?;
-        fs::write(folder.join(script + ".gz"), packed)?;
+        pack(&folder.join(&script), fs::read(product_folder()?.join("extension").join(&script))?)?;
     }
 
     let schema = "CREATE TYPE mood AS ENUM ('glad'); CREATE TABLE t (id int PRIMARY KEY, v text, m mood); CREATE TABLE log (n int)";
@@ -195,9 +207,10 @@ fn freeze() -> Result<()> {
         db.run(sql)?;
     }
     for database in [&db, &pair.subscriber] {
-        fs::write(folder.join(database.name()).with_extension("sql"), dump(database, &[])?)?;
+        pack(&folder.join(database.name()).with_extension("sql"), dump(database, &[])?)?;
     }
     fs::write(folder.join("readings.txt"), readings(&db)?)?;
+    remote::freeze(&folder)?;
     let names = interface::list(&self::server()?)?;
     Ok(fs::write(folder.join("interface.txt"), names.into_iter().map(|name| name + "\n").collect::<String>())?)
 }
