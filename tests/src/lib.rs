@@ -19,7 +19,7 @@ pub use agent::{Agent, pgcdc};
 pub use cluster::copy_folder;
 pub use database::{Database, Session, apply_mode};
 pub use installation::{has_library, installed, major_version, product_folder, python, tool};
-pub use proxy::Proxy;
+pub use proxy::{Proxy, pass_on};
 pub use remote::Role;
 pub use server::{Server, ServerBuilder};
 pub use wait::{DEADLINE, wait_for, wait_within};

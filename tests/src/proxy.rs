@@ -43,7 +43,7 @@ impl Proxy {
         std::thread::spawn(move || {
             for client in listener.incoming().map_while(Result::ok).take_while(|_| !shared.is_closed.load(SeqCst)) {
                 let (shared, target) = (Arc::clone(&shared), target.clone());
-                std::thread::spawn(move || shared.pass_on(client, &target));
+                std::thread::spawn(move || shared.serve(client, &target));
             }
         });
         Ok(proxy)
@@ -85,28 +85,38 @@ impl Drop for Proxy {
 }
 
 impl Shared {
-    fn pass_on(&self, client: UnixStream, target: &Path) -> io::Result<()> {
+    fn serve(&self, client: UnixStream, target: &Path) -> io::Result<()> {
         let link = Arc::new(Link { client, backend: UnixStream::connect(target)?, loses_reply: false.into() });
         self.links.lock().unwrap_or_else(PoisonError::into_inner).push(Arc::downgrade(&link));
-        let Link { client, backend, loses_reply } = &*link;
-        std::thread::scope(|scope| {
-            scope.spawn(|| {
-                let _ = (io::copy(&mut &*backend, &mut &*client), client.shutdown(Shutdown::Both));
-                io::copy(&mut &*backend, &mut io::sink())
-            });
-            let mut buffer = vec![0; 1 << 16];
-            while let Ok(length @ 1..) = (&*client).read(&mut buffer) {
-                let sent = &buffer[..length];
-                let is_last = loses_reply.load(SeqCst) && sent.windows(7).any(|word| word == b"COMMIT\0");
-                if is_last {
-                    let _ = client.shutdown(Shutdown::Both);
-                    self.lost_replies.fetch_add(1, SeqCst);
-                }
-                if (&*backend).write_all(sent).is_err() || is_last {
-                    break;
-                }
-            }
-            backend.shutdown(Shutdown::Write)
+        pass_on(&link.client, &link.backend, |sent| {
+            let is_last = link.loses_reply.load(SeqCst) && sent.windows(7).any(|word| word == b"COMMIT\0");
+            self.lost_replies.fetch_add(is_last.into(), SeqCst);
+            is_last
         })
     }
+}
+
+/// Joins two sockets until one ends, or the client has sent what `is_last`. The server gets that, and the client no reply.
+pub fn pass_on(
+    mut client: &UnixStream,
+    mut backend: &UnixStream,
+    mut is_last: impl FnMut(&[u8]) -> bool,
+) -> io::Result<()> {
+    std::thread::scope(|scope| {
+        scope.spawn(move || {
+            let _ = (io::copy(&mut backend, &mut client), client.shutdown(Shutdown::Both));
+            io::copy(&mut backend, &mut io::sink())
+        });
+        let mut buffer = vec![0; 1 << 16];
+        while let Ok(length @ 1..) = client.read(&mut buffer) {
+            let is_last = is_last(&buffer[..length]);
+            if is_last {
+                let _ = client.shutdown(Shutdown::Both);
+            }
+            if backend.write_all(&buffer[..length]).is_err() || is_last {
+                break;
+            }
+        }
+        backend.shutdown(Shutdown::Write)
+    })
 }

@@ -1,13 +1,11 @@
 //! Each part is killed under load, and every row arrives once.
 
-use std::io::{Read, Write};
-use std::net::Shutdown;
 use std::os::unix::net::{UnixListener, UnixStream};
 
 use anyhow::Result;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use pg_cdc_tests::{Agent, Server, wait_for};
+use pg_cdc_tests::{Agent, Server, pass_on, wait_for};
 
 use crate::pgbench::{Load, advance, bank, ensure_history_is_complete};
 use crate::stage::{Pair, assert_mentions, is_thorough, publisher, server, signal_worker};
@@ -107,31 +105,15 @@ fn a_subscriber_that_crashes_after_cleanup_has_all_that_it_acknowledged() -> Res
 
 /// Passes one connection on to `server`, and cuts it just after the agent has sent each of `words`. False if it ends first.
 fn cut_after(mut words: &[&[u8]], listener: &UnixListener, server: &Server) -> Result<bool> {
-    let (mut agent, _) = listener.accept()?;
-    let mut backend = UnixStream::connect(server.folder().join(format!(".s.PGSQL.{}", server.port())))?;
-    let (mut replies, mut to_agent) = (backend.try_clone()?, agent.try_clone()?);
-    std::thread::scope(|scope| {
-        scope.spawn(move || {
-            let _ = std::io::copy(&mut replies, &mut to_agent);
-            std::io::copy(&mut replies, &mut std::io::sink())
-        });
-        let mut buffer = vec![0; 1 << 16];
-        loop {
-            let length = agent.read(&mut buffer)?;
-            while words.first().is_some_and(|word| buffer[..length].windows(word.len()).any(|window| window == *word)) {
-                words = &words[1..];
-            }
-            let is_last = length == 0 || words.is_empty();
-            if is_last {
-                agent.shutdown(Shutdown::Both)?;
-            }
-            backend.write_all(&buffer[..length])?;
-            if is_last {
-                backend.shutdown(Shutdown::Write)?;
-                return Ok(words.is_empty());
-            }
+    let (agent, _) = listener.accept()?;
+    let backend = UnixStream::connect(server.folder().join(format!(".s.PGSQL.{}", server.port())))?;
+    pass_on(&agent, &backend, |sent| {
+        while words.first().is_some_and(|word| sent.windows(word.len()).any(|window| window == *word)) {
+            words = &words[1..];
         }
-    })
+        words.is_empty()
+    })?;
+    Ok(words.is_empty())
 }
 
 #[test]

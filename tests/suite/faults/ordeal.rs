@@ -62,8 +62,8 @@ pub struct Ordeal<'s> {
     load: Option<Load>,
     scenes: u32,
     alterations: usize,
-    /// The last id of `ledger` whose history has been cleaned up.
-    cleaned: String,
+    /// What the history of `ledger` must hold: an id for each insert, and NULL for the marker of each rewrite.
+    ledger: Vec<String>,
 }
 
 impl<'s> Ordeal<'s> {
@@ -74,7 +74,7 @@ impl<'s> Ordeal<'s> {
         pair.deliver()?;
         let Pair { publisher, subscriber, .. } = pair;
         let (to_publisher, to_subscriber) = (Proxy::start(server)?, Proxy::start(other)?);
-        let (agent, repair, load, scenes, alterations) = Default::default();
+        let (agent, repair, load, scenes, alterations, ledger) = Default::default();
         Ok(Self {
             publisher,
             subscriber,
@@ -85,7 +85,7 @@ impl<'s> Ordeal<'s> {
             load,
             scenes,
             alterations,
-            cleaned: "0".into(),
+            ledger,
         })
     }
 
@@ -94,12 +94,12 @@ impl<'s> Ordeal<'s> {
         self.keep_running()?;
         self.scenes += 1;
         self.run(&format!("INSERT INTO ledger VALUES ({})", self.scenes))?;
+        self.ledger.push(self.scenes.to_string());
         match scene {
             Scene::EnableDatabase => self.enable_database(fault)?,
             Scene::EnableTable => self.enable_table(fault)?,
             Scene::Snapshot => {
-                // A new copy would hide what has gone wrong so far.
-                command(&self.publisher, 0, &["validate", "--subscription", "s"])?;
+                self.validate()?;
                 self.strike(Point::SnapshotLoaded, fault, "CALL cdc.reinitialize_subscription('s')")?;
             }
             Scene::Stream(Some(point)) => self.strike(point, fault, "")?,
@@ -109,12 +109,14 @@ impl<'s> Ordeal<'s> {
                 self.strike(point, fault, ddl)?;
             }
             Scene::Rewrite => {
+                self.ledger.push("NULL".into());
+                self.validate()?;
                 self.strike(Point::CopiedAgain, fault, "ALTER TABLE ledger ALTER v TYPE text USING md5(concat(v, id))")?
             }
             Scene::Cleanup(point) => {
                 self.ensure_ledger_is_in_history()?;
                 self.run("CALL cdc.cleanup('public_ledger', cdc.get_max_lsn() + 1)")?;
-                self.cleaned = self.scenes.to_string();
+                self.ledger.clear();
                 self.strike(point, fault, "")?;
             }
             Scene::Repair => self.repair(fault)?,
@@ -129,6 +131,7 @@ impl<'s> Ordeal<'s> {
     /// The end of every cell: subscriber and history are equal to the publisher. It returns pgbench's count of transactions.
     pub fn check(&mut self) -> Result<String> {
         self.load.take().map_or(Ok(()), |load| load.stop(&self.publisher))?;
+        self.ensure_history_has_every_column()?;
         self.publisher.run("SELECT cdc.wait_for_subscription('s', '80 s')")?;
         ensure_articles_equal(&self.publisher, &self.subscriber)?;
         ensure_history_is_complete(&self.publisher)?;
@@ -138,11 +141,27 @@ impl<'s> Ordeal<'s> {
     }
 
     fn ensure_ledger_is_in_history(&self) -> Result<()> {
-        let inserted = r#"SELECT id FROM cdc.get_all_changes_public_ledger(markers => true) WHERE "__$operation" <> 7"#;
-        let expected =
-            self.publisher.rows(&format!("SELECT id FROM ledger WHERE id > {} ORDER BY id", self.cleaned))?;
-        assert_eq!(captured(&self.publisher, inserted)?, expected);
+        assert_eq!(
+            captured(&self.publisher, "SELECT id FROM cdc.get_all_changes_public_ledger(markers => true)")?,
+            self.ledger
+        );
         Ok(())
+    }
+
+    fn ensure_history_has_every_column(&self) -> Result<()> {
+        let start = self.publisher.value("SELECT cdc.wait_for_capture() + 1")?;
+        self.run("UPDATE pgbench_accounts SET filler = random() WHERE aid = 1")?;
+        let has_all = format!(
+            "SELECT to_jsonb(change) @> to_jsonb(account)
+             FROM cdc.get_all_changes_public_pgbench_accounts('{start}') change JOIN pgbench_accounts account USING (aid)"
+        );
+        assert_eq!(captured(&self.publisher, &has_all)?, ["t"]);
+        Ok(())
+    }
+
+    /// Before a new copy or a repair, which would hide what has gone wrong so far.
+    fn validate(&self) -> Result<()> {
+        command(&self.publisher, 0, &["validate", "--subscription", "s"]).map(drop)
     }
 
     /// What we do ourselves must outlast a crash.
@@ -214,6 +233,7 @@ impl<'s> Ordeal<'s> {
 
     fn repair(&mut self, fault: Fault) -> Result<()> {
         self.publisher.run("SELECT cdc.wait_for_subscription('s', '80 s')")?;
+        self.validate()?;
         self.subscriber.run("SET synchronous_commit = local; DELETE FROM ledger WHERE id = 1")?;
         self.arm(Point::Compared)?;
         self.repair = Some(self.spawn("validate", &["--repair"])?);
@@ -243,7 +263,8 @@ impl<'s> Ordeal<'s> {
     /// It also lets go of a process that is held at `point`.
     fn inflict(&mut self, fault: Fault, point: Option<Point>) -> Result<()> {
         let (server, other) = (self.publisher.server(), self.subscriber.server());
-        // The agent's next commit is the one that matters: its report, or else the subscriber's.
+        // The agent's next commit is the one that matters: its report, or else the subscriber's. Workers commit in
+        // process, and the reply to `enable_db` is lost when its connection is cut.
         let is_reporting = matches!(point, Some(Point::ApplyCommitted | Point::BatchCommitted));
         let proxy = if is_reporting { &self.to_publisher } else { &self.to_subscriber };
         let lost = proxy.lost_replies();

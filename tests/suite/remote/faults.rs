@@ -47,7 +47,7 @@ fn the_log_reader_is_killed_or_doubled_and_either_server_crashes() -> Result<()>
 }
 
 /// Passes a connection on to `server`, and cuts it once that has sent `budget` bytes.
-fn pass_on(client: TcpStream, server: &Server, budget: u64) -> io::Result<u64> {
+fn cut_at(client: TcpStream, server: &Server, budget: u64) -> io::Result<u64> {
     let backend = TcpStream::connect(("127.0.0.1", server.port()))?;
     std::thread::scope(|scope| {
         scope.spawn(|| (io::copy(&mut &client, &mut &backend), backend.shutdown(Shutdown::Both)));
@@ -66,7 +66,7 @@ fn read_part(db: &Database, budget: u64) -> Result<()> {
         let reading = scope.spawn(|| read_once(db, 1));
         // One connection is for calls, and one for the stream.
         for client in proxy.incoming().take(2) {
-            scope.spawn(move || pass_on(client?, db.server(), budget));
+            scope.spawn(move || cut_at(client?, db.server(), budget));
         }
         reading.join().expect("it panicked").map(|log| assert_mentions(&log, &["lost the replication connection"]))
     })?;

@@ -123,6 +123,20 @@ fn what_an_unreachable_publisher_is_left_with_is_named_and_can_be_dropped_there(
 }
 
 #[test]
+fn a_publisher_that_is_gone_for_good_can_be_forgotten() -> Result<()> {
+    let server = server(Role::Limited)?;
+    let distributor = publisher(&server, T)?.distributor();
+    server.stop()?;
+    distributor.run("CALL cdc.disable_db()")?;
+    let advice = "SELECT advice FROM cdc.diagnose() WHERE severity = 'error'";
+    assert_mentions(&distributor.value(advice)?, &["CALL cdc.forget_publishers()"]);
+    assert_error(distributor.error("CREATE ROLE plain; SET ROLE plain; CALL cdc.forget_publishers()")?, "42501", &[]);
+    distributor.run("CALL cdc.forget_publishers()")?;
+    assert_eq!(distributor.rows(advice)?, [""; 0]);
+    distributor.run("DROP EXTENSION pg_cdc")
+}
+
+#[test]
 fn a_call_waits_for_an_open_writer_and_holds_up_no_other_table() -> Result<()> {
     let server = server(Role::Superuser)?;
     let db = publisher(&server, &format!("{T} CREATE TABLE u (i int)"))?;
