@@ -70,6 +70,7 @@ release: prerequisites
 	$(CARGO) build --locked --workspace $(FEATURES) --release
 	$(call stage,$(RELEASE),$(RELEASE))
 	@rm -rf '$(RELEASE)/clusters'
+	@echo $(MAJOR) >'$(RELEASE)/major'
 
 # Another version of the server, and the extension for it.  Before 18 it finds our files only in its own folders.
 server-%: prerequisites
@@ -97,7 +98,9 @@ object-stores: tools
 demo: build
 	@'$(DEBUG)/demo' $(if $(SQL),"$$SQL")
 
-ifeq ($(filter $(OTHERS),$(PG)),)
+ifneq ($(filter-out 15 $(OTHERS),$(PG)),)
+$(error PG must be one of 15 $(OTHERS))
+else ifeq ($(filter $(OTHERS),$(PG)),)
 test: build tools
 	$(TESTS) -- $(ONE_VERSION) $(if $(ONLY),,$(SLOW))
 
@@ -158,6 +161,7 @@ built: $(if $(shell command -v '$(CARGO)'),release)
 	@test -f '$(RELEASE)/extension/pg_cdc.so' || { echo 'cargo is not on the PATH: run "make release" as yourself first' >&2; exit 1; }
 
 install-extension: built
+	@grep -qx $(MAJOR) '$(RELEASE)/major' || { echo 'it was not built for PostgreSQL $(MAJOR): give PG_CONFIG as you did then' >&2; exit 1; }
 	$(call install_extension,$(RELEASE),$(PG_CONFIG),$(DESTDIR))
 
 install-program: SHARE = $(DESTDIR)$(PREFIX)/share
@@ -169,6 +173,7 @@ install-program: built
 	umask 022; '$(RELEASE)/pgcdc' completions zsh >'$(SHARE)/zsh/vendor-completions/_pgcdc'
 	umask 022; '$(RELEASE)/pgcdc' completions fish >'$(SHARE)/fish/vendor_completions.d/pgcdc.fish'
 
+# The units run as the user that postgresql-common makes.
 package: release
 	@rm -rf '$(PACKAGES)'
 	$(MAKE) --old-file=built install-extension DESTDIR='$(PACKAGES)/extension'
@@ -179,7 +184,7 @@ package: release
 	gzip -9n '$(PACKAGES)/program/usr/share/man/man1/'*
 	packaging/build-deb '$(PACKAGES)' '$(PACKAGES)/extension' postgresql-$(MAJOR)-pg-cdc $(VERSION) postgresql-$(MAJOR) \
 		'change data capture and transactional replication for PostgreSQL $(MAJOR)'
-	packaging/build-deb '$(PACKAGES)' '$(PACKAGES)/program' pgcdc $(VERSION) ca-certificates \
+	packaging/build-deb '$(PACKAGES)' '$(PACKAGES)/program' pgcdc $(VERSION) 'ca-certificates, postgresql-common' \
 		'the distribution agent, remote log reader and bulk copy of pg_cdc'
 
 clean:
