@@ -220,6 +220,23 @@ fn a_subscribers_trigger_runs_as_the_tables_owner() -> Result<()> {
 }
 
 #[test]
+fn one_tables_owner_needs_no_right_on_anothers_schema() -> Result<()> {
+    let server = server()?;
+    let pair = Pair::new(&server, &format!("{T} CREATE SCHEMA closed; CREATE TABLE closed.u (id int PRIMARY KEY)"))?;
+    pair.subscriber.run(&format!("CREATE ROLE owner; {T} ALTER TABLE t OWNER TO owner"))?;
+    pair.deliver()?;
+    for sql in [
+        "INSERT INTO t VALUES (1); INSERT INTO closed.u VALUES (1); UPDATE t SET v = 'a'",
+        "UPDATE t SET v = 'b'; ALTER TABLE closed.u ADD w int; UPDATE t SET v = 'c'; UPDATE closed.u SET w = 1",
+        "UPDATE t SET v = 'd'; ALTER TABLE closed.u ALTER w TYPE int USING w + 1; UPDATE t SET v = 'e'; CREATE INDEX ON closed.u (w)",
+        "DELETE FROM t; TRUNCATE closed.u, t",
+    ] {
+        pair.publisher.run(sql).and_then(|()| pair.deliver())?;
+    }
+    Ok(())
+}
+
+#[test]
 fn a_subscribers_operator_is_never_called_and_its_checks_run_as_the_tables_owner() -> Result<()> {
     let server = server()?;
     let tables = "CREATE DOMAIN d AS int; CREATE TABLE t (k varchar PRIMARY KEY, d d); CREATE TABLE keyless (LIKE t);";

@@ -342,6 +342,8 @@ impl<'c> Applier<'c> {
         }
         if self.articles.get(&id).is_some_and(|article| article.prepared.is_none()) {
             self.finish(run).await?;
+            // The last table's owner may have no right to look in this one's schema.
+            self.ends.subscriber.run("SET LOCAL ROLE NONE").await?;
         }
         let (Some(article), Some(open)) = (self.articles.get_mut(&id), &mut self.open) else {
             return Err(FormatError::Malformed("a command comes before its table".into()).into());
