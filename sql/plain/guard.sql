@@ -174,6 +174,24 @@ BEGIN
     END IF;
 END $$;
 
+/*
+ * In a copy of the database nothing is checked or fitted, but our publication is there, and would make updates fail
+ * on a table that loses its key.  A restart makes that publication anew, so such a table can leave it.
+ */
+CREATE FUNCTION cdc_internal.let_go_of_keyless() RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    LOOP
+        PERFORM cdc_internal.stop_decoding(membership) FROM (
+            SELECT r.oid FROM pg_publication p JOIN pg_publication_rel r ON prpubid = p.oid JOIN pg_class c ON c.oid = prrelid
+            WHERE pubname = 'pg_cdc' AND pubupdate AND relreplident <> 'f' AND NOT EXISTS (
+                SELECT FROM pg_index WHERE indrelid = c.oid AND indisvalid AND indimmediate
+                                       AND CASE relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END)
+            LIMIT 1) keyless(membership);
+        EXIT WHEN NOT FOUND;
+    END LOOP;
+END $$;
+
 /* The partitions that DETACH CONCURRENTLY has begun on.  A query leaves them out, and the stream does not yet. */
 CREATE FUNCTION cdc_internal.detaching(source cdc_internal.sources) RETURNS TABLE (leaving text, advice text)
 LANGUAGE plpgsql STABLE AS $$
@@ -210,4 +228,8 @@ BEGIN
     WHERE i.indexrelid = dropped AND cdc_internal.is_at_home()
       AND (k.is_identity
            OR NOT EXISTS (SELECT FROM cdc_internal.keys(s.relation) WHERE columns = k.columns AND index <> k.index));
+
+    PERFORM cdc_internal.refuse_change(s, 'published', format('the key of its partition %s', l.relation))
+    FROM pg_index i JOIN cdc_internal.leaves l ON l.relation = i.indrelid JOIN cdc_internal.sources s ON s.id = l.source_id
+    WHERE i.indexrelid = dropped AND i.indisreplident AND cdc_internal.is_at_home();
 END $$;

@@ -1,5 +1,31 @@
 
 /*
+ * Between two attempts we still have the locks that our transaction took before.  So we give up when the table's holder
+ * waits for one of those, which the server cannot see as a deadlock while we sleep, or when a query has waited long for one.
+ * That is before the default deadlock_timeout could make the application the victim.
+ */
+CREATE FUNCTION cdc_internal.refuse_to_hold_up(wanted regclass) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    waiter integer;
+BEGIN
+    WITH locks AS MATERIALIZED (
+        SELECT * FROM pg_locks WHERE database IS NULL OR database = (SELECT oid FROM pg_database WHERE datname = current_database()))
+    SELECT pid INTO waiter FROM locks w
+    WHERE CASE WHEN granted THEN false
+               WHEN pid IN (SELECT pid FROM locks WHERE granted AND relation = wanted)
+                    OR mode IN ('AccessShareLock', 'RowShareLock', 'RowExclusiveLock') AND waitstart < clock_timestamp() - interval '400 ms'
+                       AND relation IN (SELECT oid FROM pg_class WHERE relnamespace <> 'cdc_internal'::regnamespace)
+               THEN pg_backend_pid() = ANY (pg_blocking_pids(pid)) END;
+    IF FOUND THEN
+        RAISE lock_not_available USING
+            MESSAGE = format('could not lock table %s without holding up others', wanted),
+            DETAIL = format('Process %s waits for a lock that this transaction has taken earlier.', waiter),
+            HINT = 'Try again, with one table in each transaction if you can.';
+    END IF;
+END $$;
+
+/*
  * Locks tables against writers, and those in "altered" against readers too.  Once it returns, every
  * transaction that wrote to them before has ended and is visible, and none writes until ours ends.
  *
@@ -46,7 +72,9 @@ BEGIN
         ELSIF attempt = 3 THEN
             RAISE NOTICE 'waiting for a lock on table %', wanted USING DETAIL = holders;
         END IF;
-        PERFORM pg_sleep(least(0.05 * attempt, 1));
+        FOR nap IN 1 .. least((attempt + 4) / 5, 4) LOOP
+            PERFORM cdc_internal.refuse_to_hold_up(wanted), pg_sleep(least(0.05 * attempt, 0.25));
+        END LOOP;
     END LOOP;
 END $$;
 
@@ -61,7 +89,6 @@ BEGIN
     FROM unnest(cdc_internal.type_closure(ARRAY(SELECT atttypid FROM pg_attribute WHERE attrelid = relation AND atttypid >= 16384))) id;
 END $$;
 
-
 /* In an event trigger. */
 CREATE FUNCTION cdc_internal.lock_altered_types() RETURNS void
 LANGUAGE plpgsql AS $$
@@ -71,14 +98,20 @@ BEGIN
     WHERE classid IN ('pg_type'::regclass, 'pg_class'::regclass);
 END $$;
 
-/* ALTER TYPE locks no table.  Without this, a row that has the old form could commit after the marker. */
-CREATE FUNCTION cdc_internal.lock_for_new_forms(source cdc_internal.sources, now jsonb) RETURNS void
+/*
+ * ALTER TYPE locks no table.  Without this, a row that has the old form could commit after the marker.  The sources
+ * of one command are best locked together, since the application may write to them in any order.
+ */
+CREATE FUNCTION cdc_internal.lock_for_new_forms(source_ids integer[]) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
-    IF EXISTS (SELECT FROM cdc_internal.columns_of(source.description) o JOIN cdc_internal.columns_of(now) n USING (number)
-               WHERE NOT n.forms @> o.forms) THEN
-        PERFORM cdc_internal.lock_tables(ARRAY(SELECT relation FROM cdc_internal.tree(source.relation)), '{}');
-    END IF;
+    PERFORM cdc_internal.lock_tables(array_agg(t.relation), '{}')
+    FROM (SELECT relation FROM cdc_internal.sources s
+          WHERE id = ANY (source_ids) AND EXISTS (
+              SELECT FROM cdc_internal.columns_of(s.description) o
+              JOIN cdc_internal.columns_of(cdc_internal.describe(s.relation)) n USING (number) WHERE NOT n.forms @> o.forms)
+          OFFSET 0) altered, cdc_internal.tree(altered.relation) t
+    HAVING count(*) > 0;
 END $$;
 
 /* Locks tables that are about to be captured or published, once it is known that they can be. */

@@ -82,7 +82,7 @@ BEGIN
         FROM cdc_internal.tree(was.relation)
         WHERE is_leaf AND relation NOT IN (SELECT relation FROM cdc_internal.leaves WHERE source_id = was.id) HAVING count(*) > 0;
     ELSE
-        PERFORM cdc_internal.lock_for_new_forms(was, now);
+        PERFORM cdc_internal.lock_for_new_forms(ARRAY[was.id]);
     END IF;
     SELECT coalesce(jsonb_agg(to_jsonb(p) - CASE WHEN is_late THEN 'bound' ELSE '' END), '[]') INTO partitions
     FROM cdc_internal.partition_changes(was) p;

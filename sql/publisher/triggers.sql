@@ -64,6 +64,7 @@ END $$;
 CREATE FUNCTION cdc_internal.on_ddl() RETURNS event_trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
+    tables  regclass[];
     reached regclass;
     source  cdc_internal.sources;
     news    jsonb;
@@ -72,13 +73,18 @@ BEGIN
     -- The last command of remove() drops the table that we would look at.
     IF to_regclass('cdc_internal.own_ddl') IS NULL THEN
         RETURN;
-    ELSIF EXISTS (SELECT FROM cdc_internal.own_ddl) OR NOT cdc_internal.is_at_home() THEN
+    ELSIF EXISTS (SELECT FROM cdc_internal.own_ddl) THEN
+        RETURN;
+    ELSIF NOT cdc_internal.is_at_home() THEN
+        PERFORM cdc_internal.let_go_of_keyless();
         RETURN;
     END IF;
     PERFORM cdc_internal.check_own_publication();
     PERFORM cdc_internal.lock_altered_types() WHERE TG_TAG IN ('ALTER TYPE', 'ALTER DOMAIN');
 
-    FOREACH reached IN ARRAY cdc_internal.reached_tables(TG_TAG) LOOP
+    tables := cdc_internal.reached_tables(TG_TAG);
+    PERFORM cdc_internal.lock_for_new_forms(ARRAY(SELECT id FROM cdc_internal.sources WHERE relation = ANY (tables))) WHERE cardinality(tables) > 1;
+    FOREACH reached IN ARRAY tables LOOP
         INSERT INTO cdc_internal.own_ddl DEFAULT VALUES;
         IF (cdc_internal.hold_table(reached)).portrait IS NULL AND TG_TAG = 'CREATE TABLE'
            AND EXISTS (SELECT FROM pg_event_trigger_ddl_commands() WHERE objid = reached AND command_tag = TG_TAG) THEN

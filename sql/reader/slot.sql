@@ -109,10 +109,12 @@ END $$;
 
 /*
  * Our LSNs' offset from the log's, when they go on from a new slot.  This database may be an earlier state of one that has
- * given out later positions, and those must lie in the gap rather than be taken for ours.  So LSNs leap by 16 TB.  Another
- * copy of that state may have done the same before us, so they also catch up with a clock that counts 2 GB a second.
+ * given out later positions, as may other copies of that state, and all those must lie in the gap rather than be taken for
+ * ours.  So LSNs leap to a clock that counts 2 GB a second, which no log outruns.  Where that clock is behind, they leap by 16 TB.
  */
 CREATE FUNCTION cdc_internal.leap(former_offset numeric, read_lsn pg_lsn, start pg_lsn) RETURNS numeric
 LANGUAGE sql
-RETURN greatest(former_offset + greatest(read_lsn - start, 0) + (1::bigint << 44),
-                trunc((extract(epoch FROM clock_timestamp()) - extract(epoch FROM timestamp '2026-01-01')) * (1::bigint << 31)) - (start - '0/0'));
+RETURN (SELECT CASE WHEN clock > reached THEN clock ELSE reached + (1::bigint << 44) END - (start - '0/0')
+        FROM (SELECT greatest(read_lsn, start) - '0/0' + former_offset,
+                     trunc((extract(epoch FROM clock_timestamp()) - extract(epoch FROM timestamp '2026-01-01')) * (1::bigint << 31))
+             ) now(reached, clock));

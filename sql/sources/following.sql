@@ -74,7 +74,7 @@ BEGIN
     FROM (SELECT * FROM cdc_internal.partition_changes(source)
           UNION ALL
           SELECT * FROM jsonb_to_recordset(partitions) AS (change text, moves_rows boolean, is_removal boolean, bound jsonb)) p;
-    PERFORM cdc_internal.lock_for_new_forms(source, now);
+    PERFORM cdc_internal.lock_for_new_forms(ARRAY[source.id]);
 
     SELECT jsonb_agg(jsonb_build_object('id', i.id, 'name', i.name, 'is_retype', f.is_retype,
                                         'marker', coalesce(f.marker, moved_rows)))
@@ -136,6 +136,7 @@ DECLARE
     everything boolean := TG_TAG ~ '^(ALTER|DROP) (TYPE|DOMAIN|SCHEMA|EXTENSION|OWNED)$|PUBLICATION$';
     named      oid[];
     has_table  boolean;
+    outdated   integer[];
 BEGIN
     -- Checking all at each step of our own DDL would take quadratic time, under locks.
     IF cdc_internal.is_own_ddl() THEN
@@ -154,9 +155,12 @@ BEGIN
     PERFORM cdc_internal.lock_altered_types() WHERE TG_TAG IN ('ALTER TYPE', 'ALTER DOMAIN');
 
     -- Under REPEATABLE READ the transaction's own snapshot would miss a table that was enabled after it.
-    PERFORM cdc_internal.follow(id, command)
-    FROM unnest(cdc_internal.run_at_latest_snapshot(
-        format('SELECT cdc_internal.check_sources(%L, %L)', everything, named))::integer[]) id;
+    outdated := cdc_internal.run_at_latest_snapshot(format('SELECT cdc_internal.check_sources(%L, %L)', everything, named));
+    PERFORM cdc_internal.lock_for_new_forms(outdated) WHERE cardinality(outdated) > 1;
+    PERFORM cdc_internal.follow(id, command) FROM unnest(outdated) id;
+    IF (has_table OR TG_TAG LIKE 'DROP %') AND NOT cdc_internal.run_at_latest_snapshot('SELECT cdc_internal.is_at_home()')::boolean THEN
+        PERFORM cdc_internal.let_go_of_keyless();
+    END IF;
     IF has_table OR TG_TAG IN ('ALTER SCHEMA', 'DROP SCHEMA', 'DROP OWNED') THEN
         PERFORM cdc_internal.follow_schemas();
     END IF;

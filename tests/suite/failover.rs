@@ -106,6 +106,11 @@ fn a_position_is_not_taken_for_one_of_a_backup_that_is_started_as_it_is_or_for_a
     let server = server()?;
     let db = publisher(&server, T)?;
     db.run("CALL cdc.enable_table('t')")?;
+    // The backups are of a database that has just leapt.
+    db.run("CALL cdc.pause_capture()")?;
+    db.wait_until("SELECT NOT active FROM pg_replication_slots")?;
+    db.run("SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots")?;
+    db.run("CALL cdc.restart_capture()")?;
     let backups = [Server::builder().create_standby_of(&server)?, Server::builder().create_standby_of(&server)?];
     let go_on = |db: &Database| {
         db.run("CREATE TABLE filler AS SELECT generate_series(1, 1000); SELECT pg_switch_wal(); CREATE TABLE more (); SELECT pg_switch_wal()")?;

@@ -181,6 +181,53 @@ fn enabling_waits_for_an_open_writer_without_making_others_wait() -> Result<()> 
 }
 
 #[test]
+fn enabling_gives_up_rather_than_keep_the_application_waiting_for_an_earlier_table() -> Result<()> {
+    let server = server()?;
+    let db = publisher(&server, &format!("{T} CREATE TABLE u (id int)"))?;
+    let (mut writer, mut other) = (db.session()?, db.session()?);
+    writer.run("BEGIN; INSERT INTO u VALUES (1)")?;
+    // With the writer it is a deadlock.
+    for waiter in [&mut other, &mut writer] {
+        std::thread::scope(|scope| {
+            let enabling = scope.spawn(|| db.error("CALL cdc.enable_table('t'); CALL cdc.enable_table('u')"));
+            db.wait_until("SELECT count(*) > 0 FROM pg_locks WHERE relation = 'u'::regclass AND NOT granted")?;
+            waiter.run("SET statement_timeout = '60s'; SET deadlock_timeout = '60s'; DELETE FROM t")?;
+            enabling.join().expect("it panicked").map(|error| assert_error(error, "55P03", &["holding up others"]))
+        })?;
+    }
+    writer.run("COMMIT")
+}
+
+#[test]
+fn the_tables_of_an_altered_type_are_locked_together() -> Result<()> {
+    let server = server()?;
+    let pair = Pair::new(&server, "CREATE TYPE e AS ENUM ('a', 'b'); CREATE TABLE t (e e); CREATE TABLE u (e e)")?;
+    let (db, mut writer) = (&pair.publisher, pair.publisher.session()?);
+    pair.deliver()?;
+    writer.run("BEGIN; INSERT INTO u VALUES ('a')")?;
+    std::thread::scope(|scope| {
+        let altering = scope.spawn(|| db.run("ALTER TYPE e RENAME VALUE 'b' TO 'c'"));
+        db.wait_until("SELECT count(*) > 0 FROM pg_locks WHERE relation = 'u'::regclass AND NOT granted")?;
+        writer.run("SET statement_timeout = '60s'; INSERT INTO t VALUES ('b'); COMMIT")?;
+        altering.join().expect("it panicked")
+    })?;
+    pair.deliver()
+}
+
+#[test]
+fn the_index_that_identifies_a_partitions_rows_stays_too() -> Result<()> {
+    let server = server()?;
+    let db = publisher(
+        &server,
+        "CREATE TABLE t (id int PRIMARY KEY) PARTITION BY RANGE (id); CREATE TABLE leaf PARTITION OF t DEFAULT;
+         CREATE UNIQUE INDEX own ON leaf (id); ALTER TABLE leaf REPLICA IDENTITY USING INDEX own",
+    )?;
+    db.run("CALL cdc.create_publication('p', '{t}')")?;
+    assert_error(db.error("DROP INDEX CONCURRENTLY own")?, "0A000", &["partition public.leaf"]);
+    db.run("INSERT INTO t VALUES (1); DELETE FROM t")
+}
+
+#[test]
 fn the_index_that_identifies_rows_cannot_be_dropped_even_concurrently() -> Result<()> {
     let server = server()?;
     let db = publisher(

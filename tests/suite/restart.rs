@@ -1,7 +1,7 @@
 //! What is lost is a gap that `diagnose()` explains and `restart_capture()` ends.
 
 use anyhow::Result;
-use pg_cdc_tests::{Database, Server, wait_for};
+use pg_cdc_tests::{Agent, Database, Role, Server, wait_for};
 
 use crate::stage::{Pair, T, assert_error, assert_mentions, captured, publisher, server};
 
@@ -103,6 +103,28 @@ fn columns_that_are_renamed_in_a_restored_copy_keep_their_roles() -> Result<()> 
     restored.run("ALTER TABLE t RENAME id TO number; ALTER TABLE t RENAME ssn TO tax_id")?;
     restored.run("CALL cdc.restart_capture()")?;
     assert_eq!(restored.value("SELECT key_columns, captured_columns FROM cdc.capture_instances")?, "{number}|{number}");
+    Ok(())
+}
+
+#[test]
+fn a_table_that_loses_its_key_in_a_copy_can_still_be_updated() -> Result<()> {
+    for role in [None, Some(Role::Superuser)] {
+        let server = Server::builder().remote(role).start()?;
+        let db = publisher(&server, &format!("{T} CREATE TABLE u (id int PRIMARY KEY); INSERT INTO t VALUES (1)"))?;
+        db.run("CALL cdc.create_publication('p', '{t,u}')")?;
+        let copy = server.create_database("copy")?;
+        restore(&db, &[], &copy)?;
+        copy.run("ALTER TABLE t DROP CONSTRAINT t_pkey; UPDATE t SET v = 'a'")?;
+        assert_eq!(copy.rows("SELECT tablename FROM pg_publication_tables WHERE schemaname = 'public'")?, ["u"]);
+        if role.is_none() {
+            copy.run("CALL cdc.restart_capture()")?;
+            let subscriber = server.create_database("subscriber")?;
+            copy.subscribe("s", "p", &subscriber)?;
+            Agent::once(&copy)?;
+            copy.run("UPDATE t SET v = 'b'").and_then(|()| Agent::once(&copy))?;
+            copy.ensure_equal(&subscriber, &["t"])?;
+        }
+    }
     Ok(())
 }
 
