@@ -36,6 +36,27 @@ BEGIN
     END IF;
 END $$;
 
+/*
+ * The jobs of pg_restore load our tables in any order, with their foreign keys already there.  So the checks on the
+ * referring side are off until the database is enabled or restarted, before which nothing is declared.
+ */
+CREATE FUNCTION cdc_internal.check_references(is_on boolean) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    statement text;
+BEGIN
+    FOR statement IN
+        SELECT format('ALTER TABLE %s %s', tgrelid::regclass,
+                      string_agg(format('%s TRIGGER %I', CASE WHEN is_on THEN 'ENABLE' ELSE 'DISABLE' END, tgname), ', '))
+        FROM pg_trigger JOIN pg_class c ON c.oid = tgrelid
+        WHERE relnamespace = 'cdc_internal'::regnamespace AND tgfoid = '"RI_FKey_check_ins"'::regproc AND (tgenabled = 'D') = is_on
+        GROUP BY tgrelid
+    LOOP
+        EXECUTE statement;
+    END LOOP;
+END $$;
+SELECT cdc_internal.check_references(false);
+
 /* The first step.  What an earlier attempt left is taken over. */
 CREATE FUNCTION cdc_internal.declare_database(publisher text, failover boolean) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET pg_cdc.is_own_ddl = on AS $$
@@ -56,7 +77,7 @@ BEGIN
             USING DETAIL = 'A subscription to it stops at the first change to a table that its subscriber lacks.',
                   HINT = 'Let that publication name your tables or schemas instead.';
     END IF;
-    PERFORM cdc_internal.drop_slot();
+    PERFORM cdc_internal.drop_slot(), cdc_internal.check_references(true);
     -- A query function that drop_leftovers() had to leave must not come to read another instance.
     PERFORM setval('cdc_internal.instances_id_seq', greatest(max(bound[1]::integer), nextval('cdc_internal.instances_id_seq')))
     FROM pg_proc, regexp_match(pg_get_function_sqlbody(oid), 'read_\w+\((?:cdc_internal\.caller\(\), )?(\d+),') bound

@@ -20,7 +20,7 @@ BEGIN
         RETURN false;
     END IF;
     LOCK TABLE cdc_internal.log_reader IN EXCLUSIVE MODE;
-    PERFORM cdc_internal.hold_reader();
+    PERFORM cdc_internal.hold_reader(), cdc_internal.check_references(true);
 
     UPDATE cdc_internal.published_schemas SET schema = (SELECT oid FROM pg_namespace WHERE nspname = name) WHERE NOT cdc_internal.is_original();
     UPDATE cdc_internal.log_reader SET is_restarting = true, is_paused = false;

@@ -44,6 +44,8 @@ LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM cdc_internal.require_version(current_setting('server_version_num')::integer);
     CREATE PUBLICATION pg_cdc FOR TABLE cdc_internal.control WITH (publish_via_partition_root = false);
+    -- This tells it from a user's in a restored copy.
+    COMMENT ON PUBLICATION pg_cdc IS 'private to pg_cdc';
     -- Otherwise no table with such a column could be updated under REPLICA IDENTITY FULL.
     IF current_setting('server_version_num')::integer >= 180000 THEN
         ALTER PUBLICATION pg_cdc SET (publish_generated_columns = stored);

@@ -182,11 +182,14 @@ CREATE FUNCTION cdc_internal.let_go_of_keyless() RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
     LOOP
+        -- Only one that this transaction has locked: the jobs of a restore would otherwise meet at a table whose key is yet to come.
         PERFORM cdc_internal.stop_decoding(membership) FROM (
             SELECT r.oid FROM pg_publication p JOIN pg_publication_rel r ON prpubid = p.oid JOIN pg_class c ON c.oid = prrelid
-            WHERE pubname = 'pg_cdc' AND pubupdate AND relreplident <> 'f' AND NOT EXISTS (
-                SELECT FROM pg_index WHERE indrelid = c.oid AND indisvalid AND indimmediate
-                                       AND CASE relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END)
+            WHERE pubname = 'pg_cdc' AND obj_description(p.oid, 'pg_publication') = 'private to pg_cdc' AND relreplident <> 'f'
+              AND c.oid = ANY (ARRAY(SELECT relation FROM pg_locks
+                                     WHERE pid = pg_backend_pid() AND mode IN ('AccessExclusiveLock', 'ShareUpdateExclusiveLock')))
+              AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indisvalid AND indimmediate
+                                                     AND CASE relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END)
             LIMIT 1) keyless(membership);
         EXIT WHEN NOT FOUND;
     END LOOP;

@@ -1,10 +1,10 @@
 
 /*
  * Between two attempts we still have the locks that our transaction took before.  So we give up when the table's holder
- * waits for one of those, which the server cannot see as a deadlock while we sleep, or when a query has waited long for one.
+ * waits for one of those, which the server cannot see as a deadlock while we sleep, or when we have kept a query waiting for one.
  * That is before the default deadlock_timeout could make the application the victim.
  */
-CREATE FUNCTION cdc_internal.refuse_to_hold_up(wanted regclass) RETURNS void
+CREATE FUNCTION cdc_internal.refuse_to_hold_up(wanted regclass, is_exclusive boolean, started timestamptz) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     waiter integer;
@@ -13,15 +13,17 @@ BEGIN
         SELECT * FROM pg_locks WHERE database IS NULL OR database = (SELECT oid FROM pg_database WHERE datname = current_database()))
     SELECT pid INTO waiter FROM locks w
     WHERE CASE WHEN granted THEN false
-               WHEN pid IN (SELECT pid FROM locks WHERE granted AND relation = wanted)
-                    OR mode IN ('AccessShareLock', 'RowShareLock', 'RowExclusiveLock') AND waitstart < clock_timestamp() - interval '400 ms'
+               WHEN pid IN (SELECT pid FROM locks WHERE granted AND relation = wanted
+                                                    AND (is_exclusive OR mode NOT IN ('AccessShareLock', 'RowShareLock')))
+                    OR mode IN ('AccessShareLock', 'RowShareLock', 'RowExclusiveLock')
+                       AND clock_timestamp() - '400 ms'::interval > ALL (ARRAY[waitstart, started])
                        AND relation IN (SELECT oid FROM pg_class WHERE relnamespace <> 'cdc_internal'::regnamespace)
                THEN pg_backend_pid() = ANY (pg_blocking_pids(pid)) END;
     IF FOUND THEN
         RAISE lock_not_available USING
             MESSAGE = format('could not lock table %s without holding up others', wanted),
             DETAIL = format('Process %s waits for a lock that this transaction has taken earlier.', waiter),
-            HINT = 'Try again, with one table in each transaction if you can.';
+            HINT = 'Try again, in a transaction of its own if you can.';
     END IF;
 END $$;
 
@@ -73,7 +75,7 @@ BEGIN
             RAISE NOTICE 'waiting for a lock on table %', wanted USING DETAIL = holders;
         END IF;
         FOR nap IN 1 .. least((attempt + 4) / 5, 4) LOOP
-            PERFORM cdc_internal.refuse_to_hold_up(wanted), pg_sleep(least(0.05 * attempt, 0.25));
+            PERFORM cdc_internal.refuse_to_hold_up(wanted, wanted = ANY (altered), started), pg_sleep(least(0.05 * attempt, 0.25));
         END LOOP;
     END LOOP;
 END $$;

@@ -116,6 +116,9 @@ fn a_table_that_loses_its_key_in_a_copy_can_still_be_updated() -> Result<()> {
         restore(&db, &[], &copy)?;
         copy.run("ALTER TABLE t DROP CONSTRAINT t_pkey; UPDATE t SET v = 'a'")?;
         assert_eq!(copy.rows("SELECT tablename FROM pg_publication_tables WHERE schemaname = 'public'")?, ["u"]);
+        let bare = server.create_database("bare")?;
+        restore(&db, &["--schema-only"], &bare)?;
+        bare.run("INSERT INTO t VALUES (1); ALTER TABLE t DROP id; UPDATE t SET v = 'a'")?;
         if role.is_none() {
             copy.run("CALL cdc.restart_capture()")?;
             let subscriber = server.create_database("subscriber")?;
@@ -126,6 +129,38 @@ fn a_table_that_loses_its_key_in_a_copy_can_still_be_updated() -> Result<()> {
         }
     }
     Ok(())
+}
+
+#[test]
+fn a_users_publication_of_our_name_keeps_such_a_table() -> Result<()> {
+    let server = server()?;
+    let db = server.create_database("other")?;
+    db.run(&format!("{T} CREATE PUBLICATION pg_cdc FOR TABLE t; CREATE EXTENSION pg_cdc; ALTER TABLE t DROP id"))?;
+    assert_eq!(db.rows("SELECT tablename FROM pg_publication_tables")?, ["t"]);
+    Ok(())
+}
+
+#[test]
+fn a_parallel_restore_goes_on_too() -> Result<()> {
+    let server = server()?;
+    let tables: String =
+        (0..40).map(|n| format!("CREATE TABLE t{n} (id int PRIMARY KEY); INSERT INTO t{n} VALUES (0);")).collect();
+    let Pair { publisher: db, subscriber, .. } =
+        Pair::between(publisher(&server, &tables)?, server.create_database("subscriber")?, false)?;
+    db.run("CALL cdc.enable_table('t1'); DELETE FROM t1; SELECT cdc.post_tracer_token('p')")
+        .and_then(|()| Agent::once(&db))?;
+    let (copy, dump) = (server.create_database("copy")?, tempfile::NamedTempFile::new()?);
+    assert!(server.client("pg_dump").args(["-Fc", db.name(), "-f"]).arg(dump.path()).status()?.success());
+    let restored = server.client("pg_restore").args(["-j4", "-d", copy.name()]).arg(dump.path()).output()?;
+    assert!(restored.status.success(), "{restored:?}");
+    assert_eq!(copy.rows("SELECT id FROM cdc.get_all_changes_public_t1()")?, ["0"]);
+    copy.run("CALL cdc.restart_capture()")?;
+    for database in [&db, &copy] {
+        assert_eq!(database.rows("SELECT tgname FROM pg_trigger WHERE tgenabled = 'D'")?, [""; 0]);
+    }
+    copy.run("CALL cdc.reinitialize_subscription('s')").and_then(|()| Agent::once(&copy))?;
+    copy.run("UPDATE t0 SET id = 1; DELETE FROM t39").and_then(|()| Agent::once(&copy))?;
+    copy.ensure_equal(&subscriber, &["t0", "t1", "t39"])
 }
 
 #[test]
