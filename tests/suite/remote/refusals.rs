@@ -41,7 +41,7 @@ fn each_obstacle_is_named_and_leaves_nothing_on_the_publisher() -> Result<()> {
         (
             "ALTER ROLE cdc_reader NOREPLICATION",
             "ALTER ROLE cdc_reader REPLICATION",
-            ["42501", r#"ALTER ROLE "cdc_reader" REPLICATION"#],
+            ["to start ", r#"ALTER ROLE "cdc_reader" REPLICATION"#],
         ),
         (
             "REVOKE postgres FROM cdc_reader",
