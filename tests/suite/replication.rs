@@ -6,7 +6,8 @@ use pg_cdc_tests::{Agent, Server, apply_mode, pgcdc, wait_for};
 
 use crate::stage::{Pair, T, assert_mentions, publisher, server};
 
-const QUEUED: &str = "SELECT count(segment) FROM cdc_internal.queue";
+/// Not segments, since a batch may end inside a transaction.
+const QUEUED: &str = "SELECT count(DISTINCT last_lsn) FROM cdc_internal.queue WHERE segment IS NOT NULL";
 
 #[test]
 fn one_agent_pushes_to_subscriptions_as_they_come_and_go() -> Result<()> {
@@ -162,7 +163,7 @@ fn the_queue_is_kept_for_the_slowest_subscriber_and_no_longer() -> Result<()> {
         "SELECT subscription, pending_transactions, pending_commands, lag > '0', oldest_pending_lsn > applied_lsn
                    FROM cdc.subscription_status";
     assert_eq!(db.rows(pending)?, ["s|0|0|f|NULL", "slow|3|6|t|t"]);
-    assert_eq!(db.value(QUEUED)?, "3");
+    wait_for("cleanup of what came before", || Ok(db.value(QUEUED)? == "3"))?;
 
     pair.deliver()?;
     db.ensure_equal(&slow, &["t"])?;
@@ -201,7 +202,8 @@ fn a_segment_that_is_missing_in_the_middle_is_noticed() -> Result<()> {
         pair.publisher.run(&format!("INSERT INTO t VALUES ({id})"))?;
         pair.publisher.run("SELECT cdc.wait_for_capture()")?;
     }
-    pair.publisher.run("DELETE FROM cdc_internal.queue WHERE segments = 2")?;
+    let second = r#"SELECT "__$start_lsn" FROM cdc.get_all_changes_public_t() WHERE id = 2"#;
+    pair.publisher.run(&format!("DELETE FROM cdc_internal.queue WHERE last_lsn = ({second})"))?;
     assert_mentions(&pair.fail()?, &["no longer holds"]);
     assert_eq!(pair.subscriber.value("SELECT count(*) FROM t WHERE id > 1")?, "0");
     Ok(())
