@@ -11,8 +11,7 @@ const NOTHING_MADE: &str = "SELECT count(*) FROM pg_namespace WHERE nspname = 'p
 #[test]
 fn it_creates_the_tables_as_pg_dump_describes_them() -> Result<()> {
     let server = server()?;
-    let db = publisher(
-        &server,
+    let mut schema = String::from(
         r#"CREATE SCHEMA shop; CREATE SCHEMA types; CREATE EXTENSION btree_gist; CREATE EXTENSION "uuid-ossp";
            CREATE TYPE types.mood AS ENUM ('sad', 'glad'); CREATE DOMAIN types.positive AS int DEFAULT 1 NOT NULL CHECK (VALUE > 0);
            CREATE TYPE types.line AS (n types.positive, moods types.mood[], s text COLLATE "C");
@@ -27,8 +26,15 @@ fn it_creates_the_tables_as_pg_dump_describes_them() -> Result<()> {
                during tsrange, placed timestamptz DEFAULT now(), EXCLUDE USING gist (customer WITH =, during WITH &&));
            CREATE INDEX recent ON shop.orders (placed DESC) WHERE net > 0; CREATE UNIQUE INDEX ON shop.customers (lower(name));
            INSERT INTO shop.customers (name) VALUES ('a'); INSERT INTO shop.orders (customer, net) VALUES (10, 5)"#,
-    )?;
-    let pair = Pair::between(db, server.create_database("subscriber")?, false)?;
+    );
+    // conda-forge builds 16 without ICU.
+    if server.database("postgres").value("SELECT setting ~ 'without-icu' FROM pg_config WHERE name = 'CONFIGURE'")?
+        == "t"
+    {
+        let icu = "provider = icu, locale = 'und-u-ks-level1', deterministic = false";
+        schema = schema.replace(icu, "locale = 'C'").replace("en-x-icu", "POSIX");
+    }
+    let pair = Pair::between(publisher(&server, &schema)?, server.create_database("subscriber")?, false)?;
     pair.deliver()?;
 
     let dump = |database| {
