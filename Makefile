@@ -47,7 +47,9 @@ install_extension = { install -D -m 755 -t "$(3)$$('$(2)' --pkglibdir)" '$(1)/ex
 
 TESTS = PG_CDC_SHOW_LOGS=1 $(CARGO) test --locked --workspace $(FEATURES)
 SUITE = $(TESTS) --test suite --
-SLOW = --skip remote::faults --skip remote::following --skip remote::refusals
+SLOW = --skip remote::faults --skip remote::following --skip remote::refusals --skip enabling::more_tables \
+	--skip restart::a_parallel --skip restart::a_table_that_loses --skip failover::a_position --skip failover::a_recovery \
+	--skip manual::the_page_on
 ONE_VERSION = $(or $(ONLY),--skip versions::)
 
 # Runs the suite on conda-forge's version $(1).  The kept releases are dumps of the oldest version.
