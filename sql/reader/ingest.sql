@@ -102,6 +102,13 @@ BEGIN
     RETURN cdc_internal.resolve(announced - 'news');
 END $$;
 
+/* Tells agents, at the commit, of a new segment in a publication's queue or, with 0, of a change to a subscription. */
+CREATE FUNCTION cdc_internal.wake_agents(publication integer DEFAULT 0) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM pg_notify(CASE publication WHEN 0 THEN 'pg_cdc_subscriptions' ELSE 'pg_cdc_queue_' || publication::text END, '');
+END $$;
+
 /* A commit is logged a moment before it is visible, or long before where it waits for a standby. */
 CREATE FUNCTION cdc_internal.store_segment(
     publication integer, last_lsn pg_lsn, segments bigint, transactions bigint, commands bigint,
@@ -116,7 +123,7 @@ BEGIN
             (SELECT array_agg(xid) FROM cdc_internal.publishers_snapshot() now, unnest(xids) xid
              WHERE NOT pg_visible_in_snapshot(xid, now)),
             segment);
-    PERFORM pg_notify('pg_cdc_queue_' || publication, '');
+    PERFORM cdc_internal.wake_agents(publication);
 END $$;
 
 CREATE FUNCTION cdc_internal.store_position(

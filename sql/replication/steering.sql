@@ -10,7 +10,7 @@ BEGIN
     UPDATE cdc_internal.deliveries SET revision = revision + 1, blocked_by = NULL
     WHERE subscription_id = (SELECT (cdc_internal.subscription_named(subscription)).id) RETURNING * INTO delivery;
     PERFORM cdc_internal.subscription_named(subscription);
-    NOTIFY pg_cdc_subscriptions;
+    PERFORM cdc_internal.wake_agents();
     RETURN delivery;
 END $$;
 
@@ -33,7 +33,7 @@ BEGIN
         PERFORM cdc_internal.log_event(subscription, 'expire', reason, '{"sqlstate": "ZC001"}');
         RAISE LOG 'subscription "%" has expired', (SELECT name FROM cdc_internal.subscriptions WHERE id = subscription)
             USING DETAIL = reason;
-        PERFORM pg_notify('pg_cdc_subscriptions', '');
+        PERFORM cdc_internal.wake_agents();
     END IF;
 END $$;
 

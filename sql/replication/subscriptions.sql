@@ -100,7 +100,7 @@ BEGIN
         publication_id))::jsonb
     WHERE id = subscription.id AND NOT snapshot;
     PERFORM cdc_internal.log_event(subscription.id, 'create', format('It was created for publication "%s".', publication));
-    NOTIFY pg_cdc_subscriptions;
+    PERFORM cdc_internal.wake_agents();
 END $$;
 
 CREATE PROCEDURE cdc.create_subscription(
@@ -120,7 +120,7 @@ BEGIN
     PERFORM cdc_internal.require_superuser(caller, 'drop a subscription');
     DELETE FROM cdc_internal.subscriptions WHERE name = dropped;
     IF FOUND THEN
-        NOTIFY pg_cdc_subscriptions;
+        PERFORM cdc_internal.wake_agents();
     ELSIF if_exists THEN
         RAISE NOTICE 'subscription "%" does not exist, skipping', dropped;
     ELSE
