@@ -1,0 +1,1 @@
+/* LSNs leap at every start of the server. */
