@@ -32,13 +32,19 @@ OTHERS := 16 17 18
 # An extension's script is the files that its "order" lists.
 script = $(addprefix $(1)/,$(shell grep '[.]sql$$' $(1)/order))
 
+# Writes the scripts of extension $(1), whose files are in $(2), into $(3).  The last upgrade ends in today's routines and views.
+define scripts
+	@cat $(call script,$(2)) > '$(3)/$(1)--$(VERSION).sql'
+	@sed -E -f scripts/routines.sed '$(3)/$(1)--$(VERSION).sql' >> '$(3)/$(notdir $(wildcard sql/upgrades/$(1)--*--$(VERSION).sql))'
+endef
+
 # Gathers the two extensions' files in $(2)/extension, with the library that was built in $(1).
 define stage
 	@rm -rf '$(2)/extension' && mkdir -p '$(2)/extension'
 	@cp '$(1)/libpg_cdc.so' '$(2)/extension/pg_cdc.so'
 	@cp extension/*.control $(wildcard sql/upgrades/*.sql) '$(2)/extension/'
-	@cat $(call script,sql) > '$(2)/extension/pg_cdc--$(VERSION).sql'
-	@cat $(call script,sql/sqlserver) > '$(2)/extension/pg_cdc_sqlserver--$(VERSION).sql'
+	$(call scripts,pg_cdc,sql,$(2)/extension)
+	$(call scripts,pg_cdc_sqlserver,sql/sqlserver,$(2)/extension)
 endef
 
 # Installs the extension that is gathered in $(1) for the server of pg_config $(2), under the root $(3).

@@ -55,7 +55,7 @@ BEGIN
         EXECUTE statement;
     END LOOP;
 END $$;
-SELECT cdc_internal.check_references(false);
+SELECT cdc_internal.check_references(false) WHERE NOT EXISTS (SELECT FROM cdc_internal.log_reader);
 
 /* The first step.  What an earlier attempt left is taken over. */
 CREATE FUNCTION cdc_internal.declare_database(publisher text, failover boolean) RETURNS void

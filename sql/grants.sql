@@ -1,32 +1,52 @@
-/* Every grant, in one place.  First all is taken away, whatever ALTER DEFAULT PRIVILEGES gave. */
+/*
+ * Every grant, in one place.  First all is taken away, whatever ALTER DEFAULT PRIVILEGES gave.
+ *
+ * This runs in an upgrade too.  So it touches only members of the extension, and keeps what an administrator has
+ * granted or revoked on those that users see.
+ */
+
+/* "is_new" holds until a script has granted or revoked something on the member. */
+CREATE VIEW cdc_internal.members AS
+    SELECT extname AS extension, objid AS id, o.type, o.schema, o.name, o.identity,
+           NOT EXISTS (SELECT FROM pg_init_privs WHERE (classoid, objoid) = (classid, objid)) AS is_new
+    FROM pg_extension e JOIN pg_depend ON (refclassid, refobjid, deptype) = (e.tableoid, e.oid, 'e'),
+         pg_identify_object(classid, objid, 0) o;
+
+/* Lets everyone use an extension's new schemas, and its new routines and views outside cdc_internal. */
+CREATE FUNCTION cdc_internal.open_new_members(extension name) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    EXECUTE coalesce((
+        SELECT string_agg(format('GRANT %s %s TO PUBLIC', privilege, identity), '; ') FROM cdc_internal.members m
+        JOIN (VALUES ('schema', 'USAGE ON SCHEMA'), ('function', 'EXECUTE ON ROUTINE'), ('procedure', 'EXECUTE ON ROUTINE'),
+                     ('view', 'SELECT ON')) p(type, privilege) USING (type)
+        WHERE m.extension = open_new_members.extension AND is_new AND schema IS DISTINCT FROM 'cdc_internal'), '');
+END $$;
 
 DO $$
 DECLARE
-    grantee  text;
-    relation pg_class;
+    grantees text := (SELECT concat('PUBLIC', string_agg(DISTINCT ', ' || a.grantee::regrole::text, ''))
+                      FROM pg_default_acl, aclexplode(defaclacl) a WHERE a.grantee NOT IN (0, defaclrole));
+    member   cdc_internal.members;
 BEGIN
-    FOR grantee IN
-        SELECT 'PUBLIC' UNION
-        SELECT a.grantee::regrole::text FROM pg_default_acl, aclexplode(defaclacl) a WHERE a.grantee NOT IN (0, defaclrole)
-    LOOP
-        EXECUTE format('REVOKE ALL ON SCHEMA cdc, cdc_internal FROM %1$s; '
-                       'REVOKE ALL ON ALL ROUTINES IN SCHEMA cdc_internal FROM %1$s; '
-                       -- Nobody may keep a caller in a table, to use once the role is no longer theirs.
-                       'REVOKE ALL ON TYPE cdc_internal.caller FROM %1$s', grantee);
-    END LOOP;
-
-    FOR relation IN SELECT * FROM pg_class WHERE relnamespace = 'cdc_internal'::regnamespace AND relkind IN ('r', 'v', 'S') LOOP
-        PERFORM cdc_internal.protect(relation.oid, holds_values => relation.relname IN (
-            'queue', 'deliveries', 'events', 'transactions', 'gaps', 'ddl_history', 'copy_runs', 'shadows', 'requests', 'reader_post'));
-        IF relation.relkind <> 'v' THEN
-            PERFORM pg_extension_config_dump(relation.oid, '');
+    FOR member IN SELECT * FROM cdc_internal.members WHERE extension = 'pg_cdc' ORDER BY id LOOP
+        IF member.type = 'schema' AND member.is_new THEN
+            EXECUTE format('REVOKE ALL ON SCHEMA %1$s FROM %2$s; GRANT USAGE ON SCHEMA %1$s TO PUBLIC', member.identity, grantees);
+        END IF;
+        CONTINUE WHEN member.schema IS DISTINCT FROM 'cdc_internal';
+        IF member.type IN ('function', 'procedure', 'aggregate') THEN
+            EXECUTE format('REVOKE ALL ON ROUTINE %s FROM %s', member.identity, grantees);
+        ELSIF member.type IN ('table', 'view', 'sequence') THEN
+            PERFORM cdc_internal.protect(member.id, holds_values => member.name IN (
+                'queue', 'deliveries', 'events', 'transactions', 'gaps', 'ddl_history', 'copy_runs', 'shadows', 'requests', 'reader_post'));
+            PERFORM pg_extension_config_dump(member.id, '') WHERE member.type <> 'view';
         END IF;
     END LOOP;
+    -- Nobody may keep a caller in a table, to use once the role is no longer theirs.
+    EXECUTE format('REVOKE ALL ON TYPE cdc_internal.caller FROM %s', grantees);
 END $$;
 
-GRANT USAGE ON SCHEMA cdc, cdc_internal TO PUBLIC;
-GRANT EXECUTE ON ALL ROUTINES IN SCHEMA cdc TO PUBLIC;
-GRANT SELECT ON ALL TABLES IN SCHEMA cdc TO PUBLIC;
+SELECT cdc_internal.open_new_members('pg_cdc');
 
 /* The entry points.  Each checks its caller, unless it neither changes nor shows anything. */
 GRANT EXECUTE ON FUNCTION

@@ -127,6 +127,7 @@ DECLARE
                                                        WHERE instance_id = instance.id ORDER BY ordinal));
     changes text := format('read_changes(cdc_internal.caller(), %s, %L, $1, $2, $3, ', subject, kind = 'net');
     f       record;
+    is_new  boolean;
 BEGIN
     FOR f IN
         SELECT format('cdc.%I', 'get_' || kind || '_changes_' || instance.name) AS name,
@@ -146,10 +147,13 @@ BEGIN
                      ('lsn_or_moment', 'text', 'cdc_internal.as_lsn($1), cdc_internal.as_moment($1)')) o(parameter, type, point)
         WHERE kind = 'rows'
     LOOP
+        is_new := to_regprocedure(format('%s(%s)', f.name, f.signature)) IS NULL;
         EXECUTE format('CREATE OR REPLACE FUNCTION %s(%s) RETURNS SETOF %s LANGUAGE sql %s '
                        'BEGIN ATOMIC SELECT * FROM cdc_internal.%s AS (%s); END',
                        f.name, f.parameters, cdc_internal.row_type(instance, kind),
                        CASE kind WHEN 'rows' THEN 'VOLATILE' ELSE 'STABLE' END, f.call, columns);
+        -- One that is replaced keeps what an administrator has revoked.
+        CONTINUE WHEN NOT is_new;
         EXECUTE format('GRANT EXECUTE ON FUNCTION %1$s(%2$s) TO PUBLIC; COMMENT ON FUNCTION %1$s(%2$s) IS %3$L',
                        f.name, f.signature, CASE kind
                            WHEN 'all' THEN 'every change between two commit LSNs, both included, in commit order'

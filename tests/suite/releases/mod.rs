@@ -105,6 +105,35 @@ fn an_updated_extension_equals_a_new_one() -> Result<()> {
 }
 
 #[test]
+fn an_update_keeps_users_views_and_what_was_granted_or_revoked() -> Result<()> {
+    let server = server()?;
+    server.database("postgres").run("CREATE ROLE analyst")?;
+    for release in releases()? {
+        let db = install(&server, &release.0, &release)?;
+        restore(&db, &release.1.join("publisher.sql"))?;
+        let views = "SELECT format('CREATE VIEW %I AS TABLE %s;', 'my_' || relname, oid::regclass) FROM pg_class
+                     WHERE relkind = 'v' AND relnamespace::regnamespace::text IN ('cdc', 'sys')";
+        db.run(&db.rows(views)?.concat())?;
+        db.run(
+            "CREATE VIEW mine AS SELECT id FROM cdc.get_all_changes_public_t(); CREATE VIEW audited AS SELECT * FROM cdc.audit();
+             REVOKE ALL ON SCHEMA cdc FROM PUBLIC; REVOKE ALL ON cdc.gaps FROM PUBLIC; GRANT SELECT ON cdc.gaps TO analyst;
+             REVOKE ALL ON FUNCTION cdc.audit, cdc.get_all_changes_public_t, sys.fn_cdc_get_max_lsn FROM PUBLIC",
+        )?;
+        let kept = "SELECT (SELECT count(*) FROM pg_views WHERE schemaname = 'public') > 20, (SELECT count(*) > 0 FROM mine),
+                           has_table_privilege('analyst', 'cdc.gaps', 'SELECT'), NOT has_table_privilege('public', 'cdc.gaps', 'SELECT'),
+                           NOT has_schema_privilege('public', 'cdc', 'USAGE'),
+                           bool_and(NOT has_function_privilege('public', f, 'EXECUTE'))
+                    FROM unnest('{cdc.audit, cdc.get_all_changes_public_t, sys.fn_cdc_get_max_lsn}'::regproc[]) f";
+        update(&db)?;
+        assert_eq!(db.value(kept)?, "t|t|t|t|t|t", "from {}", release.0);
+        for view in db.rows("SELECT viewname FROM pg_views WHERE schemaname = 'public'")? {
+            db.run(&format!("TABLE {view}"))?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn the_upgrade_scripts_are_one_chain() -> Result<()> {
     let server = server()?;
     let db = server.database("postgres");

@@ -1,0 +1,2 @@
+\echo Use "ALTER EXTENSION pg_cdc_sqlserver UPDATE" to load this file. \quit
+
