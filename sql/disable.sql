@@ -27,7 +27,7 @@ BEGIN
 
     DELETE FROM cdc_internal.subscriptions;
     DELETE FROM cdc_internal.published_schemas;
-    NOTIFY pg_cdc_subscriptions;
+    PERFORM cdc_internal.wake_agents();
     PERFORM cdc_internal.drop_sources(shed);
     RETURN true;
 END $$;
@@ -73,7 +73,7 @@ BEGIN
     IF NOT FOUND THEN
         DROP PUBLICATION IF EXISTS pg_cdc;
     END IF;
-    NOTIFY pg_cdc_subscriptions;
+    PERFORM cdc_internal.wake_agents();
 END $$;
 
 /*
