@@ -334,25 +334,23 @@ fn an_old_snapshot_does_not_take_the_slots_progress_for_a_fault() -> Result<()> 
 }
 
 #[test]
-fn the_indexes_of_history_stay_sound_while_their_last_leaves_split_and_empty() -> Result<()> {
-    let server = server()?;
+fn the_wal_of_history_passes_the_consistency_check_of_recovery() -> Result<()> {
+    let server = Server::builder().set("wal_consistency_checking", "all").start()?;
     let db = publisher(&server, &format!("{T} CREATE EXTENSION amcheck"))?;
-    db.run("CALL cdc.enable_table('t')")?;
-    for id in 1..=4 {
-        let rows =
-            format!("INSERT INTO t VALUES ({id}); FOR n IN 1 .. 500 LOOP UPDATE t SET id = id, v = n WHERE id = {id}");
-        db.run(&format!("DO $$ BEGIN {rows}; COMMIT; END LOOP; END $$"))?;
-        db.run("SELECT cdc.wait_for_capture()")?;
-        if id % 2 == 1 {
-            db.run(&format!(r#"CALL cdc.erase_history('t', '{{"id": {id}}}')"#))?;
-            db.run("VACUUM")?;
-        }
-    }
+    db.run("CALL cdc.enable_table('t'); INSERT INTO t SELECT generate_series(1, 50)")?;
+    db.run("SELECT cdc.wait_for_capture()")?;
+    // A scan marks the index entry of an erased row as dead, which is not logged. Then its page gets more entries.
+    db.run(r#"CALL cdc.erase_history('t', '{"id": 5}')"#)?;
+    db.wait_until("SELECT count(*) = 0 FROM pg_stat_activity WHERE backend_xmin IS NOT NULL AND pid <> pg_backend_pid()")?;
+    db.run(&format!("SET enable_seqscan = off; SET enable_bitmapscan = off; {COUNT}"))?;
+    db.run("INSERT INTO t SELECT generate_series(51, 1000)")?;
+    db.run("SELECT cdc.wait_for_capture()")?;
+    server.crash().and_then(|()| server.start())?;
     db.run(
         "SELECT bt_index_parent_check(indexrelid, heapallindexed => true, rootdescend => true) FROM pg_index
          WHERE indrelid IN ('cdc_internal.changes_1'::regclass, 'cdc_internal.transactions'::regclass)",
     )?;
-    assert_eq!(db.value(COUNT)?, "1002|2");
+    assert_eq!(db.value(COUNT)?, "999|999");
     Ok(())
 }
 

@@ -7,13 +7,10 @@ use pgrx::pg_sys::{self, Datum, Oid};
 
 use super::error::Failure;
 use super::field::Field;
-use super::{btree, version};
+use super::version;
 
 /// How many rows go into the table at once.
 const ROWS_AT_ONCE: usize = 500;
-
-/// From this many rows on, their entries are worth adding to the primary key together.
-const ENTRIES_AT_ONCE: usize = 8;
 
 /// Opens `table`, unless there are no `items`, and lets `write` push a few rows for each.
 pub fn append<T>(table: RelationId, items: impl IntoIterator<Item = T>, mut write: impl FnMut(&mut Appender, T)) {
@@ -35,8 +32,6 @@ pub struct Appender {
     relation: pg_sys::Relation,
     executor: *mut pg_sys::EState,
     target: *mut pg_sys::ResultRelInfo,
-    /// Its place among the indexes. Rows mostly come in its order.
-    primary_key: Option<usize>,
     /// A copy of the table's, which slots need not pin.
     descriptor: pg_sys::TupleDesc,
     /// Holds the values of the rows that are waiting.
@@ -67,8 +62,6 @@ impl Appender {
             let target: *mut pg_sys::ResultRelInfo = pg_sys::palloc0(size_of::<pg_sys::ResultRelInfo>()).cast();
             pg_sys::InitResultRelInfo(target, relation, 0, std::ptr::null_mut(), 0);
             pg_sys::ExecOpenIndices(target, false);
-            let mut indexes = (0..(*target).ri_NumIndices as usize).map(|n| *(*target).ri_IndexRelationDescs.add(n));
-            let primary_key = indexes.position(|index| (*(*index).rd_index).indisprimary);
 
             let descriptor = pg_sys::CreateTupleDescCopy((*relation).rd_att);
             let attributes = pgrx::PgTupleDesc::from_pg_unchecked(descriptor);
@@ -86,18 +79,7 @@ impl Appender {
             let row_memory = (*pg_sys::MakePerTupleExprContext(executor)).ecxt_per_tuple_memory;
             pg_sys::MemoryContextSwitchTo(outer);
             let (slots, terminated) = (Vec::new(), Vec::new());
-            Self {
-                relation,
-                executor,
-                target,
-                primary_key,
-                descriptor,
-                row_memory,
-                columns,
-                slots,
-                waiting: 0,
-                terminated,
-            }
+            Self { relation, executor, target, descriptor, row_memory, columns, slots, waiting: 0, terminated }
         }
     }
 
@@ -149,36 +131,14 @@ impl Appender {
                 0,
                 std::ptr::null_mut(),
             );
-            self.index();
             for &slot in &self.slots[..self.waiting] {
+                version::insert_index_entries(self.target, slot, self.executor);
                 pg_sys::ExecClearTuple(slot);
             }
             pg_sys::MemoryContextSwitchTo(outer);
             pg_sys::MemoryContextReset(self.row_memory);
         }
         self.waiting = 0;
-    }
-
-    /// Makes the index entries of the waiting rows, once they are in the table.
-    unsafe fn index(&self) {
-        // SAFETY: `primary_key` is a place in both arrays. The executor passes over an index that is not ready.
-        unsafe {
-            let target = self.target;
-            let insert = |row| version::insert_index_entries(target, row, self.executor);
-            let mut rows = &self.slots[..self.waiting];
-            while let Some(&first) = rows.split_off_first() {
-                insert(first);
-                let Some(key) = self.primary_key.filter(|_| rows.len() >= ENTRIES_AT_ONCE) else { continue };
-                let extended;
-                (extended, rows) = rows.split_at(btree::extend(*(*target).ri_IndexRelationDescs.add(key), first, rows));
-                if (*target).ri_NumIndices > 1 {
-                    let key = *(*target).ri_IndexRelationInfo.add(key);
-                    (*key).ii_ReadyForInserts = false;
-                    extended.iter().for_each(|&row| insert(row));
-                    (*key).ii_ReadyForInserts = true;
-                }
-            }
-        }
     }
 
     fn close(mut self) {

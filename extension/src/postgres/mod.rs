@@ -7,7 +7,6 @@
 //! process releases anyway.
 
 pub mod append;
-mod btree;
 mod commit;
 mod ddl;
 pub mod decoding;

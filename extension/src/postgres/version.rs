@@ -10,23 +10,7 @@ use pg_cdc_protocol::Lsn;
 pub(super) use pgrx::pg_sys::pqsignal;
 #[cfg(feature = "pg18")]
 pub(super) use pgrx::pg_sys::pqsignal_be as pqsignal;
-use pgrx::pg_sys::{self, Buffer, EState, Oid, Relation, ResultRelInfo, TupleTableSlot};
-
-pub(super) unsafe fn last_leaf(index: Relation) -> Buffer {
-    unsafe extern "C-unwind" {
-        #[cfg(any(feature = "pg15", feature = "pg16"))]
-        fn _bt_get_endpoint(index: Relation, level: u32, rightmost: bool, snapshot: pg_sys::Snapshot) -> Buffer;
-        #[cfg(any(feature = "pg17", feature = "pg18"))]
-        fn _bt_get_endpoint(index: Relation, level: u32, rightmost: bool) -> Buffer;
-    }
-    // SAFETY: see above.
-    unsafe {
-        #[cfg(any(feature = "pg15", feature = "pg16"))]
-        return pg_sys::ffi::pg_guard_ffi_boundary(|| _bt_get_endpoint(index, 0, true, null_mut()));
-        #[cfg(any(feature = "pg17", feature = "pg18"))]
-        return pg_sys::ffi::pg_guard_ffi_boundary(|| _bt_get_endpoint(index, 0, true));
-    }
-}
+use pgrx::pg_sys::{self, EState, Oid, ResultRelInfo, TupleTableSlot};
 
 pub(super) unsafe fn insert_index_entries(table: *mut ResultRelInfo, row: *mut TupleTableSlot, executor: *mut EState) {
     // SAFETY: see above.
