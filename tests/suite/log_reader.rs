@@ -1,5 +1,7 @@
 //! The log reader: order, progress, the slot, and staying out of the server's way.
 
+mod failures;
+
 use std::time::Duration;
 
 use anyhow::Result;

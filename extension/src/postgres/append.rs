@@ -5,7 +5,7 @@ use pg_cdc_protocol::RelationId;
 use pgrx::PgSqlErrorCode::ERRCODE_DATATYPE_MISMATCH;
 use pgrx::pg_sys::{self, Datum, Oid};
 
-use super::error::Failure;
+use super::error::{Activity, Failure};
 use super::field::Field;
 use super::version;
 
@@ -162,7 +162,8 @@ impl ColumnInput {
                 terminated.push(0);
                 let text = terminated.as_mut_ptr().cast();
                 // SAFETY: the function and its parameters are this column's, and it keeps no pointer to the text.
-                Some(unsafe { pg_sys::InputFunctionCall(&mut self.function, text, self.parameter, self.typmod) })
+                let read = || unsafe { pg_sys::InputFunctionCall(&mut self.function, text, self.parameter, self.typmod) };
+                Some(Activity::Computing.run(read))
             }
             field if field.type_oid() == self.type_oid => field.datum(),
             _ => not_as_we_made_it(),

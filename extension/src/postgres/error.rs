@@ -1,21 +1,50 @@
 //! Errors, as values until they are raised.
 
+use std::cell::Cell;
 use std::fmt::Display;
 use std::panic::AssertUnwindSafe;
 
 use pgrx::pg_sys::panic::{CaughtError, ErrorReport};
 use pgrx::{PgLogLevel, PgSqlErrorCode, PgTryBuilder};
 
+/// The files of PostgreSQL that report a failed read of a catalog or a library.
+const STORAGE_FILES: [&str; 5] = ["md.c", "fd.c", "bufmgr.c", "slru.c", "dfmgr.c"];
+
+/// What is being done with a row. An error's code alone does not tell whether the row is its cause.
+#[derive(Clone, Copy)]
+pub(super) enum Activity {
+    Storing,
+    /// A type's input function or a row filter is running.
+    Computing,
+    /// A trigger that a tool has put on one of our tables is running.
+    Triggering,
+}
+
+thread_local! {
+    static ACTIVITY: Cell<Activity> = const { Cell::new(Activity::Storing) };
+}
+
+impl Activity {
+    /// An error in `body` leaves the activity in place for [`Failure::is_about_data`].
+    pub(super) fn run<T>(self, body: impl FnOnce() -> T) -> T {
+        let outer = ACTIVITY.replace(self);
+        let result = body();
+        ACTIVITY.set(outer);
+        result
+    }
+}
+
 /// What an ERROR says.
 pub struct Failure {
     code: PgSqlErrorCode,
     pub message: String,
     pub hint: Option<String>,
+    is_from_storage: bool,
 }
 
 impl Failure {
     pub fn new(code: PgSqlErrorCode, message: impl Into<String>) -> Self {
-        Self { code, message: message.into(), hint: None }
+        Self { code, message: message.into(), hint: None, is_from_storage: false }
     }
 
     pub fn with_hint(self, hint: &str) -> Self {
@@ -26,23 +55,39 @@ impl Failure {
         let (CaughtError::PostgresError(report)
         | CaughtError::ErrorReport(report)
         | CaughtError::RustPanic { ereport: report, .. }) = error;
-        Self { code: report.sql_error_code(), message: report.message().into(), hint: report.hint().map(Into::into) }
+        Self {
+            code: report.sql_error_code(),
+            message: report.message().into(),
+            hint: report.hint().map(Into::into),
+            is_from_storage: STORAGE_FILES.contains(&report.file()),
+        }
     }
 
-    /// Whether the data is at fault, so that trying again cannot help. A type's input function
-    /// may raise any code, so this is every error but those of the server's own circumstances.
+    /// Whether the row is known to be at fault, so that trying again cannot help. Every other error is retried. A disk
+    /// error has many codes: 42501 for a file without permissions, and XX000 for an `errno` with none of its own.
     pub(super) fn is_about_data(&self) -> bool {
         use PgSqlErrorCode::*;
-        let class = self.code as i32 & 0xfff; // ERRCODE_TO_CATEGORY
-        let passing = [
-            ERRCODE_CONNECTION_EXCEPTION,
-            ERRCODE_TRANSACTION_ROLLBACK,
-            ERRCODE_INSUFFICIENT_RESOURCES,
-            ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
-            ERRCODE_OPERATOR_INTERVENTION,
-            ERRCODE_SYSTEM_ERROR,
-        ];
-        !passing.into_iter().any(|code| code as i32 == class)
+        let is_in = |class: PgSqlErrorCode| self.code as i32 & 0xfff == class as i32; // ERRCODE_TO_CATEGORY
+        match ACTIVITY.replace(Activity::Storing) {
+            // The row does not fit a page, or its table has lost a column to DROP ... CASCADE.
+            Activity::Storing => matches!(self.code, ERRCODE_PROGRAM_LIMIT_EXCEEDED | ERRCODE_DATATYPE_MISMATCH),
+            // Some types refuse a value with no code, or with one of their own, which pgrx gives as XX000 too.
+            Activity::Computing if self.code == ERRCODE_INTERNAL_ERROR => !self.is_from_storage,
+            Activity::Computing => {
+                is_in(ERRCODE_DATA_EXCEPTION)
+                    || is_in(ERRCODE_PROGRAM_LIMIT_EXCEEDED)
+                    || matches!(
+                        self.code,
+                        ERRCODE_SYNTAX_ERROR
+                            | ERRCODE_INVALID_NAME
+                            | ERRCODE_NAME_TOO_LONG
+                            | ERRCODE_UNDEFINED_OBJECT
+                            | ERRCODE_INDETERMINATE_COLLATION
+                            | ERRCODE_FEATURE_NOT_SUPPORTED
+                    )
+            }
+            Activity::Triggering => false,
+        }
     }
 
     /// Runs `body`, and returns an error for which `is_wanted` holds. The caller must undo what `body` left.

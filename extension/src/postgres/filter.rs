@@ -7,7 +7,7 @@ use std::ffi::{CStr, CString};
 use pg_cdc_protocol::{Column, Value};
 use pgrx::pg_sys::{self, Datum, Oid};
 
-use super::error::{Failure, OrRaise};
+use super::error::{Activity, Failure, OrRaise};
 use super::transaction::try_data;
 
 /// A filter that is ready to run. All that it needs is in a memory context of its own, and outlives transactions.
@@ -55,7 +55,7 @@ impl Filter {
             });
             let mut filter = Self { memory, condition: std::ptr::null_mut(), context, inputs: inputs.collect() };
             // Planning computes what is constant, which can fail.
-            let _ = try_data(|| {
+            let _ = try_computing(|| {
                 pg_sys::CurrentMemoryContext = memory;
                 filter.condition = pg_sys::ExecInitExpr(pg_sys::expression_planner(expression), std::ptr::null_mut());
             });
@@ -74,7 +74,7 @@ impl Filter {
         }
         let mut holds = false;
         // SAFETY: each datum is made by its column's input function, and lives until the next row resets its memory.
-        try_data(|| unsafe {
+        try_computing(|| unsafe {
             let (slot, row_memory) = ((*self.context).ecxt_scantuple, (*self.context).ecxt_per_tuple_memory);
             pg_sys::MemoryContextReset(row_memory);
             pg_sys::CurrentMemoryContext = row_memory;
@@ -102,6 +102,10 @@ impl Drop for Filter {
             unsafe { pg_sys::MemoryContextDelete(self.memory) };
         }
     }
+}
+
+fn try_computing(body: impl FnOnce()) -> Result<(), Failure> {
+    try_data(|| Activity::Computing.run(body))
 }
 
 /// PL/pgSQL's grammar for an expression has no second statement, and no parenthesis without its partner.
