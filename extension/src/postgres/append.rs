@@ -1,5 +1,6 @@
 //! Bulk inserts into a table of ours, as COPY makes them: many rows to a page and a log record, and no
-//! planner. Indexes are kept up; triggers, constraints and defaults are not looked at.
+//! planner. Indexes are kept up, and AFTER INSERT row triggers fire, by which a tool such as pg_repack follows a table.
+//! Other triggers, constraints and defaults are not looked at.
 
 use pg_cdc_protocol::RelationId;
 use pgrx::PgSqlErrorCode::ERRCODE_DATATYPE_MISMATCH;
@@ -62,6 +63,7 @@ impl Appender {
             let target: *mut pg_sys::ResultRelInfo = pg_sys::palloc0(size_of::<pg_sys::ResultRelInfo>()).cast();
             pg_sys::InitResultRelInfo(target, relation, 0, std::ptr::null_mut(), 0);
             pg_sys::ExecOpenIndices(target, false);
+            pg_sys::AfterTriggerBeginQuery();
 
             let descriptor = pg_sys::CreateTupleDescCopy((*relation).rd_att);
             let attributes = pgrx::PgTupleDesc::from_pg_unchecked(descriptor);
@@ -133,6 +135,11 @@ impl Appender {
             );
             for &slot in &self.slots[..self.waiting] {
                 version::insert_index_entries(self.target, slot, self.executor);
+                if self.has_triggers() {
+                    let (unchecked, transitions) = (std::ptr::null_mut(), std::ptr::null_mut());
+                    let queue = || pg_sys::ExecARInsertTriggers(self.executor, self.target, slot, unchecked, transitions);
+                    Activity::Triggering.run(queue);
+                }
                 pg_sys::ExecClearTuple(slot);
             }
             pg_sys::MemoryContextSwitchTo(outer);
@@ -141,10 +148,18 @@ impl Appender {
         self.waiting = 0;
     }
 
+    fn has_triggers(&self) -> bool {
+        // SAFETY: the descriptor is the executor's own copy, or null.
+        unsafe { (*self.target).ri_TrigDesc.as_ref() }.is_some_and(|triggers| triggers.trig_insert_after_row)
+    }
+
     fn close(mut self) {
         self.flush();
         // SAFETY: `self` is consumed. The lock stays until the transaction ends.
         unsafe {
+            Activity::Triggering.run(|| pg_sys::AfterTriggerEndQuery(self.executor));
+            pg_sys::ExecResetTupleTable((*self.executor).es_tupleTable, false);
+            pg_sys::ExecCloseResultRelations(self.executor);
             pg_sys::ExecCloseIndices(self.target);
             pg_sys::FreeExecutorState(self.executor);
             pg_sys::table_close(self.relation, pg_sys::NoLock as i32);
