@@ -26,7 +26,9 @@ BEGIN
     UPDATE cdc_internal.log_reader SET is_restarting = true, is_paused = false;
     INSERT INTO cdc_internal.gaps (instance_id, from_lsn, from_time, reason)
     SELECT instance_id, greatest(max_lsn + 1, min_lsn), greatest(max_commit_time, min_time), fault
-    FROM cdc_internal.low_marks, cdc_internal.position WHERE NOT cdc_internal.is_in_gap(instance_id);
+    FROM cdc_internal.low_marks, cdc_internal.position
+    WHERE NOT cdc_internal.is_in_gap(instance_id)
+      AND NOT EXISTS (SELECT FROM cdc_internal.ddl_history h WHERE h.instance_id = low_marks.instance_id AND is_drop);
     UPDATE cdc_internal.transactions SET was_unsettled = false WHERE was_unsettled;
     DELETE FROM cdc_internal.routes;
     DELETE FROM cdc_internal.queue;
@@ -113,7 +115,8 @@ DECLARE
 BEGIN
     PERFORM cdc.wait_for_capture();
     stopped := ARRAY(SELECT id FROM cdc_internal.sources s WHERE cdc_internal.is_outdated(s) OR cdc_internal.lacks_old_rows(id)
-                     UNION SELECT source_id FROM cdc_internal.instances WHERE cdc_internal.is_in_gap(id));
+                     UNION SELECT source_id FROM cdc_internal.instances
+                           WHERE source_id IS NOT NULL AND cdc_internal.is_in_gap(id));
     IF stopped = '{}' THEN
         RAISE NOTICE 'capture is running, and no capture instance has stopped';
     END IF;

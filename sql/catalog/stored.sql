@@ -86,7 +86,7 @@ CREATE TABLE cdc_internal.gaps (
     PRIMARY KEY (instance_id, from_lsn)
 );
 
-/* The schema changes of each instance's table.  The row for DROP TABLE outlives the instance. */
+/* The schema changes of each instance's table. */
 CREATE TABLE cdc_internal.ddl_history (
     instance_id   integer,
     lsn           pg_lsn,
@@ -101,6 +101,7 @@ CREATE TABLE cdc_internal.ddl_history (
     is_retype     boolean NOT NULL,
     is_drop       boolean NOT NULL,
     left_marker   boolean NOT NULL,
+    converted     smallint[],  -- the ordinals of the columns whose values it changed
     PRIMARY KEY (instance_id, lsn, seqval)
 );
 
