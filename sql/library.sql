@@ -60,6 +60,9 @@ CREATE FUNCTION cdc_internal.mark_for_failover(failover boolean) RETURNS void
 CREATE FUNCTION cdc_internal.reader_report() RETURNS text
     LANGUAGE c AS 'MODULE_PATHNAME', 'reader_report_wrapper';
 
+CREATE FUNCTION cdc_internal.defer_notification(publication integer) RETURNS void
+    LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'defer_notification_wrapper';
+
 CREATE FUNCTION cdc_internal.ask() RETURNS bigint
     LANGUAGE c AS 'MODULE_PATHNAME', 'ask_wrapper';
 

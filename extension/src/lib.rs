@@ -23,6 +23,8 @@ mod mask;
 #[forbid(unsafe_code)]
 mod mentions;
 #[forbid(unsafe_code)]
+mod notifications;
+#[forbid(unsafe_code)]
 mod pending;
 mod postgres;
 #[forbid(unsafe_code)]

@@ -13,6 +13,7 @@ use pgrx::PgSqlErrorCode::ERRCODE_CONNECTION_FAILURE;
 use crate::cleanup::Cleanup;
 use crate::ingest::Ingest;
 use crate::ingest::store::{self, Mode};
+use crate::notifications::Posted;
 use crate::postgres::error::Failure;
 use crate::postgres::pipe::{Received, Receiver};
 use crate::postgres::transaction::in_transaction;
@@ -35,6 +36,7 @@ pub fn run(state: &ReaderState, assignment: Assignment) {
                 worker::report_activity(c"paused");
                 latch::sleep_until(Instant::now() + PAUSED_NAP);
                 let wait = cleanup.run_if_due(None);
+                notify(state);
                 state.doorbell.arm();
                 if state.committed.get() == committed {
                     latch::wait(wait);
@@ -57,6 +59,7 @@ fn read(state: &ReaderState, assignment: Assignment, cleanup: &mut Cleanup) {
     let mut batches = Vec::new();
     loop {
         let wait = cleanup.run_if_due(Some(&mut ingest));
+        notify(state);
         // Join what has piled up, so that a slow commit is shared by more changes.
         while batches.len() < ingest.appetite() {
             match pipe.receive() {
@@ -73,6 +76,7 @@ fn read(state: &ReaderState, assignment: Assignment, cleanup: &mut Cleanup) {
         let stored = in_transaction(|| (store::mode() == Mode::Reading).then(|| ingest.store(&batches)));
         let Some(captured) = stored else { break };
         Point::BatchCommitted.pass_with(latch::wait);
+        notify(state);
         state.stored.raise(ingest.stored_lsn());
         state.set_captured(captured);
         cleanup.note_activity();
@@ -81,4 +85,12 @@ fn read(state: &ReaderState, assignment: Assignment, cleanup: &mut Cleanup) {
     }
     state.is_decoding.store(false, SeqCst);
     pipe.stop_decoder();
+}
+
+/// Sends the notifications that have been posted, and has the next one wake us.
+fn notify(state: &ReaderState) {
+    state.mail.arm();
+    if let Some(posted) = Posted::take() {
+        in_transaction(|| posted.send());
+    }
 }

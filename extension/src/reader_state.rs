@@ -22,6 +22,8 @@ pub struct ReaderState {
     pub decoder_pid: AtomicI32,
     /// Rung when there is log to read. The decoder answers it, or a paused log reader.
     pub doorbell: Doorbell,
+    /// Rung when there are notifications to send. The log reader answers it.
+    pub mail: Doorbell,
     /// The end of the last commit in the database.
     pub committed: RisingLsn,
     /// The position that is stored and flushed. The slot may be confirmed up to it.

@@ -8,6 +8,7 @@ use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
 
 use crate::cleanup::Cleanup;
 use crate::ingest::Ingest;
+use crate::notifications::Posted;
 use crate::postgres::error::Failure;
 use crate::postgres::{latch, shared};
 
@@ -63,9 +64,15 @@ pub fn ask() -> u64 {
 }
 
 /// The number of the last question, once that is not `known` or a second has passed.
+///
+/// The log reader keeps a connection waiting here, which also sends the notifications that a worker would.
 pub fn last_question(known: u64) -> u64 {
     let started = Instant::now();
     while shared::questions().load(SeqCst) == known && started.elapsed() < LONGEST_WAIT {
+        if let Some(posted) = Posted::take() {
+            posted.send();
+            break;
+        }
         latch::wait(NAP);
     }
     shared::questions().load(SeqCst)

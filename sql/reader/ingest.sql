@@ -104,13 +104,6 @@ BEGIN
     RETURN cdc_internal.resolve(announced - 'news');
 END $$;
 
-/* Tells agents, at the commit, of a new segment in a publication's queue or, with 0, of a change to a subscription. */
-CREATE FUNCTION cdc_internal.wake_agents(publication integer DEFAULT 0) RETURNS void
-LANGUAGE plpgsql AS $$
-BEGIN
-    PERFORM pg_notify(CASE publication WHEN 0 THEN 'pg_cdc_subscriptions' ELSE 'pg_cdc_queue_' || publication::text END, '');
-END $$;
-
 /* A commit is logged a moment before it is visible, or long before where it waits for a standby. */
 CREATE FUNCTION cdc_internal.store_segment(
     publication integer, last_lsn pg_lsn, segments bigint, transactions bigint, commands bigint,
@@ -133,8 +126,9 @@ CREATE FUNCTION cdc_internal.store_position(
 RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
-    -- Agents act on what they see here, and the slot is confirmed next.  A stricter setting stays.
-    IF current_setting('synchronous_commit') = 'off' THEN
+    -- Agents act on what they see here, and the slot is confirmed next.  A stricter setting stays, but
+    -- once wake_agents() has notified, the commit must not wait for a standby that is named in this very moment.
+    IF current_setting('synchronous_commit') = 'off' OR NOT cdc_internal.has_synchronous_standby() THEN
         SET LOCAL synchronous_commit = local;
     END IF;
     WITH old AS (DELETE FROM cdc_internal.positions WHERE id = previous RETURNING *)

@@ -6,6 +6,7 @@ use pg_cdc_protocol::Lsn;
 use pgrx::pg_sys;
 
 use super::worker;
+use crate::notifications;
 use crate::reader_state::ReaderState;
 
 /// Only while `shared_preload_libraries` is being loaded.
@@ -16,12 +17,16 @@ pub(super) fn install() {
 
 /// Runs once the commit is done. It takes no lock, allocates nothing and cannot fail.
 extern "C-unwind" fn after_transaction(event: pg_sys::XactEvent::Type, _: *mut c_void) {
-    // SAFETY: plain globals.
-    let (database, end) = unsafe { (pg_sys::MyDatabaseId, pg_sys::XactLastCommitEnd) };
-    if event == pg_sys::XactEvent::XACT_EVENT_COMMIT
-        && !worker::is_writer()
-        && let Some(state) = ReaderState::of(database)
-    {
-        state.announce(Lsn(end));
+    use pg_sys::XactEvent::{XACT_EVENT_ABORT, XACT_EVENT_COMMIT, XACT_EVENT_PREPARE};
+    if matches!(event, XACT_EVENT_ABORT | XACT_EVENT_PREPARE) {
+        notifications::end_transaction(false);
+    } else if event == XACT_EVENT_COMMIT {
+        let has_posted = notifications::end_transaction(true);
+        let Some(state) = ReaderState::of(worker::database()).filter(|_| !worker::is_writer()) else { return };
+        // SAFETY: a plain global.
+        state.announce(Lsn(unsafe { pg_sys::XactLastCommitEnd }));
+        if has_posted {
+            state.mail.ring();
+        }
     }
 }

@@ -14,7 +14,7 @@ use super::error::OrRaise;
 use super::field::Field;
 use super::{commit, ddl, filter, hooks, publication, shared, slot, spi, wal, worker};
 use crate::reader_state::ReaderState;
-use crate::{browse, decoder, launcher, log_reader, mask, mentions, pending, remote};
+use crate::{browse, decoder, launcher, log_reader, mask, mentions, notifications, pending, remote};
 
 pgrx::pg_module_magic!();
 
@@ -54,8 +54,7 @@ pub extern "C-unwind" fn pg_cdc_decoder_main(_unused: Datum) {
 }
 
 fn own_reader() -> Option<&'static ReaderState> {
-    // SAFETY: a plain global.
-    ReaderState::of(unsafe { pg_sys::MyDatabaseId })
+    ReaderState::of(worker::database())
 }
 
 /// Whether the library is in `shared_preload_libraries`.
@@ -187,14 +186,19 @@ fn stop_reader() {
 /// Has standbys keep a copy of this database's slot, or no longer. Nobody may be reading it.
 #[pg_extern]
 fn mark_for_failover(failover: bool) {
-    // SAFETY: a plain global.
-    slot::mark_for_failover(unsafe { pg_sys::MyDatabaseId }, failover);
+    slot::mark_for_failover(worker::database(), failover);
 }
 
 /// The log reader's state as JSON, or NULL where the launcher keeps none for this database.
 #[pg_extern]
 fn reader_report() -> Option<String> {
     own_reader().map(ReaderState::report)
+}
+
+/// Has the log reader wake agents once this transaction has committed.
+#[pg_extern]
+fn defer_notification(publication: i32) {
+    notifications::defer(publication);
 }
 
 #[pg_extern]

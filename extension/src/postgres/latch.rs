@@ -16,7 +16,12 @@ pub fn wait(timeout: Duration) {
         pg_sys::ResetLatch(pg_sys::MyLatch);
     }
     pgrx::check_for_interrupts!();
-    // SAFETY: outside a transaction, as here, is where a process may read the configuration again.
+    reload_settings();
+}
+
+/// Reads the configuration again if the server has been told to, unless we are inside a transaction.
+pub(super) fn reload_settings() {
+    // SAFETY: outside a transaction is where a process may do that.
     unsafe {
         if pg_sys::ConfigReloadPending != 0 && !pg_sys::IsTransactionState() {
             pg_sys::ConfigReloadPending = 0;

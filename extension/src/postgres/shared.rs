@@ -1,4 +1,4 @@
-//! Our shared memory: the launcher's doorbell, a count of questions to remote log readers, and a [`ReaderState`] for each replication slot.
+//! Our shared memory: what belongs to the whole server, and a [`ReaderState`] for each replication slot.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicPtr, AtomicU64};
@@ -6,12 +6,14 @@ use std::sync::atomic::{AtomicPtr, AtomicU64};
 use pgrx::{PgSharedMemoryInitialization, pg_guard, pg_shmem_init, pg_sys};
 
 use super::latch::Doorbell;
+use crate::notifications::Mailbox;
 use crate::reader_state::ReaderState;
 
 #[repr(C)]
 struct Header {
     launcher: Doorbell,
     questions: AtomicU64,
+    mailbox: Mailbox,
     readers: [ReaderState; 0],
 }
 
@@ -69,16 +71,23 @@ pub fn readers() -> &'static [ReaderState] {
     unsafe { std::slice::from_raw_parts((&raw const (*AREA.0.load(Relaxed)).readers).cast(), slots()) }
 }
 
+fn header() -> Option<&'static Header> {
+    // SAFETY: it stays for as long as this process lives, and holds only atomics.
+    unsafe { AREA.0.load(Relaxed).as_ref() }
+}
+
 /// Rung when a slot of ours has come or gone.
 pub fn launcher() -> &'static Doorbell {
     static NOBODY: Doorbell = Doorbell::new();
-    // SAFETY: as above.
-    unsafe { AREA.0.load(Relaxed).as_ref() }.map_or(&NOBODY, |header| &header.launcher)
+    header().map_or(&NOBODY, |header| &header.launcher)
+}
+
+pub fn mailbox() -> Option<&'static Mailbox> {
+    header().map(|header| &header.mailbox)
 }
 
 /// See [`crate::remote::ask`].
 pub fn questions() -> &'static AtomicU64 {
     static UNHEARD: AtomicU64 = AtomicU64::new(0);
-    // SAFETY: as above.
-    unsafe { AREA.0.load(Relaxed).as_ref() }.map_or(&UNHEARD, |header| &header.questions)
+    header().map_or(&UNHEARD, |header| &header.questions)
 }

@@ -4,9 +4,12 @@ use pg_cdc_protocol::Xid;
 use pgrx::pg_sys;
 
 use super::error::Failure;
+use super::latch;
 
 /// Runs `body` in a transaction, and commits. An error leaves the rollback to the end of the process.
 pub fn in_transaction<T>(body: impl FnOnce() -> T) -> T {
+    // A log reader with a backlog never sleeps, and must still learn of a new synchronous standby.
+    latch::reload_settings();
     // SAFETY: workers call this outside any transaction. Input functions and TOAST need the snapshot.
     unsafe {
         pg_sys::SetCurrentStatementStartTimestamp();

@@ -184,6 +184,12 @@ fn set(name: &str, value: &str) {
     }
 }
 
+/// The database that this process is connected to.
+pub fn database() -> Oid {
+    // SAFETY: a plain global.
+    unsafe { pg_sys::MyDatabaseId }
+}
+
 static IS_WRITER: AtomicBool = AtomicBool::new(false);
 
 pub(super) fn is_writer() -> bool {
