@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use pg_cdc_fail_points::Point;
-use pg_cdc_protocol::batch;
+use pg_cdc_protocol::batch::{self, Batch};
 use pgrx::PgSqlErrorCode::ERRCODE_CONNECTION_FAILURE;
 
 use crate::cleanup::Cleanup;
@@ -73,18 +73,29 @@ fn read(state: &ReaderState, assignment: Assignment, cleanup: &mut Cleanup) {
             continue;
         }
 
-        let stored = in_transaction(|| (store::mode() == Mode::Reading).then(|| ingest.store(&batches)));
-        let Some(captured) = stored else { break };
-        Point::BatchCommitted.pass_with(latch::wait);
-        notify(state);
-        state.stored.raise(ingest.stored_lsn());
-        state.set_captured(captured);
+        if !store_all(state, &mut ingest, &batches) {
+            break;
+        }
         cleanup.note_activity();
         batches.clear();
         batches.shrink_to(2 * ingest.appetite() + batch::FULL);
     }
     state.is_decoding.store(false, SeqCst);
     pipe.stop_decoder();
+}
+
+/// Stores joined batches, in one transaction unless they touch very many tables. False if capture is no longer on.
+fn store_all(state: &ReaderState, ingest: &mut Ingest, batches: &[u8]) -> bool {
+    let mut stream = Batch::stream(batches).peekable();
+    while stream.peek().is_some() {
+        let stored = in_transaction(|| (store::mode() == Mode::Reading).then(|| ingest.store(&mut stream)));
+        let Some(captured) = stored else { return false };
+        Point::BatchCommitted.pass_with(latch::wait);
+        notify(state);
+        state.stored.raise(ingest.stored_lsn());
+        state.set_captured(captured);
+    }
+    true
 }
 
 /// Sends the notifications that have been posted, and has the next one wake us.

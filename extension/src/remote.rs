@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant, SystemTime};
 
+use pg_cdc_protocol::batch::Batch;
 use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
 
 use crate::cleanup::Cleanup;
@@ -28,7 +29,7 @@ pub fn start() {
 pub fn store(batches: &[u8], has_foresight: bool) {
     with_state(|ingest, _| {
         ingest.set_foresight(has_foresight);
-        ingest.store(batches);
+        ingest.store(Batch::stream(batches));
     });
 }
 

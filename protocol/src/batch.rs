@@ -65,6 +65,9 @@ pub struct Progress {
     pub releases_log: bool,
 }
 
+/// A message with the progress of its batch. `None` stands for the end of that batch.
+pub type Item<'a> = (Progress, Option<Message<'a>>);
+
 /// A batch that is being read.
 pub struct Batch<'a> {
     /// Where it ends.
@@ -82,6 +85,16 @@ impl<'a> Batch<'a> {
                 releases_log: cursor.u8()? != 0,
             };
             Ok(Self { progress, messages: cursor.counted()? })
+        })
+    }
+
+    /// All that joined batches hold, in order.
+    pub fn stream(bytes: &'a [u8]) -> impl Iterator<Item = Result<Item<'a>, FormatError>> {
+        Self::split(bytes).flat_map(|batch| {
+            let progress = batch.as_ref().ok().map(|batch| batch.progress);
+            let messages = batch.as_ref().ok().map(Self::messages).into_iter().flatten();
+            let messages = messages.filter_map(move |message| progress.map(|at| Ok((at, Some(message?)))));
+            messages.chain([batch.map(|batch| (batch.progress, None))])
         })
     }
 

@@ -8,7 +8,8 @@ use super::store::Position;
 
 pub struct Current {
     pub transaction: Transaction,
-    log_lsn: Lsn,
+    /// Its commit LSN without our offset.
+    pub log_lsn: Lsn,
     /// The ordinal of the change at hand.
     pub seqval: i64,
     already_stored: i64,

@@ -36,6 +36,8 @@ pub struct History<'a> {
     /// With whether all of the table was emptied.
     truncates: Vec<(InstanceId, Lsn, i64, bool)>,
     transactions: Vec<Current>,
+    /// At least as many tables as the earlier flushes and new routes of this transaction have locked.
+    locked: usize,
 }
 
 struct Pending<'a> {
@@ -52,7 +54,17 @@ struct PendingChange<'a> {
 
 impl<'a> History<'a> {
     pub fn new(tables: Tables, is_remote: bool) -> Self {
-        Self { tables, is_remote, changes: BTreeMap::new(), truncates: Vec::new(), transactions: Vec::new() }
+        Self { tables, is_remote, changes: BTreeMap::new(), truncates: Vec::new(), transactions: Vec::new(), locked: 0 }
+    }
+
+    /// How many tables this transaction has locked by the end of the next flush, at most.
+    pub fn tables_locked(&self) -> usize {
+        self.locked + self.changes.len()
+    }
+
+    /// A new route may have closed each instance's change table and made another, with its indexes and types.
+    pub fn count_new_tables(&mut self, route: &Route) {
+        self.locked += 4 * route.instances.len();
     }
 
     pub fn add(&mut self, route: &Route, current: &Current, layout: &Layout, change: Change<'a>) {
@@ -106,6 +118,7 @@ impl<'a> History<'a> {
     /// A value that a change table cannot take stops that instance at a gap, and no other. All of them
     /// share one subtransaction, so that the usual case costs one however many tables there are.
     fn flush_changes(&mut self) {
+        self.locked += self.changes.len();
         while !self.changes.is_empty() {
             let writing = Cell::new(None);
             let written = try_data(|| {

@@ -23,7 +23,7 @@ pub mod store;
 use std::collections::HashSet;
 
 use pg_cdc_fail_points::Point;
-use pg_cdc_protocol::batch::{self, Batch, TOO_LARGE};
+use pg_cdc_protocol::batch::{self, Item, TOO_LARGE};
 use pg_cdc_protocol::pgoutput::{Change, Message};
 use pg_cdc_protocol::{FormatError, Lsn, RelationId, Row, Transaction, Xid};
 
@@ -36,11 +36,15 @@ pub use self::route::StoredRoute;
 use self::router::Router;
 use self::store::{Position, State, Tables};
 use crate::postgres::error::OrRaise;
-use crate::postgres::latch;
+use crate::postgres::{latch, transaction};
 
 /// A reason for a gap.
 const ALTERED: &str =
     "The table's columns or replica identity were changed while pg_cdc's event triggers did not fire.";
+
+/// A transaction writes to no more tables than this fraction of the lock table has places. Each takes one lock, or
+/// three with TOAST.
+const LOCK_TABLE_SHARE: usize = 6;
 
 /// What is kept between batches. It is of no use after an error: load it again.
 pub struct Ingest {
@@ -93,34 +97,41 @@ impl Ingest {
         self.compared = has_foresight.then(HashSet::new);
     }
 
-    /// Stores joined batches, and returns the LSN below which all that committed is then readable.
-    pub fn store(&mut self, batches: &[u8]) -> Lsn {
-        self.try_store(batches).or_raise("the change stream")
+    /// Stores what `stream` brings, and returns the LSN below which all that committed is then readable.
+    ///
+    /// It leaves the rest for another transaction once it has locked its share of tables. The batches of a remote
+    /// log reader are stored whole, and that one cuts them.
+    pub fn store<'a>(&mut self, stream: impl Iterator<Item = Result<Item<'a>, FormatError>>) -> Lsn {
+        self.try_store(stream).or_raise("the change stream")
     }
 
-    fn try_store(&mut self, batches: &[u8]) -> Result<Lsn, FormatError> {
+    fn try_store<'a>(&mut self, stream: impl Iterator<Item = Result<Item<'a>, FormatError>>) -> Result<Lsn, FormatError> {
         let mut history = History::new(self.tables, self.is_remote);
+        let most_tables = if self.is_remote { usize::MAX } else { transaction::lock_table_size() / LOCK_TABLE_SHARE };
         let (mut read_lsn, mut last_commit, mut is_worth_storing) = (self.position.read_lsn, None, false);
-        for batch in Batch::split(batches) {
-            let batch = batch?;
-            for message in batch.messages() {
-                match message? {
-                    Message::Begin { lsn, commit_time, xid } => {
-                        self.begin(lsn, batch.progress.recent_xid.widen(xid), commit_time)?;
-                    }
-                    Message::Relation(relation) => {
-                        self.compared.iter_mut().for_each(|compared| _ = compared.remove(&relation.id));
-                        self.router.learn(relation);
-                    }
-                    Message::Change(relation, change) => self.change(relation, change, &mut history)?,
-                    Message::Truncate(relations) => self.truncate(&relations, &mut history)?,
-                    Message::TooLarge(relation) => self.too_large(relation)?,
-                    Message::Commit => last_commit = Some(self.commit(&mut history)?),
-                    Message::Aside => {}
+        for item in stream {
+            let (progress, message) = item?;
+            is_worth_storing |= progress.releases_log || message.is_some();
+            match message {
+                // After a cut we can be a page header ahead of the decoder, which counts from the end of a record.
+                None => read_lsn = read_lsn.max(progress.read_lsn),
+                Some(Message::Begin { lsn, commit_time, xid }) => {
+                    self.begin(lsn, progress.recent_xid.widen(xid), commit_time)?;
                 }
+                Some(Message::Relation(relation)) => {
+                    self.compared.iter_mut().for_each(|compared| _ = compared.remove(&relation.id));
+                    self.router.learn(relation);
+                }
+                Some(Message::Change(relation, change)) => self.change(relation, change, &mut history)?,
+                Some(Message::Truncate(relations)) => self.truncate(&relations, &mut history)?,
+                Some(Message::TooLarge(relation)) => self.too_large(relation)?,
+                Some(Message::Commit) => last_commit = Some(self.commit(&mut history)?),
+                Some(Message::Aside) => {}
             }
-            read_lsn = batch.progress.read_lsn;
-            is_worth_storing |= batch.progress.releases_log || !batch.is_empty();
+            if let Some(current) = self.current.as_ref().filter(|_| history.tables_locked() >= most_tables) {
+                read_lsn = current.log_lsn;
+                break;
+            }
         }
 
         if is_worth_storing {
@@ -194,7 +205,9 @@ impl Ingest {
                 if current.count_change(&mut self.position) {
                     let seqval = current.seqval;
                     history.flush();
-                    return self.adopt(seqval, announced);
+                    self.adopt(seqval, announced)?;
+                    self.router.route(source).inspect(|route| history.count_new_tables(route));
+                    return Ok(());
                 }
                 self.router.route(source).inspect(|route| current.touch(route));
             }

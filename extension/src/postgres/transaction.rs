@@ -47,3 +47,9 @@ pub fn is_running(xid: Xid) -> bool {
     // SAFETY: inside a transaction. The slot keeps the id from wrapping around.
     unsafe { pg_sys::TransactionIdIsInProgress((xid.0 as u32).into()) }
 }
+
+/// How many objects all of the server's sessions can lock between them, at least.
+pub fn lock_table_size() -> usize {
+    // SAFETY: both are fixed when the server starts.
+    unsafe { pg_sys::max_locks_per_xact as usize * pg_sys::MaxBackends as usize }
+}

@@ -4,9 +4,10 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
 use anyhow::Result;
+use pg_cdc_tests::Server;
 
 use super::IDS;
-use crate::stage::{T, captured, publisher, server};
+use crate::stage::{T, captured, publisher, server, signal_worker};
 
 #[test]
 fn a_tablespace_that_is_closed_for_a_while_leaves_no_gap() -> Result<()> {
@@ -22,7 +23,7 @@ fn a_tablespace_that_is_closed_for_a_while_leaves_no_gap() -> Result<()> {
     // A process that has the files open would not notice.
     distributor.run("CHECKPOINT")?;
     fs::set_permissions(&folder, Permissions::from_mode(0o000))?;
-    crate::stage::signal_worker(&db, "pg_terminate_backend", "log reader")?;
+    signal_worker(&db, "pg_terminate_backend", "log reader")?;
     db.run("INSERT INTO t VALUES (2)")?;
     distributor.wait_until(
         "SELECT last_error ~ 'Permission denied' OR EXISTS (TABLE cdc.gaps) FROM cdc.capture_status",
@@ -30,5 +31,28 @@ fn a_tablespace_that_is_closed_for_a_while_leaves_no_gap() -> Result<()> {
     server.hand_over(&folder)?;
     db.run("INSERT INTO t VALUES (3)")?;
     assert_eq!(captured(&db, IDS)?, ["1", "2", "3"]);
+    Ok(())
+}
+
+#[test]
+fn the_backlog_of_many_tables_does_not_fill_the_lock_table() -> Result<()> {
+    let server = Server::builder().set("max_connections", "10").set("max_wal_senders", "2").start()?;
+    let db = publisher(&server, "")?;
+    db.run("ALTER SYSTEM SET max_locks_per_transaction = 10")?;
+    server.stop().and_then(|()| server.start())?;
+    let for_each_table = |body: &str| format!("DO $$ BEGIN FOR n IN 1 .. 200 LOOP {body}; END LOOP; END $$");
+    db.run("CALL cdc.pause_capture()")?;
+    db.run(&for_each_table(
+        "EXECUTE format('CREATE TABLE t%s (v text)', n); CALL cdc.enable_table(format('t%s', n)::regclass); COMMIT",
+    ))?;
+    db.run(&for_each_table("EXECUTE format('INSERT INTO t%s VALUES (%1$s)', n)"))?;
+    db.run("CALL cdc.resume_capture()")?;
+
+    // The transaction that wrote to all tables is stored in parts, and still counts once.
+    let rows = "SELECT count(*), count(DISTINCT lsn), sum((data->>'v')::int)
+                FROM cdc.capture_instances, cdc.get_all_changes(capture_instance) c(lsn)
+                WHERE object_id % 10 = 0";
+    assert_eq!(captured(&db, rows)?, ["20|1|2100"]);
+    assert!(!server.log()?.contains("out of shared memory"));
     Ok(())
 }
