@@ -23,6 +23,7 @@ pub struct Cleanup {
     is_worker: bool,
     /// Whether the last round of history left work.
     has_more: bool,
+    has_run: bool,
     last_of_queues: Instant,
     /// Whatever makes a segment removable is a commit, so between two cleanups of history, which also find a
     /// queue that has grown too old, queues are looked at only after there has been log to read.
@@ -32,12 +33,14 @@ pub struct Cleanup {
 
 impl Cleanup {
     pub fn new(is_worker: bool) -> Self {
+        let now = Instant::now();
         Self {
             is_worker,
             has_more: false,
-            last_of_queues: Instant::now(),
+            has_run: false,
+            last_of_queues: now,
             has_news: true,
-            next_of_history: Instant::now() + QUEUE_INTERVAL,
+            next_of_history: now + QUEUE_INTERVAL,
         }
     }
 
@@ -55,6 +58,11 @@ impl Cleanup {
         self.has_more
     }
 
+    /// Whether it has been through a whole round.
+    pub fn has_run(&self) -> bool {
+        self.has_run
+    }
+
     /// Returns how long the caller may sleep. There is no `ingest` while capture is paused.
     pub fn run_if_due(&mut self, ingest: Option<&mut Ingest>) -> Duration {
         if self.has_news && self.last_of_queues.elapsed() >= QUEUE_INTERVAL {
@@ -67,7 +75,7 @@ impl Cleanup {
             if let Some(ingest) = ingest {
                 ingest.reroute(cleaned.routes);
             }
-            (self.has_news, self.has_more) = (true, cleaned.has_more);
+            (self.has_news, self.has_more, self.has_run) = (true, cleaned.has_more, true);
             let pause = if cleaned.has_more { started.elapsed() * CAPTURES_SHARE } else { HISTORY_INTERVAL };
             self.next_of_history = Instant::now() + pause.min(HISTORY_INTERVAL);
         }

@@ -34,6 +34,7 @@ pub fn run(state: &ReaderState, assignment: Assignment) {
 
         let end = wal::flushed();
         while decoding.position() < end {
+            state.attempted.raise(Lsn(decoding.position().0 + 1));
             others.note(decoding.next_record(&mut |message| outbox.push(message)));
             outbox.read_lsn = outbox.read_lsn.max(decoding.position());
             if outbox.is_due() {

@@ -35,7 +35,7 @@ pub fn run(state: &ReaderState, assignment: Assignment) {
                 // Any commit in the database may be the one that resumes us.
                 worker::report_activity(c"paused");
                 latch::sleep_until(Instant::now() + PAUSED_NAP);
-                let wait = cleanup.run_if_due(None);
+                let wait = clean(state, &mut cleanup, None);
                 notify(state);
                 state.doorbell.arm();
                 if state.committed.get() == committed {
@@ -58,7 +58,7 @@ fn read(state: &ReaderState, assignment: Assignment, cleanup: &mut Cleanup) {
 
     let mut batches = Vec::new();
     loop {
-        let wait = cleanup.run_if_due(Some(&mut ingest));
+        let wait = clean(state, cleanup, Some(&mut ingest));
         notify(state);
         // Join what has piled up, so that a slow commit is shared by more changes.
         while batches.len() < ingest.appetite() {
@@ -73,7 +73,7 @@ fn read(state: &ReaderState, assignment: Assignment, cleanup: &mut Cleanup) {
             continue;
         }
 
-        if !store_all(state, &mut ingest, &batches) {
+        if !store_all(state, &mut ingest, &batches, cleanup.has_run()) {
             break;
         }
         cleanup.note_activity();
@@ -85,7 +85,7 @@ fn read(state: &ReaderState, assignment: Assignment, cleanup: &mut Cleanup) {
 }
 
 /// Stores joined batches, in one transaction unless they touch very many tables. False if capture is no longer on.
-fn store_all(state: &ReaderState, ingest: &mut Ingest, batches: &[u8]) -> bool {
+fn store_all(state: &ReaderState, ingest: &mut Ingest, batches: &[u8], has_cleaned: bool) -> bool {
     let mut stream = Batch::stream(batches).peekable();
     while stream.peek().is_some() {
         let stored = in_transaction(|| (store::mode() == Mode::Reading).then(|| ingest.store(&mut stream)));
@@ -93,9 +93,19 @@ fn store_all(state: &ReaderState, ingest: &mut Ingest, batches: &[u8]) -> bool {
         Point::BatchCommitted.pass_with(latch::wait);
         notify(state);
         state.stored.raise(ingest.stored_lsn());
-        state.set_captured(captured);
+        state.set_captured(captured, has_cleaned);
     }
     true
+}
+
+fn clean(state: &ReaderState, cleanup: &mut Cleanup, ingest: Option<&mut Ingest>) -> Duration {
+    state.is_cleaning.store(true, SeqCst);
+    let wait = cleanup.run_if_due(ingest);
+    state.is_cleaning.store(false, SeqCst);
+    if cleanup.has_run() {
+        state.set_cleaned();
+    }
+    wait
 }
 
 /// Sends the notifications that have been posted, and has the next one wake us.

@@ -33,8 +33,14 @@ pub struct ReaderState {
     /// When a commit last found all earlier ones captured, in microseconds since 1970.
     behind_since: AtomicU64,
     pub is_decoding: AtomicBool,
-    /// How often the log reader has ended since it last got anywhere.
+    /// Just past the start of the furthest record that a decoder has begun to read.
+    pub attempted: RisingLsn,
+    pub is_cleaning: AtomicBool,
+    /// How often the log reader has ended since it last got past the place where it did.
     pub failures: AtomicU32,
+    /// That place: `attempted` and `is_cleaning` as they were then.
+    failed_at: RisingLsn,
+    failed_in_cleanup: AtomicBool,
     has_cause: AtomicBool,
     last_failure: Note,
     advice: Note,
@@ -52,7 +58,7 @@ impl ReaderState {
 
     /// Starts afresh for another database, or none. No log reader may be running.
     pub fn assign(&self, database: Option<Oid>) {
-        for lsn in [&self.committed, &self.stored, &self.captured] {
+        for lsn in [&self.committed, &self.stored, &self.captured, &self.attempted, &self.failed_at] {
             lsn.0.store(0, SeqCst);
         }
         self.is_decoding.store(false, SeqCst);
@@ -72,11 +78,20 @@ impl ReaderState {
         }
     }
 
-    /// All that committed below `lsn` can be read.
-    pub fn set_captured(&self, lsn: Lsn) {
-        self.is_decoding.store(true, SeqCst);
-        if self.captured.raise(lsn) {
+    /// All that committed below `lsn` can be read. Failures are forgotten only once the work that failed has been done.
+    pub fn set_captured(&self, lsn: Lsn, has_cleaned: bool) {
+        // Whoever waits for this LSN then finds the failures forgotten.
+        if lsn >= self.failed_at.get() && (has_cleaned || !self.failed_in_cleanup.load(SeqCst)) {
             self.failures.store(0, SeqCst);
+        }
+        self.is_decoding.store(true, SeqCst);
+        self.captured.raise(lsn);
+    }
+
+    /// A round of cleanup has ended well, which may be all that was missing.
+    pub fn set_cleaned(&self) {
+        if self.is_decoding.load(SeqCst) {
+            self.set_captured(self.captured.get(), true);
         }
     }
 
@@ -95,6 +110,8 @@ impl ReaderState {
             self.advice.set("");
         }
         self.is_decoding.store(false, SeqCst);
+        self.failed_at.raise(self.attempted.get());
+        self.failed_in_cleanup.store(self.is_cleaning.swap(false, SeqCst), SeqCst);
         self.failures.fetch_add(1, SeqCst) + 1
     }
 

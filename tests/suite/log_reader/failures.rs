@@ -56,3 +56,21 @@ fn the_backlog_of_many_tables_does_not_fill_the_lock_table() -> Result<()> {
     assert!(!server.log()?.contains("out of shared memory"));
     Ok(())
 }
+
+#[test]
+fn a_log_reader_that_fails_again_after_some_progress_stays_on_show() -> Result<()> {
+    let server = server()?;
+    let db = publisher(&server, T)?;
+    db.run("CALL cdc.enable_table('t')")?;
+    db.run("SELECT cdc.wait_for_capture()")?;
+    // Each log reader stores batches for a second, and then fails in its first cleanup.
+    db.run("ALTER FUNCTION cdc_internal.sweep RENAME TO mislaid")?;
+    db.wait_until("SELECT state = 'failing' FROM cdc.capture_status")?;
+    for id in 1..=3 {
+        db.run(&format!("INSERT INTO t VALUES ({id})"))?;
+        db.run("SELECT cdc.wait_for_capture('1 min')")?;
+        assert_eq!(db.value("SELECT state, last_error ~ 'sweep' FROM cdc.capture_status")?, "failing|t");
+    }
+    db.run("ALTER FUNCTION cdc_internal.mislaid RENAME TO sweep")?;
+    db.wait_until("SELECT state = 'running' AND last_error IS NULL FROM cdc.capture_status")
+}
