@@ -63,6 +63,9 @@ CREATE FUNCTION cdc_internal.reader_report() RETURNS text
 CREATE FUNCTION cdc_internal.defer_notification(publication integer) RETURNS void
     LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'defer_notification_wrapper';
 
+CREATE FUNCTION cdc_internal.server_start_lsn() RETURNS bigint
+    LANGUAGE c STABLE AS 'MODULE_PATHNAME', 'server_start_lsn_wrapper';
+
 CREATE FUNCTION cdc_internal.ask() RETURNS bigint
     LANGUAGE c AS 'MODULE_PATHNAME', 'ask_wrapper';
 

@@ -97,7 +97,9 @@ BEGIN
     END IF;
 
     UPDATE cdc_internal.positions
-    SET id = id + 1, read_lsn = start, partial_lsn = NULL, partial_changes = NULL, lsn_offset = cdc_internal.leap(lsn_offset, read_lsn, start);
+    SET id = id + 1, read_lsn = start, partial_lsn = NULL, partial_changes = NULL,
+        lsn_offset = cdc_internal.leap(cdc_internal.latest_offset(), read_lsn, start);
+    DELETE FROM cdc_internal.leaps;
     UPDATE cdc_internal.log_reader
     SET is_restarting = false, (system_identifier, timeline, database, installation) = (SELECT (here).*);
     IF was.installation <> here.installation THEN

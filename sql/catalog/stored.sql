@@ -8,7 +8,7 @@
  * writer, and the row is found at once however many dead ones an old snapshot keeps alive.
  *
  * read_lsn and partial_lsn are the log's own.  Every other LSN that we store has lsn_offset added, which
- * lets ours keep rising on a cluster whose own are lower.
+ * lets ours keep rising on a cluster whose own are lower, or the offset of the last leap before it.
  */
 CREATE TABLE cdc_internal.positions (
     id              bigint PRIMARY KEY,
@@ -22,6 +22,13 @@ CREATE TABLE cdc_internal.positions (
 
 CREATE VIEW cdc_internal.position AS
     SELECT * FROM cdc_internal.positions ORDER BY id DESC LIMIT 1;
+
+/* The server's starts since the slot was made, each of which has raised that offset.  See reader/leaps.sql. */
+CREATE TABLE cdc_internal.leaps (
+    log_lsn  pg_lsn PRIMARY KEY,  -- where the WAL ended when it started
+    from_lsn pg_lsn NOT NULL,     -- that with the former offset
+    to_lsn   pg_lsn NOT NULL      -- and with the new one
+);
 
 /* Where each source's changes go, at that point. */
 CREATE TABLE cdc_internal.routes (

@@ -1,1 +1,81 @@
-/* LSNs leap at every start of the server. */
+/*
+ * Our LSNs leap forward at every start of the server, and with every new slot.
+ *
+ * A server cannot tell a restart from having had its files put back to a copy, nor a promoted standby whether its primary
+ * got further.  Either then writes other transactions at WAL positions that the original has used, and a poller that
+ * kept such a position would pass over them.  So each run of the server numbers its commits from a value that rises
+ * with the clock, and faster than any WAL.  A position from a history that was lost then lies in a stretch that we have
+ * leapt over, where reading is an error.  A position that we gave out ourselves lies outside, and reads across the leap.
+ *
+ * The leap is at the end of the WAL as the server found it, and not at the stored position.  What committed before
+ * keeps the LSN that a snapshot, a new instance or a former primary has already reckoned with.
+ */
+
+/* The offset from the WAL's LSNs for those from "start" on.  The clock counts 2 GB a second; if it is behind, we leap by 16 TB. */
+CREATE FUNCTION cdc_internal.leap(former_offset numeric, read_lsn pg_lsn, start pg_lsn) RETURNS numeric
+LANGUAGE sql
+RETURN (SELECT CASE WHEN clock > reached THEN clock ELSE reached + (1::bigint << 44) END - (start - '0/0')
+        FROM (SELECT greatest(read_lsn, start) - '0/0' + former_offset,
+                     trunc((extract(epoch FROM clock_timestamp()) - extract(epoch FROM timestamp '2026-01-01')) * (1::bigint << 31))
+             ) now(reached, clock));
+
+CREATE FUNCTION cdc_internal.latest_offset() RETURNS numeric
+LANGUAGE sql STABLE
+RETURN coalesce((SELECT to_lsn - log_lsn FROM cdc_internal.leaps ORDER BY log_lsn DESC LIMIT 1),
+                (SELECT lsn_offset FROM cdc_internal.position));
+
+/* A remote log reader finds out for itself when its publisher has been put back. */
+CREATE FUNCTION cdc_internal.owes_leap() RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    start pg_lsn := '0/0'::pg_lsn + cdc_internal.server_start_lsn()::numeric;
+BEGIN
+    RETURN (SELECT read_lsn <= start FROM cdc_internal.position) IS TRUE
+       AND NOT EXISTS (SELECT FROM cdc_internal.leaps WHERE log_lsn >= start)
+       AND NOT cdc_internal.is_remote() AND cdc_internal.is_at_home();
+END $$;
+
+/* The log reader does this first of all, even while it is paused. */
+CREATE FUNCTION cdc_internal.leap_at_start() RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF cdc_internal.owes_leap() THEN
+        -- It is flushed before anything is decoded, so a standby that has a later commit has this one.
+        SET LOCAL synchronous_commit = local;
+        INSERT INTO cdc_internal.leaps
+        SELECT start, start + former, start + cdc_internal.leap(former, start, start)
+        FROM cdc_internal.latest_offset() former, (SELECT '0/0'::pg_lsn + cdc_internal.server_start_lsn()::numeric) s(start);
+    END IF;
+END $$;
+
+/* The offset for what commits from now on.  Just after a start, that takes a wait for the log reader. */
+CREATE FUNCTION cdc_internal.current_offset() RETURNS numeric
+LANGUAGE plpgsql AS $$
+DECLARE
+    lsn_offset text;
+BEGIN
+    FOR attempt IN 1 .. 2000 LOOP
+        lsn_offset := cdc_internal.run_at_latest_snapshot('SELECT cdc_internal.latest_offset() WHERE NOT cdc_internal.owes_leap()');
+        IF lsn_offset IS NOT NULL THEN
+            RETURN lsn_offset::numeric;
+        END IF;
+        PERFORM pg_sleep(0.01);
+    END LOOP;
+    PERFORM cdc_internal.refuse_not_running();
+END $$;
+
+/* Raises an error for a bound of a range that lies inside a leap.  Those just beside a commit are ours. */
+CREATE FUNCTION cdc_internal.check_bound(instance_name text, bound pg_lsn) RETURNS void
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    leap cdc_internal.leaps;
+BEGIN
+    SELECT * INTO leap FROM cdc_internal.leaps WHERE bound > from_lsn AND bound < to_lsn - 1;
+    IF FOUND THEN
+        RAISE SQLSTATE 'ZC001' USING
+            MESSAGE = format('capture instance "%s" has no history at %s', instance_name, bound),
+            DETAIL = format('This server has given out no position between %s and %s.  It may have been put back to a copy '
+                            'of its files, or promoted, and lack changes that you have read.', leap.from_lsn, leap.to_lsn),
+            HINT = 'Reload what you had derived from this table, and go on from cdc.get_max_lsn().';
+    END IF;
+END $$;

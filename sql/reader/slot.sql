@@ -106,15 +106,3 @@ BEGIN
         PERFORM pg_sleep(0.01);
     END LOOP;
 END $$;
-
-/*
- * Our LSNs' offset from the log's, when they go on from a new slot.  This database may be an earlier state of one that has
- * given out later positions, as may other copies of that state, and all those must lie in the gap rather than be taken for
- * ours.  So LSNs leap to a clock that counts 2 GB a second, which no log outruns.  Where that clock is behind, they leap by 16 TB.
- */
-CREATE FUNCTION cdc_internal.leap(former_offset numeric, read_lsn pg_lsn, start pg_lsn) RETURNS numeric
-LANGUAGE sql
-RETURN (SELECT CASE WHEN clock > reached THEN clock ELSE reached + (1::bigint << 44) END - (start - '0/0')
-        FROM (SELECT greatest(read_lsn, start) - '0/0' + former_offset,
-                     trunc((extract(epoch FROM clock_timestamp()) - extract(epoch FROM timestamp '2026-01-01')) * (1::bigint << 31))
-             ) now(reached, clock));

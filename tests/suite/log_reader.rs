@@ -1,6 +1,7 @@
 //! The log reader: order, progress, the slot, and staying out of the server's way.
 
 mod failures;
+mod leaps;
 mod notifications;
 
 use std::time::Duration;

@@ -52,6 +52,8 @@ pub struct Ingest {
     /// While portraits are ahead of their reports (`sql/remote/foresight.sql`): the tables that were held against them.
     compared: Option<HashSet<RelationId>>,
     position: Position,
+    /// See `sql/reader/leaps.sql`.
+    leaps: Vec<(Lsn, u64)>,
     tables: Tables,
     router: Router,
     queues: Queues,
@@ -61,11 +63,12 @@ pub struct Ingest {
 impl Ingest {
     /// Reads the stored state. Raises an error where the log that follows it cannot be had.
     pub fn load() -> Self {
-        let State { is_remote, position, tables, routes, heads } = store::load();
+        let State { is_remote, position, leaps, tables, routes, heads } = store::load();
         let mut ingest = Self {
             is_remote,
             compared: None,
             position,
+            leaps,
             tables,
             router: Router::default(),
             queues: Queues::new(heads),
@@ -150,6 +153,7 @@ impl Ingest {
         if self.current.is_some() || log_lsn < read_lsn || partial_lsn.is_some_and(|partial| partial != log_lsn) {
             return Err(FormatError::Malformed(format!("the transaction at {log_lsn} is out of order")));
         }
+        let lsn_offset = self.leaps.iter().rfind(|&&(from, _)| from <= log_lsn).map_or(lsn_offset, |leap| leap.1);
         let transaction = Transaction { lsn: Lsn(log_lsn.0 + lsn_offset), xid, commit_time };
         self.current = Some(Current::new(transaction, log_lsn, partial_changes.unwrap_or(0)));
         Ok(())

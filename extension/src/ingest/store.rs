@@ -25,6 +25,8 @@ pub enum Mode {
 pub struct State {
     pub is_remote: bool,
     pub position: Position,
+    /// In rising order: an LSN of the WAL, and the offset from there on.
+    pub leaps: Vec<(Lsn, u64)>,
     #[serde(flatten)]
     pub tables: Tables,
     pub routes: Vec<StoredRoute>,
@@ -59,6 +61,12 @@ pub fn is_installed() -> bool {
 /// Holds until the transaction ends.
 pub fn mode() -> Mode {
     fetch(c"SELECT to_json(cdc_internal.reader_mode())", &[])
+}
+
+/// Fails with the way out where the extension's SQL is of another release.
+pub fn leap_at_start() {
+    query(c"SELECT cdc_internal.require_library()", &[]);
+    query(c"SELECT cdc_internal.leap_at_start()", &[]);
 }
 
 pub fn load() -> State {

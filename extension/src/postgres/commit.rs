@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use pg_cdc_protocol::Lsn;
 use pgrx::pg_sys;
 
-use super::worker;
+use super::{wal, worker};
 use crate::notifications;
 use crate::reader_state::ReaderState;
 
@@ -15,12 +15,13 @@ pub(super) fn install() {
     unsafe { pg_sys::RegisterXactCallback(Some(after_transaction), std::ptr::null_mut()) };
 }
 
-/// Runs once the commit is done. It takes no lock, allocates nothing and cannot fail.
+/// Runs once the commit is done. It waits for nothing, allocates nothing and cannot fail.
 extern "C-unwind" fn after_transaction(event: pg_sys::XactEvent::Type, _: *mut c_void) {
     use pg_sys::XactEvent::{XACT_EVENT_ABORT, XACT_EVENT_COMMIT, XACT_EVENT_PREPARE};
     if matches!(event, XACT_EVENT_ABORT | XACT_EVENT_PREPARE) {
         notifications::end_transaction(false);
     } else if event == XACT_EVENT_COMMIT {
+        wal::note_start();
         let has_posted = notifications::end_transaction(true);
         let Some(state) = ReaderState::of(worker::database()).filter(|_| !worker::is_writer()) else { return };
         // SAFETY: a plain global.

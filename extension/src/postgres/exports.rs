@@ -201,6 +201,12 @@ fn defer_notification(publication: i32) {
     notifications::defer(publication);
 }
 
+/// Where the WAL ended when the server started, or was promoted.
+#[pg_extern]
+fn server_start_lsn() -> i64 {
+    wal::at_start().0.cast_signed()
+}
+
 #[pg_extern]
 fn ask() -> i64 {
     remote::ask().cast_signed()

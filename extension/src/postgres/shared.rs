@@ -14,6 +14,7 @@ struct Header {
     launcher: Doorbell,
     questions: AtomicU64,
     mailbox: Mailbox,
+    first_lsn: AtomicU64,
     readers: [ReaderState; 0],
 }
 
@@ -80,6 +81,11 @@ fn header() -> Option<&'static Header> {
 pub fn launcher() -> &'static Doorbell {
     static NOBODY: Doorbell = Doorbell::new();
     header().map_or(&NOBODY, |header| &header.launcher)
+}
+
+/// See [`super::wal::note_start`].
+pub(super) fn first_lsn() -> Option<&'static AtomicU64> {
+    header().map(|header| &header.first_lsn)
 }
 
 pub fn mailbox() -> Option<&'static Mailbox> {

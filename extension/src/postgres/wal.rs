@@ -1,7 +1,11 @@
 //! Positions in the write-ahead log of a primary.
 
+use std::sync::atomic::Ordering::SeqCst;
+
 use pg_cdc_protocol::{Lsn, Xid};
 use pgrx::pg_sys;
+
+use super::shared;
 
 /// Decoding may read up to here.
 pub fn flushed() -> Lsn {
@@ -30,6 +34,21 @@ pub fn inserted() -> Lsn {
     } else {
         next
     })
+}
+
+/// Remembers where the WAL ends, if nobody has since the server started. Every process comes here when it has
+/// connected, and so before it can commit a change.
+pub(super) fn note_start() {
+    if let Some(first) = shared::first_lsn().filter(|first| first.load(SeqCst) == 0) {
+        let _ = first.compare_exchange(0, inserted().0, SeqCst, SeqCst);
+    }
+}
+
+/// Every commit of this run of the server is at or after this, and every earlier one before it.
+pub fn at_start() -> Lsn {
+    // SAFETY: the timeline is optional. The position stays once recovery has ended, and is zero if there was none.
+    let replayed = unsafe { pg_sys::GetXLogReplayRecPtr(std::ptr::null_mut()) };
+    Lsn(if replayed != 0 { replayed } else { shared::first_lsn().map_or(0, |first| first.load(SeqCst)) })
 }
 
 /// The id that the next transaction gets.
