@@ -66,6 +66,9 @@ CREATE FUNCTION cdc_internal.defer_notification(publication integer) RETURNS voi
 CREATE FUNCTION cdc_internal.server_start_lsn() RETURNS bigint
     LANGUAGE c STABLE AS 'MODULE_PATHNAME', 'server_start_lsn_wrapper';
 
+CREATE FUNCTION cdc_internal.clock_offset() RETURNS double precision
+    LANGUAGE c STABLE AS 'MODULE_PATHNAME', 'clock_offset_wrapper';
+
 CREATE FUNCTION cdc_internal.ask() RETURNS bigint
     LANGUAGE c AS 'MODULE_PATHNAME', 'ask_wrapper';
 

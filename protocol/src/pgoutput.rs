@@ -30,7 +30,9 @@ pub enum Message<'a> {
     Truncate(Vec<RelationId>),
     /// Not pgoutput's own: our decoder sends it in place of a change that is too large to print.
     TooLarge(RelationId),
-    /// The name of a type or of an origin, which we have no use for.
+    /// The transaction that has just begun was replayed from another server, and its commit time is that server's.
+    Origin,
+    /// The name of a type, which we have no use for.
     Aside,
 }
 
@@ -143,7 +145,8 @@ impl<'a> Message<'a> {
                 Self::Truncate((0..count).map(|_| cursor.u32().map(RelationId)).collect::<Result<_, _>>()?)
             }
             b'!' => Self::TooLarge(RelationId(cursor.u32()?)),
-            b'Y' | b'O' => Self::Aside,
+            b'O' => Self::Origin,
+            b'Y' => Self::Aside,
             tag => return Err(FormatError::UnknownTag { what: "pgoutput message", tag }),
         })
     }

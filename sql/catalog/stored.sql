@@ -30,6 +30,17 @@ CREATE TABLE cdc_internal.leaps (
     to_lsn   pg_lsn NOT NULL      -- and with the new one
 );
 
+/* When the server's clock was set, and when the server started.  See reader/clock.sql. */
+CREATE TABLE cdc_internal.clock_steps (
+    server_started timestamptz,
+    shown          timestamptz,           -- by the clock just after the step
+    step           interval NOT NULL,     -- zero for a start
+    seen_at        timestamptz NOT NULL,  -- that same moment, by the clock as it is set now
+    skipped_from   timestamptz,           -- history has no time between this and "shown"
+    set_back_from  timestamptz,           -- what the clock showed before, where it went back
+    PRIMARY KEY (server_started, shown)
+);
+
 /* Where each source's changes go, at that point. */
 CREATE TABLE cdc_internal.routes (
     source_id integer PRIMARY KEY,
@@ -40,7 +51,7 @@ CREATE TABLE cdc_internal.routes (
 CREATE TABLE cdc_internal.transactions (
     lsn           pg_lsn PRIMARY KEY,
     xid           xid8 NOT NULL,
-    commit_time   timestamptz NOT NULL,
+    commit_time   timestamptz NOT NULL,  -- never less than that of an earlier LSN
     instances     integer[] NOT NULL,
     was_unsettled boolean NOT NULL,  -- it was logged but not yet visible when it was stored
     changed_by    name,

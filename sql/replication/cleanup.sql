@@ -10,14 +10,15 @@ DECLARE
     laggard record;
 BEGIN
     FOR laggard IN
-        SELECT s.id, p.max_queue_age, p.max_queue_size, b.age > p.max_queue_age AS is_old
+        SELECT s.id, p.max_queue_age, p.max_queue_size, is_old
         FROM cdc_internal.subscriptions s JOIN cdc_internal.deliveries d ON d.subscription_id = s.id
         JOIN cdc_internal.publications p ON p.id = s.publication_id,
-        cdc_internal.backlog(p.id, coalesce(d.applied_lsn, d.kept_lsn)) b
+        cdc_internal.backlog(p.id, coalesce(d.applied_lsn, d.kept_lsn)) b,
+        cdc_internal.exceeds(b.age, p.max_queue_age) is_old
         WHERE d.state <> 'expired'
-          AND (b.age > p.max_queue_age OR b.bytes > p.max_queue_size AND NOT (
-               b.age < '1 min' AND d.state IN ('new', 'snapshot', 'streaming') AND NOT s.is_paused AND d.blocked_by IS NULL
-               AND cdc_internal.agent_seen(d) IS NOT NULL))
+          AND (is_old OR b.bytes > p.max_queue_size AND NOT (
+               NOT cdc_internal.exceeds(b.age, '1 min') AND d.state IN ('new', 'snapshot', 'streaming')
+               AND NOT s.is_paused AND d.blocked_by IS NULL AND cdc_internal.agent_seen(d) IS NOT NULL))
         FOR UPDATE OF d SKIP LOCKED
     LOOP
         PERFORM cdc_internal.expire(laggard.id, CASE

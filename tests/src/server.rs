@@ -3,7 +3,7 @@
 use std::fs::{self, File, OpenOptions};
 use std::io::Write;
 use std::net::TcpListener;
-use std::os::unix::fs::{PermissionsExt, chown};
+use std::os::unix::fs::{PermissionsExt, chown, symlink};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -248,10 +248,28 @@ impl Server {
         Ok(())
     }
 
+    /// Has the server's clock run this many seconds ahead of the system's. The first call takes effect at the next
+    /// start, and later ones at once, as steps. Its monotonic clock is left alone.
+    pub fn set_clock(&self, seconds_ahead: i64) -> Result<()> {
+        let (library, draft) = (self.folder().join("clock.so"), self.folder().join("clock.new"));
+        if !library.exists() {
+            let source = concat!(env!("CARGO_MANIFEST_DIR"), "/src/clock.c");
+            let status = Command::new("cc").args(["-shared", "-fPIC", source, "-o"]).arg(&library).status()?;
+            ensure!(status.success(), "could not compile {source}");
+            self.hand_over(&library)?;
+        }
+        symlink(seconds_ahead.to_string(), &draft)?;
+        Ok(fs::rename(draft, self.folder().join("clock"))?)
+    }
+
     /// Starts the server and waits until it takes connections.
     pub fn start(&self) -> Result<()> {
         let log = File::options().create(true).append(true).open(self.folder().join("log"))?;
         let mut command = self.as_server_user(&self.installation.postgres);
+        let clock = self.folder().join("clock");
+        if clock.is_symlink() {
+            command.env("LD_PRELOAD", clock.with_extension("so")).env("PG_CDC_CLOCK", clock);
+        }
         let mut postmaster = command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).spawn()?;
         let started = wait_for("the server to start", || {
             if let Some(status) = postmaster.try_wait()? {

@@ -1,5 +1,6 @@
 //! The log reader: order, progress, the slot, and staying out of the server's way.
 
+mod clock;
 mod failures;
 mod leaps;
 mod notifications;

@@ -10,6 +10,8 @@ pub struct Current {
     pub transaction: Transaction,
     /// Its commit LSN without our offset.
     pub log_lsn: Lsn,
+    /// Its commit time in history.
+    pub time: i64,
     /// The ordinal of the change at hand.
     pub seqval: i64,
     already_stored: i64,
@@ -19,8 +21,13 @@ pub struct Current {
 }
 
 impl Current {
-    pub fn new(transaction: Transaction, log_lsn: Lsn, already_stored: i64) -> Self {
-        Self { transaction, log_lsn, seqval: 0, already_stored, instances: Vec::new(), context: None }
+    pub fn new(transaction: Transaction, log_lsn: Lsn, time: i64, already_stored: i64) -> Self {
+        Self { transaction, log_lsn, time, seqval: 0, already_stored, instances: Vec::new(), context: None }
+    }
+
+    /// The transaction as history has it.
+    pub fn dated(&self) -> Transaction {
+        Transaction { commit_time: self.time, ..self.transaction }
     }
 
     /// Gives the next change its ordinal. False for one that was stored before a restart.

@@ -100,13 +100,13 @@ impl<'a> History<'a> {
         });
         let mut ids = Vec::new();
         append(self.tables.transactions, self.transactions.drain(..), |table, ended| {
-            let Current { transaction, instances, context, .. } = &ended;
+            let Current { transaction, time, instances, context, .. } = &ended;
             ids.clear();
             ids.extend(instances.iter().map(|instance| instance.0));
             table.push([
                 Field::Lsn(transaction.lsn),
                 Field::Xid(transaction.xid),
-                Field::Time(transaction.commit_time),
+                Field::Time(*time),
                 Field::Integers(&ids),
                 Field::Boolean(!self.is_remote && is_running(transaction.xid)),
                 context.as_ref().map_or(Field::Null, |context| Field::Text(&context.user)),

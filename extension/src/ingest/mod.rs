@@ -14,6 +14,7 @@
 mod article;
 mod control;
 mod current;
+mod dating;
 mod history;
 mod queue;
 mod route;
@@ -29,6 +30,7 @@ use pg_cdc_protocol::{FormatError, Lsn, RelationId, Row, Transaction, Xid};
 
 use self::control::Control;
 use self::current::Current;
+use self::dating::Dating;
 use self::history::History;
 use self::queue::Queues;
 use self::route::Route;
@@ -55,6 +57,7 @@ pub struct Ingest {
     /// See `sql/reader/leaps.sql`.
     leaps: Vec<(Lsn, u64)>,
     tables: Tables,
+    dating: Dating,
     router: Router,
     queues: Queues,
     current: Option<Current>,
@@ -70,6 +73,7 @@ impl Ingest {
             position,
             leaps,
             tables,
+            dating: Dating::new(is_remote),
             router: Router::default(),
             queues: Queues::new(heads),
             current: None,
@@ -112,6 +116,7 @@ impl Ingest {
         let mut history = History::new(self.tables, self.is_remote);
         let most_tables = if self.is_remote { usize::MAX } else { transaction::lock_table_size() / LOCK_TABLE_SHARE };
         let (mut read_lsn, mut last_commit, mut is_worth_storing) = (self.position.read_lsn, None, false);
+        self.dating.read_clock();
         for item in stream {
             let (progress, message) = item?;
             is_worth_storing |= progress.releases_log || message.is_some();
@@ -129,7 +134,11 @@ impl Ingest {
                 Some(Message::Truncate(relations)) => self.truncate(&relations, &mut history)?,
                 Some(Message::TooLarge(relation)) => self.too_large(relation)?,
                 Some(Message::Commit) => last_commit = Some(self.commit(&mut history)?),
-                Some(Message::Aside) => {}
+                // Our own decoder has put the local time in place of the origin's. A walsender cannot.
+                Some(Message::Origin) if self.is_remote => {
+                    self.current.as_mut().ok_or_else(outside_transaction)?.time = self.dating.date_replayed();
+                }
+                Some(Message::Origin | Message::Aside) => {}
             }
             if let Some(current) = self.current.as_ref().filter(|_| history.tables_locked() >= most_tables) {
                 read_lsn = current.log_lsn;
@@ -155,7 +164,7 @@ impl Ingest {
         }
         let lsn_offset = self.leaps.iter().rfind(|&&(from, _)| from <= log_lsn).map_or(lsn_offset, |leap| leap.1);
         let transaction = Transaction { lsn: Lsn(log_lsn.0 + lsn_offset), xid, commit_time };
-        self.current = Some(Current::new(transaction, log_lsn, partial_changes.unwrap_or(0)));
+        self.current = Some(Current::new(transaction, log_lsn, self.dating.date(commit_time), partial_changes.unwrap_or(0)));
         Ok(())
     }
 
@@ -172,7 +181,7 @@ impl Ingest {
         let is_new = current.count_change(&mut self.position);
         if is_new && self.compared.as_mut().is_some_and(|compared| compared.insert(relation)) {
             // Its marker goes before this change.
-            let (transaction, seqval) = (current.transaction, current.seqval - 1);
+            let (transaction, seqval) = (current.dated(), current.seqval - 1);
             history.flush();
             for route in
                 self.router.relation(relation).map(|sent| store::foresee(transaction, sent)).unwrap_or_default()
@@ -217,7 +226,7 @@ impl Ingest {
             }
             Control::Report(report) if self.is_remote => {
                 if current.count_change(&mut self.position) {
-                    let (transaction, seqval) = (current.transaction, current.seqval);
+                    let (transaction, seqval) = (current.dated(), current.seqval);
                     history.flush();
                     return store::mirror(transaction, report)
                         .iter()
@@ -236,7 +245,7 @@ impl Ingest {
     /// Takes up an announced route. History has been flushed.
     fn adopt(&mut self, seqval: i64, announced: &[u8]) -> Result<(), FormatError> {
         let current = self.current.as_mut().ok_or_else(outside_transaction)?;
-        let route = self.router.adopt(store::adopt_route(current.transaction, seqval, announced))?;
+        let route = self.router.adopt(store::adopt_route(current.dated(), seqval, announced))?;
         current.touch(&route);
         Point::RouteAdopted.pass_with(latch::wait);
         self.queues.add_news(&route, current.transaction, announced)
@@ -270,14 +279,14 @@ impl Ingest {
 
     fn commit(&mut self, history: &mut History) -> Result<Transaction, FormatError> {
         let current = self.current.take().ok_or_else(outside_transaction)?;
-        let transaction = current.transaction;
+        let (transaction, dated) = (current.transaction, current.dated());
         if !current.has_caught_up() {
             return Err(FormatError::Malformed(format!("the transaction at {} has lost changes", transaction.lsn)));
         }
         history.add_transaction(current);
         self.queues.commit(transaction);
         (self.position.partial_lsn, self.position.partial_changes) = (None, None);
-        Ok(transaction)
+        Ok(dated)
     }
 }
 

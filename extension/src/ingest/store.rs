@@ -43,6 +43,15 @@ pub struct Position {
     pub lsn_offset: u64,
 }
 
+/// Times in microseconds since 2000.
+#[derive(Default, Deserialize)]
+pub struct ClockState {
+    /// Of the last transaction.
+    pub last: Option<i64>,
+    /// The most that the clock showed before it was set back.
+    pub set_back_from: Option<i64>,
+}
+
 /// The tables beside the change tables that are written in bulk.
 #[derive(Clone, Copy, Deserialize)]
 pub struct Tables {
@@ -67,6 +76,10 @@ pub fn mode() -> Mode {
 pub fn leap_at_start() {
     query(c"SELECT cdc_internal.require_library()", &[]);
     query(c"SELECT cdc_internal.leap_at_start()", &[]);
+}
+
+pub fn clock_state() -> ClockState {
+    fetch(c"SELECT cdc_internal.clock_state()", &[])
 }
 
 pub fn load() -> State {
@@ -184,5 +197,6 @@ pub struct Cleaned {
 }
 
 pub fn clean_history() -> Cleaned {
+    query(c"SELECT cdc_internal.watch_clock()", &[]);
     fetch(c"SELECT cdc_internal.clean_history()", &[])
 }

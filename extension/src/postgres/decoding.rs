@@ -21,6 +21,7 @@ unsafe extern "C-unwind" {
 
 const OWN_TRANSACTIONS: usize = 64;
 
+static PGOUTPUT_BEGIN: OnceLock<pg_sys::LogicalDecodeBeginCB> = OnceLock::new();
 static PGOUTPUT_CHANGE: OnceLock<pg_sys::LogicalDecodeChangeCB> = OnceLock::new();
 
 /// What was just read.
@@ -84,6 +85,8 @@ impl Decoding {
             (*context).callbacks.filter_by_origin_cb = Some(is_own_write);
             PGOUTPUT_CHANGE.get_or_init(|| (*context).callbacks.change_cb);
             (*context).callbacks.change_cb = Some(print_change);
+            PGOUTPUT_BEGIN.get_or_init(|| (*context).callbacks.begin_cb);
+            (*context).callbacks.begin_cb = Some(begin_at_local_time);
             pg_sys::XLogBeginRead((*context).reader, restart_lsn);
             Self { context, own: VecDeque::new(), awaited: Lsn(0) }
         }
@@ -217,6 +220,23 @@ unsafe extern "C-unwind" fn write(
             Failure::new(ERRCODE_PROGRAM_LIMIT_EXCEEDED, "the row is too large").raise();
         }
         (*sink)(std::slice::from_raw_parts((*out).data.cast(), (*out).len as usize));
+    }
+}
+
+/// PostgreSQL gives a transaction with a replication origin the time of its commit there, which can be any. History
+/// is about when this server's tables changed, and the commit record has that time too.
+#[pg_guard]
+unsafe extern "C-unwind" fn begin_at_local_time(
+    context: *mut LogicalDecodingContext,
+    transaction: *mut pg_sys::ReorderBufferTXN,
+) {
+    let Some(&Some(pgoutput_begin)) = PGOUTPUT_BEGIN.get() else { return };
+    // SAFETY: without streaming and two-phase decoding, a transaction is delivered while its commit record is the
+    // reader's current one. The data of both kinds of commit record start with this struct.
+    unsafe {
+        let commit = (*(*(*context).reader).record).main_data.cast::<pg_sys::xl_xact_commit>().read_unaligned();
+        (*transaction).xact_time.commit_time = commit.xact_time;
+        pg_sys::ffi::pg_guard_ffi_boundary(|| pgoutput_begin(context, transaction));
     }
 }
 

@@ -12,7 +12,7 @@ use pgrx::{pg_extern, pg_guard};
 
 use super::error::OrRaise;
 use super::field::Field;
-use super::{commit, ddl, filter, hooks, publication, shared, slot, spi, wal, worker};
+use super::{clock, commit, ddl, filter, hooks, publication, shared, slot, spi, wal, worker};
 use crate::reader_state::ReaderState;
 use crate::{browse, decoder, launcher, log_reader, mask, mentions, notifications, pending, remote};
 
@@ -24,6 +24,7 @@ pub extern "C-unwind" fn _PG_init() {
     let (is_preloading, is_upgrading) =
         unsafe { (pg_sys::process_shared_preload_libraries_in_progress, pg_sys::IsBinaryUpgrade) };
     ddl::install();
+    clock::install();
     // SAFETY: PostgreSQL has one thread. Under RUST_BACKTRACE, pgrx would add a trace to the errors that users see.
     unsafe { std::env::set_var("RUST_LIB_BACKTRACE", "0") };
 
@@ -205,6 +206,12 @@ fn defer_notification(publication: i32) {
 #[pg_extern]
 fn server_start_lsn() -> i64 {
     wal::at_start().0.cast_signed()
+}
+
+/// How far the clock has been set since the server started, in seconds.
+#[pg_extern]
+fn clock_offset() -> f64 {
+    clock::offset()
 }
 
 #[pg_extern]

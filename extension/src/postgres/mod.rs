@@ -7,6 +7,7 @@
 //! process releases anyway.
 
 pub mod append;
+pub mod clock;
 mod commit;
 mod ddl;
 pub mod decoding;
