@@ -37,7 +37,7 @@ BEGIN
     UPDATE cdc_internal.subscriptions SET read_only = false WHERE id = subscription AND read_only;
     IF FOUND THEN
         UPDATE cdc_internal.deliveries d SET revision = d.revision + 1 WHERE subscription_id = subscription;
-        NOTIFY pg_cdc_subscriptions;
+        PERFORM cdc_internal.wake_agents();
     END IF;
     PERFORM cdc_internal.log_event(subscription, 'cutover', summary);
 END $$;

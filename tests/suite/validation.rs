@@ -1,5 +1,8 @@
 //! `pgcdc validate` and `pgcdc cutover`.
 
+mod catalogs;
+mod sequences;
+
 use anyhow::Result;
 use pg_cdc_tests::Agent;
 

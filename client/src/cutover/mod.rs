@@ -2,6 +2,10 @@
 //!
 //! It stops no writer itself. It checks that they have stopped, before it drains the queue and again at the end.
 
+mod catalog;
+mod sequences;
+
+use std::collections::HashMap;
 use std::fmt;
 use std::time::Duration;
 
@@ -10,6 +14,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio_postgres::error::SqlState;
 
+use self::catalog::{Contents, Difference, State};
+use self::sequences::{Sequence, Setting};
 use crate::Failure;
 use crate::agent::delivery::Delivery;
 use crate::agent::distributor::Subscription;
@@ -17,21 +23,9 @@ use crate::agent::ends::Ends;
 use crate::agent::schema::Replica;
 use crate::agent::{Addresses, named};
 use crate::name::{literal, printable};
-use crate::session::Session;
 
 /// Nothing may be written for this long.
 const QUIET: Duration = Duration::from_secs(2);
-
-/// The subscriber's sequence for column `$2` of table `$1`, or else the one named `$3`.
-const COUNTERPART: &str = "
-    SELECT json_build_array(seqrelid::regclass, seqincrement, seqmin, seqmax) FROM pg_sequence WHERE seqrelid = coalesce(
-        (SELECT s.seqrelid FROM pg_attribute a, LATERAL (
-             SELECT objid FROM pg_depend WHERE (refclassid, refobjid, refobjsubid, deptype) = ('pg_class'::regclass, attrelid, attnum, 'i')
-             UNION ALL
-             SELECT refobjid FROM pg_attrdef f JOIN pg_depend ON (classid, objid) = (f.tableoid, f.oid) WHERE (adrelid, adnum) = (attrelid, attnum)
-         ) used(id) JOIN pg_sequence s ON s.seqrelid = id
-         WHERE attrelid = to_regclass(nullif($1, '')) AND attname = $2 ORDER BY id = to_regclass($3) DESC LIMIT 1),
-        to_regclass($3))";
 
 /// What `pgcdc cutover` did, or would do.
 #[derive(Serialize)]
@@ -39,39 +33,17 @@ pub struct Report {
     subscription: String,
     is_check: bool,
     sequences: Vec<Setting>,
-    unpublished: Vec<Unpublished>,
+    unpublished: Vec<Difference>,
 }
 
-#[derive(Serialize)]
-struct Setting {
-    sequence: String,
-    last_value: i64,
-    is_called: bool,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Unpublished {
-    kind: String,
-    name: String,
-}
-
+/// `cdc_internal.inventory()`.
 #[derive(Deserialize)]
-struct Plan {
+struct Inventory {
     sequences: Vec<Sequence>,
-    unpublished: Vec<Unpublished>,
-}
-
-#[derive(Deserialize)]
-struct Sequence {
-    name: String,
-    /// The destination and column that it serves.
-    table: Option<String>,
-    column: Option<String>,
-    last_value: i64,
-    is_called: bool,
-    #[serde(rename = "type")]
-    type_name: String,
-    options: String,
+    /// By the publisher's name, each table that has another on the subscriber.
+    destinations: HashMap<String, String>,
+    identities: Value,
+    contents: Vec<Contents>,
 }
 
 /// With `is_check` it changes nothing, and fails only where the real run would.
@@ -93,17 +65,17 @@ pub async fn run(addresses: &Addresses, subscription: &str, is_check: bool) -> R
     }
 
     // This fails if the subscription has been paused or otherwise steered meanwhile.
-    let Plan { sequences, mut unpublished } = survey(&ends, "inventory").await?;
-    let (subscriber, mut settings) = (&ends.subscriber, Vec::<Setting>::new());
+    let Inventory { sequences, mut destinations, identities, mut contents } = survey(&ends, "inventory").await?;
+    let subscriber = &ends.subscriber;
     subscriber.begin().await?;
-    for sequence in sequences {
-        match set_sequence(subscriber, &sequence, is_check).await? {
-            Some(setting) if settings.iter().any(|done| done.sequence == setting.sequence) => {}
-            Some(setting) => settings.push(setting),
-            None => unpublished.push(Unpublished { kind: "sequence".into(), name: sequence.name }),
-        }
-    }
+    let settings = sequences::set(subscriber, &sequences, is_check).await?;
     subscriber.commit().await?;
+
+    destinations.extend(settings.iter().filter_map(Setting::new_name));
+    contents.extend(sequences.iter().filter_map(Sequence::unread_value));
+    let mut unpublished = catalog::compare(&ends, &destinations, &identities, contents).await?;
+    // A check has altered no sequence, and is to list what the real run would.
+    unpublished.retain(|difference| !settings.iter().any(|setting| setting.mends(difference)));
 
     if !is_check {
         ensure_quiet(&ends, Some(commands)).await?;
@@ -164,46 +136,29 @@ async fn ensure_quiet(ends: &Ends, before: Option<u64>) -> Result<u64, Failure> 
         .hint("Stop the application, or take away its right to write, and run this again. Do not switch before it succeeds."))
 }
 
-/// `None` where the subscriber has no such sequence. One that is further there is never put back.
-async fn set_sequence(subscriber: &Session, sequence: &Sequence, is_check: bool) -> Result<Option<Setting>, Failure> {
-    let Sequence { name, table, column, last_value, is_called, type_name, options } = sequence;
-    let arguments = [table.as_deref().unwrap_or(""), column.as_deref().unwrap_or(""), name];
-    let Some((name, step, least, most)): Option<(String, i64, i64, i64)> =
-        subscriber.read(COUNTERPART, &arguments).await?
-    else {
-        return Ok(None);
-    };
-    let (theirs, is_used): (i64, bool) =
-        subscriber.read(&format!("SELECT json_build_array(last_value, is_called) FROM {name}"), &[]).await?;
-    if is_used && (theirs.cmp(last_value) == step.cmp(&0) || theirs == *last_value) {
-        return Ok(Some(Setting { sequence: name, last_value: theirs, is_called: true }));
-    }
-    if !is_check {
-        if !(least..=most).contains(last_value) {
-            subscriber.run(&format!("ALTER SEQUENCE {name} AS {type_name} {options} RESTART {last_value}")).await?;
-        }
-        let sql = "SELECT to_json(setval($1::regclass, $2::bigint, $3::boolean))";
-        subscriber.read::<i64>(sql, &[&name, &last_value.to_string(), &is_called.to_string()]).await?;
-    }
-    Ok(Some(Setting { sequence: name, last_value: *last_value, is_called: *is_called }))
-}
-
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "Writes to the published tables have stopped.")?;
         if !self.is_check {
             writeln!(f, "The subscriber has every change.")?;
         }
-        for Setting { sequence, last_value, is_called } in &self.sequences {
+        for Setting { sequence, last_value, is_called, .. } in &self.sequences {
             let (verb, unused) =
                 (if self.is_check { "would be" } else { "is" }, if *is_called { "" } else { ", not yet used" });
             writeln!(f, "Sequence {} {verb} at {last_value}{unused}.", printable(sequence))?;
         }
-        if !self.unpublished.is_empty() {
-            writeln!(f, "\nThese were never published, so the subscriber has them only if you put them there:")?;
-            self.unpublished
-                .iter()
-                .try_for_each(|Unpublished { kind, name }| writeln!(f, "  {kind} {}", printable(name)))?;
+        for (state, heading) in [
+            (State::Missing, "The subscriber lacks these:"),
+            (State::Different, "It has these, but not as the publisher does:"),
+            (State::Unchecked, "These were never published, so it has them only if you put them there:"),
+        ] {
+            let mut listed = self.unpublished.iter().filter(|difference| difference.state == state).peekable();
+            if listed.peek().is_some() {
+                writeln!(f, "\n{heading}")?;
+            }
+            listed.try_for_each(|Difference { kind, name, .. }| {
+                writeln!(f, "  {}", printable(&format!("{kind} {name}")))
+            })?;
         }
         if self.is_check {
             return writeln!(f, "\nNothing was changed. Run it without --check to cut over.");
