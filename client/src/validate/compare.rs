@@ -14,11 +14,12 @@ use tokio_postgres::error::SqlState;
 use tokio_postgres::types::Type;
 
 use crate::Failure;
-use crate::agent::destination::{Column, Destination};
+use crate::agent::destination::{Column, Destination, Found};
 use crate::agent::distributor::Article;
 use crate::agent::snapshot::Reading;
-use crate::name::{list, printable};
+use crate::name::{Quoted, list, printable};
 use crate::session::Session;
+use crate::widening::holds;
 
 /// The number of buckets, less one.
 const BUCKET_MASK: i64 = 4095;
@@ -42,6 +43,8 @@ pub struct Outcome {
     pub is_repaired: bool,
     /// The first of them.
     differing_rows: Vec<Difference>,
+    /// The generated columns that the subscriber does without.
+    missing_columns: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -55,6 +58,7 @@ pub struct Comparison<'a> {
     reading: &'a Reading,
     article: &'a Article,
     destination: Destination,
+    missing_columns: Vec<String>,
     ours: Side<'a>,
     theirs: Side<'a>,
 }
@@ -85,18 +89,23 @@ struct Repair {
 }
 
 impl<'a> Side<'a> {
-    fn new(session: &'a Session, rows: String, table: &Destination, value: impl Fn(&Column) -> String) -> Self {
-        let text = |columns: &[&Column]| {
-            format!("(ROW({})::text COLLATE \"C\")", list(columns.iter().map(|column| value(column))))
-        };
+    /// `generated` are the values of the generated columns, which are not among `table`'s.
+    fn new(
+        session: &'a Session,
+        rows: String,
+        (table, generated): (&Destination, Vec<String>),
+        value: impl Fn(&Column) -> String,
+    ) -> Self {
+        let text = |values: String| format!("(ROW({values})::text COLLATE \"C\")");
         let identity: Vec<_> = table.columns.iter().filter(|column| column.identifies).collect();
+        let key = text(list(identity.iter().map(|column| value(column))));
         let bucket = table.has_key.then(|| match identity[..] {
             [column] if ["integer", "bigint"].contains(&column.base_type.as_str()) => {
                 format!("hashint8({})", value(column))
             }
-            _ => format!("hashtext({})", text(&identity)),
+            _ => format!("hashtext({key})"),
         });
-        Self { session, rows, row: text(&table.columns.iter().collect::<Vec<_>>()), key: text(&identity), bucket }
+        Self { session, rows, row: text(list(table.columns.iter().map(&value).chain(generated))), key, bucket }
     }
 
     fn is_in(&self, buckets: &str) -> String {
@@ -142,31 +151,53 @@ impl<'a> Side<'a> {
 impl<'a> Comparison<'a> {
     pub async fn new(reading: &'a Reading, article: &'a Article, subscriber: &'a Session) -> Result<Self, Failure> {
         let destination = Destination::find(subscriber, &article.definition.table()).await?;
+        let found = Found::read(subscriber, &destination.name).await?;
         // A value is compared as the subscriber's type prints it, where that is a wider one.
-        let ours = Side::new(reading.session(), article.rows(), &destination, |column| match column.is_wider {
-            true => format!("{}::text::{}", column.name, column.base_type),
-            false => column.name.to_string(),
+        let widened = |name: &Quoted, wider: Option<&String>| {
+            wider.map_or_else(|| name.to_string(), |wider| format!("{name}::text::{wider}"))
+        };
+        let (mut ours, mut theirs, mut missing_columns) = (Vec::new(), Vec::new(), Vec::new());
+        for column in article.definition.columns.iter().filter(|column| column.generated.is_some()) {
+            let Some(own) = found.as_ref().and_then(|found| found.column(&column.name)) else {
+                missing_columns.push(column.name.clone());
+                continue;
+            };
+            let name = Quoted::new(&column.name);
+            let is_wider = own.type_name != column.type_name && holds(&own.type_name, &column.type_name);
+            ours.push(widened(&name, is_wider.then_some(&own.type_name)));
+            theirs.push(name.to_string());
+        }
+        let ours = Side::new(reading.session(), article.rows(), (&destination, ours), |column| {
+            widened(&column.name, column.is_wider.then_some(&column.base_type))
         });
-        let theirs = Side::new(subscriber, format!("{} WHERE true", destination.rows), &destination, |column| {
-            column.name.to_string()
-        });
-        Ok(Self { reading, article, destination, ours, theirs })
+        let rows = format!("{} WHERE true", destination.rows);
+        let theirs = Side::new(subscriber, rows, (&destination, theirs), |column| column.name.to_string());
+        Ok(Self { reading, article, destination, missing_columns, ours, theirs })
     }
 
+    /// What it has repaired counts only after `confirm`.
     pub async fn run(&self, repairs: bool) -> Result<Outcome, Failure> {
         let (mut outcome, repair) = self.compare().await?;
         if repairs && outcome.differences > 0 {
             self.repair(repair).await?;
-            if let (Outcome { differences: left @ 1.., .. }, _) = self.compare().await? {
-                let message =
-                    format!("{left} rows of {} still differ after the repair, so nothing was changed", outcome.table);
-                return Err(Failure::new(&SqlState::TRIGGERED_ACTION_EXCEPTION, message).hint(
-                    "Look on the subscriber for a trigger or rule that changes rows, or for someone who is writing.",
-                ));
-            }
             outcome.is_repaired = true;
         }
         Ok(outcome)
+    }
+
+    /// Fails unless the table is equal, now that all repairs have been made.
+    pub async fn confirm(&self) -> Result<(), Failure> {
+        let (Outcome { differences: left @ 1.., table, .. }, _) = self.compare().await? else { return Ok(()) };
+        let message = format!("{left} rows of {table} still differ after the repair, so nothing was changed");
+        let generates = self.article.definition.columns.iter().any(|column| column.generated.is_some());
+        Err(Failure::new(&SqlState::TRIGGERED_ACTION_EXCEPTION, message).in_table(table).hint(format!(
+            "Look on the subscriber for {}a trigger or rule that changes rows, or for someone who is writing.",
+            if generates {
+                "a generated column whose expression or functions are not the publisher's, for "
+            } else {
+                ""
+            }
+        )))
     }
 
     /// There is no `Repair` where too many rows differ.
@@ -180,6 +211,7 @@ impl<'a> Comparison<'a> {
             differences: 0,
             is_repaired: false,
             differing_rows: Vec::new(),
+            missing_columns: self.missing_columns.clone(),
         };
         let buckets = list(ours.symmetric_difference(&theirs).map(|bucket| bucket.0).collect::<BTreeSet<_>>());
         let mut repair = Some(Repair { buckets: buckets.clone(), ..Repair::default() });
@@ -254,6 +286,9 @@ impl fmt::Display for Outcome {
             (differences, false) => format!("{differences} different"),
         };
         writeln!(f, "{}: {} rows, {verdict}", printable(&self.table), self.rows)?;
+        for name in &self.missing_columns {
+            writeln!(f, "  the subscriber lacks generated column {}", printable(name))?;
+        }
         self.differing_rows
             .iter()
             .try_for_each(|Difference { key, kind }| writeln!(f, "  {kind:7}  {}", printable(key)))?;

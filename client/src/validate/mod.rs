@@ -126,11 +126,7 @@ async fn attempt(delivery: &mut Delivery, repairs: bool) -> Result<Report, Failu
         look_on(&onlooker, &ends, &reading, stream.applier.position()).await?;
     }
 
-    let mut tables = Vec::new();
-    for article in &reading.articles {
-        let comparison = Comparison::new(&reading, article, if repairs { subscriber } else { &onlooker }).await?;
-        tables.push(comparison.run(repairs).await.map_err(|failure| failure.in_table(article.definition.shown()))?);
-    }
+    let tables = compare_all(&reading, if repairs { subscriber } else { &onlooker }, repairs).await?;
     reading.confirm(&ends).await?;
     reading.end().await?;
     Point::Compared.pass();
@@ -152,6 +148,21 @@ async fn attempt(delivery: &mut Delivery, repairs: bool) -> Result<Report, Failu
     memory.notes.push(Note::new(event, report.summary(), Some(report.lsn)));
     stream.report().await?;
     Ok(report)
+}
+
+async fn compare_all(reading: &Reading, subscriber: &Session, repairs: bool) -> Result<Vec<Outcome>, Failure> {
+    let (mut comparisons, mut tables) = (Vec::new(), Vec::new());
+    for article in &reading.articles {
+        let comparison = Comparison::new(reading, article, subscriber).await?;
+        tables.push(comparison.run(repairs).await.map_err(|failure| failure.in_table(article.definition.shown()))?);
+        comparisons.push(comparison);
+    }
+    // A trigger or rule can carry a repair into any table, so only those that were compared after the last are known.
+    let in_doubt = tables.iter().rposition(|table| table.is_repaired).map_or(0, |last| last + 1);
+    for comparison in &comparisons[..in_doubt] {
+        comparison.confirm().await?;
+    }
+    Ok(tables)
 }
 
 /// Opens a transaction that keeps the subscriber as it is at `position`. The locks keep a later TRUNCATE from emptying it.
