@@ -8,17 +8,28 @@ use tokio_postgres::error::SqlState;
 use tracing::warn;
 
 use super::Replica;
-use super::definition::{Definition, ForeignKey};
+use super::definition::{Column, Definition, ForeignKey};
 use super::parts::Plan;
 use crate::Failure;
 use crate::name::{Quoted, list};
 use crate::session::Session;
+
+/// Each table that inherits from table `$1`, at any depth: its schema and name, and its parent's OID and name.
+const HEIRS: &str = "
+    WITH RECURSIVE heirs(id, parent) AS (
+        SELECT oid, 0::oid FROM pg_class WHERE oid = to_regclass($1) AND relkind = 'r'
+        UNION SELECT inhrelid, inhparent FROM heirs JOIN pg_inherits ON inhparent = id)
+    SELECT to_json(ARRAY(
+        SELECT json_build_array(nspname, relname, parent::bigint, parent::regclass)
+        FROM heirs JOIN pg_class c ON c.oid = id JOIN pg_namespace n ON n.oid = relnamespace WHERE parent <> 0::oid))";
 
 /// A link, from the side of the table that declares it.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Link {
     ForeignKey(String),
     Parent(ArticleId),
+    /// To a parent that no definition tells of, by its OID on the subscriber.
+    OwnParent(u32),
 }
 
 impl Replica {
@@ -42,6 +53,11 @@ impl Replica {
         new: Option<&Definition>,
     ) -> Result<(), Failure> {
         let Some(old) = self.definition(id) else { return Ok(()) };
+        let is_intact = |was: &Column, new: &Definition| {
+            new.column(was.number).is_some_and(|column| column.name == was.name && !column.is_retyped_from(was))
+        };
+        let alters_columns = new.is_some_and(|new| !old.columns.iter().all(|was| is_intact(was, new)));
+        let altered = alters_columns.then(|| old.destination());
         let new = new.filter(|new| new.is_of_same_table(old));
         let plan = new.map(|new| Plan::new(id, old, new));
         let touches = |numbers: &[ColumnNumber]| {
@@ -95,6 +111,22 @@ impl Replica {
                 self.loose.insert((holder, link));
             }
         }
+        match altered {
+            Some(table) => self.unlink_heirs(subscriber, &table).await,
+            None => Ok(()),
+        }
+    }
+
+    /// ALTER TABLE would drop or convert the column in those that inherit it too. Where one of them is another
+    /// article's, as the subscriber alone may have arranged, that article's values would be lost.
+    async fn unlink_heirs(&mut self, subscriber: &Session, table: &Quoted) -> Result<(), Failure> {
+        let heirs: Vec<(String, String, u32, String)> = subscriber.read(HEIRS, &[table.as_str()]).await?;
+        for (schema, name, parent, parents_name) in heirs {
+            let heir = Quoted::qualified(&schema, &name);
+            let Some((holder, _)) = self.live().find(|(_, table)| table.destination() == heir) else { continue };
+            subscriber.run(&format!("ALTER TABLE {heir} NO INHERIT {parents_name}")).await?;
+            self.loose.insert((holder, Link::OwnParent(parent)));
+        }
         Ok(())
     }
 
@@ -127,17 +159,13 @@ impl Replica {
                 Link::Parent(parent) => {
                     if let Some(parent) =
                         self.definition(parent).filter(|parent| table.parents.contains(&parent.relation))
-                        && let Err(failure) = subscriber
-                            .try_to(&format!("ALTER TABLE {} INHERIT {}", table.destination(), parent.destination()))
-                            .await?
-                        && !failure.is(&SqlState::DUPLICATE_TABLE)
                     {
-                        warn!(
-                            "{} does not inherit from {} on the subscriber: {failure}",
-                            table.shown(),
-                            parent.shown()
-                        );
+                        inherit(subscriber, table, parent.destination().as_str()).await?;
                     }
+                }
+                Link::OwnParent(parent) => {
+                    let sql = "SELECT to_json($1::oid::regclass)";
+                    inherit(subscriber, table, &subscriber.read::<String>(sql, &[&parent.to_string()]).await?).await?;
                 }
             }
         }
@@ -179,4 +207,13 @@ impl Replica {
         }
         Ok(())
     }
+}
+
+/// `parent` is as SQL spells it.
+async fn inherit(subscriber: &Session, table: &Definition, parent: &str) -> Result<(), Failure> {
+    let outcome = subscriber.try_to(&format!("ALTER TABLE {} INHERIT {parent}", table.destination())).await?;
+    if let Some(failure) = outcome.err().filter(|failure| !failure.is(&SqlState::DUPLICATE_TABLE)) {
+        warn!("{} does not inherit from {} on the subscriber: {failure}", table.shown(), parent.replace('"', ""));
+    }
+    Ok(())
 }
