@@ -14,6 +14,8 @@ pub struct Remote {
     pub slot_name: String,
     /// Whether our role on the distributor may stand in for a log reader.
     pub may_read_log: bool,
+    /// Its locale, once a log reader has been there.
+    pub default_collation: Option<String>,
 }
 
 /// Whether this is the database that has slot `$1`. No copy of it has, and no other.
