@@ -88,7 +88,7 @@ fn plan_and_copy(request: &Request) -> Result<Outcome> {
     }
     plan.check("--fast auto takes the standard engine for it.")?;
 
-    let (progress, mut rejects) = (Arc::new(Progress::default()), Rejects::create(request.rejects.as_ref())?);
+    let (progress, mut rejects) = (Arc::new(Progress::default()), Rejects::create(request.rejects.as_ref(), options.mode)?);
     progress.expect(source.size().unwrap_or(0));
     let shown = progress.clone();
     let display = tokio::spawn(async move { shown.show().await });

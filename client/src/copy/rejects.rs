@@ -4,6 +4,7 @@ use std::io::Write;
 use std::sync::Arc;
 
 use super::csv::record;
+use super::destination::Mode;
 use super::error::{Could, Result, bad_input};
 use super::source::Origin;
 use super::store::{Output, Place};
@@ -34,14 +35,15 @@ impl Origin {
 pub struct Rejects {
     file: Option<(Place, Output)>,
     pub count: u64,
+    is_replacing: bool,
 }
 
 impl Rejects {
-    pub fn create(place: Option<&Place>) -> Result<Self> {
+    pub fn create(place: Option<&Place>, mode: Mode) -> Result<Self> {
         let Some(place) = place else { return Ok(Self::default()) };
         let mut output = place.create(place.stamp()?)?;
         output.write_all(b"source,line,column,problem,record\n").could("write", place)?;
-        Ok(Self { file: Some((place.clone(), output)), count: 0 })
+        Ok(Self { file: Some((place.clone(), output)), count: 0, is_replacing: mode == Mode::Replace })
     }
 
     pub fn is_on(&self) -> bool {
@@ -57,11 +59,31 @@ impl Rejects {
         self.count += 1;
         let number = origin.number(place).to_string();
         let fields = [Some(&origin.name), Some(&number), column.as_ref(), Some(&problem), Some(text)];
-        writeln!(output, "{}", record(fields)).could("write", name)
+        writeln!(output, "{}", record(fields.map(|text| text.map(|text| without_formulas(text))))).could("write", name)
     }
 
-    /// Before the destination commits, so that no row is in neither.
-    pub fn commit(&mut self) -> Result<()> {
-        self.file.take().map_or(Ok(()), |(_, output)| output.commit())
+    /// Before the destination commits the rows that it was `given`, so that no row is in neither.
+    pub fn commit(&mut self, given: u64) -> Result<()> {
+        let Some((place, output)) = self.file.take() else { return Ok(()) };
+        output.commit()?;
+        if self.is_replacing && given == 0 && self.count > 0 {
+            let hint = format!("The destination is as it was. {place} says what is wrong with each.");
+            return Err(bad_input("every row was rejected, so nothing is replaced", hint));
+        }
+        Ok(())
     }
+}
+
+/// Puts an apostrophe before what a spreadsheet would run. One that splits lines at semicolons or tabs does not see
+/// our quotes, so a cell may also start after those, or after a line end.
+fn without_formulas(text: &str) -> String {
+    let is_formula = |cell: &str| {
+        let cell = cell.trim_matches(|letter: char| letter.is_whitespace() || "\";".contains(letter));
+        let is_number = |digits: &str| digits.bytes().all(|byte| byte.is_ascii_digit() || b".,".contains(&byte));
+        cell.starts_with(['=', '@']) || cell.strip_prefix(['+', '-']).is_some_and(|rest| !is_number(rest))
+    };
+    let cells = text.split_inclusive([';', '\t', '\r', '\n']);
+    // One that splits at commas sees the whole text as a cell.
+    let is_escaped = |number, cell| is_formula(cell) || number == 0 && is_formula(text);
+    cells.enumerate().flat_map(|(number, cell)| [if is_escaped(number, cell) { "'" } else { "" }, cell]).collect()
 }

@@ -7,6 +7,7 @@ mod faults;
 mod modes;
 mod peers;
 mod planning;
+mod rejects;
 mod stores;
 mod types;
 

@@ -215,7 +215,7 @@ impl Destination for CsvFile {
                 output.write_all(&bytes).could("write", &self.place)
             },
         )?;
-        job.rejects.commit()?;
+        job.rejects.commit(written)?;
         output.commit().map(|()| written)
     }
 }

@@ -166,7 +166,7 @@ impl DeltaTable {
         while !files.open.is_empty() {
             files.close(0)?;
         }
-        job.rejects.commit().map(|()| (files, written))
+        job.rejects.commit(written).map(|()| (files, written))
     }
 }
 

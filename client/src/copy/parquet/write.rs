@@ -104,7 +104,7 @@ impl Destination for ParquetFile {
             },
         )?;
         let output = file.into_inner().could("write", place)?;
-        job.rejects.commit()?;
+        job.rejects.commit(written)?;
         output.commit().map(|()| written)
     }
 }

@@ -256,7 +256,7 @@ impl Destination for Table {
         }
         job.progress.end();
         wait(self.complete(&job))?;
-        job.rejects.commit()?;
+        job.rejects.commit(sent)?;
         wait(self.session.commit()).map_err(|failure| match failure.is(&SqlState::CONNECTION_FAILURE) {
             true => failure
                 .hint("The commit was sent, and may have been made. Look at the table before you run the copy again."),
