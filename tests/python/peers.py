@@ -177,6 +177,22 @@ def write_oddities():
     write_log("clustered", fields[:1], pa.table({"v": [1]}), features=["clustering", "domainMetadata"])
 
 
+def write_unmarked():
+    """Types that Parquet's own annotations do not tell."""
+    hour = pa.array([3_600_000_000], pa.duration("us"))
+    durations = {
+        "s": pa.array([3600], pa.duration("s")),
+        "ms": pa.array([-1500], pa.duration("ms")),
+        "us": hour,
+        "ns": pa.array([50 * 3600 * 10**9], pa.duration("ns")),
+        "many": pa.LargeListArray.from_arrays([0, 1], hour),
+        "nested": pa.StructArray.from_arrays([hour], ["took"]),
+    }
+    pq.write_table(pa.table(durations), "durations.parquet")
+    pq.write_table(pa.table({"us": [3_600_000_000], "ns": pa.array([1], pa.duration("ns"))}), "counts.parquet")
+    pq.write_table(pa.table({"v": [b"abc", b"\xff"], "many": [["é".encode()], []]}), "bytes.parquet")
+
+
 def count_filtered(path):
     rows = deltalake.DeltaTable(path).to_pyarrow_dataset()
     late = pa.scalar(NOON.replace(microsecond=123400), pa.timestamp("us", "UTC"))

@@ -28,6 +28,21 @@ pub trait Destination {
         false
     }
 
+    /// Whether the flags for CSV apply to it.
+    fn is_csv(&self) -> bool {
+        false
+    }
+
+    /// Whether it reads a time with no offset in a zone other than UTC.
+    fn has_local_time(&self) -> bool {
+        false
+    }
+
+    /// Refuses a column that would change its meaning on the way, whatever its values.
+    fn check(&self, _: &Steps) -> Result<()> {
+        Ok(())
+    }
+
     /// The column that it will make for this one.
     fn declare(&self, column: Column, is_cast: bool) -> Result<Column>;
 

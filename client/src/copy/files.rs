@@ -9,6 +9,7 @@ use tracing::warn;
 
 use super::error::{Result, bad_input, refusal};
 use super::options::Format;
+use super::plan::Step;
 use super::selection::{find, names};
 use super::source::{Column, Need};
 use super::store::Place;
@@ -191,4 +192,10 @@ impl Combination {
             },
         )
     }
+}
+
+/// The step that reads so many `files`.
+pub fn read_step(name: &str, files: usize, how: &str) -> Step {
+    let combined = if files > 1 { format!("{files} files are combined by column name, and ") } else { String::new() };
+    Step::fast(format!("read {name}"), format!("{combined}{how}"))
 }

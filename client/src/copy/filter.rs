@@ -85,9 +85,11 @@ impl Condition {
                 value(left).compare(&value(right)).map(test)
             }
             Self::IsNull(place) => Some(values[*place] == Value::Null),
-            Self::Like(place, pattern) => {
-                (values[*place] != Value::Null).then(|| pattern.is_match(values[*place].print(&mut String::new())))
-            }
+            Self::Like(place, pattern) => match &values[*place] {
+                Value::Null => None,
+                Value::Bytes(bytes) => Some(pattern.is_match(&String::from_utf8_lossy(bytes))),
+                value => Some(pattern.is_match(value.print(&mut String::new()))),
+            },
             Self::Not(condition) => condition.holds(values).map(|holds| !holds),
             Self::Any(conditions) => {
                 let mut outcome = Some(false);

@@ -88,7 +88,8 @@ fn plan_and_copy(request: &Request) -> Result<Outcome> {
     }
     plan.check("--fast auto takes the standard engine for it.")?;
 
-    let (progress, mut rejects) = (Arc::new(Progress::default()), Rejects::create(request.rejects.as_ref(), options.mode)?);
+    let (progress, mut rejects) =
+        (Arc::new(Progress::default()), Rejects::create(request.rejects.as_ref(), options.mode)?);
     progress.expect(source.size().unwrap_or(0));
     let shown = progress.clone();
     let display = tokio::spawn(async move { shown.show().await });
@@ -121,7 +122,7 @@ fn arrange(options: &Options, source: &mut dyn Source, destination: &dyn Destina
     if let Some((_, name)) = picks
         .iter()
         .filter_map(|pick| pick.cast.as_ref())
-        .find(|(kind, _)| matches!(kind, Type::Other(_)) && !is_new_table)
+        .find(|(kind, _)| matches!(kind, Type::Other) && !is_new_table)
     {
         let hint = "It knows boolean, smallint, integer, bigint, real, double, numeric, date, time, timestamp, timestamptz, \
                     text, varchar, bytea, uuid, json and their arrays. A new table may have any type of its server's.";
@@ -133,7 +134,11 @@ fn arrange(options: &Options, source: &mut dyn Source, destination: &dyn Destina
     let filtered = filter.map(|text| Filter::survey(text, source.columns())).transpose()?.unwrap_or_default();
     source.settle(&selection::needs(source.columns().len(), &picks, destination.columns(), &filtered), jobs)?;
     let filter = filter.map(|text| Filter::new(text, source.columns())).transpose()?;
-    Steps::new(source, picks, filter, destination, options.spelling())
+    let steps = Steps::new(source, picks, filter, destination, options.spelling())?;
+    if !source.is_spelt() {
+        options.refuse_idle_flags(&steps, destination.is_csv())?;
+    }
+    destination.check(&steps).map(|()| steps)
 }
 
 fn describe(options: &Options, source: &dyn Source, steps: &Steps, destination: &dyn Destination) -> Vec<Step> {

@@ -8,10 +8,12 @@ use encoding_rs::{Encoding, UTF_8};
 
 use super::csv;
 use super::destination::Mode;
+use super::error::{self, refusal};
 use super::plan::Fast;
-use super::value::Spelling;
-use super::value::moment::Order;
+use super::steps::Steps;
+use super::value::moment::{DateFormat, Order};
 use super::value::number::Mark;
+use super::value::{Spelling, Type};
 
 const STEPS: &str = "Steps";
 const CSV: &str = "CSV";
@@ -111,13 +113,17 @@ pub struct Options {
     #[arg(long, value_name = "NAME", value_parser = encoding, help_heading = CSV)]
     encoding: Option<&'static Encoding>,
 
-    /// Pass over this many lines above the header [default: any title]
+    /// Pass over this many lines above the header [default: a title of one line]
     #[arg(long, value_name = "N", help_heading = CSV)]
     skip: Option<usize>,
 
     /// The order in the source's dates: DMY, MDY, YMD, or a pattern such as %d/%m/%Y
     #[arg(long, value_name = "FORMAT", help_heading = CSV)]
-    date_format: Option<Order>,
+    date_format: Option<DateFormat>,
+
+    /// In the source, a year of two digits is one of the hundred from this year on, such as 1950
+    #[arg(long, value_name = "YEAR", value_parser = clap::value_parser!(i64).range(1000..=9900), help_heading = CSV)]
+    century: Option<i64>,
 
     /// In the source, 1.234,5 has one decimal
     #[arg(long, help_heading = CSV)]
@@ -214,7 +220,28 @@ impl Options {
             (_, true) => Mark::Point,
             _ => Mark::LikelyPoint,
         };
-        Spelling { mark, order: self.date_format.unwrap_or(Order::Unknown) }
+        let DateFormat { order, century } =
+            self.date_format.unwrap_or(DateFormat { order: Order::Unknown, century: None });
+        Spelling { mark, order, century: self.century.or(century), ..Spelling::CANONICAL }
+    }
+
+    /// Refuses a flag for CSV that a source of another format leaves with no effect.
+    pub(super) fn refuse_idle_flags(&self, steps: &Steps, writes_csv: bool) -> error::Result<()> {
+        let of_source =
+            "It tells how a source is spelt. A new CSV file is in UTF-8, with decimal points and ISO dates.";
+        let (of_csv, reads_dates) = ("Neither end is CSV. Leave it out.", steps.parses(Type::has_date));
+        let flags = [
+            ("--encoding", self.encoding.is_some_and(|encoding| encoding != UTF_8), of_source),
+            ("--decimal-comma", self.decimal_comma && !steps.parses(Type::is_number), of_source),
+            ("--date-format", self.date_format.is_some() && !reads_dates, of_source),
+            ("--century", self.century.is_some() && !reads_dates, of_source),
+            ("--skip", self.skip.is_some(), "The source is not CSV. --where chooses rows."),
+            ("--delimiter", self.delimiter.is_some() && !writes_csv, of_csv),
+            ("--no-header", self.no_header && !writes_csv, of_csv),
+            ("--null", self.null.is_some() && !writes_csv, of_csv),
+        ];
+        let idle = flags.into_iter().find(|(_, is_idle, _)| *is_idle);
+        idle.map_or(Ok(()), |(flag, _, hint)| Err(refusal(format!("{flag} has no effect on this copy"), hint)))
     }
 
     pub(super) fn csv(&self) -> csv::Settings {

@@ -102,10 +102,8 @@ pub fn needs(width: usize, picks: &[Pick], targets: Option<&[Column]>, filtered:
     let mut needs = vec![Need::Nothing; width];
     filtered.iter().for_each(|&source| needs[source] = Need::Any);
     for Pick { source, cast, target, .. } in picks {
-        // A CSV file's columns say nothing of what the source's are.
-        let is_typed = |target: &&Column| target.declared.is_some() || target.stored.is_some();
-        let target =
-            targets.zip(*target).map(|(targets, place)| &targets[place]).filter(is_typed).map(|target| &target.kind);
+        let target = targets.zip(*target).map(|(targets, place)| &targets[place]);
+        let target = target.filter(|target| target.is_typed()).map(|target| &target.kind);
         needs[*source] =
             cast.clone().map(|cast| Need::Cast(cast.0)).or(target.cloned().map(Need::Of)).unwrap_or(Need::Any);
     }

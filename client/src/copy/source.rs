@@ -11,7 +11,7 @@ use super::plan::{Engine, Step};
 use super::postgres::Query;
 use super::progress::Progress;
 use super::rejects::BadRow;
-use super::value::{Spelling, Type};
+use super::value::{Limit, Spelling, Type};
 
 /// A batch has at most so many rows, and is ended once it has so many bytes.
 pub const BATCH_ROWS: usize = 8192;
@@ -53,6 +53,8 @@ pub struct Column {
     pub is_nullable: bool,
     /// Its type in PostgreSQL, if it is or was there.
     pub declared: Option<String>,
+    /// What that type has room for, where `kind` does not tell.
+    pub limit: Option<Limit>,
     /// Its form in Parquet, if it is there.
     pub stored: Option<Field>,
     pub role: Role,
@@ -70,7 +72,25 @@ pub enum Role {
 
 impl Column {
     pub fn new(name: impl Into<String>, kind: Type) -> Self {
-        Self { name: name.into(), kind, is_nullable: true, declared: None, stored: None, role: Role::Plain }
+        Self {
+            name: name.into(),
+            kind,
+            is_nullable: true,
+            declared: None,
+            limit: None,
+            stored: None,
+            role: Role::Plain,
+        }
+    }
+
+    /// The decimals of its money, if that has other than two.
+    pub fn currency(&self) -> Option<u32> {
+        self.limit.as_ref()?.currency()
+    }
+
+    /// A column of a CSV file that is written takes the text of any value.
+    pub fn is_typed(&self) -> bool {
+        self.declared.is_some() || self.stored.is_some()
     }
 }
 

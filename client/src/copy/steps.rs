@@ -31,25 +31,38 @@ pub struct Output {
     pub is_cast: bool,
     /// The types that a value is fitted to, one after another.
     route: Vec<Type>,
+    /// Whether bytes in the source stand for text.
+    decodes: bool,
+    /// Whether a value may be a time with no offset, which the destination's server is to read in its own zone.
+    pub is_local: bool,
 }
 
 impl Output {
-    fn new(target: Column, source: Option<(usize, &Column)>, cast: Option<Type>, is_spelt: bool) -> Self {
+    fn new(mut target: Column, source: Option<(usize, &Column)>, cast: Option<Type>, is_spelt: bool) -> Self {
         let is_uuid = |stored: &DataType| target.kind == Type::Uuid && *stored != DataType::Utf8;
         let stored = target.stored.as_ref().map(|field| field.data_type()).filter(|stored| !is_uuid(stored));
         let is_cast = cast.is_some();
         let mut route: Vec<_> =
             cast.into_iter().chain([target.kind.clone()]).chain(stored.map(Type::of_arrow)).collect();
+        let from = source.map(|(_, column)| column);
+        // Files that disagree on a column's type give it as text.
+        let may_be_bytes = |kind: &Type| *kind.element() == Type::Bytes || *kind == Type::TEXT;
+        // A bytea is known to be no text, and prints as hex.
+        let decodes = from.is_some_and(|from| from.declared.is_none() && may_be_bytes(&from.kind))
+            && (is_cast || target.is_typed())
+            && *route[0].element() != Type::Bytes;
+        target.limit.take_if(|limit| !is_cast && from.is_some_and(|from| from.limit.as_ref() == Some(limit)));
         // Text holds even what the source's type does not, such as nanoseconds. But 't' is to become 'true', and money a number.
         let is_parsed = |kind: &&Type| match kind {
-            Type::Text(_) | Type::Other(_) => false,
+            _ if decodes => false,
+            Type::Text(_) | Type::Other => false,
             Type::Boolean | Type::Money => true,
             _ => is_spelt || !matches!(route[0], Type::Text(_)),
         };
         let first = source.map(|(_, column)| &column.kind).filter(is_parsed).cloned();
         route.splice(..0, first);
         route.dedup();
-        Self { target, source: source.map(|(place, _)| place), is_cast, route }
+        Self { target, source: source.map(|(place, _)| place), is_cast, route, decodes, is_local: false }
     }
 
     #[inline]
@@ -58,13 +71,20 @@ impl Output {
         mut value: Value<'a>,
         mut spelling: Spelling,
     ) -> std::result::Result<Value<'a>, (Unfit, &Type)> {
-        let Column { kind: last, is_nullable, stored, role, .. } = &self.target;
+        let Column { kind: last, is_nullable, limit, stored, role, .. } = &self.target;
         if matches!(value, Value::Null) {
             return if *is_nullable { Ok(value) } else { Err((Unfit::Null, last)) };
         }
+        if self.decodes && matches!(value, Value::Bytes(_) | Value::List(_)) {
+            value = value.decoded().map_err(|unfit| (unfit, last))?;
+        }
+        spelling.is_local = self.is_local;
         for kind in &self.route {
             value = kind.fit(value, spelling).map_err(|unfit| (unfit, kind))?;
-            spelling = Spelling::CANONICAL;
+            spelling = spelling.canonical();
+        }
+        if let Some(limit) = limit {
+            limit.check(value.print(&mut String::new())).map_err(|unfit| (unfit, &Type::Other))?;
         }
         match stored {
             Some(_) if !value.is_finite() => Err((Unfit::NotFinite, last)),
@@ -88,18 +108,17 @@ impl Steps {
         spelling: Spelling,
     ) -> Result<Self> {
         let (sources, is_spelt) = (source.columns(), source.is_spelt());
-        let output = |pick: &Pick, target| {
-            Output::new(
-                target,
-                Some((pick.source, &sources[pick.source])),
-                pick.cast.clone().map(|cast| cast.0),
-                is_spelt,
-            )
+        let output = |pick: &Pick, target| -> Result<Output> {
+            let (from, cast) = (&sources[pick.source], pick.cast.clone().map(|cast| cast.0));
+            let is_instant = |column: &Column| matches!(column.kind.element(), Type::Instant(_));
+            let is_local = destination.has_local_time() && is_instant(&target) && (is_spelt || !is_instant(from));
+            refuse_other_currency(from, cast.is_some(), &target)?;
+            Ok(Output { is_local, ..Output::new(target, Some((pick.source, from)), cast, is_spelt) })
         };
         let mut outputs = Vec::new();
         for (place, target) in destination.columns().unwrap_or_default().iter().enumerate() {
             match picks.iter().find(|pick| pick.target == Some(place)) {
-                Some(pick) => outputs.push(output(pick, target.clone())),
+                Some(pick) => outputs.push(output(pick, target.clone())?),
                 None if destination.has_defaults() => {}
                 None if target.is_nullable => outputs.push(Output::new(target.clone(), None, None, false)),
                 None => {
@@ -112,12 +131,12 @@ impl Steps {
             }
         }
         for pick in picks.iter().filter(|pick| pick.target.is_none()) {
-            let mut column = Column { name: pick.name.clone(), ..sources[pick.source].clone() };
+            let mut column = Column { name: pick.name.clone(), limit: None, ..sources[pick.source].clone() };
             if let Some((kind, spelling)) = pick.cast.clone() {
-                let is_servers_name = matches!(kind, Type::Other(_)) || spelling.to_lowercase().starts_with("char");
+                let is_servers_name = matches!(kind, Type::Other) || spelling.to_lowercase().starts_with("char");
                 column = Column { declared: is_servers_name.then_some(spelling), kind, stored: None, ..column };
             }
-            outputs.push(output(pick, destination.declare(column, pick.cast.is_some())?));
+            outputs.push(output(pick, destination.declare(column, pick.cast.is_some())?)?);
         }
         Ok(Self { sources: sources.into(), filter, outputs, spelling })
     }
@@ -137,6 +156,15 @@ impl Steps {
 
     pub fn source_of(&self, output: &Output) -> Option<&Column> {
         output.source.map(|place| &self.sources[place])
+    }
+
+    /// Whether a column of text is read as a type of this sort.
+    pub fn parses(&self, is_of_sort: fn(&Type) -> bool) -> bool {
+        let is_text = |column: &Column| matches!(column.kind.element(), Type::Text(_));
+        self.outputs.iter().any(|output| {
+            self.source_of(output).is_some_and(is_text)
+                && output.route.first().is_some_and(|kind| is_of_sort(kind.element()))
+        })
     }
 
     pub fn has_filter(&self) -> bool {
@@ -169,8 +197,11 @@ impl Steps {
     ) -> Result<Vec<BadRow>> {
         let reader = |source: Option<usize>| -> Result<(Cells<'b>, Spelling)> {
             let Some(source) = source else { return Ok((Box::new(|_| Value::Null), self.spelling)) };
-            let own =
-                if matches!(self.sources[source].kind, Type::Text(_)) { self.spelling } else { Spelling::CANONICAL };
+            let own = if matches!(self.sources[source].kind.element(), Type::Text(_)) {
+                self.spelling
+            } else {
+                Spelling::CANONICAL
+            };
             Ok((self.cells(batch, source)?, batch.origin.spellings.get(source).copied().unwrap_or(own)))
         };
         let readers = outputs.iter().map(|output| reader(output.source)).collect::<Result<Vec<_>>>()?;
@@ -219,7 +250,7 @@ impl Steps {
             let describe = self.describer(batch)?;
             for (row, column, value, unfit, kind) in unfit_rows {
                 let (problem, hint) =
-                    unfit.explain(&if matches!(kind, Type::Other(_)) { "its type".into() } else { kind.to_string() });
+                    unfit.explain(&if matches!(kind, Type::Other) { "its type".into() } else { kind.to_string() });
                 let bad = describe(row, Some(column.clone()), format!("{} {problem}", shown(&value)), hint);
                 bad_rows.push(BadRow { record: bad.record.filter(|_| !unfit.is_ambiguity()), ..bad });
             }
@@ -264,6 +295,17 @@ impl Steps {
                 record: Some(record),
             }
         })
+    }
+}
+
+/// Money is a count of a currency's least unit, so 1234 yen would arrive as 12.34 anywhere else.
+fn refuse_other_currency(from: &Column, is_cast: bool, into: &Column) -> Result<()> {
+    match from.currency().or(into.currency()) {
+        Some(decimals) if is_cast || from.currency() != into.currency() => Err(refusal(
+            format!("column {:?} is money with {decimals} decimals at one end, and not at the other", from.name),
+            "Copy it as numeric: cast it in --query, or load it into a numeric column and convert that.",
+        )),
+        _ => Ok(()),
     }
 }
 

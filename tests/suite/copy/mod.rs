@@ -4,6 +4,7 @@ mod combining;
 mod csv;
 mod engines;
 mod faults;
+mod meanings;
 mod modes;
 mod peers;
 mod planning;

@@ -1,9 +1,9 @@
 //! Telling a header from what stands around it: titles above, units below, and data.
 
 use super::records::{Field, Records};
-use crate::copy::value::Unfit;
-use crate::copy::value::moment::{self, Order};
+use crate::copy::value::moment;
 use crate::copy::value::number::{self, Mark};
+use crate::copy::value::{Spelling, Unfit};
 
 const SAMPLE_ROWS: usize = 200;
 
@@ -54,7 +54,7 @@ pub fn is_total(text: &str) -> bool {
 pub fn is_value(text: &str) -> bool {
     text.contains(|letter: char| letter.is_ascii_digit())
         && (number::plain(text, Mark::Unknown).err() != Some(Unfit::Malformed)
-            || moment::parse(text, Order::Unknown).err() != Some(Unfit::Malformed))
+            || moment::parse(text, Spelling::CANONICAL).err() != Some(Unfit::Malformed))
 }
 
 pub fn rows(mut records: Records<'_>, is_whole: bool) -> Vec<Row<'_>> {

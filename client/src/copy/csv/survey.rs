@@ -76,7 +76,7 @@ impl Evidence {
             self.add_number(text, given.mark);
         }
         if known.map_or(!self.has(NOT_DATE), Type::has_date) {
-            self.add_date(text, given.order);
+            self.add_date(text, Spelling { century: Some(2000), ..given });
         }
     }
 
@@ -112,7 +112,7 @@ impl Evidence {
         }
     }
 
-    fn add_date(&mut self, text: &str, given: Order) {
+    fn add_date(&mut self, text: &str, given: Spelling) {
         match moment::parse(text, given) {
             Ok(moment) => {
                 self.note(DAY_FIRST, moment.proves == Order::Day);
@@ -125,8 +125,12 @@ impl Evidence {
                 if text.len() > 8 || !text.contains(['.', '-']) || text.contains(char::is_alphabetic) =>
             {
                 self.facts |= EITHER_FIRST;
-                let first_or_last = moment::parse(text, Order::Day).or_else(|_| moment::parse(text, Order::Month));
-                self.note(NOT_DATE, first_or_last.is_err() && moment::parse(text, Order::Year).is_err());
+                let first_or_last = moment::parse(text, Spelling { order: Order::Day, ..given })
+                    .or_else(|_| moment::parse(text, Spelling { order: Order::Month, ..given }));
+                self.note(
+                    NOT_DATE,
+                    first_or_last.is_err() && moment::parse(text, Spelling { order: Order::Year, ..given }).is_err(),
+                );
                 first_or_last.iter().for_each(|moment| {
                     self.note(TIME, moment.time.is_some());
                     self.note(if moment.offset.is_some() { OFFSET } else { NO_OFFSET }, true);
@@ -170,7 +174,7 @@ impl Evidence {
             MONTH_FIRST => Order::Month,
             _ => given.order,
         };
-        Spelling { mark, order }
+        Spelling { mark, order, ..given }
     }
 
     /// The column that holds all its values.

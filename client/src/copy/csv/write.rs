@@ -20,7 +20,6 @@ use crate::copy::rejects::BadRow;
 use crate::copy::source::{Column, Need, Part, Source};
 use crate::copy::steps::Steps;
 use crate::copy::store::{Place, Stamp};
-use crate::copy::value::moment::Order;
 use crate::copy::value::number::Mark;
 use crate::copy::value::{Spelling, Type, Value};
 
@@ -75,7 +74,7 @@ impl CsvFile {
         if !is_compressed(place) && place.open()?.range(0, 1).could("read", place)?[0] >= 0xfe {
             return Err(refusal(format!("{place} is not in UTF-8"), "Rows are added only to a file that is."));
         }
-        let spelling = Spelling { mark: Mark::LikelyPoint, order: Order::Unknown };
+        let spelling = Spelling { mark: Mark::LikelyPoint, ..Spelling::CANONICAL };
         let settings = Settings { encoding: UTF_8, skip: None, spelling, ..self.settings.clone() };
         let mut old = CsvFiles::open(
             place.to_string(),
@@ -194,6 +193,10 @@ impl CsvFile {
 impl Destination for CsvFile {
     fn columns(&self) -> Option<&[Column]> {
         self.columns.as_deref()
+    }
+
+    fn is_csv(&self) -> bool {
+        true
     }
 
     fn declare(&self, column: Column, _: bool) -> Result<Column> {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, BooleanArray, RecordBatch, UInt32Array, new_null_array};
 use arrow::compute::{filter, take, take_record_batch};
-use arrow::datatypes::{Field, Schema, SchemaRef};
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use arrow::row::{RowConverter, SortField};
 use parquet::arrow::ArrowWriter;
 use parquet::arrow::arrow_writer::{
@@ -96,8 +96,12 @@ impl Encoder {
                 TYPES_KEY.into(),
                 serde_json::json!(declared).to_string(),
             )]));
-        let options = ArrowWriterOptions::new().with_properties(properties.build()).with_skip_arrow_metadata(true);
         let schema = Arc::new(Schema::new(fields));
+        // Only Arrow's own metadata can tell a duration's unit.
+        let durations = schema.fields().filter_leaves(|_, leaf| matches!(leaf.data_type(), DataType::Duration(_)));
+        let options = ArrowWriterOptions::new()
+            .with_properties(properties.build())
+            .with_skip_arrow_metadata(durations.is_empty());
         let (file, factory) =
             ArrowWriter::try_new_with_options(io::sink(), schema.clone(), options.clone())?.into_serialized_writer()?;
         let partition_by: Vec<_> = steps

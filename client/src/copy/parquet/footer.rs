@@ -1,12 +1,13 @@
 //! A file's footer, with the types put right that the Arrow reader would get wrong, and the times that nobody could.
 
+use std::iter;
 use std::ops::RangeInclusive;
 
 use arrow::array::{Array, AsArray, make_array};
 use arrow::compute::{cast, max, min};
 use arrow::datatypes::{DataType, Field, Int64Type, Schema, TimeUnit};
-use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
+use parquet::arrow::{ProjectionMask, parquet_to_arrow_schema};
 use parquet::basic::{ConvertedType, Type as Physical};
 use parquet::schema::types::ColumnDescPtr;
 
@@ -22,12 +23,16 @@ const AGREED_SECONDS: RangeInclusive<i64> = -2_208_988_800..=i64::MAX;
 /// What nanoseconds can hold: from 1677 to 2262.
 const NANOSECONDS_SECONDS: RangeInclusive<i64> = -9_223_372_035..=9_223_372_035;
 
-/// Parquet's own types count, and not those that its writer had in Arrow.
+/// Parquet's own types count, and not those that its writer had in Arrow, but for a duration, which Parquet lacks.
 pub fn read(place: &Place, blob: &Blob) -> Result<ArrowReaderMetadata> {
     let read = || {
         let options = ArrowReaderOptions::new().with_skip_arrow_metadata(true);
         let footer = ArrowReaderMetadata::load(blob, options.clone())?;
-        let mut leaves = footer.parquet_schema().columns().iter();
+        let mut leaves = footer
+            .parquet_schema()
+            .columns()
+            .iter()
+            .zip(arrow_leaves(&footer).into_iter().chain(iter::repeat(DataType::Null)));
         let schema =
             Schema::new(footer.schema().fields().iter().map(|field| put_right(field, &mut leaves)).collect::<Vec<_>>());
         if schema.fields() == footer.schema().fields() {
@@ -38,15 +43,31 @@ pub fn read(place: &Place, blob: &Blob) -> Result<ArrowReaderMetadata> {
     read().could("read", place).map_err(|failure| failure.hint(DAMAGED))
 }
 
-/// INT96 would be read as nanoseconds, which wrap around, and ENUM as bytes.
-fn put_right(field: &Field, leaves: &mut std::slice::Iter<ColumnDescPtr>) -> Field {
+/// The types that the writer had in Arrow, where it has noted them in a form that can be read.
+fn arrow_leaves(footer: &ArrowReaderMetadata) -> Vec<DataType> {
+    let (notes, mut leaves) = (footer.metadata().file_metadata().key_value_metadata(), Vec::new());
+    if let Ok(schema) = parquet_to_arrow_schema(footer.parquet_schema(), notes) {
+        schema.fields().filter_leaves(|_, leaf| {
+            leaves.push(match leaf.data_type() {
+                DataType::Dictionary(_, values) => (**values).clone(),
+                other => other.clone(),
+            });
+            false
+        });
+    }
+    leaves
+}
+
+/// INT96 would be read as nanoseconds, which wrap around, ENUM as bytes, and a duration as a number with no unit.
+fn put_right<'f>(field: &Field, leaves: &mut impl Iterator<Item = (&'f ColumnDescPtr, DataType)>) -> Field {
     field.clone().with_data_type(match field.data_type() {
         DataType::List(element) => DataType::List(put_right(element, leaves).into()),
         DataType::Map(entries, is_sorted) => DataType::Map(put_right(entries, leaves).into(), *is_sorted),
         DataType::Struct(fields) => DataType::Struct(fields.iter().map(|field| put_right(field, leaves)).collect()),
-        other => match leaves.next().map(|leaf| (leaf.physical_type(), leaf.converted_type())) {
-            Some((Physical::INT96, _)) => DataType::Timestamp(TimeUnit::Microsecond, Some("UTC".into())),
-            Some((_, ConvertedType::ENUM)) => DataType::Utf8,
+        other => match leaves.next().map(|(leaf, in_arrow)| (leaf.physical_type(), leaf.converted_type(), in_arrow)) {
+            Some((Physical::INT96, ..)) => DataType::Timestamp(TimeUnit::Microsecond, Some("UTC".into())),
+            Some((_, ConvertedType::ENUM, _)) => DataType::Utf8,
+            Some((Physical::INT64, _, duration @ DataType::Duration(_))) => duration,
             _ => other.clone(),
         },
     })

@@ -15,7 +15,7 @@ use parquet::file::serialized_reader::SerializedPageReader;
 use super::TYPES_KEY;
 use super::footer::{self, DAMAGED};
 use crate::copy::error::{Could, Result, bad_input, refusal};
-use crate::copy::files::{Combination, File, places};
+use crate::copy::files::{Combination, File, places, read_step};
 use crate::copy::pipeline::in_order;
 use crate::copy::plan::{Engine, Step};
 use crate::copy::progress::Progress;
@@ -50,9 +50,14 @@ pub struct RowGroup {
 pub fn column_of(field: &Field, declared: Option<&String>) -> Column {
     let declared_text = declared.filter(|_| *field.data_type() == DataType::Utf8);
     let kind = declared_text.map_or_else(|| Type::of_field(field), |declared| Type::named(declared));
+    let of_durations = match field.data_type() {
+        DataType::Duration(_) => Some("interval"),
+        DataType::List(element) if matches!(element.data_type(), DataType::Duration(_)) => Some("interval[]"),
+        _ => None,
+    };
     Column {
         is_nullable: field.is_nullable(),
-        declared: declared.cloned(),
+        declared: declared.cloned().or(of_durations.map(Into::into)),
         stored: Some(field.clone()),
         ..Column::new(field.name(), kind)
     }
@@ -255,12 +260,7 @@ impl Source for ParquetFiles {
     }
 
     fn step(&self) -> Step {
-        let combined = if self.files.len() > 1 {
-            format!("{} files are combined by column name, and ", self.files.len())
-        } else {
-            String::new()
-        };
-        Step::fast(format!("read {}", self.name), format!("{combined}row groups are decoded side by side"))
+        read_step(&self.name, self.files.len(), "row groups are decoded side by side")
     }
 
     fn size(&self) -> Option<u64> {

@@ -4,7 +4,7 @@ use serde::Deserialize;
 
 use crate::copy::error::{Result, refusal};
 use crate::copy::source::{Column, Role};
-use crate::copy::value::Type;
+use crate::copy::value::{Limit, Type};
 use crate::name::Quoted;
 use crate::session::Session;
 
@@ -12,7 +12,14 @@ use crate::session::Session;
 /// Dates are still printed as ISO has them, and only read in the user's order.
 pub const USERS_SETTINGS: &str = "SET LOCAL search_path TO DEFAULT; SET LOCAL TimeZone TO DEFAULT;
                                   SET LOCAL DateStyle TO DEFAULT; SET LOCAL DateStyle = ISO";
+pub const USERS_MONEY: &str = "SET LOCAL lc_monetary TO DEFAULT";
 pub const OUR_SETTINGS: &str = "SET LOCAL search_path = pg_catalog, pg_temp; SET LOCAL TimeZone = UTC";
+
+/// After the user's settings: a built-in type keeps its name, even where the search path has another before it.
+pub const BUILT_INS_FIRST: &str = "
+    SELECT pg_catalog.set_config('search_path',
+               pg_catalog.concat('pg_catalog, ', pg_catalog.current_setting('search_path')), true)
+    WHERE pg_catalog.namene((pg_catalog.current_schemas(true))[1], 'pg_catalog'::pg_catalog.name)";
 
 const BASE: &str = include_str!("base.sql");
 
@@ -32,9 +39,22 @@ struct Attribute {
     name: String,
     declared: String,
     base: String,
+    id: TypeId,
     is_nullable: bool,
     is_generated: bool,
     key: Option<usize>,
+}
+
+/// A type's OID and modifier.
+type TypeId = (u32, i32);
+
+/// How a type is made of others.
+#[derive(Deserialize)]
+struct Makeup {
+    name: String,
+    /// As `pg_type.typtype`, or `a` for an array.
+    form: char,
+    parts: Vec<TypeId>,
 }
 
 impl Named {
@@ -73,16 +93,56 @@ impl Named {
 pub async fn columns(session: &Session, table: u32) -> Result<Vec<Column>> {
     let found: Vec<Attribute> =
         session.read(&include_str!("columns.sql").replace("{base}", BASE), &[&table.to_string()]).await?;
-    let column = |Attribute { name, declared, base, is_nullable, is_generated, key }| {
+    let mut columns = Vec::new();
+    for Attribute { name, declared, base, id, is_nullable, is_generated, key } in found {
         let role = if is_generated { Role::Generated } else { key.map_or(Role::Plain, Role::Key) };
-        Column { is_nullable, declared: Some(declared), role, ..Column::new(name, Type::named(&base)) }
-    };
-    Ok(found.into_iter().map(column).collect())
+        columns.push(Column { is_nullable, role, ..column(session, &name, (declared, base), id).await? });
+    }
+    Ok(columns)
 }
 
-/// The columns of a query, which is not run. It leaves the session with our settings.
-pub async fn describe(session: &Session, query: &str) -> Result<Vec<Column>> {
-    session.run(USERS_SETTINGS).await?;
+/// Whether the name of a type, as `format_type` prints it, leaves open what it has room for.
+pub fn may_have_limit(name: &str) -> bool {
+    Type::named(name) == Type::Other || ["name", "money"].contains(&name.trim_end_matches("[]"))
+}
+
+/// The decimals of money in the user's own sessions, unless there are two, as in ours.
+pub async fn currency(session: &Session) -> Result<Option<u32>> {
+    session.run(USERS_MONEY).await?;
+    let decimals: u32 = session.read("SELECT to_json(scale(1::money::numeric))", &[]).await?;
+    session.run("SET LOCAL lc_monetary = 'C'").await.map(|()| (decimals != 2).then_some(decimals))
+}
+
+async fn column(session: &Session, name: &str, (declared, base): (String, String), id: TypeId) -> Result<Column> {
+    let limit = if may_have_limit(&base) { Some(limit(session, id).await?) } else { None };
+    let limit = limit.filter(|limit| !matches!(limit, Limit::Of(_)));
+    Ok(Column { declared: Some(declared), limit, ..Column::new(name, Type::named(&base)) })
+}
+
+async fn limit(session: &Session, (oid, modifier): TypeId) -> Result<Limit> {
+    let Makeup { name, form, parts } =
+        session.read(include_str!("makeup.sql"), &[&oid.to_string(), &modifier.to_string()]).await?;
+    let mut limits = Vec::new();
+    for part in parts {
+        limits.push(Box::pin(limit(session, part)).await?);
+    }
+    if form == 'c' {
+        return Ok(Limit::Fields(limits));
+    }
+    Ok(match (form, limits.pop()) {
+        (_, None) if name == "money" => currency(session).await?.map_or(Limit::Of(Type::Money), Limit::Currency),
+        (_, None) => Limit::named(&name),
+        (_, Some(any @ Limit::Of(Type::Other))) => any,
+        ('a', Some(element)) => Limit::Elements(element.into()),
+        ('r', Some(bound)) => Limit::Bounds(bound.into()),
+        // A domain is held to its base type, and a multirange to its range.
+        (_, Some(base)) => base,
+    })
+}
+
+/// The columns of a query, which is read under `settings` and not run. It leaves the session with our settings.
+pub async fn describe(session: &Session, query: &str, settings: &str) -> Result<Vec<Column>> {
+    session.run(settings).await?;
     let statement = session.prepare(query).await?;
     session.run(OUR_SETTINGS).await?;
     let types: Vec<_> =
@@ -93,9 +153,9 @@ pub async fn describe(session: &Session, query: &str) -> Result<Vec<Column>> {
               LATERAL (SELECT (pair->>0)::oid, (pair->>1)::integer) attribute(atttypid, atttypmod)"
     );
     let names: Vec<(String, String)> = session.read(&sql, &[&serde_json::json!(types).to_string()]).await?;
-    let column = |(column, (declared, base)): (&tokio_postgres::Column, (String, String))| Column {
-        declared: Some(declared),
-        ..Column::new(column.name(), Type::named(&base))
-    };
-    Ok(statement.columns().iter().zip(names).map(column).collect())
+    let mut columns = Vec::new();
+    for ((found, names), id) in statement.columns().iter().zip(names).zip(types) {
+        columns.push(column(session, found.name(), names, id).await?);
+    }
+    Ok(columns)
 }

@@ -1,6 +1,7 @@
 -- For catalog.rs: the columns of the table with OID $1.
 SELECT coalesce(json_agg(json_build_object(
            'name', attname, 'declared', format_type(atttypid, atttypmod), 'base', base,
+           'id', json_build_array(atttypid::bigint, atttypmod),
            'is_nullable', NOT attnotnull OR EXISTS (SELECT FROM pg_constraint WHERE conrelid = attrelid AND contype = 'n'
                                                                           AND conkey = ARRAY[attnum] AND NOT convalidated),
            'is_generated', attgenerated <> '',

@@ -3,6 +3,7 @@
 use bytes::BufMut;
 
 use super::relay::Format;
+use crate::copy::steps::Output;
 use crate::copy::value::moment::DAY;
 use crate::copy::value::{Type, Value, number};
 
@@ -10,10 +11,11 @@ use crate::copy::value::{Type, Value, number};
 const EPOCH_DAYS: i32 = 10_957;
 
 /// Binary spares the server its parsing, but one COPY has one format, so every column must have it.
-pub fn format_for<'t>(mut kinds: impl Iterator<Item = &'t Type>) -> Format {
-    let is_text =
-        kinds.any(|kind| matches!(kind, Type::Money | Type::Other(_) | Type::Array(_) | Type::List(_) | Type::Nested));
-    if is_text { Format::Text } else { Format::Binary }
+pub fn format_for(outputs: &[Output]) -> Format {
+    let is_text = |Output { target, is_local, .. }: &Output| {
+        *is_local || matches!(target.kind, Type::Money | Type::Other | Type::Array(_) | Type::List(_) | Type::Nested)
+    };
+    if outputs.iter().any(is_text) { Format::Text } else { Format::Binary }
 }
 
 pub fn text_row(out: &mut Vec<u8>, values: &[Value], buffer: &mut String) {

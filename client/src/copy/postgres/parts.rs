@@ -55,8 +55,8 @@ impl Extent {
         let count = self.bytes.div_ceil(size).clamp(1, self.pages.clamp(1, MOST_PARTS));
         let start = |part: u64| format!("'({},0)'::pg_catalog.tid", self.pages * part / count);
         let range = |part: u64| {
-            let from = (part > 0).then(|| format!("ctid >= {}", start(part)));
-            let to = (part + 1 < count).then(|| format!("ctid < {}", start(part + 1)));
+            let from = (part > 0).then(|| format!("ctid OPERATOR(pg_catalog.>=) {}", start(part)));
+            let to = (part + 1 < count).then(|| format!("ctid OPERATOR(pg_catalog.<) {}", start(part + 1)));
             from.into_iter().chain(to).reduce(|from, to| format!("{from} AND {to}"))
         };
         (0..count).map(range).collect()

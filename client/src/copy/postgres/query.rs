@@ -10,12 +10,12 @@ use futures_util::TryStreamExt;
 use memchr::memchr2_iter;
 use tokio_postgres::error::SqlState;
 
-use super::catalog::{self, Named, USERS_SETTINGS};
+use super::catalog::{self, Named, USERS_MONEY, USERS_SETTINGS};
 use super::parts::{Extent, READING, followers};
 use super::relay::{self, Chunk, Format};
 use crate::Failure;
 use crate::connection::Target;
-use crate::copy::error::{Could, Result};
+use crate::copy::error::{Could, Result, refusal};
 use crate::copy::pipeline::wait;
 use crate::copy::plan::{Engine, Step};
 use crate::copy::progress::Progress;
@@ -39,7 +39,7 @@ pub struct Query {
     /// Or why it is not known.
     extent: std::result::Result<Extent, &'static str>,
     lock: String,
-    settings: &'static str,
+    settings: String,
     pub(super) backend: i32,
     /// Those that are not reading a part.
     sessions: Mutex<Vec<Session>>,
@@ -54,7 +54,7 @@ impl Query {
             Relation::Query(query) => {
                 let from =
                     format!("({}\n) source", query.trim_end_matches(|last: char| last == ';' || last.is_whitespace()));
-                let columns = catalog::describe(&session, &format!("SELECT * FROM {from}")).await?;
+                let columns = catalog::describe(&session, &format!("SELECT * FROM {from}"), USERS_SETTINGS).await?;
                 (
                     "the query".into(),
                     from,
@@ -84,7 +84,16 @@ impl Query {
                 (table.shown(), table.quoted().to_string(), catalog::columns(&session, oid).await?, extent, lock)
             }
         };
-        let settings = if filter.is_some() || matches!(relation, Relation::Query(_)) { USERS_SETTINGS } else { "" };
+        let mut settings = String::new();
+        if filter.is_some() || matches!(relation, Relation::Query(_)) {
+            // An expression on money needs the currency's own decimals, but a column of it must be printed our way.
+            if let Some(Column { name, .. }) = columns.iter().find(|column| column.currency().is_some()) {
+                let message = format!("column {name:?} is money with other than two decimals");
+                return Err(refusal(message, "Cast it to numeric in --query, or copy the whole table."));
+            }
+            let needs_currency = catalog::currency(&session).await?.is_some();
+            settings = format!("{USERS_SETTINGS}; {}", if needs_currency { USERS_MONEY } else { "" });
+        }
         session.run(&format!("{}; {settings}", if extent.is_ok() { READING } else { "" })).await?;
         let rows = format!("{from} WHERE ({}\n)", filter.unwrap_or("true"));
         session.prepare(&format!("SELECT FROM {rows}")).await?;
@@ -118,7 +127,7 @@ impl Query {
             ranges = extent.ranges(extent.bytes, jobs);
             let mut sessions = self.sessions();
             let more =
-                wait(followers(&sessions[0], &self.target, (&self.lock, self.settings), jobs.min(ranges.len()) - 1))?;
+                wait(followers(&sessions[0], &self.target, (&self.lock, &self.settings), jobs.min(ranges.len()) - 1))?;
             sessions.extend(more);
         }
         let columns = list(columns.map(|place| Quoted::new(&self.columns[place].name)));

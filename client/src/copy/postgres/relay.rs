@@ -32,7 +32,7 @@ impl Format {
         const PLAIN: &[&str] = &["time with time zone", "inet", "cidr", "macaddr", "point", "bit", "bit varying"];
         let is_portable = |name: &str| {
             let element = name.trim_end_matches("[]");
-            !matches!(Type::named(element), Type::Other(_))
+            !matches!(Type::named(element), Type::Other)
                 || PLAIN.contains(&element.split('(').next().unwrap_or(element))
         };
         if types.all(|(one, other)| one == other && is_portable(one)) { Self::Binary } else { Self::Text }

@@ -5,7 +5,7 @@ use serde::Deserialize;
 use tokio_postgres::error::SqlState;
 use tracing::warn;
 
-use super::catalog::{self, Named, USERS_SETTINGS};
+use super::catalog::{self, BUILT_INS_FIRST, Named, OUR_SETTINGS, USERS_SETTINGS};
 use super::encode::format_for;
 use super::relay::{Format, Inlet, relay};
 use super::stream::Stream;
@@ -17,7 +17,7 @@ use crate::copy::pipeline::wait;
 use crate::copy::plan::{Engine, Step};
 use crate::copy::source::{Column, Role, Source};
 use crate::copy::steps::{Output, Steps};
-use crate::copy::value::Type;
+use crate::copy::value::{Limit, Type};
 use crate::name::{Quoted, list, printable};
 use crate::session::Session;
 use crate::widening::holds;
@@ -40,11 +40,16 @@ const IS_READ: &str = "
         AND ($3::boolean OR EXISTS (SELECT FROM pg_catalog.pg_locks WHERE pid = $1::integer AND (
             relation = $2::regclass OR relation IN (SELECT relid FROM pg_catalog.pg_partition_tree($2::regclass))))))";
 
+const IS_IN_UTC: &str = "
+    SELECT pg_catalog.to_json(pg_catalog.texticregexeq(pg_catalog.current_setting('TimeZone'),
+                                                       '^(Etc/)?(UTC|UCT|GMT|Universal|Zulu)$'::pg_catalog.text))";
+
 pub struct Table {
     session: Session,
     table: Named,
     mode: Mode,
     may_reject: bool,
+    is_in_utc: bool,
     /// `None` where it is to be made.
     columns: Option<Vec<Column>>,
     traits: Traits,
@@ -81,7 +86,9 @@ impl Table {
             return Err(refusal(message, "Drop that foreign key first, or use --mode append."));
         }
         session.run(USERS_SETTINGS).await?;
-        Ok(Self { session, table, mode, may_reject, columns, traits })
+        let is_in_utc = session.read(IS_IN_UTC, &[]).await?;
+        session.run(BUILT_INS_FIRST).await?;
+        Ok(Self { session, table, mode, may_reject, is_in_utc, columns, traits })
     }
 
     pub fn shown(&self) -> String {
@@ -96,13 +103,15 @@ impl Table {
         Ok(is_plain && self.session.try_to(&query).await?.is_ok())
     }
 
-    /// Only the server knows what a domain is over.
-    async fn kind_of(&self, declared: &str) -> Result<Type> {
-        if Type::named(declared) != Type::Other(None) {
-            return Ok(Type::named(declared));
+    /// Only the server knows what a domain is over, or a composite made of.
+    async fn kind_of(&self, declared: &str) -> Result<(Type, Option<Limit>)> {
+        if !catalog::may_have_limit(declared) {
+            return Ok((Type::named(declared), None));
         }
-        let described = catalog::describe(&self.session, &format!("SELECT NULL::{declared}")).await?.pop();
-        self.session.run(USERS_SETTINGS).await.map(|()| described.map_or(Type::Other(None), |column| column.kind))
+        let settings = format!("{USERS_SETTINGS}; {BUILT_INS_FIRST}");
+        let described = catalog::describe(&self.session, &format!("SELECT NULL::{declared}"), &settings).await?.pop();
+        self.session.run(&settings).await?;
+        Ok(described.map_or((Type::Other, None), |column| (column.kind, column.limit)))
     }
 
     /// The format in which the source's rows can be passed on unparsed, if no value could change on the way.
@@ -111,8 +120,9 @@ impl Table {
         fn types<'s>(steps: &'s Steps, output: &'s Output) -> Option<(&'s str, &'s str)> {
             let (from, into) = (steps.source_of(output).filter(|_| !output.is_cast)?, &output.target);
             let (old, new) = (from.declared.as_deref()?, into.declared.as_deref()?);
-            // A domain of that name may be another on each server.
-            (if old == new { from.kind == into.kind } else { holds(new, old) }).then_some((old, new))
+            // A type of that name may be another on each server. A limit that the source shares is gone by now.
+            (if old == new { from.kind == into.kind && into.limit.is_none() } else { holds(new, old) })
+                .then_some((old, new))
         }
         Some(Format::between(
             steps.outputs.iter().map(|output| types(steps, output)).collect::<Option<Vec<_>>>()?.into_iter(),
@@ -137,8 +147,10 @@ impl Table {
         // TRUNCATE would wait for ever for our own source, if that reads this table.
         let (reader, may_read_more) =
             job.source.as_query().map_or((0, false), |query| (query.backend, query.may_read_more()));
+        session.run(OUR_SETTINGS).await?;
         let is_source: bool =
             session.read(IS_READ, &[&reader.to_string(), name.as_str(), &may_read_more.to_string()]).await?;
+        session.run(USERS_SETTINGS).await?;
         let is_plain = self.table.kind == Some('r');
         let rows = format!("{}{name}", if is_plain { "ONLY " } else { "" });
         let empty = if is_source {
@@ -167,16 +179,6 @@ impl Table {
     }
 }
 
-/// These types drop what they have no room for, and only the server can parse them.
-fn warn_if_unchecked(source: Option<&Column>, target: &Column) {
-    let declared = target.declared.as_deref().unwrap_or_default();
-    let is_lossy =
-        declared.starts_with("\"char\"") || declared.starts_with("interval ") && !declared.contains("second");
-    if is_lossy && source.is_some_and(|source| source.declared != target.declared) {
-        warn!("column {:?} is {declared}, and the server drops what that has no room for", target.name);
-    }
-}
-
 fn check_length(name: &str, flag: &str) -> Result<()> {
     let message = || format!("the name {name:?} is longer than PostgreSQL's {LONGEST_NAME} bytes");
     (name.len() <= LONGEST_NAME)
@@ -191,6 +193,29 @@ impl Destination for Table {
 
     fn has_defaults(&self) -> bool {
         true
+    }
+
+    fn has_local_time(&self) -> bool {
+        !self.is_in_utc
+    }
+
+    fn check(&self, steps: &Steps) -> Result<()> {
+        for output in steps.outputs.iter().filter(|output| !output.is_cast) {
+            let (Some(Column { name, kind, .. }), target) = (steps.source_of(output), &output.target) else { continue };
+            let (problem, hint) = match (kind.element(), target.kind.element()) {
+                (Type::Instant(_), Type::Timestamp(_) | Type::Date) if !self.is_in_utc => (
+                    "has a time zone that the destination's lacks, so it could be stored in UTC or in local time",
+                    "--cast COLUMN=timestamp stores it in UTC. For local time, convert it with --query.",
+                ),
+                (number, _) if number.is_number() && target.limit.as_ref().is_some_and(Limit::is_interval) => (
+                    "holds numbers with no unit, and the destination's is an interval",
+                    "--cast COLUMN=text has them read in the interval's last unit, which by default is the second.",
+                ),
+                _ => continue,
+            };
+            return Err(refusal(format!("column {name:?} {problem}"), hint));
+        }
+        Ok(())
     }
 
     fn declare(&self, column: Column, is_cast: bool) -> Result<Column> {
@@ -211,11 +236,12 @@ impl Destination for Table {
             }
             None => column.kind.to_string(),
         };
-        Ok(Column { kind: wait(self.kind_of(&declared))?, declared: Some(declared), stored: None, ..column })
+        let (kind, limit) = wait(self.kind_of(&declared))?;
+        Ok(Column { kind, limit, declared: Some(declared), stored: None, ..column })
     }
 
     fn step(&self, source: &dyn Source, steps: &Steps) -> Step {
-        let how = match (self.relay_format(source, steps), format_for(steps.targets().map(|column| &column.kind))) {
+        let how = match (self.relay_format(source, steps), format_for(&steps.outputs)) {
             (Some(Format::Binary), _) => "the types agree, so rows pass unparsed through a binary COPY",
             (Some(Format::Text), _) => "rows pass unparsed through a text COPY",
             (None, Format::Binary) => "parts are converted side by side, for a binary COPY",
@@ -228,8 +254,8 @@ impl Destination for Table {
 
     fn load(self: Box<Self>, mut job: Job) -> Result<u64> {
         let (steps, is_fast) = (job.steps, job.engine != Engine::Standard);
-        steps.outputs.iter().for_each(|output| warn_if_unchecked(steps.source_of(output), &output.target));
         let is_frozen = wait(self.prepare(&job))? && !self.may_reject;
+        wait(self.session.run(USERS_SETTINGS))?;
         let columns: Vec<_> = steps.targets().map(|column| Quoted::new(&column.name)).collect();
         let inlet = |format| {
             Inlet::new(&self.table.quoted(), columns.iter(), if is_fast { format } else { Format::Text }, is_frozen)
@@ -246,7 +272,7 @@ impl Destination for Table {
                 ))?
             }
             None => {
-                let inlet = inlet(format_for(steps.targets().map(|column| &column.kind)));
+                let inlet = inlet(format_for(&steps.outputs));
                 let needs_one_statement = self.traits.needs_one_statement;
                 Stream { session: &self.session, inlet, table: &self.table.name, needs_one_statement }.load(&mut job)?
             }

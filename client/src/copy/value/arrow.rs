@@ -56,6 +56,7 @@ impl Type {
             DataType::Time32(unit) | DataType::Time64(unit) => Self::Time(digits(unit)),
             DataType::Timestamp(unit, None) => Self::Timestamp(digits(unit)),
             DataType::Timestamp(unit, Some(_)) => Self::Instant(digits(unit)),
+            DataType::Duration(_) => Self::Other,
             DataType::Binary | DataType::FixedSizeBinary(_) => Self::Bytes,
             DataType::Utf8 | DataType::Null => Self::TEXT,
             DataType::List(element) => match Self::of_field(element) {
@@ -159,6 +160,10 @@ pub fn cells<'a>(array: &'a dyn Array, kind: &Type) -> Result<Cells<'a>, ArrowEr
                 }),
             }
         }
+        DataType::Duration(TimeUnit::Second) => each::<DurationSecondType>(array, |count| duration(count, 0)),
+        DataType::Duration(TimeUnit::Millisecond) => each::<DurationMillisecondType>(array, |count| duration(count, 3)),
+        DataType::Duration(TimeUnit::Microsecond) => each::<DurationMicrosecondType>(array, |count| duration(count, 6)),
+        DataType::Duration(TimeUnit::Nanosecond) => each::<DurationNanosecondType>(array, |count| duration(count, 9)),
         DataType::Utf8 => {
             let texts = array.as_string::<i32>();
             nullable(array, |row| Value::Text(texts.value(row).into()))
@@ -195,6 +200,15 @@ fn time<'a>(nanos: i64) -> Value<'a> {
     let mut text = String::new();
     let _ = moment::print_time(&mut text, nanos);
     Value::Text(text.into())
+}
+
+/// As an interval of hours, since a day need not have 24. `count` has so many `decimals` of a second.
+fn duration<'a>(count: i64, decimals: usize) -> Value<'a> {
+    let (sign, per_second) = (if count < 0 { "-" } else { "" }, 10_u64.pow(decimals as u32));
+    let (seconds, fraction) = (count.unsigned_abs() / per_second, count.unsigned_abs() % per_second);
+    let text =
+        format!("{sign}{:02}:{:02}:{:02}.{fraction:0decimals$}", seconds / 3600, seconds / 60 % 60, seconds % 60);
+    Value::Text(text.trim_end_matches('0').trim_end_matches('.').to_owned().into())
 }
 
 fn printed(count: i64, per_day: i64, zone: &str) -> Value<'static> {
@@ -367,7 +381,9 @@ pub fn recast(array: &ArrayRef, stored: &Field) -> Result<ArrayRef, ArrowError> 
         }
         (found, wanted) => {
             let (kind, cells) = (Type::of_arrow(wanted), cells(array, &Type::of_arrow(found))?);
-            let fit = |row| kind.fit(cells(row), Spelling::CANONICAL).ok().filter(Value::is_finite).ok_or(row);
+            let value = |row| if *kind.element() == Type::Bytes { Ok(cells(row)) } else { cells(row).decoded() };
+            let fitted = |row| value(row).and_then(|value| kind.fit(value, Spelling::CANONICAL));
+            let fit = |row| fitted(row).ok().filter(Value::is_finite).ok_or(row);
             let unfit =
                 |row| ArrowError::CastError(format!("field {:?} cannot hold {} as {kind}", stored.name(), cells(row)));
             build((0..array.len()).map(fit).collect::<Result<_, _>>().map_err(unfit)?, wanted)?

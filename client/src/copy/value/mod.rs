@@ -6,6 +6,8 @@
 
 pub mod array;
 pub mod arrow;
+mod interval;
+mod limit;
 pub mod moment;
 pub mod number;
 mod types;
@@ -14,6 +16,7 @@ use std::borrow::Cow;
 use std::cmp::Ordering;
 use std::fmt::{self, Display, Write};
 
+pub use self::limit::Limit;
 use self::moment::{DAY, Order};
 use self::number::Mark;
 pub use self::types::Type;
@@ -45,11 +48,21 @@ pub enum Value<'a> {
 pub struct Spelling {
     pub mark: Mark,
     pub order: Order,
+    /// The first of the hundred years in which a year of two digits lies.
+    pub century: Option<i64>,
+    /// A time with no offset is in a zone that only the destination's server knows, and stays a `Timestamp` for it.
+    /// Otherwise it is in UTC.
+    pub is_local: bool,
 }
 
 impl Spelling {
     /// What PostgreSQL prints, and we do.
-    pub const CANONICAL: Self = Self { mark: Mark::Point, order: Order::Unknown };
+    pub const CANONICAL: Self = Self { mark: Mark::Point, order: Order::Unknown, century: None, is_local: false };
+
+    /// For a value that we have printed, or that stands in one of PostgreSQL's literals.
+    pub fn canonical(self) -> Self {
+        Self { is_local: self.is_local, ..Self::CANONICAL }
+    }
 }
 
 /// Why a type cannot hold a value.
@@ -64,6 +77,8 @@ pub enum Unfit {
     NotAList,
     AmbiguousNumber,
     AmbiguousDate,
+    NoCentury,
+    NotUtf8,
     Null,
     Empty,
 }
@@ -88,6 +103,13 @@ impl Unfit {
                 "is ambiguous: day, month and year could be in more than one order".into(),
                 "Say which with --date-format DMY, MDY or YMD, or keep it with --cast COLUMN=text.",
             ),
+            Self::NoCentury => (
+                "is ambiguous: its year has no century".into(),
+                "Give the earliest year that it could be, such as --century 1900, 1950 or 2000.",
+            ),
+            Self::NotUtf8 => {
+                ("is not text in UTF-8".into(), "--cast COLUMN=bytea keeps it as bytes, or as hex in text.")
+            }
             Self::Null => ("is not allowed in this column of the destination".into(), "Give it a value."),
             Self::Empty => ("would be read as NULL in a partition column".into(), "Give it a value."),
         }
@@ -95,7 +117,7 @@ impl Unfit {
 
     /// Then it is the file that needs a flag, and setting the row aside would not do.
     pub fn is_ambiguity(self) -> bool {
-        matches!(self, Self::AmbiguousNumber | Self::AmbiguousDate)
+        matches!(self, Self::AmbiguousNumber | Self::AmbiguousDate | Self::NoCentury)
     }
 }
 
@@ -105,7 +127,7 @@ impl Type {
     pub fn fit<'a>(&self, value: Value<'a>, spelling: Spelling) -> Result<Value<'a>, Unfit> {
         let is_unchanged = match (self, &value) {
             (_, Value::Null)
-            | (Self::Text(None) | Self::Other(None) | Self::Json { .. } | Self::Nested, Value::Text(_))
+            | (Self::Text(None) | Self::Other | Self::Json { .. } | Self::Nested, Value::Text(_))
             | (Self::Boolean, Value::Boolean(_))
             | (Self::Real, Value::Real(_))
             | (Self::Double, Value::Double(_))
@@ -124,7 +146,7 @@ impl Type {
         match (self, value) {
             (Self::Double, Value::Real(number)) => Ok(Value::Double(number.into())),
             (Self::Real, Value::Double(number)) if f64::from(number as f32) == number => Ok(Value::Real(number as f32)),
-            (Self::Instant(6), Value::Timestamp(micros)) => Ok(Value::Instant(micros)),
+            (Self::Instant(6), Value::Timestamp(micros)) if !spelling.is_local => Ok(Value::Instant(micros)),
             (Self::Numeric(limits), Value::Number(digits)) => {
                 number::within(&digits, *limits).map(|()| Value::Number(digits))
             }
@@ -134,7 +156,7 @@ impl Type {
             (Self::Json { .. }, list @ Value::List(_)) => Ok(Value::Text(array::json(&list).into())),
             (_, Value::Text(Cow::Borrowed(text))) => self.parse(text, spelling),
             (_, Value::Text(Cow::Owned(text))) => self.parse(&text, spelling).map(Value::into_owned),
-            (_, other) => self.parse(&other.to_string(), Spelling::CANONICAL).map(Value::into_owned),
+            (_, other) => self.parse(&other.to_string(), spelling.canonical()).map(Value::into_owned),
         }
     }
 
@@ -144,8 +166,7 @@ impl Type {
             Self::Text(Some(limit)) if text.len() > *limit && text.chars().count() > *limit => {
                 return Err(Unfit::TooLong);
             }
-            Self::Other(Some(digits)) if number::has_more_decimals(text, *digits) => return Err(Unfit::Inexact),
-            Self::Text(_) | Self::Other(_) | Self::Json { .. } | Self::Nested => Value::Text(text.into()),
+            Self::Text(_) | Self::Other | Self::Json { .. } | Self::Nested => Value::Text(text.into()),
             Self::Boolean => Value::Boolean(boolean(word).ok_or(Unfit::Malformed)?),
             Self::Integer(range) => {
                 let number = number::integer(word, spelling.mark)?;
@@ -158,10 +179,18 @@ impl Type {
                 let mark = if word.contains('$') { Mark::Point } else { spelling.mark };
                 Type::CENTS.parse(&word.replacen('$', "", 1), Spelling { mark, ..spelling })?.into_owned()
             }
-            Self::Date => Value::Date(moment::parse(word, spelling.order)?.date()?),
+            Self::Date => Value::Date(moment::parse(word, spelling)?.date()?),
             Self::Time(digits) => Value::Time(moment::with_digits(moment::time(word)?, *digits)?),
-            Self::Timestamp(digits) => Value::Timestamp(moment::parse(word, spelling.order)?.timestamp(*digits)?),
-            Self::Instant(digits) => Value::Instant(moment::parse(word, spelling.order)?.instant(*digits)?),
+            Self::Timestamp(digits) => Value::Timestamp(moment::parse(word, spelling)?.timestamp(*digits)?),
+            Self::Instant(digits) => {
+                let moment = moment::parse(word, spelling)?;
+                let micros = moment.instant(*digits)?;
+                if spelling.is_local && moment.offset.is_none() {
+                    Value::Timestamp(micros)
+                } else {
+                    Value::Instant(micros)
+                }
+            }
             Self::Bytes => Value::Bytes(match text.strip_prefix("\\x") {
                 Some(digits) => hex::decode(digits).map_err(|_| Unfit::Malformed)?.into(),
                 None if text.contains('\\') => return Err(Unfit::Malformed),
@@ -170,7 +199,7 @@ impl Type {
             Self::Uuid => Value::Text(uuid::Uuid::try_parse(word).map_err(|_| Unfit::Malformed)?.to_string().into()),
             Self::Array(element) | Self::List(element) => {
                 let literal = array::parse(word)?;
-                let values = literal.elements.into_iter().map(|value| element.fit(value, Spelling::CANONICAL));
+                let values = literal.elements.into_iter().map(|value| element.fit(value, spelling.canonical()));
                 let values = values.collect::<Result<_, _>>()?;
                 match self {
                     _ if literal.is_list => Value::List(values),
@@ -204,6 +233,17 @@ impl Value<'_> {
             Self::Bytes(bytes) => Value::Bytes(bytes.into_owned().into()),
             Self::Text(text) => Value::Text(text.into_owned().into()),
             Self::List(values) => Value::List(values.into_iter().map(Value::into_owned).collect()),
+        }
+    }
+
+    /// With its bytes as the text that they encode. Many writers of Parquet do not mark their strings as such.
+    pub fn decoded(self) -> Result<Self, Unfit> {
+        match self {
+            Self::Bytes(bytes) => {
+                String::from_utf8(bytes.into()).map(|text| Self::Text(text.into())).or(Err(Unfit::NotUtf8))
+            }
+            Self::List(values) => values.into_iter().map(Self::decoded).collect::<Result<_, _>>().map(Self::List),
+            other => Ok(other),
         }
     }
 

@@ -2,13 +2,14 @@
 //!
 //! A date is three numbers, or two and a month's name, with anything usual between them. It is read only where it
 //! can mean one day: by itself, or under the order that its column or the user has given.
+//! Only the user can give a century.
 
 use std::fmt;
 use std::str::FromStr;
 
 use chrono::{Datelike, Month, NaiveDate};
 
-use super::Unfit;
+use super::{Spelling, Unfit};
 
 const SECOND: i64 = 1_000_000;
 pub const DAY: i64 = 86_400 * SECOND;
@@ -25,18 +26,27 @@ pub enum Order {
     Year,
 }
 
+#[derive(Clone, Copy)]
+pub struct DateFormat {
+    pub order: Order,
+    /// POSIX defines `%y` as a year from 1969 to 2068.
+    pub century: Option<i64>,
+}
+
 /// From `DMY`, `DD/MM/YYYY` or `%d/%m/%Y`.
-impl FromStr for Order {
+impl FromStr for DateFormat {
     type Err = &'static str;
 
     fn from_str(format: &str) -> Result<Self, Self::Err> {
+        let century = format.contains("%y").then_some(1969);
         let format = format.to_ascii_lowercase().replace("%f", "ymd").replace("iso", "ymd");
         match (format.find(['d', 'e']), format.find(['m', 'b']), format.find('y')) {
-            (Some(day), Some(month), Some(year)) if day < month && month < year => Ok(Self::Day),
-            (Some(day), Some(month), Some(year)) if month < day && day < year => Ok(Self::Month),
-            (Some(day), Some(month), Some(year)) if year < month && month < day => Ok(Self::Year),
+            (Some(day), Some(month), Some(year)) if day < month && month < year => Ok(Order::Day),
+            (Some(day), Some(month), Some(year)) if month < day && day < year => Ok(Order::Month),
+            (Some(day), Some(month), Some(year)) if year < month && month < day => Ok(Order::Year),
             _ => Err("give DMY, MDY or YMD, or a pattern in one of those orders, such as %d/%m/%Y"),
         }
+        .map(|order| Self { order, century })
     }
 }
 
@@ -172,7 +182,7 @@ impl<'t> Cursor<'t> {
     }
 
     /// Year, month and day, and the order that they prove.
-    fn date(&mut self, order: Order) -> Result<([i64; 3], Order), Unfit> {
+    fn date(&mut self, Spelling { order, century, .. }: Spelling) -> Result<([i64; 3], Order), Unfit> {
         use Piece::{Month, Number};
 
         let first = self.piece()?;
@@ -186,23 +196,27 @@ impl<'t> Cursor<'t> {
             return Ok((date, Order::Unknown));
         }
         let (separator, second, _, third) = (self.separator()?, self.piece()?, self.separator()?, self.piece()?);
-        // As strftime has it.
-        let full = |year, length| if length > 2 { year } else { year + if year < 69 { 2000 } else { 1900 } };
+        let full = |year: i64, length| match century {
+            _ if length > 2 => Ok(year),
+            Some(first) => Ok(first + (year - first).rem_euclid(100)),
+            None => Err(Unfit::NoCentury),
+        };
         let date = match (first, second, third, order) {
             (Number(year, 4..), Number(month, ..=2) | Month(month), Number(day, ..=2), _) => [year, month, day],
             (Number(day, ..=2), Month(month), Number(year, 4), _) => [year, month, day],
-            (Month(month), Number(day, ..=2), Number(year, length @ (2 | 4)), _) => [full(year, length), month, day],
+            (Month(month), Number(day, ..=2), Number(year, length @ (2 | 4)), _) => [full(year, length)?, month, day],
             (Number(day, ..=2), Number(month, ..=2) | Month(month), Number(year, length @ (2 | 4)), Order::Day)
             | (Number(month, ..=2), Number(day, ..=2), Number(year, length @ (2 | 4)), Order::Month)
             | (Number(day, ..=2), Month(month), Number(year, length @ 2), Order::Month)
             | (Number(year, length @ 2), Number(month, ..=2) | Month(month), Number(day, ..=2), Order::Year) => {
-                [full(year, length), month, day]
+                [full(year, length)?, month, day]
             }
             (Number(one, ..=2), Number(other, ..=2), Number(year, 4), Order::Unknown) => match (one, other) {
                 (13.., _) => return Ok(([year, other, one], Order::Day)),
-                (_, 13..) => return Ok(([year, one, other], Order::Month)),
-                // Those who write points put the day first.
-                _ if one == other || separator == b'.' => [year, other, one],
+                _ if one == other => [year, other, one],
+                // Those who write points put the day first. One date that does not must not turn the others round.
+                (_, ..=12) if separator == b'.' => return Ok(([year, other, one], Order::Day)),
+                (_, 13..) if separator != b'.' => return Ok(([year, one, other], Order::Month)),
                 _ => return Err(Unfit::AmbiguousDate),
             },
             (Number(_, ..=2), Number(..=31, ..=2) | Month(_), Number(_, 2), Order::Unknown) => {
@@ -223,14 +237,14 @@ fn value_of(digits: &[u8]) -> i64 {
 }
 
 /// A date, perhaps with a time and an offset.
-pub fn parse(text: &str, order: Order) -> Result<Moment, Unfit> {
+pub fn parse(text: &str, spelling: Spelling) -> Result<Moment, Unfit> {
     if text.strip_prefix('-').unwrap_or(text).eq_ignore_ascii_case("infinity") {
         let days = if text.starts_with('-') { i64::MIN } else { i64::MAX };
         return Ok(Moment { days, time: None, offset: None, proves: Order::Unknown });
     }
     let before_christ = text.strip_suffix(" BC");
     let mut cursor = Cursor(before_christ.unwrap_or(text).as_bytes());
-    let ([year, month, day], proves) = cursor.date(order)?;
+    let ([year, month, day], proves) = cursor.date(spelling)?;
     let has_time = !cursor.take(|byte| b"T, ".contains(byte)).is_empty();
     let (time, offset) = if has_time { (Some(cursor.time()?), cursor.offset()?) } else { (None, None) };
 

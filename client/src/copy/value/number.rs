@@ -152,12 +152,6 @@ pub fn within(plain: &str, limits: Option<(i32, i32)>) -> Result<(), Unfit> {
     }
 }
 
-/// For an interval or a time, whose only point is in its seconds.
-pub fn has_more_decimals(text: &str, allowed: usize) -> bool {
-    let decimals = text.rsplit_once('.').map_or("", |(_, decimals)| decimals);
-    decimals.bytes().take_while(u8::is_ascii_digit).skip(allowed).any(|digit| digit != b'0')
-}
-
 pub fn compare(one: &str, other: &str) -> Ordering {
     fn size(plain: &str) -> (usize, &str, &str) {
         let (whole, decimals) = split(plain);

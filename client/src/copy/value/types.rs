@@ -25,8 +25,8 @@ pub enum Type {
     Json {
         is_binary: bool,
     },
-    /// One that only a server can parse. It travels as text, with at most so many digits after the second.
-    Other(Option<usize>),
+    /// One that only a server can parse. It travels as text.
+    Other,
     /// PostgreSQL's, of any shape.
     Array(Box<Type>),
     /// Parquet's, of one dimension.
@@ -47,15 +47,15 @@ impl Type {
         let name = name.trim().to_ascii_lowercase();
         if let Some(element) = name.strip_suffix("[]") {
             return match Self::named(element) {
-                Self::Other(_) => Self::Other(None),
+                Self::Other => Self::Other,
                 array @ Self::Array(_) => array,
                 element => Self::Array(element.into()),
             };
         }
         let (before, rest) = name.split_once('(').unwrap_or((&name, ")"));
-        let Some((limits, after)) = rest.split_once(')') else { return Self::Other(None) };
+        let Some((limits, after)) = rest.split_once(')') else { return Self::Other };
         let limits = limits.split_terminator(',').map(|limit| limit.trim().parse::<i32>());
-        let Ok(limits) = limits.collect::<Result<Vec<_>, _>>() else { return Self::Other(None) };
+        let Ok(limits) = limits.collect::<Result<Vec<_>, _>>() else { return Self::Other };
         let length = limits.first().map(|limit| limit.unsigned_abs() as usize);
         let digits = length.map_or(6, |digits| digits.min(6) as u32);
         match (format!("{}{after}", before.trim_end()).as_str(), &limits[..]) {
@@ -82,9 +82,13 @@ impl Type {
             ("uuid", []) => Self::Uuid,
             ("json", []) => Self::Json { is_binary: false },
             ("jsonb", []) => Self::Json { is_binary: true },
-            (other, _) if other.starts_with("interval") || other == "time with time zone" => Self::Other(length),
-            _ => Self::Other(None),
+            _ => Self::Other,
         }
+    }
+
+    /// Itself, or what it is an array of.
+    pub fn element(&self) -> &Self {
+        if let Self::Array(element) | Self::List(element) = self { element } else { self }
     }
 
     pub fn is_number(&self) -> bool {
@@ -97,7 +101,7 @@ impl Type {
 
     /// Whether the empty string is one of its values.
     pub fn has_empty_value(&self) -> bool {
-        matches!(self, Self::Text(_) | Self::Other(_) | Self::Bytes)
+        matches!(self, Self::Text(_) | Self::Other | Self::Bytes)
     }
 
     /// The type that holds the values of both, where they are of a kind.
@@ -153,7 +157,7 @@ impl fmt::Display for Type {
             Self::Instant(digits) => return write!(f, "timestamptz({digits})"),
             Self::Bytes => "bytea",
             Self::Text(Some(length)) => return write!(f, "varchar({length})"),
-            Self::Text(None) | Self::Other(_) => "text",
+            Self::Text(None) | Self::Other => "text",
             Self::Uuid => "uuid",
             Self::Json { is_binary: false } => "json",
             Self::Json { is_binary: true } | Self::Nested => "jsonb",
