@@ -58,10 +58,7 @@ pub fn list(place: &Place, format: Option<Format>) -> Result<(Format, Vec<File>)
             "Name the table's own folder.",
         ));
     }
-    // Such as Spark's _SUCCESS and .crc files, and the lock files of spreadsheets.
-    found.retain(|(name, _)| {
-        !name.split('/').any(|part| part.starts_with(['.', '_']) && !part.contains('=') || part.starts_with("~$"))
-    });
+    found.retain(|(name, _)| !is_no_data(name));
     let mut formats: Vec<_> = found.iter().filter_map(|(name, _)| Format::of(name)).collect();
     formats.dedup();
     let format = match (format, &formats[..]) {
@@ -79,6 +76,14 @@ pub fn list(place: &Place, format: Option<Format>) -> Result<(Format, Vec<File>)
         }
     };
 
+    for (packed, ending) in found.iter().filter_map(|(name, _)| name.rsplit_once('.')) {
+        let is_packed = ["bz2", "lz4", "xz", "zip", "zst"].contains(&ending) && Format::of(packed) == Some(format);
+        if is_packed && found.iter().all(|(name, _)| name != packed) {
+            let message = format!("{packed}.{ending} in {place} is compressed in a way that is not read");
+            return Err(refusal(message, "Unpack it, or leave it out with a glob."));
+        }
+    }
+
     let mut files = Vec::new();
     for (name, size) in found {
         if formats.contains(&format) && Format::of(&name) != Some(format) {
@@ -95,6 +100,37 @@ pub fn list(place: &Place, format: Option<Format>) -> Result<(Format, Vec<File>)
         files.push(File { place: folder.child(&name)?, size, constants: constants.collect() });
     }
     Ok((format, files))
+}
+
+/// Such as Spark's `_SUCCESS` and `.crc` files, the lock files of spreadsheets, and a README.
+fn is_no_data(path: &str) -> bool {
+    let name = path.rsplit('/').next().unwrap_or(path).to_lowercase();
+    ["readme", "readme.txt", "readme.md"].contains(&name.as_str())
+        || path.split('/').any(|part| part.starts_with(['.', '_']) && !part.contains('=') || part.starts_with("~$"))
+}
+
+/// Any text passes for CSV, so a file must show by its columns, whose places are given, that it is of the table.
+pub fn refuse_strangers(files: &[(&File, &[usize])], is_by_position: bool) -> Result<()> {
+    let [(first, first_places), (second, _), ..] = files else { return Ok(()) };
+    let mut counts = BTreeMap::<usize, usize>::new();
+    files.iter().flat_map(|(_, places)| *places).for_each(|&place| *counts.entry(place).or_default() += 1);
+    for (number, (file, places)) in files.iter().enumerate() {
+        let problem = match is_by_position {
+            true if places.len() != first_places.len() => "have no header, and differ in their number of columns",
+            false if places.iter().all(|place| counts[place] == 1) => "have no column in common",
+            _ => continue,
+        };
+        let other = if number == 0 { second } else { first };
+        let hint = "Name the files of one table with a glob, such as FOLDER/*.csv.";
+        return Err(bad_input(format!("{} and {} {problem}", file.place, other.place), hint));
+    }
+    Ok(())
+}
+
+/// The step that reads so many `files`.
+pub fn read_step(name: &str, files: usize, how: &str) -> Step {
+    let combined = if files > 1 { format!("{files} files are combined by column name, and ") } else { String::new() };
+    Step::fast(format!("read {name}"), format!("{combined}{how}"))
 }
 
 /// For each of a file's names, its place among `columns`. An exact name is never given to one that is only alike.
@@ -192,10 +228,4 @@ impl Combination {
             },
         )
     }
-}
-
-/// The step that reads so many `files`.
-pub fn read_step(name: &str, files: usize, how: &str) -> Step {
-    let combined = if files > 1 { format!("{files} files are combined by column name, and ") } else { String::new() };
-    Step::fast(format!("read {name}"), format!("{combined}{how}"))
 }

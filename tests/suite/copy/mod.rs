@@ -4,6 +4,7 @@ mod combining;
 mod csv;
 mod engines;
 mod faults;
+mod guesses;
 mod meanings;
 mod modes;
 mod peers;

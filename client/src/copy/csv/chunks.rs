@@ -5,7 +5,7 @@ use std::io::Read;
 use encoding_rs::{Decoder, DecoderResult, Encoding};
 use flate2::read::MultiGzDecoder;
 
-use super::records::Dialect;
+use super::records::{Dialect, count_lines};
 use crate::copy::error::{Could, Result, bad_input};
 use crate::copy::store::Place;
 
@@ -64,7 +64,7 @@ impl Text {
             let (outcome, _) = self.decoder.decode_to_string_without_replacement(&bytes, &mut text, self.is_at_end);
             self.pending.push_str(&text);
             if outcome != DecoderResult::InputEmpty {
-                let line = self.line + self.pending.matches('\n').count() as u64;
+                let line = self.line + count_lines(&self.pending);
                 return Err(bad_input(
                     format!("{}, line {line}: the bytes are not valid {}", self.name, self.decoder.encoding().name()),
                     "If it is CSV and whole, name its encoding with --encoding: Excel's is often windows-1252.",
@@ -86,16 +86,12 @@ impl Text {
     pub fn chunk(&mut self, dialect: Dialect, mut size: usize) -> Result<Option<Chunk>> {
         let length = loop {
             self.fill(size)?;
-            match dialect.whole_records(self.pending.as_bytes()) {
+            match dialect.whole_records(&self.pending) {
                 _ if self.is_at_end => break self.pending.len(),
                 0 if size >= LARGEST_RECORD => {
-                    return Err(bad_input(
-                        format!(
-                            "{}, line {}: a field or its row is longer than the limit of 64 MiB",
-                            self.name, self.line
-                        ),
-                        "Look for a quote that is not closed. Values that large can go through Parquet.",
-                    ));
+                    let problem = "a field or its row is longer than the limit of 64 MiB";
+                    let hint = "Look for a quote that is not closed. Values that large can go through Parquet.";
+                    return Err(bad_input(format!("{}, line {}: {problem}", self.name, self.line), hint));
                 }
                 0 => size = (size * 2).min(LARGEST_RECORD),
                 whole => break whole,
@@ -104,7 +100,7 @@ impl Text {
         let rest = self.pending.split_off(length);
         let chunk =
             Chunk { text: std::mem::replace(&mut self.pending, rest), line: self.line, is_last: self.is_at_end };
-        self.line += dialect.count_lines(&chunk.text);
+        self.line += count_lines(&chunk.text);
         Ok((length > 0).then_some(chunk))
     }
 }

@@ -1,42 +1,30 @@
-//! Telling a header from what stands around it: titles above, units below, and data.
+//! Telling a header from data, in a file's first rows.
+//!
+//! Comments aside, only a file's first line is taken for a title, since a second could be a row under it.
 
-use super::records::{Field, Records};
-use crate::copy::value::moment;
+use super::records::{Field, Record, Records};
 use crate::copy::value::number::{self, Mark};
-use crate::copy::value::{Spelling, Unfit};
+use crate::copy::value::{Spelling, Unfit, moment};
 
 const SAMPLE_ROWS: usize = 200;
 
 /// One that is not empty.
 pub struct Row<'t> {
+    pub record: Record<'t>,
     pub fields: Vec<Field<'t>>,
-    pub is_sound: bool,
     pub is_before_gap: bool,
-    pub line: u64,
-    /// The bytes of the sample that follow it.
-    pub left: usize,
-    pub next_line: u64,
+    /// What follows it.
+    pub rest: Records<'t>,
 }
 
 impl Row<'_> {
-    pub fn filled(&self) -> usize {
-        self.fields.iter().filter(|field| !field.is_blank()).count()
-    }
-
     /// Without the empty fields at its end.
     pub fn width(&self) -> usize {
         self.fields.iter().rposition(|field| !field.is_blank()).map_or(0, |last| last + 1)
     }
 
-    /// A number or a date, which a header would not have. Years may follow a first column of names.
-    pub fn value(&self, next: Option<&Self>) -> Option<&str> {
-        let quotes_only_text =
-            next.is_none_or(|next| next.fields.iter().any(|field| !field.is_quoted && !field.is_blank()));
-        let is_year = |place, text: &str| place > 0 && text.parse().is_ok_and(|year: u16| (1900..2100).contains(&year));
-        let mut fields = self.fields.iter().enumerate().filter(|(_, field)| !(field.is_quoted && quotes_only_text));
-        fields
-            .find(|(place, field)| is_value(field.text.trim()) && !is_year(*place, &field.text))
-            .map(|(_, field)| &*field.text)
+    pub fn has_value(&self) -> bool {
+        self.fields.iter().any(|field| is_value(&field.text))
     }
 }
 
@@ -51,22 +39,23 @@ pub fn is_total(text: &str) -> bool {
     ["total", "totals", "grand total", "sum"].iter().any(|known| known.eq_ignore_ascii_case(word))
 }
 
+/// A number, a date, a boolean, or digits with no letter, as in `$5` or `12:30`. A header would have none.
 pub fn is_value(text: &str) -> bool {
-    text.contains(|letter: char| letter.is_ascii_digit())
-        && (number::plain(text, Mark::Unknown).err() != Some(Unfit::Malformed)
-            || moment::parse(text, Spelling::CANONICAL).err() != Some(Unfit::Malformed))
+    let is_word = text.contains(char::is_alphabetic)
+        && number::plain(text.trim(), Mark::Unknown).err() == Some(Unfit::Malformed)
+        && moment::parse(text.trim(), Spelling::CANONICAL).err() == Some(Unfit::Malformed);
+    !is_word && text.contains(|letter: char| letter.is_ascii_digit())
+        || ["true", "false"].iter().any(|word| word.eq_ignore_ascii_case(text.trim()))
 }
 
-pub fn rows(mut records: Records<'_>, is_whole: bool) -> Vec<Row<'_>> {
+pub fn rows(mut rest: Records<'_>, is_whole: bool) -> Vec<Row<'_>> {
     let mut rows: Vec<Row> = Vec::new();
     while rows.len() < SAMPLE_ROWS {
         let mut fields = Vec::new();
-        let Some(record) = records.next(&mut fields).filter(|record| is_whole || record.has_line_end) else { break };
-        let (left, next_line) = (records.rest.len(), records.line);
-        let row =
-            Row { fields, is_sound: record.flaw.is_none(), is_before_gap: false, line: record.line, left, next_line };
+        let Some(record) = rest.next(&mut fields).filter(|record| is_whole || record.has_line_end) else { break };
+        let row = Row { record, fields, is_before_gap: false, rest };
         match rows.last_mut() {
-            _ if row.filled() > 0 || !row.is_sound => rows.push(row),
+            _ if row.width() > 0 || row.record.flaw.is_some() => rows.push(row),
             Some(last) => last.is_before_gap = true,
             None => {}
         }
@@ -74,56 +63,37 @@ pub fn rows(mut records: Records<'_>, is_whole: bool) -> Vec<Row<'_>> {
     rows
 }
 
-/// How many rows stand above a table of several columns: those with one cell, and those that a gap sets apart.
-pub fn titles(rows: &[Row]) -> usize {
-    let is_header = |count: usize| {
-        let (row, widest) = (&rows[count], rows[..count].iter().map(Row::width).max().unwrap_or(0));
-        let is_above_values = !row.is_before_gap && rows.get(count + 1).is_some_and(|next| next.value(None).is_some());
-        row.value(None).is_none() && (widest < row.width() || widest == row.filled() && is_above_values)
-    };
-    let set_apart = (1..rows.len().min(10)).find(|&count| rows[count - 1].is_before_gap && is_header(count));
-    // pandas leaves the first column's name empty.
-    let is_title =
-        |row: &&Row| row.filled() == 1 && !(row.width() == 2 && rows.iter().all(|row| row.fields.len() == 2));
-    let count = set_apart.unwrap_or(0);
-    let count = count + rows[count..].iter().take_while(is_title).count();
-    // Otherwise it is one column, in which some value holds the delimiter.
-    let fitting = rows[count..].iter().filter(|row| row.fields.len() > 1).count();
-    if fitting > 1 && fitting * 2 > rows.len() - count { count } else { 0 }
+/// How many rows come before the first that fills as many fields as any of the usual length.
+pub fn narrow_rows(rows: &[Row]) -> usize {
+    let mut lengths: Vec<_> = rows.iter().map(|row| row.fields.len()).collect();
+    lengths.sort_unstable();
+    let usual = rows.iter().filter(|row| row.fields.len() == lengths[(rows.len() - 1) / 2]).map(Row::width).max();
+    rows.iter().position(|row| Some(row.width()) >= usual).unwrap_or(0)
 }
 
-/// Whether the first row could be either a title, or the header of a single column.
-pub fn is_title_in_doubt(rows: &[Row], titles: usize) -> bool {
-    let [first, second, ..] = rows else { return false };
-    match titles {
-        _ if first.width() > 1 => false,
-        0 => first.is_before_gap && second.value(None).is_none(),
-        _ => {
-            let is_bare_word = first.fields.len() == 1 && !first.fields[0].text.trim().contains(' ');
-            is_bare_word
-                && !rows[..titles].iter().any(|row| row.is_before_gap)
-                && rows.iter().all(|row| row.value(None).is_none())
-        }
-    }
+/// Whether the narrow rows `above` the rest are a title. Otherwise the first may be the header, and the others data.
+pub fn is_title(rows: &[Row], above: usize) -> bool {
+    let are_comments = rows[..above].iter().all(|row| row.record.text.starts_with("# "));
+    let (1, [title, header, below @ ..]) = (above, rows) else { return are_comments };
+    let has_commas = title.is_before_gap && title.rest.dialect.delimiter == b',';
+    let is_no_name = title.width() == 1 && (has_commas || title.fields.len() > 1 || title.record.text.contains(' '));
+    let signs = [title.is_before_gap, is_no_name, below.iter().any(Row::has_value)];
+    are_comments || !title.has_value() && !header.has_value() && signs.iter().filter(|&&sign| sign).count() > 1
 }
 
 /// The fields in which the first of these rows has words, such as units, where all the others have numbers or dates.
 /// There are none if it has a number there too.
-pub fn second_header(rows: &[Row], null: Option<&str>) -> Vec<usize> {
+pub fn second_header(rows: &[Row], null: Option<&str>) -> Option<(u64, Vec<usize>)> {
     const NULLS: [&str; 8] = ["na", "n/a", "#n/a", "null", "none", "\\n", "?", "."];
-    let [first, rest @ ..] = rows else { return Vec::new() };
+    let (first, rest) = rows.split_first().filter(|(first, _)| first.fields.len() > 1)?;
     let is_of_values = |place: &usize| {
         let cells = || rest.iter().filter_map(|row| row.fields.get(*place)).filter(|field| !field.is_blank());
-        cells().count() > 1 && cells().all(|field| is_value(field.text.trim()))
+        cells().count() > 1 && cells().all(|field| is_value(&field.text))
     };
-    let (mut places, text): (Vec<_>, _) =
-        ((0..first.fields.len()).filter(is_of_values).collect(), |place: usize| first.fields[place].text.trim());
-    if first.fields.len() == 1
-        || places.iter().any(|&place| text(place).contains(|letter: char| letter.is_ascii_digit()))
-    {
-        return Vec::new();
-    }
+    let text = |place: usize| first.fields[place].text.trim();
+    let mut places: Vec<_> = (0..first.fields.len()).filter(is_of_values).collect();
+    let is_data = places.iter().any(|&place| is_value(text(place)) || text(place).contains(char::is_numeric));
     let is_null = |word: &str| word.is_empty() || Some(word) == null || NULLS.contains(&word.to_lowercase().as_str());
     places.retain(|&place| !is_null(text(place)) && number::plain(text(place), Mark::Point).is_err());
-    places
+    (!is_data && !places.is_empty()).then_some((first.record.line, places))
 }

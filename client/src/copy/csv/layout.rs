@@ -4,14 +4,13 @@ use encoding_rs::Encoding;
 use tracing::info;
 
 use super::chunks::Text;
-use super::header::{Row, folded, is_title_in_doubt, rows, second_header, titles};
-use super::records::{Dialect, Records};
+use super::header::{Row, folded, is_title, is_value, narrow_rows, rows, second_header};
+use super::records::{Dialect, Field, Records, split_line};
 use crate::copy::error::{Result, bad_input};
 use crate::copy::store::Place;
 use crate::copy::value::Spelling;
 use crate::name::printable;
 
-/// Where several split a file equally well, the last wins: it is the least likely to stand in a value.
 pub const DELIMITERS: [u8; 4] = [b',', b'|', b';', b'\t'];
 
 pub const SAMPLE_BYTES: usize = 256 << 10;
@@ -28,133 +27,118 @@ pub struct Settings {
     pub keeps_records: bool,
 }
 
-impl Settings {
-    /// Whether a row with nothing in it is one of NULLs, rather than a gap.
-    pub fn keeps_empty_rows(&self) -> bool {
-        self.null.as_deref() == Some("")
-    }
-}
-
 pub struct Layout {
     pub dialect: Dialect,
-    pub line_end: &'static str,
+    pub line_end: String,
+    /// As the file has it.
+    pub header: Option<String>,
     pub names: Vec<String>,
     /// Where the rows begin: the bytes of text before them, and their line.
     pub start: (usize, u64),
-    /// The line of a row under the header that seems to belong to it, and the fields that say so.
+    /// The line of a row that looks like more of the header, or like another, and the fields that say so.
     pub second_header: Option<(u64, Vec<usize>)>,
+}
+
+/// The first rows as the delimiter that fits them best splits them, and how many stand above the table.
+/// `None` where two fit alike.
+fn split<'t>(start: Records<'t>, delimiters: &[u8], is_whole: bool, has_titles: bool) -> Option<(Vec<Row<'t>>, usize)> {
+    let trial = |&delimiter: &u8| {
+        let rows = rows(Records { dialect: Dialect { delimiter, ..start.dialect }, ..start }, is_whole);
+        let above = if has_titles { narrow_rows(&rows) } else { 0 };
+        let width = rows.get(above).filter(|header| header.record.flaw.is_none()).map_or(0, Row::width);
+        let fits =
+            |row: &Row| width > 1 && row.record.flaw.is_none() && (row.width()..=row.fields.len()).contains(&width);
+        let fitting = rows[above..].iter().filter(|row| fits(row)).count();
+        let needs_no_title = above == 0 && fitting * 2 > rows.len() && rows.iter().take(2).all(fits);
+        // A single column is split at commas, so that a row which has one is an error. No name holds a tab.
+        ((needs_no_title, fitting, delimiter == if fitting == 0 { b',' } else { b'\t' }), rows, above)
+    };
+    let mut trials: Vec<_> = delimiters.iter().map(trial).collect();
+    trials.sort_by_key(|trial| trial.0);
+    let (rank, rows, above) = trials.pop()?;
+    trials.iter().all(|other| other.0 < rank).then_some((rows, above))
 }
 
 impl Layout {
     pub fn find(place: &Place, settings: &Settings) -> Result<Self> {
         let mut text = Text::open(place, settings.encoding)?;
         text.fill(SAMPLE_BYTES)?;
-        let sample = text.pending.as_str();
-        let refuse = |line, problem: &str, hint| Err(bad_input(format!("{place}, line {line}: {problem}"), hint));
-        if sample.bytes().take(4).any(|byte| byte == 0) {
-            return refuse(
-                1,
-                "it has zero bytes, as UTF-16 does",
-                "If it is that, give --encoding utf-16le or utf-16be.",
-            );
-        }
-
-        let first_end = sample.find(['\r', '\n']).map_or("", |end| &sample[end..]);
-        let line_end = match (first_end.starts_with('\r'), first_end.trim_start_matches('\r').starts_with('\n')) {
-            (true, true) => "\r\n",
-            (true, false) => "\r",
-            (false, _) => "\n",
-        };
-        let last_byte = if line_end == "\r" { b'\r' } else { b'\n' };
-        let mut lines = sample.split_inclusive(char::from(last_byte));
+        let (sample, has_header) = (text.pending.as_str(), settings.has_header != Some(false));
+        let refuse = |line, problem: &str, hint: &str| Err(bad_input(format!("{place}, line {line}: {problem}"), hint));
+        let (first_line, line_end, _) = split_line(sample);
         // Excel's way to name the delimiter.
-        let named = sample
-            .strip_prefix("sep=")
-            .and_then(|rest| rest.bytes().next())
-            .filter(|_| first_end.len() + 5 == sample.len());
-        let skipped = settings.skip.unwrap_or(0).max(named.iter().len());
-        let rest = &sample[lines.by_ref().take(skipped).map(str::len).sum()..];
+        let named = first_line.strip_prefix("sep=").filter(|rest| rest.len() == 1).map(|rest| rest.as_bytes()[0]);
+        let skipped = settings.skip.unwrap_or(0).max(named.iter().len()).min(sample.len());
+        let rest = (0..skipped).fold(sample, |rest, _| split_line(rest).2);
+        let start = Records { dialect: Dialect { delimiter: b',', is_padded: false }, rest, line: skipped as u64 + 1 };
 
-        let finds_titles = settings.skip.is_none() && settings.has_header != Some(false);
+        let has_titles = settings.skip.is_none() && has_header;
         let delimiters = settings.delimiter.or(named).map_or(DELIMITERS.into(), |delimiter| vec![delimiter]);
-        let trials = delimiters.iter().map(|&delimiter| {
-            let dialect = Dialect { delimiter, line_end: last_byte, is_padded: false };
-            let rows = rows(Records { dialect, rest, line: skipped as u64 + 1 }, text.is_at_end);
-            let titles = if finds_titles { titles(&rows) } else { 0 };
-            let width = rows.get(titles).filter(|header| header.is_sound).map_or(0, Row::width);
-            let fits = |row: &&Row| width > 1 && row.is_sound && row.fields.len() >= width && row.width() <= width;
-            let score = rows[titles..].iter().filter(fits).count();
-            let needs_no_title = titles == 0 && score * 2 > rows.len() && rows.iter().take(2).all(|row| fits(&row));
-            // A single column is split at commas, so that a row which has one is an error.
-            ((needs_no_title, score, score == 0 && delimiter == b','), dialect, rows, titles)
-        });
-        let best = trials.max_by_key(|trial| trial.0).filter(|(_, _, rows, _)| !rows.is_empty());
-        let Some((_, mut dialect, rows, titles)) = best else {
+        let Some((rows, above)) = split(start, &delimiters, text.is_at_end, has_titles) else {
+            return refuse(start.line, "more than one delimiter fits its rows", "Say which with --delimiter.");
+        };
+        let table @ [first, below @ ..] = &rows[above..] else {
             return match text.is_at_end {
                 true => refuse(1, "the file is empty", "A CSV file has at least its header."),
-                false => refuse(
-                    1,
-                    "its first row is longer than the limit of 256 KiB for it",
-                    "Look for a quote that is not closed.",
-                ),
+                false => refuse(1, "its first row is longer than 256 KiB", "Look for a quote that is not closed."),
             };
         };
-        let (first, table) = (&rows[titles], &rows[titles..]);
-        let later_fields = || {
-            table.iter().flat_map(|row| row.fields.iter().skip(1)).filter(|field| !field.is_quoted && !field.is_blank())
+        let (line, delimiter) = (first.record.line, char::from(first.rest.dialect.delimiter));
+        let is_padded =
+            |row: &Row| row.record.text.split(delimiter).skip(1).all(|it| it.starts_with(' ') || it.is_empty());
+        let is_padded = first.width() > 1 && if has_header { is_padded(first) } else { table.iter().all(is_padded) };
+        let start = if has_header { first.rest } else { start };
+        let mut layout = Self {
+            dialect: Dialect { is_padded, ..first.rest.dialect },
+            line_end: if line_end.is_empty() { "\n" } else { line_end }.into(),
+            header: has_header.then(|| first.record.text.into()),
+            names: Vec::new(),
+            start: (sample.len() - start.rest.len(), start.line),
+            second_header: None,
         };
-        dialect.is_padded =
-            table.len() > 1 && later_fields().count() > 1 && later_fields().all(|field| field.text.starts_with(' '));
-
-        if settings.has_header == Some(false) {
-            let names = (1..=first.fields.len()).map(|number| format!("column{number}")).collect();
-            return Ok(Self {
-                dialect,
-                line_end,
-                names,
-                start: (sample.len() - rest.len(), skipped as u64 + 1),
-                second_header: None,
-            });
-        } else if !first.is_sound {
-            return refuse(
-                first.line,
-                "a quote in the header is not closed, or text follows it",
-                "Mend it, or pass over it with --skip.",
-            );
-        } else if let Some(value) = first.value(table.get(1)).filter(|_| settings.has_header.is_none()) {
-            let hint = "Give --no-header if there is none, or --header if this is it. See also --skip and --delimiter.";
-            return refuse(first.line, &format!("this does not look like a header, since it holds {value:?}"), hint);
-        } else if finds_titles && !settings.keeps_empty_rows() && is_title_in_doubt(&rows, titles) {
-            let hint = "Say how many lines stand above the header: --skip 0 if this is it.";
-            return refuse(rows[0].line, "this could be a title, or the header of a single column", hint);
-        } else if titles > 0 {
-            info!(
-                "{}: took line {} for the header, and what is above it for a title",
-                printable(&place.to_string()),
-                first.line
-            );
+        if first.fields.first().is_some_and(|field| field.text.contains('\0')) {
+            return refuse(line, "it holds a zero byte", "If it is CSV, name its encoding: --encoding utf-16le, say.");
+        } else if !has_header {
+            layout.names = (1..=first.fields.len()).map(|number| format!("column{number}")).collect();
+            return Ok(layout);
+        } else if first.record.flaw.is_some() {
+            let problem = "a quote in the header is not closed, or text follows it";
+            return refuse(line, problem, "Mend it, or pass over it with --skip.");
         }
 
-        let mut names = Vec::new();
+        // Quotes make a name of a number, where it does not need them and its column does without.
+        let is_bare = |field: &Field| !field.is_quoted && !field.is_blank();
+        let is_data = |(place, field): &(usize, &Field)| {
+            let is_name = field.is_quoted && below.iter().any(|row| row.fields.get(*place).is_some_and(is_bare));
+            is_value(&field.text) && (!is_name || field.text.contains(delimiter))
+        };
+        let is_lone = first.width() == 1 && first.is_before_gap && below.first().is_some_and(|next| !next.has_value());
+        if !is_title(&rows, above) || is_lone && has_titles && settings.null.is_none() {
+            let skip = rows[above.max(1)].record.line - 1;
+            let hint = format!("Give --skip {skip} if the header is line {}, or --skip 0 if this is it.", skip + 1);
+            return refuse(rows[0].record.line, "this could be a title, or the header", &hint);
+        } else if let (None, Some((_, field))) = (settings.has_header, first.fields.iter().enumerate().find(is_data)) {
+            let hint = "Give --no-header if there is none, or --header if this is it. See also --skip and --delimiter.";
+            return refuse(line, &format!("this does not look like a header, since it holds {:?}", field.text), hint);
+        } else if above > 0 {
+            info!("{}: took line {line} for the header, and what is above for a title", printable(&place.to_string()));
+        }
+
         for (number, field) in (1..).zip(&first.fields[..first.width()]) {
             let name = match field.text.trim() {
                 "" => format!("column{number}"),
                 name if field.is_quoted => name.into(),
                 name => folded(name),
             };
-            if names.contains(&name) {
-                return refuse(
-                    first.line,
-                    &format!("the header names {name:?} twice"),
-                    "Give one of them another name.",
-                );
+            if layout.names.contains(&name) {
+                return refuse(line, &format!("the header names {name:?} twice"), "Give one of them another name.");
             }
-            names.push(name);
+            layout.names.push(name);
         }
-        let words = second_header(&table[1..], settings.null.as_deref());
-        let second_header =
-            table.get(1).filter(|_| settings.has_header.is_none() && !words.is_empty()).map(|row| (row.line, words));
-        Ok(Self { dialect, line_end, names, start: (sample.len() - first.left, first.next_line), second_header })
+        let after_gap = table.iter().position(|row| row.is_before_gap).unwrap_or(0);
+        let second_header = |row: usize| second_header(&below[row..], settings.null.as_deref());
+        layout.second_header = second_header(0).or(second_header(after_gap)).filter(|_| settings.has_header.is_none());
+        Ok(layout)
     }
 
     /// The file's text from its first row on.

@@ -12,7 +12,7 @@ use super::layout::{Layout, SAMPLE_BYTES, Settings};
 use super::records::{Field, Flaw, Record, Records};
 use super::survey::Evidence;
 use crate::copy::error::Result;
-use crate::copy::files::{Combination, File, places};
+use crate::copy::files::{Combination, File, places, read_step, refuse_strangers};
 use crate::copy::pipeline::in_order;
 use crate::copy::plan::{Engine, Step};
 use crate::copy::progress::Progress;
@@ -39,6 +39,7 @@ struct Sheet {
     /// Each field's place among the source's columns.
     places: Vec<usize>,
     origin: Arc<Origin>,
+    has_decimal_commas: bool,
 }
 
 impl CsvFiles {
@@ -49,21 +50,24 @@ impl CsvFiles {
             files.into_iter().map(Ok),
             |file, give| give((Layout::find(&file.place, &settings)?, file)),
             |(layout, file)| {
-                combination
-                    .add(&file, layout.names.iter().map(|name| (Column::new(name, Type::TEXT), false)).collect());
+                let columns = layout.names.iter().map(|name| (Column::new(name, Type::TEXT), false));
+                combination.add(&file, columns.collect());
                 let places = places(&combination.columns, &layout.names).into_iter().flatten().collect();
-                sheets.push(Sheet { file, layout, places, origin: Arc::default() });
+                sheets.push(Sheet { file, layout, places, origin: Arc::default(), has_decimal_commas: false });
                 Ok(())
             },
         )?;
+        let tables: Vec<_> = sheets.iter().map(|sheet| (&sheet.file, &sheet.places[..])).collect();
+        refuse_strangers(&tables, settings.has_header == Some(false))?;
         Ok(Self { name, settings, columns: combination.columns, files: sheets })
     }
 
     /// The layout of its first file, and for each column whether its numbers have a decimal comma.
     pub(super) fn style(&self) -> Option<(&Layout, Vec<bool>)> {
-        let Sheet { layout, origin, .. } = self.files.first()?;
-        let has_comma =
-            |(column, spelling): (&Column, &Spelling)| column.kind.is_number() && spelling.mark == Mark::Comma;
+        let Sheet { layout, origin, has_decimal_commas, .. } = self.files.first()?;
+        let has_comma = |(column, spelling): (&Column, &Spelling)| {
+            column.kind.is_number() && *has_decimal_commas && spelling.mark != Mark::Point
+        };
         Some((layout, self.columns.iter().zip(&origin.spellings).map(has_comma).collect()))
     }
 
@@ -139,30 +143,36 @@ impl CsvFiles {
             sheet.places.iter().map(|&place| wanted[place].then(|| (builder(), has_empty_value(place)))).collect();
         let is_all_text = builders.iter().flatten().all(|(_, has_empty_value)| *has_empty_value);
         let mut texts = self.settings.keeps_records.then(builder);
-        let (null, stop) =
-            (self.settings.null.as_deref().unwrap_or(""), records.rest.len().saturating_sub(BATCH_BYTES));
+        let (null, stop) = (self.settings.null.as_deref(), records.rest.len().saturating_sub(BATCH_BYTES));
         let (mut fields, mut lines, mut bad_rows) = (Vec::new(), Vec::new(), Vec::new());
 
         while lines.len() + bad_rows.len() < BATCH_ROWS && records.rest.len() > stop {
             let Some(record) = records.next(&mut fields) else { break };
-            let is_empty = record.flaw.is_none()
-                && fields.iter().all(|field| field.is_blank() && !(field.is_quoted && is_all_text));
-            let is_of_nulls = self.settings.keeps_empty_rows() && fields.len() == builders.len();
-            // Our own files quote no more than they must, so a mix is a row with an empty string in it.
-            let is_mixed = || fields.iter().any(|field| field.is_quoted) && fields.iter().any(|field| !field.is_quoted);
-            if is_empty && !is_of_nulls && !is_mixed() {
-                continue;
-            } else if let Some(bad) = sheet.fault(&record, &fields, || is_last && records.has_only_empty_rows()) {
+            if record.flaw.is_none() && fields.iter().all(Field::is_blank) {
+                let (quoted, is_whole) =
+                    (fields.iter().filter(|it| it.is_quoted).count(), fields.len() == builders.len());
+                // Some programs quote every field. Ours quotes only the empty string, which is a value.
+                let has_value = quoted > 0 && (quoted < fields.len() || is_all_text || is_whole && quoted == 1);
+                let is_row = has_value || is_whole && null == Some("");
+                if !is_row && is_last && records.has_only_empty_rows() {
+                    records.rest = "";
+                    break;
+                } else if !is_row {
+                    let hint = "Give --null '' to read it as NULL, or --null NULL to pass over it.";
+                    let bad = || sheet.bad(&record, None, "this could be an empty line, or a NULL".into(), hint);
+                    bad_rows.extend((builders.len() == 1 && null.is_none()).then(bad));
+                    continue;
+                }
+            }
+            if let Some(bad) = sheet.fault(&record, &fields, || is_last && records.has_only_empty_rows()) {
                 bad_rows.push(bad);
                 continue;
             }
             for (field, builder) in fields.iter().zip(&mut builders) {
                 let Some((builder, has_empty_value)) = builder else { continue };
-                let is_null = if *has_empty_value {
-                    !field.is_quoted && field.text == null
-                } else {
-                    field.is_blank() || field.text == null
-                };
+                let is_spelt = field.text == null.unwrap_or("");
+                let is_null =
+                    if *has_empty_value { is_spelt && !field.is_quoted } else { is_spelt || field.is_blank() };
                 if is_null { builder.append_null() } else { builder.append_value(&field.text) }
             }
             texts.iter_mut().for_each(|texts| texts.append_value(record.text));
@@ -175,66 +185,54 @@ impl CsvFiles {
         }
         sheet.file.fill_constants(&self.columns, &mut columns, lines.len());
         progress.add(0, lines.len() as u64);
-        Batch {
-            origin: sheet.origin.clone(),
-            columns,
-            places: lines,
-            records: texts.map(|mut texts| texts.finish()),
-            bad_rows,
-        }
+        let records = texts.map(|mut texts| texts.finish());
+        Batch { origin: sheet.origin.clone(), columns, places: lines, records, bad_rows }
     }
 }
 
 impl Sheet {
+    fn bad(&self, record: &Record, column: Option<usize>, problem: String, hint: &'static str) -> BadRow {
+        let (origin, column) = (self.origin.clone(), column.and_then(|field| self.layout.names.get(field)).cloned());
+        BadRow { origin, place: record.line, column, problem, hint, record: Some(record.text.into()) }
+    }
+
     fn fault(&self, record: &Record, fields: &[Field], is_last: impl Fn() -> bool) -> Option<BadRow> {
-        let (names, found) = (&self.layout.names, fields.len());
+        let (Layout { names, header, second_header, .. }, found) = (&self.layout, fields.len());
+        let bad = |column, problem: &str, hint| Some(self.bad(record, column, problem.into(), hint));
+        let fatal = |problem: &str, hint| bad(Some(found), problem, hint).map(|bad| BadRow { record: None, ..bad });
         let count = || format!("the row has {found} fields, and the file has {} columns", names.len());
-        let (column, problem, hint, is_fatal) = match record.flaw {
-            None if self.layout.second_header.as_ref().is_some_and(|(line, _)| *line == record.line) => (
-                None,
-                "this looks like a second row of the header, or one of units".into(),
-                "Give --skip if it is the header, --null if it spells NULL, or --header if it is data.",
-                false,
-            ),
+        // Files that were joined keep their byte-order marks.
+        let text = record.text.trim_start_matches('\u{feff}');
+        match record.flaw {
+            _ if header.as_ref().is_some_and(|header| header.eq_ignore_ascii_case(text)) => {
+                bad(None, "this repeats the header", "Remove it, or quote it otherwise than the header if it is data.")
+            }
+            Some(Flaw::UnclosedQuote) => fatal("a quote is never closed", "The file may have been cut off."),
+            Some(Flaw::TextAfterQuote(field)) => {
+                bad(Some(field), "text follows the closing quote", "A quote inside a quoted field is written twice.")
+            }
+            None if second_header.as_ref().is_some_and(|(line, _)| *line == record.line) => {
+                let hint = "Give --skip if it is the header, --null if it spells NULL, or --header if it is data.";
+                bad(None, "this looks like a second header, or a row of units", hint)
+            }
             None if !fields[0].is_quoted && is_total(&fields[0].text) && is_last() && is_of_sums(&fields[1..]) => {
-                (None, "this looks like a row of totals".into(), "Put its first field in quotes if it is data.", false)
+                bad(None, "this looks like a row of totals", "Put its first field in quotes if it is data.")
             }
-            None if found >= names.len() && fields[names.len()..].iter().all(Field::is_blank) => return None,
-            Some(Flaw::UnclosedQuote) => {
-                (names.get(found), "a quote is never closed".into(), "The file may have been cut off.", true)
+            None if found >= names.len() && fields[names.len()..].iter().all(Field::is_blank) => None,
+            None if found > names.len() => {
+                let hint =
+                    "Quote a value that holds the delimiter. Give --skip or --delimiter if the header was misread.";
+                bad(None, &count(), hint)
             }
-            Some(Flaw::TextAfterQuote(field)) => (
-                names.get(field),
-                "text follows the closing quote".into(),
-                "A quote inside a quoted field is written twice.",
-                false,
-            ),
-            None if found > names.len() => (
-                None,
-                count(),
-                "Quote a value that holds the delimiter. Give --skip or --delimiter if the header was misread.",
-                false,
-            ),
-            None if record.has_line_end => {
-                (names.get(found), count(), "Give the row a delimiter for each column.", false)
-            }
-            None => (names.get(found), count(), "The file ends there, so it may have been cut off.", true),
-        };
-        let text = (!is_fatal).then(|| record.text.into());
-        Some(BadRow {
-            origin: self.origin.clone(),
-            place: record.line,
-            column: column.cloned(),
-            problem,
-            hint,
-            record: text,
-        })
+            None if record.has_line_end => bad(Some(found), &count(), "Give the row a delimiter for each column."),
+            None => fatal(&count(), "The file ends there, so it may have been cut off."),
+        }
     }
 }
 
 fn is_of_sums(fields: &[Field]) -> bool {
     let filled = || fields.iter().filter(|field| !field.is_blank());
-    filled().next().is_some() && filled().all(|field| is_value(field.text.trim()))
+    filled().next().is_some() && filled().all(|field| is_value(&field.text))
 }
 
 impl Source for CsvFiles {
@@ -255,20 +253,19 @@ impl Source for CsvFiles {
             let (own_needs, delimiter): (Vec<_>, _) =
                 (sheet.places.iter().map(|&place| &needs[place]).collect(), sheet.layout.dialect.delimiter);
             let evidence = self.evidence(sheet, &own_needs, jobs)?;
-            let mut of_file = Evidence::default();
-            evidence.iter().zip(&own_needs).for_each(|(evidence, need)| of_file.merge(&evidence.of_file(need.kind())));
+            let has_commas = evidence.iter().zip(&own_needs).any(|(seen, need)| seen.has_decimal_comma(need.kind()));
 
             let (mut columns, mut spellings) = (Vec::new(), vec![Spelling::CANONICAL; needs.len()]);
             for ((evidence, &place), name) in evidence.iter().zip(&sheet.places).zip(&sheet.layout.names) {
-                spellings[place] = evidence.spelling(&of_file, given, delimiter);
+                spellings[place] = evidence.spelling(needs[place].kind().is_some(), has_commas, given, delimiter);
                 columns.push(match needs[place].kind() {
                     Some(kind) => (Column::new(name, kind.clone()), true),
-                    None => (evidence.infer(name, spellings[place], delimiter), evidence.has_values()),
+                    None => (evidence.infer(name, spellings[place]), evidence.has_values()),
                 });
             }
             combination.add(&sheet.file, columns);
-            self.files[number].origin =
-                Origin { name: sheet.file.place.to_string(), has_lines: true, spellings, rows_before: None }.into();
+            let origin = Origin { name: sheet.file.place.to_string(), has_lines: true, spellings, rows_before: None };
+            (self.files[number].origin, self.files[number].has_decimal_commas) = (origin.into(), has_commas);
         }
         combination.check(needs)?;
         self.columns = combination.columns;
@@ -280,33 +277,21 @@ impl Source for CsvFiles {
     }
 
     fn step(&self) -> Step {
-        let combined = if self.files.len() > 1 {
-            format!("{} files are combined by column name, and ", self.files.len())
-        } else {
-            String::new()
-        };
-        Step::fast(format!("read {}", self.name), format!("{combined}ranges of whole rows are parsed side by side"))
+        read_step(&self.name, self.files.len(), "ranges of whole rows are parsed side by side")
     }
 
     fn size(&self) -> Option<u64> {
         // Text shrinks to about a fifth.
-        Some(
-            self.files
-                .iter()
-                .map(|Sheet { file, .. }| file.size * if is_compressed(&file.place) { 5 } else { 1 })
-                .sum(),
-        )
+        let size = |Sheet { file, .. }: &Sheet| file.size * if is_compressed(&file.place) { 5 } else { 1 };
+        Some(self.files.iter().map(size).sum())
     }
 
     fn parts<'s>(&'s self, _: Engine, wanted: &'s [bool], progress: &'s Progress) -> Result<Parts<'s>> {
         let part = move |sheet: &'s Sheet, chunk: Chunk| {
             let (mut done, mut line) = (0, chunk.line);
             let batches = iter::from_fn(move || {
-                let mut records = Records {
-                    dialect: sheet.layout.dialect,
-                    rest: Some(&chunk.text[done..]).filter(|rest| !rest.is_empty())?,
-                    line,
-                };
+                let rest = Some(&chunk.text[done..]).filter(|rest| !rest.is_empty())?;
+                let mut records = Records { dialect: sheet.layout.dialect, rest, line };
                 let batch = self.batch(sheet, (&mut records, chunk.is_last), wanted, progress);
                 progress.add((chunk.text.len() - records.rest.len() - done) as u64, 0);
                 (done, line) = (chunk.text.len() - records.rest.len(), records.line);

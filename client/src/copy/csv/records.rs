@@ -1,17 +1,15 @@
 //! Splitting text into records and fields.
 //!
 //! The csv crate cannot say whether a field was quoted, nor that a quote was never closed, and we need both.
-//! A quote opens only at the start of a field, so `5" nail` is text.
+//! A quote opens only at the start of a field, so `5" nail` is text. Outside quotes, LF, CRLF and CR each end a line.
 
 use std::borrow::Cow;
 
-use memchr::{memchr, memchr_iter, memchr2, memrchr};
+use memchr::{memchr, memchr2, memchr2_iter, memchr3, memrchr2};
 
 #[derive(Clone, Copy)]
 pub struct Dialect {
     pub delimiter: u8,
-    /// `\n`, with or without `\r` before it; or `\r` alone.
-    pub line_end: u8,
     /// A space follows every delimiter, and is no part of the value.
     pub is_padded: bool,
 }
@@ -42,10 +40,27 @@ pub enum Flaw {
     TextAfterQuote(usize),
 }
 
+#[derive(Clone, Copy)]
 pub struct Records<'t> {
     pub dialect: Dialect,
     pub rest: &'t str,
     pub line: u64,
+}
+
+/// The length of the line end that `text` starts with. Windows programs that are given CRLF to print make CR CR LF.
+fn line_end(text: &[u8]) -> usize {
+    [&b"\r\r\n"[..], b"\r\n"].iter().find(|end| text.starts_with(end)).map_or(1, |end| end.len())
+}
+
+pub fn count_lines(text: &str) -> u64 {
+    memchr2_iter(b'\r', b'\n', text.as_bytes()).filter(|&at| line_end(&text.as_bytes()[at..]) == 1).count() as u64
+}
+
+/// The first line, its end, and the rest.
+pub fn split_line(text: &str) -> (&str, &str, &str) {
+    let (line, rest) = text.split_at(memchr2(b'\r', b'\n', text.as_bytes()).unwrap_or(text.len()));
+    let (end, rest) = rest.split_at(line_end(rest.as_bytes()).min(rest.len()));
+    (line, end, rest)
 }
 
 impl Dialect {
@@ -53,20 +68,16 @@ impl Dialect {
         byte == b' ' && self.delimiter != b' '
     }
 
-    pub fn count_lines(self, text: &str) -> u64 {
-        memchr_iter(self.line_end, text.as_bytes()).count() as u64
-    }
-
-    /// The length of the whole records that `text` starts with.
-    pub fn whole_records(self, text: &[u8]) -> usize {
-        let (mut whole, mut at) = (0, 0);
+    /// The length of the whole records that `text` starts with. A CR at its end may be half of a line end.
+    pub fn whole_records(self, text: &str) -> usize {
+        let (text, mut whole, mut at) = (text.trim_end_matches('\r').as_bytes(), 0, 0);
         loop {
             let quote = memchr(b'"', &text[at..]).map_or(text.len(), |offset| at + offset);
-            whole = memrchr(self.line_end, &text[at..quote]).map_or(whole, |offset| at + offset + 1);
+            whole = memrchr2(b'\r', b'\n', &text[at..quote]).map_or(whole, |offset| at + offset + 1);
             let before = text[..quote].iter().rfind(|&&byte| !self.is_padding(byte));
             at = match before {
                 _ if quote == text.len() => return whole,
-                Some(&byte) if byte != self.delimiter && byte != self.line_end => quote + 1,
+                Some(byte) if ![self.delimiter, b'\r', b'\n'].contains(byte) => quote + 1,
                 _ => match closing_quote(text, quote + 1) {
                     Some((closing, _)) => closing + 1,
                     None => return whole,
@@ -95,8 +106,7 @@ impl<'t> Records<'t> {
 
     /// Puts the next record's fields in `fields`.
     pub fn next(&mut self, fields: &mut Vec<Field<'t>>) -> Option<Record<'t>> {
-        let (text, bytes, dialect @ Dialect { delimiter, line_end, .. }) =
-            (self.rest, self.rest.as_bytes(), self.dialect);
+        let (text, bytes, dialect) = (self.rest, self.rest.as_bytes(), self.dialect);
         if text.is_empty() {
             return None;
         }
@@ -111,23 +121,22 @@ impl<'t> Records<'t> {
                     return Some(Record { line, text, has_line_end: false, flaw: Some(Flaw::UnclosedQuote) });
                 };
                 let inside = &text[first + 1..closing];
-                self.line += dialect.count_lines(inside);
+                self.line += count_lines(inside);
                 quoted = Some(if has_doubled { inside.replace("\"\"", "\"").into() } else { inside.into() });
                 start = closing + 1;
             } else if dialect.is_padded {
                 start = first;
             }
 
-            let end = memchr2(delimiter, line_end, &bytes[start..]).map_or(bytes.len(), |offset| start + offset);
-            let is_last = bytes.get(end) != Some(&delimiter);
-            let bare = if is_last { text[start..end].trim_end_matches('\r') } else { &text[start..end] };
+            let end = memchr3(dialect.delimiter, b'\r', b'\n', &bytes[start..]).map_or(bytes.len(), |at| start + at);
+            let bare = &text[start..end];
             if quoted.is_some() && !bare.trim_ascii().is_empty() {
                 flaw = flaw.or(Some(Flaw::TextAfterQuote(fields.len())));
             }
             fields.push(Field { is_quoted: quoted.is_some(), text: quoted.unwrap_or(bare.into()) });
-            if is_last {
-                (self.rest, self.line) = (text.get(end + 1..).unwrap_or(""), self.line + 1);
-                return Some(Record { line, text: &text[..start + bare.len()], has_line_end: end < bytes.len(), flaw });
+            if bytes.get(end) != Some(&dialect.delimiter) {
+                (self.rest, self.line) = (text.get(end + line_end(&bytes[end..])..).unwrap_or(""), self.line + 1);
+                return Some(Record { line, text: &text[..end], has_line_end: end < bytes.len(), flaw });
             }
             start = end + 1;
         }

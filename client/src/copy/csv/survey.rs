@@ -1,6 +1,9 @@
 //! What a column's values show of its type and its spelling.
 //!
 //! A type is given only if every value is of it, and would come back with the same meaning: `007` and `+4930` are text.
+//! A spelling is learnt from the column alone. Another column can cast doubt on it, but not change it.
+
+use std::net::Ipv4Addr;
 
 use super::records::Field;
 use crate::copy::source::Column;
@@ -43,6 +46,10 @@ const TIME: u32 = 1 << 15;
 const OFFSET: u32 = 1 << 16;
 const NO_OFFSET: u32 = 1 << 17;
 const NOT_DOUBLE: u32 = 1 << 18;
+/// Without one, `Nan` and `inf` are words.
+const DIGIT: u32 = 1 << 19;
+const EITHER_POINT: u32 = 1 << 20;
+const POINT_AND_COMMA: u32 = 1 << 21;
 
 impl Evidence {
     fn has(&self, facts: u32) -> bool {
@@ -69,6 +76,7 @@ impl Evidence {
             return self.note(QUOTED_BLANK, field.is_quoted);
         }
         self.facts |= VALUE | if field.is_quoted { 0 } else { BARE_VALUE };
+        self.note(DIGIT, !self.has(DIGIT) && text.contains(|letter: char| letter.is_ascii_digit()));
         if !self.has(NOT_BOOLEAN) {
             self.note(NOT_BOOLEAN, !text.eq_ignore_ascii_case("true") && !text.eq_ignore_ascii_case("false"));
         }
@@ -76,6 +84,7 @@ impl Evidence {
             self.add_number(text, given.mark);
         }
         if known.map_or(!self.has(NOT_DATE), Type::has_date) {
+            // The century has no bearing on the type.
             self.add_date(text, Spelling { century: Some(2000), ..given });
         }
     }
@@ -96,9 +105,12 @@ impl Evidence {
         self.facts |= match (&point, &comma) {
             (None, None) => NOT_NUMBER,
             (Some(_), None) => DECIMAL_POINT,
+            (None, Some(_)) if text.parse::<Ipv4Addr>().is_ok() => NOT_NUMBER,
+            (None, Some(_)) if text.contains('.') => DECIMAL_COMMA | POINT_AND_COMMA,
             (None, Some(_)) => DECIMAL_COMMA,
-            (Some(point), Some(comma)) if point != comma && text.contains(',') => EITHER_COMMA,
-            _ => 0,
+            _ if point == comma => 0,
+            _ if text.contains(',') => EITHER_COMMA,
+            _ => EITHER_POINT,
         };
         self.note(FLOAT, text.bytes().any(|byte| byte.is_ascii_alphabetic()));
         self.note(ODD_GROUPS, text.contains(' ') || point.is_none() && !text.contains(','));
@@ -125,16 +137,14 @@ impl Evidence {
                 if text.len() > 8 || !text.contains(['.', '-']) || text.contains(char::is_alphabetic) =>
             {
                 self.facts |= EITHER_FIRST;
-                let first_or_last = moment::parse(text, Spelling { order: Order::Day, ..given })
-                    .or_else(|_| moment::parse(text, Spelling { order: Order::Month, ..given }));
-                self.note(
-                    NOT_DATE,
-                    first_or_last.is_err() && moment::parse(text, Spelling { order: Order::Year, ..given }).is_err(),
-                );
-                first_or_last.iter().for_each(|moment| {
-                    self.note(TIME, moment.time.is_some());
-                    self.note(if moment.offset.is_some() { OFFSET } else { NO_OFFSET }, true);
-                });
+                let read = |order| moment::parse(text, Spelling { order, ..given }).ok();
+                // One that cannot have its day first casts doubt on those that seemed to.
+                self.note(DAY_FIRST | MONTH_FIRST, read(Order::Day).is_none());
+                let Some(moment) = [Order::Day, Order::Month, Order::Year].into_iter().find_map(read) else {
+                    return self.facts |= NOT_DATE;
+                };
+                self.note(TIME, moment.time.is_some());
+                self.note(if moment.offset.is_some() { OFFSET } else { NO_OFFSET }, true);
             }
             Err(_) => self.facts |= NOT_DATE,
         }
@@ -151,25 +161,24 @@ impl Evidence {
         }
     }
 
-    /// What it adds to the evidence of its file. A column of text shows nothing.
-    pub fn of_file(&self, known: Option<&Type>) -> Self {
-        let numbers =
-            known.map_or(!self.has(NOT_NUMBER | ODD_GROUPS), Type::is_number).then_some(DECIMAL_POINT | DECIMAL_COMMA);
-        let dates = known.map_or(!self.has(NOT_DATE), Type::has_date).then_some(DAY_FIRST | MONTH_FIRST);
-        Self { facts: self.facts & (numbers.unwrap_or(0) | dates.unwrap_or(0)), ..Self::default() }
+    /// Whether it is a column of numbers with decimal commas.
+    pub fn has_decimal_comma(&self, known: Option<&Type>) -> bool {
+        self.has(DECIMAL_COMMA) && known.map_or(!self.has(NOT_NUMBER), Type::is_number)
     }
 
-    /// What the user has given; else what the column shows; else what all of its file does.
-    pub fn spelling(&self, file: &Self, given: Spelling, delimiter: u8) -> Spelling {
-        let shown = |facts| if self.has(facts) { self.facts & facts } else { file.facts & facts };
-        let mark = match shown(DECIMAL_POINT | DECIMAL_COMMA) {
+    /// What the user has given, or else what the column shows. `has_commas` is whether any in its file has those.
+    pub fn spelling(&self, is_typed: bool, has_commas: bool, given: Spelling, delimiter: u8) -> Spelling {
+        let mark = match (self.facts & (DECIMAL_POINT | DECIMAL_COMMA), delimiter) {
             _ if given.mark != Mark::LikelyPoint => given.mark,
-            DECIMAL_POINT => Mark::Point,
-            DECIMAL_COMMA => Mark::Comma,
-            0 if delimiter != b';' => Mark::LikelyPoint,
+            (DECIMAL_POINT, _) => Mark::Point,
+            (DECIMAL_COMMA, b';') => Mark::Comma,
+            // "8,10" may be a list, and this makes it an error.
+            (DECIMAL_COMMA, b',') if !is_typed && !self.has(POINT_AND_COMMA) => Mark::LikelyPoint,
+            (DECIMAL_COMMA, _) if delimiter != b',' && !self.has(EITHER_POINT) => Mark::Comma,
+            (0, _) if delimiter != b';' && !has_commas => Mark::LikelyPoint,
             _ => Mark::Unknown,
         };
-        let order = match shown(DAY_FIRST | MONTH_FIRST) {
+        let order = match self.facts & (DAY_FIRST | MONTH_FIRST) {
             DAY_FIRST => Order::Day,
             MONTH_FIRST => Order::Month,
             _ => given.order,
@@ -178,17 +187,18 @@ impl Evidence {
     }
 
     /// The column that holds all its values.
-    pub fn infer(&self, name: &str, spelling: Spelling, delimiter: u8) -> Column {
-        let Shape { whole_digits, decimals } = self.shapes[usize::from(spelling.mark == Mark::Comma)];
+    pub fn infer(&self, name: &str, spelling: Spelling) -> Column {
+        let has_comma = spelling.mark == Mark::Comma || self.has(DECIMAL_COMMA);
+        let Shape { whole_digits, decimals } = self.shapes[usize::from(has_comma)];
         let has_both_marks = self.has(DECIMAL_POINT) && self.has(DECIMAL_COMMA);
-        let are_groups_thousands =
-            !self.has(ODD_GROUPS) || decimals > 0 || delimiter == b';' && spelling.mark == Mark::Comma;
+        let are_groups_thousands = !self.has(ODD_GROUPS) || decimals > 0 || spelling.mark == Mark::Comma;
         let is_number = !self.has(NOT_NUMBER) && !has_both_marks && are_groups_thousands;
         let is_float = self.has(FLOAT) || decimals > 9;
         let kind = match () {
             // Where only text is quoted, "" is the empty string, and this is text.
             _ if !self.has(VALUE) || self.has(QUOTED_BLANK) && self.has(BARE_VALUE) => Type::TEXT,
             _ if !self.has(NOT_BOOLEAN) => Type::Boolean,
+            _ if !self.has(DIGIT) => Type::TEXT,
             _ if is_number && is_float && !self.has(NOT_DOUBLE) => Type::Double,
             _ if is_number && decimals == 0 && !self.has(NOT_BIGINT | FLOAT) => Type::BIGINT,
             _ if is_number => {

@@ -28,7 +28,7 @@ pub struct CsvFile {
     before: Option<Stamp>,
     settings: Settings,
     delimiter: u8,
-    line_end: &'static str,
+    line_end: String,
     /// Those of the file that is appended to.
     columns: Option<Vec<Column>>,
 }
@@ -59,7 +59,7 @@ impl CsvFile {
         let before = place.stamp()?;
         let is_tabbed = place.to_string().to_lowercase().trim_end_matches(".gz").ends_with(".tsv");
         let delimiter = settings.delimiter.unwrap_or(if is_tabbed { b'\t' } else { b',' });
-        let mut file = Self { place, before, settings, delimiter, line_end: "\n", columns: None };
+        let mut file = Self { place, before, settings, delimiter, line_end: "\n".into(), columns: None };
         match (&file.before, mode) {
             (Some(_), Mode::Create) => return Err(exists(file.place)),
             (Some(Stamp { size: size @ 1.., .. }), Mode::Append) => file.follow(*size)?,
@@ -86,7 +86,7 @@ impl CsvFile {
         if let Some((layout, commas)) = old.style() {
             let column =
                 |(name, has_comma)| Column::new(name, if has_comma { Type::Numeric(None) } else { Type::TEXT });
-            (self.delimiter, self.line_end) = (layout.dialect.delimiter, layout.line_end);
+            (self.delimiter, self.line_end) = (layout.dialect.delimiter, layout.line_end.clone());
             self.columns = Some(layout.names.iter().zip(commas).map(column).collect());
         }
         Ok(())
@@ -94,13 +94,12 @@ impl CsvFile {
 
     /// Whether the old file lacks its last line end. It is an error if it ends inside quotes.
     fn is_unended(&self) -> Result<bool> {
-        let line_end = if self.line_end == "\r" { b'\r' } else { b'\n' };
         let (dialect, mut old) =
-            (Dialect { delimiter: self.delimiter, line_end, is_padded: false }, Text::open(&self.place, UTF_8)?);
+            (Dialect { delimiter: self.delimiter, is_padded: false }, Text::open(&self.place, UTF_8)?);
         while let Some(chunk) = old.chunk(dialect, 1 << 20)? {
-            let whole = dialect.whole_records(chunk.text.as_bytes());
-            match (Records { dialect, rest: &chunk.text[whole..], line: 0 }).next(&mut Vec::new()).map(|last| last.flaw)
-            {
+            let last = Records { dialect, rest: &chunk.text[dialect.whole_records(&chunk.text)..], line: 0 }
+                .next(&mut Vec::new());
+            match last.filter(|last| !last.has_line_end).map(|last| last.flaw) {
                 Some(Some(Flaw::UnclosedQuote)) => {
                     return Err(refusal(
                         format!("{} ends in a quote that is never closed", self.place),
@@ -128,20 +127,23 @@ impl CsvFile {
         let mut text = String::new();
         if self.columns.is_some() {
             io::copy(&mut self.place.open()?.reader(0), output).could("write", &self.place)?;
-            text.extend(self.is_unended()?.then_some(self.line_end));
+            text.extend(self.is_unended()?.then_some(self.line_end.as_str()));
         } else if self.settings.has_header != Some(false) {
             for Column { name, .. } in steps.targets() {
                 push_field(&mut text, name, self.delimiter, *name != folded(name) || is_value(name));
                 text.push(self.delimiter.into());
             }
             text.pop();
-            text.push_str(self.line_end);
+            text.push_str(&self.line_end);
         }
         self.packed(text).and_then(|bytes| output.write_all(&bytes)).could("write", &self.place)
     }
 
     fn encode(&self, part: Part, steps: &Steps, give: Give<(Vec<u8>, u64)>) -> Result<()> {
         let (outputs, null): (Vec<_>, _) = (steps.outputs.iter().collect(), self.settings.null.as_deref());
+        // Quotes tell a row of data from the header, and from a spreadsheet's sums.
+        let bare_name = steps.targets().next().map(|column| &column.name).filter(|name| **name == folded(name));
+        let is_odd_start = |text: &str| is_total(text) || bare_name.is_some_and(|name| name.eq_ignore_ascii_case(text));
         for batch in part.batches {
             let (batch, mut text, mut buffer, mut rows) = (batch?, String::new(), String::new(), 0);
             let mut of_nulls = None;
@@ -160,13 +162,13 @@ impl CsvFile {
                             &mut text,
                             printed,
                             self.delimiter,
-                            Some(printed) == null || place == 0 && is_total(printed),
+                            Some(printed) == null || place == 0 && is_odd_start(printed),
                         ),
                     }
                     text.push(self.delimiter.into());
                 }
                 text.pop();
-                text.push_str(self.line_end);
+                text.push_str(&self.line_end);
                 rows += 1;
                 Ok(())
             })?;
