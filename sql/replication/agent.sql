@@ -48,6 +48,18 @@ BEGIN
     RETURN found_row.publication_id;
 END $$;
 
+/* A subscriber keeps this, to know a copy of its publisher.  Publisher in distributor/records.rs explains the parts. */
+CREATE FUNCTION cdc_internal.publisher_identity() RETURNS jsonb
+LANGUAGE sql STABLE AS $$
+    SELECT jsonb_build_object(
+        'shown', coalesce(p.address, format('database %I of system %s', current_database(), h.system_identifier)),
+        'database', coalesce(p.identity, concat_ws('/', h.system_identifier, h.timeline, h.database)),
+        'server', coalesce(p.address, extract(epoch FROM pg_postmaster_start_time())::text),
+        'capture', coalesce(p.slot_name::text, (SELECT oid::text FROM pg_publication WHERE pubname = 'pg_cdc'), ''),
+        'installation', coalesce(p.identity, concat_ws('/', r.system_identifier, r.database, r.installation)))
+    FROM cdc_internal.here h CROSS JOIN cdc_internal.log_reader r LEFT JOIN cdc_internal.publisher p ON true
+$$;
+
 /* What an agent needs to start on a subscription.  A copy of the distributor gives none of it away. */
 CREATE FUNCTION cdc_internal.agent_start(caller cdc_internal.caller, subscription uuid, revision integer, applied pg_lsn)
 RETURNS jsonb
@@ -61,6 +73,10 @@ BEGIN
     END IF;
     RETURN jsonb_build_object(
         'acknowledged_lsn', delivery.applied_lsn,
+        'publisher', cdc_internal.publisher_identity(),
+        'may_take_over', delivery.applied_lsn IS NULL AND EXISTS (
+            SELECT FROM cdc_internal.events
+            WHERE subscription_id = subscription AND epoch = delivery.epoch AND event = 'take over'),
         'max_lsn', cdc.get_max_lsn(),
         'witnesses', delivery.witnesses,
         'mark', (SELECT mark FROM cdc_internal.queue_at(publication, applied)),
@@ -229,7 +245,7 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 
     -- An agent's note must not pass for a person's decision, which other agents would obey.
     SELECT cdc_internal.log_event(subscription, note->>'event', note->>'message', note) FROM jsonb_array_elements(notes) note
-    WHERE note->>'event' NOT IN ('skip', 'overwrite');
+    WHERE note->>'event' NOT IN ('skip', 'overwrite', 'take over');
 
     SELECT cdc_internal.log_copy(caller, name, note->'copy') FROM jsonb_array_elements(notes) note, cdc_internal.subscriptions
     WHERE id = subscription AND note->'copy' <> 'null';

@@ -34,6 +34,11 @@ LANGUAGE sql AS $$
                       string_agg(destination, ', ') FILTER (WHERE differences > 0) AS differing
                FROM cdc_internal.article_status(caller) GROUP BY subscription) a USING (subscription)
     CROSS JOIN LATERAL (
+        SELECT string_agg(DISTINCT e.message, '; it has ') FROM cdc_internal.events e
+        WHERE e.subscription_id = declared.id AND e.event = 'set aside' AND e.id > (
+            SELECT coalesce(max(id), 0) FROM cdc_internal.events
+            WHERE subscription_id = declared.id AND event = 'resume')) aside(tables)
+    CROSS JOIN LATERAL (
         SELECT format('%s (SQLSTATE %s%s%s%s).', error_message, error_sqlstate, ', transaction ' || error_lsn,
                       ', table ' || error_table, ', key ' || error_key),
                format('%s transactions wait%s.', pending_transactions, ', the oldest for ' || date_trunc('second', lag)),
@@ -70,6 +75,9 @@ LANGUAGE sql AS $$
          'warning', 'subscriber', 'The agent is behind.  ' || waiting,
          'A large transaction takes a while.  If the lag keeps growing, look on the subscriber for a slow trigger, '
          'or a table that has no index on its key.'),
+        (aside.tables IS NOT NULL, 'warning', 'subscriber', format('It has %s.', aside.tables),
+         format('Put back the rows that you need, and drop that table.  CALL cdc.resume_subscription(%L) ends this warning.',
+                subscription)),
         (differing IS NOT NULL, 'error', 'subscriber', format('When it was last validated, %s differed.', differing),
          format('Run pgcdc validate %s %s --repair', here, there))
     ) finding(holds, severity, leg, problem, advice)

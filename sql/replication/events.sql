@@ -1,6 +1,6 @@
 /* What has happened to each subscription. */
 
-/* Keeps the last thousand, and all that a person forced through or left out. */
+/* Keeps the last thousand, and all that tell of rows that were forced through, left out or set aside. */
 CREATE FUNCTION cdc_internal.log_event(subscription uuid, what text, words text, details jsonb DEFAULT '{}') RETURNS void
 LANGUAGE sql AS $$
     INSERT INTO cdc_internal.events (subscription_id, epoch, event, message, lsn, sqlstate, table_name, key, transactions, commands)
@@ -10,7 +10,7 @@ LANGUAGE sql AS $$
 
     DELETE FROM cdc_internal.events WHERE ctid = ANY (ARRAY(
         SELECT ctid FROM cdc_internal.events
-        WHERE subscription_id = subscription AND event NOT IN ('skip', 'overwrite', 'repair')
+        WHERE subscription_id = subscription AND event NOT IN ('skip', 'overwrite', 'repair', 'set aside', 'take over')
           AND id <= (SELECT id FROM cdc_internal.events WHERE subscription_id = subscription ORDER BY id DESC OFFSET 1000 LIMIT 1)
         FOR UPDATE SKIP LOCKED));
 $$;

@@ -181,3 +181,25 @@ BEGIN ATOMIC
 END;
 COMMENT ON PROCEDURE cdc.reinitialize_subscription IS 'has the agent replace the subscriber''s copy of one table, or of all';
 
+/* The permission is for one snapshot, that of this epoch.  So a copy of this database, which needs a new one, lacks it. */
+CREATE FUNCTION cdc_internal.take_over_subscriber(caller cdc_internal.caller, subscription text) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    delivery cdc_internal.deliveries := cdc_internal.steered(caller, subscription);
+BEGIN
+    IF (cdc_internal.subscription_named(subscription)).origin IS NOT NULL
+       AND delivery.applied_lsn IS NULL AND delivery.state <> 'expired'
+    THEN
+        PERFORM cdc_internal.clear_error(delivery.subscription_id);  -- snapshot => false still holds
+    ELSE
+        PERFORM cdc_internal.reinitialize_subscription(caller, subscription, NULL::regclass);
+    END IF;
+    PERFORM cdc_internal.log_event(delivery.subscription_id, 'take over', 'It is to replace whoever has fed its tables.');
+END $$;
+
+CREATE PROCEDURE cdc.take_over_subscriber(subscription text)
+BEGIN ATOMIC
+    SELECT cdc_internal.take_over_subscriber(cdc_internal.caller(), subscription);
+END;
+COMMENT ON PROCEDURE cdc.take_over_subscriber IS
+    'reinitializes a subscriber that another publisher has fed, or that was cut over; the former publisher is then refused';

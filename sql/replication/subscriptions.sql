@@ -118,6 +118,12 @@ CREATE FUNCTION cdc_internal.drop_subscription(caller cdc_internal.caller, dropp
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     PERFORM cdc_internal.require_superuser(caller, 'drop a subscription');
+    IF EXISTS (SELECT FROM cdc_internal.subscriptions JOIN cdc_internal.deliveries d ON subscription_id = id
+               WHERE name = dropped AND state = 'snapshot' AND cdc_internal.agent_seen(d) IS NULL)
+    THEN
+        RAISE WARNING 'the snapshot of subscription "%" was interrupted, and no agent is running to clean up', dropped
+            USING HINT = 'Drop any schemas pgcdc_loading_* on the subscriber, unless another snapshot is under way there.';
+    END IF;
     DELETE FROM cdc_internal.subscriptions WHERE name = dropped;
     IF FOUND THEN
         PERFORM cdc_internal.wake_agents();

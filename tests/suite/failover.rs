@@ -65,7 +65,7 @@ fn go_on_past_a_gap(successor: &Database, subscriber: &Database, kept: &str) -> 
     assert_mentions(&command(successor, 1, &["status", "--check"])?, &["needs restart", "promoted"]);
     successor.run("CALL cdc.restart_capture()")?;
     assert_mentions(&command(successor, 1, &["agent", "--once"])?, &["expired"]);
-    successor.run("CALL cdc.reinitialize_subscription('s'); INSERT INTO t VALUES (4)")?;
+    successor.run("CALL cdc.take_over_subscriber('s'); INSERT INTO t VALUES (4)")?;
     Agent::once(successor)?;
     successor.ensure_equal(subscriber, &["t"])?;
     assert_eq!(captured(successor, &format!("{IDS}((SELECT to_lsn + 1 FROM cdc.gaps))"))?, ["4"]);

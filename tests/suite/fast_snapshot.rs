@@ -108,6 +108,25 @@ fn progress_shows_and_an_interrupted_snapshot_leaves_nothing() -> Result<()> {
 }
 
 #[test]
+fn a_subscription_that_is_dropped_during_its_snapshot_leaves_nothing() -> Result<()> {
+    let server = server()?;
+    let pair = Pair::new(&server, SCHEMA)?;
+    let (db, subscriber) = (&pair.publisher, &pair.subscriber);
+    db.run("CALL cdc.alter_subscription('s', fast_copy => 'require')")?;
+    subscriber.run(
+        "CREATE TYPE mood AS ENUM ('ok'); CREATE FUNCTION gate() RETURNS boolean RETURN pg_advisory_xact_lock_shared(1)::text = '';
+         CREATE TABLE moods (id int PRIMARY KEY, m mood, CHECK (public.gate()))",
+    )?;
+    let mut keeper = subscriber.session()?;
+    keeper.run("SELECT pg_advisory_lock(1)")?;
+    let _agent = Agent::start(db, &[])?;
+    subscriber.wait_until("SELECT count(*) = 1 FROM pg_locks WHERE locktype = 'advisory' AND NOT granted")?;
+    assert_eq!(subscriber.value(LEFTOVERS)?, "2");
+    db.run("CALL cdc.drop_subscription('s')")?;
+    subscriber.wait_until(&format!("SELECT ({LEFTOVERS}) = 0"))
+}
+
+#[test]
 fn it_gets_by_with_the_connections_that_there_are() -> Result<()> {
     let server = server()?;
     let pair = Pair::new(&server, SCHEMA)?;

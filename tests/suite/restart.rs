@@ -82,7 +82,7 @@ fn log_that_is_held_back_is_reported_before_and_after_it_is_lost() -> Result<()>
     restart(&db, &before, "max_slot_wal_keep_size")
 }
 
-fn restore(from: &Database, options: &[&str], to: &Database) -> Result<()> {
+pub fn restore(from: &Database, options: &[&str], to: &Database) -> Result<()> {
     let dump = tempfile::NamedTempFile::new()?;
     assert!(
         from.server().client("pg_dump").args(options).arg("-f").arg(dump.path()).arg(from.name()).status()?.success()
@@ -158,7 +158,7 @@ fn a_parallel_restore_goes_on_too() -> Result<()> {
     for database in [&db, &copy] {
         assert_eq!(database.rows("SELECT tgname FROM pg_trigger WHERE tgenabled = 'D'")?, [""; 0]);
     }
-    copy.run("CALL cdc.reinitialize_subscription('s')").and_then(|()| Agent::once(&copy))?;
+    copy.run("CALL cdc.take_over_subscriber('s')").and_then(|()| Agent::once(&copy))?;
     copy.run("UPDATE t0 SET id = 1; DELETE FROM t39").and_then(|()| Agent::once(&copy))?;
     copy.ensure_equal(&subscriber, &["t0", "t1", "t39"])
 }

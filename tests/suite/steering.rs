@@ -180,7 +180,7 @@ fn past_a_limit_the_laggard_expires_and_the_others_go_on() -> Result<()> {
 }
 
 #[test]
-fn a_restored_publisher_reinitializes_its_subscriber() -> Result<()> {
+fn a_restored_publisher_takes_over_its_subscriber() -> Result<()> {
     let server = server()?;
     let schema = "CREATE TYPE e AS ENUM ('a'); CREATE TABLE t (gone int, id int PRIMARY KEY, e e, n int CHECK (n > 0)); ALTER TABLE t DROP gone;
                   CREATE TABLE c (id int REFERENCES t); INSERT INTO t VALUES (1, 'a', 1); INSERT INTO c VALUES (1)";
@@ -200,7 +200,7 @@ fn a_restored_publisher_reinitializes_its_subscriber() -> Result<()> {
 
     let replica = Replica { publisher: restored, ..replica };
     replica.publisher.run("CALL cdc.restart_capture()")?;
-    replica.deliver("CALL cdc.reinitialize_subscription('s'); INSERT INTO t VALUES (2, 'a', 2)")?;
+    replica.deliver("CALL cdc.take_over_subscriber('s'); INSERT INTO t VALUES (2, 'a', 2)")?;
     replica.deliver("ALTER TYPE e RENAME VALUE 'a' TO 'b'; ALTER TABLE t DROP CONSTRAINT t_n_check; UPDATE t SET n = 0; CREATE TABLE u (i int); INSERT INTO c VALUES (NULL), (2)")?;
     assert_eq!(crate::replica::dump(&replica.subscriber)?, crate::replica::dump(&replica.publisher)?);
     Ok(())

@@ -1,5 +1,9 @@
 //! Declaring and dropping publications and subscriptions.
 
+mod feeders;
+mod own_rows;
+mod swaps;
+
 use anyhow::Result;
 
 use crate::stage::{T, assert_error, publisher, server};

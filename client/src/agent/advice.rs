@@ -25,7 +25,9 @@ pub fn advise(failure: Failure, subscription: &str, articles: &[Article]) -> Fai
             )
         }
         (Some(hint), _)
-            if hint.contains("cdc.alter_subscription(") || hint.contains("cdc.reinitialize_subscription(") =>
+            if ["alter_subscription(", "reinitialize_subscription(", "take_over_subscriber("]
+                .iter()
+                .any(|call| hint.contains(call)) =>
         {
             return failure;
         }

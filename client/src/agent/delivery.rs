@@ -14,6 +14,7 @@ use super::distributor::{Article, Distributor, Note, State, Subscription};
 use super::ends::Ends;
 use super::position::{Position, overtaken};
 use super::schema::Replica;
+use super::snapshot::Staged;
 use super::stream::Stream;
 use super::{Addresses, changes_missing, snapshot};
 use crate::Failure;
@@ -37,6 +38,7 @@ pub struct Delivery {
     pub memory: Memory,
     /// For `validate --repair`: a conflict is not for a person to decide.
     pub may_overwrite: bool,
+    pub staged: Staged,
     backoff: Backoff,
 }
 
@@ -47,6 +49,7 @@ impl Delivery {
             addresses: addresses.clone(),
             memory: Memory::default(),
             may_overwrite: false,
+            staged: Staged::default(),
             backoff: Backoff::default(),
         }
     }
@@ -157,18 +160,17 @@ impl Delivery {
             info!("it is paused, until cdc.resume_subscription() is called");
             return Ok(());
         }
-        let ends = Ends::connect(distributor, self.subscription.clone(), &self.addresses).await?;
+        let mut ends = Ends::connect(distributor, self.subscription.clone(), &self.addresses).await?;
+        ends.staged = self.staged.clone();
         let delivered = tokio::select! {
             delivered = self.deliver(&ends, goal) => delivered,
             never = ends.watch() => match never {},
         };
-        if delivered.is_err() && ends.has_staged.get() {
-            let subscriber = ends.subscriber_address.clone();
+        if delivered.is_err() {
             drop(ends);
-            snapshot::sweep(&subscriber, true).await;
+            self.staged.clone().sweep().await;
             return delivered;
         }
-        delivered?;
         info!("delivered up to {}", self.memory.flushed.unwrap_or_default());
         ends.close().await;
         Ok(())
@@ -176,7 +178,7 @@ impl Delivery {
 
     async fn deliver(&mut self, ends: &Ends, goal: &mut watch::Receiver<Goal>) -> Result<(), Failure> {
         let Ends { distributor, subscription, .. } = ends;
-        let (position, replica) = match state_of(ends).await? {
+        let (position, mut replica) = match state_of(ends).await? {
             Some(state) => state,
             None => {
                 snapshot::take(ends, &distributor.standing(subscription, Lsn(0)).await?).await?;
@@ -191,6 +193,7 @@ impl Delivery {
             standing = distributor.standing(subscription, position.applied_lsn).await?;
         }
         position.check_against(&standing)?;
+        position.confirm(ends, &mut replica, &standing.publisher).await?;
         info!("streaming from {}", position.applied_lsn);
         distributor.listen_for_segments(subscription).await?;
         distributor

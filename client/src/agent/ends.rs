@@ -1,6 +1,6 @@
 //! The two ends of one subscription: connections to the distributor and to the subscriber.
 
-use std::cell::Cell;
+use std::cell::RefCell;
 use std::convert::Infallible;
 use std::time::Duration;
 
@@ -16,6 +16,7 @@ use super::distributor::{Distributor, Subscription};
 use super::position::Position;
 use super::remote::{HAS_SLOT, Remote};
 use super::schema::Replica;
+use super::snapshot::Staged;
 use crate::Failure;
 use crate::connection::Target;
 use crate::session::Session;
@@ -45,8 +46,9 @@ pub struct Ends {
     /// For further connections.
     pub distributor_address: Target,
     pub subscriber_address: Target,
-    /// A snapshot has made tables on the subscriber that a rollback does not remove.
-    pub has_staged: Cell<bool>,
+    pub staged: Staged,
+    /// To a remote publisher, once it has been polled.
+    polling: RefCell<Option<Session>>,
 }
 
 impl Ends {
@@ -71,14 +73,16 @@ impl Ends {
             subscriber,
             distributor_address: addresses.distributor.clone(),
             subscriber_address,
-            has_staged: Cell::new(false),
+            staged: Staged::default(),
+            polling: RefCell::default(),
         };
-        ends.refuse_loop().await?;
+        ends.refuse_itself().await?;
+        Position::upgrade(&ends.subscriber).await?;
         Ok(ends)
     }
 
     /// A physical copy of a server has its identifier, but not its start time.
-    async fn refuse_loop(&self) -> Result<(), Failure> {
+    async fn refuse_itself(&self) -> Result<(), Failure> {
         let sql = "SELECT to_json(concat_ws(' ', (pg_control_system()).system_identifier, pg_postmaster_start_time(), current_database()))";
         let there: String = self.subscriber.alone(self.subscriber.read(sql, &[])).await.map_err(|failure| {
             if !failure.is(&SqlState::INSUFFICIENT_PRIVILEGE) {
@@ -107,6 +111,18 @@ impl Ends {
             Some(remote) => remote.fetch(sql, &[]).await,
             None => self.distributor.fetch(sql, &[]).await,
         }
+    }
+
+    /// The same for a query that is run for every transaction, so that a connection is worth keeping.
+    pub async fn poll_publisher<T: DeserializeOwned>(&self, sql: &str) -> Result<T, Failure> {
+        let Some(remote) = &self.remote else { return self.distributor.fetch(sql, &[]).await };
+        let session = match self.polling.take() {
+            Some(session) => session,
+            None => remote.connect().await?,
+        };
+        let answer = session.alone(session.read(sql, &[])).await.map_err(|failure| failure.context("publisher"))?;
+        self.polling.replace(Some(session));
+        Ok(answer)
     }
 
     /// For a command that makes no first copy: fails unless the subscriber has had its snapshot, and still has its tables.

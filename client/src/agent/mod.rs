@@ -34,6 +34,7 @@ use tracing::{error, info, warn};
 
 use self::delivery::{Backoff, Delivery, Goal};
 use self::distributor::{Distributor, Subscription};
+use self::snapshot::Staged;
 use crate::Failure;
 use crate::connection::Target;
 use crate::status::metrics;
@@ -161,7 +162,7 @@ async fn run_continuously(options: &Options) -> Result<(), Failure> {
 async fn follow_subscriptions(
     distributor: &Distributor,
     options: &Options,
-    deliveries: &mut HashMap<String, (i32, JoinHandle<bool>)>,
+    deliveries: &mut HashMap<String, (i32, Staged, JoinHandle<bool>)>,
 ) -> Result<std::convert::Infallible, Failure> {
     distributor.listen_for_subscriptions().await?;
     info!("connected to {}", options.addresses.distributor);
@@ -169,19 +170,21 @@ async fn follow_subscriptions(
     loop {
         let subscriptions = chosen(distributor, &options.addresses, options.subscription.as_deref()).await?;
         distributor.show_presence(&subscriptions, false).await?;
-        deliveries.retain(|id, (revision, task)| {
+        deliveries.retain(|id, (revision, staged, task)| {
             let is_at_rest = |now: &Subscription| now.is_paused || ["stopped", "expired"].contains(&now.state.as_str());
             let now = subscriptions.iter().find(|now| now.id == *id);
             let is_kept = now.is_some_and(|now| now.revision == *revision && (!task.is_finished() || is_at_rest(now)));
             if !is_kept {
                 task.abort();
+                spawn_local(staged.clone().sweep());
             }
             is_kept
         });
         for subscription in subscriptions {
             deliveries.entry(subscription.id.clone()).or_insert_with(|| {
                 let (revision, goal) = (subscription.revision, watch::channel(Goal::Never).1);
-                (revision, spawn_local(deliver(Delivery::new(subscription, &options.addresses), goal)))
+                let delivery = Delivery::new(subscription, &options.addresses);
+                (revision, delivery.staged.clone(), spawn_local(deliver(delivery, goal)))
             });
         }
         distributor.wait_for_news(HEARTBEAT).await;

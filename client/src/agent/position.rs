@@ -4,13 +4,19 @@
 //! commit whose reply was lost is simply seen at the next start. Each such transaction first locks the
 //! row and finds it unmoved, which is all the fence that a second agent needs.
 
+use std::cell::Cell;
+
 use pg_cdc_protocol::{Lsn, Transaction, Xid};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio_postgres::error::SqlState;
 
-use super::distributor::{Meeting, Standing, Subscription};
+use super::distributor::{Meeting, Publisher, Standing, Subscription};
+use super::ends::Ends;
+use super::schema::{Replica, forget_upstream};
+use super::snapshot::wait_for_turn;
 use crate::Failure;
+use crate::name::literal;
 use crate::session::Session;
 
 /// The version of the tables in `position.sql`, and of the JSON in them.
@@ -19,6 +25,7 @@ const FORMAT: i32 = 1;
 #[derive(Deserialize)]
 pub struct Position {
     id: String,
+    name: String,
     pub epoch: String,
     /// The number of commits so far.
     turn: i64,
@@ -30,6 +37,11 @@ pub struct Position {
     sight: Sight,
     /// What the distributor recorded once the snapshot had been read.
     witness: String,
+    /// The one that has last been found to continue this position.
+    publisher: Option<Publisher>,
+    cut_over_at: Option<String>,
+    /// Whether the subscriber is a publisher too. Each transaction looks again.
+    is_republished: Cell<bool>,
 }
 
 /// Which transactions a snapshot of the publisher sees.
@@ -70,14 +82,22 @@ impl Position {
             let message = format!("the subscriber's position has format {format}, and this pgcdc reads {FORMAT}");
             return Err(Failure::new(&SqlState::FEATURE_NOT_SUPPORTED, message).hint("Upgrade pgcdc."));
         }
-        let sql = format!("SELECT to_json(s) FROM pgcdc.subscriptions s WHERE id = $1::uuid {lock}");
-        subscriber.read(&sql, &[&subscription.id]).await
+        // Apart, since a query that has waited for the lock would see the other table as it was before.
+        let sql = format!("SELECT NULL::json FROM pgcdc.subscriptions WHERE id = $1::uuid {lock}");
+        subscriber.read::<()>(&sql, &[&subscription.id]).await?;
+        let sql = "SELECT to_json(found) FROM (
+                       SELECT s.*, identity AS publisher, date_trunc('second', cut_over_at)::text AS cut_over_at,
+                              EXISTS (SELECT FROM pg_publication WHERE pubname = 'pg_cdc') AS is_republished
+                       FROM pgcdc.subscriptions s LEFT JOIN pgcdc.publishers ON subscription = id
+                       WHERE id = $1::uuid) found";
+        subscriber.read(sql, &[&subscription.id]).await
     }
 
     /// Makes the tables if they are missing.
     pub async fn prepare(subscriber: &Session) -> Result<(), Failure> {
         if !tables_exist(subscriber).await? {
-            subscriber.run(include_str!("position.sql")).await.map_err(|failure| {
+            let tables = concat!(include_str!("position.sql"), include_str!("position_additions.sql"));
+            subscriber.run(tables).await.map_err(|failure| {
                 failure
                     .context("could not create schema pgcdc on the subscriber")
                     .hint("The agent keeps its position there, for which its role needs CREATE on the database.")
@@ -86,10 +106,30 @@ impl Position {
         Ok(())
     }
 
+    /// Adds what a subscriber of release 0.1.0 lacks, in a transaction of its own.
+    pub async fn upgrade(subscriber: &Session) -> Result<(), Failure> {
+        let sql = "SELECT to_json(array_agg(relname::text) = '{subscriptions}') FROM pg_class
+                   WHERE relnamespace = to_regnamespace('pgcdc')::oid AND relname IN ('subscriptions', 'publishers')";
+        if subscriber.alone(subscriber.read::<Option<bool>>(sql, &[])).await? != Some(true) {
+            return Ok(());
+        }
+        subscriber.begin().await?;
+        wait_for_turn(subscriber).await?;
+        if tables_exist(subscriber).await? && subscriber.read(sql, &[]).await? {
+            subscriber.run(include_str!("position_additions.sql")).await.map_err(|failure| {
+                failure
+                    .context("could not upgrade schema pgcdc on the subscriber")
+                    .hint("Run the agent once as the owner of that schema.")
+            })?;
+        }
+        subscriber.commit().await
+    }
+
     /// Records a snapshot, in the transaction that loads it.
     pub async fn create(
         subscriber: &Session,
         subscription: &Subscription,
+        publisher: &Publisher,
         meeting: &Meeting,
         witness: &str,
     ) -> Result<(), Failure> {
@@ -100,7 +140,56 @@ impl Position {
         let sql = "INSERT INTO pgcdc.subscriptions AS s SELECT * FROM json_populate_record(NULL::pgcdc.subscriptions, $1::json)
                    ON CONFLICT (id) DO UPDATE SET (epoch, turn, applied_lsn, mark, sight, witness)
                        = (excluded.epoch, s.turn + 1, excluded.applied_lsn, excluded.mark, excluded.sight, excluded.witness)";
-        subscriber.read(sql, &[&row.to_string()]).await
+        subscriber.read::<()>(sql, &[&row.to_string()]).await?;
+        record_publisher(subscriber, &subscription.id, publisher).await
+    }
+
+    /// Records that this publisher continues the position, as after a restart or a failover, and where its rows come
+    /// from. The position must have been checked against it.
+    pub async fn confirm(&self, ends: &Ends, replica: &mut Replica, publisher: &Publisher) -> Result<(), Failure> {
+        if self.publisher.as_ref() == Some(publisher) && !self.is_republished() || self.cut_over_at.is_some() {
+            return Ok(());
+        }
+        self.begin(&ends.subscriber).await?;
+        record_publisher(&ends.subscriber, &self.id, publisher).await?;
+        replica.record_upstream(ends, true).await?;
+        ends.subscriber.commit().await
+    }
+
+    /// From the commit of the open transaction on, nothing of the publisher's is written to the subscriber.
+    pub async fn cut_over(subscriber: &Session, subscription: &Subscription) -> Result<(), Failure> {
+        // The new turn makes every agent read the position again.
+        let sql = "WITH moved AS (UPDATE pgcdc.subscriptions SET turn = turn + 1 WHERE id = $1::uuid RETURNING id)
+                   INSERT INTO pgcdc.publishers AS p SELECT id, NULL, now() FROM moved
+                   ON CONFLICT (subscription) DO UPDATE SET cut_over_at = coalesce(p.cut_over_at, now())";
+        subscriber.read::<()>(sql, &[&subscription.id]).await?;
+        forget_upstream(subscriber, &subscription.id).await
+    }
+
+    /// Fails once the subscriber's rows are the application's.
+    pub fn refuse_cut_over(&self) -> Result<(), Failure> {
+        let Some(time) = &self.cut_over_at else { return Ok(()) };
+        let name = literal(&self.name);
+        let message = format!("the subscriber was cut over at {time}, and takes no more changes");
+        Err(Failure::new(&SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message).hint(format!(
+            "cdc.browse_commands({name}) shows what has been written here since. Carry over what is needed, and \
+             CALL cdc.drop_subscription({name}). To undo the cutover instead, CALL cdc.take_over_subscriber({name}), \
+             which replaces the subscriber's rows."
+        )))
+    }
+
+    /// Deletes all record of another subscription, whose agent then stops. No foreign key acts for a replica.
+    pub async fn forget(subscriber: &Session, subscription: &str) -> Result<(), Failure> {
+        subscriber.read::<()>("DELETE FROM pgcdc.subscriptions WHERE id = $1::uuid", &[subscription]).await?;
+        for table in ["articles", "types", "publishers", "row_counts"] {
+            let sql = format!("DELETE FROM pgcdc.{table} WHERE subscription = $1::uuid");
+            subscriber.read::<()>(&sql, &[subscription]).await?;
+        }
+        forget_upstream(subscriber, subscription).await
+    }
+
+    pub fn is_republished(&self) -> bool {
+        self.is_republished.get()
     }
 
     /// Whether the subscriber has this transaction, by the stream or by a snapshot.
@@ -114,18 +203,24 @@ impl Position {
 
     /// Opens a transaction on the subscriber, unless another agent has been there or is there still.
     pub async fn begin(&self, subscriber: &Session) -> Result<(), Failure> {
-        let sql = "SELECT to_json(turn) FROM pgcdc.subscriptions WHERE id = $1::uuid FOR UPDATE";
+        self.refuse_cut_over()?;
+        let sql = "SELECT json_build_array(turn, EXISTS (SELECT FROM pg_publication WHERE pubname = 'pg_cdc'))
+                   FROM pgcdc.subscriptions WHERE id = $1::uuid FOR UPDATE";
         let id = [self.id.as_str()];
         let locked = tokio::try_join!(
             biased;
             subscriber.begin(),
             subscriber.run("SET LOCAL lock_timeout = '5s'"),
-            subscriber.read::<Option<i64>>(sql, &id),
+            subscriber.read::<Option<(i64, bool)>>(sql, &id),
             // A statement that is planned while its table is small must still use the key when it is not.
             subscriber.run("SET LOCAL lock_timeout = 0; SET LOCAL enable_seqscan = off"),
         );
         match locked {
-            Ok(((), (), turn, ())) => (turn == Some(self.turn)).then_some(()).ok_or_else(overtaken),
+            Ok(((), (), Some((turn, is_republished)), ())) if turn == self.turn => {
+                self.is_republished.set(is_republished);
+                Ok(())
+            }
+            Ok(_) => Err(overtaken()),
             Err(failure) if failure.is(&SqlState::LOCK_NOT_AVAILABLE) => Err(Failure::new(
                 &SqlState::LOCK_NOT_AVAILABLE,
                 "another agent, or pgcdc validate, has a transaction open on the subscriber",
@@ -142,6 +237,8 @@ impl Position {
         last: Option<Transaction>,
         sight: Option<Sight>,
     ) -> Result<(), Failure> {
+        // A comparison does not come by way of `begin`.
+        last.map_or(Ok(()), |_| self.refuse_cut_over())?;
         let sql = "UPDATE pgcdc.subscriptions SET turn = turn + 1, applied_lsn = $2::pg_lsn, mark = $3::bigint,
                                                   sight = coalesce(nullif($4, 'null')::json, sight) WHERE id = $1::uuid";
         let (lsn, mark) = last.map_or((self.applied_lsn, self.mark), |last| (last.lsn, last.commit_time));
@@ -165,6 +262,12 @@ impl Position {
             format!("the publisher has been restored to a point before the subscriber's, {}", self.applied_lsn);
         Err(Failure::new(&SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message).needing_snapshot())
     }
+}
+
+async fn record_publisher(subscriber: &Session, subscription: &str, publisher: &Publisher) -> Result<(), Failure> {
+    let sql = "INSERT INTO pgcdc.publishers VALUES ($1::uuid, $2::json)
+               ON CONFLICT (subscription) DO UPDATE SET identity = excluded.identity, cut_over_at = NULL";
+    subscriber.read(sql, &[subscription, &json!(publisher).to_string()]).await
 }
 
 /// The error for losing a race with a second agent.

@@ -10,6 +10,7 @@
 //! Nothing of this is stored. After a crash, the stream leads to the same hold again.
 
 use std::collections::{BTreeMap, HashMap};
+use std::rc::Rc;
 
 use pg_cdc_fail_points::Point;
 use pg_cdc_protocol::{ArticleId, FormatError, Lsn, Transaction};
@@ -17,6 +18,8 @@ use serde::Deserialize;
 use tracing::{info, warn};
 
 use super::Applier;
+use super::ordered::Prepared;
+use super::sets::Run;
 use crate::Failure;
 use crate::agent::distributor::{Article, Decision, Note};
 use crate::agent::position::Sight;
@@ -89,6 +92,25 @@ impl Applier<'_> {
         Ok(())
     }
 
+    /// As `table_to_change`, for a table that is to lose all its rows, or those that meet a `condition`.
+    pub(super) async fn table_to_empty(
+        &mut self,
+        id: ArticleId,
+        condition: Option<&str>,
+        run: &mut Run<'_>,
+    ) -> Result<Option<Rc<Prepared>>, Failure> {
+        self.replica.own_rows.expect_removals(id);
+        let Some(table) = self.table_to_change(id, run).await? else { return Ok(None) };
+        self.finish(run).await?;
+        let saved = self.replica.before_removal(&self.ends.subscriber, id, condition).await;
+        saved.map(|()| Some(table.clone())).map_err(|failure| table.destination.blame(failure, None))
+    }
+
+    /// For a repair, which has left a table with just the publisher's `rows`.
+    pub fn note_repair(&mut self, id: ArticleId, rows: u64) {
+        self.replica.own_rows.set_count(id, Some(rows));
+    }
+
     fn refuse_under_limit(&self) -> Result<(), Failure> {
         self.limit.as_ref().map_or(Ok(()), |_| Err(Failure::again("a table is being altered or copied")))
     }
@@ -151,8 +173,9 @@ impl Applier<'_> {
         };
 
         if self.replica.definition(id).is_none() && !self.is_stale(id) {
-            for claim in self.replica.claim(ends, &[(id, version, new)], Purpose::Copy(Lsn(0))).await? {
-                self.replica.finish(&ends.subscriber, &claim, None, &HashMap::new()).await?;
+            let requests = HashMap::new();
+            for claim in self.replica.claim(ends, &[(id, version, new)], Purpose::Copy(Lsn(0)), &requests).await? {
+                self.replica.finish(&ends.subscriber, &claim, None, &requests).await?;
             }
             self.note("schema", table.into(), format!("{table} has joined the publication"));
         } else if !self.is_stale(id) {

@@ -196,7 +196,7 @@ impl<'c> Applier<'c> {
                 Entry::Truncate(articles) => {
                     let (mut ids, mut tables) = (Vec::new(), Vec::new());
                     for id in articles {
-                        if let Some(table) = self.table_to_change(id, &mut run).await? {
+                        if let Some(table) = self.table_to_empty(id, None, &mut run).await? {
                             ids.push(id);
                             tables.push(table);
                         }
@@ -204,7 +204,7 @@ impl<'c> Applier<'c> {
                     run.in_order().await?.truncate(&tables, self.replica.is_referred_to(&ids)).await?;
                 }
                 Entry::Remove(article, condition) => {
-                    if let Some(table) = self.table_to_change(article, &mut run).await? {
+                    if let Some(table) = self.table_to_empty(article, Some(condition), &mut run).await? {
                         run.in_order().await?.remove(&table, condition).await?;
                     }
                 }
@@ -269,9 +269,10 @@ impl<'c> Applier<'c> {
     /// Commits the subscriber's open transaction, at the end of a source transaction.
     pub async fn commit(&mut self) -> Result<(), Failure> {
         let Some(Open { last, tally, notes, .. }) = self.open.take() else { return Ok(()) };
-        let changed = self.replica.settle(&self.ends.subscriber, &self.ends.subscription).await?;
+        let changed = self.replica.settle(self.ends, self.position.is_republished()).await?;
         Point::Applied.pass();
-        self.position.commit(&self.ends.subscriber, last, self.limit.take()).await?;
+        let counts = self.replica.own_rows.store_counts(self.ends);
+        tokio::try_join!(biased; counts, self.position.commit(&self.ends.subscriber, last, self.limit.take()))?;
         Point::ApplyCommitted.pass();
         (self.hold, self.has_committed) = (None, true);
 
@@ -308,7 +309,9 @@ impl<'c> Applier<'c> {
     }
 
     async fn change_row<'s>(&mut self, id: ArticleId, command: Command<'s>, run: &mut Run<'s>) -> Result<(), Failure> {
-        let Some(table) = self.table_to_change(id, run).await? else { return Ok(()) };
+        let table = self.table_to_change(id, run).await?;
+        self.replica.own_rows.count(id, &command, table.is_some());
+        let Some(table) = table else { return Ok(()) };
         let (lsn, is_forced) = (self.last_begun(), self.decision() == Some(Decision::Overwrite));
         let is_gathered = !is_forced && self.is_gathering();
         let is_single = !matches!(command, Command::Insert(_)) && (!is_gathered || table.goes_singly.get());

@@ -58,6 +58,31 @@ pub struct Standing {
     /// The last call for a new copy of each article.
     pub requests: HashMap<ArticleId, String>,
     pub decisions: Vec<(Lsn, Decision)>,
+    pub publisher: Publisher,
+    /// `cdc.take_over_subscriber()` has been called for the snapshot that is due.
+    pub may_take_over: bool,
+}
+
+/// What tells a publisher from its copies: `cdc_internal.publisher_identity()`.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Publisher {
+    pub shown: String,
+    /// A restored dump and a promoted standby have another.
+    database: String,
+    /// A copy of the server's files has another, but so has the server itself once it is restarted.
+    server: String,
+    /// It changes when capture starts anew, as it must in a base backup.
+    capture: String,
+    /// As in the definitions of its articles.
+    pub installation: String,
+}
+
+impl Publisher {
+    /// `is_continuous` says that this one is not known to lack history that `earlier` had.
+    pub fn is_same(&self, earlier: &Self, is_continuous: bool) -> bool {
+        self.database == earlier.database
+            && (self.server == earlier.server || self.capture == earlier.capture && is_continuous)
+    }
 }
 
 /// What a person has said of a transaction that failed.

@@ -4,10 +4,11 @@ use std::collections::HashMap;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use pg_cdc_protocol::{ArticleId, Lsn};
-use serde_json::json;
 use tokio_postgres::error::SqlState;
 
 use super::definition::Definition;
+use super::feeders::refuse_second_feeder;
+use super::own_rows::Cause;
 use super::parts::Plan;
 use super::types::Scope;
 use super::{Replica, columns, needs};
@@ -52,14 +53,16 @@ struct Candidate<'d> {
 }
 
 impl Replica {
+    /// `requests` are the calls for a new copy that people have made.
     pub async fn claim<'d>(
         &mut self,
         ends: &Ends,
         articles: &[(ArticleId, u32, &'d Definition)],
         purpose: Purpose,
+        requests: &HashMap<ArticleId, String>,
     ) -> Result<Vec<Claim<'d>>, Failure> {
-        let subscriber = &ends.subscriber;
-        refuse_second_feeder(ends, &articles.iter().map(|article| article.2).collect::<Vec<_>>()).await?;
+        let (subscriber, tables) = (&ends.subscriber, articles.iter().map(|article| article.2).collect::<Vec<_>>());
+        refuse_second_feeder(ends, &tables).await?;
         for &(id, _, new) in articles {
             self.unlink(subscriber, id, Some(new)).await?;
             self.rename(ends, id, new).await?;
@@ -71,7 +74,18 @@ impl Replica {
             candidates.push(Candidate { id, version, new, old, found });
         }
         if purpose != Purpose::Trust {
-            empty(ends, &candidates, purpose).await?;
+            let full = lock(ends, &candidates).await?;
+            // Another subscription may have claimed a table while we waited for it.
+            refuse_second_feeder(ends, &tables).await?;
+            for &(Candidate { id, new, old, .. }, found) in &full {
+                let Some(old) = old else { continue };
+                let is_asked =
+                    purpose == Purpose::Snapshot || requests.get(id).is_some_and(|request| self.lacks(*id, request));
+                let cause = if is_asked { Cause::Reinitialized } else { Cause::Copied };
+                let saved = self.own_rows.before_copy(subscriber, (*id, found), (old, new), cause).await;
+                saved.map_err(|failure| failure.in_table(new.shown()))?;
+            }
+            empty(subscriber, &full, purpose).await?;
         }
 
         // A table whose rows are a column's type has fewer types than the table with that column.
@@ -92,6 +106,7 @@ impl Replica {
             (Some(own), _) => own.clone(),
             (None, Some((&former, _))) => {
                 self.changed.insert(former);
+                self.own_rows.inherit(id, former);
                 // Its links were taken apart when it left.
                 Definition { relation: Default::default(), ..self.tables.remove(&former)?.definition }
             }
@@ -140,6 +155,7 @@ impl Replica {
             return Err(Failure::new(&SqlState::DATATYPE_MISMATCH, message).hint(hint));
         }
         self.record(id, version, new);
+        self.own_rows.set_count(id, (purpose != Purpose::Trust).then_some(0));
         self.note_links(id, &old);
         Ok(Claim { id, destination, is_new, definition: new, parts, made })
     }
@@ -157,6 +173,7 @@ impl Replica {
             subscriber.run(&format!("ANALYZE {}", claim.destination.name)).await?;
         }
         if let Some(copy) = self.tables.get_mut(&claim.id).filter(|_| rows.is_some()) {
+            self.own_rows.set_count(claim.id, rows);
             let now =
                 SystemTime::now().duration_since(UNIX_EPOCH).ok().and_then(|since| since.as_millis().try_into().ok());
             (copy.rows_copied, copy.copied_at, copy.fulfilled) = (rows, now, requests.get(&claim.id).cloned());
@@ -165,11 +182,14 @@ impl Replica {
     }
 }
 
-/// Keeps other writers out of the tables that exist, and leaves them without rows.
-async fn empty(ends: &Ends, candidates: &[Candidate<'_>], purpose: Purpose) -> Result<(), Failure> {
+/// Keeps other writers out of the tables that exist, and returns those that have rows.
+async fn lock<'c, 'd>(
+    ends: &Ends,
+    candidates: &'c [Candidate<'d>],
+) -> Result<Vec<(&'c Candidate<'d>, &'c Found)>, Failure> {
     let subscriber = &ends.subscriber;
     let mut full = Vec::new();
-    for Candidate { new, old, found, .. } in candidates {
+    for candidate @ Candidate { new, old, found, .. } in candidates {
         let Some(found) = found else { continue };
         found.check_kind(&new.shown())?;
         let rows = found.rows(&new.destination());
@@ -192,9 +212,13 @@ async fn empty(ends: &Ends, candidates: &[Candidate<'_>], purpose: Purpose) -> R
                 .hint(hint)
                 .in_table(new.shown()));
         }
-        full.push((found, rows));
+        full.push((candidate, found));
     }
+    Ok(full)
+}
 
+async fn empty(subscriber: &Session, full: &[(&Candidate<'_>, &Found)], purpose: Purpose) -> Result<(), Failure> {
+    let full: Vec<_> = full.iter().map(|(table, found)| (found, found.rows(&table.new.destination()))).collect();
     // TRUNCATE is refused where another table refers to one of them. A replica's DELETE is not.
     let Some((first, _)) = full.first() else { return Ok(()) };
     let truncate = format!("{}; TRUNCATE {}", first.become_owner(), list(full.iter().map(|(_, rows)| rows)));
@@ -204,24 +228,4 @@ async fn empty(ends: &Ends, candidates: &[Candidate<'_>], purpose: Purpose) -> R
         }
     }
     subscriber.run("SET LOCAL ROLE NONE").await
-}
-
-/// The rows of a subscription that has been dropped stay in `pgcdc.articles`, and do not count.
-pub async fn refuse_second_feeder(ends: &Ends, tables: &[&Definition]) -> Result<(), Failure> {
-    let mut others = ends.distributor.subscriptions().await?;
-    others.retain(|other| other.id != ends.subscription.id);
-    let others = json!(others.iter().map(|other| &other.id).collect::<Vec<_>>()).to_string();
-    let names: Vec<_> = tables.iter().map(|table| table.destination().to_string()).collect();
-    let sql =
-        "SELECT json_build_array(name, destination) FROM pgcdc.subscriptions JOIN pgcdc.articles ON subscription = id
-               WHERE $1::jsonb ? id::text AND $2::jsonb ? destination LIMIT 1";
-    let fed: Option<(String, String)> = ends.subscriber.read(sql, &[&others, &json!(names).to_string()]).await?;
-    let Some((other, name)) = fed else { return Ok(()) };
-    let table = tables.iter().find(|table| table.destination().as_str() == name).map_or(name, |table| table.shown());
-    Err(Failure::new(
-        &SqlState::DUPLICATE_OBJECT,
-        format!("subscription {other:?} already feeds {table} on this subscriber"),
-    )
-    .hint("Drop one of the two subscriptions, or give the article another destination.")
-    .in_table(table))
 }

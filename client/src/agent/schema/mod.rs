@@ -3,15 +3,20 @@
 //! The subscriber keeps each article's `definition` as it was last carried out. A schema change arrives as the next
 //! definition, never as a user's SQL, and the difference between the two becomes DDL: for what the table `needs`, its
 //! `types`, `columns` and `parts`, and its `links` to other articles. A table that is about to be copied takes the
-//! same way (`claim`), from no definition or from whichever it had.
+//! same way (`claim`), from no definition or from whichever it had. The subscriber's `own_rows` and `dependents` outlive
+//! all of that, and a table is refused if it has other `feeders`, or would close one of the `loops`.
 //!
 //! All of it runs in the transaction that moves the position, so the record cannot disagree with the tables.
 
 mod claim;
 mod columns;
 mod definition;
+mod dependents;
+mod feeders;
 mod links;
+mod loops;
 mod needs;
+mod own_rows;
 mod parts;
 mod read_only;
 mod twin;
@@ -29,7 +34,11 @@ pub use self::claim::{Claim, Purpose};
 pub use self::columns::Fills;
 pub use self::definition::Definition;
 use self::definition::{Form, UserType};
+use self::dependents::Vacated;
+pub use self::feeders::refuse_other_publisher;
 use self::links::Link;
+pub use self::loops::{forget_upstream, refuse_loop};
+use self::own_rows::OwnRows;
 use self::parts::Plan;
 pub use self::twin::Twin;
 use self::types::{Scope, Types};
@@ -47,11 +56,18 @@ const LEFT_BEHIND: &str = "it needs something that is not published, or is not i
 pub struct Replica {
     tables: BTreeMap<ArticleId, Copy>,
     types: Types,
+    #[serde(skip)]
+    pub own_rows: OwnRows,
+    /// Of the publisher's own records, when ours was last made from them.
+    #[serde(skip)]
+    upstream_version: Option<String>,
     /// What the open transaction has touched.
     #[serde(skip)]
     changed: BTreeSet<ArticleId>,
     #[serde(skip)]
     loose: BTreeSet<(ArticleId, Link)>,
+    #[serde(skip)]
+    vacated: Vec<Vacated>,
 }
 
 /// The subscriber's copy of an article.
@@ -74,7 +90,10 @@ impl Replica {
         let sql = "SELECT json_build_object('types', state, 'tables', (
                        SELECT coalesce(json_object_agg(article, state), '{}') FROM pgcdc.articles WHERE subscription = $1::uuid))
                    FROM pgcdc.types WHERE subscription = $1::uuid";
-        Ok(subscriber.read::<Option<Self>>(sql, &[&subscription.id]).await?.unwrap_or_default())
+        let replica = subscriber.read::<Option<Self>>(sql, &[&subscription.id]).await?.unwrap_or_default();
+        let sql = "SELECT to_json(ARRAY(SELECT json_build_array(article, row_count) FROM pgcdc.row_counts
+                                        WHERE subscription = $1::uuid))";
+        Ok(Self { own_rows: OwnRows::new(subscriber.read(sql, &[&subscription.id]).await?), ..replica })
     }
 
     fn live(&self) -> impl Iterator<Item = (ArticleId, &Definition)> {
@@ -167,8 +186,9 @@ impl Replica {
         let Some(old) = self.definition(id).filter(|old| old.destination() != new.destination()) else { return Ok(()) };
         let (subscriber, from) = (&ends.subscriber, (old.schema.clone(), old.name.clone()));
         let is_there = Found::read(subscriber, &old.destination()).await?.is_some();
-        claim::refuse_second_feeder(ends, &[new]).await?;
+        feeders::refuse_second_feeder(ends, &[new]).await?;
         if is_there {
+            self.vacate(subscriber, id, Quoted::qualified(&from.0, &from.1)).await?;
             self.set_aside(subscriber, &new.destination()).await?;
             self.set_aside_type(subscriber, new).await?;
             move_to(subscriber, "TABLE", (&from.0, &from.1), (&new.schema, &new.name)).await?;
@@ -203,19 +223,15 @@ impl Replica {
 
     /// Frees a name that one of our own tables still has, after the publisher's was dropped or renamed.
     async fn set_aside(&mut self, subscriber: &Session, name: &Quoted) -> Result<(), Failure> {
-        for (&id, Copy { definition, .. }) in
-            self.tables.iter_mut().filter(|(_, copy)| copy.definition.destination() == *name)
-        {
-            let aside = numbered(&format!("{}_former", definition.name), id.0);
+        let holders = self.tables.iter().filter(|(_, copy)| copy.definition.destination() == *name);
+        for (id, table) in holders.map(|(&id, copy)| (id, copy.definition.clone())).collect::<Vec<_>>() {
+            let aside = numbered(&format!("{}_former", table.name), id.0);
             if Found::read(subscriber, name).await?.is_some() {
-                warn!(
-                    "the former copy of {} is now called {aside}, since its name has been taken; views on it have followed",
-                    definition.shown()
-                );
-                move_to(subscriber, "TABLE", (&definition.schema, &definition.name), (&definition.schema, &aside))
-                    .await?;
+                warn!("the former copy of {} is now called {aside}, since its name has been taken", table.shown());
+                self.vacate(subscriber, id, name.clone()).await?;
+                move_to(subscriber, "TABLE", (&table.schema, &table.name), (&table.schema, &aside)).await?;
             }
-            definition.name = aside;
+            self.tables.entry(id).and_modify(|copy| copy.definition.name = aside);
             self.changed.insert(id);
         }
         Ok(())
@@ -228,15 +244,18 @@ impl Replica {
     }
 
     /// What must come before the commit. It returns the articles that the transaction has touched.
-    pub async fn settle(
-        &mut self,
-        subscriber: &Session,
-        subscription: &Subscription,
-    ) -> Result<Vec<ArticleId>, Failure> {
+    pub async fn settle(&mut self, ends: &Ends, is_republished: bool) -> Result<Vec<ArticleId>, Failure> {
+        let Ends { subscriber, subscription, .. } = ends;
+        self.set_rows_aside(ends).await?;
         if self.changed.is_empty() {
+            if is_republished {
+                self.record_upstream(ends, false).await?;
+            }
             return Ok(Vec::new());
         }
         subscriber.run("SET LOCAL ROLE NONE; SET LOCAL enable_seqscan = on").await?;
+        self.record_upstream(ends, true).await?;
+        self.move_dependents(subscriber).await?;
         self.link(subscriber).await?;
         self.guard(subscriber, subscription).await?;
 

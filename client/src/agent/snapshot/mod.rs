@@ -31,11 +31,11 @@ use tokio_postgres::error::SqlState;
 use tracing::info;
 
 pub use self::reading::Reading;
-pub use self::staging::sweep;
+pub use self::staging::Staged;
 use super::distributor::{Article, ArticleReport, Meeting, Moment, Note, Standing, State, Tally};
 use super::ends::Ends;
 use super::position::{Position, overtaken};
-use super::schema::{Definition, Purpose, Replica};
+use super::schema::{Definition, Purpose, Replica, refuse_loop, refuse_other_publisher};
 use crate::Failure;
 use crate::copy::Report;
 use crate::session::Session;
@@ -51,16 +51,23 @@ pub async fn take(ends: &Ends, standing: &Standing) -> Result<(), Failure> {
     wait_for_turn(subscriber).await?;
     let mut replica = match (Position::seize(subscriber, subscription).await?, standing.acknowledged_lsn) {
         (Some(position), _) if position.epoch == subscription.epoch => return Err(overtaken()),
-        (Some(_), None) => Replica::read(subscriber, subscription).await?,
+        (Some(position), None) => {
+            refuse_other_publisher(ends, &position).await?;
+            Replica::read(subscriber, subscription).await?
+        }
         (None, None) => Replica::default(),
         // No new snapshot was asked for here. So it may have been on a successor, whose rows we must not replace.
         (Some(_), Some(lsn)) => {
-            let hint = "Another copy of the publisher has reinitialized it, or it has been restored. \
+            let hint = "Another copy of the publisher has taken it over, or it has been restored. \
                         If this publisher has been replaced, stop its agent.";
             return Err(unknown_subscriber(lsn, "is from another snapshot", hint));
         }
         (None, Some(lsn)) => {
-            return Err(unknown_subscriber(lsn, "has no record of it", "Check the subscriber's address."));
+            return Err(unknown_subscriber(
+                lsn,
+                "has no record of it",
+                "Check the subscriber's address. Or another publisher has taken it over.",
+            ));
         }
     };
     distributor.report(subscription, State::Snapshot, None, Tally::default()).await?;
@@ -69,19 +76,22 @@ pub async fn take(ends: &Ends, standing: &Standing) -> Result<(), Failure> {
     let mut copy = None;
     let message = match &standing.origin {
         Some(Moment { meeting, articles }) => {
-            Position::create(subscriber, subscription, meeting, &distributor.witness(subscription).await?).await?;
-            replica.claim(ends, &wanted(articles), Purpose::Trust).await?;
+            let witness = distributor.witness(subscription).await?;
+            Position::create(subscriber, subscription, &standing.publisher, meeting, &witness).await?;
+            replica.claim(ends, &wanted(articles), Purpose::Trust, &standing.requests).await?;
             format!("took the rows of {} tables on trust", articles.len())
         }
         None => {
             let articles = distributor.articles(subscription).await?;
+            refuse_loop(ends, &articles.iter().map(|article| &article.definition).collect::<Vec<_>>()).await?;
             for id in replica.articles().into_iter().filter(|&id| articles.iter().all(|article| article.id != id)) {
                 replica.release(subscriber, id).await?;
             }
             let (meeting, rows, report) =
                 load(ends, &mut replica, &articles, Purpose::Snapshot, &standing.requests).await?;
             copy = Some(report);
-            Position::create(subscriber, subscription, &meeting, &distributor.witness(subscription).await?).await?;
+            let witness = distributor.witness(subscription).await?;
+            Position::create(subscriber, subscription, &standing.publisher, &meeting, &witness).await?;
             format!(
                 "copied {} rows of {} tables in {:.1?}",
                 rows.values().sum::<u64>(),
@@ -90,10 +100,11 @@ pub async fn take(ends: &Ends, standing: &Standing) -> Result<(), Failure> {
             )
         }
     };
-    replica.settle(subscriber, subscription).await?;
+    replica.settle(ends, false).await?;
+    replica.own_rows.store_counts(ends).await?;
     Point::SnapshotLoaded.pass();
     subscriber.commit().await?;
-    ends.has_staged.set(false);
+    ends.staged.clear();
     info!("{message}");
     distributor.note(subscription, &[Note { copy, ..Note::new("snapshot", message, None) }]).await
 }
@@ -128,7 +139,11 @@ pub async fn load(
 ) -> Result<(Meeting, HashMap<ArticleId, u64>, Report), Failure> {
     let reports: Vec<_> = articles.iter().map(|article| ArticleReport::new(article.id, "copying")).collect();
     ends.distributor.report_articles(&ends.subscription, &reports).await?;
-    let claims = replica.claim(ends, &wanted(articles), purpose).await?;
+    // The stream does not name the rows of a partition that has gone.
+    for article in articles.iter().filter(|article| article.leaves.is_some()) {
+        replica.own_rows.expect_removals(article.id);
+    }
+    let claims = replica.claim(ends, &wanted(articles), purpose, requests).await?;
 
     let ids: Vec<_> = articles.iter().map(|article| article.id).collect();
     let reading = match purpose {

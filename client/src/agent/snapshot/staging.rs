@@ -5,11 +5,12 @@
 //! Then the snapshot's transaction puts the twin in the table's place.
 //!
 //! A helper touches nothing but twins, so it never waits for that transaction. Twins belong to whoever has the turn
-//! to copy: those of an attempt that failed are dropped at once, and those of a killed agent by the next.
+//! to copy: those of an attempt that failed or was cancelled are dropped at once, and those of a killed agent by the next.
 
 use std::cell::RefCell;
 use std::cmp::Reverse;
 use std::collections::HashMap;
+use std::rc::Rc;
 
 use futures_util::future::try_join_all;
 use pg_cdc_protocol::ArticleId;
@@ -39,6 +40,27 @@ const SORTING: &str = "SELECT set_config('maintenance_work_mem', greatest(settin
 /// An event trigger could take a lock that the snapshot holds, and a publication would pass on rows of a twin.
 const IS_UNWATCHED: &str = "SELECT to_json(NOT EXISTS (SELECT FROM pg_event_trigger WHERE evtenabled IN ('A', 'R'))
                                            AND NOT EXISTS (SELECT FROM pg_publication WHERE puballtables))";
+
+/// The subscriber, while a snapshot has tables there that a rollback does not remove. Clones share it, so that whoever
+/// cancels a delivery can clean up after it.
+#[derive(Clone, Default)]
+pub struct Staged(Rc<RefCell<Option<Target>>>);
+
+impl Staged {
+    /// For when they have been committed in their places.
+    pub fn clear(&self) {
+        self.0.take();
+    }
+
+    /// Drops them, once the snapshot's transaction has ended.
+    pub async fn sweep(self) {
+        let subscriber = self.0.borrow().clone();
+        if let Some(subscriber) = subscriber {
+            sweep(&subscriber, true).await;
+            self.clear();
+        }
+    }
+}
 
 /// A table's share of a snapshot.
 pub struct Load<'l> {
@@ -87,7 +109,7 @@ impl<'l> Staging<'l> {
         let helpers = those_that_open((0..jobs).map(|_| Session::connect(&ends.subscriber_address, APPLYING))).await;
         let (mut twins, attempt) = (Vec::new(), fastrand::u32(..));
         let Some(helper) = helpers.first() else { return Ok(Self::default()) };
-        ends.has_staged.set(true);
+        ends.staged.0.replace(Some(ends.subscriber_address.clone()));
         for load in candidates.into_iter().take(MOST_TWINS) {
             let twin = Twin::new(load.claim, format!("{PREFIX}{attempt:08x}_{}", load.claim.id.0));
             // It may need an extension or a collation that only the snapshot's transaction can see.
@@ -172,7 +194,7 @@ async fn leftovers(session: &Session) -> Result<Vec<String>, Failure> {
 }
 
 /// Drops the twins of earlier attempts. Unless the caller has the turn to copy, it `must_wait` for it.
-pub async fn sweep(subscriber: &Target, must_wait: bool) {
+async fn sweep(subscriber: &Target, must_wait: bool) {
     let swept = async {
         let session = Session::connect(subscriber, &[APPLYING, &[("lock_timeout", "'5s'")]].concat()).await?;
         session.begin().await?;

@@ -1,0 +1,21 @@
+-- The tables that release 0.1.0 did not make.  They are added to its schema pgcdc, and to a new one alike.
+
+-- Which publisher feeds each subscription: a copy of that database has the same subscription ids.
+CREATE TABLE pgcdc.publishers (
+    subscription uuid PRIMARY KEY REFERENCES pgcdc.subscriptions ON DELETE CASCADE,
+    identity     json,
+    cut_over_at  timestamptz  -- from then on it may not write here
+);
+
+-- How many rows the agent has put into each table, and not deleted.  schema/own_rows.rs says why.
+CREATE TABLE pgcdc.row_counts (
+    subscription uuid REFERENCES pgcdc.subscriptions ON DELETE CASCADE,
+    article      integer,
+    row_count    bigint,  -- NULL where it is not known
+    PRIMARY KEY (subscription, article)
+);
+
+CREATE TRIGGER refuse_outsider BEFORE INSERT OR UPDATE OR DELETE ON pgcdc.publishers
+    EXECUTE FUNCTION pgcdc.refuse_outsider();
+CREATE TRIGGER refuse_outsider BEFORE INSERT OR UPDATE OR DELETE ON pgcdc.row_counts
+    EXECUTE FUNCTION pgcdc.refuse_outsider();

@@ -1,0 +1,88 @@
+//! When one table takes another's place, the subscriber's views and grants stay with the name.
+//!
+//! PostgreSQL ties them to the table, so they would follow the one that is renamed or set aside, and show its last rows
+//! for ever. They are read before it gives up its name. If another article has that name at the commit, they are made
+//! anew for that one. What cannot be moved so stops the subscription: grants without the policies would leak rows.
+
+use std::collections::HashSet;
+
+use pg_cdc_protocol::ArticleId;
+use serde::Deserialize;
+use serde_json::json;
+use tokio_postgres::error::SqlState;
+use tracing::info;
+
+use super::Replica;
+use crate::Failure;
+use crate::agent::destination::Found;
+use crate::name::{Quoted, list};
+use crate::session::Session;
+
+/// A name that an article's table has given up in the open transaction.
+#[derive(Clone)]
+pub struct Vacated {
+    name: Quoted,
+    by: ArticleId,
+    dependents: Dependents,
+}
+
+#[derive(Clone, Deserialize)]
+struct Dependents {
+    /// Names, and the statements that replace them.
+    views: Vec<(String, String)>,
+    /// Unless it is the agent's role.
+    owner: Option<String>,
+    /// Each with the column that it is for, if any.
+    grants: Vec<(Option<String>, String)>,
+    others: Vec<String>,
+}
+
+impl Replica {
+    /// For just before the table of article `by` is renamed.
+    pub(super) async fn vacate(&mut self, subscriber: &Session, by: ArticleId, name: Quoted) -> Result<(), Failure> {
+        let fed = json!(self.live().map(|(_, table)| table.destination().to_string()).collect::<Vec<_>>()).to_string();
+        let dependents = subscriber.read(include_str!("dependents.sql"), &[name.as_str(), &fed]).await?;
+        self.vacated.push(Vacated { name, by, dependents });
+        Ok(())
+    }
+
+    pub(super) async fn move_dependents(&mut self, subscriber: &Session) -> Result<(), Failure> {
+        // A view of two such tables is replaced once, as it was before either was renamed.
+        let mut replaced = HashSet::new();
+        for Vacated { name, by, dependents } in std::mem::take(&mut self.vacated) {
+            let successor = self.live().find(|&(id, table)| id != by && table.destination() == name);
+            let (Some((_, table)), Some(former)) = (successor, self.tables.get(&by)) else { continue };
+            let Some(found) = Found::read(subscriber, &name).await? else { continue };
+            let shown = table.shown();
+            let blame = |failure: Failure| {
+                let hint = format!(
+                    "Remove that on the subscriber, and create it again afterwards. Or, to leave all of it with the \
+                     former table, rename that one to {} there.",
+                    former.definition.destination()
+                );
+                failure
+                    .context(format_args!("another table takes the place of {shown}"))
+                    .hint(hint)
+                    .in_table(shown.clone())
+            };
+            let Dependents { views, owner, grants, others } = dependents;
+            if !others.is_empty() {
+                let message = format!("the subscriber's own objects cannot be moved to it: {}", list(others));
+                return Err(blame(Failure::new(&SqlState::DEPENDENT_OBJECTS_STILL_EXIST, message)));
+            }
+
+            let grants =
+                grants.into_iter().filter(|(column, _)| column.iter().all(|name| found.column(name).is_some()));
+            let owner = owner.map(|owner| format!("ALTER TABLE {name} OWNER TO {}", Quoted::new(&owner)));
+            for statement in owner.into_iter().chain(grants.map(|(_, grant)| grant)) {
+                subscriber.run(&statement).await.map_err(|failure| blame(failure.context("could not move a right")))?;
+            }
+            for (view, statement) in views.into_iter().filter(|(view, _)| replaced.insert(view.clone())) {
+                let moved = subscriber.run(&statement).await;
+                moved.map_err(|failure| blame(failure.context(format_args!("could not move view {view}"))))?;
+                info!("view {view} now reads the table that has taken the place of {shown}");
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,326 @@
+//! Rows that the subscriber wrote itself outlive the emptying of their table.
+//!
+//! A table is emptied for a new copy, by a TRUNCATE, and in part when the publisher loses a partition. Nothing marks a
+//! row as ours, so the agent keeps count of those that it has put into each table. If the table holds another number
+//! when it is to be emptied, its rows are *saved* in a temporary table. Just before the commit, those that have not
+//! come back are *set aside* in a table in schema `pgcdc`, and the user is told.
+//!
+//! A count cannot see that one row was put in the place of another. So a new copy that nobody asked for saves the rows
+//! whatever the count says, unless the publisher is known to have removed some, which would be set aside in vain.
+
+use foldhash::HashMap;
+use pg_cdc_protocol::segment::Command;
+use pg_cdc_protocol::{ArticleId, ColumnNumber};
+use serde_json::json;
+use tracing::warn;
+
+use super::Replica;
+use super::definition::Definition;
+use crate::Failure;
+use crate::agent::destination::{Found, FoundColumn, missing_table};
+use crate::agent::distributor::Note;
+use crate::agent::ends::Ends;
+use crate::name::{Quoted, list, numbered};
+use crate::session::Session;
+
+#[derive(Clone, Default)]
+pub struct OwnRows {
+    counts: HashMap<ArticleId, Count>,
+    /// By the open transaction.
+    saved: Vec<Saved>,
+}
+
+#[derive(Clone, Default)]
+struct Count {
+    /// `None` for a table that was taken on trust, or filled by release 0.1.0.
+    rows: Option<i64>,
+    stored: Option<i64>,
+    /// The publisher may have removed rows that the table had when the open transaction began.
+    has_removals: bool,
+}
+
+#[derive(Clone)]
+struct Saved {
+    article: ArticleId,
+    table: Quoted,
+    /// Each with its number on the publisher, or `None` if only the subscriber has it.
+    columns: Vec<(String, Option<ColumnNumber>)>,
+    /// How many more rows there were than we had put there, if that is known.
+    surplus: Option<i64>,
+    cause: Cause,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Cause {
+    /// A person has asked for the rows to be replaced.
+    Reinitialized,
+    Copied,
+    /// By a TRUNCATE, or with a partition.
+    Removed,
+}
+
+impl OwnRows {
+    pub fn new(counts: Vec<(ArticleId, Option<i64>)>) -> Self {
+        let counts = counts.into_iter().map(|(id, rows)| (id, Count { rows, stored: rows, has_removals: false }));
+        Self { counts: counts.collect(), saved: Vec::new() }
+    }
+
+    /// For every command in the stream, whether or not it `is_applied`.
+    pub fn count(&mut self, id: ArticleId, command: &Command, is_applied: bool) {
+        let change = match command {
+            Command::Insert(_) => 1,
+            Command::Update(None, _) => return,
+            Command::Update(Some(_), _) => 0,
+            Command::Delete(_) => -1,
+        };
+        let count = self.counts.entry(id).or_default();
+        count.has_removals |= change < 1;
+        count.rows = count.rows.map(|rows| if is_applied { rows + change } else { rows });
+    }
+
+    pub fn expect_removals(&mut self, id: ArticleId) {
+        self.counts.entry(id).or_default().has_removals = true;
+    }
+
+    /// The table now holds just so many rows, all of them the publisher's.
+    pub fn set_count(&mut self, id: ArticleId, rows: Option<u64>) {
+        self.counts.entry(id).or_default().rows = rows.and_then(|rows| rows.try_into().ok());
+    }
+
+    /// For an article that takes over the table of a `former` one, which has not been kept up to date.
+    pub(super) fn inherit(&mut self, id: ArticleId, former: ArticleId) {
+        let rows = self.counts.entry(former).or_default().rows.take();
+        let count = self.counts.entry(id).or_default();
+        (count.rows, count.has_removals) = (rows, true);
+    }
+
+    /// Sends its requests at the first poll, so that they can go out together with the commit.
+    pub async fn store_counts(&mut self, ends: &Ends) -> Result<(), Failure> {
+        let mut changed = Vec::new();
+        for (id, count) in &mut self.counts {
+            count.has_removals = false;
+            if std::mem::replace(&mut count.stored, count.rows) != count.rows {
+                changed.push(json!({ "article": id, "row_count": count.rows }));
+            }
+        }
+        if changed.is_empty() {
+            return Ok(());
+        }
+        let sql = "INSERT INTO pgcdc.row_counts
+                   SELECT $1::uuid, * FROM json_to_recordset($2::json) counts(article integer, row_count bigint)
+                   ON CONFLICT (subscription, article) DO UPDATE SET row_count = excluded.row_count";
+        let (subscriber, changed) = (&ends.subscriber, json!(changed).to_string());
+        let arguments = [ends.subscription.id.as_str(), &changed];
+        tokio::try_join!(biased; subscriber.run("SET LOCAL ROLE NONE"), subscriber.read::<()>(sql, &arguments))
+            .map(drop)
+    }
+
+    /// For a locked table of ours that is about to be emptied and copied, and taken from `old` to `new`.
+    pub(super) async fn before_copy(
+        &mut self,
+        subscriber: &Session,
+        (id, found): (ArticleId, &Found),
+        (old, new): (&Definition, &Definition),
+        cause: Cause,
+    ) -> Result<(), Failure> {
+        let Count { rows: ours, has_removals, .. } = self.counts.entry(id).or_default().clone();
+        let (rows, _) = count_rows(subscriber, found, new, "true").await?;
+        let surplus = ours.map(|ours| rows - ours);
+        let keeps_key = |&number: &ColumnNumber| {
+            old.column(number).zip(new.column(number)).is_some_and(|(old, new)| !new.is_retyped_from(old))
+        };
+        let should_all_return =
+            !has_removals && !new.is_filtered && !new.key.is_empty() && new.key.iter().all(keeps_key);
+        let has_own_columns = columns_of(found, old).any(|(_, number)| number.is_none());
+        let is_in_doubt = match cause {
+            Cause::Copied => surplus != Some(0) || should_all_return || has_own_columns,
+            Cause::Reinitialized | Cause::Removed => surplus.is_some_and(|surplus| surplus != 0),
+        };
+        if is_in_doubt {
+            self.save(subscriber, (id, found), (old, &new.destination()), "true", (surplus, cause)).await?;
+        }
+        Ok(())
+    }
+
+    /// A user's type is saved as text, so that the publisher's changes to it go on being followed.
+    async fn save(
+        &mut self,
+        subscriber: &Session,
+        (article, found): (ArticleId, &Found),
+        (definition, name): (&Definition, &Quoted),
+        condition: &str,
+        (surplus, cause): (Option<i64>, Cause),
+    ) -> Result<(), Failure> {
+        let table = Quoted::qualified("pg_temp", &format!("pgcdc_saved_{}", self.saved.len()));
+        let (declarations, values): (Vec<_>, Vec<_>) = columns_of(found, definition)
+            .map(|(FoundColumn { name, type_name, .. }, _)| match Quoted::new(name) {
+                name if type_name.contains('.') || type_name.starts_with("reg") => {
+                    (format!("{name} text"), format!("CASE WHEN num_nulls({name}) = 0 THEN concat({name}) END"))
+                }
+                name => (format!("{name} {type_name}"), name.to_string()),
+            })
+            .unzip();
+        create_temporary(subscriber, &table, &list(declarations)).await?;
+        let insert = format!("INSERT INTO {table} SELECT {} FROM {} WHERE {condition}", list(values), found.rows(name));
+        subscriber.run(&format!("{}; {insert}; SET LOCAL ROLE NONE", found.become_owner())).await?;
+        let columns = columns_of(found, definition).map(|(column, number)| (column.name.clone(), number)).collect();
+        self.saved.push(Saved { article, table, columns, surplus, cause });
+        Ok(())
+    }
+}
+
+impl Replica {
+    /// For a table that is about to be truncated, or to lose the rows that meet a `condition`.
+    pub async fn before_removal(
+        &mut self,
+        subscriber: &Session,
+        id: ArticleId,
+        condition: Option<&str>,
+    ) -> Result<(), Failure> {
+        let (own_rows, Some(copy)) = (&mut self.own_rows, self.tables.get(&id)) else { return Ok(()) };
+        let (table, name) = (&copy.definition, copy.definition.destination());
+        let mut ours = own_rows.counts.entry(id).or_default().rows;
+        if let Some(ours) = &mut ours {
+            subscriber.run("SET LOCAL ROLE NONE; SET LOCAL enable_seqscan = on").await?;
+            let found = Found::read(subscriber, &name).await?.ok_or_else(|| missing_table(table.shown()))?;
+            subscriber.run(&format!("LOCK {} IN EXCLUSIVE MODE", found.rows(&name))).await?;
+            let condition = condition.unwrap_or("true");
+            let (rows, removed) = count_rows(subscriber, &found, table, condition).await?;
+            if rows != *ours && removed > 0 {
+                let reason = (Some(rows - *ours), Cause::Removed);
+                own_rows.save(subscriber, (id, &found), (table, &name), condition, reason).await?;
+            }
+            *ours -= removed;
+            subscriber.run("SET LOCAL enable_seqscan = off").await?;
+        }
+        own_rows.counts.entry(id).or_default().rows = if condition.is_none() { Some(0) } else { ours };
+        Ok(())
+    }
+
+    /// The distributor hears of it before the commit: told twice is better than not at all.
+    pub(super) async fn set_rows_aside(&mut self, ends: &Ends) -> Result<(), Failure> {
+        let subscriber = &ends.subscriber;
+        for saved in std::mem::take(&mut self.own_rows.saved) {
+            // A removal can commit between our last look at the stream and the copy's snapshot.
+            let has_removals = self.own_rows.counts.get(&saved.article).is_some_and(|count| count.has_removals);
+            if has_removals && saved.surplus == Some(0) && saved.columns.iter().all(|(_, number)| number.is_some()) {
+                continue;
+            }
+            subscriber.run("SET LOCAL ROLE NONE; SET LOCAL enable_seqscan = on").await?;
+            let table = self.tables.get(&saved.article).map(|copy| &copy.definition).cloned().unwrap_or_default();
+            let Some(lost) = saved.lost_rows(subscriber, &table).await? else { continue };
+            let aside = free_name(subscriber, &table.name).await?;
+            subscriber.run(&format!("CREATE TABLE {aside} AS SELECT * FROM {} WHERE {lost}", saved.table)).await?;
+            let rows: u64 = subscriber.read(&format!("SELECT to_json(count(*)) FROM {aside}"), &[]).await?;
+
+            let (event, cause) = match saved.cause {
+                Cause::Reinitialized => ("copy", "it was reinitialized"),
+                Cause::Copied => ("set aside", "it had to be copied again"),
+                Cause::Removed => ("set aside", "the publisher truncated it, or lost a partition"),
+            };
+            let message = format!(
+                "set {rows} rows of {} aside in {aside} on the subscriber: {cause}, and they may be the subscriber's own",
+                table.shown()
+            );
+            warn!("{message}");
+            let note = Note { table: Some(table.shown()), ..Note::new(event, message, None) };
+            ends.distributor.note(&ends.subscription, &[note]).await?;
+        }
+        Ok(())
+    }
+}
+
+impl Saved {
+    /// A condition for the saved rows that `table` no longer has, unless it has them all.
+    ///
+    /// A row has come back if its key has, with the same values in the subscriber's own columns. But the publisher may
+    /// have used the key of one of the subscriber's rows. So unless that finds just the surplus, whole rows are compared.
+    async fn lost_rows(&self, subscriber: &Session, table: &Definition) -> Result<Option<String>, Failure> {
+        let Some(found) = Found::read(subscriber, &table.destination()).await? else { return Ok(Some("true".into())) };
+        let kept: Vec<_> = (self.columns.iter())
+            .filter(|(_, number)| number.is_some() || self.cause == Cause::Copied)
+            .filter_map(|(was, number)| {
+                let now = if let Some(number) = number { &table.column(*number)?.name } else { was };
+                found.column(now).map(|_| (Quoted::new(was), Quoted::new(now), *number))
+            })
+            .collect();
+        if kept.is_empty() {
+            return Ok(Some("true".into()));
+        }
+        let has_key = !table.key.is_empty() && table.key.iter().all(|key| kept.iter().any(|kept| kept.2 == Some(*key)));
+
+        let lost = Quoted::qualified("pg_temp", "pgcdc_lost");
+        subscriber.run(&format!("DROP TABLE IF EXISTS {lost}")).await?;
+        create_temporary(subscriber, &lost, r#"identity text COLLATE "C", row_count bigint"#).await?;
+        let compare = async |is_by_key: bool| {
+            let columns =
+                kept.iter().filter(|kept| !is_by_key || kept.2.is_none_or(|number| table.key.contains(&number)));
+            let identity = |names: String| format!(r#"ROW({names})::text COLLATE "C""#);
+            let before = identity(list(columns.clone().map(|column| &column.0)));
+            let after = identity(list(columns.map(|column| &column.1)));
+            let insert = format!(
+                "INSERT INTO {lost} SELECT identity, sum(weight)
+                 FROM (SELECT {before}, 1 FROM {} UNION ALL SELECT {after}, -1 FROM {}) every(identity, weight)
+                 GROUP BY identity HAVING sum(weight) > 0",
+                self.table,
+                found.rows(&table.destination())
+            );
+            subscriber
+                .run(&format!("TRUNCATE {lost}; {}; {insert}; SET LOCAL ROLE NONE", found.become_owner()))
+                .await?;
+            let sql = format!("SELECT to_json(coalesce(sum(row_count), 0)::bigint) FROM {lost}");
+            Ok::<_, Failure>((subscriber.read::<i64>(&sql, &[]).await?, before))
+        };
+        let (mut rows, mut identity) = compare(has_key).await?;
+        if has_key && self.surplus.is_some_and(|surplus| surplus > 0 && surplus != rows) {
+            (rows, identity) = compare(false).await?;
+        }
+        Ok((rows > 0).then(|| format!("{identity} IN (SELECT identity FROM {lost})")))
+    }
+}
+
+/// The columns that hold values of their own, each with its number on the publisher.
+fn columns_of<'f>(
+    found: &'f Found,
+    definition: &Definition,
+) -> impl Iterator<Item = (&'f FoundColumn, Option<ColumnNumber>)> {
+    found.columns.iter().filter(|column| !column.is_generated).map(|column| {
+        let published = definition.columns.iter().find(|published| published.name == column.name);
+        (column, published.map(|published| published.number))
+    })
+}
+
+/// How many rows the table has, and how many of them meet `condition`.
+async fn count_rows(
+    subscriber: &Session,
+    found: &Found,
+    table: &Definition,
+    condition: &str,
+) -> Result<(i64, i64), Failure> {
+    let rows = found.rows(&table.destination());
+    let sql = format!("SELECT json_build_array(count(*), count(*) FILTER (WHERE {condition})) FROM {rows}");
+    subscriber.run(&found.become_owner()).await?;
+    let counts = subscriber.read(&sql, &[]).await?;
+    subscriber.run("SET LOCAL ROLE NONE").await.map(|()| counts)
+}
+
+/// A table's owner fills it. No other session can reach it, whatever is granted.
+async fn create_temporary(subscriber: &Session, name: &Quoted, columns: &str) -> Result<(), Failure> {
+    let sql = format!("CREATE TABLE {name} ({columns}) ON COMMIT DROP; GRANT SELECT, INSERT ON {name} TO PUBLIC");
+    subscriber.run(&sql).await.map_err(|failure| {
+        failure
+            .context("could not save the subscriber's rows")
+            .hint("The agent's role needs TEMPORARY on that database, and room there for a copy of the table.")
+    })
+}
+
+async fn free_name(subscriber: &Session, table: &str) -> Result<Quoted, Failure> {
+    let mut number = 1;
+    loop {
+        let name = Quoted::qualified("pgcdc", &numbered(&format!("{table}_aside"), number));
+        if subscriber.read("SELECT to_json(to_regclass($1) IS NULL)", &[name.as_str()]).await? {
+            return Ok(name);
+        }
+        number += 1;
+    }
+}
