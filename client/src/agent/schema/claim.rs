@@ -11,7 +11,7 @@ use super::feeders::refuse_second_feeder;
 use super::own_rows::Cause;
 use super::parts::Plan;
 use super::types::Scope;
-use super::{Replica, columns, needs};
+use super::{Replica, columns, generated, needs};
 use crate::Failure;
 use crate::agent::destination::{Destination, Found, missing_table};
 use crate::agent::distributor::IfNotEmpty;
@@ -67,6 +67,12 @@ impl Replica {
             self.unlink(subscriber, id, Some(new)).await?;
             self.rename(ends, id, new).await?;
         }
+        if let (Purpose::Copy(_), &[(id, _, new)]) = (purpose, articles)
+            && self.definition(id).is_none()
+        {
+            self.follow_detach(subscriber, new).await?;
+        }
+        self.refuse_overlap(ends, &articles.iter().map(|&(id, _, new)| (id, new)).collect::<Vec<_>>()).await?;
         let mut candidates = Vec::new();
         for &(id, version, new) in articles {
             let found = Found::read(subscriber, &new.destination()).await?;
@@ -94,6 +100,9 @@ impl Replica {
         for candidate in candidates {
             let shown = candidate.new.shown();
             claims.push(self.fit(subscriber, candidate, purpose).await.map_err(|failure| failure.in_table(shown))?);
+        }
+        for claim in &claims {
+            generated::check_expressions(ends, claim.definition).await?;
         }
         Ok(claims)
     }
@@ -148,12 +157,6 @@ impl Replica {
         }
 
         let destination = Destination::find(subscriber, &new.table()).await?;
-        let generated = new.columns.iter().filter(|column| column.generated.is_some());
-        if let Some(column) = generated.into_iter().find(|column| destination.has_extra(&column.name)) {
-            let message = format!("on the subscriber, column {:?} of {} is not generated", column.name, new.shown());
-            let hint = "Its values are not in the log. Make it a generated column, or drop it.";
-            return Err(Failure::new(&SqlState::DATATYPE_MISMATCH, message).hint(hint));
-        }
         self.record(id, version, new);
         self.own_rows.set_count(id, (purpose != Purpose::Trust).then_some(0));
         self.note_links(id, &old);

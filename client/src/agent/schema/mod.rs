@@ -13,9 +13,11 @@ mod columns;
 mod definition;
 mod dependents;
 mod feeders;
+mod generated;
 mod links;
 mod loops;
 mod needs;
+mod overlap;
 mod own_rows;
 mod parts;
 mod read_only;
@@ -128,6 +130,13 @@ impl Replica {
         })
     }
 
+    /// Fails unless rows that go to the article's table would be the publisher's there, and no other article's.
+    pub async fn check_destination(&self, ends: &Ends, id: ArticleId) -> Result<(), Failure> {
+        let Some(table) = self.definition(id) else { return Ok(()) };
+        self.refuse_overlap(ends, &[(id, table)]).await?;
+        generated::check_locale(ends, table).await
+    }
+
     /// Carries out a schema change on a table with rows. Where that would not do, it returns why, having only renamed it.
     pub async fn alter(
         &mut self,
@@ -151,6 +160,7 @@ impl Replica {
         plan.remove(subscriber).await?;
         let found = Found::read(subscriber, &new.destination()).await?.unwrap_or(found);
         columns::reshape(subscriber, found, (&old, new), Some(fills), &made).await?;
+        generated::check_locale(ends, new).await?;
         plan.add(subscriber).await?;
         self.record(id, version, new);
         self.note_links(id, &old);
