@@ -1,7 +1,8 @@
 //! Whether a subscriber gives a generated column the publisher's values.
 //!
 //! Those values are not in the WAL, so the subscriber computes its own, and no error would tell of a difference.
-//! It must therefore have the publisher's expression, and a locale that is the same in all that the expression relies on.
+//! It must therefore have the publisher's expression and functions, and a locale that is the same in all that the
+//! expression relies on.
 
 use std::collections::HashMap;
 
@@ -21,6 +22,12 @@ const SETTINGS: &str = "
                fields->>'daticulocale', fields->>'datlocale', fields->>'daticurules')), '-', ''))
     FROM pg_database d, to_jsonb(d) fields WHERE datname = current_database()";
 
+/// The body of each function in the JSON array `$1` that the database has, unless it is an extension's.
+const BODIES: &str = "
+    SELECT coalesce(json_object_agg(name, coalesce(pg_get_function_sqlbody(p.oid), prosrc)), '{}')
+    FROM json_array_elements_text($1::json) name JOIN pg_proc p ON p.oid >= 16384::oid AND p.oid::regprocedure::text = name
+    WHERE NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid, deptype) = (p.tableoid, p.oid, 'e'))";
+
 /// The languages in which a capital I has no dot and a small one may lack it.
 const TURKIC: [&str; 5] = ["az_", "crh_", "ku_", "tr_", "tt_"];
 
@@ -29,6 +36,8 @@ const TURKIC: [&str; 5] = ["az_", "crh_", "ku_", "tr_", "tt_"];
 struct Generated {
     name: String,
     expression: Option<String>,
+    /// Those that it calls and that are not built in.
+    functions: Vec<String>,
     /// The collation of each column that it reads, where that has one.
     inputs: HashMap<String, String>,
     calls: Vec<Call>,
@@ -61,20 +70,46 @@ enum Reliance {
 
 /// For a table that is about to be filled, and that someone else may have made.
 pub async fn check_expressions(ends: &Ends, table: &Definition) -> Result<(), Failure> {
-    let columns = read(ends, table).await?;
+    check_changes(ends, &Definition::default(), table).await
+}
+
+/// For a table that has been altered. Only a new expression is compared: in an old one, a function may have been renamed.
+pub async fn check_changes(ends: &Ends, old: &Definition, table: &Definition) -> Result<(), Failure> {
+    let mut columns = read(ends, table).await?;
+    compare_locales(ends, table, &columns).await?;
+    columns.retain(|(column, _)| old.column(column.number).is_none_or(|was| column.new_expression(was).is_some()));
     for (column, found) in &columns {
         let [wanted, own] = [&column.generated, &found.expression].map(|it| it.as_deref().unwrap_or_default());
         if outline(wanted) != outline(own) {
             let cause = format!("it is generated as {own}, not as {wanted}");
             return Err(differs(table, column, &cause).hint("Give it the publisher's expression there, or drop it."));
         }
+        if let Some(function) = other_function(ends, &found.functions).await? {
+            let cause = format!("function {function} is not the publisher's");
+            return Err(differs(table, column, &cause).hint("Give that function the publisher's body there."));
+        }
     }
-    compare_locales(ends, table, &columns).await
+    Ok(())
 }
 
-/// For any table that is to get rows or a new column.
+/// For any table that is to get rows.
 pub async fn check_locale(ends: &Ends, table: &Definition) -> Result<(), Failure> {
     compare_locales(ends, table, &read(ends, table).await?).await
+}
+
+/// One of these functions that has another body on the publisher.
+async fn other_function(ends: &Ends, functions: &[String]) -> Result<Option<String>, Failure> {
+    let names = json!(functions).to_string();
+    let own: HashMap<String, String> =
+        if functions.is_empty() { HashMap::new() } else { ends.subscriber.read(BODIES, &[&names]).await? };
+    let wanted: HashMap<String, String> = match &ends.remote {
+        _ if own.is_empty() => return Ok(None),
+        Some(remote) => remote.fetch(BODIES, &[&names]).await?,
+        None => ends.distributor.fetch(BODIES, &[&names]).await?,
+    };
+    let plain = |body: &str| outline(body).split_whitespace().collect::<String>();
+    let is_other = |name: &&String| own.get(*name).zip(wanted.get(*name)).is_some_and(|(a, b)| plain(a) != plain(b));
+    Ok(functions.iter().find(is_other).cloned())
 }
 
 /// The subscriber may do without such a column, but a plain one of that name would stay empty.

@@ -3,6 +3,8 @@ SELECT to_json(ARRAY(
     SELECT json_build_object(
         'name', attname,
         'expression', pg_get_expr(adbin, adrelid),
+        'functions', ARRAY(SELECT DISTINCT id[1]::oid::regprocedure::text
+                           FROM regexp_matches(adbin::text, ':(?:op)?funcid (\d+)', 'g') called(id) WHERE id[1]::oid >= 16384::oid),
         'inputs', (SELECT coalesce(json_object_agg(input.attname, collname), '{}')
                    FROM pg_attribute input JOIN pg_collation c ON c.oid = input.attcollation
                    WHERE input.attrelid = adrelid AND adbin::text ~ format(' :varattno %s ', input.attnum)),
