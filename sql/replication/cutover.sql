@@ -16,15 +16,16 @@ CREATE FUNCTION cdc_internal.cutover_inventory(caller cdc_internal.caller, subsc
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
 RETURN cdc_internal.inventory(cdc_internal.agent_articles(caller, subscription, revision));
 
-/* Why the subscriber is known or likely to differ, or null. */
+/* Why the subscriber is known or likely to differ, or null.  A conflict that was overwritten is seldom the only one. */
 CREATE FUNCTION cdc_internal.cutover_doubt(caller cdc_internal.caller, subscription uuid, revision integer) RETURNS jsonb
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT to_jsonb(coalesce(
         (SELECT 'rows differed when it was last validated' FROM cdc_internal.article_deliveries
          WHERE subscription_id = subscription AND differences > 0 LIMIT 1),
-        (SELECT format('transaction %s was skipped, and it has not been validated since', lsn)
-         FROM (SELECT lsn, happened_at FROM cdc_internal.events JOIN cdc_internal.deliveries USING (subscription_id, epoch)
-               WHERE subscription_id = subscription AND event = 'skip' ORDER BY id DESC LIMIT 1) skipped
+        (SELECT format('transaction %s was %s, and it has not been validated since', lsn,
+                       CASE event WHEN 'skip' THEN 'skipped' ELSE 'forced through' END)
+         FROM (SELECT lsn, event, happened_at FROM cdc_internal.events JOIN cdc_internal.deliveries USING (subscription_id, epoch)
+               WHERE subscription_id = subscription AND event IN ('skip', 'overwrite') ORDER BY id DESC LIMIT 1) decided
          WHERE NOT EXISTS (SELECT FROM cdc_internal.article_deliveries WHERE subscription_id = subscription AND validated_at > happened_at))))
     FROM cdc_internal.agent_publication(caller, subscription, revision)
 $$;

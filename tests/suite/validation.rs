@@ -193,5 +193,11 @@ fn neither_command_trusts_or_touches_a_subscriber_that_is_in_doubt() -> Result<(
     replica.command(1, VALIDATE)?;
     assert_mentions(&replica.command(1, CHECK)?, &["rows differed"]);
     replica.command(0, REPAIR)?;
+
+    replica.subscriber.run("DELETE FROM t")?;
+    replica.fail("UPDATE t SET v = 'b'")?;
+    replica.deliver("CALL cdc.resume_subscription('s', on_conflict => 'overwrite')")?;
+    assert_mentions(&replica.command(1, CHECK)?, &["was forced through", "--repair"]);
+    replica.command(0, VALIDATE)?;
     replica.command(0, CUTOVER).map(drop)
 }
