@@ -20,6 +20,7 @@ use crate::Failure;
 use crate::agent::delivery::Delivery;
 use crate::agent::distributor::Subscription;
 use crate::agent::ends::Ends;
+use crate::agent::position::Position;
 use crate::agent::schema::Replica;
 use crate::agent::{Addresses, named};
 use crate::name::{literal, printable};
@@ -68,6 +69,10 @@ pub async fn run(addresses: &Addresses, subscription: &str, is_check: bool) -> R
     let Inventory { sequences, mut destinations, identities, mut contents } = survey(&ends, "inventory").await?;
     let subscriber = &ends.subscriber;
     subscriber.begin().await?;
+    let replica = Replica::read(subscriber, &ends.subscription).await?;
+    for id in replica.articles() {
+        replica.check_destination(&ends, id).await?;
+    }
     let settings = sequences::set(subscriber, &sequences, is_check).await?;
     subscriber.commit().await?;
 
@@ -86,6 +91,7 @@ pub async fn run(addresses: &Addresses, subscription: &str, is_check: bool) -> R
             .await?;
         let writable = Subscription { read_only: false, ..ends.subscription.clone() };
         subscriber.begin().await?;
+        Position::cut_over(subscriber, &writable).await?;
         Replica::read(subscriber, &writable).await?.guard(subscriber, &writable).await?;
         subscriber.commit().await?;
     }

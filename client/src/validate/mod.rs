@@ -102,8 +102,13 @@ async fn attempt(delivery: &mut Delivery, repairs: bool) -> Result<Report, Failu
         Position::seize(subscriber, subscription).await?.filter(|position| position.epoch == subscription.epoch);
     let position = position.ok_or_else(|| restart("the subscription was reinitialized"))?;
     let replica = Replica::read(subscriber, subscription).await?;
+    let fed: Vec<_> = replica.articles().into_iter().filter_map(|id| Some((id, replica.definition(id)?))).collect();
+    replica.refuse_overlap(&ends, &fed).await?;
     let standing = distributor.standing(subscription, position.applied_lsn).await?;
     position.check_against(&standing)?;
+    if repairs {
+        position.refuse_cut_over()?;
+    }
     let reading = Reading::open(&ends, None).await?;
     if !reading.meeting.sees_up_to(position.applied_lsn) {
         return Err(restart("the subscriber has a commit that is not yet visible on the publisher"));
@@ -127,6 +132,9 @@ async fn attempt(delivery: &mut Delivery, repairs: bool) -> Result<Report, Failu
     }
 
     let tables = compare_all(&reading, if repairs { subscriber } else { &onlooker }, repairs).await?;
+    for (article, table) in reading.articles.iter().zip(&tables).filter(|_| repairs) {
+        stream.applier.note_repair(article.id, table.rows);
+    }
     reading.confirm(&ends).await?;
     reading.end().await?;
     Point::Compared.pass();
