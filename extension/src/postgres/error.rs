@@ -69,8 +69,8 @@ impl Failure {
         use PgSqlErrorCode::*;
         let is_in = |class: PgSqlErrorCode| self.code as i32 & 0xfff == class as i32; // ERRCODE_TO_CATEGORY
         match ACTIVITY.replace(Activity::Storing) {
-            // The row does not fit a page, or its table has lost a column to DROP ... CASCADE.
-            Activity::Storing => matches!(self.code, ERRCODE_PROGRAM_LIMIT_EXCEEDED | ERRCODE_DATATYPE_MISMATCH),
+            // The row is too large, or its table has lost a column to DROP ... CASCADE.
+            Activity::Storing => self.is_about_size() || self.code == ERRCODE_DATATYPE_MISMATCH,
             // Some types refuse a value with no code, or with one of their own, which pgrx gives as XX000 too.
             Activity::Computing if self.code == ERRCODE_INTERNAL_ERROR => !self.is_from_storage,
             Activity::Computing => {
