@@ -121,8 +121,11 @@ impl Ingest {
             let (progress, message) = item?;
             is_worth_storing |= progress.releases_log || message.is_some();
             match message {
-                // After a cut we can be a page header ahead of the decoder, which counts from the end of a record.
-                None => read_lsn = read_lsn.max(progress.read_lsn),
+                None => {
+                    // After a cut we can be a page header ahead of the decoder, which counts from a record's end.
+                    read_lsn = read_lsn.max(progress.read_lsn);
+                    self.dating.end_batch(progress.recent_xid);
+                }
                 Some(Message::Begin { lsn, commit_time, xid }) => {
                     self.begin(lsn, progress.recent_xid.widen(xid), commit_time)?;
                 }
@@ -164,7 +167,7 @@ impl Ingest {
         }
         let lsn_offset = self.leaps.iter().rfind(|&&(from, _)| from <= log_lsn).map_or(lsn_offset, |leap| leap.1);
         let transaction = Transaction { lsn: Lsn(log_lsn.0 + lsn_offset), xid, commit_time };
-        self.current = Some(Current::new(transaction, log_lsn, self.dating.date(commit_time), partial_changes.unwrap_or(0)));
+        self.current = Some(Current::new(transaction, log_lsn, self.dating.date(xid, commit_time), partial_changes.unwrap_or(0)));
         Ok(())
     }
 

@@ -1,7 +1,7 @@
 //! History's times are those at which this server's tables changed, whatever an origin or the clock says.
 
 use anyhow::Result;
-use pg_cdc_tests::{Database, Server};
+use pg_cdc_tests::{Database, Role, Server};
 
 use super::IDS;
 use crate::stage::{Pair, T, assert_past, captured, publisher, server};
@@ -106,4 +106,18 @@ fn a_clock_that_is_ahead_when_the_server_starts_leaves_no_time_in_the_future() -
     let second = db.value("SELECT clock_timestamp()")?;
     insert(&db, 3)?;
     assert_times(&db, &first, &second)
+}
+
+#[test]
+fn a_remote_publishers_clock_can_be_wrong_for_good() -> Result<()> {
+    for error in [-10 * DAY, 10 * DAY] {
+        let server = Server::builder().remote(Some(Role::Superuser)).create()?;
+        server.set_clock(error).and_then(|()| server.start())?;
+        let db = publisher(&server, T)?;
+        db.run("CALL cdc.enable_table('t')")?;
+        let (first, second) = (insert(&db, 1)?, insert(&db, 2)?);
+        insert(&db, 3)?;
+        assert_times(&db, &first, &second)?;
+    }
+    Ok(())
 }
