@@ -10,6 +10,7 @@
 #![forbid(unsafe_code)]
 
 pub mod batch;
+mod footprint;
 pub mod pgoutput;
 mod position;
 mod row;
@@ -19,6 +20,7 @@ mod table;
 pub mod walsender;
 mod wire;
 
+pub use footprint::Footprint;
 pub use position::{Lsn, Transaction, Xid};
 pub use row::{Row, Value};
 pub use table::{ArticleId, Column, ColumnNumber, RelationId, Table};
