@@ -260,7 +260,15 @@ impl Position {
         }
         let message =
             format!("the publisher has been restored to a point before the subscriber's, {}", self.applied_lsn);
-        Err(Failure::new(&SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message).needing_snapshot())
+        let failure = Failure::new(&SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message);
+        if self.publisher.iter().all(|earlier| standing.is_of(earlier)) {
+            return Err(failure.needing_snapshot());
+        }
+        let name = literal(&self.name);
+        Err(failure.hint(format!(
+            "The original may still be in use, so cdc.reinitialize_subscription({name}) will not do. If this database \
+             has replaced it, CALL cdc.take_over_subscriber({name}) has the tables copied again."
+        )))
     }
 }
 

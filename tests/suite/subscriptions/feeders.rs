@@ -3,7 +3,7 @@
 use std::fs;
 
 use anyhow::Result;
-use pg_cdc_tests::{Agent, Database, Server};
+use pg_cdc_tests::{Agent, Database, Server, copy_folder};
 
 use crate::replica::{Replica, command};
 use crate::restart::restore;
@@ -132,6 +132,29 @@ fn a_copy_of_the_publisher_leaves_the_subscriber_alone_unless_it_takes_over() ->
     assert_eq!(subscriber.rows(IDS)?, ["1", "2"]);
     restored.run(TAKE_OVER).and_then(|()| Agent::once(&restored))?;
     assert_eq!(subscriber.rows(IDS)?, ["99"]);
+    Ok(())
+}
+
+#[test]
+fn so_does_a_copy_of_its_files_that_has_the_slot_too() -> Result<()> {
+    let (server, other) = (server()?, Server::builder().without_pg_cdc().start()?);
+    let (db, subscriber) = (node(&server, "publisher", "INSERT INTO t VALUES (1)")?, other.database("postgres"));
+    db.subscribe("s", "p", &subscriber).and_then(|()| Agent::once(&db))?;
+    let files = server.folder().join("copy");
+    server.stop().and_then(|()| copy_folder(&server.data_folder(), &files)).and_then(|()| server.start())?;
+    db.run("INSERT INTO t VALUES (2)").and_then(|()| Agent::once(&db))?;
+
+    server.stop()?;
+    fs::remove_dir_all(server.data_folder()).and_then(|()| fs::rename(files, server.data_folder()))?;
+    server.start()?;
+    db.run("UPDATE t SET id = 99").and_then(|()| db.run("SELECT cdc.wait_for_capture()"))?;
+    for call in ["resume_subscription", "reinitialize_subscription"] {
+        db.run(&format!("CALL cdc.{call}('s')"))?;
+        assert_mentions(&command(&db, 1, ONCE)?, &[TAKE_OVER]);
+    }
+    db.run("CALL cdc.drop_subscription('s')").and_then(|()| subscribe_on_trust(&db, "s", &subscriber))?;
+    assert_mentions(&command(&db, 1, ONCE)?, &["of another publisher"]);
+    assert_eq!(subscriber.rows(IDS)?, ["1", "2"]);
     Ok(())
 }
 

@@ -59,6 +59,8 @@ pub struct Standing {
     pub requests: HashMap<ArticleId, String>,
     pub decisions: Vec<(Lsn, Decision)>,
     pub publisher: Publisher,
+    /// False for a position that the original has reached since this copy of its files was made.
+    is_own_position: bool,
     /// `cdc.take_over_subscriber()` has been called for the snapshot that is due.
     pub may_take_over: bool,
 }
@@ -77,11 +79,12 @@ pub struct Publisher {
     pub installation: String,
 }
 
-impl Publisher {
-    /// `is_continuous` says that this one is not known to lack history that `earlier` had.
-    pub fn is_same(&self, earlier: &Self, is_continuous: bool) -> bool {
-        self.database == earlier.database
-            && (self.server == earlier.server || self.capture == earlier.capture && is_continuous)
+impl Standing {
+    /// Whether it was this very publisher that brought a subscriber to the position that it was asked about.
+    pub fn is_of(&self, earlier: &Publisher) -> bool {
+        let now = &self.publisher;
+        now.database == earlier.database
+            && (now.server == earlier.server || now.capture == earlier.capture && self.is_own_position)
     }
 }
 

@@ -12,14 +12,15 @@ use tracing::info;
 
 use super::definition::Definition;
 use crate::Failure;
-use crate::agent::distributor::{Publisher, Standing};
+use crate::agent::distributor::Publisher;
 use crate::agent::ends::Ends;
 use crate::agent::position::Position;
 use crate::name::literal;
 
 /// What the subscriber has recorded of subscription `s`.
 const RECORD: &str = "
-    'id', s.id, 'name', s.name, 'publisher', p.identity, 'is_cut_over', p.cut_over_at IS NOT NULL,
+    'id', s.id, 'name', s.name, 'applied_lsn', s.applied_lsn,
+    'publisher', p.identity, 'is_cut_over', p.cut_over_at IS NOT NULL,
     'installation', (SELECT state->'definition'->>'installation' FROM pgcdc.articles
                      WHERE subscription = s.id ORDER BY destination LIMIT 1)";
 
@@ -43,6 +44,7 @@ const RIVALS: &str = r#"
 struct Record {
     id: String,
     name: String,
+    applied_lsn: Lsn,
     /// `None` until an agent later than 0.1.0 has served it. The `installation` of its definitions stands in.
     publisher: Option<Publisher>,
     installation: Option<String>,
@@ -52,12 +54,14 @@ struct Record {
 }
 
 impl Record {
-    /// Whether it was this very publisher that fed it. `is_continuous` says that no history is known to be missing.
-    fn is_of(&self, publisher: &Publisher, is_continuous: bool) -> bool {
-        match &self.publisher {
-            Some(recorded) => publisher.is_same(recorded, is_continuous),
-            None => self.installation.as_ref().is_none_or(|installation| *installation == publisher.installation),
-        }
+    /// Whether it was this very publisher that fed it, or one that a person has told it to replace.
+    async fn is_ours(&self, ends: &Ends) -> Result<bool, Failure> {
+        let standing = ends.distributor.standing(&ends.subscription, self.applied_lsn).await?;
+        let is_same = match &self.publisher {
+            Some(recorded) => standing.is_of(recorded),
+            None => self.installation.iter().all(|installation| *installation == standing.publisher.installation),
+        };
+        Ok(standing.may_take_over || is_same && !self.is_cut_over)
     }
 
     fn publisher_shown(&self) -> String {
@@ -76,7 +80,7 @@ pub async fn refuse_second_feeder(ends: &Ends, tables: &[&Definition]) -> Result
         return Ok(());
     }
 
-    let (ours, standing) = (distributor.subscriptions().await?, distributor.standing(subscription, Lsn(0)).await?);
+    let ours = distributor.subscriptions().await?;
     let take_over = format!("CALL cdc.take_over_subscriber({})", literal(&subscription.name));
     for rival in rivals {
         let Record { id, name, table, .. } = &rival;
@@ -85,7 +89,7 @@ pub async fn refuse_second_feeder(ends: &Ends, tables: &[&Definition]) -> Result
                 format!("subscription {name:?} already feeds {table} on this subscriber"),
                 "Drop one of the two subscriptions, or give the article another destination.".into(),
             )
-        } else if standing.may_take_over || !rival.is_cut_over && rival.is_of(&standing.publisher, true) {
+        } else if rival.is_ours(ends).await? {
             info!("{table} is no longer fed by subscription {name:?}{}", rival.publisher_shown());
             Position::forget(subscriber, id).await?;
             continue;
@@ -101,8 +105,9 @@ pub async fn refuse_second_feeder(ends: &Ends, tables: &[&Definition]) -> Result
                     "subscription {name:?} of another publisher{publisher} already feeds {table} on this subscriber"
                 ),
                 format!(
-                    "Nothing was changed. Give the article another destination. \
-                     Or, to end that subscription's delivery for good, {take_over}."
+                    "Nothing was changed. Give the article another destination. If that subscription has been dropped, \
+                     run DELETE FROM pgcdc.subscriptions WHERE id = '{id}' on the subscriber, and resume this one. \
+                     Or, to end its delivery and have all tables copied from here, {take_over}."
                 ),
             )
         };
@@ -113,20 +118,16 @@ pub async fn refuse_second_feeder(ends: &Ends, tables: &[&Definition]) -> Result
 
 /// Fails unless this publisher may replace what the subscriber has had under the same subscription.
 pub async fn refuse_other_publisher(ends: &Ends, position: &Position) -> Result<(), Failure> {
-    let Ends { subscriber, subscription, distributor, .. } = ends;
-    let standing: Standing = distributor.standing(subscription, position.applied_lsn).await?;
-    if standing.may_take_over {
-        return Ok(());
-    }
-    position.refuse_cut_over()?;
+    let Ends { subscriber, subscription, .. } = ends;
     let sql = format!(
         "SELECT json_build_object({RECORD})
          FROM pgcdc.subscriptions s LEFT JOIN pgcdc.publishers p ON p.subscription = s.id WHERE s.id = $1::uuid"
     );
     let record: Record = subscriber.read(&sql, &[&subscription.id]).await?;
-    if record.is_of(&standing.publisher, position.check_against(&standing).is_ok()) {
+    if record.is_ours(ends).await? {
         return Ok(());
     }
+    position.refuse_cut_over()?;
     let (name, publisher) = (literal(&subscription.name), record.publisher_shown());
     let message = format!(
         "the subscriber belongs to another publisher{publisher}: \
