@@ -66,6 +66,11 @@ impl<'r> Reading<'r> {
             return Err(Stop::Fault(fault.into()));
         } else if !publisher.is_installed() {
             return Err(Stop::Fault("The objects of pg_cdc have been removed from the publisher.".into()));
+        } else if publisher.holder().await?.is_none_or(|(holder, _)| holder != *slot) {
+            // That one's log reader may be of another release, so the objects are not ours to upgrade.
+            return Err(Stop::Fault("Another distributor has taken over the publisher.".into()));
+        } else {
+            publisher.upgrade().await?;
         }
 
         let (start, neighbours) = post.start_ingest().await?;

@@ -87,13 +87,13 @@ fn so_does_a_log_reader_that_meets_newer_objects_on_the_publisher() -> Result<()
     let db = publisher(&server, T)?;
     db.run("CALL cdc.enable_table('t')").and_then(|()| db.kill_log_reader())?;
     let mut there = db.session_without_relay()?;
-    there.run("UPDATE cdc_internal.service SET format = 2; ALTER FUNCTION cdc_internal.look RENAME TO later; INSERT INTO t VALUES (1)")?;
+    there.run("UPDATE cdc_internal.service SET format = 99; ALTER FUNCTION cdc_internal.look RENAME TO later; INSERT INTO t VALUES (1)")?;
     let state = "SELECT turn, confirmed_flush_lsn FROM cdc_internal.service, pg_replication_slots";
     let before = there.value(state)?;
-    assert_mentions(&command(&db, 1, &["log-reader", "--once"])?, &["have format 2", "Upgrade pgcdc"]);
+    assert_mentions(&command(&db, 1, &["log-reader", "--once"])?, &["have format 99", "Upgrade pgcdc"]);
     assert_eq!(there.value(state)?, before);
 
-    there.run("UPDATE cdc_internal.service SET format = 1; ALTER FUNCTION cdc_internal.later RENAME TO look")?;
+    there.run("UPDATE cdc_internal.service SET format = DEFAULT; ALTER FUNCTION cdc_internal.later RENAME TO look")?;
     db.start_log_reader()?;
     assert_eq!(captured(&db, "SELECT id FROM cdc.get_all_changes_public_t()")?, ["1"]);
     Ok(())

@@ -1,4 +1,4 @@
-//! Installing `sql/publisher` and a slot on the publisher, and removing them.
+//! Installing `sql/publisher` and a slot on the publisher, upgrading the former, and removing both.
 
 use pg_cdc_protocol::Lsn;
 use postgres_protocol::escape::escape_literal;
@@ -11,17 +11,15 @@ use crate::connection::Walsender;
 use crate::log_reader::distributor::Former;
 use crate::name::Quoted;
 
-/// What `cdc_internal.service` must say.
-const FORMAT: u32 = 1;
-
 macro_rules! script {
     ($($file:literal),*) => { concat!($(include_str!(concat!("../../../../sql/", $file, ".sql")), "\n"),*) };
 }
 
-const SCRIPT: &str = script!(
-    "publisher/schemas",
-    "plain/catalog",
-    "publisher/catalog",
+const TABLES: &str = script!("publisher/schemas", "plain/catalog", "publisher/catalog");
+
+/// Routines, views and grants. They hold no state, so an upgrade makes them anew from these same files.
+const CODE: &str = script!(
+    "publisher/bindings",
     "plain/settings",
     "plain/control",
     "plain/slot",
@@ -41,23 +39,77 @@ const SCRIPT: &str = script!(
     "publisher/grants"
 );
 
+/// Each takes the tables from one format to the next, starting at 1.
+const MIGRATIONS: [&str; 1] = [script!("publisher/upgrades/1--2")];
+
+/// What `cdc_internal.service` says of this release's objects.
+const FORMAT: usize = MIGRATIONS.len() + 1;
+
+/// A restore of the schema alone leaves no row, and then the column's default tells.
+const READ_FORMAT: &str = "
+    SELECT to_json(coalesce((SELECT format FROM cdc_internal.service), pg_get_expr(adbin, adrelid)::integer))
+    FROM pg_attrdef JOIN pg_attribute ON (attrelid, attnum) = (adrelid, adnum)
+    WHERE adrelid = 'cdc_internal.service'::regclass AND attname = 'format'";
+
+/// The script that brings objects of an earlier format up to date.
+fn upgrade_from(format: usize) -> String {
+    let code = ["FUNCTION", "PROCEDURE", "VIEW"].iter().fold(CODE.to_owned(), |code, kind| {
+        code.replace(&format!("\nCREATE {kind} "), &format!("\nCREATE OR REPLACE {kind} "))
+    });
+    let migrations: String = MIGRATIONS.into_iter().skip(format.saturating_sub(1)).collect();
+    [&migrations, script!("publisher/upgrades/drop_routines"), &code, script!("publisher/upgrades/finish")].concat()
+}
+
 impl Publisher {
+    /// The format of the objects there. It fails on one that is later than ours.
+    async fn format(&self) -> Result<usize, Failure> {
+        match self.session.read(READ_FORMAT, &[]).await.map_err(there)? {
+            format @ ..=FORMAT => Ok(format),
+            format => Err(unfit(format!("pg_cdc's objects on the publisher have format {format}"), "Upgrade pgcdc.")),
+        }
+    }
+
     /// Whose the objects there are, and whether that one's slot exists.
-    pub(super) async fn holder(&self) -> Result<Option<(String, bool)>, Failure> {
+    pub async fn holder(&self) -> Result<Option<(String, bool)>, Failure> {
         if !self.facts.is_installed {
             return Ok(None);
         }
-        let sql = "SELECT json_build_array(format, slot_name, cdc_internal.is_at_home()) FROM cdc_internal.service";
-        let found = self.session.alone(self.session.read(sql, &[])).await.map_err(|failure| {
+        self.session.alone(self.format()).await?;
+        let sql = "SELECT json_build_array(slot_name, cdc_internal.is_at_home()) FROM cdc_internal.service";
+        self.session.alone(self.session.read(sql, &[])).await.map_err(|failure| {
             there(failure).hint("pg_cdc's objects there belong to another role. Connect as that one, or have it CALL cdc.remove_pg_cdc().")
-        })?;
-        match found {
-            Some((FORMAT, slot, is_live)) => Ok(Some((slot, is_live))),
-            Some((format, ..)) => {
-                Err(unfit(format!("pg_cdc's objects on the publisher have format {format}"), "Upgrade pgcdc."))
-            }
-            None => Ok(None),
+        })
+    }
+
+    /// Brings the objects that an earlier release made up to date, in one transaction. The slot, the publication and
+    /// the users' tables stay as they are, so the stream goes on where it was.
+    pub async fn upgrade(&self) -> Result<(), Failure> {
+        let session = &self.session;
+        if !self.facts.is_installed || session.alone(self.format()).await? == FORMAT {
+            return Ok(());
         }
+        let upgraded = async {
+            session.begin().await?;
+            session.run(script!("publisher/upgrades/lock")).await?;
+            // Another log reader may have done it while we waited for the locks.
+            let format = self.format().await?;
+            if format == FORMAT {
+                return session.roll_back().await;
+            }
+            session.run(&upgrade_from(format)).await?;
+            session.commit().await?;
+            info!("upgraded pg_cdc's objects on the publisher from format {format} to {FORMAT}");
+            Ok(())
+        };
+        upgraded.await.map_err(|failure| {
+            let hint = if failure.is(&SqlState::LOCK_NOT_AVAILABLE) {
+                "A pg_dump, a snapshot or a transaction that has run DDL is open there. Let it finish."
+            } else {
+                "They are unchanged, and the publisher keeps its WAL meanwhile."
+            };
+            let failure = failure.context("could not upgrade pg_cdc's objects on the publisher");
+            if failure.is(&SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE) { failure } else { failure.hint(hint) }
+        })
     }
 
     /// Fails unless the publisher is free for this distributor.
@@ -88,6 +140,7 @@ impl Publisher {
 
     /// Makes our objects, or empties those that are there, and then a slot. It returns where that starts, and the default collation.
     pub async fn prepare(&self, walsender: &mut Walsender, slot: &str) -> Result<(Lsn, String), Failure> {
+        self.upgrade().await?;
         let session = &self.session;
         let installed = async {
             if self.facts.is_installed {
@@ -95,7 +148,7 @@ impl Publisher {
             }
             session.begin().await?;
             if !self.facts.is_installed {
-                session.run(SCRIPT).await?;
+                session.run(&[TABLES, CODE].concat()).await?;
             }
             session.run(&format!("SELECT cdc_internal.prepare({})", escape_literal(slot))).await?;
             session.commit().await

@@ -1,0 +1,4 @@
+/* Without its stamp a table is looked at again, and reported if this release describes it differently. */
+DELETE FROM cdc_internal.stamps;
+UPDATE cdc_internal.service SET format = DEFAULT;
+DELETE FROM cdc_internal.own_ddl;
