@@ -47,6 +47,7 @@ LANGUAGE sql AS $$
     SELECT cdc_internal.update_leaves(source, is_used => false);
     SELECT cdc_internal.fit_truncate(source.watched);
     DELETE FROM cdc_internal.sources WHERE id = source.id;
+    SELECT cdc_internal.fit_parent(source.relation);
 $$;
 
 /* Locks and releases a source.  One that has got another owner can only leave the publication. */
@@ -60,6 +61,7 @@ EXCEPTION WHEN insufficient_privilege THEN
     UPDATE cdc_internal.tables SET uses = '[]' WHERE relation = source.relation;
     DELETE FROM cdc_internal.leaves WHERE source_id = source.id;
     DELETE FROM cdc_internal.sources WHERE id = source.id;
+    PERFORM cdc_internal.fit_parent(source.relation);
     PERFORM cdc_internal.stop_decoding(r.oid) FROM pg_publication_rel r JOIN pg_publication p ON p.oid = prpubid
     WHERE pubname = 'pg_cdc' AND prrelid = ANY (source.watched) AND prrelid NOT IN (SELECT relation FROM cdc_internal.leaves);
 END $$;
@@ -96,7 +98,8 @@ BEGIN
         PERFORM cdc_internal.fit_leaf(relation) FROM cdc_internal.leaves JOIN pg_class ON oid = relation WHERE source_id = source.id;
     END IF;
     PERFORM cdc_internal.update_leaves(source, is_used => true);
-    PERFORM cdc_internal.record_bounds(source, everything => now <> was.description);
+    PERFORM cdc_internal.record_bounds(source, everything => is_late OR now <> was.description);
+    PERFORM cdc_internal.fit_parent(source.relation) WHERE is_late;
     PERFORM cdc_internal.fit_truncate(was.watched || source.watched) WHERE partitions <> '[]';
     RETURN jsonb_build_object('rewrite', was.rewrite, 'fills', was.fills, 'partitions', partitions);
 END $$;
@@ -129,6 +132,7 @@ BEGIN
     PERFORM cdc_internal.fit_leaf(relation) FROM cdc_internal.leaves WHERE source_id = source.id;
     PERFORM cdc_internal.update_leaves(source, is_used => true);
     PERFORM cdc_internal.record_bounds(source, everything => true), cdc_internal.fit_truncate(source.watched);
+    PERFORM cdc_internal.fit_parent(used);
     PERFORM cdc_internal.check_source(source), cdc_internal.check_uses(source);
     RETURN news;
 END $$;

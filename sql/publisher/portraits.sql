@@ -82,6 +82,9 @@ LANGUAGE sql STABLE AS $$
         'columns', (SELECT jsonb_object_agg(attnum, jsonb_build_array(CASE WHEN NOT attisdropped THEN attname END, xmin::text, ctid::text))
                     FROM pg_attribute WHERE attrelid = source.relation AND attnum > 0),
         'forms', cdc_internal.describe(source.relation)->'forms',
+        'attachments', (SELECT coalesce(jsonb_object_agg(inhrelid, CASE WHEN NOT inhdetachpending THEN i.xmin::text END), '{}')
+                        FROM cdc_internal.tree(source.relation) t JOIN pg_inherits i ON inhrelid = t.relation::oid
+                        WHERE t.relation <> source.relation),
         'versions', coalesce(jsonb_object_agg(c.oid, c.xmin::text), '{}'), 'files', coalesce(jsonb_object_agg(c.oid, relfilenode), '{}'),
         'memberships', coalesce(jsonb_object_agg(c.oid, (SELECT r.oid FROM pg_publication_rel r JOIN pg_publication p ON p.oid = prpubid
                                                          WHERE pubname = 'pg_cdc' AND prrelid = c.oid)), '{}'))

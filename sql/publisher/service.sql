@@ -1,10 +1,11 @@
 
 /* What the log reader and the agents call on the publisher. */
 
-/* Each change to it, or to the control table's place in it, gives another. */
+/* Each change to our publications, or to the control table's place in them, gives another. */
 CREATE FUNCTION cdc_internal.publication_stamp() RETURNS text
 LANGUAGE sql STABLE
-RETURN (SELECT concat_ws(' ', r.oid, p.oid, CASE WHEN cdc_internal.triggers_fire() IS NULL THEN p.xmin::text END)
+RETURN (SELECT concat_ws(' ', r.oid, p.oid, CASE WHEN cdc_internal.triggers_fire() IS NULL THEN p.xmin::text END,
+                         cdc_internal.parents_publication())
         FROM pg_publication p JOIN pg_publication_rel r ON prpubid = p.oid
         WHERE pubname = 'pg_cdc' AND prrelid = 'cdc_internal.control'::regclass AND cdc_internal.is_decoded(prrelid));
 
@@ -52,7 +53,7 @@ BEGIN
     COMMIT;
     SET LOCAL client_min_messages = warning;
     DROP EVENT TRIGGER IF EXISTS pg_cdc_ddl, pg_cdc_rewrite, pg_cdc_index;
-    DROP PUBLICATION IF EXISTS pg_cdc;
+    DROP PUBLICATION IF EXISTS pg_cdc, pg_cdc_parents;
     DROP ROUTINE cdc.set_context, cdc.remove_pg_cdc;
     DROP SCHEMA cdc;
     DROP SCHEMA cdc_internal CASCADE;
@@ -69,7 +70,8 @@ BEGIN
     IF FOUND OR EXISTS (SELECT FROM pg_publication_tables WHERE pubname = 'pg_cdc' AND schemaname = 'cdc_internal') THEN
         DROP PUBLICATION IF EXISTS pg_cdc;
     END IF;
-    PERFORM cdc_internal.create_own_publication();
+    DROP PUBLICATION IF EXISTS pg_cdc_parents;
+    PERFORM cdc_internal.create_own_publication(), cdc_internal.create_parents_publication();
     INSERT INTO cdc_internal.service (slot_name, has_triggers) VALUES (slot, cdc_internal.create_triggers());
     UPDATE cdc_internal.service SET publication = cdc_internal.publication_stamp();
     IF EXISTS (SELECT FROM pg_publication WHERE puballtables) THEN
@@ -88,6 +90,8 @@ BEGIN
             'seen', pg_current_snapshot(), 'next_xid', pg_snapshot_xmax(pg_current_snapshot())::text::numeric,
             'log_end', pg_current_wal_flush_lsn(), 'restart_lsn', restart_lsn, 'confirmed_lsn', confirmed_flush_lsn, 'walsender', active_pid,
             'failover', to_jsonb(r) @> '{"failover": true}' IS TRUE,
+            -- A walsender fails on a publication that did not exist yet at the point that it decodes.
+            'has_parents_publication', restart_lsn > parents_lsn IS TRUE,
             'has_triggers', fire, 'types', CASE WHEN fire IS NOT TRUE THEN cdc_internal.types_stamp()::text END,
             'is_synchronous', EXISTS (
                 SELECT FROM regexp_matches(current_setting('synchronous_standby_names'), '"([^"]*)"|([^ ,()]+)', 'g') name
@@ -96,7 +100,8 @@ BEGIN
                 WHEN s.slot_name <> slot THEN 'Another distributor has taken over the publisher.'
                 WHEN slot_fault IS NOT NULL THEN slot_fault
                 WHEN pg_current_wal_flush_lsn() < stored THEN 'The publisher has been restored to an earlier state.'
-                WHEN publication IS DISTINCT FROM cdc_internal.publication_stamp() THEN 'Publication pg_cdc has been altered or dropped on the publisher.'
+                WHEN publication IS DISTINCT FROM cdc_internal.publication_stamp()
+                    THEN 'Publication pg_cdc or pg_cdc_parents has been altered or dropped on the publisher.'
             END)
         FROM cdc_internal.service s LEFT JOIN pg_replication_slots r USING (slot_name), cdc_internal.triggers_fire() fire,
              cdc_internal.slot_fault(slot, r, stored));
@@ -104,7 +109,10 @@ END $$;
 
 /* A log reader that has been replaced may still have a call on its way, with uses that no longer hold. */
 CREATE FUNCTION cdc_internal.take_turn(slot name, new_turn text) RETURNS void
-LANGUAGE sql AS $$ UPDATE cdc_internal.service SET turn = new_turn WHERE slot_name = slot $$;
+LANGUAGE sql AS $$
+    UPDATE cdc_internal.service SET turn = new_turn, parents_lsn = coalesce(parents_lsn, pg_current_wal_insert_lsn())
+    WHERE slot_name = slot
+$$;
 
 CREATE FUNCTION cdc_internal.set_published(schemas name[]) RETURNS void
 LANGUAGE sql AS $$ UPDATE cdc_internal.service SET published = $1 WHERE published <> $1 $$;

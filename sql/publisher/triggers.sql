@@ -79,7 +79,7 @@ BEGIN
         PERFORM cdc_internal.let_go_of_keyless();
         RETURN;
     END IF;
-    PERFORM cdc_internal.check_own_publication();
+    PERFORM cdc_internal.check_own_publication(), cdc_internal.check_parents_publication();
     PERFORM cdc_internal.lock_altered_types() WHERE TG_TAG IN ('ALTER TYPE', 'ALTER DOMAIN');
 
     tables := cdc_internal.reached_tables(TG_TAG);

@@ -59,7 +59,7 @@ BEGIN
                    OR EXISTS (SELECT FROM jsonb_array_elements(new#>'{description,columns}') c WHERE NOT sent @> jsonb_build_array(c - '{number,type}'::text[]));
         EXECUTE format('LOCK TABLE %s IN SHARE UPDATE EXCLUSIVE MODE', was.relation);
         PERFORM cdc_internal.follow_shadow(lsn, commit_time, was, cdc_internal.recast_shadow(was.relation, new || jsonb_build_object(
-            'is_provisional', true, 'bounds', '{}'::jsonb,
+            'is_provisional', true, 'bounds', '{}'::jsonb, 'foreseen_leaves', new->'leaves',
             'description', new->'description' || jsonb_build_object('schema', was.portrait#>'{description,schema}', 'name', was.portrait#>'{description,name}'),
             'keys', ARRAY(SELECT k FROM jsonb_array_elements(new->'keys') k
                           WHERE k->'columns' IN (SELECT o->'columns' FROM jsonb_array_elements(was.portrait->'keys') o))
@@ -68,4 +68,39 @@ BEGIN
         PERFORM cdc_internal.place_shadows();
     END LOOP;
     RETURN CASE WHEN new IS NULL THEN '[]' ELSE cdc_internal.release_routes('{}') END;
+END $$;
+
+/* Whether rows with the "sent" columns can be those of a table's partition.  Only its names must be the table's. */
+CREATE FUNCTION cdc_internal.has_columns(portrait jsonb, sent jsonb) RETURNS boolean
+LANGUAGE sql STABLE AS $$
+    SELECT names @> stored AND names <@ (stored || jsonb_path_query_array(portrait, '$.description.generated[*].name'))
+    FROM jsonb_path_query_array(sent, '$[*].name') names, jsonb_path_query_array(portrait, '$.description.columns[*].name') stored
+$$;
+
+/*
+ * Called by ingest at a row that no route takes.  sql/publisher/parents.sql says how it comes to be in the stream.
+ *
+ * Its table's next report leaves the marker.  A report is on its way if a look has found the partition.  Otherwise the
+ * partition may be gone, and the stream does not name its parent.  So we ask for a report of each table that it could have been in.
+ */
+CREATE FUNCTION cdc_internal.note_unknown_partition(leaf bigint, sent jsonb) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF EXISTS (SELECT FROM cdc_internal.shadows WHERE portrait->'leaves' @> to_jsonb(leaf)) THEN
+        RETURN;
+    END IF;
+    UPDATE cdc_internal.shadows SET has_missed = true
+    WHERE foreseen->'leaves' @> to_jsonb(leaf) OR portrait->'foreseen_leaves' @> to_jsonb(leaf);
+    IF FOUND THEN
+        RETURN;
+    END IF;
+
+    WITH parents AS (
+        SELECT origin, cdc_internal.has_columns(portrait, sent) OR cdc_internal.has_columns(foreseen, sent) IS TRUE AS fits
+        FROM cdc_internal.shadows WHERE serial > 0 AND portrait @> '{"is_partitioned": true}' AND portrait ? 'leaves'
+    ), suspects AS (
+        UPDATE cdc_internal.shadows SET has_missed = true
+        WHERE origin IN (SELECT origin FROM parents WHERE fits OR NOT EXISTS (SELECT FROM parents WHERE fits)) RETURNING origin
+    )
+    INSERT INTO cdc_internal.requests (origin, made_by) SELECT origin, NULL FROM suspects;
 END $$;

@@ -115,6 +115,8 @@ RETURN news || jsonb_build_object(
     'partitions', coalesce(news->'partitions', '[]') || to_jsonb(ARRAY(
         SELECT jsonb_build_object('change', change, 'moves_rows', true, 'is_removal', false) FROM (VALUES
             ('its partitions changed', (was).has_missed),
+            ('a partition detached and attached again', EXISTS (
+                SELECT FROM jsonb_each_text(now#>'{traces,attachments}') WHERE value <> (was).portrait#>'{traces,attachments}'->>key)),
             ('it was out of publication pg_cdc', EXISTS (SELECT FROM jsonb_each(now#>'{traces,memberships}')
                                                          WHERE value <> (was).portrait#>'{traces,memberships}'->key))) c(change, holds)
         WHERE holds)));
@@ -149,9 +151,12 @@ BEGIN
             shadow := cdc_internal.recast_shadow(was.relation, entry.portrait);
             PERFORM cdc_internal.place_shadows();
             PERFORM cdc_internal.follow_shadow(lsn, commit_time, was, shadow, jsonb_build_object('command', report->'command') || CASE
-                WHEN report ? 'command' AND NOT was.portrait ? 'is_provisional' THEN entry.news
+                WHEN report ? 'command' AND NOT was.portrait ? 'is_provisional' AND NOT was.has_missed THEN entry.news
                 ELSE cdc_internal.late_news(was, entry.portrait, entry.news) END);
-            UPDATE cdc_internal.shadows SET has_missed = false WHERE relation = shadow AND has_missed;
+            -- While a later report is known to come, this one may be older than what was missed.
+            UPDATE cdc_internal.shadows SET has_missed = false
+            WHERE relation = shadow AND has_missed AND foreseen IS NULL AND NOT EXISTS (
+                SELECT FROM cdc_internal.requests r WHERE r.origin = entry.relation AND r.id > (entry.portrait->'request')::bigint);
         END IF;
     END LOOP;
 

@@ -54,9 +54,9 @@ impl Walsender {
     }
 
     /// Has the slot's transactions sent that commit at `lsn` or later.
-    pub async fn start(&mut self, slot: &str, lsn: Lsn) -> Result<(), ConnectionError> {
-        let command =
-            format!("START_REPLICATION SLOT {slot} LOGICAL {lsn} (proto_version '1', publication_names 'pg_cdc')");
+    pub async fn start(&mut self, slot: &str, lsn: Lsn, publications: &str) -> Result<(), ConnectionError> {
+        let options = format!("proto_version '1', publication_names '{publications}'");
+        let command = format!("START_REPLICATION SLOT {slot} LOGICAL {lsn} ({options})");
         self.send(|out| frontend::query(&command, out)).await?;
         while self.receive().await?.is_some() {}
         Ok(())

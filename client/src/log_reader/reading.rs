@@ -34,6 +34,8 @@ pub struct Reading<'r> {
     assignment: &'r Assignment,
     publisher: Publisher,
     feed: Feed,
+    /// Whether the feed has publication `pg_cdc_parents` too.
+    reads_parents: bool,
     turn: String,
     /// What the distributor has flushed, and when.
     stored: (Lsn, Instant),
@@ -74,11 +76,13 @@ impl<'r> Reading<'r> {
         }
 
         let (start, neighbours) = post.start_ingest().await?;
-        if look(&publisher, slot, start).await?.failover != assignment.failover {
+        let Look { failover, has_parents_publication, .. } = look(&publisher, slot, start).await?;
+        if failover != assignment.failover {
             publisher.fit_slot(&mut walsender, assignment).await?;
         }
+        let publications = if has_parents_publication { "pg_cdc, pg_cdc_parents" } else { "pg_cdc" };
         walsender
-            .start(slot, neighbours.last.map_or(Lsn(0), |last| last.lsn))
+            .start(slot, neighbours.last.map_or(Lsn(0), |last| last.lsn), publications)
             .await
             .map_err(|error| Failure::from(error).context("publisher"))?;
         // The server would skip forward to a slot that was moved, without a word. Only now that we hold it is this certain.
@@ -105,6 +109,7 @@ impl<'r> Reading<'r> {
             assignment,
             publisher,
             feed,
+            reads_parents: has_parents_publication,
             turn,
             stored: (start, now),
             reached: start,
@@ -284,7 +289,10 @@ impl<'r> Reading<'r> {
     }
 
     async fn report(&mut self, answered: Option<i64>) -> Result<(), Stop> {
-        let Look { seen, log_end, restart_lsn, has_triggers, .. } = self.look().await?;
+        let Look { seen, log_end, restart_lsn, has_triggers, has_parents_publication, .. } = self.look().await?;
+        if has_parents_publication && !self.reads_parents {
+            return Err(Failure::again("the stream can now have both publications").into());
+        }
         let is_ahead = |&(lsn, _): &(Lsn, Instant)| lsn > self.reached;
         self.behind = self.behind.filter(is_ahead).or(Some((log_end, Instant::now())).filter(is_ahead));
         let report = json!({

@@ -102,7 +102,11 @@ fn a_publisher_is_upgraded_beside_its_application_and_leaves_no_gap() -> Result<
         }
         start_as_release(&db, name)?;
         db.run("CREATE VIEW why AS SELECT cdc.set_context('7')::text; INSERT INTO t VALUES (3)")?;
-        db.run("ALTER TABLE t ADD x int DEFAULT 8; INSERT INTO t VALUES (4)")?;
+        // Without event triggers, a change is followed only from a report that has been read, and none has.
+        if db.has_event_triggers() {
+            db.run("ALTER TABLE t ADD x int DEFAULT 8")?;
+        }
+        db.run("INSERT INTO t VALUES (4)")?;
         assert_eq!(db.value("SELECT tgname FROM pg_trigger WHERE tgrelid = 't'::regclass")?, "pg_cdc_refuse_truncate");
 
         // A dump's locks put the upgrade off. The application's open transaction does not.
@@ -116,12 +120,21 @@ fn a_publisher_is_upgraded_beside_its_application_and_leaves_no_gap() -> Result<
             wait_for("the upgrade", || Ok(there.value("SELECT format > 1 FROM cdc_internal.service")? == "t"))
         })?;
         application.run("TABLE why; COMMIT")?;
-        db.run("ALTER TABLE t RENAME v TO u; INSERT INTO t VALUES (6)")?;
+        db.run("SELECT cdc.wait_for_capture(); ALTER TABLE t RENAME v TO u; INSERT INTO t VALUES (6)")?;
 
+        // The one gap is that of the restore.
+        let gaps = captured(&db, "SELECT * FROM cdc.gaps")?;
+        assert_eq!(gaps.len(), 1, "as {name}: {gaps:?}");
         let since = "SELECT id FROM cdc.get_all_changes_public_t((SELECT to_lsn + 1 FROM cdc.gaps))";
-        assert_eq!(captured(&db, since)?, ["3", "4", "5", "6"]);
+        assert_eq!(db.rows(since)?, ["3", "4", "5", "6"]);
         assert_eq!(distributor.rows("SELECT new_row->'id', context FROM cdc.audit() WHERE context = '7'")?, ["5|7"]);
         assert_eq!(distributor.rows("SELECT problem FROM cdc.diagnose() WHERE severity = 'error'")?, [""; 0]);
+
+        // Once the slot is past the upgrade, the log reader takes up the publication that came with it.
+        let reads_parents = "SELECT query ~ 'pg_cdc_parents' FROM pg_stat_activity WHERE backend_type = 'walsender'";
+        db.wait_until(&format!("CHECKPOINT; {reads_parents}"))?;
+        db.run("INSERT INTO t VALUES (7)")?;
+        assert_eq!(captured(&db, since)?, ["3", "4", "5", "6", "7"]);
         db.run("DROP VIEW why")?;
         db.run("CALL cdc.disable_db()")?;
         assert_eq!(db.value("SELECT count(*), to_regnamespace('cdc') FROM pg_publication")?, "0|NULL");

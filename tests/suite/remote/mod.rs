@@ -2,6 +2,7 @@
 
 mod faults;
 mod following;
+mod partitions;
 mod refusals;
 
 use anyhow::Result;

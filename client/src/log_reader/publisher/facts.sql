@@ -13,6 +13,7 @@ SELECT json_build_object(
                             WHERE nspname = 'cdc_internal' AND relname = 'service'),
     'stranger', (SELECT nspowner::regrole FROM pg_namespace WHERE nspname = 'cdc_internal' AND NOT pg_has_role(nspowner, session_user, 'USAGE')),
     'has_extension', EXISTS (SELECT FROM pg_extension WHERE extname = 'pg_cdc'),
-    'in_the_way', (SELECT 'schema ' || nspname FROM pg_namespace WHERE nspname IN ('cdc', 'cdc_internal')
-                   UNION ALL SELECT 'publication pg_cdc' FROM pg_publication WHERE pubname = 'pg_cdc' LIMIT 1))
+    'in_the_way', (SELECT 'schema ' || nspname::text FROM pg_namespace WHERE nspname IN ('cdc', 'cdc_internal')
+                   UNION ALL SELECT 'publication ' || pubname::text FROM pg_publication
+                             WHERE pubname IN ('pg_cdc', 'pg_cdc_parents') LIMIT 1))
 FROM pg_database WHERE datname = current_database()

@@ -31,6 +31,7 @@ const CODE: &str = script!(
     "plain/bounds",
     "plain/definition",
     "plain/inventory",
+    "publisher/parents",
     "publisher/portraits",
     "publisher/following",
     "publisher/triggers",

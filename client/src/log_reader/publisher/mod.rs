@@ -48,6 +48,8 @@ pub struct Look {
     pub confirmed_lsn: Option<Lsn>,
     pub walsender: Option<i32>,
     pub failover: bool,
+    /// Whether publication `pg_cdc_parents` is older than all that the slot has yet to decode. After an upgrade it is not.
+    pub has_parents_publication: bool,
     pub has_triggers: Option<bool>,
     /// Without event triggers, what changes with any user's type.
     pub types: Option<String>,
