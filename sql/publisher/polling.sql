@@ -77,7 +77,8 @@ BEGIN
             ON CONFLICT (relation) DO UPDATE SET stamp = excluded.stamp;
             DELETE FROM cdc_internal.own_ddl;
         EXCEPTION WHEN lock_not_available OR deadlock_detected OR undefined_table THEN
-            outcome := CASE WHEN cdc_internal.triggers_fire() AND (SELECT schemas IS NOT NULL FROM cdc_internal.service) THEN outcome ELSE 'later' END;
+            outcome := CASE WHEN cdc_internal.triggers_fire() AND NOT cdc_internal.triggers_may_be_skipped()
+                                 AND (SELECT schemas IS NOT NULL FROM cdc_internal.service) THEN outcome ELSE 'later' END;
         END;
         IF cardinality(entries) = 100 THEN
             outcome := 'more';

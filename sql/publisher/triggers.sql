@@ -23,6 +23,44 @@ BEGIN
     RETURN reported->'hazard' IS DISTINCT FROM jsonb_strip_nulls(cdc_internal.objection(source.relation, false, source));
 END $$;
 
+/*
+ * A managed service that lets an ordinary role own event triggers may skip them, as Supabase and Neon do for their
+ * superusers.  No catalog shows that.
+ */
+CREATE FUNCTION cdc_internal.triggers_may_be_skipped() RETURNS boolean
+LANGUAGE sql STABLE
+RETURN (SELECT NOT rolsuper FROM pg_roles WHERE rolname = current_user);
+
+/* Whether this transaction wrote a visible row that has this xmin, which must be a recent one. */
+CREATE FUNCTION cdc_internal.is_own_xid(writer xid) RETURNS boolean
+LANGUAGE sql
+RETURN (SELECT pg_xact_status((own::text::bigint + age(own::xid) - age(writer))::text::xid8) = 'in progress'
+        FROM pg_current_xact_id() own);
+
+/*
+ * Whether a command that fired no trigger has changed a source since its last report.  The log reader's next look would
+ * find that by the traces, but the report that we are about to make replaces them.  So this one must count as late.
+ */
+CREATE FUNCTION cdc_internal.has_unseen_change(source cdc_internal.sources) RETURNS boolean
+LANGUAGE plpgsql AS $$
+DECLARE
+    was jsonb := (SELECT portrait->'traces' FROM cdc_internal.tables WHERE relation = source.relation);
+    now jsonb := cdc_internal.traces_of(source);
+BEGIN
+    RETURN was IS NOT NULL AND (
+        EXISTS (SELECT FROM jsonb_each(now->'columns')
+                WHERE CASE WHEN value->>1 IS DISTINCT FROM was->'columns'->key->>1
+                           THEN NOT cdc_internal.is_own_xid((value->>1)::xid) END)
+        OR was ? 'attachments' AND EXISTS (
+            SELECT FROM jsonb_each_text(was->'attachments') o FULL JOIN jsonb_each_text(now->'attachments') n USING (key)
+            WHERE (o.key IS NULL OR n.key IS NULL OR o.value <> n.value)
+              AND key::oid NOT IN (SELECT relation FROM pg_locks WHERE pid = pg_backend_pid() AND mode = 'AccessExclusiveLock'
+                                                                   AND relation IS NOT NULL))
+        -- Our command may have overwritten a column's trace.  A new file alone proves nothing, since TRUNCATE makes one too.
+        OR source.rewrite IS NULL AND cdc_internal.triggers_may_be_skipped()
+           AND EXISTS (SELECT FROM jsonb_each(now->'files') WHERE value <> was->'files'->key));
+END $$;
+
 /* The tables that a command may have changed.  It does not name all that it reaches, but it has locked them. */
 CREATE FUNCTION cdc_internal.reached_tables(tag text) RETURNS regclass[]
 LANGUAGE plpgsql AS $$
@@ -67,6 +105,7 @@ DECLARE
     tables  regclass[];
     reached regclass;
     source  cdc_internal.sources;
+    is_late boolean;
     news    jsonb;
     entries jsonb[] := '{}';
 BEGIN
@@ -93,7 +132,9 @@ BEGIN
         news := '{}';
         FOR source IN SELECT s.* FROM cdc_internal.sources s JOIN cdc_internal.user_tables ON oid = relation WHERE relation = reached LOOP
             PERFORM cdc_internal.check_source(source);
-            news := cdc_internal.follow(source, is_late => false);
+            is_late := cdc_internal.has_unseen_change(source);
+            PERFORM cdc_internal.lock_for_new_forms(ARRAY[source.id]) WHERE is_late;
+            news := cdc_internal.follow(source, is_late) || jsonb_build_object('is_late', is_late);
             PERFORM cdc_internal.check_uses(s) FROM cdc_internal.sources s WHERE id = source.id;
         END LOOP;
         entries := entries || cdc_internal.entry(reached, news);
@@ -126,8 +167,11 @@ BEGIN
     SET fills = cdc_internal.fills_of(rewritten), rewrite = ARRAY(
         SELECT unnest(rewrite)
         UNION SELECT (value->>0)::name FROM jsonb_each(cdc_internal.traces_of(s)->'columns'), jsonb_extract_path(portrait, 'traces', 'columns', key) was
-              WHERE value->>0 IS NOT NULL AND CASE WHEN was IS NULL THEN for_default ELSE for_retype AND value <> was AND may_convert END)
+              WHERE value->>0 IS NOT NULL AND CASE WHEN was IS NULL THEN for_default ELSE for_retype AND value <> was AND may_convert END
+                 OR value->>0 IS NOT NULL AND value IS DISTINCT FROM was AND may_have_missed)
     FROM cdc_internal.tables t,
+         LATERAL (SELECT cdc_internal.triggers_may_be_skipped()
+                         AND to_jsonb(pg_relation_filenode(rewritten)) <> portrait#>'{traces,files}'->rewritten::text) m(may_have_missed),
          (SELECT context ~ '\mSQL function' OR regexp_count(context || current_query(), '\musing\M', 1, 'i') > count(*)
           FROM regexp_matches(current_query(), plain_cast, 'gi') part WHERE part[1] = part[3]) c(may_convert)
     WHERE t.relation = s.relation AND id IN (SELECT source_id FROM cdc_internal.leaves WHERE relation = rewritten);

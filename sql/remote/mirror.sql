@@ -151,7 +151,8 @@ BEGIN
             shadow := cdc_internal.recast_shadow(was.relation, entry.portrait);
             PERFORM cdc_internal.place_shadows();
             PERFORM cdc_internal.follow_shadow(lsn, commit_time, was, shadow, jsonb_build_object('command', report->'command') || CASE
-                WHEN report ? 'command' AND NOT was.portrait ? 'is_provisional' AND NOT was.has_missed THEN entry.news
+                WHEN report ? 'command' AND NOT was.portrait ? 'is_provisional' AND NOT was.has_missed
+                     AND NOT entry.news @> '{"is_late": true}' THEN entry.news
                 ELSE cdc_internal.late_news(was, entry.portrait, entry.news) END);
             -- While a later report is known to come, this one may be older than what was missed.
             UPDATE cdc_internal.shadows SET has_missed = false

@@ -4,6 +4,7 @@ mod faults;
 mod following;
 mod partitions;
 mod refusals;
+mod skipped_triggers;
 
 use anyhow::Result;
 use pg_cdc_tests::{Agent, Database, Role, Server};
