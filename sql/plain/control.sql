@@ -25,16 +25,20 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION cdc.set_context IS 'records the session user and this value with the current transaction';
 
-/* Before the releases of May 2025, a transaction that was open when a table joined a publication could lose its changes to it. */
+/*
+ * Before the releases of May 2025, a transaction that was open when a table joined a publication could lose its changes to it.
+ * Those releases mended that by handing invalidations on from one decoded transaction to the next, which could multiply
+ * until decoding failed for good.  The ones of August 2025 have neither fault.
+ */
 CREATE FUNCTION cdc_internal.require_version(number integer) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     major  integer := number / 10000;
-    needed integer := CASE major WHEN 15 THEN 13 WHEN 16 THEN 9 WHEN 17 THEN 5 END;
+    needed integer := CASE major WHEN 15 THEN 14 WHEN 16 THEN 10 WHEN 17 THEN 6 END;
 BEGIN
     IF number % 10000 < needed THEN
         RAISE object_not_in_prerequisite_state USING
-            MESSAGE = format('logical decoding can lose changes in PostgreSQL %s.%s', major, number % 10000),
+            MESSAGE = format('logical decoding can lose changes or fail for good in PostgreSQL %s.%s', major, number % 10000),
             HINT = format('Update the server to %s.%s or later.', major, needed);
     END IF;
 END $$;

@@ -73,6 +73,7 @@ impl<'r> Reading<'r> {
             return Err(Stop::Fault("Another distributor has taken over the publisher.".into()));
         } else {
             publisher.upgrade().await?;
+            publisher.check_version().await?;
         }
 
         let (start, neighbours) = post.start_ingest().await?;

@@ -1,3 +1,6 @@
+/* A server that this release refuses keeps objects that the earlier one can go on with. */
+SELECT cdc_internal.require_version(current_setting('server_version_num')::integer);
+
 /* Without its stamp a table is looked at again, and reported if this release describes it differently. */
 DELETE FROM cdc_internal.stamps;
 UPDATE cdc_internal.service SET format = DEFAULT;

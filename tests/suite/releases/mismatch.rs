@@ -103,9 +103,28 @@ fn so_does_a_log_reader_that_meets_newer_objects_on_the_publisher() -> Result<()
 fn a_minor_release_that_can_lose_changes_is_refused() -> Result<()> {
     let server = server()?;
     let db = publisher(&server, T)?;
-    for (last_bad, needed) in [(150_012, "15.13"), (160_008, "16.9"), (170_004, "17.5")] {
+    for (last_bad, needed) in [(150_013, "15.14"), (160_009, "16.10"), (170_005, "17.6")] {
         assert_error(db.error(&format!("SELECT cdc_internal.require_version({last_bad})"))?, "55000", &[needed]);
         db.run(&format!("SELECT cdc_internal.require_version({last_bad} + 1)"))?;
     }
     db.run("SELECT cdc_internal.require_version(180000)")
+}
+
+/// The check is made to see a version that is too old, as after an upgrade of pg_cdc or a failover it can.
+#[test]
+fn so_is_one_on_a_remote_publisher_that_is_already_enabled() -> Result<()> {
+    let server = super::remote::server()?;
+    let db = publisher(&server, T)?;
+    db.run("CALL cdc.enable_table('t')").and_then(|()| db.kill_log_reader())?;
+    let mut there = db.session_without_relay()?;
+    there.run(
+        "ALTER FUNCTION cdc_internal.require_version RENAME TO real; INSERT INTO t VALUES (1);
+         CREATE FUNCTION cdc_internal.require_version(integer) RETURNS void LANGUAGE sql AS 'SELECT cdc_internal.real(150013)'",
+    )?;
+    assert_mentions(&command(&db, 1, &["log-reader", "--once"])?, &["PostgreSQL 15.13", "to 15.14"]);
+
+    there.run("DROP FUNCTION cdc_internal.require_version; ALTER FUNCTION cdc_internal.real RENAME TO require_version")?;
+    db.start_log_reader()?;
+    assert_eq!(captured(&db, "SELECT id FROM cdc.get_all_changes_public_t()")?, ["1"]);
+    Ok(())
 }

@@ -227,6 +227,11 @@ impl Publisher {
         failure.with_only_hint(hint)
     }
 
+    /// Fails on a minor release whose decoding has a fault. A standby that was promoted can be older than its primary.
+    pub async fn check_version(&self) -> Result<(), Failure> {
+        self.call("require_version($1::integer)", &[&self.facts.version.to_string()]).await.map_err(there)
+    }
+
     pub async fn look(&self, slot: &str, stored: Lsn) -> Result<Look, Failure> {
         let look: Look = self.fetch("look($1::name, $2::pg_lsn)", &[slot, &stored.to_string()]).await?;
         if look.is_synchronous {
