@@ -1,5 +1,7 @@
 //! Connections as psql takes them: the same text and variables must lead both to the same session, or both to none.
 
+mod silence;
+
 use std::fs;
 use std::net::TcpListener;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};

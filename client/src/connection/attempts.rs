@@ -107,7 +107,7 @@ fn in_order<T>(target: &Target, mut candidates: Vec<T>) -> Vec<T> {
 }
 
 async fn in_time<T>(target: &Target, work: impl Future<Output = T>) -> Result<T, ConnectionError> {
-    let Some(limit) = target.connect_timeout else { return Ok(work.await) };
+    let Some(limit) = target.connect_timeout.filter(|limit| !limit.is_zero()) else { return Ok(work.await) };
     tokio::time::timeout(limit, work).await.map_err(|_| {
         ConnectionError::failed(format!("timed out after {limit:?}"))
             .with_hint("Check the address and any firewall on the way, or raise connect_timeout.")

@@ -4,6 +4,7 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use super::{ConnectionError, Environment};
 
@@ -155,6 +156,11 @@ impl Keywords {
     /// A number for which zero or less means "not set".
     pub fn positive(&self, keyword: &str) -> Result<Option<u32>, ConnectionError> {
         Ok(self.integer(keyword)?.filter(|&number| number > 0).map(i32::unsigned_abs))
+    }
+
+    /// A number of `unit`s. Zero or less gives zero, which means no limit.
+    pub fn duration(&self, keyword: &str, unit: Duration) -> Result<Option<Duration>, ConnectionError> {
+        Ok(self.integer(keyword)?.map(|number| unit * number.max(0).unsigned_abs()))
     }
 
     /// The meaning of a value that must be one of `choices`.

@@ -5,7 +5,7 @@
 //!
 //! [`Target::connect`] makes `attempts` on those hosts. Each reads the `password_file`, opens a `socket`, perhaps
 //! starts `tls` and checks the `server_name`, and hands the stream to a client of the protocol for its `login`:
-//! `session` for SQL, on tokio-postgres, or our own `walsender` for replication.
+//! `session` for SQL, on tokio-postgres, or our own `walsender` for replication. From then on a TCP socket is watched for `silence`.
 
 mod attempts;
 mod conninfo;
@@ -19,6 +19,8 @@ mod password_file;
 mod server_name;
 mod service_file;
 mod session;
+#[cfg(target_os = "linux")]
+mod silence;
 mod socket;
 mod target;
 mod tls;

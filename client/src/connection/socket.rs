@@ -7,7 +7,7 @@ use std::{fmt, io};
 use nix::unistd::{Uid, User};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpSocket, TcpStream, UnixStream, lookup_host};
+use tokio::net::{TcpSocket, UnixStream, lookup_host};
 
 use super::ConnectionError;
 use super::attempts::{Failure, Next};
@@ -58,28 +58,38 @@ impl fmt::Display for Address {
 #[derive(Clone)]
 pub(super) struct SocketSettings {
     keepalive: Option<TcpKeepalive>,
+    /// Zero is the system's. Where none is given, `silence` sets one when it is needed.
     user_timeout: Option<Duration>,
     required_peer: Option<String>,
 }
 
 impl SocketSettings {
     pub fn new(keywords: &Keywords) -> Result<Self, ConnectionError> {
-        // The system's own take hours to find that a server has vanished.
-        let seconds = |keyword, default| Ok(Duration::from_secs(keywords.positive(keyword)?.unwrap_or(default).into()));
-        let keepalive = TcpKeepalive::new()
-            .with_time(seconds("keepalives_idle", 30)?)
-            .with_interval(seconds("keepalives_interval", 10)?)
-            .with_retries(keywords.positive("keepalives_count")?.unwrap_or(3));
+        // The system's own take hours to find that a server has vanished. As in libpq, zero asks for those.
+        let setting = |keyword, default| match keywords.given(keyword) {
+            Some(_) => keywords.positive(keyword),
+            None => Ok(Some(default)),
+        };
+        let mut keepalive = TcpKeepalive::new();
+        if let Some(seconds) = setting("keepalives_idle", 30)? {
+            keepalive = keepalive.with_time(Duration::from_secs(seconds.into()));
+        }
+        if let Some(seconds) = setting("keepalives_interval", 10)? {
+            keepalive = keepalive.with_interval(Duration::from_secs(seconds.into()));
+        }
+        if let Some(count) = setting("keepalives_count", 3)? {
+            keepalive = keepalive.with_retries(count);
+        }
         Ok(Self {
             keepalive: (keywords.integer("keepalives")? != Some(0)).then_some(keepalive),
-            user_timeout: keywords.positive("tcp_user_timeout")?.map(|millis| Duration::from_millis(millis.into())),
+            user_timeout: keywords.duration("tcp_user_timeout", Duration::from_millis(1))?,
             required_peer: keywords.text("requirepeer").map(String::from),
         })
     }
 
     pub async fn open(&self, address: &Address) -> Result<Socket, Failure> {
         match address {
-            Address::Tcp(address) => Ok(Box::new(self.open_tcp(*address).await.map_err(|e| Next::Address.after(e))?)),
+            Address::Tcp(address) => self.open_tcp(*address).await.map_err(|error| Next::Address.after(error)),
             Address::Unix(path) => {
                 let path = path.strip_prefix('@').map_or_else(|| path.clone(), |name| format!("\0{name}"));
                 let stream = UnixStream::connect(path).await.map_err(|error| {
@@ -92,7 +102,7 @@ impl SocketSettings {
         }
     }
 
-    async fn open_tcp(&self, address: SocketAddr) -> Result<TcpStream, ConnectionError> {
+    async fn open_tcp(&self, address: SocketAddr) -> Result<Socket, ConnectionError> {
         let unreachable = |error: io::Error| {
             ConnectionError::failed(error.to_string())
                 .with_hint("Is the server running, and listening on that address and port (listen_addresses)?")
@@ -101,7 +111,12 @@ impl SocketSettings {
         self.tune(&SockRef::from(&socket)).map_err(|error| {
             ConnectionError::invalid(format!("the system refused the keepalives or tcp_user_timeout settings: {error}"))
         })?;
-        socket.connect(address).await.map_err(unreachable)
+        let stream = socket.connect(address).await.map_err(unreachable)?;
+        #[cfg(target_os = "linux")]
+        if self.keepalive.is_some() && self.user_timeout.is_none() {
+            return Ok(Box::new(super::silence::Watched::new(stream).map_err(unreachable)?));
+        }
+        Ok(Box::new(stream))
     }
 
     fn tune(&self, socket: &SockRef<'_>) -> io::Result<()> {

@@ -24,6 +24,7 @@ pub struct Target {
     pub(super) application_name: String,
     pub(super) options: Option<String>,
     pub(super) channel_binding: ChannelBinding,
+    /// Zero waits for ever, whatever the default.
     pub(super) connect_timeout: Option<Duration>,
     pub(super) shuffle_hosts: bool,
     /// The kinds of server to look for. Every host is tried for one before any is for the next.
@@ -78,7 +79,7 @@ impl Target {
                 .unwrap_or_else(|| "pgcdc".into()),
             options: owned("options"),
             channel_binding: keywords.choice("channel_binding", CHANNEL_BINDINGS)?.unwrap_or(ChannelBinding::Prefer),
-            connect_timeout: keywords.positive("connect_timeout")?.map(|seconds| Duration::from_secs(seconds.into())),
+            connect_timeout: keywords.duration("connect_timeout", Duration::from_secs(1))?,
             shuffle_hosts: keywords.choice("load_balance_hosts", &[("disable", false), ("random", true)])?
                 == Some(true),
             wanted: keywords.choice("target_session_attrs", SESSION_ATTRIBUTES)?.unwrap_or(&[ServerKind::Any]),
@@ -102,7 +103,7 @@ impl Target {
         &self.dbname
     }
 
-    /// Limits each attempt to `limit`, unless `connect_timeout` has set one.
+    /// Limits each attempt to `limit`, unless `connect_timeout` is set.
     #[must_use]
     pub fn with_default_timeout(mut self, limit: Duration) -> Self {
         self.connect_timeout.get_or_insert(limit);
