@@ -369,6 +369,25 @@ fn names_revocations_and_client_certificates() -> Result<()> {
 }
 
 #[test]
+fn a_login_is_bound_to_a_certificate_that_is_signed_with_rsa_pss() -> Result<()> {
+    let site = Site::start(true)?;
+    site.server.database("postgres").run("ALTER ROLE tls_only REPLICATION")?;
+    let login = "user=tls_only password=sesame channel_binding=require";
+    for hash in ["sha256", "sha384"] {
+        let request = format!(
+            "req -x509 -newkey rsa:2048 -sigopt rsa_padding_mode:pss -{hash} -nodes -days 2 -subj /CN=127.0.0.1 \
+             -keyout server.key -out server.crt"
+        );
+        let made = Command::new("openssl").args(request.split(' ')).current_dir(site.server.data_folder()).output()?;
+        ensure!(made.status.success(), "no certificate: {}", String::from_utf8_lossy(&made.stderr));
+        site.server.stop().and_then(|()| site.server.start())?;
+        site.admits(login, &[], "tls_only postgres TLSv1.3")?;
+        site.runtime.block_on(site.target(login, &[])?.connect_for_replication())?;
+    }
+    Ok(())
+}
+
+#[test]
 fn several_hosts() -> Result<()> {
     let site = Site::start(false)?;
     // The standby is reached through its socket and the primary through TCP, which tells their sessions apart.

@@ -4,20 +4,17 @@
 //! tries TLS and then without, and `allow` the other way round. How a try fails decides what comes [`Next`]: a server
 //! that is down is passed over, but one that turns us away ends the search, as in libpq.
 
-use postgres_openssl::TlsStream;
-
 use super::hosts::Host;
 use super::password_file::Password;
 use super::socket::{Address, Socket};
 use super::target::ServerKind;
-use super::tls::{self, SslMode};
+use super::tls::{self, Encrypted, SslMode};
 use super::{ConnectionError, Target};
 
 /// A stream to a server that is waiting for the start-up message.
 pub(super) enum Stream {
     Plain(Socket),
-    /// With what binds a login to it.
-    Encrypted(TlsStream<Socket>, Option<Vec<u8>>),
+    Encrypted(Encrypted),
 }
 
 /// What is worth trying after a failure.
@@ -170,8 +167,7 @@ impl Attempt<'_> {
     async fn log_in<C: Login>(&self, socket: Socket, encrypts: bool) -> Result<C, Failure> {
         let stream = if encrypts {
             let stream = self.target.tls.handshake(socket, &self.host.name).await;
-            let (stream, binding) = stream.map_err(|error| Next::OtherEncryption.after(error))?;
-            Stream::Encrypted(stream, binding)
+            Stream::Encrypted(stream.map_err(|error| Next::OtherEncryption.after(error))?)
         } else {
             Stream::Plain(socket)
         };

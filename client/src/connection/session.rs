@@ -1,8 +1,7 @@
 //! A connection for SQL: tokio-postgres on a stream, and the task that drives it.
 
-use std::convert::Infallible;
 use std::error::Error;
-use std::future::{Ready, poll_fn, ready};
+use std::future::poll_fn;
 use std::ops::{Deref, DerefMut};
 use std::{fmt, iter};
 
@@ -11,13 +10,14 @@ use tokio::sync::{Mutex, mpsc};
 use tokio::task::JoinSet;
 use tokio_postgres::config::{SslMode, SslNegotiation};
 use tokio_postgres::error::{DbError, Severity};
-use tokio_postgres::tls::{TlsConnect, TlsStream};
+use tokio_postgres::tls::TlsConnect;
 use tokio_postgres::{AsyncMessage, Client, Config, NoTls, SimpleQueryMessage};
 
 use super::attempts::{self, Failure, Login, Next, Stream};
 use super::login;
 use super::password_file::Password;
 use super::target::ServerKind;
+use super::tls::AlreadyEncrypted;
 use super::{ConnectionError, Target};
 
 /// An open connection. Dropping it closes the socket without waiting for a query in flight.
@@ -102,7 +102,7 @@ impl Login for Connection {
         let label = format!("the connection to {target}");
         let started = match stream {
             Stream::Plain(socket) => Self::start(config.ssl_mode(SslMode::Disable), socket, NoTls, label).await,
-            Stream::Encrypted(stream, _) => {
+            Stream::Encrypted(stream) => {
                 // "Direct" keeps tokio-postgres from asking the server for TLS a second time.
                 config.ssl_mode(SslMode::Require).ssl_negotiation(SslNegotiation::Direct);
                 Self::start(&config, stream, AlreadyEncrypted, label).await
@@ -130,19 +130,6 @@ impl DerefMut for Connection {
 impl fmt::Debug for Connection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Connection").field("is_closed", &self.is_closed()).finish()
-    }
-}
-
-/// Hands tokio-postgres a stream whose handshake is done, as a TLS stream, so that SCRAM can bind to it.
-struct AlreadyEncrypted;
-
-impl<S: TlsStream + Unpin> TlsConnect<S> for AlreadyEncrypted {
-    type Stream = S;
-    type Error = Infallible;
-    type Future = Ready<Result<S, Infallible>>;
-
-    fn connect(self, stream: S) -> Self::Future {
-        ready(Ok(stream))
     }
 }
 

@@ -189,9 +189,9 @@ impl Walsender {
 
 impl Login for Walsender {
     async fn log_in(target: &Target, stream: Stream, password: &Password, wanted: ServerKind) -> Result<Self, Failure> {
-        let (socket, binding): (Socket, _) = match stream {
+        let (socket, binding) = match stream {
             Stream::Plain(socket) => (socket, None),
-            Stream::Encrypted(stream, binding) => (Box::new(stream), binding),
+            Stream::Encrypted(stream) => (stream.socket, stream.binding),
         };
         let mut walsender = Self { socket, inbox: Inbox::default() };
         let parameters = [

@@ -1,5 +1,6 @@
 //! TLS: the `ssl*` settings, the request to the server, and the handshake.
 
+mod binding;
 mod files;
 
 use std::error::Error;
@@ -9,15 +10,15 @@ use std::sync::{Arc, OnceLock};
 
 use bytes::BytesMut;
 use openssl::error::ErrorStack;
-use openssl::hash::MessageDigest;
-use openssl::nid::Nid;
 use openssl::ssl::{self, ConnectConfiguration, SslConnector, SslMethod, SslVerifyMode, SslVersion};
-use openssl::x509::{X509Ref, X509StoreContextRef};
-use postgres_openssl::{TlsConnector, TlsStream};
+use openssl::x509::X509StoreContextRef;
+use postgres_openssl::TlsConnector;
 use postgres_protocol::message::frontend;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_postgres::tls::TlsConnect;
 
+use self::binding::end_point;
+pub(super) use self::binding::{AlreadyEncrypted, Encrypted};
 use self::files::{Identity, Roots};
 use super::keywords::{Keywords, invalid_value};
 use super::server_name::ServerNames;
@@ -70,14 +71,6 @@ struct Verdict {
     binding: OnceLock<Option<Vec<u8>>>,
 }
 
-/// `tls-server-end-point` of RFC 5929: a hash by the certificate's own algorithm, or by SHA-256 in place of a weak one.
-fn end_point(certificate: &X509Ref) -> Option<Vec<u8>> {
-    let signed_with = certificate.signature_algorithm().object().nid().signature_algorithms()?.digest;
-    let hash =
-        MessageDigest::from_nid(if [Nid::MD5, Nid::SHA1].contains(&signed_with) { Nid::SHA256 } else { signed_with })?;
-    Some(certificate.digest(hash).ok()?.to_vec())
-}
-
 impl TlsSettings {
     pub fn new(keywords: &Keywords, environment: &Environment) -> Result<Self, ConnectionError> {
         let roots = Roots::new(keywords, environment);
@@ -103,13 +96,7 @@ impl TlsSettings {
     }
 
     /// Starts TLS with a server that has agreed to it. `host` is empty if there is only a `hostaddr`.
-    ///
-    /// It also returns what binds a login to this very channel, if the server's certificate allows that.
-    pub async fn handshake(
-        &self,
-        socket: Socket,
-        host: &str,
-    ) -> Result<(TlsStream<Socket>, Option<Vec<u8>>), ConnectionError> {
+    pub async fn handshake(&self, socket: Socket, host: &str) -> Result<Encrypted, ConnectionError> {
         let (settings, name) = (self.clone(), host.to_owned());
         // Reading certificates takes long enough to hold up other tasks.
         let configured = tokio::task::spawn_blocking(move || settings.configure(name)).await;
@@ -117,7 +104,7 @@ impl TlsSettings {
         let stream = TlsConnector::new(configuration, host).connect(socket).await;
         let stream =
             stream.map_err(|error| verdict.refusal.get().cloned().unwrap_or_else(|| failed_handshake(&*error)))?;
-        Ok((stream, verdict.binding.get().cloned().flatten()))
+        Ok(Encrypted { socket: Box::new(stream), binding: verdict.binding.get().cloned().flatten() })
     }
 
     /// OpenSSL's side of one handshake, with every check in place.
