@@ -269,6 +269,12 @@ fn passwords_and_the_password_file() -> Result<()> {
         site.write(".pgpass", &format!("*:*:*:*:{password}"))?;
         site.runtime.block_on(target.connect())?;
     }
+
+    site.write(".pg_service.conf", "[token]\nuser=scram\npassword=expired")?;
+    let target = site.target("service=token", &[])?;
+    assert!(site.runtime.block_on(target.connect()).is_err());
+    site.write(".pg_service.conf", "[token]\nuser=scram\npassword=second")?;
+    site.runtime.block_on(target.connect())?;
     Ok(())
 }
 

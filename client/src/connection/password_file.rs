@@ -11,7 +11,7 @@ pub(super) enum Password {
     Given(Vec<u8>),
     /// From this password file.
     Filed(Vec<u8>, PathBuf),
-    /// None, and why the password file was ignored, if it was.
+    /// None, and why a file that might have one could not be used, if so.
     Missing(Option<String>),
 }
 

@@ -19,7 +19,7 @@ pub struct Target {
     pub(super) hosts: Vec<Host>,
     pub(super) user: String,
     pub(super) dbname: String,
-    password: Option<String>,
+    password: PasswordSource,
     passfile: Option<PathBuf>,
     pub(super) application_name: String,
     pub(super) options: Option<String>,
@@ -31,6 +31,15 @@ pub struct Target {
     pub(super) wanted: &'static [ServerKind],
     pub(super) socket: SocketSettings,
     pub(super) tls: TlsSettings,
+}
+
+/// Where a password comes from before the password file.
+#[derive(Clone)]
+enum PasswordSource {
+    /// The text or `PGPASSWORD`, if either has one.
+    Fixed(Option<String>),
+    /// A service, whose file may be given a new one at any time. It holds the text and variables that led to it.
+    Service(String, Environment),
 }
 
 /// What `target_session_attrs` can ask for.
@@ -72,7 +81,10 @@ impl Target {
             hosts: Host::list(&keywords)?,
             dbname: owned("dbname").unwrap_or_else(|| user.clone()),
             user,
-            password: owned("password"),
+            password: match keywords.text("service") {
+                Some(_) => PasswordSource::Service(text.into(), environment.clone()),
+                None => PasswordSource::Fixed(owned("password")),
+            },
             passfile: keywords.path("passfile").or_else(|| environment.in_home(".pgpass")),
             application_name: owned("application_name")
                 .or_else(|| owned("fallback_application_name"))
@@ -110,10 +122,17 @@ impl Target {
         self
     }
 
-    /// The password for `host`, as the password file has it now.
+    /// The password for `host`, as the service file or the password file has it now. A token expires within minutes.
     pub(super) fn password_for(&self, host: &Host) -> Password {
-        match (&self.password, &self.passfile) {
-            (Some(password), _) => Password::Given(password.as_bytes().into()),
+        let given = match &self.password {
+            PasswordSource::Fixed(password) => password.clone(),
+            PasswordSource::Service(text, environment) => match gather(text, environment) {
+                Ok(keywords) => keywords.text("password").map(String::from),
+                Err(error) => return Password::Missing(Some(error.to_string())),
+            },
+        };
+        match (given, &self.passfile) {
+            (Some(password), _) => Password::Given(password.into_bytes()),
             (None, Some(file)) => {
                 let (name, port) = (host.name_in_password_file(), host.port.to_string());
                 password_file::look_up(file, [&name, &port, &self.dbname, &self.user])
