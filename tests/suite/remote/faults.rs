@@ -239,7 +239,8 @@ fn a_lost_slot_or_another_cluster_stops_capture_until_it_is_restarted() -> Resul
             server.start()?;
         }
         restart(&db, cause)?;
-        db.run("CALL cdc.reinitialize_subscription('s'); UPDATE t SET v = 'again'")?;
+        let call = if sql.is_empty() { "take_over_subscriber" } else { "reinitialize_subscription" };
+        db.run(&format!("CALL cdc.{call}('s'); UPDATE t SET v = 'again'"))?;
         pair.deliver()?;
         db.run("CALL cdc.disable_db()")?;
         wait_for("the slot to go", || Ok(db.value("SELECT count(*) FROM pg_replication_slots")? == "0"))?;
