@@ -45,7 +45,8 @@ fn a_change_in_a_backlog_is_followed_or_told_of_and_the_subscriber_ends_equal() 
         }
         replica.deliver("")?;
     }
-    assert_eq!(db.rows("SELECT problem FROM cdc.diagnose()")?, [""; 0]);
+    // The agent cannot tell the row whose DELETE it never saw from one of the subscriber's own.
+    assert_mentions(&db.value("SELECT problem FROM cdc.diagnose()")?, &["1 rows of public.t aside"]);
     Ok(())
 }
 
