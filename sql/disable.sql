@@ -62,9 +62,12 @@ BEGIN
     DELETE FROM cdc_internal.low_marks;
     DELETE FROM cdc_internal.change_tables;  -- an old snapshot must miss the tables, not find that there are none
     DELETE FROM cdc_internal.positions;
+    DELETE FROM cdc_internal.leaps;
+    DELETE FROM cdc_internal.clock_steps;
 
     DELETE FROM cdc_internal.consumers;
     DELETE FROM cdc_internal.subscriptions;
+    PERFORM cdc_internal.forget_instances(ARRAY(SELECT instance_id FROM cdc_internal.dropped_tables));
     PERFORM cdc_internal.drop_sources(ARRAY(SELECT id FROM cdc_internal.sources));
     PERFORM cdc_internal.drop_retired();
     DELETE FROM cdc_internal.publications;

@@ -73,7 +73,7 @@ BEGIN
     -- We hold the table's lock, so every change that commits from here on is ours to capture.  A shadow's lock stops no writer.
     INSERT INTO cdc_internal.low_marks
     SELECT instance.id, CASE WHEN cdc_internal.is_remote() THEN cdc_internal.not_yet() ELSE start END, clock_timestamp(), false, start, start
-    FROM (SELECT CASE WHEN cdc_internal.is_remote() THEN max_lsn ELSE pg_current_wal_insert_lsn() + lsn_offset END
+    FROM (SELECT CASE WHEN cdc_internal.is_remote() THEN max_lsn ELSE pg_current_wal_insert_lsn() + cdc_internal.current_offset() END
           FROM cdc_internal.position) p(start);
 
     PERFORM cdc_internal.settle_new_use(source.id);

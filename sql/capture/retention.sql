@@ -8,7 +8,8 @@
 CREATE FUNCTION cdc_internal.lsn_before(moment timestamptz) RETURNS pg_lsn
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    first_after pg_lsn := (SELECT lsn FROM cdc_internal.transactions WHERE commit_time >= moment
+    first_after pg_lsn := (SELECT lsn FROM cdc_internal.transactions
+                           WHERE commit_time >= (SELECT cdc_internal.discount_clock_steps(moment))
                            ORDER BY commit_time, lsn LIMIT 1);
 BEGIN
     RETURN coalesce((SELECT max(lsn) + 1 FROM cdc_internal.transactions

@@ -39,6 +39,8 @@ BEGIN
             HINT = concat(CASE WHEN gap.to_lsn IS NULL THEN 'CALL cdc.restart_capture() ends the gap.  ' END,
                           'Reload what you had derived from this table, and go on after the gap.');
     END IF;
+    PERFORM cdc_internal.check_bound(instance.name, range_start) WHERE range_start > min_lsn;
+    PERFORM cdc_internal.check_bound(instance.name, range_end) WHERE range_end >= range_start;
 END $$;
 
 /*
@@ -140,6 +142,7 @@ BEGIN
     PERFORM cdc_internal.require_argument('markers', markers);
     PERFORM cdc_internal.check_types(instance.id, types) WHERE types IS NOT NULL;
     IF from_lsn > to_lsn THEN
+        PERFORM cdc_internal.check_bound(instance.name, from_lsn) WHERE from_lsn > cdc.get_max_lsn() + 1;
         RETURN;
     END IF;
     PERFORM cdc_internal.check_range(instance, from_lsn, to_lsn);
