@@ -78,6 +78,9 @@ LANGUAGE sql AS $$
            format('Run ALTER EVENT TRIGGER %I ENABLE ALWAYS, and then CALL cdc.restart_capture().', evtname)
     FROM pg_event_trigger WHERE evtname IN ('pg_cdc_ddl', 'pg_cdc_rewrite') AND evtenabled <> 'A'
     UNION ALL
+    SELECT 'error', 'log', 'publication ' || name::text, 'It publishes the tables of pg_cdc, which hold history and queues.', advice
+    FROM cdc_internal.publications_of_own_tables() WHERE cdc.is_enabled()
+    UNION ALL
     SELECT 'error', 'log', 'setting event_triggers', 'It is off, so schema changes go unseen.',
            'Turn it on, and then CALL cdc.restart_capture().'
     WHERE current_setting('event_triggers', true) = 'off'

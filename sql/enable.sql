@@ -24,7 +24,7 @@ END $$;
 CREATE FUNCTION cdc_internal.require_logical_decoding() RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    PERFORM cdc_internal.require_preloaded();
+    PERFORM cdc_internal.require_preloaded(), cdc_internal.check_other_publications();
     IF current_setting('wal_level') <> 'logical' AND NOT cdc_internal.is_remote() THEN
         RAISE object_not_in_prerequisite_state USING
             MESSAGE = format('wal_level is %s, and pg_cdc needs logical', current_setting('wal_level')),
@@ -35,6 +35,9 @@ BEGIN
             HINT = 'Use a database whose encoding is UTF8.';
     END IF;
 END $$;
+
+/* An upgrade asks that of an enabled database too. */
+SELECT cdc_internal.check_other_publications() FROM cdc_internal.log_reader;
 
 /*
  * The jobs of pg_restore load our tables in any order, with their foreign keys already there.  So the checks on the
@@ -71,11 +74,6 @@ BEGIN
         RAISE duplicate_object USING
             MESSAGE = 'a publication named pg_cdc is in the way',
             HINT = 'Rename it, or DROP PUBLICATION pg_cdc if an earlier installation left it.';
-    END IF;
-    IF EXISTS (SELECT FROM pg_publication WHERE puballtables) THEN
-        RAISE WARNING 'a publication FOR ALL TABLES also publishes the tables of pg_cdc'
-            USING DETAIL = 'A subscription to it stops at the first change to a table that its subscriber lacks.',
-                  HINT = 'Let that publication name your tables or schemas instead.';
     END IF;
     PERFORM cdc_internal.drop_slot(), cdc_internal.check_references(true);
     -- A query function that drop_leftovers() had to leave must not come to read another instance.

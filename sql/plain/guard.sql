@@ -175,6 +175,43 @@ BEGIN
 END $$;
 
 /*
+ * The publications that carry our own tables: they would give their readers all history and queues, and stop their
+ * subscriptions at each table of ours.  PostgreSQL can leave no table out of FOR ALL TABLES.
+ */
+CREATE FUNCTION cdc_internal.publications_of_own_tables() RETURNS TABLE (name name, advice text)
+LANGUAGE sql STABLE AS $$
+    SELECT pubname, CASE WHEN NOT puballtables THEN 'Leave schema cdc_internal and its tables out of it.' ELSE format(
+               'Let it name your schemas, in one transaction: DROP PUBLICATION IF EXISTS %1$I; '
+               'CREATE PUBLICATION %1$I%2$s WITH (publish = %3$L, publish_via_partition_root = %4$s%5$s);  '
+               'For Debezium, set publication.autocreate.mode to filtered.', pubname,
+               (SELECT ' FOR TABLES IN SCHEMA ' || string_agg(quote_ident(nspname), ', ' ORDER BY nspname) FROM pg_namespace n
+                WHERE nspname !~ '^(pg_.*|information_schema|cdc|cdc_internal)$'
+                  AND NOT EXISTS (SELECT FROM pg_class WHERE (relname, relnamespace) = ('cdc_cleanup_job', n.oid))),
+               concat_ws(', ', CASE WHEN pubinsert THEN 'insert' END, CASE WHEN pubupdate THEN 'update' END,
+                         CASE WHEN pubdelete THEN 'delete' END, CASE WHEN pubtruncate THEN 'truncate' END),
+               pubviaroot::text, CASE WHEN to_jsonb(p) @> '{"pubgencols": "s"}' THEN ', publish_generated_columns = stored' END) END
+    FROM pg_publication p
+    WHERE pubname <> 'pg_cdc' AND (
+        puballtables
+        OR EXISTS (SELECT FROM pg_publication_namespace WHERE pnpubid = p.oid AND pnnspid = 'cdc_internal'::regnamespace)
+        OR EXISTS (SELECT FROM pg_publication_rel JOIN pg_class c ON c.oid = prrelid
+                   WHERE prpubid = p.oid AND relnamespace = 'cdc_internal'::regnamespace))
+$$;
+
+CREATE FUNCTION cdc_internal.check_other_publications() RETURNS void
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    other record;
+BEGIN
+    FOR other IN SELECT * FROM cdc_internal.publications_of_own_tables() ORDER BY name LOOP
+        RAISE feature_not_supported USING
+            MESSAGE = format('publication %I would publish the tables of pg_cdc', other.name),
+            DETAIL = 'Its readers would be sent what those hold, and a subscription to it would stop at the first of them.',
+            HINT = other.advice;
+    END LOOP;
+END $$;
+
+/*
  * In a copy of the database nothing is checked or fitted, but our publication is there, and would make updates fail
  * on a table that loses its key.  A restart makes that publication anew, so such a table can leave it.
  */

@@ -177,16 +177,6 @@ fn disabling_waits_for_a_table_that_is_being_enabled() -> Result<()> {
 }
 
 #[test]
-fn a_publication_of_all_tables_gets_a_warning() -> Result<()> {
-    let server = server()?;
-    server.database("postgres").run("CREATE EXTENSION pg_cdc; CREATE PUBLICATION everything FOR ALL TABLES")?;
-    let psql = server.client("psql").args(["-X", "-c", "CALL cdc.enable_db()"]).output()?;
-    assert!(psql.status.success());
-    crate::stage::assert_mentions(&String::from_utf8(psql.stderr)?, &["WARNING", "FOR ALL TABLES"]);
-    Ok(())
-}
-
-#[test]
 fn more_tables_than_a_transaction_can_lock_are_enabled_and_disabled() -> Result<()> {
     let server = Server::builder().set("max_locks_per_transaction", "30").set("max_connections", "10").start()?;
     let db = publisher(&server, "")?;
