@@ -29,6 +29,9 @@ VERSIONS := $(CARGO_TARGET_DIR)/versions
 PACKAGES := $(CARGO_TARGET_DIR)/packages
 OTHERS := 16 17 18
 
+# Debian's package of another's extension, where the server is Debian's.
+debian_extension = $(if $(filter /usr/lib/postgresql/%,$(PG_CONFIG)),postgresql-$(MAJOR)-$(1))
+
 # An extension's script is the files that its "order" lists.
 script = $(addprefix $(1)/,$(shell grep '[.]sql$$' $(1)/order))
 
@@ -58,8 +61,8 @@ SLOW = --skip remote::faults --skip remote::following --skip remote::refusals --
 	--skip manual::the_page_on
 ONE_VERSION = $(or $(ONLY),--skip versions::)
 
-# Runs the suite on conda-forge's version $(1).  The kept releases are dumps of the oldest version.
-version_pass = PG_CDC_SERVER=$(1) $(SUITE) $(ONE_VERSION) --skip releases::
+# Runs the suite on conda-forge's version $(1).  The kept releases are dumps of the oldest, and pg_repack is Debian's.
+version_pass = PG_CDC_SERVER=$(1) $(SUITE) $(ONE_VERSION) --skip releases:: --skip repack::
 
 # Runs the suite with a remote publisher, on which the log reader has role $(1).
 remote_pass = PG_CDC_PUBLISHER=$(1) $(SUITE) $(ONLY) \
@@ -94,7 +97,7 @@ prerequisites:
 
 # The libraries are pgbouncer's.
 tools: prerequisites
-	@scripts/install-packages libevent-2.1-7 libc-ares2
+	@scripts/install-packages libevent-2.1-7 libc-ares2 $(call debian_extension,repack)
 	@scripts/unpack-tools '$(TOOLS)'
 	@scripts/install-python '$(TOOLS)' peers
 
@@ -149,7 +152,7 @@ freeze: build
 	$(SUITE) --ignored releases::freeze
 
 bench: release tools
-	@scripts/install-packages pgcopydb $(if $(filter /usr/lib/postgresql/%,$(PG_CONFIG)),postgresql-$(MAJOR)-pglogical)
+	@scripts/install-packages pgcopydb $(call debian_extension,pglogical)
 	@'$(RELEASE)/bench' $(ONLY)
 
 lint: prerequisites
@@ -190,8 +193,8 @@ package: release
 	install -D -m 644 -t '$(PACKAGES)/program/usr/share/doc/pgcdc/docs' docs/*.md
 	install -m 644 -t '$(PACKAGES)/program/usr/share/doc/pgcdc' README.md
 	gzip -9n '$(PACKAGES)/program/usr/share/man/man1/'*
-	packaging/build-deb '$(PACKAGES)' '$(PACKAGES)/extension' postgresql-$(MAJOR)-pg-cdc $(VERSION) postgresql-$(MAJOR) \
-		'change data capture and transactional replication for PostgreSQL $(MAJOR)'
+	packaging/build-deb '$(PACKAGES)' '$(PACKAGES)/extension' postgresql-$(MAJOR)-pg-cdc $(VERSION) \
+		"$$(packaging/server-dependency $(MAJOR))" 'change data capture and transactional replication for PostgreSQL $(MAJOR)'
 	packaging/build-deb '$(PACKAGES)' '$(PACKAGES)/program' pgcdc $(VERSION) 'ca-certificates, postgresql-common' \
 		'the distribution agent, remote log reader and bulk copy of pg_cdc'
 

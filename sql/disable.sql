@@ -91,12 +91,12 @@ DECLARE
 BEGIN
     FOR leftover IN
         SELECT * FROM pg_class
-        WHERE (relnamespace = 'cdc_internal'::regnamespace AND relname ~ '^changes_\d+$'
+        WHERE (relnamespace = 'cdc_internal'::regnamespace AND relname ~ '^changes_\d+$' OR oid IN (SELECT cdc_internal.freed_change_tables())
                OR relnamespace = 'cdc'::regnamespace AND relname ~ '^(all_changes|net_changes|rows)_' AND relkind = 'c')
           AND NOT EXISTS (SELECT FROM cdc_internal.log_reader)
     LOOP
         IF leftover.relkind = 'r' THEN
-            EXECUTE format('DROP TABLE IF EXISTS cdc_internal.%I', leftover.relname);
+            PERFORM cdc_internal.drop_change_table(to_regclass(format('cdc_internal.%I', leftover.relname)));
         ELSE
             CONTINUE WHEN NOT cdc_internal.drop_if_unused(leftover.reltype);
         END IF;

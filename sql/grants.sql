@@ -42,6 +42,11 @@ BEGIN
             PERFORM pg_extension_config_dump(member.id, '') WHERE member.type <> 'view';
         END IF;
     END LOOP;
+    -- Statistics would show these columns' values to pg_read_all_data, and keep them after an erasure.
+    EXECUTE (SELECT string_agg(format('ALTER TABLE %s ALTER %I SET STATISTICS 0', id::regclass, attname), '; ')
+             FROM cdc_internal.members JOIN pg_class c ON c.oid = id JOIN pg_attribute ON attrelid = id
+             WHERE extension = 'pg_cdc' AND type = 'table' AND relrowsecurity
+               AND attname IN ('segment', 'error', 'message', 'key', 'context', 'reason', 'command', 'problem', 'last_failure'));
     -- Nobody may keep a caller in a table, to use once the role is no longer theirs.
     EXECUTE format('REVOKE ALL ON TYPE cdc_internal.caller FROM %s', grantees);
 END $$;
@@ -56,6 +61,7 @@ GRANT EXECUTE ON FUNCTION
     cdc_internal.check_index_build,
     cdc_internal.check_index_drop,
     cdc_internal.check_truncate,
+    cdc_internal.check_toast_read,
     cdc_internal.set_paused,
     cdc_internal.capture_status,
     cdc_internal.diagnose,
@@ -97,6 +103,7 @@ GRANT EXECUTE ON FUNCTION
     cdc_internal.resume_subscription,
     cdc_internal.skip_transaction,
     cdc_internal.reinitialize_subscription,
+    cdc_internal.take_over_subscriber,
     cdc_internal.post_tracer_token,
     cdc_internal.tracer_status,
     cdc_internal.wait_for_subscription,

@@ -106,22 +106,27 @@ BEGIN
 END $$;
 
 CREATE FUNCTION cdc_internal.drop_change_tables() RETURNS boolean
-LANGUAGE plpgsql SET pg_cdc.is_own_ddl = on AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     at_once constant integer := 20;
-    expired integer;
+    expired record;
     dropped integer := 0;
 BEGIN
     FOR expired IN
-        SELECT id FROM cdc_internal.change_tables JOIN cdc_internal.low_marks USING (instance_id) WHERE last_lsn < expired_lsn
+        SELECT id, to_regclass(cdc_internal.change_table_name(id)) AS relation
+        FROM cdc_internal.change_tables JOIN cdc_internal.low_marks USING (instance_id) WHERE last_lsn < expired_lsn
+        UNION ALL
+        SELECT NULL, cdc_internal.freed_change_tables()
     LOOP
         BEGIN
-            IF to_regclass(cdc_internal.change_table_name(expired)) IS NOT NULL THEN
-                EXECUTE format('LOCK TABLE %1$s NOWAIT; DROP TABLE %1$s', cdc_internal.change_table_name(expired));
+            IF expired.relation IS NOT NULL THEN
+                EXECUTE format('LOCK TABLE ONLY %s NOWAIT', expired.relation);
             END IF;
-            DELETE FROM cdc_internal.change_tables WHERE id = expired;
+            PERFORM cdc_internal.drop_change_table(expired.relation);
+            DELETE FROM cdc_internal.change_tables WHERE id = expired.id;
             dropped := dropped + 1;
-        EXCEPTION WHEN lock_not_available OR dependent_objects_still_exist THEN
+        -- The last two take a superuser's object that is in the way of TRUNCATE too, or one that has only just been made.
+        EXCEPTION WHEN lock_not_available OR feature_not_supported OR dependent_objects_still_exist THEN
             CONTINUE;
         END;
         EXIT WHEN dropped = at_once;

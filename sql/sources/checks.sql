@@ -65,6 +65,8 @@ DECLARE
         'SELECT name FROM cdc_internal.leaves JOIN cdc_internal.instances USING (source_id) '
         'WHERE relation = %s::oid AND on_truncate = ''refuse'' AND cdc_internal.is_at_home() LIMIT 1', truncated));
 BEGIN
+    PERFORM cdc_internal.refuse_own_table(relation, 'History would be lost with no trace.  cdc.cleanup() and cdc.disable_db() remove it.')
+    FROM cdc_internal.own_tables WHERE relation = truncated AND NOT cdc_internal.is_own_ddl() AND cdc_internal.is_at_home();
     IF instance_name IS NOT NULL THEN
         RAISE feature_not_supported USING
             MESSAGE = format('cannot truncate table %s', truncated::regclass),

@@ -145,7 +145,11 @@ BEGIN
     IF cdc_internal.is_remote() THEN
         PERFORM cdc_internal.check_shadows(everything OR TG_TAG LIKE 'DROP %');
     END IF;
-    -- So can those that name only an index or a sequence of it.
+    PERFORM cdc_internal.check_own_tables() WHERE TG_TAG IN ('ALTER TABLE', 'CREATE TRIGGER');
+    IF TG_TAG IN ('CREATE PUBLICATION', 'ALTER PUBLICATION') AND cdc_internal.is_at_home() THEN
+        PERFORM cdc_internal.check_other_publications();
+    END IF;
+    -- A command that names only an index or a sequence can reach its table without locking it, too.
     SELECT coalesce(array_agg(coalesce(i.indrelid, d.refobjid)) FILTER (WHERE object_type IN ('index', 'sequence')), '{}'),
            bool_or(object_type = 'table' AND schema_name <> 'pg_temp')
     INTO named, has_table

@@ -105,6 +105,7 @@ fn upgrade_both(major: u32) -> Result<()> {
     assert_eq!(db.rows(&format!("{ids}()"))?, ["1|a", "2|a", "3|a"]);
     assert_mentions(&command(db, 1, &["status", "--check"])?, &["upgraded", "cdc.restart_capture()"]);
     assert_mentions(&pair.fail()?, &["upgraded"]);
+    db.run("BEGIN; UPDATE t SET e = 'a'; DELETE FROM t; ROLLBACK")?;
 
     db.run("CALL cdc.restart_capture()")?;
     db.run("CALL cdc.drop_subscription('s')")?;

@@ -28,10 +28,12 @@ pub extern "C-unwind" fn _PG_init() {
     // SAFETY: PostgreSQL has one thread. Under RUST_BACKTRACE, pgrx would add a trace to the errors that users see.
     unsafe { std::env::set_var("RUST_LIB_BACKTRACE", "0") };
 
+    if is_preloading {
+        hooks::install();
+    }
     if is_preloading && !is_upgrading {
         shared::request();
         commit::install();
-        hooks::install();
         worker::register_launcher();
     }
 }

@@ -1,4 +1,4 @@
-//! What we do in users' backends before the few commands that event triggers do not see, or see too late.
+//! What we do in users' backends before the few statements that event triggers do not see, or see too late.
 
 use std::ffi::{CStr, c_char, c_void};
 use std::sync::OnceLock;
@@ -15,6 +15,7 @@ use crate::reader_state::ReaderState;
 
 static NEXT_UTILITY_HOOK: OnceLock<pg_sys::ProcessUtility_hook_type> = OnceLock::new();
 static NEXT_ACCESS_HOOK: OnceLock<pg_sys::object_access_hook_type> = OnceLock::new();
+static NEXT_EXECUTOR_HOOK: OnceLock<pg_sys::ExecutorStart_hook_type> = OnceLock::new();
 
 /// Only while `shared_preload_libraries` is being loaded.
 pub(super) fn install() {
@@ -24,11 +25,14 @@ pub(super) fn install() {
         pg_sys::ProcessUtility_hook = Some(process_utility);
         NEXT_ACCESS_HOOK.get_or_init(|| pg_sys::object_access_hook);
         pg_sys::object_access_hook = Some(object_access);
+        NEXT_EXECUTOR_HOOK.get_or_init(|| pg_sys::ExecutorStart_hook);
+        pg_sys::ExecutorStart_hook = Some(executor_start);
     }
 }
 
 unsafe extern "C-unwind" {
-    /// The function itself, not pgrx's guarded wrapper.
+    // The functions themselves, not pgrx's guarded wrappers.
+    fn standard_ExecutorStart(query: *mut pg_sys::QueryDesc, flags: i32);
     fn standard_ProcessUtility(
         statement: *mut pg_sys::PlannedStmt,
         text: *const c_char,
@@ -90,6 +94,8 @@ unsafe extern "C-unwind" fn before_utility(
             before_drop(&*statement.cast());
         } else if (*statement).type_ == NodeTag::T_IndexStmt {
             before_index(&*statement.cast());
+        } else if (*statement).type_ == NodeTag::T_CommentStmt {
+            before_comment(&*statement.cast());
         } else if let Some((name, lock)) = database_to_vacate(statement) {
             vacate(pg_sys::get_database_oid(name, true), lock);
         }
@@ -119,6 +125,42 @@ unsafe extern "C-unwind" fn object_access(
 unsafe extern "C-unwind" fn before_truncate(table: Oid) {
     if is_installed() {
         spi::query(c"SELECT cdc_internal.check_truncate($1)", &[Field::Bigint(table.to_u32().into())]);
+    }
+}
+
+/// `pg_read_all_data` may read TOAST tables, where no row security applies. Unguarded, as above.
+unsafe extern "C-unwind" fn executor_start(query: *mut pg_sys::QueryDesc, flags: i32) {
+    // SAFETY: a query that is about to run has a plan, and the arguments are passed on as they came.
+    unsafe {
+        for entry in PgList::<pg_sys::RangeTblEntry>::from_pg((*(*query).plannedstmt).rtable).iter_ptr() {
+            if (*entry).relkind as u8 == pg_sys::RELKIND_TOASTVALUE {
+                before_toast_read((*entry).relid);
+            }
+        }
+        NEXT_EXECUTOR_HOOK.get().copied().flatten().unwrap_or(standard_ExecutorStart)(query, flags);
+    }
+}
+
+#[pg_guard]
+unsafe extern "C-unwind" fn before_toast_read(toast: Oid) {
+    // SAFETY: queries run inside a transaction.
+    if !unsafe { pg_sys::superuser() } && is_installed() {
+        spi::query(c"SELECT cdc_internal.check_toast_read($1)", &[Field::Bigint(toast.to_u32().into())]);
+    }
+}
+
+/// A restore or pg_upgrade makes our publication as an earlier server had it, and then gives it its comment. From 18 on it
+/// would make updates fail on the tables that have a generated column and the replica identity that we gave them.
+unsafe fn before_comment(comment: &pg_sys::CommentStmt) {
+    // SAFETY: a publication is named by a String.
+    let is_ours = comment.objtype == pg_sys::ObjectType::OBJECT_PUBLICATION
+        && !comment.comment.is_null()
+        && unsafe {
+            CStr::from_ptr((*comment.object.cast::<pg_sys::String>()).sval) == c"pg_cdc"
+                && CStr::from_ptr(comment.comment) == c"private to pg_cdc"
+        };
+    if is_ours && version::PUBLISHES_GENERATED_COLUMNS {
+        spi::query(c"ALTER PUBLICATION pg_cdc SET (publish_generated_columns = stored)", &[]);
     }
 }
 

@@ -63,3 +63,6 @@ pub(super) unsafe fn owns_database(database: Oid) -> bool {
         return pg_sys::object_ownercheck(pg_sys::DatabaseRelationId, database, pg_sys::GetUserId());
     }
 }
+
+/// Whether a publication has the option `publish_generated_columns`.
+pub(super) const PUBLISHES_GENERATED_COLUMNS: bool = cfg!(feature = "pg18");
