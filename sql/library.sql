@@ -90,6 +90,9 @@ CREATE FUNCTION cdc_internal.first_pending(segment bytea, applied_lsn text) RETU
 CREATE FUNCTION cdc_internal.segment_mentions(segment bytea, wanted text) RETURNS boolean
     LANGUAGE c IMMUTABLE STRICT AS 'MODULE_PATHNAME', 'segment_mentions_wrapper';
 
+CREATE FUNCTION cdc_internal.segment_values(segment bytea, relation oid, number smallint) RETURNS SETOF text
+    LANGUAGE c IMMUTABLE STRICT AS 'MODULE_PATHNAME', 'segment_values_wrapper';
+
 CREATE FUNCTION cdc_internal.segment_commands(segment bytea) RETURNS SETOF text
     LANGUAGE c IMMUTABLE STRICT AS 'MODULE_PATHNAME', 'segment_commands_wrapper';
 

@@ -1,6 +1,6 @@
 //! Finding one row of a table in a queue segment, for `cdc.erase_history()`.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use pg_cdc_protocol::segment::{Command, Entry, Segment};
 use pg_cdc_protocol::{ColumnNumber, FormatError, RelationId, Row, Table, Value};
@@ -13,29 +13,47 @@ pub struct Wanted {
     values: HashMap<ColumnNumber, Option<String>>,
 }
 
+/// Calls `visit` for each old and new row that a segment has of a table.
+fn visit_rows(stored: &[u8], relation: RelationId, mut visit: impl FnMut(&Table, Row)) -> Result<(), FormatError> {
+    let mut tables = HashMap::new();
+    for entry in Segment::decode(stored)?.entries() {
+        match entry? {
+            Entry::Table(article, description) => {
+                tables.insert(article, Table::decode(description)?);
+            }
+            Entry::Command(article, command) => {
+                let (old, row) = match command {
+                    Command::Insert(row) | Command::Delete(row) => (None, row),
+                    Command::Update(old, new) => (old, new),
+                };
+                if let Some(table) = tables.get(&article).filter(|table| table.relation == relation) {
+                    old.into_iter().chain([row]).for_each(|row| visit(table, row));
+                }
+            }
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+/// The distinct texts that a segment has in one column.
+pub fn values(stored: &[u8], relation: RelationId, number: ColumnNumber) -> Result<BTreeSet<String>, FormatError> {
+    let mut found = BTreeSet::new();
+    visit_rows(stored, relation, |table, row| {
+        let mut values = table.columns.iter().zip(row.values());
+        if let Some((_, Value::Text(text))) = values.find(|(column, _)| column.number == number) {
+            found.insert(String::from_utf8_lossy(text).into_owned());
+        }
+    })?;
+    Ok(found)
+}
+
 impl Wanted {
     /// Whether the segment holds an old or new row with these values.
     pub fn is_in(&self, stored: &[u8]) -> Result<bool, FormatError> {
-        let mut tables = HashMap::new();
-        for entry in Segment::decode(stored)?.entries() {
-            match entry? {
-                Entry::Table(article, description) => {
-                    tables.insert(article, Table::decode(description)?);
-                }
-                Entry::Command(article, command) => {
-                    let (old, row) = match command {
-                        Command::Insert(row) | Command::Delete(row) => (None, row),
-                        Command::Update(old, new) => (old, new),
-                    };
-                    let table = tables.get(&article);
-                    if table.is_some_and(|table| old.into_iter().chain([row]).any(|row| self.is(table, row))) {
-                        return Ok(true);
-                    }
-                }
-                _ => {}
-            }
-        }
-        Ok(false)
+        let mut is_found = false;
+        visit_rows(stored, self.relation, |table, row| is_found = is_found || self.is(table, row))?;
+        Ok(is_found)
     }
 
     /// A value that the queue leaves out may be the one that we look for, unless all of them are left out.
@@ -50,6 +68,6 @@ impl Wanted {
                 Some(value == wanted.as_ref().map_or(Value::Null, |text| Value::Text(text.as_bytes())))
             })
             .peekable();
-        table.relation == self.relation && verdicts.peek().is_some() && verdicts.all(|is_equal| is_equal)
+        verdicts.peek().is_some() && verdicts.all(|is_equal| is_equal)
     }
 }

@@ -52,9 +52,22 @@ LANGUAGE sql STABLE AS $$
     WHERE c.instance_id = instance
 $$;
 
+/* The columns in which a row's value may no longer be found by what it was.  A cast from an integer, or from or to text, keeps it. */
+CREATE FUNCTION cdc_internal.converted_columns(instance integer, source cdc_internal.sources, now jsonb) RETURNS smallint[]
+LANGUAGE sql STABLE AS $$
+    SELECT array_agg(ordinal) FROM cdc_internal.instance_columns c JOIN cdc_internal.columns_of(now) n USING (number)
+    LEFT JOIN cdc_internal.columns_of(source.description) o USING (number), cdc_internal.stored_type(o.type) was
+    WHERE c.instance_id = instance
+      AND (n.name = ANY (source.rewrite) OR NOT n.forms @> o.forms
+           OR o.type <> n.type AND NOT cdc_internal.is_widening(was, c.type)
+              AND was.id <> ALL ('{smallint, integer, bigint}'::regtype[])
+              AND NOT EXISTS (SELECT FROM pg_type WHERE oid IN (was.id, (c.type).id) AND typcategory = 'S'))
+$$;
+
 /* Takes an instance from its source's recorded description to a new one. */
 CREATE FUNCTION cdc_internal.follow_columns(
-    instance cdc_internal.instances, source cdc_internal.sources, now jsonb, OUT marker text, OUT is_retype boolean)
+    instance cdc_internal.instances, source cdc_internal.sources, now jsonb,
+    OUT marker text, OUT is_retype boolean, OUT converted smallint[])
 LANGUAGE plpgsql AS $$
 DECLARE
     before cdc_internal.instance_columns[] :=
@@ -103,6 +116,7 @@ BEGIN
       AND name IN (SELECT name FROM cdc_internal.instance_columns WHERE instance_id = instance.id AND number IS NOT NULL);
 
     marker := cdc_internal.unlogged_change(instance.id, source, now);
+    converted := cdc_internal.converted_columns(instance.id, source, now);
     is_retype := EXISTS (SELECT FROM cdc_internal.instance_columns c JOIN unnest(before) b USING (instance_id, ordinal)
                          WHERE c.number IS NOT NULL AND c.type <> b.type);
     IF before <> ARRAY(SELECT c FROM cdc_internal.instance_columns c WHERE instance_id = instance.id ORDER BY ordinal) THEN

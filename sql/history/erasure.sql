@@ -1,46 +1,94 @@
 /* Erasing one row's past, under every key that it had, from history and queues. */
 
+/* The texts in a segment's column that equal a value.  Where one is of an earlier type and cannot be compared, any may. */
+CREATE FUNCTION cdc_internal.spellings_in(segment bytea, relation oid, number smallint, equality text, value text) RETURNS SETOF text
+LANGUAGE plpgsql STABLE STRICT AS $$
+DECLARE
+    spellings text[] := ARRAY(SELECT cdc_internal.segment_values(segment, relation, number));
+BEGIN
+    RETURN QUERY EXECUTE 'SELECT s FROM unnest($1) s WHERE ' || format(equality, 's', value) USING spellings;
+EXCEPTION WHEN data_exception THEN
+    RETURN QUERY SELECT unnest(spellings);
+END $$;
+
+/* The columns of a key with their text, in each spelling that the queues have, for extension/src/mentions.rs. */
+CREATE FUNCTION cdc_internal.wanted_rows(source cdc_internal.sources, key jsonb, is_text boolean) RETURNS SETOF text
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    relation oid := cdc_internal.origin_of(source);
+    wanted   jsonb[] := ARRAY['{}'::jsonb];
+    c        record;
+BEGIN
+    FOR c IN
+        SELECT number, coalesce(CASE WHEN NOT is_text THEN as_text END, key->>name) AS value,
+               CASE WHEN misfit IS NULL THEN cdc_internal.equality(stored, source.relation, number) END AS equality
+        FROM cdc_internal.columns_of(source.description), cdc_internal.stored_type(type) stored,
+             LATERAL (SELECT * FROM cdc_internal.parse_value(stored, key->name) WHERE key ? name) parsed
+    LOOP
+        wanted := ARRAY(
+            SELECT w || jsonb_build_object(c.number, spelling) FROM unnest(wanted) w, (
+                SELECT c.value
+                UNION
+                SELECT cdc_internal.spellings_in(segment, relation, c.number, c.equality, c.value) FROM cdc_internal.queue
+                WHERE c.equality IS NOT NULL) spellings(spelling));
+    END LOOP;
+    RETURN QUERY SELECT jsonb_build_object('relation', relation::bigint, 'values', w)::text FROM unnest(wanted) w;
+END $$;
+
 /* Removes the segments that hold the row, unless a subscription still needs one. */
-CREATE FUNCTION cdc_internal.erase_from_queues(source cdc_internal.sources, wanted text[]) RETURNS void
+CREATE FUNCTION cdc_internal.erase_from_queues(erased regclass, wanted text[]) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     needy text;
 BEGIN
-    WITH erased AS (
+    WITH emptied AS (
         UPDATE cdc_internal.queue SET segment = NULL
         WHERE EXISTS (SELECT FROM unnest(wanted) w WHERE cdc_internal.segment_mentions(segment, w))
         RETURNING publication_id, last_lsn)
     SELECT string_agg(DISTINCT format('"%s"', s.name), ', ') INTO needy
-    FROM erased JOIN cdc_internal.subscriptions s USING (publication_id) JOIN cdc_internal.deliveries d ON d.subscription_id = s.id
-    WHERE d.state <> 'expired' AND coalesce(d.applied_lsn, d.kept_lsn) < erased.last_lsn;
+    FROM emptied JOIN cdc_internal.subscriptions s USING (publication_id) JOIN cdc_internal.deliveries d ON d.subscription_id = s.id
+    WHERE d.state <> 'expired' AND coalesce(d.applied_lsn, d.kept_lsn) < emptied.last_lsn;
     IF needy IS NOT NULL THEN
         RAISE object_in_use USING
-            MESSAGE = format('cannot erase this row of table %s, because subscription %s still needs its changes',
-                             source.relation, needy),
+            MESSAGE = format('cannot erase this row of table %s, because subscription %s still needs its changes', erased, needy),
             HINT = 'Let the agent deliver them, or drop the subscription.';
     END IF;
-
-    -- An agent's error can quote the row, in a form that cannot be searched.
-    UPDATE cdc_internal.events SET message = 'The details were erased.', key = NULL
-    WHERE key IS NOT NULL AND subscription_id IN (
-        SELECT s.id FROM cdc_internal.subscriptions s JOIN cdc_internal.articles USING (publication_id) WHERE source_id = source.id);
 END $$;
 
-/* The columns of a key with their text, for extension/src/mentions.rs. */
-CREATE FUNCTION cdc_internal.wanted_row(source cdc_internal.sources, key jsonb, is_text boolean) RETURNS text
-LANGUAGE plpgsql STABLE AS $$
+/*
+ * An error can quote the row, in a form that cannot be searched, and under another table's name.  So its words go for each
+ * subscription that has the table, or has failed at it before it left the publication, and for each gap in its history.
+ */
+CREATE FUNCTION cdc_internal.erase_from_errors(root regclass) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    erased        constant text := 'The details were erased.';
+    subscriptions uuid[] := ARRAY(
+        SELECT s.id FROM cdc_internal.family(root) JOIN cdc_internal.sources t USING (relation)
+        JOIN cdc_internal.articles ON source_id = t.id JOIN cdc_internal.subscriptions s USING (publication_id)
+        UNION
+        SELECT subscription_id FROM cdc_internal.family(root) JOIN cdc_internal.events ON table_name = relation::text);
 BEGIN
-    RETURN jsonb_build_object('relation', cdc_internal.origin_of(source)::bigint, 'values', (
-        SELECT jsonb_object_agg(number, coalesce(CASE WHEN NOT is_text THEN as_text END, key->>name))
-        FROM cdc_internal.columns_of(source.description),
-             LATERAL (SELECT * FROM cdc_internal.parse_value(cdc_internal.stored_type(type), key->name) WHERE key ? name) parsed));
+    UPDATE cdc_internal.events SET message = erased, key = NULL
+    WHERE subscription_id = ANY (subscriptions) AND message <> erased AND cdc_internal.may_quote_values(sqlstate, key);
+    UPDATE cdc_internal.deliveries
+    SET error = error || jsonb_build_object('message', erased, 'key', NULL, 'hint', 'The agent''s next attempt reports it anew.')
+    WHERE subscription_id = ANY (subscriptions) AND state <> 'expired' AND cdc_internal.may_quote_values(error->>'sqlstate', error->>'key');
+    UPDATE cdc_internal.gaps SET reason = 'A change could not be stored.  ' || erased
+    WHERE instance_id IN (SELECT id FROM cdc_internal.instances_under(root)) AND starts_with(reason, 'A change could not be stored: ');
 END $$;
 
-/* The instances of a table and of its partitions. */
+/* False for the failures of a connection or a server, which know of no row. */
+CREATE FUNCTION cdc_internal.may_quote_values(sqlstate text, key text) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN key IS NOT NULL OR left(sqlstate, 2) NOT IN ('08', '28', '3D', '53', '57', '58');
+
+/* The instances of a table and of its partitions, and those of the dropped tables that had their names. */
 CREATE FUNCTION cdc_internal.instances_under(root regclass) RETURNS SETOF cdc_internal.instances
 LANGUAGE sql STABLE AS $$
-    SELECT i.* FROM cdc_internal.family(root) JOIN cdc_internal.sources s USING (relation)
-    JOIN cdc_internal.instances i ON i.source_id = s.id
+    SELECT i.* FROM cdc_internal.instances i JOIN cdc_internal.instance_tables t ON instance_id = i.id
+    WHERE coalesce(t.relation, (SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE (nspname, relname) = (t.schema, t.name)))
+          IN (SELECT relation FROM cdc_internal.family(root))
 $$;
 
 CREATE FUNCTION cdc_internal.check_erasure(erased regclass, key jsonb) RETURNS void
@@ -61,7 +109,8 @@ BEGIN
         RAISE invalid_parameter_value USING
             MESSAGE = format('source %s is a partition of table %s, whose history has its rows too', erased, above),
             HINT = 'Erase the row from that table.  Its partitions are included.';
-    ELSIF NOT EXISTS (SELECT FROM cdc_internal.family(erased) JOIN cdc_internal.sources USING (relation)) THEN
+    ELSIF NOT EXISTS (SELECT FROM cdc_internal.family(erased) JOIN cdc_internal.sources USING (relation))
+      AND NOT EXISTS (SELECT FROM cdc_internal.instances_under(erased)) THEN
         RAISE invalid_parameter_value USING
             MESSAGE = format('source %s is neither captured nor published', erased),
             HINT = 'cdc.capture_instances lists the tables that have a history.';
@@ -103,14 +152,17 @@ BEGIN
 END $$;
 
 /* Says where history may have more of a row than an erasure can find. */
-CREATE FUNCTION cdc_internal.warn_of_remains(erased regclass) RETURNS void
+CREATE FUNCTION cdc_internal.warn_of_remains(erased regclass, erasure bigint) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     marker cdc_internal.markers;
     parent regclass;
 BEGIN
-    SELECT m.* INTO marker FROM cdc_internal.markers m JOIN cdc_internal.instances_under(erased) ON id = instance_id
-    WHERE operation = 7 ORDER BY lsn DESC LIMIT 1;
+    SELECT m.* INTO marker FROM cdc_internal.markers m JOIN cdc_internal.erasures e USING (instance_id)
+    LEFT JOIN cdc_internal.ddl_history h ON (h.instance_id, h.lsn, h.seqval) = (m.instance_id, m.lsn, m.seqval)
+    -- A conversion has been followed if the row has an image after it.
+    WHERE e.number = erasure AND operation = 7 AND (is_drop OR converted IS NOT NULL AND last_lsn >= m.lsn) IS NOT TRUE
+    ORDER BY m.lsn DESC LIMIT 1;
     IF FOUND THEN
         RAISE WARNING 'a change of key at % would not have been followed: %', marker.lsn, marker.reason
             USING HINT = 'If the row had another key before, erase that too.';
@@ -137,6 +189,7 @@ BEGIN
     PERFORM cdc_internal.require_owner(caller, erased), cdc_internal.require_argument('key', key),
             cdc_internal.check_key_argument(key);
     PERFORM cdc_internal.require_owner(caller, relation) FROM cdc_internal.family(erased) JOIN cdc_internal.sources USING (relation);
+    PERFORM cdc_internal.owned_instance(caller, name) FROM cdc_internal.instances_under(erased);
     PERFORM cdc_internal.check_erasure(erased, key);
     -- Where capture cannot go on, nothing is on its way.
     PERFORM cdc.wait_for_capture() WHERE cdc_internal.fault() IS NULL;
@@ -144,10 +197,11 @@ BEGIN
     -- A partition's own history does not tell where a row came from.
     above := ARRAY(SELECT DISTINCT n FROM cdc_internal.instances i, cdc_internal.former_tenures(i, erase_history.key) n
                    WHERE i.source_id = source.id);
-    PERFORM cdc_internal.erase_from_queues(
-        source, cdc_internal.wanted_row(source, key, false)
-                || ARRAY(SELECT DISTINCT cdc_internal.wanted_row(source, n.key, true) FROM unnest(above) n))
-    WHERE source.id IS NOT NULL;
+    PERFORM cdc_internal.erase_from_queues(erased, ARRAY(
+        SELECT DISTINCT cdc_internal.wanted_rows(s, k.key, is_text)
+        FROM cdc_internal.family(erased) JOIN cdc_internal.sources s USING (relation),
+             (SELECT erase_history.key, false UNION SELECT n.key, true FROM unnest(above) n) k(key, is_text)));
+    PERFORM cdc_internal.erase_from_errors(erased);
 
     erasure := nextval('cdc_internal.erasure_numbers');
     FOR instance IN SELECT * FROM cdc_internal.instances_under(erased) LOOP
@@ -162,7 +216,7 @@ BEGIN
     END LOOP;
     RAISE NOTICE 'changes erased from the history of table %: %', erased,
         (SELECT coalesce(max(changes), 0) FROM cdc_internal.erasures WHERE number = erasure);
-    PERFORM cdc_internal.warn_of_remains(erased);
+    PERFORM cdc_internal.warn_of_remains(erased, erasure);
 END $$;
 
 CREATE PROCEDURE cdc.erase_history(source regclass, key jsonb)

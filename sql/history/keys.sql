@@ -47,16 +47,44 @@ BEGIN
     RAISE invalid_parameter_value USING MESSAGE = 'key has a value that does not fit ' || misfit;
 END $$;
 
+/*
+ * A format() string for whether two values are equal as a column's index has it.  NULL where equal values also print alike,
+ * unlike those of citext, numeric or a collation that ignores case, and where the type has no equality.  Arrays are compared
+ * by their elements' operator class, which only a superuser can make.
+ */
+CREATE FUNCTION cdc_internal.equality(type cdc_internal.column_type, relation regclass, number smallint) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    loose    text := (SELECT ' COLLATE ' || c.oid::regcollation::text FROM pg_attribute JOIN pg_collation c ON c.oid = attcollation
+                      WHERE (attrelid, attnum) = (relation, number) AND NOT collisdeterministic);
+    template text := format('ARRAY[(%%s)::%1$s%2$s] = ARRAY[%%L::%1$s]', replace(format_type(type.id, -1), '%', '%%'), replace(loose, '%', '%%'));
+BEGIN
+    -- Support function 4 of a btree says that equal values have one image.
+    IF loose IS NULL AND EXISTS (SELECT FROM pg_amproc JOIN pg_opfamily f ON f.oid = amprocfamily JOIN pg_am m ON m.oid = opfmethod
+                                 WHERE amname = 'btree' AND amprocnum = 4
+                                   AND amproclefttype = CASE type.id WHEN 'varchar'::regtype THEN 'text'::regtype ELSE type.id END) THEN
+        RETURN NULL;
+    END IF;
+    EXECUTE format('SELECT NULL::%s GROUP BY 1', cdc_internal.type_name(type));
+    RETURN template;
+EXCEPTION WHEN undefined_function THEN
+    RETURN NULL;
+END $$;
+
 /* SQL for whether a row of a change table has a key.  Any of its forms may be the one that a retype has kept. */
 CREATE FUNCTION cdc_internal.has_key(instance integer, change_table regclass, key jsonb) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN (SELECT string_agg(format('(%s %s OR to_jsonb(%s) = %L)', cdc_internal.text_of(value),
+    RETURN (SELECT string_agg(format('(%s %s OR to_jsonb(%s) = %L%s)', cdc_internal.text_of(value),
                                      CASE WHEN key->>c.name IS NULL THEN 'IS NULL'
                                           ELSE format('IN (%L, %L)', key->>c.name, as_text) END,
-                                     cdc_internal.fit_for_jsonb(value, s.type), as_json), ' AND ')
-            FROM cdc_internal.instance_columns c JOIN cdc_internal.stored_columns(instance, change_table) s USING (ordinal),
+                                     cdc_internal.fit_for_jsonb(value, s.type), as_json,
+                                     -- A string type takes whatever an earlier type printed.
+                                     CASE WHEN as_text IS NOT NULL AND ((s.type).id = (c.type).id OR typcategory = 'S')
+                                          THEN ' OR ' || format(cdc_internal.equality(c.type, t.relation, c.number),
+                                                                cdc_internal.text_of(value), as_text) END), ' AND ')
+            FROM cdc_internal.instance_columns c JOIN cdc_internal.stored_columns(instance, change_table) s USING (ordinal)
+            JOIN cdc_internal.instance_tables t USING (instance_id) JOIN pg_type ON oid = (c.type).id,
                  LATERAL (SELECT * FROM cdc_internal.parse_value(c.type, key->c.name) WHERE key ? c.name) parsed
             WHERE c.instance_id = instance);
 END $$;
-

@@ -98,7 +98,11 @@ LANGUAGE sql STABLE AS $$
         SELECT cdc_internal.all_time(key) AS tenure
         UNION
         SELECT cdc_internal.tenure_before(instance, tables, former_key, lsn, former_seqval)
-        FROM found, history, unnest(tables) t, cdc_internal.arrivals(instance, t, tenure, NULL) WHERE former_key IS NOT NULL
+        FROM found, history, LATERAL (
+            SELECT lsn, former_key, former_seqval FROM unnest(tables) t, cdc_internal.arrivals(instance, t, tenure, NULL)
+            UNION ALL
+            SELECT * FROM cdc_internal.conversions(instance, tables, tenure)) changes
+        WHERE former_key IS NOT NULL
     )
     SELECT (tenure).* FROM found WHERE tenure <> cdc_internal.all_time(key)
 $$;

@@ -76,7 +76,7 @@ BEGIN
           SELECT * FROM jsonb_to_recordset(partitions) AS (change text, moves_rows boolean, is_removal boolean, bound jsonb)) p;
     PERFORM cdc_internal.lock_for_new_forms(ARRAY[source.id]);
 
-    SELECT jsonb_agg(jsonb_build_object('id', i.id, 'name', i.name, 'is_retype', f.is_retype,
+    SELECT jsonb_agg(jsonb_build_object('id', i.id, 'name', i.name, 'is_retype', f.is_retype, 'converted', f.converted,
                                         'marker', coalesce(f.marker, moved_rows)))
     INTO affected FROM cdc_internal.instances i, cdc_internal.follow_columns(i, source, now) f WHERE i.source_id = source.id;
 

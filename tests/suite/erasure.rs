@@ -1,7 +1,7 @@
 //! `erase_history()`.
 
-use anyhow::Result;
-use pg_cdc_tests::Database;
+use anyhow::{Context, Result};
+use pg_cdc_tests::{Agent, Database};
 
 use crate::stage::{BIG, Pair, T, assert_error, assert_mentions, captured, is_thorough, publisher, server};
 
@@ -157,16 +157,110 @@ fn a_younger_instance_does_not_widen_an_erasure_to_another_row() -> Result<()> {
 }
 
 #[test]
-fn a_key_from_before_a_conversion_is_erased_as_it_was() -> Result<()> {
+fn a_row_is_followed_through_commands_that_converted_its_key() -> Result<()> {
     let server = server()?;
     let db = publisher(&server, "CREATE TABLE t (id text PRIMARY KEY, v text)")?;
-    db.run("CALL cdc.enable_table('t'); INSERT INTO t VALUES ('C-7', 'secret')")?;
-    db.run("ALTER TABLE t ALTER id TYPE int USING substr(id, 3)::int; DELETE FROM t")?;
-    let erase = r#"CALL cdc.erase_history('t', '{"id": 7}')"#;
-    let output = db.distributor().server().client("psql").args(["-X", "publisher", "-c", erase]).output()?;
-    assert_mentions(&String::from_utf8(output.stderr)?, &["WARNING", "column id was converted", "erase that too"]);
-    db.run(r#"CALL cdc.erase_history('t', '{"id": "C-7"}')"#)?;
+    db.run("CALL cdc.enable_table('t'); INSERT INTO t VALUES ('C-6', 'secret'), ('C-8', 'other'), ('C-9', 'gone')")?;
+    db.run("UPDATE t SET id = 'C-7' WHERE id = 'C-6'; DELETE FROM t WHERE id = 'C-9'")?;
+    db.run("ALTER TABLE t ALTER id TYPE int USING substr(id, 3)::int")?;
+    db.run("UPDATE t SET v = 'secret too' WHERE id = 7")?;
+    db.run("ALTER TABLE t ALTER id TYPE int USING id + 100")?;
+    db.run("DELETE FROM t")?;
+    db.run(r#"CALL cdc.erase_history('t', '{"id": 107}')"#)?;
     assert_eq!(holders(&db, "secret")?, [""; 0]);
+    let left =
+        "SELECT coalesce(new_row, old_row)->>'id' FROM cdc.audit() WHERE operation IN ('insert', 'update', 'delete')";
+    assert_eq!(db.rows(left)?, ["C-8", "C-9", "C-9", "108"]);
+
+    // A row that has no image under its new key is found by its former one.
+    db.run(r#"CALL cdc.erase_history('t', '{"id": "C-9"}')"#)?;
+    assert_eq!(holders(&db, "gone")?, [""; 0]);
+    Ok(())
+}
+
+#[test]
+fn where_its_former_key_cannot_be_told_the_erasure_is_refused() -> Result<()> {
+    let server = server()?;
+    let db = publisher(&server, "CREATE TABLE t (id text PRIMARY KEY, v text)")?;
+    db.run("CALL cdc.enable_table('t'); INSERT INTO t VALUES ('secret', 'alike'), ('other', 'alike')")?;
+    db.run("ALTER TABLE t ALTER id TYPE int USING length(id)")?;
+    db.run("DELETE FROM t")?;
+    let erase = r#"CALL cdc.erase_history('t', '{"id": 6}')"#;
+    let refusal = db.error(erase)?;
+    let way_out = refusal.hint().and_then(|hint| hint.split_once(" gives up")).context("no way out")?.0.to_owned();
+    assert_error(refusal, "55000", &["2 earlier rows"]);
+    db.run(&way_out).and_then(|()| db.run(erase))?;
+    assert_eq!(holders(&db, "secret")?, [""; 0]);
+    assert_eq!(db.rows("SELECT id FROM cdc.get_all_changes_public_t()")?, ["5"]);
+    Ok(())
+}
+
+#[test]
+fn a_key_is_found_in_each_spelling_that_its_index_takes_for_the_same() -> Result<()> {
+    let server = server()?;
+    let db = publisher(&server, "CREATE EXTENSION citext")?;
+    let subscriber = server.create_database("subscriber")?;
+    db.distributor().run("CREATE EXTENSION IF NOT EXISTS citext")?;
+    db.run("CALL cdc.create_publication('p', schemas => '{public}')")?;
+    db.subscribe("s", "p", &subscriber)?;
+    for (table, kind, spellings, other) in [
+        ("a", "citext", ["Ann@x", "ANN@X", "ann@x"], "bob@x"),
+        ("b", "interval", ["1 day", "24 hours", "2 days -24 hours"], "1 hour"),
+        ("c", "numeric", ["1.0", "1.00", "1"], "2"),
+    ] {
+        let [first, second, named] = spellings;
+        db.run(&format!("CREATE TABLE {table} (k {kind} PRIMARY KEY, v text); CALL cdc.enable_table('{table}')"))?;
+        Agent::once(&db)?;
+        for key in [first, second] {
+            db.run(&format!("INSERT INTO {table} VALUES ('{key}', 'secret'); DELETE FROM {table}"))?;
+        }
+        let erase = format!(r#"CALL cdc.erase_history('{table}', '{{"k": "{named}"}}')"#);
+        assert_error(db.error(&erase)?, "55006", &["subscription"]);
+        Agent::once(&db)?;
+        db.run(&format!("INSERT INTO {table} VALUES ('{other}', 'other')"))?;
+        db.run(&erase)?;
+        assert_eq!(holders(&db, "secret")?, [""; 0], "{kind}");
+        assert_eq!(db.rows(&format!("SELECT v FROM cdc.get_all_changes_public_{table}()"))?, ["other"]);
+    }
+    Ok(())
+}
+
+#[test]
+fn no_error_that_quoted_the_row_is_left() -> Result<()> {
+    let server = server()?;
+    let pair = Pair::new(&server, T)?;
+    let db = &pair.publisher;
+    db.run("INSERT INTO t VALUES (1, 'secret')")?;
+    pair.subscriber.run("CREATE TABLE t (id int PRIMARY KEY, v text CHECK (v = ''))")?;
+    assert_mentions(&pair.fail()?, &["secret"]);
+    db.run("DELETE FROM t")?;
+    db.run("CALL cdc.reinitialize_subscription('s')")?;
+    db.run("INSERT INTO t VALUES (1, 'secret')")?;
+    pair.fail()?;
+    assert!(holders(db, "secret")?.iter().any(|table| table == "deliveries"));
+
+    // The snapshot has failed, so the subscription has no use for these changes once it starts over.
+    db.run("DELETE FROM t")?;
+    db.run("SELECT cdc.wait_for_capture(); UPDATE cdc_internal.deliveries SET kept_lsn = cdc.get_max_lsn()")?;
+    db.run(r#"CALL cdc.erase_history('t', '{"id": 1}')"#)?;
+    assert_eq!(holders(db, "secret")?, [""; 0]);
+    assert_eq!(pair.status("state, error_sqlstate")?, "stopped|23514");
+    db.run("CALL cdc.resume_subscription('s')")?;
+    pair.deliver()
+}
+
+#[test]
+fn the_queue_of_a_partition_that_is_published_by_itself_is_searched_too() -> Result<()> {
+    let server = server()?;
+    let db = publisher(
+        &server,
+        "CREATE TABLE p (i int PRIMARY KEY) PARTITION BY LIST (i); CREATE TABLE t PARTITION OF p DEFAULT",
+    )?;
+    db.run("CALL cdc.enable_table('p'); CALL cdc.create_publication('p', '{t}')")?;
+    db.subscribe("s", "p", &server.create_database("subscriber")?)?;
+    Agent::once(&db)?;
+    db.run("INSERT INTO p VALUES (1); DELETE FROM p")?;
+    assert_error(db.error(r#"CALL cdc.erase_history('p', '{"i": 1}')"#)?, "55006", &["subscription"]);
     Ok(())
 }
 
@@ -232,8 +326,9 @@ fn an_erasure_in_a_random_history_takes_all_of_one_row_and_nothing_else() -> Res
         session.run(
             "UPDATE t SET id = 99 WHERE tag = 0; UPDATE t SET k = 99 WHERE tag = 0; DELETE FROM t WHERE tag = 0",
         )?;
-        let images = "SELECT c::text FROM cdc.capture_instances, cdc.get_all_changes(capture_instance, row_filter => 'all update old') c";
-        let others = captured(&db, &format!("{images} WHERE data->>'tag' <> '0' ORDER BY 1"))?;
+        let images = "SELECT c::text FROM cdc.capture_instances, cdc.get_all_changes(capture_instance, row_filter => 'all update old') c
+                      WHERE dropped_at IS NULL";
+        let others = captured(&db, &format!("{images} AND data->>'tag' <> '0' ORDER BY 1"))?;
         session.run(&format!("CALL cdc.erase_history('t', '{key}')"))?;
         assert_eq!(session.rows(&format!("{images} ORDER BY 1"))?, others, "seed {seed}");
     }

@@ -6,6 +6,7 @@
 
 use std::ffi::CString;
 
+use pg_cdc_protocol::{ColumnNumber, RelationId};
 use pgrx::iter::SetOfIterator;
 use pgrx::pg_sys::{self, Datum, Oid};
 use pgrx::{pg_extern, pg_guard};
@@ -252,6 +253,13 @@ fn first_pending(segment: &[u8], applied_lsn: &str) -> Option<String> {
 #[pg_extern]
 fn segment_mentions(segment: &[u8], wanted: &str) -> bool {
     serde_json::from_str::<mentions::Wanted>(wanted).or_raise("the key").is_in(segment).or_raise("a queue segment")
+}
+
+/// The distinct texts that a segment has in one column of a table.
+#[pg_extern]
+fn segment_values(segment: &[u8], relation: Oid, number: i16) -> SetOfIterator<'static, String> {
+    let values = mentions::values(segment, RelationId(relation.to_u32()), ColumnNumber(number));
+    SetOfIterator::new(values.or_raise("a queue segment"))
 }
 
 /// A segment's entries for people to read, each as JSON.

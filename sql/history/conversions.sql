@@ -1,0 +1,57 @@
+/*
+ * Following a row backwards through an ALTER TABLE that gave its key new values.  The WAL has no row for that.  So the row's
+ * first image after the command is matched with the last images before it, in the columns that no command has converted.
+ */
+
+/* SQL for an instance's changes, or those of one key: the instance's key, and the columns that are not converted, as text. */
+CREATE FUNCTION cdc_internal.comparable_images(instance cdc_internal.instances, tables regclass[], key jsonb) RETURNS text
+LANGUAGE sql STABLE AS $$
+    SELECT string_agg(format('SELECT lsn, seqval, operation, jsonb_object(ARRAY[%s]::text[]) AS key, ARRAY[%s]::text[] AS rest FROM %s WHERE %s',
+                             lists.key, rest, t, CASE WHEN $3 IS NULL THEN 'true' ELSE cdc_internal.has_key(instance.id, t, $3) END),
+                      ' UNION ALL ')
+    FROM unnest(tables) t, LATERAL (
+        SELECT string_agg(format('%L, %s', c.name, cdc_internal.text_of(value)), ', ')
+                   FILTER (WHERE ordinal = ANY (instance.key) OR instance.key = '{}'),
+               string_agg(cdc_internal.text_of(CASE WHEN cdc_internal.is_widening(s.type, c.type)
+                                                    THEN cdc_internal.converted(value, s.type, c.type) ELSE value END), ', ' ORDER BY ordinal)
+                   FILTER (WHERE NOT EXISTS (SELECT FROM cdc_internal.ddl_history
+                                             WHERE instance_id = instance.id AND ordinal = ANY (converted)))
+        FROM cdc_internal.stored_columns(instance.id, t) s JOIN cdc_internal.instance_columns c USING (ordinal)
+        WHERE c.instance_id = instance.id AND c.number IS NOT NULL) lists(key, rest)
+$$;
+
+/* The commands within a tenure that converted its key, each with the key that the row had before. */
+CREATE FUNCTION cdc_internal.conversions(instance cdc_internal.instances, tables regclass[], tenure cdc_internal.tenure)
+RETURNS TABLE (lsn pg_lsn, former_key jsonb, former_seqval bigint)
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    command cdc_internal.ddl_history;
+    keys    jsonb[];
+BEGIN
+    FOR command IN
+        SELECT * FROM cdc_internal.ddl_history h
+        WHERE instance_id = instance.id AND (h.lsn, seqval) > (tenure.from_lsn, tenure.from_seqval)
+          AND (h.lsn, seqval) < (tenure.to_lsn, tenure.to_seqval) AND tables <> '{}'
+          AND converted && ARRAY(SELECT ordinal FROM cdc_internal.instance_columns WHERE instance_id = instance.id AND tenure.key ? name::text)
+    LOOP
+        EXECUTE format($query$
+            SELECT array_agg(before.key)
+            FROM (SELECT * FROM (%s) own WHERE (lsn, seqval) > ($1, $2) ORDER BY lsn, seqval, operation LIMIT 1) after,
+                 (SELECT DISTINCT ON (key) * FROM (%s) every WHERE (lsn, seqval) < ($1, $2)
+                  ORDER BY key, lsn DESC, seqval DESC, operation DESC) before
+            WHERE after.operation IN (1, 3) AND before.operation IN (2, 4) AND before.rest = after.rest$query$,
+            cdc_internal.comparable_images(instance, tables, tenure.key), cdc_internal.comparable_images(instance, tables, NULL))
+        INTO keys USING command.lsn, command.seqval;
+
+        -- Expired history is nobody's loss.
+        IF cardinality(keys) > 1 AND command.lsn >= (SELECT min_lsn FROM cdc_internal.low_marks WHERE instance_id = instance.id) THEN
+            RAISE object_not_in_prerequisite_state USING
+                MESSAGE = format('cannot tell which key this row had before %s', command.lsn),
+                DETAIL = format('A command changed the values of its key (%s), and %s earlier rows of capture instance "%s" equal it in all else.',
+                                command.change, cardinality(keys), instance.name),
+                HINT = format('CALL cdc.cleanup(%L, %L) gives up the history before that command.  Then erase again.',
+                              instance.name, command.lsn + 1);
+        END IF;
+        RETURN QUERY SELECT command.lsn, unnest(keys), command.seqval;
+    END LOOP;
+END $$;
