@@ -24,7 +24,8 @@ BEGIN
         wanted,
         (SELECT min(greatest(coalesce(next_lsn, window_end + 1),
                              cdc_internal.lsn_before(moment - coalesce(instance.retention, '0') - max_hold)))
-         FROM cdc_internal.consumers WHERE instance.name = ANY (instances) AND coalesce(next_lsn, window_end) IS NOT NULL),
+         FROM cdc_internal.consumers WHERE instance.name = ANY (instances) AND coalesce(next_lsn, window_end) IS NOT NULL
+           AND cdc_internal.lacking_right(owner::oid, instance) IS NULL),
         -- get_rows_as_of needs a transaction until it is visible.
         (SELECT min(lsn) FROM cdc_internal.transactions
          WHERE was_unsettled AND NOT pg_visible_in_snapshot(xid, pg_current_snapshot())));

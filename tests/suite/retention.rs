@@ -119,3 +119,20 @@ fn a_range_is_whole_or_an_error_while_cleanup_runs_beside_its_reader() -> Result
         writing.join().expect("the writer panicked").and(outcome)
     })
 }
+
+#[test]
+fn a_consumer_holds_history_back_only_while_its_owner_may_read_it() -> Result<()> {
+    let server = server()?;
+    let db = publisher(&server, T)?;
+    db.run("CALL cdc.enable_table('t')")?;
+    db.distributor().run(
+        "SELECT cdc.wait_for_capture(); CREATE ROLE reader; GRANT SELECT ON t TO reader;
+         SET ROLE reader; CALL cdc.create_consumer('c', '{public_t}', cdc.get_min_lsn('public_t'))",
+    )?;
+    db.run("INSERT INTO t VALUES (1)")?;
+    let clean = format!("CALL cdc.cleanup('public_t', cdc.wait_for_capture() + 1); {IDS}()");
+    assert_eq!(db.distributor().rows(&clean)?, ["1"]);
+    db.distributor().run("REVOKE SELECT ON t FROM reader")?;
+    assert_eq!(db.distributor().rows(&clean)?, [""; 0]);
+    Ok(())
+}
