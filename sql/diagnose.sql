@@ -90,7 +90,8 @@ CREATE FUNCTION cdc_internal.diagnose_history(caller cdc_internal.caller) RETURN
 LANGUAGE sql AS $$
     SELECT 'error', 'history', 'capture instance ' || name, format('Nothing has been captured since %s.  %s', from_lsn, reason),
            'CALL cdc.restart_capture() ends the gap.  Consumers are then told to reload.'
-    FROM cdc_internal.readable_instances(caller) JOIN cdc_internal.gaps ON instance_id = id WHERE to_lsn IS NULL
+    FROM cdc_internal.readable_instances(caller) JOIN cdc_internal.gaps ON instance_id = id
+    WHERE to_lsn IS NULL AND source_id IS NOT NULL
     UNION ALL
     SELECT DISTINCT 'error', 'history', 'capture instance ' || name,
            format('Table %s has left publication pg_cdc, so its changes are not captured.', relation),
@@ -103,16 +104,18 @@ LANGUAGE sql AS $$
     FROM cdc_internal.readable_instances(caller) JOIN cdc_internal.sources s ON s.id = source_id, cdc_internal.detaching(s)
     UNION ALL
     SELECT DISTINCT 'warning', 'history', 'capture instance ' || i.name,
-           format('Its table was renamed to %s.  The table that is now called %s is not captured.', s.relation, former_name),
+           format('Its table was %s.  The table that is now called %s is not captured.',
+                  coalesce('renamed to ' || s.relation::text, 'dropped'), former_name),
            'If that one has taken its place, enable it, and reload what you had derived from the other.'
-    FROM cdc_internal.readable_instances(caller) i JOIN cdc_internal.sources s ON s.id = i.source_id
+    FROM cdc_internal.readable_instances(caller) i LEFT JOIN cdc_internal.sources s ON s.id = i.source_id
     JOIN cdc_internal.ddl_history ON instance_id = i.id
-    WHERE to_regclass(former_name) NOT IN (SELECT relation FROM cdc_internal.sources c JOIN cdc_internal.instances ON source_id = c.id)
+    JOIN to_regclass(former_name) namesake ON namesake IS NOT NULL
+    WHERE namesake NOT IN (SELECT relation FROM cdc_internal.sources c JOIN cdc_internal.instances ON source_id = c.id)
     UNION ALL
     SELECT DISTINCT 'warning', 'history', dependent,
            format('It depends on the query functions of capture instance "%s" as they were before its table was %s.',
-                  r.instance_name, CASE WHEN i.id IS NULL THEN 'dropped' ELSE 'altered' END),
-           CASE WHEN i.id IS NULL THEN 'Drop it.' ELSE 'It keeps the former columns and types.  Drop it and create it again.' END
+                  r.instance_name, CASE WHEN i.id IS NULL THEN 'dropped' ELSE 'altered or replaced' END),
+           CASE WHEN i.id IS NULL THEN 'Drop it.' ELSE 'It does not follow that change.  Drop it and create it again.' END
     FROM cdc_internal.retired r
     CROSS JOIN cdc_internal.functions_of(r.row_type) functions
     JOIN pg_depend d ON d.deptype = 'n' AND (d.refclassid = 'pg_proc'::regclass AND d.refobjid = ANY (functions::oid[])
@@ -130,7 +133,7 @@ CREATE FUNCTION cdc_internal.diagnose_consumers(caller cdc_internal.caller) RETU
 LANGUAGE sql AS $$
     SELECT finding.severity, 'consumer', 'consumer ' || consumer, finding.problem, finding.advice
     FROM cdc_internal.consumer_status(caller) c,
-         LATERAL (SELECT min(retention), string_agg(wanted, ', ') FILTER (WHERE id IS NULL),
+         LATERAL (SELECT min(retention), string_agg(wanted, ', ') FILTER (WHERE source_id IS NULL),
                          string_agg(wanted, ', ') FILTER (WHERE acknowledged_lsn + 1 < min_lsn)
                   FROM unnest(capture_instances) wanted LEFT JOIN cdc_internal.instances ON name = wanted
                   LEFT JOIN cdc_internal.low_marks ON instance_id = id) i(retention, missing, expired),

@@ -4,19 +4,20 @@
  * is_disabling keeps anything new from being declared.
  */
 
-/* Releases 50 tables, unless no more than that are left.  The first step makes sure that no later one is refused. */
+/* Releases 50 tables and 50 dropped ones, unless no more than that are left.  The first step makes sure that no later one is refused. */
 CREATE FUNCTION cdc_internal.shed_sources(is_first boolean) RETURNS boolean
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     shed     integer[] := ARRAY(SELECT id FROM cdc_internal.sources ORDER BY id OFFSET 50 LIMIT 50);
+    dropped  integer[] := ARRAY(SELECT instance_id FROM cdc_internal.dropped_tables OFFSET 50 LIMIT 50);
     instance cdc_internal.instances;
 BEGIN
-    IF shed = '{}' THEN
+    IF shed = '{}' AND dropped = '{}' THEN
         RETURN false;
     END IF;
     LOCK TABLE cdc_internal.log_reader IN EXCLUSIVE MODE;
     UPDATE cdc_internal.log_reader SET is_disabling = true WHERE NOT is_disabling;
-    FOR instance IN SELECT * FROM cdc_internal.instances WHERE is_first LOOP
+    FOR instance IN SELECT * FROM cdc_internal.instances WHERE is_first AND source_id IS NOT NULL LOOP
         BEGIN
             PERFORM cdc_internal.drop_query_functions(instance);
             RAISE no_data_found;  -- undoes that, and lets go of its locks
@@ -28,7 +29,7 @@ BEGIN
     DELETE FROM cdc_internal.subscriptions;
     DELETE FROM cdc_internal.published_schemas;
     PERFORM cdc_internal.wake_agents();
-    PERFORM cdc_internal.drop_sources(shed);
+    PERFORM cdc_internal.forget_instances(dropped), cdc_internal.drop_sources(shed);
     RETURN true;
 END $$;
 

@@ -45,6 +45,9 @@ CREATE FUNCTION cdc_internal.is_own_ddl() RETURNS boolean
 CREATE FUNCTION cdc_internal.run_at_latest_snapshot(query text) RETURNS text
     LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'run_at_latest_snapshot_wrapper';
 
+CREATE FUNCTION cdc_internal.run_before_drop(relation oid, query text) RETURNS text
+    LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'run_before_drop_wrapper';
+
 CREATE FUNCTION cdc_internal.flush_log() RETURNS bigint
     LANGUAGE c AS 'MODULE_PATHNAME', 'flush_log_wrapper';
 

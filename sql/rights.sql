@@ -68,24 +68,36 @@ RETURNS cdc_internal.instances
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     instance cdc_internal.instances := cdc_internal.instance_named(instance_name);
+    t        cdc_internal.instance_tables := (SELECT t FROM cdc_internal.instance_tables t WHERE instance_id = instance.id);
 BEGIN
-    PERFORM cdc_internal.require_owner(caller, relation) FROM cdc_internal.sources WHERE id = instance.source_id;
+    IF NOT cdc_internal.acts_as(caller, t.owner) THEN
+        RAISE insufficient_privilege USING
+            MESSAGE = format('must be owner of table %I.%I', t.schema, t.name),
+            HINT = concat('Ask ', 'its owner, ' || t.owner::text || ', or ', 'a superuser.');
+    END IF;
     RETURN instance;
 END $$;
 
-/* What keeps the caller from reading all that an instance holds, or NULL.  A dropped column has no grants left. */
-CREATE FUNCTION cdc_internal.lacking_right(caller cdc_internal.caller, instance cdc_internal.instances) RETURNS text
+/* What keeps a role from reading all that an instance holds, or NULL.  A dropped column has no grants left. */
+CREATE FUNCTION cdc_internal.lacking_right(reader oid, instance cdc_internal.instances) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    reader oid := caller::oid;
+    role   pg_roles := (SELECT r FROM pg_roles r WHERE oid = reader);
     source pg_class;
 BEGIN
-    IF cdc_internal.is_superuser(caller) THEN
+    IF role.rolsuper THEN
         RETURN NULL;
     END IF;
     SELECT c.* INTO source FROM cdc_internal.sources s JOIN pg_class c ON c.oid = s.relation
     WHERE s.id = instance.source_id;
     RETURN CASE
+        WHEN role.oid IS NULL THEN 'a role that has not been dropped'
+        WHEN instance.source_id IS NULL THEN coalesce(
+            (SELECT format('%s as it was granted when its table was dropped', min(privilege)) FROM cdc_internal.former_rights
+             WHERE instance_id = instance.id AND NOT (privilege = 'BYPASSRLS' AND role.rolbypassrls)
+               AND NOT EXISTS (SELECT FROM unnest(roles::oid[]) r WHERE r = 0 OR pg_has_role(reader, r, 'USAGE'))
+             HAVING count(*) > 0),
+            cdc_internal.lacking_gate(reader, instance.gate))
         WHEN has_schema_privilege(reader, source.relnamespace, 'USAGE') IS NOT TRUE
             THEN format('USAGE on schema %s', source.relnamespace::regnamespace)
         WHEN has_table_privilege(reader, source.oid, 'SELECT') IS NOT TRUE
@@ -95,23 +107,25 @@ BEGIN
                            AND has_column_privilege(reader, source.oid, a.attnum, 'SELECT') IS NOT TRUE)
             THEN format('SELECT on every captured column of %s, or on the table if one has been dropped',
                         source.oid::regclass)
-        WHEN instance.gate IS NOT NULL AND NOT EXISTS (SELECT FROM pg_roles WHERE oid = instance.gate)
-            THEN 'a gating role that has been dropped, until cdc.alter_capture() sets another role_name'
-        WHEN instance.gate IS NOT NULL AND NOT cdc_internal.acts_as(caller, instance.gate)
-            THEN format('membership in role %s', instance.gate)
-        WHEN source.relrowsecurity
-             AND NOT (SELECT rolbypassrls FROM pg_roles WHERE oid = reader)
+        WHEN source.relrowsecurity AND NOT role.rolbypassrls
              AND (source.relforcerowsecurity OR NOT pg_has_role(reader, source.relowner, 'USAGE'))
             THEN format('the right to bypass the row security of %s', source.oid::regclass)
+        ELSE cdc_internal.lacking_gate(reader, instance.gate)
     END;
 END $$;
+
+CREATE FUNCTION cdc_internal.lacking_gate(reader oid, gate regrole) RETURNS text
+LANGUAGE sql STABLE STRICT
+RETURN CASE WHEN NOT EXISTS (SELECT FROM pg_roles WHERE oid = gate)
+                THEN 'a gating role that has been dropped, until cdc.alter_capture() sets another role_name'
+            WHEN NOT pg_has_role(reader, gate::oid, 'USAGE') THEN format('membership in role %s', gate) END;
 
 CREATE FUNCTION cdc_internal.readable_instance(caller cdc_internal.caller, instance_name text)
 RETURNS cdc_internal.instances
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     instance cdc_internal.instances := cdc_internal.instance_named(instance_name);
-    lacking  text := cdc_internal.lacking_right(caller, instance);
+    lacking  text := cdc_internal.lacking_right(caller::oid, instance);
 BEGIN
     IF lacking IS NOT NULL THEN
         RAISE insufficient_privilege USING
@@ -140,7 +154,7 @@ END $$;
 
 CREATE FUNCTION cdc_internal.readable_instances(caller cdc_internal.caller) RETURNS SETOF cdc_internal.instances
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-    SELECT * FROM cdc_internal.instances i WHERE cdc_internal.lacking_right(caller, i) IS NULL
+    SELECT * FROM cdc_internal.instances i WHERE cdc_internal.lacking_right(caller::oid, i) IS NULL
 $$;
 
 CREATE FUNCTION cdc_internal.refuse_outside_writer() RETURNS trigger

@@ -54,15 +54,17 @@ BEGIN
     IF FOUND AND if_not_exists AND instance.source_id = source.id THEN
         RAISE NOTICE 'capture instance "%" already exists, skipping', instance.name;
         RETURN;
+    ELSIF FOUND AND instance.source_id IS NULL THEN
+        PERFORM cdc_internal.free_instance_name(instance);
     ELSIF FOUND THEN
         RAISE duplicate_object USING
             MESSAGE = format('capture instance "%s" already exists', instance.name),
             HINT = 'Pass another capture_instance.';
     END IF;
 
-    INSERT INTO cdc_internal.instances (name, source_id, gate, follows_new_columns, excluded, tablespace, retention, on_truncate)
+    INSERT INTO cdc_internal.instances (name, source_id, gate, follows_new_columns, excluded, tablespace, retention, on_truncate, has_past)
     VALUES (capture_instance, source.id, gate, captured_columns IS NULL, coalesce(excluded_columns, '{}'),
-            tablespace, retention, on_truncate)
+            tablespace, retention, on_truncate, cdc_internal.may_have_been_written(captured))
     RETURNING * INTO instance;
     PERFORM cdc_internal.add_columns(instance.id, captured, source.description,
                                      cdc_internal.choose_columns(source, captured_columns, excluded_columns));
@@ -160,14 +162,17 @@ CREATE FUNCTION cdc_internal.disable_table(
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     ids     integer[];
-    missing text := format('table %s has no capture instance%s', captured, ' "' || capture_instance || '"');
+    missing text := CASE WHEN captured IS NULL THEN format('capture instance "%s" does not exist', capture_instance)
+                         ELSE format('table %s has no capture instance%s', captured, ' "' || capture_instance || '"') END;
 BEGIN
-    PERFORM cdc_internal.require_owner(caller, captured);
-    SELECT array_agg(i.id) INTO ids FROM cdc_internal.instances i JOIN cdc_internal.sources s ON s.id = i.source_id
-    WHERE s.relation = captured AND i.name = coalesce(capture_instance, i.name);
+    PERFORM cdc_internal.require_owner(caller, captured) WHERE captured IS NOT NULL OR capture_instance IS NULL;
+    SELECT array_agg((cdc_internal.owned_instance(caller, i.name)).id) INTO ids
+    FROM cdc_internal.instances i JOIN cdc_internal.instance_tables t ON instance_id = i.id
+    WHERE (captured IS NULL OR t.relation = captured) AND i.name = coalesce(capture_instance, i.name);
 
     IF ids IS NOT NULL THEN
-        PERFORM cdc_internal.drop_instances(ids);
+        PERFORM cdc_internal.forget_instances(ids);
+        PERFORM cdc_internal.drop_instances(ids) WHERE EXISTS (SELECT FROM cdc_internal.instances WHERE id = ANY (ids));
     ELSIF if_exists THEN
         RAISE NOTICE '%, skipping', missing;
     ELSE
@@ -175,9 +180,8 @@ BEGIN
     END IF;
 END $$;
 
-CREATE PROCEDURE cdc.disable_table(source regclass, capture_instance text DEFAULT NULL, if_exists boolean DEFAULT false)
+CREATE PROCEDURE cdc.disable_table(source regclass DEFAULT NULL, capture_instance text DEFAULT NULL, if_exists boolean DEFAULT false)
 BEGIN ATOMIC
     SELECT cdc_internal.disable_table(cdc_internal.caller(), source, capture_instance, if_exists);
 END;
-COMMENT ON PROCEDURE cdc.disable_table IS 'drops one capture instance of a table, or all of them, with their history';
-
+COMMENT ON PROCEDURE cdc.disable_table IS 'drops one capture instance, or all those of a table, with their history';

@@ -116,7 +116,9 @@ BEGIN
             HINT = 'Enable the table under another capture_instance, with its key.';
     END IF;
 
-    source := cdc_internal.hold_source(instance.source_id);
+    IF instance.source_id IS NOT NULL THEN
+        source := cdc_internal.hold_source(instance.source_id);
+    END IF;
     UPDATE cdc_internal.instances
     SET gate = CASE WHEN keeps_gate THEN gate ELSE new_gate END,
         retention = CASE WHEN keeps_retention THEN retention ELSE new_retention END,
@@ -124,7 +126,7 @@ BEGIN
         on_truncate = coalesce(new_on_truncate, on_truncate), has_net = coalesce(supports_net_changes, has_net)
     WHERE id = instance.id;
 
-    IF new_tablespace IS DISTINCT FROM '' OR new_on_truncate IS NOT NULL AND cdc_internal.is_remote() THEN
+    IF source.id IS NOT NULL AND (new_tablespace IS DISTINCT FROM '' OR new_on_truncate IS NOT NULL AND cdc_internal.is_remote()) THEN
         PERFORM cdc_internal.begin_declaration();
         PERFORM cdc_internal.announce(source);
     END IF;

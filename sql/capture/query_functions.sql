@@ -120,11 +120,17 @@ EXCEPTION WHEN feature_not_supported OR duplicate_column OR dependent_objects_st
     RETURN false;
 END $$;
 
-CREATE FUNCTION cdc_internal.define_functions(instance cdc_internal.instances, kind text, columns text) RETURNS void
+CREATE FUNCTION cdc_internal.result_list(instance integer, kind text) RETURNS text
+LANGUAGE sql STABLE
+RETURN (SELECT string_agg(format('%I %s', name, type), ', ' ORDER BY place) FROM cdc_internal.result_columns(instance, kind));
+
+/* Functions that are not bound to their instance only raise an error. */
+CREATE FUNCTION cdc_internal.define_functions(instance cdc_internal.instances, kind text, is_bound boolean) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
-    subject text := format('%s, %L', instance.id, ARRAY(SELECT type FROM cdc_internal.instance_columns
-                                                       WHERE instance_id = instance.id ORDER BY ordinal));
+    columns text := cdc_internal.result_list(instance.id, kind);
+    subject text := format('%s, %L', CASE WHEN is_bound THEN instance.id ELSE 0 END,
+                           ARRAY(SELECT type FROM cdc_internal.instance_columns WHERE instance_id = instance.id ORDER BY ordinal));
     changes text := format('read_changes(cdc_internal.caller(), %s, %L, $1, $2, $3, ', subject, kind = 'net');
     f       record;
     is_new  boolean;
@@ -171,7 +177,6 @@ DECLARE
     instance cdc_internal.instances;
     kind     text;
     row_type text;
-    columns  text;
 BEGIN
     -- What an extension's script creates belongs to that extension.  on_ddl() calls again when it has ended.
     UPDATE cdc_internal.instances SET needs_refresh = cdc_internal.is_in_extension_script() WHERE id = refreshed
@@ -179,8 +184,6 @@ BEGIN
 
     FOR kind IN SELECT k FROM cdc_internal.kinds() k WHERE NOT instance.needs_refresh AND (k <> 'net' OR instance.has_net) LOOP
         row_type := cdc_internal.row_type(instance, kind);
-        columns := (SELECT string_agg(format('%I %s', name, type), ', ' ORDER BY place)
-                    FROM cdc_internal.result_columns(instance.id, kind));
         IF to_regtype(row_type) IS NOT NULL AND NOT cdc_internal.alter_row_type(instance.id, kind, to_regtype(row_type)) THEN
             PERFORM cdc_internal.retire(instance, kind);
             PERFORM cdc_internal.drop_retired();
@@ -190,9 +193,10 @@ BEGIN
             END IF;
         END IF;
         IF to_regtype(row_type) IS NULL THEN
-            EXECUTE format('CREATE TYPE %1$s AS (%2$s); COMMENT ON TYPE %1$s IS %3$L', row_type, columns, 'a row of a capture instance''s query functions');
+            EXECUTE format('CREATE TYPE %1$s AS (%2$s); COMMENT ON TYPE %1$s IS %3$L',
+                           row_type, cdc_internal.result_list(instance.id, kind), 'a row of a capture instance''s query functions');
         END IF;
-        PERFORM cdc_internal.define_functions(instance, kind, columns);
+        PERFORM cdc_internal.define_functions(instance, kind, is_bound => true);
     END LOOP;
 END $$;
 

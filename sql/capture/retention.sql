@@ -16,7 +16,7 @@ BEGIN
                      WHERE lsn < coalesce(first_after, 'FFFFFFFF/FFFFFFFF')), '0/0');
 END $$;
 
-/* Where an instance's history may start at "moment": by its retention, and by what its consumers may hold back. */
+/* Where an instance's history may start at "moment": by its retention, and by what those of its consumers hold back who may read it. */
 CREATE FUNCTION cdc_internal.cutoff(instance cdc_internal.instances, wanted pg_lsn, moment timestamptz) RETURNS pg_lsn
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -188,6 +188,7 @@ DECLARE
     has_more boolean := cdc_internal.drop_change_tables();
     routes   jsonb[];
 BEGIN
+    has_more := cdc_internal.expire_dropped_tables() OR has_more;
     has_more := cdc_internal.expire_orphans() OR has_more;
     has_more := cdc_internal.expire_history() OR has_more;
     has_more := cdc_internal.sweep() OR has_more;
@@ -215,8 +216,8 @@ BEGIN
 
     FOR instance IN
         SELECT i.* FROM cdc_internal.instances i JOIN cdc_internal.low_marks m ON m.instance_id = i.id
-        JOIN cdc_internal.sources s ON s.id = i.source_id JOIN pg_class c ON c.oid = s.relation
-        WHERE i.name = coalesce(capture_instance, i.name) AND cdc_internal.acts_as(caller, c.relowner)
+        WHERE i.name = coalesce(capture_instance, i.name)
+          AND cdc_internal.acts_as(caller, (SELECT owner FROM cdc_internal.instance_tables WHERE instance_id = i.id))
         ORDER BY i.id FOR UPDATE OF m
     LOOP
         wanted := coalesce(low_water_mark, cdc_internal.lsn_before(clock_timestamp() - instance.retention));

@@ -20,7 +20,7 @@ CREATE TABLE cdc_internal.log_reader (
 CREATE TABLE cdc_internal.instances (
     id                  integer PRIMARY KEY GENERATED ALWAYS AS IDENTITY,
     name                text NOT NULL UNIQUE,
-    source_id           integer NOT NULL REFERENCES cdc_internal.sources,
+    source_id           integer REFERENCES cdc_internal.sources,  -- NULL once the table is dropped
     gate                regrole,
     key                 smallint[] NOT NULL DEFAULT '{}',  -- ordinals, in the order of its index
     has_net             boolean NOT NULL DEFAULT false,
@@ -30,7 +30,8 @@ CREATE TABLE cdc_internal.instances (
     retention           interval,
     on_truncate         text NOT NULL,
     created_at          timestamptz NOT NULL DEFAULT clock_timestamp(),
-    needs_refresh       boolean NOT NULL DEFAULT false     -- of its query functions
+    needs_refresh       boolean NOT NULL DEFAULT false,    -- of its query functions
+    has_past            boolean NOT NULL DEFAULT true      -- the table may have been written before it was enabled
 );
 CREATE INDEX ON cdc_internal.instances (source_id);
 CREATE UNIQUE INDEX ON cdc_internal.instances (lower(name COLLATE "C"));
@@ -46,6 +47,33 @@ CREATE TABLE cdc_internal.instance_columns (
     fill_type   cdc_internal.column_type,           -- which a retype leaves as it is
     PRIMARY KEY (instance_id, ordinal)
 );
+
+/* What an instance's table was when it was dropped; see capture/dropped.sql. */
+CREATE TABLE cdc_internal.dropped_tables (
+    instance_id integer PRIMARY KEY REFERENCES cdc_internal.instances ON DELETE CASCADE,
+    source_id   integer NOT NULL,
+    schema      name NOT NULL,
+    name        name NOT NULL,
+    owner       regrole,
+    dropped_at  timestamptz NOT NULL DEFAULT clock_timestamp()
+);
+
+/* To read such an instance takes, for each of its rows here, the rights of one of the roles. */
+CREATE TABLE cdc_internal.former_rights (
+    instance_id integer NOT NULL REFERENCES cdc_internal.instances ON DELETE CASCADE,
+    privilege   text NOT NULL,      -- USAGE, SELECT or BYPASSRLS
+    roles       regrole[] NOT NULL  -- with 0 for PUBLIC
+);
+CREATE INDEX ON cdc_internal.former_rights (instance_id);
+
+/* Each instance's table, whether or not that still exists. */
+CREATE VIEW cdc_internal.instance_tables AS
+    SELECT i.id AS instance_id, s.id AS source_id, relation, (description->>'schema')::name COLLATE "C" AS schema,
+           (description->>'name')::name COLLATE "C" AS name, (SELECT relowner::regrole FROM pg_class WHERE oid = relation) AS owner,
+           NULL::timestamptz AS dropped_at
+    FROM cdc_internal.instances i JOIN cdc_internal.sources s ON s.id = i.source_id
+    UNION ALL
+    SELECT instance_id, source_id, NULL, schema, name, owner, dropped_at FROM cdc_internal.dropped_tables;
 
 /* Instances go by name here, so that one which is disabled and enabled again asks for a reload. */
 CREATE TABLE cdc_internal.consumers (

@@ -55,7 +55,7 @@ BEGIN
             MESSAGE = format('capture instance "%s" has no history from %s', instance.name, moment),
             DETAIL = format('The readable range is %s to now.', mark.min_time),
             HINT = 'A longer retention keeps more: see cdc.alter_capture().';
-    ELSIF moment > clock_timestamp() THEN
+    ELSIF moment > clock_timestamp() AND (moment < (SELECT max_commit_time FROM cdc_internal.position)) IS NOT TRUE THEN
         RAISE SQLSTATE 'ZC002' USING
             MESSAGE = format('%s is in the future', moment),
             DETAIL = format('The readable range is %s to now.', mark.min_time);
@@ -139,6 +139,12 @@ DECLARE
     live     regclass;
 BEGIN
     PERFORM cdc_internal.refuse_remote_as_of();
+    IF instance.source_id IS NULL THEN
+        RAISE undefined_table USING
+            MESSAGE = format('the table of capture instance "%s" has been dropped', instance.name),
+            DETAIL = 'An earlier state is derived from the table''s rows.',
+            HINT = 'cdc.get_all_changes() and cdc.audit() still give its changes.';
+    END IF;
     PERFORM cdc_internal.require_argument('the LSN or time', coalesce(point::text, moment::text));
     PERFORM cdc_internal.require_capture();
     -- A point that is not captured yet could get transactions which are younger than the snapshot.

@@ -33,12 +33,18 @@ BEGIN
     END LOOP;
 END $$;
 
-/* All else that can have changed a row or hidden a change.  None of it names a row. */
-CREATE FUNCTION cdc_internal.table_events(mark cdc_internal.low_marks, since timestamptz, until timestamptz, fault text)
+/*
+ * All else that can have changed a row or hidden a change.  None of it names a row.  "has_past" says that the table may have
+ * changed before this history starts, and that no other instance tells of that.
+ */
+CREATE FUNCTION cdc_internal.table_events(
+    mark cdc_internal.low_marks, since timestamptz, until timestamptz, fault text, has_past boolean)
 RETURNS TABLE (lsn pg_lsn, seqval bigint, commit_time timestamptz, operation text, changed_by name, context jsonb)
 LANGUAGE sql STABLE AS $$
-    SELECT lsn, seqval, NULL::timestamptz, CASE operation WHEN 6 THEN 'truncate' ELSE 'rewrite' END, NULL::name, NULL::jsonb
-    FROM cdc_internal.markers WHERE instance_id = mark.instance_id AND lsn BETWEEN mark.min_lsn AND cdc.get_max_lsn()
+    SELECT lsn, seqval, NULL::timestamptz, CASE WHEN operation = 6 THEN 'truncate' WHEN is_drop THEN 'drop' ELSE 'rewrite' END,
+           NULL::name, NULL::jsonb
+    FROM cdc_internal.markers LEFT JOIN cdc_internal.ddl_history USING (instance_id, lsn, seqval)
+    WHERE instance_id = mark.instance_id AND lsn BETWEEN mark.min_lsn AND cdc.get_max_lsn()
     UNION ALL
     SELECT from_lsn, 0, greatest(from_time, since), 'gap', NULL,
            jsonb_build_object('reason', reason, 'to_lsn', to_lsn, 'to_time', to_time)
@@ -51,8 +57,9 @@ LANGUAGE sql STABLE AS $$
     FROM cdc_internal.position WHERE fault IS NOT NULL AND NOT cdc_internal.is_in_gap(mark.instance_id)
     UNION ALL
     SELECT mark.min_lsn - 1, 0, since, 'gap', NULL,
-           jsonb_build_object('reason', 'History has expired.', 'to_lsn', mark.min_lsn - 1, 'to_time', mark.min_time)
-    WHERE mark.is_raised AND since <= mark.min_time
+           jsonb_build_object('reason', CASE WHEN mark.is_raised THEN 'History has expired.' ELSE 'The table was enabled later.' END,
+                              'to_lsn', mark.min_lsn - 1, 'to_time', mark.min_time)
+    WHERE (mark.is_raised OR has_past) AND since <= mark.min_time
     UNION ALL
     -- After that transaction's own changes, and alike for the instances that one call has erased.
     SELECT lsn, (1::bigint << 62) + number, erased_at, 'erase', erased_by, jsonb_build_object('changes', changes)
@@ -65,10 +72,10 @@ RETURNS cdc_internal.instances[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     captured cdc_internal.instances[] := ARRAY(
-        SELECT i FROM cdc_internal.instances i JOIN cdc_internal.sources s ON s.id = i.source_id
-        WHERE s.relation = coalesce(audited, s.relation));
+        SELECT i FROM cdc_internal.instances i JOIN cdc_internal.instance_tables ON instance_id = i.id
+        WHERE audited IS NULL OR relation = audited);
     readable cdc_internal.instances[] :=
-        ARRAY(SELECT i FROM unnest(captured) i WHERE cdc_internal.lacking_right(caller, i) IS NULL);
+        ARRAY(SELECT i FROM unnest(captured) i WHERE cdc_internal.lacking_right(caller::oid, i) IS NULL);
     keyed    cdc_internal.instances[] := ARRAY(SELECT i FROM unnest(readable) i WHERE cdc_internal.captures_key(i.id, wanted));
     fitting  cdc_internal.instances[] :=
         ARRAY(SELECT i FROM unnest(keyed) i WHERE wanted IS NULL OR cdc_internal.misfit(i.source_id, wanted) IS NULL);
@@ -78,7 +85,7 @@ BEGIN
             MESSAGE = format('source %s is not captured', audited), HINT = 'cdc.capture_instances lists the tables that are.';
     ELSIF audited IS NOT NULL AND readable = '{}' THEN
         RAISE WARNING 'permission denied for the history of table %', audited
-            USING DETAIL = format('Reading it takes %s.', cdc_internal.lacking_right(caller, captured[1]));
+            USING DETAIL = format('Reading it takes %s.', cdc_internal.lacking_right(caller::oid, captured[1]));
     ELSIF readable <> '{}' AND keyed = '{}' THEN
         RAISE invalid_parameter_value USING
             MESSAGE = 'key names a column that is not captured', HINT = 'cdc.captured_columns lists those that are.';
@@ -107,34 +114,37 @@ RETURNS TABLE (lsn pg_lsn, commit_time timestamptz, xid xid8, table_name text, o
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_column
 DECLARE
-    first pg_lsn := '0/0';
-    last  pg_lsn := cdc.get_max_lsn();
-    fault text := CASE WHEN NOT pg_is_in_recovery() THEN cdc_internal.fault() END;
+    first   pg_lsn := '0/0';
+    last    pg_lsn := cdc.get_max_lsn();
+    fault   text := CASE WHEN NOT pg_is_in_recovery() THEN cdc_internal.fault() END;
+    audited cdc_internal.instances[];
 BEGIN
     PERFORM cdc_internal.require_enabled(), cdc_internal.check_key_argument(key);
     IF since IS NOT NULL OR until IS NOT NULL THEN
         SELECT min(lsn), max(lsn) INTO first, last FROM cdc_internal.transactions
         WHERE commit_time BETWEEN coalesce(since, '-infinity') AND coalesce(until, 'infinity');
     END IF;
+    audited := cdc_internal.audited(caller, source, key);
 
     RETURN QUERY
-    SELECT e.lsn, min(moment), (array_agg(t.xid))[1], cdc_internal.name_in(s.description), max(e.operation),
+    SELECT e.lsn, min(moment), (array_agg(t.xid))[1], format('%I.%I', s.schema, s.name), max(e.operation),
            cdc_internal.merged(e.old_row ORDER BY NOT i.follows_new_columns, i.id),
            cdc_internal.merged(e.new_row ORDER BY NOT i.follows_new_columns, i.id),
            cdc_internal.merged(e.changed_columns ORDER BY i.id),
            min(coalesce(e.changed_by, t.changed_by))::name, (array_agg(coalesce(e.context, t.context::jsonb) ORDER BY i.id))[1]
-    FROM unnest(cdc_internal.audited(caller, source, key)) i
-    JOIN cdc_internal.sources s ON s.id = i.source_id
+    FROM unnest(audited) i
+    JOIN (SELECT *, instance_id = min(instance_id) OVER (PARTITION BY source_id) AS is_oldest FROM cdc_internal.instance_tables
+          WHERE instance_id IN (SELECT id FROM unnest(audited))) s ON s.instance_id = i.id
     JOIN cdc_internal.low_marks m ON m.instance_id = i.id
     CROSS JOIN LATERAL (
         SELECT * FROM cdc_internal.row_events(i, greatest(first, m.min_lsn), last, audit.key)
         UNION ALL
         SELECT lsn, seqval, commit_time, operation, NULL, NULL, NULL, changed_by, context
-        FROM cdc_internal.table_events(m, since, until, fault)) e
+        FROM cdc_internal.table_events(m, since, until, CASE WHEN s.dropped_at IS NULL THEN fault END, i.has_past AND is_oldest)) e
     LEFT JOIN cdc_internal.transactions t ON t.lsn = e.lsn AND e.commit_time IS NULL
     CROSS JOIN coalesce(e.commit_time, t.commit_time) moment
     WHERE moment BETWEEN coalesce(since, '-infinity') AND coalesce(until, 'infinity')
-    GROUP BY e.lsn, e.seqval, s.id ORDER BY e.lsn, e.seqval, s.id;
+    GROUP BY e.lsn, e.seqval, s.source_id, s.schema, s.name ORDER BY e.lsn, e.seqval, s.source_id;
 END $$;
 
 CREATE FUNCTION cdc.audit(

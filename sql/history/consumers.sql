@@ -131,15 +131,24 @@ BEGIN
     RETURN nth;
 END $$;
 
+/* The first DROP TABLE that lies ahead of a consumer, if any. */
+CREATE FUNCTION cdc_internal.drop_ahead(consumer cdc_internal.consumers, instances cdc_internal.instances[])
+RETURNS cdc_internal.ddl_history
+LANGUAGE sql STABLE AS $$
+    SELECT h FROM unnest(instances) i JOIN cdc_internal.ddl_history h ON instance_id = i.id
+    WHERE i.source_id IS NULL AND is_drop AND lsn BETWEEN coalesce(consumer.next_lsn, '0/0') AND cdc.get_max_lsn() ORDER BY lsn LIMIT 1
+$$;
+
 /*
  * Gives a consumer a window, or leaves it the one it has while that can still be read.  A table can be read whole
- * only as of a point after its last marker, so a window with a reload reaches to the end of history.
+ * only as of a point after its last marker, so a window with a reload reaches to the end of history.  A dropped
+ * table cannot be read whole at all, so windows end before the drop.
  */
 CREATE FUNCTION cdc_internal.with_window(consumer cdc_internal.consumers, instances cdc_internal.instances[], max_changes bigint)
 RETURNS cdc_internal.consumers
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    max_lsn pg_lsn := cdc.get_max_lsn();
+    max_lsn pg_lsn := coalesce((cdc_internal.drop_ahead(consumer, instances)).lsn - 1, cdc.get_max_lsn());
 BEGIN
     IF consumer.window_end IS NOT NULL AND NOT EXISTS (
         SELECT FROM unnest(instances) i
@@ -155,9 +164,9 @@ BEGIN
     PERFORM cdc_internal.check_range(i, max_lsn + 1, max_lsn) FROM unnest(instances) i WHERE name = ANY (consumer.window_reload);
     consumer.window_end := CASE
         WHEN consumer.window_reload <> '{}' THEN max_lsn
-        WHEN cdc_internal.nth_change(instances, consumer.next_lsn, 1) IS NULL THEN NULL
+        WHEN (cdc_internal.nth_change(instances, consumer.next_lsn, 1) <= max_lsn) IS NOT TRUE THEN NULL
         WHEN max_changes IS NULL THEN max_lsn
-        ELSE coalesce(cdc_internal.nth_change(instances, consumer.next_lsn, max_changes), max_lsn)
+        ELSE least(cdc_internal.nth_change(instances, consumer.next_lsn, max_changes), max_lsn)
     END;
     RETURN consumer;
 END $$;
@@ -169,6 +178,7 @@ DECLARE
     consumer  cdc_internal.consumers := cdc_internal.own_consumer(caller, consumer_name);
     instances cdc_internal.instances[] :=
         ARRAY(SELECT cdc_internal.readable_instance(caller, n) FROM unnest(consumer.instances) n);
+    dropped   cdc_internal.ddl_history;
 BEGIN
     IF max_changes < 1 THEN
         RAISE invalid_parameter_value USING
@@ -181,7 +191,13 @@ BEGIN
     END IF;
 
     consumer := cdc_internal.with_window(consumer, instances, max_changes);
-    IF consumer.window_end IS NULL THEN
+    dropped := cdc_internal.drop_ahead(consumer, instances);
+    IF dropped.lsn IS NOT NULL AND (consumer.window_end IS NULL OR dropped.instance_name = ANY (consumer.window_reload)) THEN
+        RAISE SQLSTATE 'ZC003' USING
+            MESSAGE = format('the table of capture instance "%s" was dropped at %s', dropped.instance_name, dropped.lsn),
+            HINT = format('Enable another table under that name, or drop the consumer.  To go on without the table, '
+                          'read up to there with markers => true, and CALL cdc.seek_consumer(%L, %L).', consumer_name, dropped.lsn);
+    ELSIF consumer.window_end IS NULL THEN
         PERFORM cdc_internal.require_capture();  -- no row must not hide that nothing is being captured
         RETURN;
     END IF;

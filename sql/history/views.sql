@@ -4,10 +4,11 @@
  */
 
 CREATE VIEW cdc_internal.visible_instances WITH (security_barrier) AS
-    SELECT i.*, s.relation, (s.description->>'schema')::name AS source_schema, (s.description->>'name')::name AS source_table,
-           m.min_lsn, m.min_time
+    SELECT id, i.name, i.source_id, gate, key, has_net, follows_new_columns, excluded, tablespace, retention, on_truncate, created_at,
+           needs_refresh, relation, t.schema COLLATE "default" AS source_schema, t.name COLLATE "default" AS source_table,
+           min_lsn, min_time, dropped_at
     FROM cdc_internal.readable_instances(cdc_internal.caller()) i
-    JOIN cdc_internal.sources s ON s.id = i.source_id JOIN cdc_internal.low_marks m ON m.instance_id = i.id;
+    JOIN cdc_internal.instance_tables t ON t.instance_id = i.id JOIN cdc_internal.low_marks m ON m.instance_id = i.id;
 
 CREATE VIEW cdc.capture_instances WITH (security_barrier) AS
     SELECT i.name AS capture_instance, relation AS source, source_schema, source_table,
@@ -16,7 +17,8 @@ CREATE VIEW cdc.capture_instances WITH (security_barrier) AS
            cdc_internal.key_index(cdc_internal.caller(), id) AS index_name,
            coalesce(k.names, '{}') AS key_columns,
            ARRAY(SELECT name FROM cdc_internal.instance_columns WHERE instance_id = i.id ORDER BY ordinal) AS captured_columns,
-           excluded AS excluded_columns, follows_new_columns, tablespace, retention, on_truncate, created_at, id AS object_id
+           excluded AS excluded_columns, follows_new_columns, tablespace, retention, on_truncate, created_at, id AS object_id,
+           dropped_at
     FROM cdc_internal.visible_instances i,
          LATERAL (SELECT array_agg(name ORDER BY place) FROM unnest(key) WITH ORDINALITY u(ordinal, place)
                   JOIN cdc_internal.instance_columns USING (ordinal) WHERE instance_id = i.id) k(names);
@@ -30,18 +32,15 @@ CREATE VIEW cdc.captured_columns WITH (security_barrier) AS
     ORDER BY i.name, ordinal;
 COMMENT ON VIEW cdc.captured_columns IS 'each capture instance''s columns; the ordinal is the bit in the update mask';
 
-/*
- * A command can quote values of any column.  Nothing is left of a dropped table to check a right against, so only
- * superusers see that row.
- */
+/* A command can quote values of any column.  The row of a DROP TABLE outlives its instance, and is then for superusers. */
 CREATE VIEW cdc.ddl_history WITH (security_barrier) AS
-    SELECT instance_name AS capture_instance, h.source_schema, h.source_table, lsn AS ddl_lsn, commit_time AS ddl_time,
-           CASE WHEN is_drop OR has_table_privilege(relation, 'SELECT') THEN command END AS ddl_command,
+    SELECT coalesce(i.name, instance_name) AS capture_instance, h.source_schema, h.source_table, lsn AS ddl_lsn, commit_time AS ddl_time,
+           CASE WHEN is_drop OR is_superuser OR has_table_privilege(relation, 'SELECT') THEN command END AS ddl_command,
            change, left_marker, is_retype AS required_column_update,
            relation::oid AS source_object_id, instance_id AS object_id
-    FROM cdc_internal.ddl_history h LEFT JOIN cdc_internal.visible_instances i ON i.id = h.instance_id
-    WHERE lsn <= cdc.get_max_lsn()
-      AND (i.id IS NOT NULL OR is_drop AND (SELECT rolsuper FROM pg_roles WHERE rolname = current_user))
+    FROM cdc_internal.ddl_history h LEFT JOIN cdc_internal.visible_instances i ON i.id = h.instance_id,
+         (SELECT rolsuper FROM pg_roles WHERE rolname = current_user) caller(is_superuser)
+    WHERE lsn <= cdc.get_max_lsn() AND (i.id IS NOT NULL OR is_drop AND is_superuser)
     ORDER BY lsn, seqval;
 COMMENT ON VIEW cdc.ddl_history IS 'the schema changes of captured tables';
 
@@ -73,7 +72,7 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
            ARRAY(SELECT name FROM unnest(readable) i WHERE cdc_internal.must_reload(whole, i, cdc.get_max_lsn())), max_hold
     FROM (SELECT *, c AS whole,
                  ARRAY(SELECT i FROM cdc_internal.instances i
-                       WHERE name = ANY (c.instances) AND cdc_internal.lacking_right(caller, i) IS NULL) AS readable
+                       WHERE name = ANY (c.instances) AND cdc_internal.lacking_right(caller::oid, i) IS NULL) AS readable
           FROM cdc_internal.consumers c WHERE cdc_internal.acts_as(caller, owner)) own,
          cdc_internal.nth_change(readable, next_lsn, 1) pending
     ORDER BY name

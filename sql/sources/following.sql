@@ -26,24 +26,15 @@ LANGUAGE sql STABLE AS $$
         ORDER BY number)
 $$;
 
-/* Views on the instances' functions do not hold up a DROP TABLE: they fail when they are next read. */
 CREATE FUNCTION cdc_internal.follow_drop(source cdc_internal.sources, command text) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
-    instance cdc_internal.instances;
-    affected jsonb := '[]';
     departed jsonb;
 BEGIN
     PERFORM cdc_internal.note_former_name(a, source) FROM cdc_internal.articles a WHERE source_id = source.id;
     departed := cdc_internal.remove_articles(ARRAY(SELECT id FROM cdc_internal.articles WHERE source_id = source.id));
-    FOR instance IN DELETE FROM cdc_internal.instances WHERE source_id = source.id RETURNING * LOOP
-        RAISE NOTICE 'dropping capture instance "%" and its history', instance.name;
-        PERFORM cdc_internal.retire(instance, kind) FROM cdc_internal.kinds() kind;
-        affected := affected || jsonb_build_object('id', instance.id, 'name', instance.name, 'is_drop', true);
-    END LOOP;
-    PERFORM cdc_internal.drop_retired();
     PERFORM cdc_internal.settle(source.id, jsonb_build_object(
-        'command', command, 'change', 'table dropped', 'instances', affected, 'articles', departed));
+        'command', command, 'change', 'table dropped', 'instances', cdc_internal.close_instances(source), 'articles', departed));
 END $$;
 
 /* "partitions" are the rows of partition_changes() that a remote publisher has found. */

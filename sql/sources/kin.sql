@@ -33,6 +33,13 @@ LANGUAGE sql
 RETURN coalesce(NOT cdc_internal.portrait_of(root) ? 'is_newborn',
                 EXISTS (SELECT FROM cdc_internal.tree(root) WHERE pg_relation_size(relation) > 0));
 
+/* False only for a table that never had a row.  TRUNCATE leaves another file, and VACUUM a row count. */
+CREATE FUNCTION cdc_internal.may_have_been_written(root regclass) RETURNS boolean
+LANGUAGE sql
+RETURN cdc_internal.may_hold_rows(root)
+    OR EXISTS (SELECT FROM cdc_internal.tree(root) JOIN pg_class ON oid = relation
+               WHERE is_leaf AND (relfilenode <> oid OR reltuples >= 0));
+
 /* For cdc.capture_instances: the index that has an instance's key. */
 CREATE FUNCTION cdc_internal.key_index(caller cdc_internal.caller, instance_id integer) RETURNS name
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$

@@ -33,6 +33,8 @@ DECLARE
     held   regclass := (SELECT relation FROM cdc_internal.sources JOIN pg_class ON oid = relation WHERE id = source_id);
     source cdc_internal.sources;
 BEGIN
+    -- An old snapshot shows a table that we have dropped, if another transaction had altered it since.
+    PERFORM cdc_internal.refuse_old_snapshot() WHERE held IS NOT NULL AND pg_table_is_visible(held::oid) IS NULL;
     IF NOT cdc_internal.is_locked_for_ddl(held) THEN
         EXECUTE format('LOCK TABLE ONLY %s IN SHARE UPDATE EXCLUSIVE MODE', held);
     END IF;

@@ -15,7 +15,8 @@ CREATE VIEW sys.tables AS
 
 CREATE VIEW cdc.change_tables AS
     SELECT object_id, 0 AS version, source::oid AS source_object_id, capture_instance, min_lsn AS start_lsn,
-           NULL::pg_lsn AS end_lsn, supports_net_changes::integer, 0 AS has_drop_pending, role_name, index_name,
+           NULL::pg_lsn AS end_lsn, supports_net_changes::integer, (dropped_at IS NOT NULL)::integer AS has_drop_pending,
+           role_name, index_name,
            tablespace AS filegroup_name, created_at AS create_date, 1 AS partition_switch
     FROM cdc.capture_instances;
 

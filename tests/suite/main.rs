@@ -9,6 +9,7 @@ mod consumers;
 mod copy;
 mod crashes;
 mod demo;
+mod dropped;
 mod enabling;
 mod erasure;
 mod failover;

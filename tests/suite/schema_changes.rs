@@ -169,6 +169,8 @@ fn a_users_view_blocks_no_migration_and_goes_on_working() -> Result<()> {
     );
 
     db.run("DROP TABLE t")?;
+    assert_error(db.distributor().error("TABLE mine")?, "ZC003", &["dropped"]);
+    db.run("CALL cdc.disable_table(capture_instance => 'public_t')")?;
     assert_error(db.distributor().error("TABLE mine")?, "22023", &["does not exist"]);
     db.distributor().run("DROP VIEW mine; DROP TABLE kept")?;
     assert_eq!(db.distributor().value("SELECT count(*) FROM pg_proc WHERE proname ~ 'public_t'")?, "0");
@@ -193,6 +195,7 @@ fn a_table_is_followed_through_a_rename_a_move_and_its_drop() -> Result<()> {
     assert_mentions(&db.value("SELECT problem FROM cdc.diagnose()")?, &["z.old", "public.t is not captured"]);
 
     db.run("DROP SCHEMA z CASCADE")?;
+    db.run("SELECT cdc.wait_for_capture(); CALL cdc.disable_table(capture_instance => 'public_t')")?;
     assert_eq!(
         captured(&db, "SELECT ddl_command, change FROM cdc.ddl_history")?,
         [if db.has_event_triggers() { "DROP SCHEMA z CASCADE|table dropped" } else { "NULL|table dropped" }]

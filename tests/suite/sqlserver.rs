@@ -177,7 +177,9 @@ fn its_functions_come_and_go_with_the_extension() -> Result<()> {
     assert_eq!(db.value(&format!("DROP EXTENSION pg_cdc_sqlserver; {count}"))?, "0");
     assert_eq!(db.value(&format!("CREATE EXTENSION pg_cdc_sqlserver; {count}"))?, "2");
     assert_eq!(db.value(&format!("ALTER TABLE dbo.products ALTER id TYPE bigint; {count}"))?, "2");
-    assert_eq!(db.value(&format!("DROP TABLE dbo.products; {count}"))?, "0");
+    db.run("DROP TABLE dbo.products")?;
+    assert_eq!(db.rows("SELECT DISTINCT has_drop_pending FROM cdc.change_tables")?, ["1"]);
+    assert_eq!(db.value(&format!("CALL cdc.disable_table(capture_instance => 'dbo_products'); {count}"))?, "0");
     Ok(())
 }
 

@@ -226,6 +226,7 @@ impl Ingest {
                     return Ok(());
                 }
                 self.router.route(source).inspect(|route| current.touch(route));
+                store::altered_instances(current.transaction).into_iter().for_each(|id| current.touch_instance(id));
             }
             Control::Report(report) if self.is_remote => {
                 if current.count_change(&mut self.position) {
@@ -250,6 +251,10 @@ impl Ingest {
         let current = self.current.as_mut().ok_or_else(outside_transaction)?;
         let route = self.router.adopt(store::adopt_route(current.dated(), seqval, announced))?;
         current.touch(&route);
+        if route.instances.is_empty() {
+            // A dropped table's last route has none, though each of them has got a marker.
+            store::altered_instances(current.transaction).into_iter().for_each(|id| current.touch_instance(id));
+        }
         Point::RouteAdopted.pass_with(latch::wait);
         self.queues.add_news(&route, current.transaction, announced)
     }

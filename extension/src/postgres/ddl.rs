@@ -70,6 +70,32 @@ pub(super) fn command() -> Option<String> {
     COMMAND.with_borrow(Clone::clone)
 }
 
+/// The command by which this transaction has dropped a relation, if it has.
+pub(super) fn dropping_command(relation: Oid) -> Option<pg_sys::CommandId> {
+    let lock = pg_sys::AccessShareLock as i32;
+    // SAFETY: inside a transaction. A row is read while the scan has its page pinned, and its cmax only where its xmax is ours.
+    unsafe {
+        if !pg_sys::get_rel_name(relation).is_null() {
+            return None;
+        }
+        let (catalog, mut key) = (pg_sys::table_open(pg_sys::RelationRelationId, lock), pg_sys::ScanKeyData::default());
+        let (column, equal) = (pg_sys::Anum_pg_class_oid as i16, pg_sys::BTEqualStrategyNumber as u16);
+        pg_sys::ScanKeyInit(&mut key, column, equal, pg_sys::F_OIDEQ.into(), relation.into());
+        let (index, every_version) = (pg_sys::ClassOidIndexId.into(), &raw mut pg_sys::SnapshotAnyData);
+        let scan = pg_sys::systable_beginscan(catalog, index, true, every_version, 1, &mut key);
+        let last = std::iter::from_fn(|| pg_sys::systable_getnext(scan).as_ref().map(|row| row.t_data))
+            .filter(|&row| {
+                u32::from((*row).t_infomask) & (pg_sys::HEAP_XMAX_LOCK_ONLY | pg_sys::HEAP_XMAX_IS_MULTI) == 0
+            })
+            .filter(|&row| pg_sys::TransactionIdIsCurrentTransactionId((*row).t_choice.t_heap.t_xmax))
+            .map(|row| pg_sys::HeapTupleHeaderGetCmax(row))
+            .max();
+        pg_sys::systable_endscan(scan);
+        pg_sys::table_close(catalog, lock);
+        last
+    }
+}
+
 /// The columns of a table that is about to be rewritten which get the values of a `USING` expression.
 ///
 /// Only in a `table_rewrite` event trigger.

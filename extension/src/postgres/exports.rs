@@ -162,7 +162,17 @@ fn is_own_ddl() -> bool {
 /// Runs a query under a new snapshot, whatever the transaction's isolation, and returns its first value, if any.
 #[pg_extern]
 fn run_at_latest_snapshot(query: &str) -> Option<String> {
-    let value = spi::query_at_latest_snapshot(&CString::new(query).or_raise("the query"));
+    first_value(query, None)
+}
+
+/// The same, as things stood just before this transaction dropped the relation, if it has.
+#[pg_extern]
+fn run_before_drop(relation: Oid, query: &str) -> Option<String> {
+    first_value(query, ddl::dropping_command(relation))
+}
+
+fn first_value(query: &str, before: Option<pg_sys::CommandId>) -> Option<String> {
+    let value = spi::query_at_latest_snapshot(&CString::new(query).or_raise("the query"), before);
     (!value.is_empty()).then(|| String::from_utf8_lossy(&value).into_owned())
 }
 

@@ -12,11 +12,15 @@ pub fn query(sql: &CStr, arguments: &[Field]) -> Vec<u8> {
     execute(sql, arguments, false)
 }
 
-/// Runs a query, and the STABLE functions that it calls, under a snapshot of this very moment.
-pub(super) fn query_at_latest_snapshot(sql: &CStr) -> Vec<u8> {
-    // SAFETY: a read-only statement uses the active snapshot, which an error pops with the transaction.
+/// Runs a query, and the STABLE functions that it calls, under a snapshot of this very moment. That shows nothing of
+/// what this transaction has done from the command `before` on.
+pub(super) fn query_at_latest_snapshot(sql: &CStr, before: Option<pg_sys::CommandId>) -> Vec<u8> {
+    // SAFETY: the active snapshot is our own copy. A read-only statement uses it, and an error pops it with the transaction.
     unsafe {
-        pg_sys::PushActiveSnapshot(pg_sys::GetLatestSnapshot());
+        pg_sys::PushCopiedSnapshot(pg_sys::GetLatestSnapshot());
+        if let Some(command) = before {
+            (*pg_sys::GetActiveSnapshot()).curcid = command;
+        }
         let result = execute(sql, &[], true);
         pg_sys::PopActiveSnapshot();
         result

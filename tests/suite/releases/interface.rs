@@ -11,20 +11,21 @@ use super::output_of;
 use crate::manual::commands;
 use crate::stage::Pair;
 
-/// Each routine's result and arguments, each column with its place, and our own error codes.
+/// Each routine's result and arguments, each column with its place, and our own error codes. An argument is listed with its
+/// default and without, so that one may become optional.
 const SQL: &str = "
     WITH routines AS (SELECT p.*, nspname || '.' || proname AS name FROM pg_proc p JOIN pg_namespace n ON n.oid = pronamespace
                       WHERE nspname IN ('cdc', 'sys'))
     SELECT format('%s is a %s of %s that needs %s', name, CASE prokind WHEN 'p' THEN 'procedure' ELSE 'function' END,
-                  concat(CASE WHEN proretset THEN 'setof ' END, prorettype::regtype), pronargs - pronargdefaults)
-    FROM routines
+                  concat(CASE WHEN proretset THEN 'setof ' END, prorettype::regtype), given)
+    FROM routines, generate_series(pronargs - pronargdefaults, pronargs::integer) given
     UNION ALL
     SELECT concat_ws(' ', name, CASE WHEN mode IN ('o', 't') THEN 'gives' ELSE 'takes' END,
                      rank() OVER (PARTITION BY oid, mode IN ('o', 't') ORDER BY place), argument, type::regtype,
                      -- Some only stand for an argument that is left out.
-                     'default ' || regexp_replace(pg_get_function_arg_default(oid, place::integer), '^.(-|[{]..[}]|FFFF).*', 'none'))
+                     with_default || regexp_replace(pg_get_function_arg_default(oid, place::integer), '^.(-|[{]..[}]|FFFF).*', 'none'))
     FROM routines, unnest(coalesce(proallargtypes, proargtypes), proargnames, proargmodes::text[]) WITH ORDINALITY a(type, argument, given, place),
-         coalesce(given, 'i') mode
+         coalesce(given, 'i') mode, (VALUES ('default '), (NULL)) d(with_default)
     UNION ALL
     SELECT format('%s.%s has %s %s %s', nspname, relname, attnum, attname, atttypid::regtype)
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace JOIN pg_attribute ON attrelid = c.oid
