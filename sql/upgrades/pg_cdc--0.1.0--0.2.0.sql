@@ -6,3 +6,72 @@ SELECT cdc_internal.require_library();
 ALTER EVENT TRIGGER pg_cdc_ddl DISABLE;
 ALTER EVENT TRIGGER pg_cdc_rewrite DISABLE;
 
+/* A dropped table's instances stay.  A column cannot be added with a default while functions take the table's rows. */
+ALTER TABLE cdc_internal.instances ALTER source_id DROP NOT NULL, ADD has_past boolean;
+UPDATE cdc_internal.instances SET has_past = true;
+ALTER TABLE cdc_internal.instances ALTER has_past SET NOT NULL, ALTER has_past SET DEFAULT true;
+CREATE TABLE cdc_internal.dropped_tables (
+    instance_id integer PRIMARY KEY REFERENCES cdc_internal.instances ON DELETE CASCADE,
+    source_id   integer NOT NULL,
+    schema      name NOT NULL,
+    name        name NOT NULL,
+    owner       regrole,
+    dropped_at  timestamptz NOT NULL DEFAULT clock_timestamp()
+);
+CREATE TABLE cdc_internal.former_rights (
+    instance_id integer NOT NULL REFERENCES cdc_internal.instances ON DELETE CASCADE,
+    privilege   text NOT NULL,
+    roles       regrole[] NOT NULL
+);
+CREATE INDEX ON cdc_internal.former_rights (instance_id);
+
+CREATE TABLE cdc_internal.leaps (
+    log_lsn  pg_lsn PRIMARY KEY,
+    from_lsn pg_lsn NOT NULL,
+    to_lsn   pg_lsn NOT NULL
+);
+CREATE TABLE cdc_internal.clock_steps (
+    server_started timestamptz,
+    shown          timestamptz,
+    step           interval NOT NULL,
+    seen_at        timestamptz NOT NULL,
+    skipped_from   timestamptz,
+    set_back_from  timestamptz,
+    PRIMARY KEY (server_started, shown)
+);
+
+/* 0.1.0 stored commit times as they were logged, also those of a replication origin.  Now they never fall. */
+UPDATE cdc_internal.transactions t SET commit_time = ordered
+FROM (SELECT lsn, coalesce(max(commit_time) FILTER (WHERE commit_time <= now()) OVER (ORDER BY lsn), least(min(commit_time) OVER (), now()))
+      FROM cdc_internal.transactions) o(lsn, ordered)
+WHERE o.lsn = t.lsn AND ordered <> commit_time;
+UPDATE cdc_internal.positions
+SET max_commit_time = least(greatest(max_commit_time, (SELECT max(commit_time) FROM cdc_internal.transactions)), now())
+WHERE max_commit_time IS NOT NULL;
+
+/* 0.1.0 told of a conversion only in words. */
+ALTER TABLE cdc_internal.ddl_history ADD converted smallint[];
+UPDATE cdc_internal.ddl_history h SET converted = (
+    SELECT array_agg(ordinal) FROM cdc_internal.instance_columns c
+    WHERE c.instance_id = h.instance_id AND command ~* 'using' AND change ~ 'column .* (rewritten|changed from)'
+      AND strpos(change, format('column %I ', name)) > 0)
+WHERE left_marker;
+
+/* 0.1.0 allowed these. */
+DO $$
+BEGIN
+    EXECUTE coalesce((SELECT string_agg(format('ALTER TABLE %s SET LOGGED', oid::regclass), '; ') FROM pg_class
+                      WHERE relnamespace = 'cdc_internal'::regnamespace AND relkind = 'r' AND relpersistence = 'u'
+                        AND relname ~ '^changes_'), '');
+END $$;
+DELETE FROM pg_statistic USING pg_class c WHERE starelid = c.oid AND relnamespace = 'cdc_internal'::regnamespace AND relrowsecurity;
+
+/* The routines that are gone, or whose arguments or results have changed. */
+DROP ROUTINE IF EXISTS
+    cdc_internal.lacking_right(cdc_internal.caller, cdc_internal.instances),
+    cdc_internal.define_functions(cdc_internal.instances, text, text),
+    cdc_internal.follow_columns(cdc_internal.instances, cdc_internal.sources, jsonb),
+    cdc_internal.table_events(cdc_internal.low_marks, timestamptz, timestamptz, text),
+    cdc_internal.erase_from_queues(cdc_internal.sources, text[]),
+    cdc_internal.wanted_row(cdc_internal.sources, jsonb, boolean),
+    cdc_internal.warn_of_remains(regclass);
