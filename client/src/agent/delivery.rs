@@ -22,6 +22,12 @@ use crate::Failure;
 /// How often a delivery with a goal tries before it gives up on what a continuous one would try for ever.
 const TRIES_FOR_GOAL: u32 = 3;
 
+/// How often in a row, with nothing applied in between, a serialization failure is put down to a race that was lost.
+const RACES: u32 = 3;
+
+/// The same for starting again at once for one reason. A burst of DDL on the publisher can take many tries.
+const RESTARTS: u32 = 20;
+
 /// When a delivery is done.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Goal {
@@ -66,20 +72,21 @@ impl Delivery {
     pub async fn run(&mut self, mut goal: watch::Receiver<Goal>) -> Result<(), Failure> {
         let span = info_span!("subscription", name = self.subscription.name);
         async {
-            let mut missing_after = None;
+            let (mut missing_after, mut stall) = (None, Stall::default());
             loop {
                 let caution = self.memory.caution;
                 let Err(failure) = self.attempt(&mut goal).await else { return Ok(()) };
                 let flushed = self.memory.flushed;
-                if failure.is_again() {
+                let repeats = stall.count(&failure, flushed);
+                if failure.is_again() && repeats <= RESTARTS {
                     debug!("starting again: {failure}");
                 } else if self.memory.caution != caution {
                     info!("applying the same again in order, to find the transaction at fault: {failure:#}");
                 } else if failure.is(&changes_missing()) && missing_after.replace(flushed) != Some(flushed) {
                     debug!("looking whether another agent has delivered it: {failure}");
-                } else if failure.is(&SqlState::T_R_SERIALIZATION_FAILURE) {
+                } else if failure.is(&SqlState::T_R_SERIALIZATION_FAILURE) && repeats <= RACES {
                     info!("{failure}");
-                    self.backoff.wait().await;
+                    Backoff { failures: repeats - 1 }.wait().await;
                 } else if self.overwrites_from(&failure) {
                     warn!("{failure:#}");
                 } else if !failure.is_transient() {
@@ -249,6 +256,26 @@ async fn state_of(Ends { subscriber, subscription, .. }: &Ends) -> Result<Option
             None => None,
         };
     subscriber.commit().await.map(|()| state)
+}
+
+/// Attempts that have failed alike, at one position. The subscriber's code can raise any SQLSTATE for ever, so none
+/// may be tried again without end and without being reported.
+#[derive(Default)]
+struct Stall {
+    last: Option<(String, Option<Lsn>)>,
+    repeats: u32,
+}
+
+impl Stall {
+    /// How many there have been, with this one.
+    fn count(&mut self, failure: &Failure, flushed: Option<Lsn>) -> u32 {
+        // The agent's own reasons differ from step to step of work that goes forward, and concern no row.
+        let is_own = failure.is_again() && failure.table().is_none();
+        let now = Some((if is_own { failure.to_string() } else { failure.sqlstate().into() }, flushed));
+        self.repeats = if self.last == now { self.repeats.saturating_add(1) } else { 1 };
+        self.last = now;
+        self.repeats
+    }
 }
 
 /// Waits that double from a tenth of a second to five seconds.

@@ -94,9 +94,14 @@ async fn deliver(mut delivery: Delivery, goal: watch::Receiver<Goal>) -> bool {
 async fn run_once(options: &Options) -> Result<(), Failure> {
     let distributor = Distributor::connect(&options.addresses.distributor).await?;
     let subscriptions = chosen(&distributor, &options.addresses, options.subscription.as_deref()).await?;
-    warn_of_unserved(&distributor, options).await?;
+    let unserved = warn_of_unserved(&distributor, options).await?;
+    if subscriptions.iter().all(|served| served.is_paused) && unserved.iter().any(|unserved| !unserved.is_paused) {
+        let message = "nothing could be delivered, since no subscription that is running has an address";
+        let hint = "Give one an address with cdc.alter_subscription(), or pass --subscription and --subscriber.";
+        return Err(Failure::new(&SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message).hint(hint));
+    }
     if subscriptions.is_empty() {
-        info!("no subscription has an address, so there is nothing to deliver");
+        info!("there is no subscription to deliver");
         return Ok(());
     }
 
@@ -191,15 +196,17 @@ async fn follow_subscriptions(
     }
 }
 
-async fn warn_of_unserved(distributor: &Distributor, options: &Options) -> Result<(), Failure> {
-    if options.subscription.is_none() {
-        for Subscription { name, .. } in
-            distributor.subscriptions().await?.iter().filter(|pulled| pulled.subscriber.is_none())
-        {
-            warn!("subscription {name:?} has no address: it needs an agent with --subscription and --subscriber");
-        }
+/// Returns the subscriptions that this agent would serve if they had an address.
+async fn warn_of_unserved(distributor: &Distributor, options: &Options) -> Result<Vec<Subscription>, Failure> {
+    if options.subscription.is_some() {
+        return Ok(Vec::new());
     }
-    Ok(())
+    let mut unserved = distributor.subscriptions().await?;
+    unserved.retain(|subscription| subscription.subscriber.is_none());
+    for Subscription { name, .. } in &unserved {
+        warn!("subscription {name:?} has no address: it needs an agent with --subscription and --subscriber");
+    }
+    Ok(unserved)
 }
 
 /// The subscription of a command that works on one.
