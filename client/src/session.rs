@@ -32,6 +32,12 @@ const CONNECTION_CHECK: (&str, &str) = (
     "CASE WHEN pg_catalog.version() OPERATOR(pg_catalog.~) 'Visual|mingw|windows' THEN '0' ELSE '1s' END",
 );
 
+/// Keeps ordinary triggers, rules and foreign keys from acting. A session that is refused it goes on without.
+const AS_REPLICA: (&str, &str) = ("session_replication_role", "'replica'");
+
+/// Some managed services allow that setting by this statement, and not by `set_config()`.
+const SET_REPLICA: &str = "SET LOCAL ROLE NONE; SET LOCAL session_replication_role = replica";
+
 /// The expressions that pin our settings, for the transaction or else for the session.
 pub fn pins(is_local: bool) -> impl Iterator<Item = String> {
     let pin = move |name, value| format!("pg_catalog.set_config('{name}', {}, {is_local})", escape_literal(value));
@@ -46,6 +52,7 @@ pub struct Session {
     /// The query that pins the settings. It also leaves `signature` on the backend, and returns the one that it found.
     pinning: String,
     signature: String,
+    is_denied_replica_role: bool,
     has_signed: Cell<bool>,
     is_pooled: Cell<bool>,
     transaction: Cell<Option<OpenTransaction>>,
@@ -63,17 +70,35 @@ impl Session {
     pub async fn connect(target: &Target, more: &[(&str, &str)]) -> Result<Self, Failure> {
         let connection = target.clone().with_default_timeout(CONNECT_TIMEOUT).connect().await?;
         connection.batch_execute(BETWEEN_TRANSACTIONS).await?;
-        let more = more.iter().chain([&CONNECTION_CHECK]);
+        let wants_replica_role = more.contains(&AS_REPLICA);
+        let is_replica = wants_replica_role && may_be_replica(&connection).await?;
+        let more = more.iter().filter(|&&setting| setting != AS_REPLICA).chain([&CONNECTION_CHECK]);
         let settings =
             pins(true).chain(more.map(|(name, value)| format!("pg_catalog.set_config('{name}', {value}, true)")));
         let signature = fastrand::u64(..).to_string();
         let pinning = format!(
-            "SELECT pg_catalog.pg_backend_pid(), pg_catalog.current_setting('pgcdc.signature', true),
+            "{}; SELECT pg_catalog.pg_backend_pid(), pg_catalog.current_setting('pgcdc.signature', true),
                     pg_catalog.set_config('pgcdc.signature', '{signature}', false), {}",
+            if is_replica { SET_REPLICA } else { "" },
             list(settings)
         );
         let (has_signed, is_pooled, transaction, prepared) = Default::default();
-        Ok(Self { connection, pinning, signature, has_signed, is_pooled, transaction, prepared })
+        let is_denied_replica_role = wants_replica_role && !is_replica;
+        Ok(Self {
+            connection,
+            pinning,
+            signature,
+            is_denied_replica_role,
+            has_signed,
+            is_pooled,
+            transaction,
+            prepared,
+        })
+    }
+
+    /// Whether it was to act as a replica, and may not.
+    pub fn is_denied_replica_role(&self) -> bool {
+        self.is_denied_replica_role
     }
 
     pub async fn begin(&self) -> Result<(), Failure> {
@@ -177,6 +202,14 @@ impl Session {
     /// Says goodbye, which spares the server's log a complaint.
     pub async fn close(self) {
         self.connection.close().await;
+    }
+}
+
+async fn may_be_replica(client: &Client) -> Result<bool, Failure> {
+    // Statements that are sent together are one transaction.
+    match client.batch_execute(SET_REPLICA).await.map_err(Failure::from) {
+        Err(failure) if failure.is(&SqlState::INSUFFICIENT_PRIVILEGE) => Ok(false),
+        outcome => outcome.map(|()| true),
     }
 }
 

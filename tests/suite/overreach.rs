@@ -1,5 +1,7 @@
 //! What an ordinary role can reach through the entry points, and through objects of its own that depend on ours.
 
+mod sandbox;
+
 use anyhow::Result;
 use pg_cdc_tests::{Role, Server};
 

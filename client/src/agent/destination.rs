@@ -4,6 +4,8 @@ use pg_cdc_protocol::{Row, Table, Value};
 use serde::Deserialize;
 use tokio_postgres::error::SqlState;
 
+use super::deferrable::Deferrable;
+use super::sandbox::{OWNER, Owner, UntrustedCode};
 use crate::Failure;
 use crate::copy::postgres::relay::Format;
 use crate::name::{Quoted, list, shown};
@@ -14,16 +16,34 @@ use crate::widening::holds;
 const SHOWN_BYTES: usize = 100;
 
 /// Changes with all that we rely on in table `c` of `pg_class`.
-const STAMP: &str = "hashtextextended(concat(c.oid, ' ', c.relowner, c.relpersistence, ARRAY(
-    SELECT (attname, atttypid, atttypmod, attidentity, attgenerated) FROM pg_attribute WHERE attrelid = c.oid ORDER BY attnum)), 0)";
+const STAMP: &str = "hashtextextended(concat(c.relpersistence, ARRAY(
+    SELECT (attname, atttypid, format_type(atttypid, atttypmod), attidentity, attgenerated)
+    FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 ORDER BY attnum
+), ARRAY(
+    SELECT (m.oid, relowner, relhasrules, relchecks, ARRAY(
+        SELECT (tgfoid, tgenabled) FROM pg_trigger WHERE relhastriggers AND tgrelid = m.oid
+           AND (tgenabled <> 'O' OR tgfoid = 'unique_key_recheck'::regproc OR current_setting('session_replication_role') <> 'replica')
+        ORDER BY tgname))
+    FROM pg_class m WHERE m.oid = ANY (c.oid || ARRAY(SELECT relid::oid FROM pg_partition_tree(c.oid))) ORDER BY m.oid)), 0)";
+
+/// A trigger, foreign key or rule of the table with OID `$1` that only `session_replication_role` turns on or off.
+const NEEDS_REPLICA_ROLE: &str = "
+    SELECT to_json(min(name)) FROM (SELECT $1::oid UNION SELECT relid FROM pg_partition_tree($1::oid)) tree(id), LATERAL (
+        SELECT CASE WHEN tgisinternal THEN pg_describe_object('pg_constraint'::regclass, tgconstraint, 0)
+                    ELSE pg_describe_object(tableoid, oid, 0) END
+        FROM pg_trigger WHERE tgrelid = id AND tgenabled IN ('O', 'R')
+        UNION ALL SELECT pg_describe_object(tableoid, oid, 0) FROM pg_rewrite WHERE ev_class = id AND ev_enabled IN ('O', 'R')
+    ) objects(name)";
 
 pub struct Destination {
     pub oid: u32,
     pub name: Quoted,
     /// The name with ONLY, unless it is partitioned and so has no rows of its own.
     pub rows: String,
-    /// What is done to the table is done as this role.
-    pub owner: Quoted,
+    pub owner: Owner,
+    /// COPY would pass them over.
+    pub has_rules: bool,
+    pub deferrables: Vec<Deferrable>,
     /// The article's columns, in the order of its rows.
     pub columns: Vec<Column>,
     /// The columns that only the subscriber has.
@@ -44,9 +64,28 @@ pub struct Column {
     pub is_identity_always: bool,
     /// In the key; or, where there is none, any column.
     pub identifies: bool,
+    /// Someone has made a cast from `varchar` to its type, which would take the place of the input function.
+    is_recast: bool,
+    /// Its type is a lesser role's enum, in a table without a sandbox. That role could give the name to a domain,
+    /// or make a cast, so statements do without either.
+    pub is_nameless: bool,
 }
 
 impl Column {
+    /// What gives a parameter or a constant its type.
+    pub fn cast(&self) -> String {
+        if self.is_nameless { String::new() } else { format!("::{}", self.base_type) }
+    }
+
+    /// Has its type's input function read an expression of type `varchar`.
+    pub fn input(&self, varchar: &str) -> String {
+        match (self.is_recast, self.is_array()) {
+            (false, _) => format!("{varchar}::{}", self.base_type),
+            (true, false) => format!("(ARRAY[{varchar}]::text::{}[])[1]", self.base_type),
+            (true, true) => format!("{varchar}::text::{}", self.base_type),
+        }
+    }
+
     pub fn is_array(&self) -> bool {
         self.base_type.ends_with("[]")
     }
@@ -55,11 +94,12 @@ impl Column {
 /// Whatever the subscriber has under a table's name.
 #[derive(Deserialize)]
 pub struct Found {
-    oid: u32,
+    pub oid: u32,
     is_partitioned: bool,
     is_logged: bool,
     stamp: i64,
-    owner: String,
+    pub owner: Owner,
+    has_rules: bool,
     pub columns: Vec<FoundColumn>,
 }
 
@@ -69,6 +109,8 @@ pub struct FoundColumn {
     #[serde(rename = "type")]
     pub type_name: String,
     base_type: String,
+    is_recast: bool,
+    has_untrusted_type: bool,
     pub is_generated: bool,
     pub is_identity: bool,
     is_identity_always: bool,
@@ -77,7 +119,8 @@ pub struct FoundColumn {
 
 impl Found {
     pub async fn read(subscriber: &Session, name: &Quoted) -> Result<Option<Self>, Failure> {
-        subscriber.read(&include_str!("destination.sql").replace("{stamp}", STAMP), &[name.as_str()]).await
+        let sql = include_str!("destination.sql").replace("{stamp}", STAMP).replace("{owner}", OWNER);
+        subscriber.read(&sql, &[name.as_str()]).await
     }
 
     pub fn column(&self, name: &str) -> Option<&FoundColumn> {
@@ -88,8 +131,8 @@ impl Found {
         format!("{}{name}", if self.is_partitioned { "" } else { "ONLY " })
     }
 
-    pub fn become_owner(&self) -> String {
-        become_owner(&Quoted::new(&self.owner))
+    pub async fn has_rows(&self, subscriber: &Session, name: &Quoted) -> Result<bool, Failure> {
+        Ok(self.owner.count(subscriber, &format!("SELECT FROM {} LIMIT 1", self.rows(name))).await? > 0)
     }
 
     /// An unlogged table would lose its rows in a crash, and the position would not.
@@ -100,11 +143,28 @@ impl Found {
         let message = format!("on the subscriber, {shown} is not a logged table, or has a partition that is not");
         Err(Failure::new(&SqlState::WRONG_OBJECT_TYPE, message).in_table(shown.into()))
     }
-}
 
-/// Gives what follows the owner's rights. A trigger that was deferred would run later, with someone else's.
-fn become_owner(owner: &Quoted) -> String {
-    format!("SET LOCAL ROLE {owner}; SET CONSTRAINTS ALL IMMEDIATE")
+    /// Refuses a table whose code would run when it should not, or with rights that its author lacks.
+    pub async fn check_code(&self, subscriber: &Session, table: &Table) -> Result<(), Failure> {
+        let written: Vec<_> = table.columns.iter().map(|column| column.name.as_str()).collect();
+        if self.owner.is_trusted
+            && let Some(code) = UntrustedCode::of_table(subscriber, self.oid, Some(&written)).await?
+        {
+            return Err(code.refusal(shown(table)));
+        }
+        if subscriber.is_denied_replica_role()
+            && let Some(object) =
+                subscriber.read::<Option<String>>(NEEDS_REPLICA_ROLE, &[&self.oid.to_string()]).await?
+        {
+            let message =
+                format!("the agent may not set session_replication_role on the subscriber, which {object} needs");
+            let hint = "Have a superuser run GRANT SET ON PARAMETER session_replication_role TO the agent's role. \
+                        Where the service allows none, drop that object; a trigger or rule can also be disabled, \
+                        or enabled ALWAYS, and pgcdc_read_only goes with read_only => false.";
+            return Err(Failure::new(&SqlState::INSUFFICIENT_PRIVILEGE, message).hint(hint).in_table(shown(table)));
+        }
+        Ok(())
+    }
 }
 
 pub fn missing_table(shown: String) -> Failure {
@@ -117,7 +177,9 @@ impl Destination {
         let name = Quoted::qualified(&table.schema, &table.name);
         let mut found = Found::read(subscriber, &name).await?.ok_or_else(|| missing_table(shown(table)))?;
         found.check_kind(&shown(table))?;
+        found.check_code(subscriber, table).await?;
         found.columns.retain(|column| !column.is_generated);
+        let is_trusted = found.owner.is_trusted;
 
         let mismatch = |code, problem: String| {
             Failure::new(code, format!("on the subscriber, {} {problem}", shown(table))).in_table(shown(table))
@@ -140,15 +202,19 @@ impl Destination {
                 equality: found.equality_schema.as_deref().map(Quoted::new),
                 is_identity_always: found.is_identity_always,
                 identifies: table.key.is_empty() || table.key.contains(&column.number),
+                is_recast: found.is_recast,
+                is_nameless: is_trusted && found.has_untrusted_type,
             });
         }
         let extra_columns = found.columns.iter().map(|column| Quoted::new(&column.name)).collect();
-        let (rows, owner, has_key) = (found.rows(&name), Quoted::new(&found.owner), !table.key.is_empty());
+        let (rows, has_key) = (found.rows(&name), !table.key.is_empty());
         Ok(Self {
             oid: found.oid,
             name,
             rows,
-            owner,
+            owner: found.owner,
+            has_rules: found.has_rules,
+            deferrables: Deferrable::read(subscriber, found.oid).await?,
             columns,
             extra_columns,
             has_key,
@@ -166,6 +232,22 @@ impl Destination {
         )
     }
 
+    /// A statement that inserts the rows of `sent`, whose columns `v1`, `v2`, … are the article's as `varchar`.
+    pub fn insert_from(&self, sent: &str) -> String {
+        let names = list(self.columns.iter().map(|column| &column.name));
+        let names = if names.is_empty() { names } else { format!("({names})") };
+        let values = list(self.columns.iter().zip(1..).map(|(column, number)| column.input(&format!("n.v{number}"))));
+        format!("INSERT INTO {} {names} OVERRIDING SYSTEM VALUE SELECT {values} FROM {sent} n", self.name)
+    }
+
+    /// Checks all rows against its deferrable constraints.
+    pub async fn recheck(&self, subscriber: &Session) -> Result<(), Failure> {
+        for constraint in &self.deferrables {
+            constraint.check(subscriber, self).await?;
+        }
+        Ok(())
+    }
+
     /// The fastest in which the article's rows can be copied into it.
     pub fn format(&self) -> Format {
         let types = self.table.columns.iter().zip(&self.columns);
@@ -178,12 +260,13 @@ impl Destination {
         shown(&self.table)
     }
 
-    pub fn has_extra(&self, column: &str) -> bool {
-        self.extra_columns.contains(&Quoted::new(column))
+    /// The names of the article's columns.
+    pub fn published_names(&self) -> Vec<&str> {
+        self.table.columns.iter().map(|column| column.name.as_str()).collect()
     }
 
-    pub fn become_owner(&self) -> String {
-        become_owner(&self.owner)
+    pub fn has_extra(&self, column: &str) -> bool {
+        self.extra_columns.contains(&Quoted::new(column))
     }
 
     /// Adds the table to an error, and the row's key if it is known.

@@ -7,12 +7,17 @@ SELECT json_build_object(
         WHERE oid = ANY (c.oid || CASE WHEN c.relkind = 'p' THEN ARRAY(SELECT relid::oid FROM pg_partition_tree(c.oid)) END)
           AND relkind <> 'p' AND (relkind, relpersistence) <> ('r', 'p')),
     'stamp', {stamp},
-    'owner', pg_get_userbyid(c.relowner),
+    'owner', {owner},
+    'has_rules', c.relhasrules,
     'columns', ARRAY(
         SELECT json_build_object(
             'name', a.attname,
             'type', format_type(a.atttypid, a.atttypmod),
             'base_type', format_type(base.oid, -1),
+            'is_recast', EXISTS (SELECT FROM pg_cast WHERE (castsource, casttarget) = ('varchar'::regtype, base.oid)
+                                                       AND castmethod = 'f' AND oid >= 16384),
+            'has_untrusted_type', (SELECT NOT pg_has_role(typowner, session_user, 'USAGE') AND typtype <> 'd'
+                                   FROM pg_type WHERE oid = a.atttypid AND oid >= 16384) IS TRUE,
             'is_generated', a.attgenerated <> '',
             'is_identity', a.attidentity <> '',
             'is_identity_always', a.attidentity = 'a',

@@ -9,6 +9,7 @@
 
 mod advice;
 pub(crate) mod apply;
+mod deferrable;
 pub(crate) mod delivery;
 pub(crate) mod destination;
 pub(crate) mod distributor;
@@ -16,9 +17,11 @@ pub(crate) mod ends;
 pub(crate) mod position;
 mod queue;
 pub(crate) mod remote;
+pub(crate) mod sandbox;
 pub(crate) mod schema;
 pub(crate) mod snapshot;
 pub(crate) mod stream;
+mod writing;
 
 use std::collections::HashMap;
 use std::net::SocketAddr;

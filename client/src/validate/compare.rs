@@ -16,6 +16,7 @@ use tokio_postgres::types::Type;
 use crate::Failure;
 use crate::agent::destination::{Column, Destination, Found};
 use crate::agent::distributor::Article;
+use crate::agent::sandbox::Reader;
 use crate::agent::snapshot::Reading;
 use crate::name::{Quoted, list, printable};
 use crate::session::Session;
@@ -117,7 +118,7 @@ impl<'a> Side<'a> {
     }
 
     /// Each bucket's number, row count and sum.
-    async fn buckets(&self) -> Result<BTreeSet<(i64, u64, String)>, Failure> {
+    async fn buckets(&self, reader: &Reader) -> Result<BTreeSet<(i64, u64, String)>, Failure> {
         let sql = format!(
             "SELECT coalesce(json_agg(json_build_array(bucket, rows, total::text)), '[]') FROM (
                  SELECT coalesce(bucket, hash) & {BUCKET_MASK}, count(*), sum(hash)
@@ -127,10 +128,14 @@ impl<'a> Side<'a> {
             self.hash(),
             self.rows
         );
-        self.session.read(&sql, &[]).await
+        self.session.read(&reader.query(&sql, &["json"])?, &[]).await
     }
 
-    async fn groups(&self, buckets: &str) -> Result<impl Stream<Item = Result<Group, tokio_postgres::Error>>, Failure> {
+    async fn groups(
+        &self,
+        reader: &Reader,
+        buckets: &str,
+    ) -> Result<impl Stream<Item = Result<Group, tokio_postgres::Error>>, Failure> {
         let (Self { rows, row, key, .. }, hash, is_in) = (self, self.hash(), self.is_in(buckets));
         let sql = format!(
             "SELECT key, sha256(string_agg(digest, '' ORDER BY digest)), array_agg(DISTINCT hash) FROM (
@@ -138,6 +143,7 @@ impl<'a> Side<'a> {
                  FROM {rows} AND {is_in} OFFSET 0
              ) found(key, digest, hash) GROUP BY key ORDER BY key"
         );
+        let sql = reader.query(&sql, &["bytea", "bytea", "bigint[]"])?;
         let found = self.session.query_typed_raw(&sql, [] as [(i32, Type); 0]).await?;
         Ok(found
             .and_then(async |row| Ok(Group { key: row.try_get(0)?, digest: row.try_get(1)?, hashes: row.try_get(2)? })))
@@ -202,7 +208,9 @@ impl<'a> Comparison<'a> {
 
     /// There is no `Repair` where too many rows differ.
     async fn compare(&self) -> Result<(Outcome, Option<Repair>), Failure> {
-        let (ours, theirs) = tokio::try_join!(self.ours.buckets(), self.theirs.buckets())?;
+        let (here, there) =
+            (self.reading.reader(self.article), Reader::new(self.theirs.session, self.destination.oid).await?);
+        let (ours, theirs) = tokio::try_join!(self.ours.buckets(here), self.theirs.buckets(&there))?;
         let count = |buckets: &BTreeSet<(i64, u64, String)>| buckets.iter().map(|bucket| bucket.1).sum();
         let mut outcome = Outcome {
             table: self.article.definition.shown(),
@@ -219,7 +227,7 @@ impl<'a> Comparison<'a> {
             return Ok((outcome, repair));
         }
 
-        let (ours, theirs) = tokio::try_join!(self.ours.groups(&buckets), self.theirs.groups(&buckets))?;
+        let (ours, theirs) = tokio::try_join!(self.ours.groups(here, &buckets), self.theirs.groups(&there, &buckets))?;
         let (mut ours, mut theirs) = (pin!(ours), pin!(theirs));
         let (mut our, mut their) = tokio::try_join!(ours.try_next(), theirs.try_next())?;
         while our.is_some() || their.is_some() {
@@ -266,7 +274,7 @@ impl<'a> Comparison<'a> {
             repair.as_ref().map_or("true".into(), |repair| self.theirs.among(&repair.buckets, &repair.unwanted));
         let wanted = repair.map(|repair| self.ours.among(&repair.buckets, &repair.wanted));
         subscriber
-            .run(&format!("{}; DELETE FROM {} AND {unwanted}", self.destination.become_owner(), self.theirs.rows))
+            .run(&self.destination.owner.script(&format!("DELETE FROM {} AND {unwanted}", self.theirs.rows)))
             .await?;
         self.reading.copy((self.article, wanted.as_deref()), subscriber, &self.destination).await
     }

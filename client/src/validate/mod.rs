@@ -182,8 +182,9 @@ async fn look_on(onlooker: &Session, ends: &Ends, reading: &Reading, position: &
             .map(|article| article.definition.destination().to_string())
             .chain(["pgcdc.subscriptions".into()]),
     );
+    // It writes only the temporary functions of sandboxes.
     let opening =
-        "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL ROLE NONE; SET LOCAL statement_timeout = 0";
+        "BEGIN ISOLATION LEVEL REPEATABLE READ READ WRITE; SET LOCAL ROLE NONE; SET LOCAL statement_timeout = 0";
     onlooker
         .begin_with(&format!("{opening}; SET LOCAL lock_timeout = '1s'; LOCK {tables} IN ACCESS SHARE MODE"))
         .await?;

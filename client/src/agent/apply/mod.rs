@@ -7,13 +7,14 @@
 mod mending;
 mod net;
 mod ordered;
+mod recheck;
 mod set_statements;
 mod sets;
 mod statements;
 mod traits;
 mod values;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use foldhash::{HashMap, HashSet};
@@ -24,6 +25,7 @@ use pg_cdc_protocol::{ArticleId, FormatError, Lsn, Table, Transaction};
 use self::mending::Hold;
 use self::net::Merged;
 use self::ordered::{Pipeline, Prepared};
+use self::recheck::Written;
 use self::sets::Run;
 use super::destination::Destination;
 use super::distributor::{ApplyMode, ArticleReport, Decision, Note, Standing, Tally};
@@ -93,6 +95,8 @@ struct Open {
     last: Option<Transaction>,
     has_left_out: bool,
     pinned: HashSet<ArticleId>,
+    /// For the tables that have deferrable constraints.
+    written: BTreeMap<ArticleId, Written>,
     tally: Tally,
     /// The updates and deletes that are expected to go one by one.
     singles: u64,
@@ -268,7 +272,10 @@ impl<'c> Applier<'c> {
 
     /// Commits the subscriber's open transaction, at the end of a source transaction.
     pub async fn commit(&mut self) -> Result<(), Failure> {
-        let Some(Open { last, tally, notes, .. }) = self.open.take() else { return Ok(()) };
+        let Some(Open { last, tally, notes, written, .. }) = self.open.take() else { return Ok(()) };
+        for (id, written) in written {
+            self.recheck(id, &written).await?;
+        }
         let changed = self.replica.settle(self.ends, self.position.is_republished()).await?;
         Point::Applied.pass();
         let counts = self.replica.own_rows.store_counts(self.ends);
@@ -284,6 +291,25 @@ impl<'c> Applier<'c> {
         memory.notes.extend(notes);
         memory.reports.extend(changed.into_iter().filter_map(|id| self.replica.report(id)));
         Ok(())
+    }
+
+    /// Makes the checks that an article's deferrable constraints have put off.
+    async fn recheck(&mut self, id: ArticleId, written: &Written) -> Result<(), Failure> {
+        let subscriber = &self.ends.subscriber;
+        let prepared = self.articles.get(&id).and_then(|article| article.prepared.as_ref());
+        let checked = match self.replica.definition(id) {
+            None => Ok(()),
+            Some(_) if prepared.is_some_and(|table| written.is_of(table)) => written.check(subscriber).await,
+            Some(altered) => Destination::find(subscriber, &altered.table()).await?.recheck(subscriber).await,
+        };
+        let Err(failure) = checked else { return Ok(()) };
+        // Only a transaction that commits alone is known to be the one at fault.
+        let (lsn, is_forced) = (self.last_begun(), self.decision() == Some(Decision::Overwrite));
+        let is_alone = lsn <= self.memory.caution.careful_until;
+        if failure.is_conflict() && is_forced && is_alone && self.memory.to_copy.insert((lsn, id)) {
+            return Err(Failure::again("a row of the subscriber's is in the way of a deferrable constraint"));
+        }
+        Err(failure)
     }
 
     fn describe(&mut self, id: ArticleId, description: &[u8]) -> Result<(), FormatError> {
@@ -315,7 +341,12 @@ impl<'c> Applier<'c> {
         let (lsn, is_forced) = (self.last_begun(), self.decision() == Some(Decision::Overwrite));
         let is_gathered = !is_forced && self.is_gathering();
         let is_single = !matches!(command, Command::Insert(_)) && (!is_gathered || table.goes_singly.get());
-        self.open.iter_mut().for_each(|open| open.singles += u64::from(is_single));
+        if let Some(open) = &mut self.open {
+            open.singles += u64::from(is_single);
+            if !table.destination.deferrables.is_empty() {
+                open.written.entry(id).or_insert_with(|| Written::new(&table)).note(command);
+            }
+        }
         if is_gathered {
             return run.gather(table, command).await;
         }
@@ -347,19 +378,18 @@ impl<'c> Applier<'c> {
             self.finish(run).await?;
             // The last table's owner may have no right to look in this one's schema.
             self.ends.subscriber.run("SET LOCAL ROLE NONE").await?;
+            self.replica.check_destination(self.ends, id).await?;
         }
         let (Some(article), Some(open)) = (self.articles.get_mut(&id), &mut self.open) else {
             return Err(FormatError::Malformed("a command comes before its table".into()).into());
         };
         if article.prepared.is_none() {
-            if self.replica.definition(id).is_none() {
-                return Err(FormatError::Malformed(
-                    "a command is for a table that the subscriber was never given".into(),
-                )
-                .into());
-            }
-            article.prepared =
-                Some(Rc::new(Prepared::new(Destination::find(&self.ends.subscriber, &article.table).await?)));
+            let Some(definition) = self.replica.definition(id) else {
+                let problem = "a command is for a table that the subscriber was never given";
+                return Err(FormatError::Malformed(problem.into()).into());
+            };
+            let destination = Destination::find(&self.ends.subscriber, &article.table).await?;
+            article.prepared = Some(Rc::new(Prepared::new(destination, definition)));
         }
         if let Some(table) = article.prepared.as_ref().filter(|_| open.pinned.insert(id)) {
             run.pin(table).await?;

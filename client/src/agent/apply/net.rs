@@ -24,6 +24,8 @@ pub struct Identity {
     pub identifies: Vec<bool>,
     /// In a unique or exclusion index other than the key's.
     pub is_constrained: Vec<bool>,
+    /// No row is followed past its first command, since the subscriber must check each of its versions.
+    pub keeps_versions: bool,
 }
 
 /// Each list is in the order in which its rows were first touched.
@@ -84,6 +86,9 @@ impl<'a> Reducer<'_, 'a> {
         self.set_key(identifying_row(command).values());
         let found = self.living.get(&self.key).copied();
         let life = match command {
+            Command::Update(..) | Command::Delete(_) if found.is_some() && self.identity.keeps_versions => {
+                return false;
+            }
             Command::Insert(_) | Command::Update(Some(_), _) if has_key && (found.is_some() || is_update(command)) => {
                 return false;
             }

@@ -2,6 +2,7 @@
 //!
 //! Statements are prepared once and sent without waiting for their answers, each of which must say that
 //! exactly one row was hit. Behind a pooler none is prepared. A long run of inserts into one table goes by COPY, which keeps their order.
+//! A table whose owner lacks the agent's rights gets each statement through that owner's `sandbox`, and a set for COPY.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, VecDeque};
@@ -16,11 +17,15 @@ use tokio_postgres::Statement;
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::Type;
 
+use super::set_statements;
 use super::statements::{self, Shape};
-use super::values::{Array, Parameter, copy};
+use super::traits::Published;
+use super::values::{Array, Parameter, constant, copy};
 use crate::Failure;
 use crate::agent::destination::{Destination, all_inserted};
-use crate::name::{Quoted, list};
+use crate::agent::sandbox::Owner;
+use crate::agent::schema::Definition;
+use crate::name::list;
 use crate::session::Session;
 
 /// The most statements that may await their answer. Half are collected at a time, so that writes stay large.
@@ -35,6 +40,7 @@ const STATEMENTS_PER_TABLE: usize = 100;
 /// A destination, and the statements that the subscriber has prepared for it.
 pub struct Prepared {
     pub destination: Destination,
+    pub published: Published,
     /// Whether most of its last updates and deletes found no set.
     pub goes_singly: Cell<bool>,
     statements: RefCell<HashMap<Sql, Statement>>,
@@ -50,22 +56,30 @@ enum Sql {
 impl Sql {
     fn text(&self, destination: &Destination) -> String {
         match self {
-            Self::Row(shape) => shape.sql(destination),
+            Self::Row(shape) => shape.sql(destination, &|number| format!("${number}")),
             Self::Set(text) => text.clone(),
         }
     }
 }
 
 impl Prepared {
-    pub fn new(destination: Destination) -> Self {
-        Self { destination, goes_singly: Cell::new(true), statements: RefCell::default() }
+    pub fn new(destination: Destination, definition: &Definition) -> Self {
+        Self {
+            destination,
+            published: Published::new(definition),
+            goes_singly: Cell::new(true),
+            statements: RefCell::default(),
+        }
     }
 }
 
 /// Commands on their way into an open transaction. Nothing else may use the client until `finish`.
 pub struct Pipeline<'a> {
     subscriber: &'a Session,
-    role: Option<Quoted>,
+    /// The owner of the last table that something was sent to.
+    role: Option<Owner>,
+    /// The owners whose sandboxes are known to be there.
+    provided: Vec<Owner>,
     /// Inserts that are held back to see how long their run gets.
     run: Option<(Rc<Prepared>, Vec<Row<'a>>)>,
     sent: VecDeque<Sent<'a>>,
@@ -85,14 +99,14 @@ struct Sent<'a> {
 
 impl<'a> Pipeline<'a> {
     pub fn new(subscriber: &'a Session) -> Self {
-        Self { subscriber, role: None, run: None, sent: VecDeque::new(), singles: 0 }
+        Self { subscriber, role: None, provided: Vec::new(), run: None, sent: VecDeque::new(), singles: 0 }
     }
 
     pub async fn send(&mut self, table: Rc<Prepared>, command: Command<'a>, may_copy: bool) -> Result<(), Failure> {
         check_fit(&table, command)?;
         match (command, &mut self.run) {
             (Command::Insert(row), Some((run_table, rows))) if Rc::ptr_eq(run_table, &table) => rows.push(row),
-            (Command::Insert(row), _) if may_copy => {
+            (Command::Insert(row), _) if may_copy && !table.destination.has_rules => {
                 self.end_run().await?;
                 self.run = Some((table, vec![row]));
             }
@@ -115,7 +129,7 @@ impl<'a> Pipeline<'a> {
     ) -> Result<(), Failure> {
         self.end_run().await?;
         self.become_owner(table);
-        let hits = self.request(table, Sql::Set(sql), arrays.into_iter().map(Parameter::Many).collect()).await?;
+        let hits = self.request_set(table, sql, arrays).await?;
         let answer = async move {
             match hits.await? {
                 hits if hits == rows => Ok(hits),
@@ -126,10 +140,29 @@ impl<'a> Pipeline<'a> {
         Ok(())
     }
 
-    /// Sends statements whose rows are not counted.
-    pub async fn send_text(&mut self, table: &Rc<Prepared>, sql: String) -> Result<(), Failure> {
+    /// The row count of a statement for a set, once all that was sent is done.
+    pub async fn count_set(&mut self, table: &Rc<Prepared>, sql: String, arrays: Vec<Array>) -> Result<u64, Failure> {
         self.end_run().await?;
         self.become_owner(table);
+        self.collect(0).await?;
+        self.request_set(table, sql, arrays).await?.await
+    }
+
+    /// Sends a statement whose rows are not counted.
+    async fn send_text(&mut self, table: &Rc<Prepared>, sql: String) -> Result<(), Failure> {
+        self.end_run().await?;
+        self.become_owner(table);
+        if table.destination.owner.is_trusted {
+            self.enqueue_text(table, sql);
+        } else {
+            self.enqueue(self.request_in_sandbox(table, sql, Vec::new()), Rc::clone(table), None);
+        }
+        Ok(())
+    }
+
+    /// Sends a SET LOCAL, which a sandbox would take back.
+    pub async fn send_setting(&mut self, table: &Rc<Prepared>, sql: String) -> Result<(), Failure> {
+        self.end_run().await?;
         self.enqueue_text(table, sql);
         Ok(())
     }
@@ -190,8 +223,9 @@ impl<'a> Pipeline<'a> {
 
     /// Deletes the rows of a partition that the publisher no longer has.
     pub async fn remove(&mut self, table: &Rc<Prepared>, condition: &str) -> Result<(), Failure> {
-        let delete = format!("DELETE FROM {} WHERE {condition}", table.destination.rows);
-        self.send_text(table, format!("SET LOCAL enable_seqscan = on; {delete}; SET LOCAL enable_seqscan = off")).await
+        self.send_setting(table, "SET LOCAL enable_seqscan = on".into()).await?;
+        self.send_text(table, format!("DELETE FROM {} WHERE {condition}", table.destination.rows)).await?;
+        self.send_setting(table, "SET LOCAL enable_seqscan = off".into()).await
     }
 
     /// One statement, since foreign keys may join the tables; and no CASCADE, since only the publisher's count.
@@ -213,8 +247,9 @@ impl<'a> Pipeline<'a> {
     pub async fn finish(&mut self) -> Result<(), Failure> {
         self.end_run().await?;
         self.collect(0).await?;
-        // The caller may change the role.
+        // The caller may change the role, roll back, or get another backend.
         self.role = None;
+        self.provided.clear();
         Ok(())
     }
 
@@ -223,7 +258,12 @@ impl<'a> Pipeline<'a> {
         if rows.len() >= COPY_FROM_ROWS {
             self.become_owner(&table);
             self.collect(0).await?;
-            let copied = copy(self.subscriber, &table.destination, &rows).await.map_err(Failure::from);
+            let copied = if table.destination.owner.is_trusted {
+                copy(self.subscriber, &table.destination, &rows).await.map_err(Failure::from)
+            } else {
+                let arrays = Array::columns(rows.iter().map(|row| row.values().collect()));
+                self.request_in_sandbox(&table, set_statements::insert(&table.destination), arrays).await
+            };
             let checked = copied.and_then(|inserted| all_inserted(rows.len() as u64, inserted));
             return checked.map(drop).map_err(|failure| table.destination.blame(failure, None));
         }
@@ -245,7 +285,30 @@ impl<'a> Pipeline<'a> {
 
     async fn request_row(&mut self, table: &Prepared, command: Command<'a>) -> Result<Answer<'a>, Failure> {
         let (shape, values) = statements::plan(&table.destination, command);
-        self.request(table, Sql::Row(shape), values.into_iter().map(Parameter::One).collect()).await
+        if table.destination.owner.is_trusted {
+            return self.request(table, Sql::Row(shape), values.into_iter().map(Parameter::One).collect()).await;
+        }
+        let constants = values.into_iter().map(constant).collect::<Result<Vec<_>, _>>();
+        let constants = constants
+            .map_err(|failure| table.destination.blame(failure, Some(statements::identifying_row(command))))?;
+        let sql = shape.sql(&table.destination, &|number| constants[number - 1].clone());
+        Ok(self.request_in_sandbox(table, sql, Vec::new()))
+    }
+
+    async fn request_set(&mut self, table: &Prepared, sql: String, arrays: Vec<Array>) -> Result<Answer<'a>, Failure> {
+        if table.destination.owner.is_trusted {
+            return self.request(table, Sql::Set(sql), arrays.into_iter().map(Parameter::Many).collect()).await;
+        }
+        Ok(self.request_in_sandbox(table, sql, arrays))
+    }
+
+    fn request_in_sandbox(&self, table: &Prepared, sql: String, arrays: Vec<Array>) -> Answer<'a> {
+        let (subscriber, call) = (self.subscriber, table.destination.owner.call("$1", "$2"));
+        Box::pin(async move {
+            let sent = Parameter::Stacked(arrays);
+            let row = subscriber.query_typed_one(&call, &[(&sql, Type::TEXT), (&sent, Type::VARCHAR_ARRAY)]).await?;
+            Ok(row.try_get::<_, i64>(0)?.unsigned_abs())
+        })
     }
 
     /// The statement is sent when its answer is first polled.
@@ -279,9 +342,15 @@ impl<'a> Pipeline<'a> {
     }
 
     fn become_owner(&mut self, table: &Rc<Prepared>) {
-        if self.role.as_ref() != Some(&table.destination.owner) {
-            self.role = Some(table.destination.owner.clone());
-            self.enqueue_text(table, table.destination.become_owner());
+        let owner = &table.destination.owner;
+        if self.role.as_ref() == Some(owner) {
+            return;
+        }
+        self.role = Some(owner.clone());
+        self.enqueue_text(table, if owner.is_trusted { owner.set_role() } else { "SET LOCAL ROLE NONE".into() });
+        if !owner.is_trusted && !self.provided.contains(owner) {
+            self.provided.push(owner.clone());
+            self.enqueue_text(table, owner.provision());
         }
     }
 

@@ -38,10 +38,7 @@ impl<'c> Parts<'c> {
         let new: Vec<_> = columns.map(|(column, _)| column).zip(1..).collect();
         let identity: Vec<_> =
             destination.columns.iter().filter(|column| column.identifies).zip(new.len() + 1..).collect();
-        // In a select list, unnest() hands on its values one by one. In FROM it would store them all first.
-        let arrays =
-            (1..=new.len() + identity.len()).map(|number| format!("unnest(${number}::varchar[]) AS v{number}"));
-        let sent = format!("SELECT {}", list(arrays));
+        let sent = sent(destination, new.len() + identity.len());
         let (always_generated, set) = new.into_iter().partition(|(column, _)| column.is_identity_always);
         Self { set, always_generated, identity, sent }
     }
@@ -60,14 +57,37 @@ impl<'c> Parts<'c> {
     }
 }
 
+/// A query for the rows that were sent in so many arrays.
+///
+/// In a select list, unnest() hands on its values one by one. In FROM it would store them all first.
+fn sent(destination: &Destination, arrays: usize) -> String {
+    if destination.owner.is_trusted {
+        return format!("SELECT {}", list((1..=arrays).map(|at| format!("unnest(${at}::varchar[]) AS v{at}"))));
+    }
+    // The planner would copy the parameter for each place that names it.
+    let columns = list((1..=arrays).map(|at| format!("unnest(stacked[{at}:{at}]) AS v{at}")));
+    format!("SELECT {columns} FROM (SELECT $1 OFFSET 0) parameter(stacked)")
+}
+
 fn value((column, number): Given) -> String {
-    format!("n.v{number}::{}", column.base_type)
+    column.input(&format!("n.v{number}"))
 }
 
 /// ANY allows no hash or merge join. With sequential scans off, that leaves a lookup for each row that was sent.
 fn looked_up(given: Given) -> String {
     let (test, value) = (compares(given.0), value(given));
     if given.0.is_array() { format!("t.{test} {value}") } else { format!("t.{test} ANY (ARRAY[{value}])") }
+}
+
+/// For a table in a sandbox, which COPY cannot enter.
+pub fn insert(destination: &Destination) -> String {
+    destination.insert_from(&format!("({})", sent(destination, destination.columns.len())))
+}
+
+/// A query for rows `n` that hold the columns in these places, and the condition that a row `t` has the same values.
+pub fn lookup(destination: &Destination, places: &[usize]) -> (String, String) {
+    let conditions: Vec<_> = places.iter().map(|&at| &destination.columns[at]).zip(1..).map(looked_up).collect();
+    (sent(destination, places.len()), conditions.join(" AND "))
 }
 
 /// An update that sets no column only counts the rows.

@@ -8,7 +8,7 @@
 //! Each statement must hit as many rows as it was sent, under a unique index or by counting equal rows. Keys that came and
 //! went must be absent, and every value of a second unique index is written. So where a row is missing, or stays in the
 //! way, a set fails as ordered apply would. The caller then rolls back and applies the run in order, which finds the
-//! transaction at fault. A check that only the subscriber has never sees a version that a later command replaced.
+//! transaction at fault. Where the subscriber has a check that the publisher lacks, every version of a row is written.
 
 use std::rc::Rc;
 
@@ -90,7 +90,7 @@ impl<'a> Run<'a> {
     async fn send_gathered(&mut self) -> Result<(), Failure> {
         let Self { pipeline, merged, tables, traits, commands, .. } = self;
         if commands.len() > tables.len() {
-            let unread: Vec<_> = tables[traits.len()..].iter().map(|table| &table.destination).collect();
+            let unread: Vec<_> = tables[traits.len()..].iter().map(Rc::as_ref).collect();
             if !unread.is_empty() {
                 traits.extend(Traits::read(pipeline, &unread).await?);
             }
@@ -187,9 +187,9 @@ impl<'a> Part<'_, 'a> {
             Reach::Index { column, wants_null: commands.iter().any(is_null) }
         });
         let other_joins = |are| format!("SET LOCAL enable_nestloop = {are}; SET LOCAL enable_mergejoin = {are}");
-        self.pipeline.send_text(table, other_joins("off")).await?;
+        self.pipeline.send_setting(table, other_joins("off")).await?;
         self.pipeline.send_set(table, set_statements::by_text(&table.destination, &shape, reach), arrays, rows).await?;
-        self.pipeline.send_text(table, other_joins("on")).await
+        self.pipeline.send_setting(table, other_joins("on")).await
     }
 
     /// Without a key, one update's new row could be taken for the old row of a later one.
@@ -199,13 +199,7 @@ impl<'a> Part<'_, 'a> {
     }
 
     fn arrays(&self, commands: &[Command]) -> Vec<Array> {
-        let mut arrays = Vec::new();
-        for &command in commands {
-            let (_, values) = statements::plan(&self.table.destination, command);
-            arrays.resize_with(values.len(), || Array::new(commands.len()));
-            arrays.iter_mut().zip(values).for_each(|(array, value)| array.push(value));
-        }
-        arrays
+        Array::columns(commands.iter().map(|&command| statements::plan(&self.table.destination, command).1))
     }
 
     fn indexed(&self) -> Option<usize> {

@@ -1,4 +1,4 @@
-//! The SQL for one command. Values are always parameters: the new ones first, then those that find the row.
+//! The SQL for one command. Its values are numbered: the new ones first, then those that find the row.
 
 use pg_cdc_protocol::segment::Command;
 use pg_cdc_protocol::{Row, Value};
@@ -52,22 +52,28 @@ pub fn plan<'a>(destination: &Destination, command: Command<'a>) -> (Shape, Vec<
     }
 }
 
+/// How a statement spells the value with this number.
+pub type Spelling<'s> = &'s dyn Fn(usize) -> String;
+
 impl Shape {
     /// A statement whose row count is the number of rows that it hit.
-    pub fn sql(&self, destination: &Destination) -> String {
+    pub fn sql(&self, destination: &Destination, spell: Spelling) -> String {
         let Destination { name: table, rows, columns, .. } = destination;
         match self {
             Self::Insert => {
                 let (names, values): (Vec<_>, Vec<_>) =
-                    parameters(columns, 0).map(|(column, value)| (&column.name, value)).unzip();
+                    parameters(columns, 0, spell).map(|(column, value)| (&column.name, value)).unzip();
                 format!("INSERT INTO {table} ({}) OVERRIDING SYSTEM VALUE VALUES ({})", list(names), list(values))
             }
-            Self::Delete => format!("DELETE FROM {rows} WHERE {}", finding(destination, 0)),
+            Self::Delete => format!("DELETE FROM {rows} WHERE {}", finding(destination, 0, spell)),
             Self::Update(set) => {
-                let set: Vec<_> =
-                    parameters(columns.iter().zip(set).filter(|(_, is_set)| **is_set).map(|(column, _)| column), 0)
-                        .collect();
-                let condition = finding(destination, set.len());
+                let set: Vec<_> = parameters(
+                    columns.iter().zip(set).filter(|(_, is_set)| **is_set).map(|(column, _)| column),
+                    0,
+                    spell,
+                )
+                .collect();
+                let condition = finding(destination, set.len(), spell);
                 if set.iter().any(|(column, _)| column.is_identity_always) {
                     update_with_identity(destination, &set, &condition)
                 } else {
@@ -82,15 +88,16 @@ impl Shape {
 fn parameters<'c>(
     columns: impl IntoIterator<Item = &'c Column>,
     before: usize,
+    spell: Spelling,
 ) -> impl Iterator<Item = (&'c Column, String)> {
-    columns.into_iter().zip(before + 1..).map(|(column, number)| (column, format!("${number}::{}", column.base_type)))
+    columns.into_iter().zip(before + 1..).map(move |(column, number)| (column, spell(number) + &column.cast()))
 }
 
 /// The column and its `=`, for a value to follow.
 pub fn compares(column: &Column) -> String {
     // Enums, arrays, ranges and composites share operators that are all in pg_catalog.
     let schema = column.equality.as_ref().map_or("pg_catalog", |schema| schema.as_str());
-    format!("{}::{} OPERATOR({schema}.=)", column.name, column.base_type)
+    format!("{}{} OPERATOR({schema}.=)", column.name, column.cast())
 }
 
 fn equals(column: &Column, value: &str) -> String {
@@ -101,8 +108,9 @@ fn equals(column: &Column, value: &str) -> String {
 ///
 /// Without a key it is any one row that prints the same. `=` alone will not do: json has none, and that of
 /// numeric takes 1.0 for 1.00. Where there is one it still spares most rows the printing, and can use an index.
-fn finding(destination: &Destination, before: usize) -> String {
-    let identity: Vec<_> = parameters(destination.columns.iter().filter(|column| column.identifies), before).collect();
+fn finding(destination: &Destination, before: usize, spell: Spelling) -> String {
+    let identity: Vec<_> =
+        parameters(destination.columns.iter().filter(|column| column.identifies), before, spell).collect();
     if destination.has_key {
         return identity.iter().map(|(column, value)| equals(column, value)).collect::<Vec<_>>().join(" AND ");
     }
@@ -111,13 +119,19 @@ fn finding(destination: &Destination, before: usize) -> String {
             format!("({} OR {} IS NULL AND {value} IS NULL) AND ", equals(column, value), column.name)
         })
         .collect();
-    let (names, values): (Vec<_>, Vec<_>) = identity.iter().map(|(column, value)| (&column.name, value)).unzip();
+    let (names, values): (Vec<_>, Vec<_>) =
+        identity.iter().map(|(column, value)| (&column.name, printable(column, value))).unzip();
     format!(
         "(tableoid, ctid) = (SELECT tableoid, ctid FROM {} WHERE {narrowing}ROW({})::text COLLATE \"C\" = (SELECT ROW({})::text) LIMIT 1)",
         destination.rows,
         list(names),
         list(values)
     )
+}
+
+/// A value in ROW() must have some type, and text prints as an enum does.
+fn printable(column: &Column, value: &str) -> String {
+    if column.is_nameless { format!("{value}::text") } else { value.into() }
 }
 
 fn update<'s>(

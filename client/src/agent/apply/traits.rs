@@ -5,9 +5,10 @@
 use serde::Deserialize;
 
 use super::net::Identity;
-use super::ordered::Pipeline;
+use super::ordered::{Pipeline, Prepared};
 use crate::Failure;
-use crate::agent::destination::{Column, Destination};
+use crate::agent::destination::Destination;
+use crate::agent::schema::Definition;
 use crate::name::{Quoted, list};
 
 /// A statement for a table without a key selects every column twice, and PostgreSQL allows 1,664.
@@ -23,11 +24,25 @@ pub struct Traits {
     pub indexed: Option<usize>,
 }
 
+/// What the publisher has held every version of a row to.
+pub struct Published {
+    checks: Vec<String>,
+    not_null: Vec<String>,
+}
+
+impl Published {
+    pub fn new(definition: &Definition) -> Self {
+        let not_null = definition.columns.iter().filter(|column| column.is_not_null).map(|column| column.name.clone());
+        Self { checks: definition.checks(), not_null: not_null.collect() }
+    }
+}
+
 #[derive(Deserialize)]
 struct Found {
     is_observed: bool,
     restless: Vec<Option<String>>,
-    recast_types: Vec<String>,
+    checks: Vec<String>,
+    not_null: Vec<String>,
     indexes: Vec<Index>,
 }
 
@@ -41,13 +56,13 @@ struct Index {
 }
 
 impl Traits {
-    pub async fn read(pipeline: &mut Pipeline<'_>, tables: &[&Destination]) -> Result<Vec<Self>, Failure> {
-        let oids = format!("{{{}}}", list(tables.iter().map(|table| table.oid)));
+    pub async fn read(pipeline: &mut Pipeline<'_>, tables: &[&Prepared]) -> Result<Vec<Self>, Failure> {
+        let oids = format!("{{{}}}", list(tables.iter().map(|table| table.destination.oid)));
         let found: Vec<Found> = pipeline.ask(include_str!("traits.sql"), &oids).await?;
         Ok(tables.iter().zip(found).map(|(table, found)| Self::new(table, &found)).collect())
     }
 
-    fn new(table: &Destination, found: &Found) -> Self {
+    fn new(Prepared { destination: table, published, .. }: &Prepared, found: &Found) -> Self {
         let Destination { columns, has_key, .. } = table;
         let place = |name: &String| {
             let name = Quoted::new(name);
@@ -63,17 +78,19 @@ impl Traits {
                 None => is_constrained.fill(true),
             }
         }
-        let is_recast = |column: &Column| found.recast_types.contains(&column.base_type);
+        let has_own_check = found.checks.iter().any(|check| !published.checks.contains(check))
+            || found.not_null.iter().any(|name| !published.not_null.contains(name) && !table.has_extra(name));
         let first_column = |index: &Index| place(index.columns.as_ref()?.first()?);
         Self {
             is_observed: found.is_observed
                 || found.restless.iter().any(|column| column.as_ref().is_none_or(|name| table.has_extra(name))),
-            takes_sets: !columns.iter().any(is_recast)
+            takes_sets: !columns.iter().any(|column| column.is_nameless)
                 && if *has_key { has_unique_key } else { columns.len() <= KEYLESS_COLUMNS },
             identity: Identity {
                 has_key: *has_key,
                 identifies: columns.iter().map(|column| column.identifies).collect(),
                 is_constrained,
+                keeps_versions: has_own_check,
             },
             indexed: found.indexes.iter().filter(|index| index.is_whole).find_map(first_column),
         }

@@ -18,9 +18,14 @@ SELECT json_agg(json_build_object(
         WHERE is_identity OR EXISTS (
             SELECT FROM pg_proc WHERE (provolatile = 'v' OR provolatile = 's' AND pronamespace <> 'pg_catalog'::regnamespace)
               AND oid = ANY (ARRAY(SELECT id[1]::oid FROM regexp_matches(nodes::text, 'funcid ([0-9]+)', 'g') id)))),
-    -- Sets are sent as varchar, and such a cast would take the place of a type's input function.
-    'recast_types', ARRAY(
-        SELECT format_type(casttarget, -1) FROM pg_cast WHERE castsource = 'varchar'::regtype AND castmethod = 'f' AND oid >= 16384),
+    -- Those of its domains too, as Definition::checks() spells them.
+    'checks', ARRAY(
+        SELECT pg_get_constraintdef(oid) FROM pg_constraint WHERE conrelid = ANY (tree) AND contype = 'c' AND conislocal
+        UNION ALL
+        SELECT unnest(ARRAY(SELECT pg_get_constraintdef(oid) FROM pg_constraint WHERE contypid = t.oid AND contype = 'c')
+                      || ARRAY(SELECT typname::text || ' NOT NULL' WHERE typnotnull))
+        FROM pg_type t WHERE typtype = 'd' AND oid = ANY (ARRAY(SELECT atttypid FROM pg_attribute WHERE attrelid = root))),
+    'not_null', ARRAY(SELECT DISTINCT attname FROM pg_attribute WHERE attrelid = ANY (tree) AND attnum > 0 AND attnotnull),
     'indexes', ARRAY(
         SELECT json_build_object(
             'is_enforced', (indisunique OR indisexclusion) AND indimmediate,

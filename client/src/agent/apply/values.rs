@@ -6,9 +6,12 @@ use std::pin::pin;
 use bytes::{BufMut, BytesMut};
 use futures_util::SinkExt;
 use pg_cdc_protocol::{Row, Value};
+use postgres_protocol::escape::escape_literal;
 use tokio_postgres::Client;
+use tokio_postgres::error::SqlState;
 use tokio_postgres::types::{Format, IsNull, ToSql, Type, to_sql_checked};
 
+use crate::Failure;
 use crate::agent::destination::Destination;
 use crate::name::list;
 
@@ -19,34 +22,58 @@ const COPY_CHUNK: usize = 64 << 10;
 pub enum Parameter<'a> {
     One(Value<'a>),
     Many(Array),
+    /// The same arrays as one of two dimensions, since a statement in a sandbox has one parameter.
+    Stacked(Vec<Array>),
 }
 
-/// A `varchar[]` in binary form, which needs no quoting.
-#[derive(Debug)]
-pub struct Array(Vec<u8>);
+/// The elements of a `varchar[]` in binary form, which needs no quoting.
+#[derive(Clone, Debug, Default)]
+pub struct Array {
+    length: usize,
+    elements: Vec<u8>,
+}
 
 impl Array {
-    /// `length` values must follow.
-    pub fn new(length: usize) -> Self {
-        let (dimensions, may_hold_nulls, lower_bound) = (1, 1, 1);
-        let header = [dimensions, may_hold_nulls, Type::VARCHAR.oid(), length as u32, lower_bound];
-        Self(header.into_iter().flat_map(u32::to_be_bytes).collect())
+    pub fn push(&mut self, value: Value) {
+        self.length += 1;
+        let Value::Text(text) = value else { return self.elements.put_i32(-1) };
+        self.elements.put_u32(text.len() as u32);
+        self.elements.put_slice(text);
     }
 
-    pub fn push(&mut self, value: Value) {
-        let Value::Text(text) = value else { return self.0.put_i32(-1) };
-        self.0.put_u32(text.len() as u32);
-        self.0.put_slice(text);
+    pub fn bytes(&self) -> usize {
+        self.elements.len()
     }
+
+    /// One for each column of these rows.
+    pub fn columns<'v>(rows: impl Iterator<Item = Vec<Value<'v>>>) -> Vec<Self> {
+        let mut arrays = Vec::new();
+        for values in rows {
+            arrays.resize_with(values.len(), Self::default);
+            arrays.iter_mut().zip(values).for_each(|(array, value)| array.push(value));
+        }
+        arrays
+    }
+}
+
+fn put_array(dimensions: &[usize], arrays: &[Array], out: &mut BytesMut) {
+    let (may_hold_nulls, lower_bound) = (1, 1);
+    let bounds = dimensions.iter().flat_map(|&length| [length as u32, lower_bound]);
+    let header = [dimensions.len() as u32, may_hold_nulls, Type::VARCHAR.oid()].into_iter().chain(bounds);
+    header.for_each(|field| out.put_u32(field));
+    arrays.iter().for_each(|array| out.put_slice(&array.elements));
 }
 
 impl ToSql for Parameter<'_> {
     fn to_sql(&self, _: &Type, out: &mut BytesMut) -> Result<IsNull, Box<dyn Error + Sync + Send>> {
-        out.put_slice(match self {
-            Self::One(Value::Text(text)) => text,
+        match self {
+            Self::One(Value::Text(text)) => out.put_slice(text),
             Self::One(_) => return Ok(IsNull::Yes),
-            Self::Many(Array(bytes)) => bytes,
-        });
+            Self::Many(array) => put_array(&[array.length], std::slice::from_ref(array), out),
+            Self::Stacked(arrays) => {
+                put_array(&[arrays.len(), arrays.first().map_or(0, |one| one.length)], arrays, out)
+            }
+        }
         Ok(IsNull::No)
     }
 
@@ -57,11 +84,18 @@ impl ToSql for Parameter<'_> {
     fn encode_format(&self, _: &Type) -> Format {
         match self {
             Self::One(_) => Format::Text,
-            Self::Many(_) => Format::Binary,
+            Self::Many(_) | Self::Stacked(_) => Format::Binary,
         }
     }
 
     to_sql_checked!();
+}
+
+/// For a statement in a sandbox. A parameter there would have a type, and so need a cast where this needs none.
+pub fn constant(value: Value) -> Result<String, Failure> {
+    let Value::Text(text) = value else { return Ok("NULL".into()) };
+    let not_utf8 = |_| Failure::new(&SqlState::CHARACTER_NOT_IN_REPERTOIRE, "a value is not valid UTF-8");
+    str::from_utf8(text).map(escape_literal).map_err(not_utf8)
 }
 
 pub async fn copy(

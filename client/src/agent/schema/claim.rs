@@ -67,10 +67,10 @@ impl Replica {
             self.unlink(subscriber, id, Some(new)).await?;
             self.rename(ends, id, new).await?;
         }
-        if let (Purpose::Copy(_), &[(id, _, new)]) = (purpose, articles)
-            && self.definition(id).is_none()
-        {
-            self.follow_detach(subscriber, new).await?;
+        for &(id, _, new) in articles {
+            if matches!(purpose, Purpose::Copy(_)) && self.definition(id).is_none() {
+                self.follow_detach(subscriber, new).await?;
+            }
         }
         self.refuse_overlap(ends, &articles.iter().map(|&(id, _, new)| (id, new)).collect::<Vec<_>>()).await?;
         let mut candidates = Vec::new();
@@ -195,11 +195,10 @@ async fn lock<'c, 'd>(
     for candidate @ Candidate { new, old, found, .. } in candidates {
         let Some(found) = found else { continue };
         found.check_kind(&new.shown())?;
-        let rows = found.rows(&new.destination());
         let has_rows = async {
-            subscriber.run(&format!("LOCK {rows} IN EXCLUSIVE MODE; {}", found.become_owner())).await?;
-            let has_rows: bool = subscriber.read(&format!("SELECT to_json(EXISTS (SELECT FROM {rows}))"), &[]).await?;
-            subscriber.run("SET LOCAL ROLE NONE").await.map(|()| has_rows)
+            subscriber.run(&format!("LOCK {} IN EXCLUSIVE MODE", found.rows(&new.destination()))).await?;
+            found.check_code(subscriber, &new.table()).await?;
+            found.has_rows(subscriber, &new.destination()).await
         };
         if !has_rows.await.map_err(|failure| failure.context("subscriber").in_table(new.shown()))? {
             continue;
@@ -221,14 +220,17 @@ async fn lock<'c, 'd>(
 }
 
 async fn empty(subscriber: &Session, full: &[(&Candidate<'_>, &Found)], purpose: Purpose) -> Result<(), Failure> {
-    let full: Vec<_> = full.iter().map(|(table, found)| (found, found.rows(&table.new.destination()))).collect();
-    // TRUNCATE is refused where another table refers to one of them. A replica's DELETE is not.
-    let Some((first, _)) = full.first() else { return Ok(()) };
-    let truncate = format!("{}; TRUNCATE {}", first.become_owner(), list(full.iter().map(|(_, rows)| rows)));
-    if purpose != Purpose::Snapshot || subscriber.try_to(&truncate).await?.is_err() {
-        for (found, rows) in &full {
-            subscriber.run(&format!("{}; DELETE FROM {rows}", found.become_owner())).await?;
+    let mut full: Vec<_> =
+        full.iter().map(|(table, found)| (&found.owner, found.rows(&table.new.destination()))).collect();
+    while let Some(&(owner, _)) = full.first() {
+        let tables: Vec<_> = full.extract_if(.., |(other, _)| *other == owner).map(|(_, rows)| rows).collect();
+        // TRUNCATE is refused where another table refers to one of them. A replica's DELETE is not.
+        let truncate = owner.script(&format!("TRUNCATE {}", list(&tables)));
+        if purpose != Purpose::Snapshot || subscriber.try_to(&truncate).await?.is_err() {
+            for rows in &tables {
+                subscriber.run(&owner.script(&format!("DELETE FROM {rows}"))).await?;
+            }
         }
     }
-    subscriber.run("SET LOCAL ROLE NONE").await
+    Ok(())
 }

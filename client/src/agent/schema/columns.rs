@@ -13,6 +13,7 @@ use super::definition::{Column, Definition};
 use super::{make, make_if_known};
 use crate::Failure;
 use crate::agent::destination::Found;
+use crate::agent::sandbox::{Owner, check_names};
 use crate::name::{Quoted, list};
 use crate::session::Session;
 use crate::widening::holds;
@@ -34,6 +35,9 @@ pub fn declaration(column: &Column) -> String {
 
 /// `made` are the sequences that were just made for it.
 pub async fn create(subscriber: &Session, new: &Definition, made: &[&str]) -> Result<(), Failure> {
+    for column in &new.columns {
+        check_expression(subscriber, new, column).await?;
+    }
     let sql = format!("CREATE TABLE {} ({})", new.destination(), list(new.columns.iter().map(declaration)));
     make(subscriber, "table", &new.shown(), &sql).await?;
     complete(subscriber, new, made).await
@@ -87,6 +91,7 @@ pub async fn reshape(
         let Some(present) = found.column(&column.name) else {
             let is_missed = fills.is_none() && column.generated.is_none();
             if was.is_none() || is_missed {
+                check_expression(subscriber, new, column).await?;
                 actions.extend(addition(column, fills.and_then(|fills| fills.get(&column.name)?.as_deref())));
                 kept.push((bare(column), column, false));
             }
@@ -111,6 +116,7 @@ pub async fn reshape(
         }
         if let Some(expression) = column.new_expression(&was).filter(|_| present.is_generated) {
             require_set_expression(subscriber, new, column).await?;
+            check_expression(subscriber, new, column).await?;
             actions.push(format!("ALTER {name} SET EXPRESSION AS ({expression})"));
         }
         kept.push((was, column, present.is_identity));
@@ -120,12 +126,17 @@ pub async fn reshape(
     if !actions.is_empty() {
         let statements: Vec<_> =
             actions.iter().map(|action| format!("ALTER TABLE {} {action}", new.destination())).collect();
-        subscriber.run(&format!("{}; {}; SET LOCAL ROLE NONE", found.become_owner(), statements.join("; "))).await?;
+        subscriber.run(&found.owner.script(&statements.join("; "))).await?;
     }
     for (was, column, is_identity) in kept {
         fit_properties(subscriber, new, &was, column, is_identity, made).await?;
     }
     Ok(())
+}
+
+/// A generated column is the one way in which the publisher has us call a user's function.
+async fn check_expression(subscriber: &Session, table: &Definition, column: &Column) -> Result<(), Failure> {
+    check_names(subscriber, table, column.generated.as_deref().unwrap_or_default(), true).await
 }
 
 async fn require_set_expression(subscriber: &Session, table: &Definition, column: &Column) -> Result<(), Failure> {
@@ -208,6 +219,9 @@ async fn fit_properties(
         let sql = format!("ALTER TABLE {destination} ALTER {name} {action}");
         if action.starts_with("SET DEFAULT") {
             make_if_known(subscriber, "default of", &format!("{}.{}", table.shown(), column.name), &sql).await?;
+        } else if action == "SET NOT NULL" {
+            // It looks for a proof in the table's checks, which runs their functions.
+            subscriber.run(&Owner::of(subscriber, table).await?.script(&sql)).await?;
         } else {
             subscriber.run(&sql).await?;
         }

@@ -15,6 +15,7 @@ use tracing::info;
 use super::Replica;
 use crate::Failure;
 use crate::agent::destination::Found;
+use crate::agent::sandbox::Owner;
 use crate::name::{Quoted, list};
 use crate::session::Session;
 
@@ -78,7 +79,9 @@ impl Replica {
                 subscriber.run(&statement).await.map_err(|failure| blame(failure.context("could not move a right")))?;
             }
             for (view, statement) in views.into_iter().filter(|(view, _)| replaced.insert(view.clone())) {
-                let moved = subscriber.run(&statement).await;
+                // Parsing a constant can run a domain's checks.
+                let owner = Owner::find(subscriber, &view).await?;
+                let moved = subscriber.run(&owner.map_or(statement.clone(), |owner| owner.script(&statement))).await;
                 moved.map_err(|failure| blame(failure.context(format_args!("could not move view {view}"))))?;
                 info!("view {view} now reads the table that has taken the place of {shown}");
             }

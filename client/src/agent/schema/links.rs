@@ -11,6 +11,7 @@ use super::Replica;
 use super::definition::{Column, Definition, ForeignKey};
 use super::parts::Plan;
 use crate::Failure;
+use crate::agent::sandbox::Owner;
 use crate::name::{Quoted, list};
 use crate::session::Session;
 
@@ -180,27 +181,44 @@ impl Replica {
                 .collect::<Option<Vec<_>>>()
                 .map(list)
         };
+        let name = Quoted::new(&key.name);
         let statement =
             self.article_of(key.target).filter(|(_, target)| !target.is_filtered).and_then(|(_, target)| {
                 let (own, theirs) = (names(table, &key.columns)?, names(target, &key.target_columns)?);
-                let (table, target, name) = (table.destination(), target.destination(), Quoted::new(&key.name));
-                Some(format!(
-                    "ALTER TABLE {table} ADD CONSTRAINT {name} FOREIGN KEY ({own}) REFERENCES {target} ({theirs}) {}",
-                    key.options
-                ))
+                let (from, to, options) = (table.destination(), target.destination(), &key.options);
+                let body = format!("FOREIGN KEY ({own}) REFERENCES {to} ({theirs}) {options}");
+                Some((format!("ALTER TABLE {from} ADD CONSTRAINT {name} {body}"), target))
             });
         let shown = format!("foreign key {} of {}", key.name, table.shown());
-        let Some(statement) = statement else {
+        let Some((statement, target)) = statement else {
             warn!("{shown} stays behind: what it refers to is not published whole");
             return Ok(());
         };
 
-        let mut outcome =
-            subscriber.try_to(&format!("{statement} {}", if key.is_valid { "" } else { "NOT VALID" })).await?;
+        // Validating it plans a query on both tables, which runs their owners' code.
+        let (from, to) = (table.destination(), target.destination());
+        let owners = (Owner::find(subscriber, from.as_str()).await?, Owner::find(subscriber, to.as_str()).await?);
+        let unvalidated = format!("{statement} NOT VALID");
+        let sql = match owners {
+            _ if !key.is_valid => unvalidated.clone(),
+            (Some(own), Some(theirs)) if !own.is_trusted && own == theirs => own.script(&statement),
+            (Some(own), _) if !own.is_trusted => {
+                format!("{unvalidated}; {}", own.script(&format!("ALTER TABLE {from} VALIDATE CONSTRAINT {name}")))
+            }
+            (_, Some(theirs)) if !theirs.is_trusted => {
+                warn!(
+                    "{shown} is NOT VALID on the subscriber, since {} has an owner with fewer rights",
+                    target.shown()
+                );
+                unvalidated.clone()
+            }
+            _ => statement,
+        };
+        let mut outcome = subscriber.try_to(&sql).await?;
         // A publisher that was loaded with its triggers off can hold rows that break its own foreign keys.
         if outcome.as_ref().is_err_and(|failure| failure.is(&SqlState::FOREIGN_KEY_VIOLATION)) {
             warn!("{shown} is NOT VALID on the subscriber, since published rows violate it");
-            outcome = subscriber.try_to(&format!("{statement} NOT VALID")).await?;
+            outcome = subscriber.try_to(&unvalidated).await?;
         }
         if let Some(failure) = outcome.err().filter(|failure| !failure.is(&SqlState::DUPLICATE_OBJECT)) {
             warn!("{shown} stays behind: {failure}");

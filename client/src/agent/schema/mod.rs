@@ -148,6 +148,7 @@ impl Replica {
         let subscriber = &ends.subscriber;
         self.rename(ends, id, new).await?;
         let found = Found::read(subscriber, &new.destination()).await?.ok_or_else(|| missing_table(new.shown()))?;
+        found.check_code(subscriber, &new.table()).await?;
         let old = self.definition(id).cloned().unwrap_or_default();
         if let Some(reason) = columns::reason_to_copy(&found, &old, new) {
             return Ok(Some(reason));
@@ -160,7 +161,7 @@ impl Replica {
         plan.remove(subscriber).await?;
         let found = Found::read(subscriber, &new.destination()).await?.unwrap_or(found);
         columns::reshape(subscriber, found, (&old, new), Some(fills), &made).await?;
-        generated::check_locale(ends, new).await?;
+        generated::check_changes(ends, &old, new).await?;
         plan.add(subscriber).await?;
         self.record(id, version, new);
         self.note_links(id, &old);

@@ -13,6 +13,7 @@ use super::definition::Definition;
 use crate::Failure;
 use crate::agent::destination::Found;
 use crate::agent::ends::Ends;
+use crate::agent::sandbox::Owner;
 use crate::session::Session;
 
 /// The tables that table `$1` is a partition of, at any depth, and its own partitions.
@@ -64,12 +65,9 @@ impl Replica {
             return Ok(());
         };
         let Some(found) = Found::read(subscriber, &new.destination()).await? else { return Ok(()) };
-        let rows = found.rows(&new.destination());
-        subscriber.run(&format!("LOCK {rows} IN EXCLUSIVE MODE; {}", found.become_owner())).await?;
-        let has_rows: bool = subscriber.read(&format!("SELECT to_json(EXISTS (SELECT FROM {rows}))"), &[]).await?;
-        subscriber.run("SET LOCAL ROLE NONE").await?;
-        if !has_rows {
-            subscriber.run(&detachment(subscriber, new).await?).await?;
+        subscriber.run(&format!("LOCK {} IN EXCLUSIVE MODE", found.rows(&new.destination()))).await?;
+        if !found.has_rows(subscriber, &new.destination()).await? {
+            subscriber.run(&Owner::of(subscriber, outer).await?.script(&detachment(subscriber, new).await?)).await?;
             warn!(
                 "{} is no longer a partition of {}, since it is now an article of its own",
                 new.shown(),

@@ -20,6 +20,7 @@ use crate::Failure;
 use crate::agent::destination::{Found, FoundColumn, missing_table};
 use crate::agent::distributor::Note;
 use crate::agent::ends::Ends;
+use crate::agent::sandbox::Reader;
 use crate::name::{Quoted, list, numbered};
 use crate::session::Session;
 
@@ -162,7 +163,7 @@ impl OwnRows {
             .unzip();
         create_temporary(subscriber, &table, &list(declarations)).await?;
         let insert = format!("INSERT INTO {table} SELECT {} FROM {} WHERE {condition}", list(values), found.rows(name));
-        subscriber.run(&format!("{}; {insert}; SET LOCAL ROLE NONE", found.become_owner())).await?;
+        subscriber.run(&as_owner(found, &[&table], &insert)).await?;
         let columns = columns_of(found, definition).map(|(column, number)| (column.name.clone(), number)).collect();
         self.saved.push(Saved { article, table, columns, surplus, cause });
         Ok(())
@@ -265,9 +266,7 @@ impl Saved {
                 self.table,
                 found.rows(&table.destination())
             );
-            subscriber
-                .run(&format!("TRUNCATE {lost}; {}; {insert}; SET LOCAL ROLE NONE", found.become_owner()))
-                .await?;
+            subscriber.run(&format!("TRUNCATE {lost}; {}", as_owner(&found, &[&lost, &self.table], &insert))).await?;
             let sql = format!("SELECT to_json(coalesce(sum(row_count), 0)::bigint) FROM {lost}");
             Ok::<_, Failure>((subscriber.read::<i64>(&sql, &[]).await?, before))
         };
@@ -299,14 +298,16 @@ async fn count_rows(
 ) -> Result<(i64, i64), Failure> {
     let rows = found.rows(&table.destination());
     let sql = format!("SELECT json_build_array(count(*), count(*) FILTER (WHERE {condition})) FROM {rows}");
-    subscriber.run(&found.become_owner()).await?;
-    let counts = subscriber.read(&sql, &[]).await?;
-    subscriber.run("SET LOCAL ROLE NONE").await.map(|()| counts)
+    subscriber.read(&Reader::new(subscriber, found.oid).await?.query(&sql, &["json"])?, &[]).await
 }
 
-/// A table's owner fills it. No other session can reach it, whatever is granted.
+/// SQL that has a table's owner run a statement which uses temporary tables of ours. Other owners' code may not.
+fn as_owner(found: &Found, temporary: &[&Quoted], statement: &str) -> String {
+    format!("GRANT SELECT, INSERT ON {} TO {}; {}", list(temporary), found.owner.name(), found.owner.script(statement))
+}
+
 async fn create_temporary(subscriber: &Session, name: &Quoted, columns: &str) -> Result<(), Failure> {
-    let sql = format!("CREATE TABLE {name} ({columns}) ON COMMIT DROP; GRANT SELECT, INSERT ON {name} TO PUBLIC");
+    let sql = format!("CREATE TABLE {name} ({columns}) ON COMMIT DROP");
     subscriber.run(&sql).await.map_err(|failure| {
         failure
             .context("could not save the subscriber's rows")

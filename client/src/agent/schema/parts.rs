@@ -8,7 +8,8 @@ use tracing::warn;
 use super::definition::{Definition, Part};
 use super::{LEFT_BEHIND, make, make_if_known};
 use crate::Failure;
-use crate::name::{Quoted, numbered};
+use crate::agent::sandbox::Owner;
+use crate::name::{Quoted, list, numbered};
 use crate::session::Session;
 
 /// What becomes of a table's parts between two definitions.
@@ -95,7 +96,9 @@ impl<'d> Plan<'d> {
                 "index" => {
                     format!("CREATE {} INDEX {free} ON {table} {body}", if part.is_unique { "UNIQUE" } else { "" })
                 }
-                _ => format!("ALTER TABLE {table} ADD CONSTRAINT {free} {body}"),
+                _ => {
+                    self.confine(subscriber, part, format!("ALTER TABLE {table} ADD CONSTRAINT {free} {body}")).await?
+                }
             };
             if ["check", "index"].contains(&kind.as_str()) {
                 make_if_known(subscriber, kind, name, &sql).await?;
@@ -104,6 +107,23 @@ impl<'d> Plan<'d> {
             }
         }
         Ok(())
+    }
+
+    /// Keeps the owner's code that adding a constraint could run from the agent's rights. The server builds an index
+    /// as the owner by itself, and would ask more rights of an owner who gave the command.
+    async fn confine(&self, subscriber: &Session, part: &Part, addition: String) -> Result<String, Failure> {
+        let owner = Owner::of(subscriber, self.table).await?;
+        Ok(match part.kind.as_str() {
+            "check" if !owner.is_trusted => owner.script(&addition),
+            // It makes its columns NOT NULL, for which it looks for a proof in the table's checks.
+            "primary key" if !owner.is_trusted => {
+                let columns = self.table.columns.iter().filter(|column| column.is_not_null);
+                let keys = columns.filter(|column| addition.contains(&column.name.replace('"', "\"\"")));
+                let actions = list(keys.map(|column| format!("ALTER {} SET NOT NULL", Quoted::new(&column.name))));
+                format!("{}; {addition}", owner.script(&format!("ALTER TABLE {} {actions}", self.table.destination())))
+            }
+            _ => addition,
+        })
     }
 
     /// Its name on the subscriber, and whether it is a constraint there.

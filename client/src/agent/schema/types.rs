@@ -11,6 +11,7 @@ use super::definition::{Attribute, Definition, Domain, Form, Label, UserType};
 use super::needs::provide_schema;
 use super::{LEFT_BEHIND, make, move_to};
 use crate::Failure;
+use crate::agent::sandbox::check_names;
 use crate::name::{Quoted, list, numbered};
 use crate::session::Session;
 
@@ -43,6 +44,9 @@ pub enum Scope {
 
 impl Types {
     pub async fn fit(&mut self, subscriber: &Session, definition: &Definition, scope: Scope) -> Result<(), Failure> {
+        if scope != Scope::Known {
+            refuse_untrusted_code(subscriber, definition).await?;
+        }
         if self.installation != definition.installation {
             *self = Self { installation: definition.installation.clone(), known: BTreeMap::new() };
         }
@@ -75,6 +79,28 @@ impl Types {
         }
         Ok(())
     }
+}
+
+impl Definition {
+    /// The checks of the table and of its domains, as the publisher prints them, and each domain's NOT NULL.
+    pub fn checks(&self) -> Vec<String> {
+        let mut checks: Vec<_> =
+            self.parts.iter().filter(|part| part.kind == "check").flat_map(|part| part.body.clone()).collect();
+        for used in &self.types {
+            if let Form::Domain(domain) = &used.form {
+                checks.extend(domain.checks.values().flatten().cloned());
+                checks.extend(domain.is_not_null.then(|| format!("{} NOT NULL", used.name)));
+            }
+        }
+        checks
+    }
+}
+
+/// For its types, checks and indexes. `columns` does the same for each generated column that it makes.
+async fn refuse_untrusted_code(subscriber: &Session, table: &Definition) -> Result<(), Failure> {
+    let mut sql: Vec<_> = table.types.iter().map(|used| name_of(used).to_string()).chain(table.checks()).collect();
+    sql.extend(table.parts.iter().flat_map(|part| part.body.clone()));
+    check_names(subscriber, table, &sql.join(" "), false).await
 }
 
 fn name_of(user_type: &UserType) -> Quoted {

@@ -7,12 +7,14 @@ use std::time::{Duration, Instant};
 use pg_cdc_protocol::ArticleId;
 use tracing::debug;
 
-use super::reading::{Reading, could_not_copy, send};
+use super::reading::{Reading, could_not_copy};
 use super::staging::{Load, Staging};
 use crate::Failure;
 use crate::agent::distributor::Article;
 use crate::agent::ends::Ends;
+use crate::agent::sandbox::Reader;
 use crate::agent::schema::Claim;
+use crate::agent::writing::{Hold, send};
 use crate::copy::postgres::parts::Extent;
 use crate::copy::postgres::relay::Format;
 use crate::copy::{Engine, Mode, Plan, Progress, Report, default_jobs};
@@ -63,11 +65,15 @@ pub async fn load(ends: &Ends, reading: &Reading, claims: &[Claim<'_>]) -> Resul
 
     let mut loads = Vec::new();
     for ((claim, article), extent) in tables.into_iter().zip(&extents) {
-        let (ranges, format) = match plan.engine {
-            Engine::Fast { jobs } => (extent.ranges(total, jobs), claim.destination.format()),
-            Engine::Standard => (vec![None], Format::Text),
+        let ranges = match (reading.reader(article), plan.engine) {
+            (Reader::Refused { .. }, _) => vec![None],
+            (_, Engine::Fast { jobs }) => extent.ranges(total, jobs),
+            // A sandbox stores a part's rows before it gives any.
+            (Reader::Sandbox(_) | Reader::View(_), _) if !article.is_whole() => extent.ranges(total, 1),
+            _ => vec![None],
         };
-        let parts = ranges.iter().map(|range| article.part(&claim.destination, range.as_deref())).collect();
+        let format = if matches!(plan.engine, Engine::Fast { .. }) { claim.destination.format() } else { Format::Text };
+        let parts = ranges.iter().map(|range| reading.part(article, range.as_deref())).collect::<Result<_, _>>()?;
         loads.push(Load { claim, parts, format, bytes: extent.bytes });
     }
     progress.expect(total);
@@ -95,8 +101,8 @@ async fn fill(
 
     let mut rows = staging.fill(&readers, progress).await?;
     for Load { claim, parts, format, .. } in loads.iter().filter(|load| !staging.has(load)) {
-        let sent =
-            send(&readers, parts, (&ends.subscriber, &claim.destination), (*format, claim.is_new), progress).await;
+        let hold = if claim.is_new { Hold::New } else { Hold::Exclusive };
+        let sent = send(&readers, parts, (&ends.subscriber, &claim.destination), (*format, hold), progress).await;
         rows.insert(claim.id, sent.map_err(|failure| could_not_copy(failure, &claim.destination))?);
     }
     for follower in followers {

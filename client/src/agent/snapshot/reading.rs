@@ -1,20 +1,24 @@
 //! Reading published tables under one snapshot of the publisher.
 
+use std::collections::HashMap;
 use std::time::Duration;
 
 use pg_cdc_protocol::{ArticleId, Lsn};
+use postgres_protocol::escape::escape_literal;
 use tokio_postgres::error::SqlState;
 use tracing::info;
 
 use super::remote;
 use crate::Failure;
-use crate::agent::destination::{Destination, all_inserted};
+use crate::agent::destination::Destination;
 use crate::agent::distributor::{Article, Distributor, Meeting, Moment};
 use crate::agent::ends::{Ends, WHO};
 use crate::agent::remote::Remote;
+use crate::agent::sandbox::Reader;
+use crate::agent::writing::{Hold, send};
 use crate::copy::Progress;
-use crate::copy::postgres::parts::{READING, followers};
-use crate::copy::postgres::relay::{Format, Inlet, relay};
+use crate::copy::postgres::parts::{READING, those_that_open};
+use crate::copy::postgres::relay::Format;
 use crate::name::{Quoted, list};
 use crate::session::Session;
 
@@ -25,6 +29,7 @@ pub struct Reading {
     publisher: Session,
     pub meeting: Meeting,
     pub articles: Vec<Article>,
+    readers: HashMap<ArticleId, Reader>,
 }
 
 impl Article {
@@ -45,16 +50,14 @@ impl Article {
         format!("{} WHERE {}", self.source(), conditions.join(" AND "))
     }
 
-    /// What a COPY reads for its rows that meet `condition`.
-    pub fn part(&self, destination: &Destination, condition: Option<&str>) -> String {
-        let columns = list(destination.columns.iter().map(|column| &column.name));
-        match (&self.leaves, &self.filter, condition) {
-            (None, None, None) if !columns.is_empty() => {
-                format!("{} ({columns})", Quoted::qualified(&self.schema, &self.name))
-            }
-            _ => format!("(SELECT {columns} FROM {} AND {})", self.rows(), condition.unwrap_or("true")),
-        }
+    /// Whether COPY can read it without a query.
+    pub fn is_whole(&self) -> bool {
+        self.leaves.is_none() && self.filter.is_none() && !self.definition.table().columns.is_empty()
     }
+}
+
+fn relations(articles: &[Article]) -> Vec<u32> {
+    articles.iter().map(|article| article.definition.relation.0).collect()
 }
 
 impl Reading {
@@ -65,7 +68,41 @@ impl Reading {
             Some(publisher) => remote::open(ends, publisher, wanted).await?,
             None => open_here(ends, wanted).await?,
         };
-        Ok(Self { publisher, meeting, articles })
+        let readers = Reader::of(&publisher, &relations(&articles)).await?;
+        let readers = articles.iter().map(|article| article.id).zip(readers).collect();
+        let reading = Self { publisher, meeting, articles, readers };
+        reading.publisher.run(reading.restriction()).await.map(|()| reading)
+    }
+
+    /// What makes a transaction of ours read-only, unless it has views to create.
+    fn restriction(&self) -> &'static str {
+        let needs_views = self.readers.values().any(|reader| matches!(reader, Reader::View(_)));
+        if needs_views { "" } else { "SET TRANSACTION READ ONLY" }
+    }
+
+    /// Every query on an article's table must go through this.
+    pub fn reader(&self, article: &Article) -> &Reader {
+        self.readers.get(&article.id).unwrap_or(&Reader::Direct)
+    }
+
+    /// What a COPY reads for an article's rows that meet `condition`.
+    pub fn part(&self, article: &Article, condition: Option<&str>) -> Result<String, Failure> {
+        let columns = article.definition.table().columns;
+        let names = list(columns.iter().map(|column| Quoted::new(&column.name)));
+        // No query is planned for this, and so no code runs.
+        if article.is_whole() && condition.is_none() {
+            return Ok(format!("{} ({names})", Quoted::qualified(&article.schema, &article.name)));
+        }
+        let (reader, rows) = (self.reader(article), format!("{} AND {}", article.rows(), condition.unwrap_or("true")));
+        let types: Vec<_> = columns.iter().map(|column| column.type_name.as_str()).collect();
+        // A function's rows must have a column.
+        let query = match columns.is_empty() {
+            true => reader
+                .query(&format!("SELECT 1 FROM {rows}"), &["integer"])
+                .map(|ones| format!("(SELECT FROM ({ones}) ones)")),
+            false => reader.query(&format!("SELECT {names} FROM {rows}"), &types).map(|query| format!("({query})")),
+        };
+        query.map_err(|failure| failure.context("publisher").in_table(article.definition.shown()))
     }
 
     /// The same, but it waits, and says so: for locks, and for a snapshot that sees all that is queued up to `lsn`.
@@ -95,11 +132,22 @@ impl Reading {
         &self.publisher
     }
 
-    /// More sessions that see the same, and have the same locks.
+    /// Up to `count` more sessions that see the same, and have the same locks and sandboxes. Each takes the locks at
+    /// once, or is done without, since it would later queue behind DDL that waits for us.
     pub async fn followers(&self, ends: &Ends, count: usize) -> Result<Vec<Session>, Failure> {
         self.session().run(READING).await?;
         let address = ends.remote.as_ref().map_or_else(|| Ok(ends.distributor_address.clone()), Remote::target)?;
-        followers(self.session(), &address, (&locking(&self.articles), ""), count).await
+        if count == 0 {
+            return Ok(Vec::new());
+        }
+        let snapshot: String = self.session().read("SELECT to_json(pg_export_snapshot())", &[]).await?;
+        let opening = opening(&self.articles, &format!("SET TRANSACTION SNAPSHOT {}", escape_literal(&snapshot)));
+        let follow = || async {
+            let session = Session::connect(&address, &[]).await?;
+            session.begin_with(&opening).await?;
+            session.run(&format!("{READING}; {}", self.restriction())).await.map(|()| session)
+        };
+        Ok(those_that_open((0..count).map(|_| follow())).await)
     }
 
     /// Sends an article's rows that meet `condition` into a table on the subscriber.
@@ -109,8 +157,9 @@ impl Reading {
         subscriber: &Session,
         destination: &Destination,
     ) -> Result<(), Failure> {
-        let (readers, parts) = ([self.session()], [article.part(destination, condition)]);
-        let sent = send(&readers, &parts, (subscriber, destination), (Format::Text, false), &Progress::default()).await;
+        let (readers, parts) = ([self.session()], [self.part(article, condition)?]);
+        let sent =
+            send(&readers, &parts, (subscriber, destination), (Format::Text, Hold::Shared), &Progress::default()).await;
         sent.map(drop).map_err(|failure| could_not_copy(failure, destination))
     }
 
@@ -186,20 +235,6 @@ pub async fn not_locked(
     Ok(if names(&now) == names(listed) { failure.context("publisher") } else { renamed() })
 }
 
-/// Fills a table in the subscriber's open transaction, and returns how many rows there were. A new one takes them frozen.
-pub async fn send(
-    readers: &[&Session],
-    parts: &[String],
-    (subscriber, destination): (&Session, &Destination),
-    (format, is_new): (Format, bool),
-    progress: &Progress,
-) -> Result<u64, Failure> {
-    let inlet = Inlet::new(&destination.name, destination.columns.iter().map(|column| &column.name), format, is_new);
-    subscriber.run(&destination.become_owner()).await?;
-    let (sent, inserted) = relay(readers, parts, (subscriber, &inlet), progress).await?;
-    subscriber.run("SET LOCAL ROLE NONE").await.and(all_inserted(sent, inserted))
-}
-
 pub fn could_not_copy(failure: Failure, destination: &Destination) -> Failure {
     failure
         .context(format_args!("could not copy {}", destination.shown()))
@@ -207,20 +242,25 @@ pub fn could_not_copy(failure: Failure, destination: &Destination) -> Failure {
         .in_table(destination.shown())
 }
 
-fn locking(articles: &[Article]) -> String {
-    let tables = list(articles.iter().map(Article::source));
-    if articles.is_empty() { String::new() } else { format!("LOCK {tables} IN ACCESS SHARE MODE") }
+/// What begins a transaction that reads these articles, under the snapshot that the statement `snapshot` sets, if any.
+///
+/// Sandboxes are made in a transaction before it: one that has written keeps every logical slot from letting go of WAL.
+/// They are sent together, so a pooler gives both one backend.
+fn opening(articles: &[Article], snapshot: &str) -> String {
+    let (tables, provision) = (list(articles.iter().map(Article::source)), Reader::provision(&relations(articles)));
+    let lock = if articles.is_empty() { String::new() } else { format!("LOCK {tables} IN ACCESS SHARE MODE") };
+    let settings = "SET LOCAL ROLE NONE; SET LOCAL statement_timeout = 0; SET LOCAL search_path = pg_catalog, pg_temp";
+    format!(
+        "BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE; {settings}; SET LOCAL synchronous_commit = off;
+         {provision}; COMMIT;
+         BEGIN ISOLATION LEVEL REPEATABLE READ READ WRITE; {snapshot}; {settings}; SET LOCAL lock_timeout = '100ms'; {lock}"
+    )
 }
 
 /// LOCK takes no snapshot, so ours is younger than the locks: were it older, a TRUNCATE or a rewrite in between would
 /// leave it an empty table. We do not wait long with some of them in hand, or the application could lose a deadlock.
 pub async fn lock(publisher: &Session, articles: &[Article]) -> Result<(), Failure> {
-    let lock = locking(articles);
-    let opening = format!(
-        "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL ROLE NONE; SET LOCAL statement_timeout = 0;
-         SET LOCAL lock_timeout = '100ms'; {lock}"
-    );
-    publisher.begin_with(&opening).await
+    publisher.begin_with(&opening(articles, "")).await
 }
 
 async fn blocker(ends: &Ends, articles: &[Article]) -> Result<String, Failure> {
