@@ -1,5 +1,7 @@
 //! The agent at work: its modes, its errors, and the queue behind it.
 
+mod own_rules;
+
 use anyhow::Result;
 use nix::sys::signal::Signal;
 use pg_cdc_tests::{Agent, Server, apply_mode, pgcdc, wait_for};
@@ -43,7 +45,7 @@ fn a_pull_agent_takes_its_connections_as_psql_does() -> Result<()> {
     let (branch, other) = (server.create_database("branch")?, server.create_database("other")?);
     db.run("CALL cdc.create_publication('p', '{t}')")?;
     db.run(&format!("CALL cdc.create_subscription('s', 'p', apply_mode => '{}')", apply_mode()))?;
-    assert_mentions(&Agent::once(&db)?, &["no subscription has an address"]);
+    assert_mentions(&crate::replica::command(&db, 1, &["agent", "--once"])?, &["has an address", "--subscriber"]);
 
     let run = |arguments: &[&str]| {
         let mut agent = pgcdc()?;

@@ -48,8 +48,14 @@ fn ensure_well(replica: &Replica) -> Result<()> {
 fn every_symptom_is_staged_here() {
     let symptoms: Vec<_> = RUNBOOK.lines().filter_map(|line| line.strip_prefix("| `")?.split('`').next()).collect();
     assert!(symptoms.len() > 15);
+    let tests = [
+        include_str!("runbook.rs"),
+        include_str!("subscriptions/feeders.rs"),
+        include_str!("subscriptions/own_rows.rs"),
+        include_str!("subscriptions/swaps.rs"),
+    ];
     for symptom in symptoms {
-        assert!(include_str!("runbook.rs").contains(&format!("\"{symptom}\"")), "{symptom:?} is not staged");
+        assert!(tests.iter().any(|test| test.contains(&format!("\"{symptom}\""))), "{symptom:?} is not staged");
     }
 }
 
