@@ -19,7 +19,8 @@ $$;
 CREATE FUNCTION cdc_internal.discount_clock_steps(moment timestamptz) RETURNS timestamptz
 LANGUAGE sql STABLE AS $$
     SELECT moment - greatest(unrecorded, '0')
-           - (SELECT coalesce(sum(step), '0') FROM cdc_internal.clock_steps WHERE step > '0' AND seen_at + unrecorded > moment)
+           - (SELECT coalesce(sum(step), '0') FROM cdc_internal.clock_steps
+              WHERE step > '0' AND seen_at + unrecorded > moment)
     FROM cdc_internal.unrecorded_step() unrecorded
 $$;
 
@@ -36,18 +37,19 @@ DECLARE
     stored   record;
 BEGIN
     FOR stored IN
-        SELECT * FROM (VALUES ('transactions', 'commit_time'), ('positions', 'max_commit_time'), ('ddl_history', 'commit_time'),
-                              ('low_marks', 'min_time'), ('gaps', 'from_time'), ('gaps', 'to_time'), ('queue', 'stored_at')
-                      ) times(relation, name)
+        SELECT * FROM (VALUES ('transactions', 'commit_time'), ('positions', 'max_commit_time'),
+                              ('ddl_history', 'commit_time'), ('low_marks', 'min_time'), ('gaps', 'from_time'),
+                              ('gaps', 'to_time'), ('queue', 'stored_at')) times(relation, name)
     LOOP
         EXECUTE format('UPDATE cdc_internal.%I SET %2$I = least(greatest(%2$I + $2, $3), $1) WHERE %2$I > $1',
                        stored.relation, stored.name)
         USING present, step, earliest;
     END LOOP;
-    UPDATE cdc_internal.clock_steps SET skipped_from = NULL, set_back_from = NULL WHERE greatest(shown, set_back_from) > present;
+    UPDATE cdc_internal.clock_steps SET skipped_from = NULL, set_back_from = NULL
+    WHERE greatest(shown, set_back_from) > present;
 END $$;
 
-/* Records a step, if there was one.  The log reader calls this before it cleans up, and before a batch that follows a step. */
+/* Records a step, if there was one.  The log reader calls this before cleanup, and before a batch after a step. */
 CREATE FUNCTION cdc_internal.watch_clock() RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -57,7 +59,8 @@ DECLARE
 BEGIN
     IF NOT EXISTS (SELECT FROM cdc_internal.clock_steps WHERE server_started = started) THEN
         INSERT INTO cdc_internal.clock_steps
-        SELECT started, started, '0', started, max(commit_time) FROM cdc_internal.commit_times WHERE commit_time < started;
+        SELECT started, started, '0', started, max(commit_time)
+        FROM cdc_internal.commit_times WHERE commit_time < started;
     ELSIF moved = '0' THEN
         RETURN;
     END IF;

@@ -1,22 +1,24 @@
 /*
  * Our LSNs leap forward at every start of the server, and with every new slot.
  *
- * A server cannot tell a restart from having had its files put back to a copy, nor a promoted standby whether its primary
- * got further.  Either then writes other transactions at WAL positions that the original has used, and a poller that
- * kept such a position would pass over them.  So each run of the server numbers its commits from a value that rises
- * with the clock, and faster than any WAL.  A position from a history that was lost then lies in a stretch that we have
- * leapt over, where reading is an error.  A position that we gave out ourselves lies outside, and reads across the leap.
+ * A server cannot tell a restart from having had its files put back to a copy, nor a promoted standby whether its
+ * primary got further.  Either then writes other transactions at WAL positions that the original has used, and a poller
+ * that kept such a position would pass over them.  So each run of the server numbers its commits from a value that
+ * rises with the clock, and faster than any WAL.  A position from a history that was lost then lies in a stretch that
+ * we have leapt over, where reading is an error.  A position that we gave out ourselves lies outside, and reads across
+ * the leap.
  *
  * The leap is at the end of the WAL as the server found it, and not at the stored position.  What committed before
  * keeps the LSN that a snapshot, a new instance or a former primary has already reckoned with.
  */
 
-/* The offset from the WAL's LSNs for those from "start" on.  The clock counts 2 GB a second; if it is behind, we leap by 16 TB. */
+/* Our offset for the WAL from "start" on.  The clock counts 2 GB a second.  Where it is behind, we leap by 16 TB. */
 CREATE FUNCTION cdc_internal.leap(former_offset numeric, read_lsn pg_lsn, start pg_lsn) RETURNS numeric
 LANGUAGE sql
 RETURN (SELECT CASE WHEN clock > reached THEN clock ELSE reached + (1::bigint << 44) END - (start - '0/0')
         FROM (SELECT greatest(read_lsn, start) - '0/0' + former_offset,
-                     trunc((extract(epoch FROM clock_timestamp()) - extract(epoch FROM timestamp '2026-01-01')) * (1::bigint << 31))
+                     trunc((extract(epoch FROM clock_timestamp()) - extract(epoch FROM timestamp '2026-01-01'))
+                           * (1::bigint << 31))
              ) now(reached, clock));
 
 CREATE FUNCTION cdc_internal.latest_offset() RETURNS numeric
@@ -44,7 +46,8 @@ BEGIN
         SET LOCAL synchronous_commit = local;
         INSERT INTO cdc_internal.leaps
         SELECT start, start + former, start + cdc_internal.leap(former, start, start)
-        FROM cdc_internal.latest_offset() former, (SELECT '0/0'::pg_lsn + cdc_internal.server_start_lsn()::numeric) s(start);
+        FROM cdc_internal.latest_offset() former,
+             (SELECT '0/0'::pg_lsn + cdc_internal.server_start_lsn()::numeric) s(start);
     END IF;
 END $$;
 
@@ -55,7 +58,8 @@ DECLARE
     lsn_offset text;
 BEGIN
     FOR attempt IN 1 .. 2000 LOOP
-        lsn_offset := cdc_internal.run_at_latest_snapshot('SELECT cdc_internal.latest_offset() WHERE NOT cdc_internal.owes_leap()');
+        lsn_offset := cdc_internal.run_at_latest_snapshot(
+            'SELECT cdc_internal.latest_offset() WHERE NOT cdc_internal.owes_leap()');
         IF lsn_offset IS NOT NULL THEN
             RETURN lsn_offset::numeric;
         END IF;
@@ -74,8 +78,9 @@ BEGIN
     IF FOUND THEN
         RAISE SQLSTATE 'ZC001' USING
             MESSAGE = format('capture instance "%s" has no history at %s', instance_name, bound),
-            DETAIL = format('This server has given out no position between %s and %s.  It may have been put back to a copy '
-                            'of its files, or promoted, and lack changes that you have read.', leap.from_lsn, leap.to_lsn),
+            DETAIL = format('This server has given out no position between %s and %s.  It may have been put back to a '
+                            'copy of its files, or promoted, and lack changes that you have read.',
+                            leap.from_lsn, leap.to_lsn),
             HINT = 'Reload what you had derived from this table, and go on from cdc.get_max_lsn().';
     END IF;
 END $$;

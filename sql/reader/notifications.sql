@@ -2,8 +2,8 @@
  * Waking agents.
  *
  * A transaction that has notified holds a lock of the whole cluster until its commit ends, and so while it waits for a
- * synchronous standby.  Every NOTIFY of the application would hang behind it.  So where there is such a standby, the log
- * reader notifies afterwards, in a transaction that waits for nothing (extension/src/notifications.rs).
+ * synchronous standby.  Every NOTIFY of the application would hang behind it.  So where there is such a standby, the
+ * log reader notifies afterwards, in a transaction that waits for nothing (extension/src/notifications.rs).
  */
 
 CREATE FUNCTION cdc_internal.has_synchronous_standby() RETURNS boolean

@@ -48,7 +48,8 @@ BEGIN
     PERFORM cdc_internal.require_enabled();
     PERFORM cdc_internal.require_preloaded();
     -- A distributor decodes nothing, and its log reader checks the publisher.
-    PERFORM cdc_internal.require_version(current_setting('server_version_num')::integer) WHERE NOT cdc_internal.is_remote();
+    PERFORM cdc_internal.require_version(current_setting('server_version_num')::integer)
+    WHERE NOT cdc_internal.is_remote();
     IF pg_is_in_recovery() THEN
         RAISE object_not_in_prerequisite_state USING
             MESSAGE = 'capture does not run on a standby', HINT = 'History can be read here.  For all else, connect to the primary.';

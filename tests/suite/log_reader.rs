@@ -346,7 +346,9 @@ fn the_wal_of_history_passes_the_consistency_check_of_recovery() -> Result<()> {
     db.run("SELECT cdc.wait_for_capture()")?;
     // A scan marks the index entry of an erased row as dead, which is not logged. Then its page gets more entries.
     db.run(r#"CALL cdc.erase_history('t', '{"id": 5}')"#)?;
-    db.wait_until("SELECT count(*) = 0 FROM pg_stat_activity WHERE backend_xmin IS NOT NULL AND pid <> pg_backend_pid()")?;
+    db.wait_until(
+        "SELECT count(*) = 0 FROM pg_stat_activity WHERE backend_xmin IS NOT NULL AND pid <> pg_backend_pid()",
+    )?;
     db.run(&format!("SET enable_seqscan = off; SET enable_bitmapscan = off; {COUNT}"))?;
     db.run("INSERT INTO t SELECT generate_series(51, 1000)")?;
     db.run("SELECT cdc.wait_for_capture()")?;

@@ -137,7 +137,8 @@ impl Appender {
                 version::insert_index_entries(self.target, slot, self.executor);
                 if self.has_triggers() {
                     let (unchecked, transitions) = (std::ptr::null_mut(), std::ptr::null_mut());
-                    let queue = || pg_sys::ExecARInsertTriggers(self.executor, self.target, slot, unchecked, transitions);
+                    let queue =
+                        || pg_sys::ExecARInsertTriggers(self.executor, self.target, slot, unchecked, transitions);
                     Activity::Triggering.run(queue);
                 }
                 pg_sys::ExecClearTuple(slot);
@@ -177,7 +178,8 @@ impl ColumnInput {
                 terminated.push(0);
                 let text = terminated.as_mut_ptr().cast();
                 // SAFETY: the function and its parameters are this column's, and it keeps no pointer to the text.
-                let read = || unsafe { pg_sys::InputFunctionCall(&mut self.function, text, self.parameter, self.typmod) };
+                let read =
+                    || unsafe { pg_sys::InputFunctionCall(&mut self.function, text, self.parameter, self.typmod) };
                 Some(Activity::Computing.run(read))
             }
             field if field.type_oid() == self.type_oid => field.datum(),

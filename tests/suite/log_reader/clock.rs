@@ -32,7 +32,11 @@ fn assert_times(db: &Database, first: &str, second: &str) -> Result<()> {
     for (moment, ids) in [(first, &["1"][..]), (second, &["1", "2"])] {
         let mapped = format!("{IDS} WHERE \"__$start_lsn\" <= cdc.map_time_to_lsn('largest less than', '{moment}')");
         assert_eq!(db.rows(&mapped)?, ids);
-        assert_past(db, &format!("SELECT id FROM cdc.get_rows_as_of_public_t(timestamptz '{moment}') ORDER BY 1"), ids)?;
+        assert_past(
+            db,
+            &format!("SELECT id FROM cdc.get_rows_as_of_public_t(timestamptz '{moment}') ORDER BY 1"),
+            ids,
+        )?;
     }
     Ok(())
 }

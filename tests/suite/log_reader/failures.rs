@@ -25,9 +25,8 @@ fn a_tablespace_that_is_closed_for_a_while_leaves_no_gap() -> Result<()> {
     fs::set_permissions(&folder, Permissions::from_mode(0o000))?;
     signal_worker(&db, "pg_terminate_backend", "log reader")?;
     db.run("INSERT INTO t VALUES (2)")?;
-    distributor.wait_until(
-        "SELECT last_error ~ 'Permission denied' OR EXISTS (TABLE cdc.gaps) FROM cdc.capture_status",
-    )?;
+    distributor
+        .wait_until("SELECT last_error ~ 'Permission denied' OR EXISTS (TABLE cdc.gaps) FROM cdc.capture_status")?;
     server.hand_over(&folder)?;
     db.run("INSERT INTO t VALUES (3)")?;
     assert_eq!(captured(&db, IDS)?, ["1", "2", "3"]);
