@@ -61,8 +61,8 @@ SLOW = --skip remote::faults --skip remote::following --skip remote::refusals --
 	--skip manual::the_page_on
 ONE_VERSION = $(or $(ONLY),--skip versions::)
 
-# Runs the suite on conda-forge's version $(1).  The kept releases are dumps of the oldest, and pg_repack is Debian's.
-version_pass = PG_CDC_SERVER=$(1) $(SUITE) $(ONE_VERSION) --skip releases:: --skip repack::
+# Runs the suite on conda-forge's version $(1).  The kept releases are dumps of the oldest, and two tests need Debian's extensions.
+version_pass = PG_CDC_SERVER=$(1) $(SUITE) $(ONE_VERSION) --skip releases:: --skip repack:: --skip casts::plpgsql_check
 
 # Runs the suite with a remote publisher, on which the log reader has role $(1).
 remote_pass = PG_CDC_PUBLISHER=$(1) $(SUITE) $(ONLY) \
@@ -97,7 +97,7 @@ prerequisites:
 
 # The libraries are pgbouncer's.
 tools: prerequisites
-	@scripts/install-packages libevent-2.1-7 libc-ares2 $(call debian_extension,repack)
+	@scripts/install-packages libevent-2.1-7 libc-ares2 $(call debian_extension,repack) $(call debian_extension,plpgsql-check)
 	@scripts/unpack-tools '$(TOOLS)'
 	@scripts/install-python '$(TOOLS)' peers
 

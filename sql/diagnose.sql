@@ -144,7 +144,7 @@ LANGUAGE sql AS $$
               'Run its job: cdc.next_window() tells it to reload.  If it is of no more use, call cdc.drop_consumer().'),
              (expired IS NULL AND lag > least(retention, '1 day'), 'warning',
               concat(format('It has stalled: a change has waited for %s.', date_trunc('second', lag)),
-                     '  Cleanup keeps it for another ' || date_trunc('second', retention + max_hold - lag) || '.'),
+                     '  Cleanup keeps it for another ' || date_trunc('second', retention + max_hold - lag)::text || '.'),
               'Run its job.  If it is of no more use, call cdc.drop_consumer().')
          ) finding(holds, severity, problem, advice)
     WHERE holds

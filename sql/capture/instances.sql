@@ -17,7 +17,7 @@ BEGIN
         ELSIF EXISTS (SELECT FROM cdc_internal.instances
                       WHERE lower(name COLLATE "C") = lower(candidate COLLATE "C") AND source_id <> source.id) THEN
             tries := tries + 1;
-            suffix := '_' || tries;
+            suffix := '_' || tries::text;
         ELSE
             EXIT;
         END IF;

@@ -33,9 +33,9 @@ BEGIN
     ORDER BY from_lsn DESC LIMIT 1;
     IF FOUND THEN
         RAISE SQLSTATE 'ZC001' USING
-            MESSAGE = format('capture instance "%s" has a gap from %s%s', instance.name, gap.from_lsn, ' to ' || gap.to_lsn),
+            MESSAGE = format('capture instance "%s" has a gap from %s%s', instance.name, gap.from_lsn, ' to ' || gap.to_lsn::text),
             DETAIL = format('The readable range is %s to %s%s.  %s', min_lsn, gap.from_lsn - 1,
-                            ', and ' || gap.to_lsn + 1 || ' to ' || max_lsn, gap.reason),
+                            ', and ' || (gap.to_lsn + 1)::text || ' to ' || max_lsn::text, gap.reason),
             HINT = concat(CASE WHEN gap.to_lsn IS NULL THEN 'CALL cdc.restart_capture() ends the gap.  ' END,
                           'Reload what you had derived from this table, and go on after the gap.');
     END IF;
@@ -80,7 +80,7 @@ DECLARE
     query    text;
 BEGIN
     IF NOT as_json THEN
-        SELECT string_agg('c' || n, ', '), string_agg(format('NULL::%s AS c%s', cdc_internal.type_name(types[n]), n), ', ')
+        SELECT string_agg('c' || n::text, ', '), string_agg(format('NULL::%s AS c%s', cdc_internal.type_name(types[n]), n), ', ')
         INTO columns, nulls FROM generate_subscripts(types, 1) n;
     ELSIF is_net THEN
         -- Only the key needs a type.  With no marker between them, the last table's holds what all have.

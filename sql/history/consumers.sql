@@ -229,7 +229,7 @@ BEGIN
     ELSIF (lsn BETWEEN lowest AND consumer.window_end) IS NOT TRUE THEN
         RAISE invalid_parameter_value USING
             MESSAGE = format('lsn %s does not end a window that consumer "%s" has been given', lsn, consumer_name),
-            DETAIL = coalesce('Its window ends at ' || consumer.window_end || '.', 'It has no window that is not acknowledged.'),
+            DETAIL = coalesce('Its window ends at ' || consumer.window_end::text || '.', 'It has no window that is not acknowledged.'),
             HINT = 'Pass the to_lsn of cdc.next_window(), once.  cdc.seek_consumer() moves a consumer anywhere.';
     ELSIF EXISTS (SELECT FROM cdc_internal.instances JOIN cdc_internal.erasures ON instance_id = id
                   WHERE name = ANY (consumer.instances) AND name <> ALL (consumer.window_reload) AND last_lsn >= consumer.next_lsn)

@@ -74,7 +74,7 @@ LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN QUERY
     SELECT c.ordinal, c.name,
-           CASE WHEN a.attnum IS NULL THEN format('%L::%s', c.fill, cdc_internal.type_name(filled.type)) ELSE 'c' || c.ordinal END,
+           CASE WHEN a.attnum IS NULL THEN format('%L::%s', c.fill, cdc_internal.type_name(filled.type)) ELSE 'c' || c.ordinal::text END,
            CASE WHEN a.attnum IS NULL THEN filled.type ELSE (a.atttypid, a.atttypmod)::cdc_internal.column_type END,
            a.attnum IS NOT NULL
     FROM cdc_internal.instance_columns c

@@ -46,9 +46,9 @@ BEGIN
     ), forms AS (
         SELECT t.number, jsonb_object_agg(f.part, f.form) AS forms
         FROM cdc_internal.types_in(relation) t,
-             LATERAL (SELECT 'label ' || oid, enumlabel::text FROM pg_enum WHERE enumtypid = t.type
+             LATERAL (SELECT 'label ' || oid::text, enumlabel::text FROM pg_enum WHERE enumtypid = t.type
                       UNION ALL
-                      SELECT 'row ' || attrelid, string_agg(attnum::text, ' ' ORDER BY attnum) FROM pg_attribute
+                      SELECT 'row ' || attrelid::text, string_agg(attnum::text, ' ' ORDER BY attnum) FROM pg_attribute
                       WHERE attrelid = t.row_type AND attnum > 0 AND NOT attisdropped GROUP BY attrelid) f(part, form)
         GROUP BY t.number
     )

@@ -61,7 +61,7 @@ BEGIN
         END;
 
         holders := (SELECT format('It is locked by %s.',
-                                  coalesce(string_agg(DISTINCT coalesce('process ' || l.pid, 'a prepared transaction'), ', '),
+                                  coalesce(string_agg(DISTINCT coalesce('process ' || l.pid::text, 'a prepared transaction'), ', '),
                                            'short transactions'))
                     FROM pg_locks l JOIN pg_database d ON d.oid = l.database
                     WHERE d.datname = current_database() AND l.relation = wanted AND l.granted

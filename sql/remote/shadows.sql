@@ -81,14 +81,14 @@ BEGIN
         SELECT action FROM (
             SELECT step, place, action FROM both_sides, LATERAL (VALUES
                 (1, number IS NULL, format('DROP %I', coalesce(attname, ''))),
-                (2, attname <> name, format('RENAME %I TO %I', coalesce(attname, ''), filler || place)),
-                (3, attname <> name, format('RENAME %I TO %I', filler || place, coalesce(name, ''))),
+                (2, attname <> name, format('RENAME %I TO %I', coalesce(attname, ''), filler || place::text)),
+                (3, attname <> name, format('RENAME %I TO %I', filler || place::text, coalesce(name, ''))),
                 (4, attgenerated <> '' AND NOT is_generated, format('ALTER %I DROP EXPRESSION', coalesce(name, ''))),
                 (5, attnum IS NULL,
                  format('ADD %I %s%s', coalesce(name, ''), declared, CASE WHEN is_generated THEN ' GENERATED ALWAYS AS (NULL) STORED' END))
             ) steps(step, is_needed, action) WHERE is_needed
-            UNION ALL SELECT 5, place, format('ADD %I boolean', filler || place) FROM holes
-            UNION ALL SELECT 6, place, format('DROP %I', filler || place) FROM holes
+            UNION ALL SELECT 5, place, format('ADD %I boolean', filler || place::text) FROM holes
+            UNION ALL SELECT 6, place, format('DROP %I', filler || place::text) FROM holes
         ) actions ORDER BY step, place));
 
     PERFORM cdc_internal.alter_shadow(shadow, ARRAY[
@@ -134,7 +134,7 @@ DECLARE
     new regclass := cdc_internal.new_shadow();
 BEGIN
     PERFORM cdc_internal.shape_shadow(new, portrait);
-    PERFORM cdc_internal.alter_shadow(new, ARRAY(SELECT 'OWNER TO ' || relowner::regrole FROM pg_class WHERE oid = old));
+    PERFORM cdc_internal.alter_shadow(new, ARRAY(SELECT 'OWNER TO ' || relowner::regrole::text FROM pg_class WHERE oid = old));
     EXECUTE coalesce((
         SELECT string_agg(format('GRANT SELECT %s ON %s TO %s', '(' || quote_ident(attname) || ')', new,
                                  CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END), '; ')

@@ -12,7 +12,7 @@ RETURN ARRAY(SELECT DISTINCT found[1]::smallint FROM regexp_matches(tree, ' :var
 CREATE FUNCTION cdc_internal.parse_filter(source regclass, filter text, advice text) RETURNS text
 LANGUAGE plpgsql STRICT SET pg_cdc.is_own_ddl = on SET client_min_messages = error AS $$
 DECLARE
-    trial   name := 'pg_cdc_trial_' || pg_backend_pid();
+    trial   name := 'pg_cdc_trial_' || pg_backend_pid()::text;
     tree    text;
     detail  text;
     refused text;

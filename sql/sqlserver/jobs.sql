@@ -5,7 +5,7 @@ CREATE TABLE sys.cdc_cleanup_job (is_only_row boolean PRIMARY KEY DEFAULT true C
 SELECT pg_extension_config_dump('sys.cdc_cleanup_job', '');
 
 CREATE VIEW cdc.cdc_jobs AS
-    SELECT oid AS database_id, job_type, md5(oid || job_type)::uuid AS job_id, NULL::integer AS maxtrans, NULL::integer AS maxscans,
+    SELECT oid AS database_id, job_type, md5(oid::text || job_type)::uuid AS job_id, NULL::integer AS maxtrans, NULL::integer AS maxscans,
            (job_type = 'capture')::integer AS continuous, 0::bigint AS pollinginterval,
            CASE WHEN job_type = 'capture' THEN NULL WHEN is_only_row THEN retention ELSE 4320 END AS retention,
            NULL::bigint AS threshold

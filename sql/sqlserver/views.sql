@@ -3,7 +3,7 @@
 CREATE VIEW sys.databases AS
     SELECT datname AS name, oid AS database_id,
            CASE WHEN datname = current_database() THEN cdc.is_enabled()
-                ELSE EXISTS (SELECT FROM pg_replication_slots WHERE slot_name = 'pg_cdc_' || d.oid) END::integer AS is_cdc_enabled
+                ELSE EXISTS (SELECT FROM pg_replication_slots WHERE slot_name = 'pg_cdc_' || d.oid::text) END::integer AS is_cdc_enabled
     FROM pg_database d;
 
 CREATE VIEW sys.tables AS

@@ -22,7 +22,7 @@ BEGIN
     SELECT * INTO gap FROM cdc.gaps WHERE capture_instance = instance AND (to_time < start_time OR from_time >= end_time) IS NOT TRUE;
     IF FOUND THEN
         RAISE SQLSTATE 'ZC001' USING
-            MESSAGE = format('capture instance "%s" has a gap from %s%s', instance, gap.from_time, ' to ' || gap.to_time),
+            MESSAGE = format('capture instance "%s" has a gap from %s%s', instance, gap.from_time, ' to ' || gap.to_time::text),
             DETAIL = gap.reason, HINT = 'Reload what you had derived from this table, and go on after the gap.';
     END IF;
 END $$;

@@ -4,6 +4,7 @@ mod articles;
 mod as_of;
 mod audit;
 mod capture;
+mod casts;
 mod connections;
 mod consumers;
 mod copy;

@@ -273,7 +273,6 @@ fn an_agent_needs_no_superuser_and_is_told_each_right_that_it_lacks() -> Result<
 
     for (words, database, grant) in [
         ("ALTER ROLE agent REPLICATION", &db, "ALTER ROLE agent REPLICATION"),
-        ("GRANT SET ON PARAMETER", &db, "GRANT SET ON PARAMETER session_replication_role TO agent"),
         ("needs CREATE", &subscriber, "GRANT CREATE ON DATABASE subscriber TO agent"),
         ("permission denied for schema public", &subscriber, "GRANT CREATE ON SCHEMA public TO agent"),
         ("needs SELECT", &db, "GRANT SELECT ON t TO agent"),
