@@ -42,7 +42,8 @@ BEGIN
     RETURN jsonb_build_object(
         'is_remote', cdc_internal.is_remote(),
         'position', (SELECT to_jsonb(p) FROM cdc_internal.position p),
-        'leaps', to_jsonb(ARRAY(SELECT jsonb_build_array(log_lsn, to_lsn - log_lsn) FROM cdc_internal.leaps ORDER BY log_lsn)),
+        'leaps', to_jsonb(ARRAY(SELECT jsonb_build_array(log_lsn, to_lsn - log_lsn)
+                                FROM cdc_internal.leaps ORDER BY log_lsn)),
         'routes', to_jsonb(ARRAY(SELECT cdc_internal.resolve(route) FROM cdc_internal.routes)),
         'transactions', 'cdc_internal.transactions'::regclass::oid::bigint,
         'markers', 'cdc_internal.markers'::regclass::oid::bigint,

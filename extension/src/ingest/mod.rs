@@ -112,7 +112,10 @@ impl Ingest {
         self.try_store(stream).or_raise("the change stream")
     }
 
-    fn try_store<'a>(&mut self, stream: impl Iterator<Item = Result<Item<'a>, FormatError>>) -> Result<Lsn, FormatError> {
+    fn try_store<'a>(
+        &mut self,
+        stream: impl Iterator<Item = Result<Item<'a>, FormatError>>,
+    ) -> Result<Lsn, FormatError> {
         let mut history = History::new(self.tables, self.is_remote);
         let most_tables = if self.is_remote { usize::MAX } else { transaction::lock_table_size() / LOCK_TABLE_SHARE };
         let (mut read_lsn, mut last_commit, mut is_worth_storing) = (self.position.read_lsn, None, false);
@@ -167,7 +170,8 @@ impl Ingest {
         }
         let lsn_offset = self.leaps.iter().rfind(|&&(from, _)| from <= log_lsn).map_or(lsn_offset, |leap| leap.1);
         let transaction = Transaction { lsn: Lsn(log_lsn.0 + lsn_offset), xid, commit_time };
-        self.current = Some(Current::new(transaction, log_lsn, self.dating.date(xid, commit_time), partial_changes.unwrap_or(0)));
+        self.current =
+            Some(Current::new(transaction, log_lsn, self.dating.date(xid, commit_time), partial_changes.unwrap_or(0)));
         Ok(())
     }
 
@@ -191,6 +195,12 @@ impl Ingest {
             {
                 self.adopt(seqval, route.as_bytes())?;
             }
+        }
+        if is_new
+            && self.is_remote
+            && let Some(sent) = self.router.newly_unrouted(relation)
+        {
+            store::note_unknown_partition(sent);
         }
         let current = self.current.as_mut().ok_or_else(outside_transaction)?;
         for (route, layout) in self.router.feeds(relation) {

@@ -26,6 +26,8 @@ struct Leaf {
     /// What the stream itself last said of it.
     relation: Option<Relation>,
     feeds: Vec<Feed>,
+    /// Whether a change since that message has found no route.
+    was_unrouted: bool,
 }
 
 struct Feed {
@@ -55,7 +57,7 @@ impl Router {
             self.control = Some(relation.id);
         }
         let leaf = self.leaves.entry(relation.id).or_default();
-        leaf.relation = Some(relation);
+        (leaf.relation, leaf.was_unrouted) = (Some(relation), false);
         for feed in &mut leaf.feeds {
             feed.layout.take();
         }
@@ -74,6 +76,13 @@ impl Router {
     /// What the stream last said of a table.
     pub fn relation(&self, id: RelationId) -> Option<&Relation> {
         self.leaves.get(&id)?.relation.as_ref()
+    }
+
+    /// The same for a table that feeds no route, once for each Relation message.
+    pub fn newly_unrouted(&mut self, id: RelationId) -> Option<&Relation> {
+        let leaf = self.leaves.get_mut(&id).filter(|leaf| leaf.feeds.is_empty() && !leaf.was_unrouted)?;
+        leaf.was_unrouted = true;
+        leaf.relation.as_ref()
     }
 
     pub fn route(&self, source: SourceId) -> Option<&Route> {

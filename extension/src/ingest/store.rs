@@ -121,6 +121,14 @@ pub fn foresee(transaction: Transaction, relation: &Relation) -> Vec<String> {
     )
 }
 
+/// A remote publisher has sent a row that no route takes.
+pub fn note_unknown_partition(relation: &Relation) {
+    let columns = relation.columns().map(|(name, ..)| json!({"name": String::from_utf8_lossy(name)}));
+    let columns = columns.collect::<Value>().to_string();
+    let arguments = [Field::Bigint(relation.id.0.into()), Field::Text(columns.as_bytes())];
+    query(c"SELECT cdc_internal.note_unknown_partition($1, $2::jsonb)", &arguments);
+}
+
 /// The instances for which a schema change of this transaction is stored.
 pub fn altered_instances(transaction: Transaction) -> Vec<InstanceId> {
     fetch(
