@@ -43,6 +43,11 @@ fn a_loop_of_two_is_refused_until_the_first_subscription_is_dropped() -> Result<
     b.ensure_equal(&a, &["u"])?;
 
     a.run("CALL cdc.drop_subscription('there')")?;
+    if !a.is_local() {
+        // Only its distributor knows that.
+        let view = b.value("SELECT relname FROM pg_class WHERE relname ~ '^upstream_'")?;
+        b.run(&format!("DROP VIEW pgcdc.{view}"))?;
+    }
     b.run("CALL cdc.drop_subscription('back')").and_then(|()| subscribe_on_trust(&b, "back", &a))?;
     b.run("INSERT INTO t VALUES (2)").and_then(|()| Agent::once(&b))?;
     b.ensure_equal(&a, &["t"])
