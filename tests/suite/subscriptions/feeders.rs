@@ -110,6 +110,22 @@ fn a_second_publisher_is_refused_unless_it_takes_over() -> Result<()> {
 }
 
 #[test]
+fn two_publishers_that_the_first_release_let_in_do_not_empty_the_table() -> Result<()> {
+    let server = server()?;
+    let (first, second) = (node(&server, "first", "INSERT INTO t VALUES (1)")?, node(&server, "second", "")?);
+    let hub = server.create_database("hub")?;
+    first.subscribe("first", "p", &hub).and_then(|()| Agent::once(&first))?;
+    hub.run("UPDATE pgcdc.articles SET destination = NULL")?;
+    subscribe_on_trust(&second, "s", &hub).and_then(|()| Agent::once(&second))?;
+    hub.run(r#"UPDATE pgcdc.articles SET destination = '"public"."t"'; DROP TABLE IF EXISTS pgcdc.publishers, pgcdc.row_counts"#)?;
+
+    second.run("INSERT INTO t VALUES (2)").and_then(|()| second.run("TRUNCATE t"))?;
+    assert_mentions(&command(&second, 1, ONCE)?, &["\"first\" of another publisher"]);
+    assert_eq!(hub.rows(IDS)?, ["1", "2"]);
+    Ok(())
+}
+
+#[test]
 fn a_copy_of_the_publisher_leaves_the_subscriber_alone_unless_it_takes_over() -> Result<()> {
     let (server, other) = (server()?, Server::builder().without_pg_cdc().start()?);
     let (db, subscriber) = (node(&server, "publisher", "INSERT INTO t VALUES (1)")?, other.database("postgres"));

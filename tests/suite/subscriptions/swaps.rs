@@ -58,3 +58,18 @@ fn what_cannot_be_moved_stops_the_subscription_and_both_ways_out_work() -> Resul
     }
     Ok(())
 }
+
+#[test]
+fn a_view_is_not_left_behind_by_a_swap_in_several_transactions() -> Result<()> {
+    let server = server()?;
+    let replica = Replica::of_schema(&server, PRICE)?;
+    replica.subscriber.run("CREATE VIEW mine AS SELECT v FROM price")?;
+    prepare(&replica, "second")?;
+    replica.deliver("ALTER TABLE price RENAME TO old")?;
+    replica.deliver("ALTER TABLE fresh RENAME TO price")?;
+    assert_mentions(&replica.fail("DROP TABLE old")?, &["another table takes the place of", "view public.mine"]);
+    replica.subscriber.run("CREATE OR REPLACE VIEW mine AS SELECT v FROM price")?;
+    replica.deliver("CALL cdc.resume_subscription('s'); UPDATE price SET v = 'third'")?;
+    assert_eq!(replica.subscriber.value("TABLE mine")?, "third");
+    Ok(())
+}

@@ -23,7 +23,7 @@ use super::sets::Run;
 use crate::Failure;
 use crate::agent::distributor::{Article, Decision, Note};
 use crate::agent::position::Sight;
-use crate::agent::schema::{Definition, Fills, Purpose, Replica};
+use crate::agent::schema::{Definition, Fills, Purpose, Replica, refuse_second_feeder};
 use crate::agent::snapshot;
 
 #[derive(Default)]
@@ -102,6 +102,9 @@ impl Applier<'_> {
         self.replica.own_rows.expect_removals(id);
         let Some(table) = self.table_to_change(id, run).await? else { return Ok(None) };
         self.finish(run).await?;
+        // Release 0.1.0 let a second publisher in.
+        self.ends.subscriber.run("SET LOCAL ROLE NONE").await?;
+        refuse_second_feeder(self.ends, &Vec::from_iter(self.replica.definition(id))).await?;
         let saved = self.replica.before_removal(&self.ends.subscriber, id, condition).await;
         saved.map(|()| Some(table.clone())).map_err(|failure| table.destination.blame(failure, None))
     }

@@ -3,6 +3,9 @@
 //! PostgreSQL ties them to the table, so they would follow the one that is renamed or set aside, and show its last rows
 //! for ever. They are read before it gives up its name. If another article has that name at the commit, they are made
 //! anew for that one. What cannot be moved so stops the subscription: grants without the policies would leak rows.
+//!
+//! Where the name is taken in a later transaction, a view may have come to mean the renamed table. So it is left alone
+//! while that table is fed, and a person is asked once it is not.
 
 use std::collections::HashSet;
 
@@ -41,10 +44,46 @@ struct Dependents {
 impl Replica {
     /// For just before the table of article `by` is renamed.
     pub(super) async fn vacate(&mut self, subscriber: &Session, by: ArticleId, name: Quoted) -> Result<(), Failure> {
-        let fed = json!(self.live().map(|(_, table)| table.destination().to_string()).collect::<Vec<_>>()).to_string();
-        let dependents = subscriber.read(include_str!("dependents.sql"), &[name.as_str(), &fed]).await?;
+        let dependents = self.dependents_of(subscriber, &name).await?;
         self.vacated.push(Vacated { name, by, dependents });
         Ok(())
+    }
+
+    async fn dependents_of(&self, subscriber: &Session, table: &Quoted) -> Result<Dependents, Failure> {
+        let fed = json!(self.live().map(|(_, table)| table.destination().to_string()).collect::<Vec<_>>()).to_string();
+        subscriber.read(include_str!("dependents.sql"), &[table.as_str(), &fed]).await
+    }
+
+    /// Fails if something has followed a table through a rename, and that table has since been replaced and has left.
+    pub(super) async fn refuse_stranded_views(&mut self, subscriber: &Session) -> Result<(), Failure> {
+        let replaced = self.tables.iter().filter(|(_, copy)| copy.is_former).filter_map(|(&id, copy)| {
+            let (schema, name) = copy.renamed_from.as_ref()?;
+            let (_, successor) = self.live().find(|(_, table)| (&table.schema, &table.name) == (schema, name))?;
+            Some((id, copy.definition.destination(), successor.shown()))
+        });
+        for (id, former, successor) in replaced.collect::<Vec<_>>() {
+            if Found::read(subscriber, &former).await?.is_some() {
+                let Dependents { views, others, .. } = self.dependents_of(subscriber, &former).await?;
+                let stranded = list(views.into_iter().map(|(view, _)| format!("view {view}")).chain(others));
+                if !stranded.is_empty() {
+                    let message = format!(
+                        "another table takes the place of {successor}, and the subscriber's own objects are left with \
+                         {former}, which gets no more rows: {stranded}"
+                    );
+                    let hint = "Drop them there, or point them at the new table. To keep them as they are, give the \
+                                former table any other name there. Its grants have not been moved either.";
+                    let failure = Failure::new(&SqlState::DEPENDENT_OBJECTS_STILL_EXIST, message);
+                    return Err(failure.hint(hint).in_table(successor));
+                }
+            }
+            self.forget_rename(id);
+        }
+        Ok(())
+    }
+
+    fn forget_rename(&mut self, id: ArticleId) {
+        self.tables.entry(id).and_modify(|copy| copy.renamed_from = None);
+        self.changed.insert(id);
     }
 
     pub(super) async fn move_dependents(&mut self, subscriber: &Session) -> Result<(), Failure> {
@@ -85,6 +124,7 @@ impl Replica {
                 moved.map_err(|failure| blame(failure.context(format_args!("could not move view {view}"))))?;
                 info!("view {view} now reads the table that has taken the place of {shown}");
             }
+            self.forget_rename(by);
         }
         Ok(())
     }

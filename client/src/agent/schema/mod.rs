@@ -37,7 +37,7 @@ pub use self::columns::Fills;
 pub use self::definition::Definition;
 use self::definition::{Form, UserType};
 use self::dependents::Vacated;
-pub use self::feeders::refuse_other_publisher;
+pub use self::feeders::{refuse_other_publisher, refuse_second_feeder};
 use self::links::Link;
 pub use self::loops::{forget_upstream, refuse_loop};
 use self::own_rows::OwnRows;
@@ -80,6 +80,8 @@ struct Copy {
     version: u32,
     /// The article has left the publication. The table stays, and is used again if its name comes back.
     is_former: bool,
+    /// The schema and name that it had before its last rename, while the subscriber's views may still mean that name.
+    renamed_from: Option<(String, String)>,
     /// The last call for a new copy that it has had.
     fulfilled: Option<String>,
     rows_copied: Option<u64>,
@@ -197,7 +199,7 @@ impl Replica {
         let Some(old) = self.definition(id).filter(|old| old.destination() != new.destination()) else { return Ok(()) };
         let (subscriber, from) = (&ends.subscriber, (old.schema.clone(), old.name.clone()));
         let is_there = Found::read(subscriber, &old.destination()).await?.is_some();
-        feeders::refuse_second_feeder(ends, &[new]).await?;
+        refuse_second_feeder(ends, &[new]).await?;
         if is_there {
             self.vacate(subscriber, id, Quoted::qualified(&from.0, &from.1)).await?;
             self.set_aside(subscriber, &new.destination()).await?;
@@ -205,6 +207,7 @@ impl Replica {
             move_to(subscriber, "TABLE", (&from.0, &from.1), (&new.schema, &new.name)).await?;
         }
         if let Some(copy) = self.tables.get_mut(&id) {
+            copy.renamed_from = is_there.then_some(from);
             (copy.definition.schema, copy.definition.name) = (new.schema.clone(), new.name.clone());
         }
         Ok(())
@@ -257,16 +260,17 @@ impl Replica {
     /// What must come before the commit. It returns the articles that the transaction has touched.
     pub async fn settle(&mut self, ends: &Ends, is_republished: bool) -> Result<Vec<ArticleId>, Failure> {
         let Ends { subscriber, subscription, .. } = ends;
-        self.set_rows_aside(ends).await?;
         if self.changed.is_empty() {
             if is_republished {
                 self.record_upstream(ends, false).await?;
             }
-            return Ok(Vec::new());
+            return self.set_rows_aside(ends).await.map(|()| Vec::new());
         }
         subscriber.run("SET LOCAL ROLE NONE; SET LOCAL enable_seqscan = on").await?;
         self.record_upstream(ends, true).await?;
         self.move_dependents(subscriber).await?;
+        self.refuse_stranded_views(subscriber).await?;
+        self.set_rows_aside(ends).await?;
         self.link(subscriber).await?;
         self.guard(subscriber, subscription).await?;
 
