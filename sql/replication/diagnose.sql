@@ -39,9 +39,9 @@ LANGUAGE sql AS $$
             SELECT coalesce(max(id), 0) FROM cdc_internal.events
             WHERE subscription_id = declared.id AND event = 'resume')) aside(tables)
     CROSS JOIN LATERAL (
-        SELECT format('%s (SQLSTATE %s%s%s%s).', error_message, error_sqlstate, ', transaction ' || error_lsn,
+        SELECT format('%s (SQLSTATE %s%s%s%s).', error_message, error_sqlstate, ', transaction ' || error_lsn::text,
                       ', table ' || error_table, ', key ' || error_key),
-               format('%s transactions wait%s.', pending_transactions, ', the oldest for ' || date_trunc('second', lag)),
+               format('%s transactions wait%s.', pending_transactions, ', the oldest for ' || date_trunc('second', lag)::text),
                format('--dbname=%s', cdc_internal.shell_word(current_database())),
                format('--subscription=%s%s', cdc_internal.shell_word(subscription),
                       CASE WHEN s.subscriber IS NULL THEN ' --subscriber=CONN' END),
@@ -61,7 +61,7 @@ LANGUAGE sql AS $$
          'Let that transaction finish, or end it there with SELECT pg_terminate_backend(pid).'),
         (NOT agent_is_running AND (is_well OR s.state = 'retrying')
          AND (d.agent_is_once IS NOT TRUE OR s.applied_lsn IS NULL OR lag > coalesce(max_lag, '0')), 'error', 'subscriber',
-         format('No agent is running: %s.  %s', coalesce('one was last seen at ' || date_trunc('second', agent_last_seen),
+         format('No agent is running: %s.  %s', coalesce('one was last seen at ' || date_trunc('second', agent_last_seen)::text,
                                                         'none has been seen'), waiting),
          concat_ws(' ', 'Start one: pgcdc agent', here, CASE WHEN s.subscriber IS NULL THEN there END)),
         (is_well AND s.applied_lsn IS NULL, 'warning', 'subscriber',

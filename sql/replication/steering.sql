@@ -172,7 +172,7 @@ BEGIN
         PERFORM cdc_internal.clear_error(delivery.subscription_id);
     END IF;
     PERFORM cdc_internal.log_event(delivery.subscription_id, 'reinitialize',
-                                   format('%s to be copied again.', coalesce('Table ' || article || ' is', 'All tables are')));
+                                   format('%s to be copied again.', coalesce('Table ' || article::text || ' is', 'All tables are')));
 END $$;
 
 CREATE PROCEDURE cdc.reinitialize_subscription(name text, article regclass DEFAULT NULL)

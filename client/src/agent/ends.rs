@@ -33,8 +33,8 @@ pub const APPLYING: &[(&str, &str)] = &[
 /// Puts in words the processes whose ids the query `{pids}` gives. It leaves out their statements, which hold values.
 pub const WHO: &str = "
     SELECT to_json(string_agg(CASE WHEN coalesce(holder, 0) = 0 THEN 'a prepared transaction' ELSE format('process %s (%s)', holder,
-               concat_ws(', ', 'role ' || usename, nullif(application_name, ''), state,
-                         'in a transaction since ' || date_trunc('second', xact_start))) END, ' and '))
+               concat_ws(', ', 'role ' || usename::text, nullif(application_name, ''), state,
+                         'in a transaction since ' || date_trunc('second', xact_start)::text)) END, ' and '))
     FROM (SELECT DISTINCT * FROM ({pids}) pids) holders(holder) LEFT JOIN pg_stat_activity ON pid = holder";
 
 pub struct Ends {
@@ -84,14 +84,8 @@ impl Ends {
     /// A physical copy of a server has its identifier, but not its start time.
     async fn refuse_itself(&self) -> Result<(), Failure> {
         let sql = "SELECT to_json(concat_ws(' ', (pg_control_system()).system_identifier, pg_postmaster_start_time(), current_database()))";
-        let there: String = self.subscriber.alone(self.subscriber.read(sql, &[])).await.map_err(|failure| {
-            if !failure.is(&SqlState::INSUFFICIENT_PRIVILEGE) {
-                return failure.context("subscriber");
-            }
-            let grant =
-                format!("GRANT SET ON PARAMETER session_replication_role TO {}", self.subscriber_address.user());
-            failure.context("subscriber").hint(format!("Connect as a superuser, or have one run {grant}."))
-        })?;
+        let there = self.subscriber.alone(self.subscriber.read::<String>(sql, &[])).await;
+        let there = there.map_err(|failure| failure.context("subscriber"))?;
         let is_here = there == self.distributor.fetch::<String>(sql, &[]).await?;
         let itself = match &self.remote {
             None if is_here => "publisher",

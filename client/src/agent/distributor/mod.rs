@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use pg_cdc_protocol::{ArticleId, Lsn};
 use serde::de::DeserializeOwned;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::Type;
 
@@ -88,7 +88,13 @@ impl Distributor {
     }
 
     pub async fn standing(&self, subscription: &Subscription, applied: Lsn) -> Result<Standing, Failure> {
-        self.ask("agent_start", subscription, (", $3::pg_lsn", &[&applied.to_string()])).await
+        let standing: Value = self.ask("agent_start", subscription, (", $3::pg_lsn", &[&applied.to_string()])).await?;
+        if standing.get("publisher").is_none() {
+            let code = SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE;
+            let failure = Failure::new(&code, format!("the extension in {} is older than this pgcdc", self.1));
+            return Err(failure.hint("Run ALTER EXTENSION pg_cdc UPDATE there.").passing_if(&code));
+        }
+        Ok(serde_json::from_value(standing)?)
     }
 
     pub async fn articles(&self, subscription: &Subscription) -> Result<Vec<Article>, Failure> {

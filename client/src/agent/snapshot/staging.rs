@@ -38,8 +38,11 @@ const SORTING: &str = "SELECT set_config('maintenance_work_mem', greatest(settin
                        FROM pg_settings WHERE name = 'maintenance_work_mem'";
 
 /// An event trigger could take a lock that the snapshot holds, and a publication would pass on rows of a twin.
-const IS_UNWATCHED: &str = "SELECT to_json(NOT EXISTS (SELECT FROM pg_event_trigger WHERE evtenabled IN ('A', 'R'))
-                                           AND NOT EXISTS (SELECT FROM pg_publication WHERE puballtables))";
+const IS_UNWATCHED: &str = "
+    SELECT to_json(NOT EXISTS (SELECT FROM pg_publication WHERE puballtables) AND NOT EXISTS (
+        SELECT FROM pg_event_trigger
+        WHERE evtenabled::text IN (
+            'A', CASE current_setting('session_replication_role') WHEN 'replica' THEN 'R' ELSE 'O' END)))";
 
 /// The subscriber, while a snapshot has tables there that a rollback does not remove. Clones share it, so that whoever
 /// cancels a delivery can clean up after it.
