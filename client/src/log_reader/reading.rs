@@ -64,6 +64,7 @@ impl<'r> Reading<'r> {
             let (start, collation) = publisher.prepare(&mut walsender, slot).await?;
             post.begin(slot, &identity, start, &collation).await?;
         } else if !publisher.is_assigned(assignment, &identity) {
+            publisher.publish_generated_columns(slot).await.unwrap_or_else(|failure| warn!("{failure}"));
             let fault = "Another cluster or database is at the publisher's address, or it has been restored, upgraded or promoted.";
             return Err(Stop::Fault(fault.into()));
         } else if !publisher.is_installed() {

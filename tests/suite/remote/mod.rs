@@ -5,6 +5,7 @@ mod following;
 mod partitions;
 mod refusals;
 mod skipped_triggers;
+mod versions;
 
 use anyhow::Result;
 use pg_cdc_tests::{Agent, Database, Role, Server};

@@ -113,6 +113,15 @@ impl Publisher {
         })
     }
 
+    /// Keeps our publications from failing the application's updates, on a server that pg_upgrade has taken to 18.
+    /// Capture has stopped there, and this must not wait until someone restarts it.
+    pub async fn publish_generated_columns(&self, slot: &str) -> Result<(), Failure> {
+        if self.facts.version < 180_000 || self.holder().await?.is_none_or(|(holder, _)| holder != slot) {
+            return Ok(());
+        }
+        self.session.alone(self.session.run(include_str!("publish_generated.sql"))).await.map_err(there)
+    }
+
     /// Fails unless the publisher is free for this distributor.
     pub async fn check_vacancy(&self, slot: &str) -> Result<(), Failure> {
         let Facts { database, role, may_create, is_installed, has_extension, in_the_way, .. } = &self.facts;
