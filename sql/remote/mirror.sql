@@ -142,6 +142,7 @@ BEGIN
         was := cdc_internal.hold_shadow(entry.relation, entry.portrait);
         IF entry.portrait IS NULL THEN
             carried := carried || jsonb_build_object(entry.relation, 9223372036854775807);
+            PERFORM cdc_internal.keep_rights(s) FROM cdc_internal.sources s WHERE relation = was.relation;
             PERFORM cdc_internal.drop_shadow(was.relation) WHERE was.relation IS NOT NULL;
             PERFORM cdc_internal.follow_drop(s, report->>'command') FROM cdc_internal.sources s WHERE relation = was.relation;
         ELSIF (entry.portrait->'serial')::bigint < was.serial THEN

@@ -83,7 +83,7 @@ fn what_would_have_been_refused_is_reported() -> Result<()> {
 }
 
 #[test]
-fn a_new_partition_is_marked_and_a_dropped_table_takes_its_history_along() -> Result<()> {
+fn a_new_partition_is_marked_and_a_dropped_table_keeps_its_history() -> Result<()> {
     let server = server(Role::Limited)?;
     let db = publisher(&server, "CREATE TABLE p (id int) PARTITION BY LIST (id)")?;
     db.run("CALL cdc.enable_table('p')")?;
@@ -91,7 +91,9 @@ fn a_new_partition_is_marked_and_a_dropped_table_takes_its_history_along() -> Re
     db.run("DELETE FROM p")?;
     assert_eq!(captured(&db, "SELECT operation FROM cdc.audit()")?, ["rewrite", "delete"]);
     db.run("DROP TABLE p")?;
-    assert_eq!(captured(&db, "SELECT count(*), to_regclass('p') FROM cdc.capture_instances")?, ["0|NULL"]);
+    assert_eq!(captured(&db, "SELECT count(*), to_regclass('p') FROM cdc.capture_instances")?, ["1|NULL"]);
+    let deleted = r#"SELECT id FROM cdc.get_all_changes_public_p(markers => true) WHERE "__$operation" = 1"#;
+    assert_eq!(db.rows(deleted)?, ["1"]);
     Ok(())
 }
 
