@@ -124,6 +124,7 @@ BEGIN
                         FROM (SELECT DISTINCT cdc_internal.present_columns(portrayed, columns) FROM cdc_internal.uses
                               WHERE source_id = source.id AND use = 'published') lists(numbers)),
         'traces', cdc_internal.traces_of(source),
+        'other_publications', ARRAY(SELECT to_jsonb(p) FROM cdc_internal.publications_of_own_tables() p ORDER BY p.name),
         'detaching', (SELECT coalesce(jsonb_object_agg(leaving, advice), '{}') FROM cdc_internal.detaching(source)),
         'is_lost', leaves <> ARRAY(SELECT relation FROM cdc_internal.leaves WHERE source_id = source.id ORDER BY 1)
                    OR EXISTS (SELECT FROM unnest(leaves) leaf WHERE NOT cdc_internal.is_decoded(leaf)) OR cdc_internal.lacks_old_rows(source.id));

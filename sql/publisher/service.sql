@@ -65,6 +65,8 @@ CREATE FUNCTION cdc_internal.prepare(slot name) RETURNS void
 LANGUAGE plpgsql SET client_min_messages = warning AS $$
 BEGIN
     DELETE FROM cdc_internal.service;
+    -- At a restart our tables are there already, so a refusal would only prolong the gap.  diagnose() goes on naming it.
+    PERFORM cdc_internal.check_other_publications() WHERE NOT FOUND;
     DELETE FROM cdc_internal.tables;
     DELETE FROM cdc_internal.stamps;
     IF FOUND OR EXISTS (SELECT FROM pg_publication_tables WHERE pubname = 'pg_cdc' AND schemaname = 'cdc_internal') THEN
@@ -74,11 +76,6 @@ BEGIN
     PERFORM cdc_internal.create_own_publication(), cdc_internal.create_parents_publication();
     INSERT INTO cdc_internal.service (slot_name, has_triggers) VALUES (slot, cdc_internal.create_triggers());
     UPDATE cdc_internal.service SET publication = cdc_internal.publication_stamp();
-    IF EXISTS (SELECT FROM pg_publication WHERE puballtables) THEN
-        RAISE WARNING 'a publication FOR ALL TABLES on the publisher also publishes the tables of pg_cdc'
-            USING DETAIL = 'A subscription to it stops at the first change to a table that its subscriber lacks.',
-                  HINT = 'Let that publication name your tables or schemas instead.';
-    END IF;
 END $$;
 
 /* How things stand for a log reader that has stored all below an LSN. */

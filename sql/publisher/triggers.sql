@@ -119,6 +119,7 @@ BEGIN
         RETURN;
     END IF;
     PERFORM cdc_internal.check_own_publication(), cdc_internal.check_parents_publication();
+    PERFORM cdc_internal.check_other_publications() WHERE TG_TAG IN ('CREATE PUBLICATION', 'ALTER PUBLICATION');
     PERFORM cdc_internal.lock_altered_types() WHERE TG_TAG IN ('ALTER TYPE', 'ALTER DOMAIN');
 
     tables := cdc_internal.reached_tables(TG_TAG);

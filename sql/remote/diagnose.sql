@@ -9,6 +9,10 @@ LANGUAGE sql AS $$
            'Run ALTER EVENT TRIGGER ... ENABLE ALWAYS there, and leave event_triggers on.'
     FROM cdc_internal.reader_post WHERE NOT has_triggers AND cdc_internal.is_remote()
     UNION ALL
+    SELECT DISTINCT 'error', 'log', 'publisher', format('Its publication %I publishes the tables of pg_cdc.', other.name), other.advice
+    FROM cdc_internal.shadows, jsonb_to_recordset(portrait->'other_publications') AS other(name text, advice text)
+    WHERE cdc_internal.is_replicator(caller)
+    UNION ALL
     SELECT DISTINCT finding.severity, 'log', 'table ' || cdc_internal.name_in(portrait->'description'), finding.problem, finding.advice
     FROM cdc_internal.shadows s LEFT JOIN cdc_internal.requests r USING (origin), LATERAL (VALUES
         (r.problem IS NOT NULL, CASE WHEN is_refused THEN 'error' ELSE 'warning' END, 'A call for it has not been carried out.  ' || r.problem, r.advice),

@@ -108,3 +108,35 @@ fn a_publisher_serves_one_distributor_and_a_distributor_one_publisher() -> Resul
     assert_eq!(captured(&db, IDS)?, ["1"]);
     Ok(())
 }
+
+#[test]
+fn a_publication_of_all_tables_is_refused_or_else_named() -> Result<()> {
+    const EVERYTHING: &str = "CREATE PUBLICATION everything FOR ALL TABLES";
+    const CURE: &str = "CREATE PUBLICATION everything FOR TABLES IN SCHEMA public";
+    for role in [Role::Superuser, Role::Limited] {
+        let server = server(role)?;
+        let db = server.create_database("shop")?;
+        db.run(&format!("{T} {EVERYTHING}"))?;
+        let distributor = declare(&db, &db.address())?;
+        assert_mentions(&read_once(&db, 1)?, &["publication everything", CURE]);
+        db.run("DROP PUBLICATION everything")?;
+        assert_eq!(db.value(LEFTOVERS)?, "0");
+
+        read_once(&db, 0)?;
+        distributor.run("CALL cdc.enable_table('t')")?;
+        read_once(&db, 0)?;
+        if db.has_event_triggers() {
+            assert_error(db.error(EVERYTHING)?, "0A000", &[CURE]);
+            continue;
+        }
+        db.run(&format!("{EVERYTHING}; INSERT INTO t VALUES (1)"))?;
+        read_once(&db, 0)?;
+        assert_eq!(distributor.rows(IDS)?, ["1"]);
+        let advice = "SELECT advice FROM cdc.diagnose() WHERE object = 'publisher'";
+        assert_mentions(&distributor.value(advice)?, &[CURE]);
+        db.run(&format!("DROP PUBLICATION everything; {CURE}"))?;
+        read_once(&db, 0)?;
+        assert_eq!(distributor.rows(advice)?, [""; 0]);
+    }
+    Ok(())
+}
