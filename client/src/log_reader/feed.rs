@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use pg_cdc_protocol::batch::{self, BatchWriter, LINGER, NAP};
 use pg_cdc_protocol::walsender::Message;
-use pg_cdc_protocol::{Lsn, RelationId, pgoutput};
+use pg_cdc_protocol::{Footprint, Lsn, RelationId, pgoutput};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
@@ -36,6 +36,7 @@ pub struct Load {
     pub has_relation: bool,
     /// At its end.
     pub neighbours: Neighbours,
+    pub footprint: Footprint,
 }
 
 impl Load {
@@ -54,11 +55,12 @@ impl Load {
             }
             _ => {}
         }
+        self.footprint.add(message);
         self.messages.push(message);
     }
 
     fn is_full(&self) -> bool {
-        self.messages.size() >= batch::FULL
+        self.messages.size() >= batch::FULL || self.footprint.is_full()
     }
 }
 
@@ -161,7 +163,8 @@ async fn pump(
             }
             Ok(permit) = room, if has_news => {
                 (sent, is_drained) = ((load.read_lsn, Instant::now()), false);
-                let next = Load { neighbours: Neighbours { last: None, ..load.neighbours }, ..Load::up_to(load.read_lsn) };
+                let (neighbours, footprint) = (Neighbours { last: None, ..load.neighbours }, load.footprint.next());
+                let next = Load { neighbours, footprint, ..Load::up_to(load.read_lsn) };
                 permit.send(replace(&mut load, next));
             }
             filled = walsender.fill(), if !is_full => {

@@ -196,7 +196,7 @@ impl<'r> Reading<'r> {
     /// The slot may only follow the stored position, so progress alone is stored too, now and then.
     async fn store(
         &mut self,
-        Load { mut messages, read_lsn, has_relation, neighbours }: Load,
+        Load { mut messages, read_lsn, has_relation, neighbours, .. }: Load,
         is_last: bool,
     ) -> Result<(), Stop> {
         let has_messages = messages.size() > 0;
