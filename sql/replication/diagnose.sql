@@ -41,7 +41,8 @@ LANGUAGE sql AS $$
     CROSS JOIN LATERAL (
         SELECT format('%s (SQLSTATE %s%s%s%s).', error_message, error_sqlstate, ', transaction ' || error_lsn::text,
                       ', table ' || error_table, ', key ' || error_key),
-               format('%s transactions wait%s.', pending_transactions, ', the oldest for ' || date_trunc('second', lag)::text),
+               format('%s transactions wait%s.', pending_transactions,
+                      ', the oldest for ' || date_trunc('second', lag)::text),
                format('--dbname=%s', cdc_internal.shell_word(current_database())),
                format('--subscription=%s%s', cdc_internal.shell_word(subscription),
                       CASE WHEN s.subscriber IS NULL THEN ' --subscriber=CONN' END),
@@ -61,8 +62,9 @@ LANGUAGE sql AS $$
          'Let that transaction finish, or end it there with SELECT pg_terminate_backend(pid).'),
         (NOT agent_is_running AND (is_well OR s.state = 'retrying')
          AND (d.agent_is_once IS NOT TRUE OR s.applied_lsn IS NULL OR lag > coalesce(max_lag, '0')), 'error', 'subscriber',
-         format('No agent is running: %s.  %s', coalesce('one was last seen at ' || date_trunc('second', agent_last_seen)::text,
-                                                        'none has been seen'), waiting),
+         format('No agent is running: %s.  %s',
+                coalesce('one was last seen at ' || date_trunc('second', agent_last_seen)::text, 'none has been seen'),
+                waiting),
          concat_ws(' ', 'Start one: pgcdc agent', here, CASE WHEN s.subscriber IS NULL THEN there END)),
         (is_well AND s.applied_lsn IS NULL, 'warning', 'subscriber',
          concat('Its snapshot has not been applied yet.', '  The agent is copying ' || CASE WHEN agent_is_running THEN copying END || '.'),
@@ -76,8 +78,8 @@ LANGUAGE sql AS $$
          'A large transaction takes a while.  If the lag keeps growing, look on the subscriber for a slow trigger, '
          'or a table that has no index on its key.'),
         (aside.tables IS NOT NULL, 'warning', 'subscriber', format('It has %s.', aside.tables),
-         format('Put back the rows that you need, and drop that table.  CALL cdc.resume_subscription(%L) ends this warning.',
-                subscription)),
+         format('Put back the rows that you need, and drop that table.  '
+                'CALL cdc.resume_subscription(%L) ends this warning.', subscription)),
         (differing IS NOT NULL, 'error', 'subscriber', format('When it was last validated, %s differed.', differing),
          format('Run pgcdc validate %s %s --repair', here, there))
     ) finding(holds, severity, leg, problem, advice)

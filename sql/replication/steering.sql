@@ -172,7 +172,8 @@ BEGIN
         PERFORM cdc_internal.clear_error(delivery.subscription_id);
     END IF;
     PERFORM cdc_internal.log_event(delivery.subscription_id, 'reinitialize',
-                                   format('%s to be copied again.', coalesce('Table ' || article::text || ' is', 'All tables are')));
+                                   format('%s to be copied again.',
+                                          coalesce('Table ' || article::text || ' is', 'All tables are')));
 END $$;
 
 CREATE PROCEDURE cdc.reinitialize_subscription(name text, article regclass DEFAULT NULL)
@@ -181,7 +182,7 @@ BEGIN ATOMIC
 END;
 COMMENT ON PROCEDURE cdc.reinitialize_subscription IS 'has the agent replace the subscriber''s copy of one table, or of all';
 
-/* The permission is for one snapshot, that of this epoch.  So a copy of this database, which needs a new one, lacks it. */
+/* The permission is for this epoch's snapshot alone, so a copy of the database, which needs a new epoch, lacks it. */
 CREATE FUNCTION cdc_internal.take_over_subscriber(caller cdc_internal.caller, subscription text) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -194,7 +195,7 @@ BEGIN
     ELSE
         PERFORM cdc_internal.reinitialize_subscription(caller, subscription, NULL::regclass);
     END IF;
-    PERFORM cdc_internal.log_event(delivery.subscription_id, 'take over', 'It is to replace whoever has fed its tables.');
+    PERFORM cdc_internal.log_event(delivery.subscription_id, 'take over', 'It is to replace its tables'' publisher.');
 END $$;
 
 CREATE PROCEDURE cdc.take_over_subscriber(subscription text)
@@ -202,4 +203,4 @@ BEGIN ATOMIC
     SELECT cdc_internal.take_over_subscriber(cdc_internal.caller(), subscription);
 END;
 COMMENT ON PROCEDURE cdc.take_over_subscriber IS
-    'reinitializes a subscriber that another publisher has fed, or that was cut over; the former publisher is then refused';
+    'reinitializes a subscriber that another publisher has fed, or that was cut over, and shuts out that publisher';

@@ -122,7 +122,7 @@ BEGIN
                WHERE name = dropped AND state = 'snapshot' AND cdc_internal.agent_seen(d) IS NULL)
     THEN
         RAISE WARNING 'the snapshot of subscription "%" was interrupted, and no agent is running to clean up', dropped
-            USING HINT = 'Drop any schemas pgcdc_loading_* on the subscriber, unless another snapshot is under way there.';
+            USING HINT = 'Drop any schemas pgcdc_loading_* on the subscriber, unless a snapshot is under way there.';
     END IF;
     DELETE FROM cdc_internal.subscriptions WHERE name = dropped;
     IF FOUND THEN

@@ -114,7 +114,8 @@ fn a_subscription_that_is_dropped_during_its_snapshot_leaves_nothing() -> Result
     let (db, subscriber) = (&pair.publisher, &pair.subscriber);
     db.run("CALL cdc.alter_subscription('s', fast_copy => 'require')")?;
     subscriber.run(
-        "CREATE TYPE mood AS ENUM ('ok'); CREATE FUNCTION gate() RETURNS boolean RETURN pg_advisory_xact_lock_shared(1)::text = '';
+        "CREATE TYPE mood AS ENUM ('ok');
+         CREATE FUNCTION gate() RETURNS boolean RETURN pg_advisory_xact_lock_shared(1)::text = '';
          CREATE TABLE moods (id int PRIMARY KEY, m mood, CHECK (public.gate()))",
     )?;
     let mut keeper = subscriber.session()?;

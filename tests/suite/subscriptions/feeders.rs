@@ -117,7 +117,8 @@ fn two_publishers_that_the_first_release_let_in_do_not_empty_the_table() -> Resu
     first.subscribe("first", "p", &hub).and_then(|()| Agent::once(&first))?;
     hub.run("UPDATE pgcdc.articles SET destination = NULL")?;
     subscribe_on_trust(&second, "s", &hub).and_then(|()| Agent::once(&second))?;
-    hub.run(r#"UPDATE pgcdc.articles SET destination = '"public"."t"'; DROP TABLE IF EXISTS pgcdc.publishers, pgcdc.row_counts"#)?;
+    hub.run(r#"UPDATE pgcdc.articles SET destination = '"public"."t"'"#)?;
+    hub.run("DROP TABLE IF EXISTS pgcdc.publishers, pgcdc.row_counts")?;
 
     second.run("INSERT INTO t VALUES (2)").and_then(|()| second.run("TRUNCATE t"))?;
     assert_mentions(&command(&second, 1, ONCE)?, &["\"first\" of another publisher"]);

@@ -39,7 +39,8 @@ fn so_does_every_other_way_in_which_a_table_is_emptied() -> Result<()> {
     let server = server()?;
     let schema = format!(
         "{T} INSERT INTO t VALUES (1, 'A'), (2, 'B'), (3, 'C'); CREATE TABLE keyless AS SELECT 1 AS i;
-         CREATE TABLE p (id int PRIMARY KEY) PARTITION BY RANGE (id); CREATE TABLE p1 PARTITION OF p FOR VALUES FROM (0) TO (10);
+         CREATE TABLE p (id int PRIMARY KEY) PARTITION BY RANGE (id);
+         CREATE TABLE p1 PARTITION OF p FOR VALUES FROM (0) TO (10);
          CREATE TABLE p2 PARTITION OF p FOR VALUES FROM (10) TO (20); INSERT INTO p VALUES (1), (11)"
     );
     let replica = Replica::of_schema(&server, &schema)?;
@@ -72,7 +73,8 @@ fn the_publishers_own_rows_are_not_set_aside() -> Result<()> {
     let server = server()?;
     let schema = format!(
         "{T} INSERT INTO t SELECT g, 'a' FROM generate_series(1, 100) g;
-         CREATE TABLE p (id int PRIMARY KEY) PARTITION BY RANGE (id); CREATE TABLE p1 PARTITION OF p FOR VALUES FROM (0) TO (10);
+         CREATE TABLE p (id int PRIMARY KEY) PARTITION BY RANGE (id);
+         CREATE TABLE p1 PARTITION OF p FOR VALUES FROM (0) TO (10);
          CREATE TABLE p2 PARTITION OF p FOR VALUES FROM (10) TO (20); INSERT INTO p VALUES (1), (11), (12)"
     );
     let replica = Replica::of_schema(&server, &schema)?;

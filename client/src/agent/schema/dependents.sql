@@ -30,8 +30,8 @@ SELECT json_build_object(
                    CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END,
                    CASE WHEN is_grantable THEN 'WITH GRANT OPTION' END))
         FROM (SELECT NULL, c.relacl UNION ALL
-              SELECT attname::text, attacl FROM pg_attribute WHERE attrelid = c.oid AND NOT attisdropped) lists(name, acl),
-             aclexplode(acl)
+              SELECT attname::text, attacl FROM pg_attribute WHERE attrelid = c.oid AND NOT attisdropped
+             ) lists(name, acl), aclexplode(acl)
         WHERE grantee <> c.relowner),
     'others', ARRAY(
         SELECT pg_describe_object(classid, objid, 0) FROM dependents WHERE view IS NULL

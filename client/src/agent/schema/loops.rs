@@ -36,7 +36,8 @@ const TABLES: &str = "
                  WHERE datname = current_database()),
     'tables', ARRAY(
         SELECT to_json(ARRAY(SELECT id::bigint WHERE id IS NOT NULL UNION ALL
-                             SELECT relid::oid::bigint FROM pg_partition_ancestors(id::regclass) WHERE relid::oid <> id))
+                             SELECT relid::oid::bigint FROM pg_partition_ancestors(id::regclass)
+                             WHERE relid::oid <> id))
         FROM json_array_elements_text($1::json) WITH ORDINALITY t(name, place),
              LATERAL (SELECT CASE WHEN starts_with(name, '\"') THEN to_regclass(name)::oid ELSE name::oid END) found(id)
         ORDER BY place)";
@@ -186,7 +187,8 @@ fn closes_loop(table: &Definition, hops: BTreeSet<&Hop>) -> Failure {
     let names = list(hops.iter().map(|hop| format!("{:?}", hop.name)));
     let views = list(hops.iter().map(|hop| format!("{} for {:?}", view_of(&hop.subscription), hop.name)));
     let message = format!(
-        "this would make a loop of subscriptions: the publisher gets its rows from {} on the subscriber, through {names}",
+        "this would make a loop of subscriptions: \
+         the publisher gets its rows from {} on the subscriber, through {names}",
         table.shown()
     );
     let hint = format!(

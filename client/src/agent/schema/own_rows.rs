@@ -220,7 +220,8 @@ impl Replica {
                 Cause::Removed => ("set aside", "the publisher truncated it, or lost a partition"),
             };
             let message = format!(
-                "set {rows} rows of {} aside in {aside} on the subscriber: {cause}, and they may be the subscriber's own",
+                "set {rows} rows of {} aside in {aside} on the subscriber: \
+                 {cause}, and they may be the subscriber's own",
                 table.shown()
             );
             warn!("{message}");
@@ -235,7 +236,7 @@ impl Saved {
     /// A condition for the saved rows that `table` no longer has, unless it has them all.
     ///
     /// A row has come back if its key has, with the same values in the subscriber's own columns. But the publisher may
-    /// have used the key of one of the subscriber's rows. So unless that finds just the surplus, whole rows are compared.
+    /// have used the key of one of the subscriber's rows. So unless that finds just the surplus, we compare whole rows.
     async fn lost_rows(&self, subscriber: &Session, table: &Definition) -> Result<Option<String>, Failure> {
         let Some(found) = Found::read(subscriber, &table.destination()).await? else { return Ok(Some("true".into())) };
         let kept: Vec<_> = (self.columns.iter())

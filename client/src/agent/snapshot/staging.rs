@@ -5,7 +5,8 @@
 //! Then the snapshot's transaction puts the twin in the table's place.
 //!
 //! A helper touches nothing but twins, so it never waits for that transaction. Twins belong to whoever has the turn
-//! to copy: those of an attempt that failed or was cancelled are dropped at once, and those of a killed agent by the next.
+//! to copy: those of an attempt that failed or was cancelled are dropped at once, and those of a killed agent by
+//! the next.
 
 use std::cell::RefCell;
 use std::cmp::Reverse;
