@@ -105,3 +105,16 @@ fn they_are_found_on_a_subscriber_of_the_first_release_too() -> Result<()> {
     assert_eq!(take_aside(&replica)?, ["100|mine"]);
     Ok(())
 }
+
+#[test]
+fn and_in_a_table_whose_owner_lacks_the_agents_rights() -> Result<()> {
+    let server = server()?;
+    let replica = Replica::of_schema(&server, &format!("{T} INSERT INTO t VALUES (1, 'a')"))?;
+    replica.subscriber.run("CREATE ROLE plain; ALTER TABLE t OWNER TO plain")?;
+    for change in [REWRITE, "TRUNCATE t; INSERT INTO t VALUES (1, 'A')"] {
+        replica.subscriber.run("INSERT INTO t VALUES (100, 'mine')")?;
+        replica.deliver(change)?;
+        assert_eq!(take_aside(&replica)?, ["100|mine"], "after {change}");
+    }
+    Ok(())
+}
