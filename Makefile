@@ -191,7 +191,7 @@ package: release
 	$(MAKE) --old-file=built install-program DESTDIR='$(PACKAGES)/program' PREFIX=/usr
 	install -D -m 644 -t '$(PACKAGES)/program/lib/systemd/system' packaging/*.service
 	install -D -m 644 -t '$(PACKAGES)/program/usr/share/doc/pgcdc/docs' docs/*.md
-	install -m 644 -t '$(PACKAGES)/program/usr/share/doc/pgcdc' README.md
+	install -m 644 -t '$(PACKAGES)/program/usr/share/doc/pgcdc' README.md CHANGELOG.md
 	gzip -9n '$(PACKAGES)/program/usr/share/man/man1/'*
 	packaging/build-deb '$(PACKAGES)' '$(PACKAGES)/extension' postgresql-$(MAJOR)-pg-cdc $(VERSION) \
 		"$$(packaging/server-dependency $(MAJOR))" 'change data capture and transactional replication for PostgreSQL $(MAJOR)'
