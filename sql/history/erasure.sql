@@ -156,7 +156,6 @@ CREATE FUNCTION cdc_internal.warn_of_remains(erased regclass, erasure bigint) RE
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     marker cdc_internal.markers;
-    parent regclass;
 BEGIN
     SELECT m.* INTO marker FROM cdc_internal.markers m JOIN cdc_internal.erasures e USING (instance_id)
     LEFT JOIN cdc_internal.ddl_history h ON (h.instance_id, h.lsn, h.seqval) = (m.instance_id, m.lsn, m.seqval)
@@ -167,18 +166,38 @@ BEGIN
         RAISE WARNING 'a change of key at % would not have been followed: %', marker.lsn, marker.reason
             USING HINT = 'If the row had another key before, erase that too.';
     END IF;
+END $$;
+
+/*
+ * A detached partition's rows are in its former parent's history too.  They are erased there where the key tells them from
+ * the rows of other partitions.  Otherwise only the user can say what they are known by there.
+ */
+CREATE FUNCTION cdc_internal.erase_from_former_parents(caller cdc_internal.caller, erased regclass, key jsonb) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    parent record;
+BEGIN
     FOR parent IN
-        SELECT DISTINCT s.relation FROM cdc_internal.ddl_history JOIN cdc_internal.instances i ON i.id = instance_id
+        SELECT DISTINCT s.relation, ARRAY(SELECT number FROM cdc_internal.columns_of(description)
+                                          WHERE erase_from_former_parents.key ? name::text ORDER BY 1) AS numbers
+        FROM cdc_internal.ddl_history JOIN cdc_internal.instances i ON i.id = instance_id
         JOIN cdc_internal.sources s ON s.id = source_id, cdc_internal.family(erased) own
-        WHERE strpos(change, format('partition %s detached', own.relation)) > 0 AND s.relation <> erased
+        WHERE strpos(change, format('partition %s detached', own.relation)) > 0
+          AND s.relation NOT IN (SELECT relation FROM cdc_internal.family(erased))
+          AND NOT EXISTS (SELECT FROM cdc_internal.sources WHERE relation IN (SELECT cdc_internal.ancestors(s.relation)))
     LOOP
-        RAISE WARNING 'table % was a partition of table %, whose history may have the row', erased, parent
-            USING HINT = 'Erase it there too.';
+        IF key ?& ARRAY(SELECT cdc_internal.routing_columns(parent.relation)::text)
+           AND coalesce((SELECT bool_or(columns = parent.numbers) FROM cdc_internal.keys(parent.relation)), true) THEN
+            PERFORM cdc_internal.erase_row(caller, parent.relation, key);
+        ELSE
+            RAISE WARNING 'table % was a partition of table %, whose history may have the row', erased, parent.relation
+                USING HINT = 'Erase it there too, by a key that has the columns by which that table is partitioned.';
+        END IF;
     END LOOP;
 END $$;
 
-CREATE FUNCTION cdc_internal.erase_history(caller cdc_internal.caller, erased regclass, key jsonb) RETURNS void
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+CREATE FUNCTION cdc_internal.erase_row(caller cdc_internal.caller, erased regclass, key jsonb) RETURNS void
+LANGUAGE plpgsql AS $$
 DECLARE
     source   cdc_internal.sources := (SELECT s FROM cdc_internal.sources s WHERE relation = erased);
     instance cdc_internal.instances;
@@ -195,12 +214,12 @@ BEGIN
     PERFORM cdc.wait_for_capture() WHERE cdc_internal.fault() IS NULL;
 
     -- A partition's own history does not tell where a row came from.
-    above := ARRAY(SELECT DISTINCT n FROM cdc_internal.instances i, cdc_internal.former_tenures(i, erase_history.key) n
+    above := ARRAY(SELECT DISTINCT n FROM cdc_internal.instances i, cdc_internal.former_tenures(i, erase_row.key) n
                    WHERE i.source_id = source.id);
     PERFORM cdc_internal.erase_from_queues(erased, ARRAY(
         SELECT DISTINCT cdc_internal.wanted_rows(s, k.key, is_text)
         FROM cdc_internal.family(erased) JOIN cdc_internal.sources s USING (relation),
-             (SELECT erase_history.key, false UNION SELECT n.key, true FROM unnest(above) n) k(key, is_text)));
+             (SELECT erase_row.key, false UNION SELECT n.key, true FROM unnest(above) n) k(key, is_text)));
     PERFORM cdc_internal.erase_from_errors(erased);
 
     erasure := nextval('cdc_internal.erasure_numbers');
@@ -217,6 +236,13 @@ BEGIN
     RAISE NOTICE 'changes erased from the history of table %: %', erased,
         (SELECT coalesce(max(changes), 0) FROM cdc_internal.erasures WHERE number = erasure);
     PERFORM cdc_internal.warn_of_remains(erased, erasure);
+END $$;
+
+CREATE FUNCTION cdc_internal.erase_history(caller cdc_internal.caller, erased regclass, key jsonb) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM cdc_internal.erase_row(caller, erased, key);
+    PERFORM cdc_internal.erase_from_former_parents(caller, erased, key);
 END $$;
 
 CREATE PROCEDURE cdc.erase_history(source regclass, key jsonb)
