@@ -177,10 +177,13 @@ DECLARE
 BEGIN
     EXECUTE format('REVOKE ALL ON %s FROM PUBLIC%s', relation, grantees);
     IF (SELECT relkind FROM pg_class WHERE oid = relation) = 'r' THEN
-        EXECUTE format('REVOKE ALL ON TYPE %s FROM PUBLIC', relation);
         EXECUTE format('CREATE OR REPLACE TRIGGER refuse_outside_writer BEFORE INSERT OR UPDATE OR DELETE ON %s '
                        'EXECUTE FUNCTION cdc_internal.refuse_outside_writer()', relation);
         EXECUTE format('ALTER TABLE %s ENABLE ALWAYS TRIGGER refuse_outside_writer', relation);
+    END IF;
+    -- pg_dump would warn of this among an extension's initial privileges.
+    IF NOT cdc_internal.is_in_extension_script() THEN
+        EXECUTE format('REVOKE ALL ON TYPE %s FROM PUBLIC', relation);
     END IF;
     IF holds_values THEN
         EXECUTE format('ALTER TABLE %s ENABLE ROW LEVEL SECURITY', relation);
