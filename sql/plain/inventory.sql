@@ -28,16 +28,18 @@ RETURN object >= 16384 AND cdc_internal.extension_of(class, object) IS NULL
 /*
  * What the catalog alone does not tell: where each sequence stands and which published column it serves, which tables
  * have other names on a subscriber, what replica identities we have replaced, and what contents are never published.
- * Each of those names the object that holds it, as client/src/cutover/catalog.sql does.
+ * Each of those names the object that holds it, as client/src/cutover/catalog does.
  */
 CREATE FUNCTION cdc_internal.inventory(articles jsonb) RETURNS jsonb
 LANGUAGE sql SET jit = off AS $$
     WITH published AS (
-        SELECT (definition->>'relation')::oid::regclass AS relation, cdc_internal.name_in(definition) AS destination, filter,
+        SELECT (definition->>'relation')::oid::regclass AS relation, filter,
+               cdc_internal.name_in(definition) AS destination,
                ARRAY(SELECT (c->'number')::smallint FROM jsonb_array_elements(definition->'columns') c) AS numbers
         FROM jsonb_to_recordset(articles) AS (definition jsonb, filter text)
     ), served AS (
-        SELECT sequence, jsonb_build_object('table', destination, 'name', attname, 'type', format_type(atttypid, atttypmod),
+        SELECT sequence, jsonb_build_object('table', destination, 'name', attname,
+                                            'type', format_type(atttypid, atttypmod),
                                             'is_moved', destination <> relation::text) AS served_column
         FROM published JOIN pg_attribute ON attrelid = relation AND attnum = ANY (numbers),
              LATERAL (SELECT cdc_internal.owned_sequences(relation, attnum, 'i')
@@ -47,7 +49,8 @@ LANGUAGE sql SET jit = off AS $$
     ), contents(kind, name, whole) AS (
         SELECT 'rows', format('of %s', oid::regclass), jsonb_build_array('table', oid::regclass) FROM pg_class
         WHERE CASE WHEN relkind = 'r' AND relnamespace::regnamespace::text !~ '^(cdc|cdc_internal)$'
-                    AND (cdc_internal.is_users(tableoid, oid, relnamespace) OR oid IN (SELECT unnest(extconfig) FROM pg_extension))
+                    AND (cdc_internal.is_users(tableoid, oid, relnamespace)
+                         OR oid IN (SELECT unnest(extconfig) FROM pg_extension))
                     AND oid NOT IN (SELECT t.relation FROM published, cdc_internal.tree(relation) t)
                    THEN pg_relation_size(oid::regclass) > 0 END
         UNION ALL

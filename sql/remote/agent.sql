@@ -5,8 +5,8 @@
 CREATE FUNCTION cdc_internal.agent_publisher(caller cdc_internal.caller) RETURNS jsonb
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT cdc_internal.require_replicator(caller);
-    SELECT jsonb_build_object('address', address, 'slot_name', slot_name, 'may_read_log', cdc_internal.is_superuser(caller),
-                              'default_collation', default_collation)
+    SELECT jsonb_build_object('address', address, 'slot_name', slot_name, 'default_collation', default_collation,
+                              'may_read_log', cdc_internal.is_superuser(caller))
     FROM cdc_internal.publisher;
 $$;
 

@@ -24,7 +24,8 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
          WHERE subscription_id = subscription AND differences > 0 LIMIT 1),
         (SELECT format('transaction %s was %s, and it has not been validated since', lsn,
                        CASE event WHEN 'skip' THEN 'skipped' ELSE 'forced through' END)
-         FROM (SELECT lsn, event, happened_at FROM cdc_internal.events JOIN cdc_internal.deliveries USING (subscription_id, epoch)
+         FROM (SELECT lsn, event, happened_at
+               FROM cdc_internal.events JOIN cdc_internal.deliveries USING (subscription_id, epoch)
                WHERE subscription_id = subscription AND event IN ('skip', 'overwrite') ORDER BY id DESC LIMIT 1) decided
          WHERE NOT EXISTS (SELECT FROM cdc_internal.article_deliveries WHERE subscription_id = subscription AND validated_at > happened_at))))
     FROM cdc_internal.agent_publication(caller, subscription, revision)

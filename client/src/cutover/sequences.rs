@@ -28,7 +28,8 @@ const COUNTERPARTS: &str = "
                                                    AND (classid, objid) = ('pg_class'::regclass, seqrelid)))
     )
     SELECT to_json(ARRAY(
-        SELECT json_build_array(seqrelid::regclass, to_jsonb(s) || jsonb_build_object('type', seqtypid::regtype), is_retyped)
+        SELECT json_build_array(seqrelid::regclass, to_jsonb(s) || jsonb_build_object('type', seqtypid::regtype),
+                                is_retyped)
         FROM (TABLE used UNION ALL TABLE namesake) found JOIN pg_sequence s USING (seqrelid)))";
 
 /// One of the publisher's, once for each published column that it serves.

@@ -103,8 +103,9 @@ fn the_list_is_empty_for_a_restored_dump_and_names_what_is_then_changed() -> Res
         .publisher
         .run("INSERT INTO aside.kept VALUES (1); SELECT lo_create(0); ALTER DATABASE publisher SET work_mem = '9MB'")?;
     replica.subscriber.run(
-        "ALTER POLICY own ON t USING (true); ALTER TABLE t NO FORCE ROW LEVEL SECURITY, DISABLE TRIGGER stamp;
-         CREATE OR REPLACE FUNCTION twice(n int) RETURNS int IMMUTABLE RETURN n * 3; GRANT EXECUTE ON FUNCTION secret TO PUBLIC;
+        "ALTER POLICY own ON t USING (true); ALTER TABLE t FORCE ROW LEVEL SECURITY, DISABLE TRIGGER stamp;
+         CREATE OR REPLACE FUNCTION twice(n int) RETURNS int IMMUTABLE RETURN n * 3;
+         GRANT EXECUTE ON FUNCTION secret TO PUBLIC;
          ALTER TABLE plain ALTER note DROP NOT NULL, OWNER TO pg_monitor; REFRESH MATERIALIZED VIEW totals WITH NO DATA;
          ALTER TYPE mood RENAME VALUE 'sad' TO 'low'; ALTER TABLE aside.kept DROP a, ADD a int;
          CREATE INDEX mine ON t (n); CREATE VIEW mine_too AS SELECT 1",

@@ -54,3 +54,16 @@ fn a_sequence_is_never_put_back_nor_narrowed_under_a_wider_column() -> Result<()
     assert_eq!(replica.subscriber.value("SELECT setval('t_wide_seq', 5000000000)")?, "5000000000");
     Ok(())
 }
+
+#[test]
+fn a_sequence_that_no_column_uses_is_set_by_name_or_else_listed() -> Result<()> {
+    let server = server()?;
+    let replica = Replica::of_schema(&server, "CREATE SEQUENCE hidden; SELECT setval('hidden', 7)")?;
+    replica.subscriber.run("CREATE SEQUENCE hidden")?;
+    // This makes no difference to a superuser.
+    let sql = "REVOKE ALL ON hidden FROM CURRENT_USER; SELECT has_sequence_privilege('hidden', 'SELECT')";
+    let is_readable = replica.publisher.value(sql)? == "t";
+    let expected = if is_readable { "Sequence public.hidden is at 7." } else { "  value of sequence public.hidden" };
+    assert_mentions(&replica.command(0, CUTOVER)?, &[expected]);
+    Ok(())
+}

@@ -25,7 +25,8 @@ const SETTINGS: &str = "
 /// The body of each function in the JSON array `$1` that the database has, unless it is an extension's.
 const BODIES: &str = "
     SELECT coalesce(json_object_agg(name, coalesce(pg_get_function_sqlbody(p.oid), prosrc)), '{}')
-    FROM json_array_elements_text($1::json) name JOIN pg_proc p ON p.oid >= 16384::oid AND p.oid::regprocedure::text = name
+    FROM json_array_elements_text($1::json) name
+    JOIN pg_proc p ON p.oid >= 16384::oid AND p.oid::regprocedure::text = name
     WHERE NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid, deptype) = (p.tableoid, p.oid, 'e'))";
 
 /// The languages in which a capital I has no dot and a small one may lack it.
@@ -73,7 +74,7 @@ pub async fn check_expressions(ends: &Ends, table: &Definition) -> Result<(), Fa
     check_changes(ends, &Definition::default(), table).await
 }
 
-/// For a table that has been altered. Only a new expression is compared: in an old one, a function may have been renamed.
+/// For a table that has been altered. Only new expressions are compared: an old one's function may have been renamed.
 pub async fn check_changes(ends: &Ends, old: &Definition, table: &Definition) -> Result<(), Failure> {
     let mut columns = read(ends, table).await?;
     compare_locales(ends, table, &columns).await?;

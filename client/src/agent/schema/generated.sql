@@ -4,7 +4,8 @@ SELECT to_json(ARRAY(
         'name', attname,
         'expression', pg_get_expr(adbin, adrelid),
         'functions', ARRAY(SELECT DISTINCT id[1]::oid::regprocedure::text
-                           FROM regexp_matches(adbin::text, ':(?:op)?funcid (\d+)', 'g') called(id) WHERE id[1]::oid >= 16384::oid),
+                           FROM regexp_matches(adbin::text, ':(?:op)?funcid (\d+)', 'g') called(id)
+                           WHERE id[1]::oid >= 16384::oid),
         'inputs', (SELECT coalesce(json_object_agg(input.attname, collname), '{}')
                    FROM pg_attribute input JOIN pg_collation c ON c.oid = input.attcollation
                    WHERE input.attrelid = adrelid AND adbin::text ~ format(' :varattno %s ', input.attnum)),
@@ -19,7 +20,8 @@ SELECT to_json(ARRAY(
                     WHEN p.oid IS NULL THEN 'order'  -- GREATEST, LEAST, or a comparison of rows
                     WHEN p.oid >= 16384 OR prosrc ~ '^jsonb_path' THEN 'unknown'
                     WHEN proname ~ '(to_tsvector|to_tsquery)$|^ts_(headline|lexize)$' THEN 'words'
-                    WHEN prosrc ~ '^(lower|upper|initcap|casefold)$|regex|icn?like' OR proname = 'substring' AND prosrc = ''
+                    WHEN prosrc ~ '^(lower|upper|initcap|casefold)$|regex|icn?like'
+                      OR proname = 'substring' AND prosrc = ''
                         THEN 'letters'
                     WHEN proname ~ '^(bt)?(text|bpchar|name|array|record)+_?(lt|le|gt|ge|cmp|larger|smaller)$'
                       OR proname IN ('width_bucket', 'array_sort') THEN 'order'

@@ -11,7 +11,7 @@ use serde_json::Value;
 use crate::Failure;
 use crate::agent::ends::Ends;
 
-const CATALOG: &str = include_str!("catalog.sql");
+const CATALOG: &str = concat!(include_str!("objects.sql"), include_str!("parts.sql"), include_str!("entries.sql"));
 
 const MAJOR_VERSION: &str = "SELECT to_json(current_setting('server_version_num')::integer / 10000)";
 
@@ -114,7 +114,7 @@ fn is_same(kind: &str, ours: &str, theirs: &str, is_one_version: bool) -> bool {
         return ours.iter().filter(|name| theirs.contains(name)).eq(theirs.iter().filter(|name| ours.contains(name)));
     }
     let plain = |definition: &str| {
-        // An IN list of varchar is printed with its cast on the array, and once that has been read back, on each element.
+        // An IN list of varchar has its cast on the array; once that has been read back, it has one on each element.
         let definition = definition.replace("]::text[]", "]").replace("varying::text", "varying");
         match kind {
             _ if is_one_version => definition,
