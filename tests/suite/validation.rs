@@ -122,6 +122,31 @@ fn it_honours_the_article_and_names_each_kind_of_difference() -> Result<()> {
 }
 
 #[test]
+fn a_repair_keeps_the_values_of_the_subscribers_own_columns() -> Result<()> {
+    let server = server()?;
+    let replica = Replica::of_schema(
+        &server,
+        &format!(
+            "{T} CREATE TABLE keyless (n int); INSERT INTO t VALUES (1, 'a'), (2, 'b'), (3, 'c');
+             INSERT INTO keyless VALUES (1), (1), (1); CREATE TABLE many AS SELECT generate_series(0, 100002) AS n"
+        ),
+    )?;
+    replica.subscriber.run(
+        "ALTER TABLE t ADD key text, ADD seen int GENERATED ALWAYS AS IDENTITY;
+         CREATE ROLE keeper; ALTER TABLE t OWNER TO keeper;
+         UPDATE t SET key = v || v; UPDATE t SET v = 'changed' WHERE id = 1; DELETE FROM t WHERE id = 3;
+         DELETE FROM keyless WHERE ctid = '(0,1)'; ALTER TABLE keyless ADD own serial;
+         DELETE FROM many WHERE n > 0; ALTER TABLE many ADD note text; UPDATE many SET note = 'equal all along'",
+    )?;
+    replica.command(0, REPAIR)?;
+    ensure_articles_equal(&replica.publisher, &replica.subscriber)?;
+    assert_eq!(replica.subscriber.rows("TABLE t ORDER BY id")?[..2], ["1|a|aa|1", "2|b|bb|2"]);
+    assert_eq!(replica.subscriber.rows("SELECT own FROM keyless ORDER BY 1")?[..2], ["1", "2"]);
+    assert_eq!(replica.subscriber.rows("SELECT * FROM many WHERE note IS NOT NULL")?, ["0|equal all along"]);
+    Ok(())
+}
+
+#[test]
 fn after_a_cutover_the_subscriber_takes_the_applications_writes() -> Result<()> {
     let server = server()?;
     let replica = Replica::declare(

@@ -13,6 +13,7 @@ use serde::Serialize;
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::Type;
 
+use super::own_columns;
 use crate::Failure;
 use crate::agent::destination::{Column, Destination, Found};
 use crate::agent::distributor::Article;
@@ -273,10 +274,12 @@ impl<'a> Comparison<'a> {
         let unwanted =
             repair.as_ref().map_or("true".into(), |repair| self.theirs.among(&repair.buckets, &repair.unwanted));
         let wanted = repair.map(|repair| self.ours.among(&repair.buckets, &repair.wanted));
+        own_columns::save(subscriber, &self.destination, &self.theirs.key, &unwanted).await?;
         subscriber
             .run(&self.destination.owner.script(&format!("DELETE FROM {} AND {unwanted}", self.theirs.rows)))
             .await?;
-        self.reading.copy((self.article, wanted.as_deref()), subscriber, &self.destination).await
+        self.reading.copy((self.article, wanted.as_deref()), subscriber, &self.destination).await?;
+        own_columns::restore(subscriber, &self.destination, &self.theirs.key).await
     }
 }
 

@@ -10,6 +10,7 @@
 //! A repair must change the rows at that same point, so it keeps the position to its end.
 
 mod compare;
+mod own_columns;
 
 use std::fmt;
 
