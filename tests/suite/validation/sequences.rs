@@ -1,6 +1,7 @@
 //! What `pgcdc cutover` does to sequences.
 
 use anyhow::Result;
+use pg_cdc_tests::Role;
 
 use super::{CHECK, CUTOVER};
 use crate::replica::Replica;
@@ -60,9 +61,8 @@ fn a_sequence_that_no_column_uses_is_set_by_name_or_else_listed() -> Result<()> 
     let server = server()?;
     let replica = Replica::of_schema(&server, "CREATE SEQUENCE hidden; SELECT setval('hidden', 7)")?;
     replica.subscriber.run("CREATE SEQUENCE hidden")?;
-    // This makes no difference to a superuser.
-    let sql = "REVOKE ALL ON hidden FROM CURRENT_USER; SELECT has_sequence_privilege('hidden', 'SELECT')";
-    let is_readable = replica.publisher.value(sql)? == "t";
+    replica.publisher.run("REVOKE ALL ON hidden FROM CURRENT_USER")?;
+    let is_readable = replica.publisher.role() != Some(Role::Limited);
     let expected = if is_readable { "Sequence public.hidden is at 7." } else { "  value of sequence public.hidden" };
     assert_mentions(&replica.command(0, CUTOVER)?, &[expected]);
     Ok(())

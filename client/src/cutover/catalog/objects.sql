@@ -131,7 +131,7 @@ candidates(class, id, schema, definition, owner, acl, privileges) AS (
                FROM pg_publication_rel WHERE prpubid = p.oid
                UNION ALL SELECT pnnspid::regnamespace::text FROM pg_publication_namespace WHERE pnpubid = p.oid
                ORDER BY 1))::text, pubowner, NULL, NULL
-    FROM pg_publication p WHERE pubname <> 'pg_cdc'
+    FROM pg_publication p WHERE pubname NOT IN ('pg_cdc', 'pg_cdc_parents')
     UNION ALL
     SELECT 'pg_subscription', oid, NULL, subpublications::text, subowner, NULL, NULL
     FROM pg_subscription WHERE subdbid = (SELECT oid FROM pg_database WHERE datname = current_database())
