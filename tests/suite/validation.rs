@@ -1,6 +1,8 @@
 //! `pgcdc validate` and `pgcdc cutover`.
 
 mod catalogs;
+mod generated;
+mod overlap;
 mod sequences;
 
 use anyhow::Result;

@@ -47,7 +47,8 @@ impl Replica {
                     outer.shown()
                 );
                 let hint = format!(
-                    "There, run {}. If that table holds rows of the other article, empty it too.",
+                    "There, run {}. If that table has yet to be copied, empty it too. \
+                     Once delivery goes on, pgcdc validate --repair mends any rows that the two have mixed up.",
                     detachment(&ends.subscriber, inner).await?
                 );
                 return Err(Failure::new(&SqlState::DUPLICATE_OBJECT, message).hint(hint).in_table(table.shown()));
