@@ -25,6 +25,8 @@ struct Report {
     #[serde(skip)]
     is_passing: bool,
     #[serde(skip)]
+    is_own_restart: bool,
+    #[serde(skip)]
     blocker: Option<String>,
     lsn: Option<Lsn>,
     /// That transaction's own commands failed, so it can be skipped or forced through.
@@ -40,7 +42,14 @@ impl Failure {
 
     /// Not an error: the subscriber's transaction is given up, and the work starts again at once.
     pub(crate) fn again(reason: impl Into<String>) -> Self {
-        Self::new(&SqlState::TRANSACTION_ROLLBACK, reason)
+        let mut failure = Self::new(&SqlState::TRANSACTION_ROLLBACK, reason);
+        failure.0.is_own_restart = true;
+        failure
+    }
+
+    /// Whether it comes from `again`, and not from a server, where anyone's code can raise the same SQLSTATE.
+    pub(crate) fn is_own_restart(&self) -> bool {
+        self.0.is_own_restart
     }
 
     /// For a lock that was not waited for.

@@ -22,11 +22,11 @@ use crate::Failure;
 /// How often a delivery with a goal tries before it gives up on what a continuous one would try for ever.
 const TRIES_FOR_GOAL: u32 = 3;
 
-/// How often in a row, with nothing applied in between, a serialization failure is put down to a race that was lost.
+/// How often in a row, with nothing applied in between, a rollback is put down to a race that was lost.
 const RACES: u32 = 3;
 
-/// The same for starting again at once for one reason. A burst of DDL on the publisher can take many tries.
-const RESTARTS: u32 = 20;
+/// The same for starting again at once for one reason. A burst of DDL can take many tries.
+const RESTARTS: u32 = 100;
 
 /// When a delivery is done.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -78,13 +78,13 @@ impl Delivery {
                 let Err(failure) = self.attempt(&mut goal).await else { return Ok(()) };
                 let flushed = self.memory.flushed;
                 let repeats = stall.count(&failure, flushed);
-                if failure.is_again() && repeats <= RESTARTS {
+                if failure.is_own_restart() && repeats <= RESTARTS {
                     debug!("starting again: {failure}");
                 } else if self.memory.caution != caution {
                     info!("applying the same again in order, to find the transaction at fault: {failure:#}");
                 } else if failure.is(&changes_missing()) && missing_after.replace(flushed) != Some(flushed) {
                     debug!("looking whether another agent has delivered it: {failure}");
-                } else if failure.is(&SqlState::T_R_SERIALIZATION_FAILURE) && repeats <= RACES {
+                } else if (failure.is(&SqlState::T_R_SERIALIZATION_FAILURE) || failure.is_again()) && repeats <= RACES {
                     info!("{failure}");
                     Backoff { failures: repeats - 1 }.wait().await;
                 } else if self.overwrites_from(&failure) {
@@ -262,16 +262,15 @@ async fn state_of(Ends { subscriber, subscription, .. }: &Ends) -> Result<Option
 /// may be tried again without end and without being reported.
 #[derive(Default)]
 struct Stall {
-    last: Option<(String, Option<Lsn>)>,
+    last: Option<(Option<String>, Option<Lsn>)>,
     repeats: u32,
 }
 
 impl Stall {
     /// How many there have been, with this one.
     fn count(&mut self, failure: &Failure, flushed: Option<Lsn>) -> u32 {
-        // The agent's own reasons differ from step to step of work that goes forward, and concern no row.
-        let is_own = failure.is_again() && failure.table().is_none();
-        let now = Some((if is_own { failure.to_string() } else { failure.sqlstate().into() }, flushed));
+        // The agent's own reasons differ from step to step of work that goes forward. A server's count as one.
+        let now = Some((failure.is_own_restart().then(|| failure.to_string()), flushed));
         self.repeats = if self.last == now { self.repeats.saturating_add(1) } else { 1 };
         self.last = now;
         self.repeats
