@@ -50,6 +50,11 @@ fn two_agents_deliver_each_row_once_and_leave_no_setting_behind() -> Result<()> 
         "{schema}; CREATE FUNCTION shout() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN NEW.v := NEW.v || '!'; RETURN NEW; END $$;
          CREATE TRIGGER shout BEFORE INSERT OR UPDATE ON log FOR EACH ROW EXECUTE FUNCTION shout()"
     ))?;
+    // It has a sandbox, whose temporary objects are on whichever backend made them.
+    replica.subscriber.run("CREATE ROLE app; ALTER TABLE other OWNER TO app")?;
+    if replica.publisher.is_local() {
+        replica.publisher.run("ALTER TABLE other OWNER TO app")?;
+    }
     let _pooler = Pooler::start(&server)?;
     let [publisher, subscriber] =
         [&replica.publisher, &replica.subscriber].map(|db| format!("{} port={PORT}", db.conninfo()));

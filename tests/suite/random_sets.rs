@@ -85,6 +85,12 @@ fn check(seed: u64) -> Result<()> {
     let twins = Twins::new(&server, &format!("{BIG} {schema} {MORE}"))?;
     twins.on_both(WATCH)?;
     let (db, names) = (&twins.publisher, TABLES.map(|(name, _)| name));
+    // Each table goes through a sandbox on one of the two.
+    twins.sets.run("CREATE ROLE app")?;
+    twins.on_both("GRANT ALL ON ALL TABLES IN SCHEMA public TO app")?;
+    for (table, subscriber) in names.iter().zip([&twins.sets, &twins.ordered].iter().cycle().skip(seed as usize)) {
+        subscriber.run(&format!("ALTER TABLE {table} OWNER TO app"))?;
+    }
     let mut session = db.session()?;
     for table in names.iter().filter(|_| random.bool()) {
         session.run(&format!("ALTER TABLE {table} REPLICA IDENTITY FULL"))?;

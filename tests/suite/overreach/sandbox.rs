@@ -1,7 +1,7 @@
 //! No user's code runs with the agent's rights, on either server. The agent is a superuser here.
 
 use anyhow::Result;
-use pg_cdc_tests::{Agent, Server};
+use pg_cdc_tests::{Agent, Role, Server};
 
 use crate::replica::Replica;
 use crate::stage::{assert_mentions, server};
@@ -137,14 +137,41 @@ fn a_trigger_leaves_nothing_in_the_agents_session() -> Result<()> {
 }
 
 #[test]
-fn a_table_of_the_agents_may_not_rely_on_code_of_a_lesser_role() -> Result<()> {
-    let server = server()?;
+fn one_owners_code_cannot_enter_anothers_sandbox() -> Result<()> {
+    let (server, a, b) = (server()?, "CREATE TABLE a (id int PRIMARY KEY);", "CREATE TABLE b (id int PRIMARY KEY);");
     let replica = replica(
         &server,
-        "CREATE DOMAIN d AS int; CREATE FUNCTION f(n int) RETURNS int IMMUTABLE RETURN n;
+        &format!("{a} {b} INSERT INTO a VALUES (1); INSERT INTO b VALUES (1)"),
+        &format!(
+            "{b} CREATE TABLE doors (name text, is_open boolean);
+             CREATE FUNCTION look() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+                 INSERT INTO public.doors
+                 SELECT 'function', has_function_privilege(oid, 'EXECUTE') FROM pg_proc
+                 WHERE pronamespace = pg_my_temp_schema() AND prosecdef AND proowner = 'other'::regrole
+                 UNION ALL SELECT 'sequence', has_sequence_privilege(oid, 'UPDATE') FROM pg_class
+                 WHERE relnamespace = pg_my_temp_schema() AND relname = 'pgcdc_count_' || 'other'::regrole::oid::text;
+                 RETURN NULL;
+             END $$;
+             CREATE TRIGGER x AFTER INSERT ON b EXECUTE FUNCTION look(); ALTER TABLE b ENABLE ALWAYS TRIGGER x;
+             RESET ROLE; CREATE ROLE other; {a} ALTER TABLE a OWNER TO other;
+             ALTER DEFAULT PRIVILEGES GRANT ALL ON FUNCTIONS TO app; ALTER DEFAULT PRIVILEGES GRANT ALL ON SEQUENCES TO app"
+        ),
+    )?;
+    replica.deliver("")?;
+    replica.deliver("CALL cdc.reinitialize_subscription('s')")?;
+    assert_eq!(replica.subscriber.rows("SELECT DISTINCT * FROM doors ORDER BY 1")?, ["function|f", "sequence|f"]);
+    Ok(())
+}
+
+#[test]
+fn a_table_of_the_agents_may_not_rely_on_code_of_a_lesser_role() -> Result<()> {
+    let (server, f) = (server()?, "CREATE FUNCTION f(n int) RETURNS int IMMUTABLE RETURN n + probe()");
+    let replica = replica(
+        &server,
+        &format!("{PROBE} RESET ROLE; CREATE DOMAIN d AS int; {f};
          CREATE TABLE a (id int PRIMARY KEY, n d); CREATE TABLE b (id int PRIMARY KEY, n int GENERATED ALWAYS AS (f(id)) STORED);
-         INSERT INTO a VALUES (1, 1); INSERT INTO b VALUES (1)",
-        "CREATE DOMAIN d AS int CHECK (VALUE > probe()); CREATE FUNCTION f(n int) RETURNS int IMMUTABLE RETURN n + probe()",
+         INSERT INTO a VALUES (1, 1); INSERT INTO b VALUES (1)"),
+        &format!("CREATE DOMAIN d AS int CHECK (VALUE > probe()); {f}"),
     )?;
     for (object, remedy) in [
         ("function public.f(integer)", "CREATE TABLE b (id int PRIMARY KEY, n int GENERATED ALWAYS AS (f(id)) STORED)"),
@@ -224,6 +251,24 @@ fn values_pass_through_a_sandbox_as_they_are() -> Result<()> {
     replica.deliver("CALL cdc.resume_subscription('s', on_conflict => 'overwrite')").map(drop)
 }
 
+#[test]
+fn an_agent_that_is_no_superuser_has_sandboxes_too_also_on_a_subscriber_that_captures() -> Result<()> {
+    let (server, t) = (server()?, "CREATE TABLE t (id int PRIMARY KEY, n int);");
+    let theirs = format!("{t} ALTER TABLE t ADD CHECK (n >= probe())");
+    let replica = replica(&server, &format!("{t} INSERT INTO t VALUES (1, 1)"), &theirs)?;
+    replica.subscriber.enable()?;
+    replica.subscriber.run(
+        "CALL cdc.enable_table('t'); CREATE ROLE agent LOGIN IN ROLE app; GRANT CREATE ON DATABASE subscriber TO agent;
+         GRANT SET ON PARAMETER session_replication_role TO agent",
+    )?;
+    let address = format!("{} user=agent", replica.subscriber.conninfo());
+    replica.deliver(&format!("CALL cdc.alter_subscription('s', subscriber => $${address}$$)"))?;
+    replica.deliver(&format!("{} ALTER TABLE t ALTER n TYPE bigint", changes("t")))?;
+    replica.subscriber.run("DELETE FROM t WHERE id = 1")?;
+    assert_mentions(&replica.command(0, REPAIR)?, &["1 repaired"]);
+    Ok(())
+}
+
 /// Tables of `app` on the publisher, in whose every query the planner runs the probe.
 fn published(server: &Server) -> Result<Replica<'_>> {
     let schema = format!(
@@ -241,7 +286,16 @@ fn published(server: &Server) -> Result<Replica<'_>> {
 
 #[test]
 fn reading_a_published_table_runs_its_code_as_its_owner() -> Result<()> {
-    let server = Server::builder().remote(None).start()?;
+    read_as_owner(None)
+}
+
+#[test]
+fn so_it_does_on_a_remote_publisher() -> Result<()> {
+    read_as_owner(Some(Role::Superuser))
+}
+
+fn read_as_owner(role: Option<Role>) -> Result<()> {
+    let server = Server::builder().remote(role).start()?;
     let replica = published(&server)?;
     replica.deliver(
         "CALL cdc.add_article('p', 'split'); CALL cdc.add_article('p', 'filtered', where_clause => 'id > 7');

@@ -2,7 +2,8 @@
 -- rights.  They are made anew, since their owner's code may have altered them.
 DO $provision$
 DECLARE
-    owner regrole;
+    owner  regrole;
+    reader text;
 BEGIN
     FOR owner IN
         WITH RECURSIVE tree(id) AS (
@@ -36,7 +37,6 @@ BEGIN
                         EXECUTE 'DEALLOCATE ' || quote_ident(prepared);
                     END LOOP;
                 END $$;
-                ALTER FUNCTION pg_temp.pgcdc_read_%1$s(text) OWNER TO %2$s;
 
                 -- A view reads its tables with its own owner's rights, and runs functions with its reader's.
                 CREATE FUNCTION pg_temp.pgcdc_read_view_%1$s(query text, columns text) RETURNS SETOF record
@@ -55,7 +55,14 @@ BEGIN
                 EXCEPTION WHEN raise_exception THEN
                     IF NOT is_done THEN RAISE; END IF;
                 END $$;
-            $objects$, owner::oid, owner);
+            $objects$, owner::oid);
+            -- Other roles' code runs in this session too, and must not query as this one.
+            reader := format('pg_temp.pgcdc_read_%s(text)', owner::oid);
+            EXECUTE (SELECT concat_ws(', ', format('REVOKE ALL ON FUNCTION %s FROM PUBLIC', reader),
+                                      string_agg(grantee::regrole::text, ', '))
+                     FROM pg_proc, aclexplode(proacl)
+                     WHERE oid = to_regprocedure(reader) AND grantee NOT IN (0, proowner));
+            EXECUTE format('ALTER FUNCTION %s OWNER TO %s', reader, owner);
         EXCEPTION WHEN insufficient_privilege THEN
             NULL;  -- reader.rs finds the function missing
         END;

@@ -29,6 +29,8 @@ BEGIN
             hits      bigint;
         BEGIN
             IF currval('pg_temp.pgcdc_count_{role}') = -1 THEN
+                -- An error must not leave it at -1: the database's owner may ANALYZE this table too, with a cursor of its own.
+                PERFORM setval('pg_temp.pgcdc_count_{role}', 0);
                 FETCH request INTO statement, sent;
                 CLOSE request;
                 EXECUTE statement USING sent;
@@ -59,6 +61,11 @@ BEGIN
             RETURN currval('pg_temp.pgcdc_count_{role}');
         END $$;
     $objects$;
+    -- Default privileges would let other roles' code into this sandbox.
+    EXECUTE (SELECT concat_ws(', ', 'REVOKE ALL ON SEQUENCE pg_temp.pgcdc_count_{role} FROM PUBLIC',
+                              string_agg(grantee::regrole::text, ', '))
+             FROM pg_class, aclexplode(relacl)
+             WHERE oid = to_regclass('pg_temp.pgcdc_count_{role}') AND grantee NOT IN (0, relowner));
     EXECUTE format('GRANT USAGE, UPDATE ON SEQUENCE pg_temp.pgcdc_count_{role} TO %1$s;
                     GRANT EXECUTE ON FUNCTION pg_temp.pgcdc_serve_{role}(), pg_temp.pgcdc_enter_{role}(boolean) TO %1$s;
                     ALTER TABLE pg_temp.pgcdc_sandbox_{role} OWNER TO %1$s', owner);
