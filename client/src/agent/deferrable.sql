@@ -17,7 +17,8 @@ SELECT to_json(ARRAY(
             JOIN pg_opclass class ON class.oid = indclass[at - 1]
             JOIN pg_operator o ON o.oid = coalesce(conexclop[at], (
                 SELECT amopopr FROM pg_amop
-                WHERE (amopfamily, amoplefttype, amoprighttype) = (opcfamily, opcintype, opcintype) AND amopstrategy = 3))
+                WHERE (amopfamily, amoplefttype, amoprighttype) = (opcfamily, opcintype, opcintype)
+                    AND amopstrategy = 3))
             LEFT JOIN pg_attribute ON (attrelid, attnum) = (indrelid, indkey[at - 1])
             LEFT JOIN pg_type t ON t.oid = atttypid
             ORDER BY at))

@@ -21,18 +21,22 @@ const STAMP: &str = "hashtextextended(concat(c.relpersistence, ARRAY(
     FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 ORDER BY attnum
 ), ARRAY(
     SELECT (m.oid, relowner, relhasrules, relchecks, ARRAY(
-        SELECT (tgfoid, tgenabled) FROM pg_trigger WHERE relhastriggers AND tgrelid = m.oid
-           AND (tgenabled <> 'O' OR tgfoid = 'unique_key_recheck'::regproc OR current_setting('session_replication_role') <> 'replica')
+        SELECT (tgfoid, tgenabled) FROM pg_trigger
+        WHERE relhastriggers AND tgrelid = m.oid AND (tgenabled <> 'O' OR tgfoid = 'unique_key_recheck'::regproc
+                                                      OR current_setting('session_replication_role') <> 'replica')
         ORDER BY tgname))
-    FROM pg_class m WHERE m.oid = ANY (c.oid || ARRAY(SELECT relid::oid FROM pg_partition_tree(c.oid))) ORDER BY m.oid)), 0)";
+    FROM pg_class m WHERE m.oid = ANY (c.oid || ARRAY(SELECT relid::oid FROM pg_partition_tree(c.oid)))
+    ORDER BY m.oid)), 0)";
 
 /// A trigger, foreign key or rule of the table with OID `$1` that only `session_replication_role` turns on or off.
 const NEEDS_REPLICA_ROLE: &str = "
-    SELECT to_json(min(name)) FROM (SELECT $1::oid UNION SELECT relid FROM pg_partition_tree($1::oid)) tree(id), LATERAL (
+    SELECT to_json(min(name))
+    FROM (SELECT $1::oid UNION SELECT relid FROM pg_partition_tree($1::oid)) tree(id), LATERAL (
         SELECT CASE WHEN tgisinternal THEN pg_describe_object('pg_constraint'::regclass, tgconstraint, 0)
                     ELSE pg_describe_object(tableoid, oid, 0) END
         FROM pg_trigger WHERE tgrelid = id AND tgenabled IN ('O', 'R')
-        UNION ALL SELECT pg_describe_object(tableoid, oid, 0) FROM pg_rewrite WHERE ev_class = id AND ev_enabled IN ('O', 'R')
+        UNION ALL
+        SELECT pg_describe_object(tableoid, oid, 0) FROM pg_rewrite WHERE ev_class = id AND ev_enabled IN ('O', 'R')
     ) objects(name)";
 
 pub struct Destination {

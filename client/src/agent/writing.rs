@@ -15,8 +15,9 @@ const IS_INERT: &str = "
         SELECT FROM (SELECT $1::oid UNION SELECT relid FROM pg_partition_tree($1::oid)) tree(id)
         WHERE EXISTS (SELECT FROM pg_trigger WHERE tgrelid = id AND tgenabled IN ('A', 'R')) OR EXISTS (
             SELECT FROM (SELECT conbin FROM pg_constraint WHERE conrelid = id AND contype = 'c'
-                         UNION ALL SELECT adbin FROM pg_attrdef JOIN pg_attribute ON (attrelid, attnum) = (adrelid, adnum)
-                                   WHERE adrelid = id AND NOT $2::jsonb ? attname::text) expressions(nodes),
+                         UNION ALL
+                         SELECT adbin FROM pg_attrdef JOIN pg_attribute ON (attrelid, attnum) = (adrelid, adnum)
+                         WHERE adrelid = id AND NOT $2::jsonb ? attname::text) expressions(nodes),
                         regexp_matches(nodes::text, 'funcid ([0-9]+)', 'g') called
             WHERE (SELECT provolatile <> 'i' FROM pg_proc WHERE oid = called[1]::oid))))";
 

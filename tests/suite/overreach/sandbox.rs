@@ -13,7 +13,8 @@ const PROBE: &str = "
     BEGIN
         IF current_setting('application_name') = '' THEN RETURN 0; END IF;
         BEGIN PERFORM set_config('role', 'none', true); EXCEPTION WHEN insufficient_privilege THEN END;
-        BEGIN PERFORM set_config('session_authorization', 'postgres', true); EXCEPTION WHEN insufficient_privilege THEN END;
+        BEGIN PERFORM set_config('session_authorization', 'postgres', true);
+        EXCEPTION WHEN insufficient_privilege THEN END;
         ASSERT current_user = 'app', 'the probe ran as ' || current_user;
         RETURN 0;
     END $$;
@@ -41,11 +42,22 @@ fn changes(table: &str) -> String {
 #[test]
 fn no_code_of_a_tables_owner_gets_the_agents_rights_back() -> Result<()> {
     let cases = [
-        ("fired", "CREATE TRIGGER x AFTER INSERT OR UPDATE OR DELETE OR TRUNCATE ON {} EXECUTE FUNCTION probing(); ALTER TABLE {} ENABLE ALWAYS TRIGGER x"),
-        ("deferred", "CREATE CONSTRAINT TRIGGER x AFTER INSERT OR UPDATE ON {} INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION probing();
-                      ALTER TABLE {} ENABLE REPLICA TRIGGER x"),
-        ("ruled", "CREATE TABLE log (n int); CREATE RULE x AS ON INSERT TO {} DO ALSO INSERT INTO log VALUES (probe());
-                   ALTER TABLE {} ENABLE REPLICA RULE x"),
+        (
+            "fired",
+            "CREATE TRIGGER x AFTER INSERT OR UPDATE OR DELETE OR TRUNCATE ON {} EXECUTE FUNCTION probing();
+                   ALTER TABLE {} ENABLE ALWAYS TRIGGER x",
+        ),
+        (
+            "deferred",
+            "CREATE CONSTRAINT TRIGGER x AFTER INSERT OR UPDATE ON {} INITIALLY DEFERRED FOR EACH ROW
+            EXECUTE FUNCTION probing();
+                      ALTER TABLE {} ENABLE REPLICA TRIGGER x",
+        ),
+        (
+            "ruled",
+            "CREATE TABLE log (n int); CREATE RULE x AS ON INSERT TO {} DO ALSO INSERT INTO log VALUES (probe());
+                   ALTER TABLE {} ENABLE REPLICA RULE x",
+        ),
         ("checked", "ALTER TABLE {} ADD CHECK (n >= probe())"),
         ("filled", "ALTER TABLE {} ADD own int DEFAULT probe()"),
         ("typed", "CREATE DOMAIN d AS int CHECK (coalesce(VALUE, 0) = probe()); ALTER TABLE {} ADD own d"),
@@ -68,9 +80,13 @@ fn no_code_of_a_tables_owner_gets_the_agents_rights_back() -> Result<()> {
     assert_eq!(replica.subscriber.value("SELECT count(*) FROM log")?, "92");
 
     replica.deliver(&each(&|table, _| {
-        format!("ALTER TABLE {table} ALTER n SET NOT NULL, ADD CHECK (id > 0), ADD up int REFERENCES {table}, ADD UNIQUE (n);")
+        format!(
+            "ALTER TABLE {table} ALTER n SET NOT NULL, ADD CHECK (id > 0), ADD up int REFERENCES {table},
+            ADD UNIQUE (n);"
+        )
     }))?;
-    let keys = "SELECT count(*) FROM pg_constraint WHERE contype = 'f' AND convalidated AND connamespace = 'public'::regnamespace";
+    let keys = "SELECT count(*) FROM pg_constraint WHERE contype = 'f' AND convalidated
+        AND connamespace = 'public'::regnamespace";
     assert_eq!(replica.subscriber.value(keys)?, cases.len().to_string());
 
     replica.subscriber.run(&each(&|table, _| format!("UPDATE {table} SET n = 1000 WHERE id = 10;")))?;
@@ -106,7 +122,8 @@ fn a_trigger_leaves_nothing_in_the_agents_session() -> Result<()> {
         t,
         &format!(
             "{t} CREATE TABLE orders (statement text); CREATE TABLE later (n int);
-             CREATE CONSTRAINT TRIGGER x AFTER INSERT ON later INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION probing();
+             CREATE CONSTRAINT TRIGGER x AFTER INSERT ON later INITIALLY DEFERRED FOR EACH ROW
+                 EXECUTE FUNCTION probing();
              CREATE FUNCTION obey() RETURNS trigger LANGUAGE plpgsql AS
                  'BEGIN EXECUTE (SELECT statement FROM public.orders); RETURN NULL; END';
              CREATE TRIGGER x AFTER INSERT ON t EXECUTE FUNCTION obey();
@@ -154,7 +171,8 @@ fn one_owners_code_cannot_enter_anothers_sandbox() -> Result<()> {
              END $$;
              CREATE TRIGGER x AFTER INSERT ON b EXECUTE FUNCTION look(); ALTER TABLE b ENABLE ALWAYS TRIGGER x;
              RESET ROLE; CREATE ROLE other; {a} ALTER TABLE a OWNER TO other;
-             ALTER DEFAULT PRIVILEGES GRANT ALL ON FUNCTIONS TO app; ALTER DEFAULT PRIVILEGES GRANT ALL ON SEQUENCES TO app"
+             ALTER DEFAULT PRIVILEGES GRANT ALL ON FUNCTIONS TO app;
+             ALTER DEFAULT PRIVILEGES GRANT ALL ON SEQUENCES TO app"
         ),
     )?;
     replica.deliver("")?;
@@ -168,9 +186,12 @@ fn a_table_of_the_agents_may_not_rely_on_code_of_a_lesser_role() -> Result<()> {
     let (server, f) = (server()?, "CREATE FUNCTION f(n int) RETURNS int IMMUTABLE RETURN n + probe()");
     let replica = replica(
         &server,
-        &format!("{PROBE} RESET ROLE; CREATE DOMAIN d AS int; {f};
-         CREATE TABLE a (id int PRIMARY KEY, n d); CREATE TABLE b (id int PRIMARY KEY, n int GENERATED ALWAYS AS (f(id)) STORED);
-         INSERT INTO a VALUES (1, 1); INSERT INTO b VALUES (1)"),
+        &format!(
+            "{PROBE} RESET ROLE; CREATE DOMAIN d AS int; {f};
+         CREATE TABLE a (id int PRIMARY KEY, n d);
+         CREATE TABLE b (id int PRIMARY KEY, n int GENERATED ALWAYS AS (f(id)) STORED);
+         INSERT INTO a VALUES (1, 1); INSERT INTO b VALUES (1)"
+        ),
         &format!("CREATE DOMAIN d AS int CHECK (VALUE > probe()); {f}"),
     )?;
     for (object, remedy) in [
@@ -206,7 +227,8 @@ fn but_it_may_have_such_a_roles_enum_whose_casts_are_not_used() -> Result<()> {
     let replica = replica(
         &server,
         &format!(
-            "{mood} CREATE TABLE k (id int, m mood, ms mood[], PRIMARY KEY (id, m)); CREATE TABLE h (id int, m mood, ms mood[])"
+            "{mood} CREATE TABLE k (id int, m mood, ms mood[], PRIMARY KEY (id, m));
+             CREATE TABLE h (id int, m mood, ms mood[])"
         ),
         &format!(
             "{mood} CREATE FUNCTION to_mood(varchar) RETURNS mood RETURN (enum_range(NULL::mood))[1 + probe()];
@@ -225,15 +247,19 @@ fn but_it_may_have_such_a_roles_enum_whose_casts_are_not_used() -> Result<()> {
 fn values_pass_through_a_sandbox_as_they_are() -> Result<()> {
     let server = server()?;
     let tables = "CREATE TYPE mood AS ENUM ('sad', 'glad'); CREATE TYPE pair AS (a text, b int);
-                  CREATE TABLE k (id int GENERATED ALWAYS AS IDENTITY PRIMARY KEY, t text, c char(4), b bytea, j json, m mood, p pair, a text[]);
+                  CREATE TABLE k (id int GENERATED ALWAYS AS IDENTITY PRIMARY KEY, t text, c char(4), b bytea, j json,
+                      m mood, p pair, a text[]);
                   CREATE TABLE h (LIKE k);";
     let rows = |table: &str, count: u32| {
         format!(
-            r#"INSERT INTO {table} OVERRIDING SYSTEM VALUE SELECT {count} * 100 + g, E'\'$1 $$ %s \\ \n é', 'a', '\x005c', '{{"a":  1}}', 'glad',
-                      CASE WHEN g % 2 = 0 THEN '(,)'::pair END, '{{NULL,"NULL",""}}' FROM generate_series(1, {count}) g;"#
+            r#"INSERT INTO {table} OVERRIDING SYSTEM VALUE SELECT {count} * 100 + g, E'\'$1 $$ %s \\ \n é', 'a',
+                '\x005c', '{{"a":  1}}', 'glad',
+                      CASE WHEN g % 2 = 0 THEN '(,)'::pair END, '{{NULL,"NULL",""}}'
+                          FROM generate_series(1, {count}) g;"#
         )
     };
-    let cast = "CREATE FUNCTION to_mood(varchar) RETURNS mood RETURN 'sad'::mood; CREATE CAST (varchar AS mood) WITH FUNCTION to_mood";
+    let cast = "CREATE FUNCTION to_mood(varchar) RETURNS mood RETURN 'sad'::mood;
+                CREATE CAST (varchar AS mood) WITH FUNCTION to_mood";
     let replica =
         replica(&server, &format!("{tables} {} {}", rows("k", 3), rows("h", 3)), &format!("{tables} {cast}"))?;
     replica.deliver("")?;
@@ -275,7 +301,8 @@ fn published(server: &Server) -> Result<Replica<'_>> {
         "CREATE ROLE app; {PROBE}
          CREATE TABLE whole (id int PRIMARY KEY, v varchar(40)); CREATE INDEX ON whole ((id + probe()));
          CREATE TABLE filtered (LIKE whole INCLUDING ALL); CREATE TABLE forced (LIKE whole INCLUDING ALL);
-         CREATE TABLE split (id int PRIMARY KEY, v text) PARTITION BY RANGE (id); CREATE TABLE leaf PARTITION OF split DEFAULT;
+         CREATE TABLE split (id int PRIMARY KEY, v text) PARTITION BY RANGE (id);
+         CREATE TABLE leaf PARTITION OF split DEFAULT;
          CREATE STATISTICS s ON (id + probe()) FROM leaf;
          INSERT INTO whole SELECT g, md5(g::text) FROM generate_series(1, 2000) g;
          INSERT INTO filtered TABLE whole; INSERT INTO forced TABLE whole; INSERT INTO split TABLE whole;

@@ -48,8 +48,10 @@ fn a_deferrable_constraint_is_checked_against_its_own_rows() -> Result<()> {
         &server,
         "CREATE ROLE app; CREATE TABLE k (id int PRIMARY KEY DEFERRABLE, v text);
          CREATE TABLE u (id int PRIMARY KEY, n int UNIQUE NULLS NOT DISTINCT DEFERRABLE INITIALLY DEFERRED);
-         CREATE TABLE x (id int PRIMARY KEY, a int, b int, EXCLUDE USING gist (int4range(a, b) WITH &&) WHERE (id > 0) DEFERRABLE);
-         INSERT INTO k VALUES (1), (2); INSERT INTO u VALUES (1, 1), (2, 2); INSERT INTO x VALUES (0, 0, 99), (1, 0, 5)",
+         CREATE TABLE x (id int PRIMARY KEY, a int, b int, EXCLUDE USING gist (int4range(a, b) WITH &&)
+             WHERE (id > 0) DEFERRABLE);
+         INSERT INTO k VALUES (1), (2); INSERT INTO u VALUES (1, 1), (2, 2);
+         INSERT INTO x VALUES (0, 0, 99), (1, 0, 5)",
     )?;
     replica.subscriber.run("ALTER TABLE u OWNER TO app")?;
     replica.deliver("UPDATE k SET id = id + 1; UPDATE u SET n = 3 - n; UPDATE x SET b = b + 1")?;
@@ -82,7 +84,8 @@ fn an_error_that_could_pass_and_never_does_is_reported() -> Result<()> {
     replica.publisher.run("INSERT INTO t VALUES (1)")?;
     for code in ["40001", "40000"] {
         replica.subscriber.run(&format!(
-            "CREATE OR REPLACE TRIGGER x AFTER INSERT ON t EXECUTE FUNCTION refuse('{code}'); ALTER TABLE t ENABLE ALWAYS TRIGGER x"
+            "CREATE OR REPLACE TRIGGER x AFTER INSERT ON t EXECUTE FUNCTION refuse('{code}');
+             ALTER TABLE t ENABLE ALWAYS TRIGGER x"
         ))?;
         let (status, log) = Agent::start(&replica.publisher, &["--once"])?.finish()?;
         assert_eq!(status.code(), Some(1), "{log}");
@@ -110,7 +113,8 @@ fn the_replica_role_is_set_by_the_statement_alone() -> Result<()> {
     replica.subscriber.run(
         "GRANT SET ON PARAMETER session_replication_role TO agent;
          ALTER FUNCTION set_config RENAME TO set_any;
-         CREATE FUNCTION pg_catalog.set_config(name text, value text, is_local boolean) RETURNS text LANGUAGE plpgsql AS $$
+         CREATE FUNCTION pg_catalog.set_config(name text, value text,
+             is_local boolean) RETURNS text LANGUAGE plpgsql AS $$
          BEGIN
              IF name = 'session_replication_role' THEN RAISE insufficient_privilege; END IF;
              RETURN pg_catalog.set_any(name, value, is_local);

@@ -22,10 +22,13 @@ SELECT json_agg(json_build_object(
     'checks', ARRAY(
         SELECT pg_get_constraintdef(oid) FROM pg_constraint WHERE conrelid = ANY (tree) AND contype = 'c' AND conislocal
         UNION ALL
-        SELECT unnest(ARRAY(SELECT pg_get_constraintdef(oid) FROM pg_constraint WHERE contypid = t.oid AND contype = 'c')
-                      || ARRAY(SELECT typname::text || ' NOT NULL' WHERE typnotnull))
-        FROM pg_type t WHERE typtype = 'd' AND oid = ANY (ARRAY(SELECT atttypid FROM pg_attribute WHERE attrelid = root))),
-    'not_null', ARRAY(SELECT DISTINCT attname FROM pg_attribute WHERE attrelid = ANY (tree) AND attnum > 0 AND attnotnull),
+        SELECT unnest(
+            ARRAY(SELECT pg_get_constraintdef(oid) FROM pg_constraint WHERE contypid = t.oid AND contype = 'c')
+            || ARRAY(SELECT typname::text || ' NOT NULL' WHERE typnotnull))
+        FROM pg_type t
+        WHERE typtype = 'd' AND oid = ANY (ARRAY(SELECT atttypid FROM pg_attribute WHERE attrelid = root))),
+    'not_null', ARRAY(
+        SELECT DISTINCT attname FROM pg_attribute WHERE attrelid = ANY (tree) AND attnum > 0 AND attnotnull),
     'indexes', ARRAY(
         SELECT json_build_object(
             'is_enforced', (indisunique OR indisexclusion) AND indimmediate,

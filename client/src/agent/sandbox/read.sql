@@ -9,11 +9,13 @@ BEGIN
         WITH RECURSIVE tree(id) AS (
             SELECT unnest('{{tables}}'::oid[])
             UNION SELECT inhrelid FROM tree JOIN pg_inherits ON inhparent = id)
-        SELECT DISTINCT relowner FROM tree JOIN pg_class ON oid = id WHERE NOT pg_has_role(relowner, session_user, 'USAGE')
+        SELECT DISTINCT relowner FROM tree JOIN pg_class ON oid = id
+        WHERE NOT pg_has_role(relowner, session_user, 'USAGE')
     LOOP
         BEGIN
             -- The application's event triggers need not hear of this.
-            PERFORM set_config('session_replication_role', 'replica', true) WHERE current_setting('is_superuser')::boolean;
+            PERFORM set_config('session_replication_role', 'replica', true)
+            WHERE current_setting('is_superuser')::boolean;
             EXECUTE format($objects$
                 DROP FUNCTION IF EXISTS pg_temp.pgcdc_read_%1$s(text), pg_temp.pgcdc_read_view_%1$s(text, text);
 

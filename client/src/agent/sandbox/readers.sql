@@ -10,7 +10,8 @@ SELECT coalesce(json_agg((
         'name', c.relowner::regrole,
         'has_sandbox',
             EXISTS (SELECT FROM pg_proc WHERE oid = to_regprocedure(format('pg_temp.pgcdc_read_%s(text)', c.relowner))
-                                          AND prosecdef AND proowner = c.relowner AND has_function_privilege(oid, 'EXECUTE'))
+                                          AND prosecdef AND proowner = c.relowner
+                                          AND has_function_privilege(oid, 'EXECUTE'))
             AND EXISTS (SELECT FROM pg_proc
                         WHERE oid = to_regprocedure(format('pg_temp.pgcdc_read_view_%s(text, text)', c.relowner))
                           AND pg_has_role(proowner, session_user, 'USAGE')),

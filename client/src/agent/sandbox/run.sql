@@ -29,7 +29,8 @@ BEGIN
             hits      bigint;
         BEGIN
             IF currval('pg_temp.pgcdc_count_{role}') = -1 THEN
-                -- An error must not leave it at -1: the database's owner may ANALYZE this table too, with a cursor of its own.
+                -- An error must not leave it at -1: the database's owner may ANALYZE this table too, with a cursor of
+                -- its own.
                 PERFORM setval('pg_temp.pgcdc_count_{role}', 0);
                 FETCH request INTO statement, sent;
                 CLOSE request;

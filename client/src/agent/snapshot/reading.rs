@@ -253,7 +253,8 @@ fn opening(articles: &[Article], snapshot: &str) -> String {
     format!(
         "BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE; {settings}; SET LOCAL synchronous_commit = off;
          {provision}; COMMIT;
-         BEGIN ISOLATION LEVEL REPEATABLE READ READ WRITE; {snapshot}; {settings}; SET LOCAL lock_timeout = '100ms'; {lock}"
+         BEGIN ISOLATION LEVEL REPEATABLE READ READ WRITE; {snapshot}; {settings}; SET LOCAL lock_timeout = '100ms';
+         {lock}"
     )
 }
 
