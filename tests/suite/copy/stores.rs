@@ -1,5 +1,8 @@
 //! Object stores, on emulators that `make test-all` installs. Every copy has static credentials and a loopback endpoint.
 
+mod faults;
+mod mock;
+
 use std::net::{TcpListener, TcpStream};
 use std::process::{Child, Command, Stdio};
 

@@ -40,7 +40,7 @@ impl Place {
                 (file.metadata().could("open", self)?.len(), Backing::Local(file))
             }
             Self::Remote(bucket, path) => {
-                let stamp = self.stamp()?.ok_or("it does not exist").could("open", self)?;
+                let stamp = self.stamp()?.ok_or("it does not exist, or may not be read").could("open", self)?;
                 (stamp.size, Backing::Remote(bucket.store.clone(), path.clone(), stamp.tag))
             }
         };

@@ -3,18 +3,21 @@
 //! With none, object_store would ask the metadata service of the machine. That is done only where the user says so.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::azure::{AzureConfigKey, AzureCredential, MicrosoftAzureBuilder, split_sas};
 use object_store::path::Path;
-use object_store::{ClientConfigKey, ObjectStore, RetryConfig, StaticCredentialProvider};
+use object_store::{ClientConfigKey, ObjectStore, StaticCredentialProvider};
 use url::Url;
 
 use super::Bucket;
+use super::transport::{Connector, retries};
 use crate::copy::error::{Could, Result, refusal};
 
 pub const CHECK_ACCESS: &str = "Check the bucket or container, the endpoint, the region and the credentials.";
+
+pub const CANNOT_LIST: &str = "Check the name, and the credentials. A role needs s3:ListBucket to read a folder, a glob or a \
+                               Delta table, and without it S3 answers for a missing file as for a forbidden one.";
 
 /// For one request, which may carry 16 MiB beside two others. The default of 30 s would take a fast link.
 const TIMEOUT: &str = "10min";
@@ -50,11 +53,6 @@ pub fn connect(scheme: &str, rest: &str, may_ask_cloud: bool) -> Result<(Bucket,
     Ok((Bucket { store, url }, Path::parse(&path).could("use the path", &path)?))
 }
 
-/// The default goes on for three minutes with a store that is not there.
-fn retries() -> RetryConfig {
-    RetryConfig { max_retries: 6, retry_timeout: Duration::from_secs(60), ..RetryConfig::default() }
-}
-
 fn no_credentials(root: &str, variables: &str) -> crate::Failure {
     let hint = format!("Set {variables}. Or pass --cloud-identity to ask this machine's metadata service for them.");
     refusal(format!("there are no credentials for {root}"), hint)
@@ -64,7 +62,7 @@ fn s3(root: &str, may_ask_cloud: bool) -> Result<Arc<dyn ObjectStore>> {
     use AmazonS3ConfigKey::{AccessKeyId, Endpoint, RoleArn, S3Endpoint, SkipSignature, WebIdentityTokenFile};
 
     let timeout = AmazonS3ConfigKey::Client(ClientConfigKey::Timeout);
-    let builder = AmazonS3Builder::from_env().with_url(root).with_retry(retries());
+    let builder = AmazonS3Builder::from_env().with_url(root).with_retry(retries()).with_http_connector(Connector::S3);
     let builder = builder.with_config(timeout, std::env::var("AWS_TIMEOUT").unwrap_or(TIMEOUT.into()));
     let value = |key| builder.get_config_value(&key);
     let has_credentials = value(AccessKeyId).is_some()
@@ -96,7 +94,8 @@ fn azure(mut builder: MicrosoftAzureBuilder, root: &str, may_ask_cloud: bool) ->
     }
     refuse_other_account(root, value(Endpoint).as_deref())?;
     let is_plain = value(Endpoint).is_some_and(|endpoint| endpoint.starts_with("http://"));
-    Ok(Arc::new(builder.with_url(root).with_retry(retries()).with_allow_http(is_plain).build().could("reach", root)?))
+    let builder = builder.with_url(root).with_retry(retries()).with_http_connector(Connector::Azure);
+    Ok(Arc::new(builder.with_allow_http(is_plain).build().could("reach", root)?))
 }
 
 /// An address's own signature comes before whatever the environment has, which may be for another account or give more.

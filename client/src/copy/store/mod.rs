@@ -3,6 +3,7 @@
 mod blob;
 mod cloud;
 mod output;
+mod transport;
 
 use std::collections::HashSet;
 use std::fmt;
@@ -35,6 +36,33 @@ pub struct Bucket {
     store: Arc<dyn ObjectStore>,
     /// With no path, and no secret.
     url: Url,
+}
+
+impl Bucket {
+    fn is_s3(&self) -> bool {
+        self.url.scheme().starts_with("s3")
+    }
+
+    /// Whether an object may just be missing. S3 tells that only to a role that may list the whole bucket.
+    fn may_hide(&self, error: &object_store::Error) -> bool {
+        self.is_s3() && matches!(error, object_store::Error::PermissionDenied { .. })
+    }
+
+    /// Whether its folder can be listed, and has it.
+    fn is_listed(&self, path: &Path) -> bool {
+        let mut start = path.to_string();
+        start.pop();
+        let (folder, Ok(start)) = (path.parts().take(path.parts().count() - 1).collect(), Path::parse(start)) else {
+            return false;
+        };
+        let mut names = self.store.list_with_offset(Some(&folder), &start).map_ok(|object| object.location);
+        std::iter::from_fn(|| wait(names.next())?.ok()).find(|name| name >= path).as_ref() == Some(path)
+    }
+
+    /// For a listing that has failed.
+    fn advice(&self) -> &'static str {
+        if self.is_s3() { cloud::CANNOT_LIST } else { cloud::CHECK_ACCESS }
+    }
 }
 
 /// What changes when a file does.
@@ -86,6 +114,8 @@ impl Place {
                     Ok(Some(Stamp { size: found.size, modified: found.last_modified.into(), tag: found.e_tag }))
                 }
                 Err(object_store::Error::NotFound { .. }) => Ok(None),
+                // Should it exist after all, `transport` keeps it from being written over.
+                Err(error) if bucket.may_hide(&error) && !bucket.is_listed(path) => Ok(None),
                 Err(error) => Err(error).could("look at", self).map_err(|failure| failure.hint(cloud::CHECK_ACCESS)),
             },
         }
@@ -97,9 +127,17 @@ impl Place {
             Self::Local(path) => Ok(path.read_dir().is_ok_and(|mut entries| entries.next().is_some())),
             Self::Remote(bucket, path) => {
                 let first = wait(bucket.store.list(Some(path)).next()).transpose();
-                Ok(first.could("list", self).map_err(|failure| failure.hint(cloud::CHECK_ACCESS))?.is_some())
+                Ok(first.could("list", self).map_err(|failure| failure.hint(bucket.advice()))?.is_some())
             }
         }
+    }
+
+    /// The same for a destination. A role that may not list can write a file, which harms no folder of the same name.
+    pub fn is_folder(&self) -> Result<bool> {
+        self.has_files().or_else(|failure| match self {
+            Self::Remote(bucket, path) if wait(bucket.store.head(path)).is_err_and(|e| bucket.may_hide(&e)) => Ok(false),
+            _ => Err(failure),
+        })
     }
 
     /// The folder that a glob starts from, and the pattern below it. A folder stands for all that it holds.

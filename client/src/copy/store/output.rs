@@ -56,11 +56,22 @@ impl Output {
             Some(Writer::Local(file)) => {
                 file.into_inner().map_err(io::IntoInnerError::into_error).and_then(AtomicWriteFile::commit)
             }
-            Some(Writer::Remote(mut upload)) => wait(upload.shutdown()),
+            Some(Writer::Remote(mut upload)) => match wait(upload.shutdown()) {
+                Err(error) if is_in_the_way(&error) => {
+                    let message = format!("{} already exists, and these credentials may not read it", self.place);
+                    return Err(refusal(message, "It is left as it was. Give the role s3:GetObject, or choose another name."));
+                }
+                written => written,
+            },
             None => Ok(()),
         }
         .could("write", &self.place)
     }
+}
+
+/// Whether the condition that `transport` puts on the upload of a hidden object has failed.
+fn is_in_the_way(error: &io::Error) -> bool {
+    matches!(error.get_ref().and_then(|cause| cause.downcast_ref()), Some(object_store::Error::Precondition { .. }))
 }
 
 impl Write for Output {
