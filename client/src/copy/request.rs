@@ -122,7 +122,7 @@ impl Request {
             }
         };
         let name = without_signature(&options.to);
-        let is_folder = place.stamp()?.is_none() && (name.ends_with('/') || place.has_files()?);
+        let is_folder = place.stamp()?.is_none() && (name.ends_with('/') || place.is_folder()?);
         let is_delta = is_folder && place.child("_delta_log")?.has_files()?;
         Ok(match options.to_format.or(is_delta.then_some(Format::Delta)).or(Format::of(name)) {
             Some(Format::Delta) => Box::new(delta::DeltaTable::open(place, options.mode)?),
