@@ -18,7 +18,7 @@ LANGUAGE sql AS $$
         (r.problem IS NOT NULL, CASE WHEN is_refused THEN 'error' ELSE 'warning' END, 'A call for it has not been carried out.  ' || r.problem, r.advice),
         (trouble IS NOT NULL AND relation IN (SELECT relation FROM cdc_internal.sources), 'error', 'It is not being followed.  ' || trouble, s.advice),
         (trouble IS NULL AND portrait ? 'hazard', 'error', portrait#>>'{hazard,detail}', portrait#>>'{hazard,hint}'),
-        (is_aside, 'warning', 'Something else has its name here, so its shadow is ' || relation || '.', 'Drop or rename that.')
+        (is_aside, 'warning', 'Something else has its name here, so its shadow is ' || relation::text || '.', 'Drop or rename that.')
     ) finding(holds, severity, problem, advice)
     WHERE holds AND (cdc_internal.is_replicator(caller) OR cdc_internal.acts_as(caller, (SELECT relowner FROM pg_class WHERE oid = relation)))
     UNION ALL
