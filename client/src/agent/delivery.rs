@@ -201,6 +201,7 @@ impl Delivery {
         }
         position.check_against(&standing)?;
         position.confirm(ends, &mut replica, &standing.publisher).await?;
+        replica.assume_counts(ends, &position).await?;
         info!("streaming from {}", position.applied_lsn);
         distributor.listen_for_segments(subscription).await?;
         distributor

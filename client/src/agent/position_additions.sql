@@ -12,6 +12,7 @@ CREATE TABLE pgcdc.row_counts (
     subscription uuid REFERENCES pgcdc.subscriptions ON DELETE CASCADE,
     article      integer,
     row_count    bigint,  -- NULL where it is not known
+    is_assumed   boolean NOT NULL,  -- it includes rows that the agent found there
     PRIMARY KEY (subscription, article)
 );
 

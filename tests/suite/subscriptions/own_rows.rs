@@ -118,3 +118,22 @@ fn and_in_a_table_whose_owner_lacks_the_agents_rights() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn and_in_a_table_that_was_taken_on_trust() -> Result<()> {
+    let server = server()?;
+    let schema = format!("{T} INSERT INTO t VALUES (1, 'a'); CREATE TABLE keyless AS SELECT 1 AS i");
+    let replica = Replica::of_schema(&server, &schema)?;
+    replica.subscriber.run("INSERT INTO keyless VALUES (7)")?;
+    replica.publisher.run("CALL cdc.drop_subscription('s')")?;
+    let subscriber = replica.subscriber.conninfo();
+    replica.publisher.run(&format!("CALL cdc.create_subscription('s', 'p', $${subscriber}$$, snapshot => false)"))?;
+    Agent::once(&replica.publisher)?;
+
+    replica.subscriber.run("INSERT INTO t VALUES (100, 'mine')")?;
+    replica.deliver("TRUNCATE t; ALTER TABLE keyless ADD r float8 DEFAULT random()")?;
+    let mut aside = take_aside(&replica)?;
+    aside.sort();
+    assert_eq!(aside, ["100|mine", "1|a", "7"]);
+    Ok(())
+}

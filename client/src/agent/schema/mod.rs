@@ -95,8 +95,8 @@ impl Replica {
                        SELECT coalesce(json_object_agg(article, state), '{}') FROM pgcdc.articles WHERE subscription = $1::uuid))
                    FROM pgcdc.types WHERE subscription = $1::uuid";
         let replica = subscriber.read::<Option<Self>>(sql, &[&subscription.id]).await?.unwrap_or_default();
-        let sql = "SELECT to_json(ARRAY(SELECT json_build_array(article, row_count) FROM pgcdc.row_counts
-                                        WHERE subscription = $1::uuid))";
+        let sql = "SELECT to_json(ARRAY(SELECT json_build_array(article, row_count, is_assumed)
+                                        FROM pgcdc.row_counts WHERE subscription = $1::uuid))";
         Ok(Self { own_rows: OwnRows::new(subscriber.read(sql, &[&subscription.id]).await?), ..replica })
     }
 

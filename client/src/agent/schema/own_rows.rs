@@ -7,6 +7,9 @@
 //!
 //! A count cannot see that one row was put in the place of another. So a new copy that nobody asked for saves the rows
 //! whatever the count says, unless the publisher is known to have removed some, which would be set aside in vain.
+//!
+//! A table that came with `snapshot => false` or from release 0.1.0 is counted when the agent first meets it. Such a
+//! count is *assumed*: it shows what the subscriber writes from then on, but may include what it wrote before.
 
 use foldhash::HashMap;
 use pg_cdc_protocol::segment::Command;
@@ -20,6 +23,7 @@ use crate::Failure;
 use crate::agent::destination::{Found, FoundColumn, missing_table};
 use crate::agent::distributor::Note;
 use crate::agent::ends::Ends;
+use crate::agent::position::Position;
 use crate::agent::sandbox::Reader;
 use crate::name::{Quoted, list, numbered};
 use crate::session::Session;
@@ -33,9 +37,11 @@ pub struct OwnRows {
 
 #[derive(Clone, Default)]
 struct Count {
-    /// `None` for a table that was taken on trust, or filled by release 0.1.0.
+    /// `None` until the table has been filled or counted.
     rows: Option<i64>,
-    stored: Option<i64>,
+    is_assumed: bool,
+    /// Those two as the subscriber has them.
+    stored: (Option<i64>, bool),
     /// The publisher may have removed rows that the table had when the open transaction began.
     has_removals: bool,
 }
@@ -61,8 +67,10 @@ pub enum Cause {
 }
 
 impl OwnRows {
-    pub fn new(counts: Vec<(ArticleId, Option<i64>)>) -> Self {
-        let counts = counts.into_iter().map(|(id, rows)| (id, Count { rows, stored: rows, has_removals: false }));
+    pub fn new(counts: Vec<(ArticleId, Option<i64>, bool)>) -> Self {
+        let counts = counts.into_iter().map(|(id, rows, is_assumed)| {
+            (id, Count { rows, is_assumed, stored: (rows, is_assumed), has_removals: false })
+        });
         Self { counts: counts.collect(), saved: Vec::new() }
     }
 
@@ -85,14 +93,16 @@ impl OwnRows {
 
     /// The table now holds just so many rows, all of them the publisher's.
     pub fn set_count(&mut self, id: ArticleId, rows: Option<u64>) {
-        self.counts.entry(id).or_default().rows = rows.and_then(|rows| rows.try_into().ok());
+        let count = self.counts.entry(id).or_default();
+        (count.rows, count.is_assumed) = (rows.and_then(|rows| rows.try_into().ok()), false);
     }
 
     /// For an article that takes over the table of a `former` one, which has not been kept up to date.
     pub(super) fn inherit(&mut self, id: ArticleId, former: ArticleId) {
-        let rows = self.counts.entry(former).or_default().rows.take();
+        let former = self.counts.entry(former).or_default();
+        let (rows, is_assumed) = (former.rows.take(), former.is_assumed);
         let count = self.counts.entry(id).or_default();
-        (count.rows, count.has_removals) = (rows, true);
+        (count.rows, count.is_assumed, count.has_removals) = (rows, is_assumed, true);
     }
 
     /// Sends its requests at the first poll, so that they can go out together with the commit.
@@ -100,16 +110,19 @@ impl OwnRows {
         let mut changed = Vec::new();
         for (id, count) in &mut self.counts {
             count.has_removals = false;
-            if std::mem::replace(&mut count.stored, count.rows) != count.rows {
-                changed.push(json!({ "article": id, "row_count": count.rows }));
+            let now = (count.rows, count.is_assumed);
+            if std::mem::replace(&mut count.stored, now) != now {
+                changed.push(json!({ "article": id, "row_count": count.rows, "is_assumed": count.is_assumed }));
             }
         }
         if changed.is_empty() {
             return Ok(());
         }
         let sql = "INSERT INTO pgcdc.row_counts
-                   SELECT $1::uuid, * FROM json_to_recordset($2::json) counts(article integer, row_count bigint)
-                   ON CONFLICT (subscription, article) DO UPDATE SET row_count = excluded.row_count";
+                   SELECT $1::uuid, article, row_count, is_assumed
+                   FROM json_populate_recordset(NULL::pgcdc.row_counts, $2::json)
+                   ON CONFLICT (subscription, article)
+                   DO UPDATE SET row_count = excluded.row_count, is_assumed = excluded.is_assumed";
         let (subscriber, changed) = (&ends.subscriber, json!(changed).to_string());
         let arguments = [ends.subscription.id.as_str(), &changed];
         tokio::try_join!(biased; subscriber.run("SET LOCAL ROLE NONE"), subscriber.read::<()>(sql, &arguments))
@@ -124,9 +137,9 @@ impl OwnRows {
         (old, new): (&Definition, &Definition),
         cause: Cause,
     ) -> Result<(), Failure> {
-        let Count { rows: ours, has_removals, .. } = self.counts.entry(id).or_default().clone();
+        let Count { rows: ours, is_assumed, has_removals, .. } = self.counts.entry(id).or_default().clone();
         let (rows, _) = count_rows(subscriber, found, new, "true").await?;
-        let surplus = ours.map(|ours| rows - ours);
+        let surplus = ours.map(|ours| rows - ours).filter(|&surplus| surplus != 0 || !is_assumed);
         let keeps_key = |&number: &ColumnNumber| {
             old.column(number).zip(new.column(number)).is_some_and(|(old, new)| !new.is_retyped_from(old))
         };
@@ -171,6 +184,28 @@ impl OwnRows {
 }
 
 impl Replica {
+    /// Counts the tables that have no count, in a transaction of its own.
+    pub async fn assume_counts(&mut self, ends: &Ends, position: &Position) -> Result<(), Failure> {
+        let lacks_count = |id: &ArticleId| self.own_rows.counts.get(id).is_none_or(|count| count.rows.is_none());
+        let tables: Vec<_> =
+            self.live().filter(|(id, _)| lacks_count(id)).map(|(id, table)| (id, table.clone())).collect();
+        if tables.is_empty() || position.refuse_cut_over().is_err() {
+            return Ok(());
+        }
+        let subscriber = &ends.subscriber;
+        position.begin(subscriber).await?;
+        subscriber.run("SET LOCAL enable_seqscan = on").await?;
+        for (id, table) in tables {
+            let Some(found) = Found::read(subscriber, &table.destination()).await? else { continue };
+            let counted = count_rows(subscriber, &found, &table, "true").await;
+            let (rows, _) = counted.map_err(|failure| failure.context("subscriber").in_table(table.shown()))?;
+            let count = self.own_rows.counts.entry(id).or_default();
+            (count.rows, count.is_assumed) = (Some(rows), rows > 0);
+        }
+        self.own_rows.store_counts(ends).await?;
+        subscriber.commit().await
+    }
+
     /// For a table that is about to be truncated, or to lose the rows that meet a `condition`.
     pub async fn before_removal(
         &mut self,
@@ -194,7 +229,10 @@ impl Replica {
             *ours -= removed;
             subscriber.run("SET LOCAL enable_seqscan = off").await?;
         }
-        own_rows.counts.entry(id).or_default().rows = if condition.is_none() { Some(0) } else { ours };
+        match condition {
+            None => own_rows.set_count(id, Some(0)),
+            Some(_) => own_rows.counts.entry(id).or_default().rows = ours,
+        }
         Ok(())
     }
 
