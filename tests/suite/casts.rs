@@ -27,7 +27,11 @@ const SCHEMA: &str = "CREATE TYPE mood AS ENUM ('glad'); CREATE TYPE span AS RAN
 /// Each statement of our routines that cannot be planned. Those with a body in standard SQL are bound when they are created.
 fn faults(db: &Database) -> Result<Vec<String>> {
     let ours = "pronamespace::regnamespace::text IN ('cdc', 'cdc_internal', 'sys') AND prosqlbody IS NULL";
-    let routines = |language| format!("(SELECT p.* FROM pg_proc p JOIN pg_language l ON l.oid = prolang WHERE {ours} AND lanname = '{language}')");
+    let routines = |language| {
+        format!(
+            "(SELECT p.* FROM pg_proc p JOIN pg_language l ON l.oid = prolang WHERE {ours} AND lanname = '{language}')"
+        )
+    };
     db.run("CREATE EXTENSION plpgsql_check")?;
     assert_eq!(db.value(&format!("SELECT count(fmgr_sql_validator(oid)) > 5 FROM {} p", routines("sql")))?, "t");
     db.rows(&format!(
@@ -64,7 +68,9 @@ fn capture_and_replication_go_on_beside_them() -> Result<()> {
         }
         db.run("INSERT INTO t (v, m, s, p) VALUES ('a', 'glad', '[1,2]', '(1)'); INSERT INTO log VALUES (1)")?;
         pair.deliver()?;
-        db.run("ALTER TABLE t ADD w int DEFAULT 7; ALTER TABLE t RENAME v TO u; UPDATE t SET w = 8; UPDATE log SET n = 2")?;
+        db.run(
+            "ALTER TABLE t ADD w int DEFAULT 7; ALTER TABLE t RENAME v TO u; UPDATE t SET w = 8; UPDATE log SET n = 2",
+        )?;
         db.run("CALL cdc.reinitialize_subscription('s', 'log'); ALTER TABLE t ALTER w TYPE bigint")?;
         pair.deliver()?;
 

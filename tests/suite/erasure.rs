@@ -284,7 +284,10 @@ fn a_key_that_was_not_always_unique_leads_to_no_other_row() -> Result<()> {
 #[test]
 fn a_former_parent_loses_the_row_too_or_is_named_where_the_key_does_not_tell_it() -> Result<()> {
     let server = server()?;
-    let db = publisher(&server, "CREATE TABLE p (i int, v text) PARTITION BY LIST (i); CREATE TABLE t PARTITION OF p DEFAULT")?;
+    let db = publisher(
+        &server,
+        "CREATE TABLE p (i int, v text) PARTITION BY LIST (i); CREATE TABLE t PARTITION OF p DEFAULT",
+    )?;
     db.run("CALL cdc.enable_table('p'); CALL cdc.enable_table('t'); INSERT INTO p VALUES (1, 'secret'), (2, 'other')")?;
     db.run("ALTER TABLE p DETACH PARTITION t")?;
     let erase = r#"CALL cdc.erase_history('t', '{"v": "secret"}')"#;

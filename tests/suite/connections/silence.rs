@@ -37,7 +37,8 @@ fn a_server_that_vanishes_with_a_query_on_its_way_is_noticed_as_soon_as_an_idle_
         SockRef::from(&peer).attach_filter(&DROP_ALL)?;
 
         let query = " ".repeat(length);
-        let sent = site.runtime.block_on(async { timeout(Duration::from_secs(30), connection.batch_execute(&query)).await });
+        let sent =
+            site.runtime.block_on(async { timeout(Duration::from_secs(30), connection.batch_execute(&query)).await });
         assert!(sent.context("it was not noticed")?.is_err() && connection.is_closed());
     }
     Ok(())

@@ -123,7 +123,9 @@ fn so_is_one_on_a_remote_publisher_that_is_already_enabled() -> Result<()> {
     )?;
     assert_mentions(&command(&db, 1, &["log-reader", "--once"])?, &["PostgreSQL 15.13", "to 15.14"]);
 
-    there.run("DROP FUNCTION cdc_internal.require_version; ALTER FUNCTION cdc_internal.real RENAME TO require_version")?;
+    there.run(
+        "DROP FUNCTION cdc_internal.require_version; ALTER FUNCTION cdc_internal.real RENAME TO require_version",
+    )?;
     db.start_log_reader()?;
     assert_eq!(captured(&db, "SELECT id FROM cdc.get_all_changes_public_t()")?, ["1"]);
     Ok(())

@@ -82,7 +82,8 @@ fn start_as_release(db: &Database, role: &str) -> Result<()> {
          FROM pg_create_logical_replication_slot('{slot}', 'pgoutput'), pg_control_system(), pg_database d
          WHERE datname = current_database()"
     ))?;
-    distributor.run(&format!("SELECT cdc_internal.reader_visit('{slot}'), cdc_internal.reader_begin('{slot}', {start})"))?;
+    distributor
+        .run(&format!("SELECT cdc_internal.reader_visit('{slot}'), cdc_internal.reader_begin('{slot}', {start})"))?;
     there.run(&format!("SELECT cdc_internal.take_turn('{slot}', 'old'), cdc_internal.poll(false)"))?;
     there.run(&format!("SELECT cdc_internal.carry_out('old', 'public.t'::regclass, {request})"))
 }
@@ -98,7 +99,9 @@ fn a_publisher_is_upgraded_beside_its_application_and_leaves_no_gap() -> Result<
         restore(&distributor, &first.1.join(DISTRIBUTOR))?;
         update(&distributor)?;
         if role == Role::Limited {
-            db.run("DROP EVENT TRIGGER pg_cdc_ddl, pg_cdc_rewrite, pg_cdc_index; REASSIGN OWNED BY postgres TO cdc_reader")?;
+            db.run(
+                "DROP EVENT TRIGGER pg_cdc_ddl, pg_cdc_rewrite, pg_cdc_index; REASSIGN OWNED BY postgres TO cdc_reader",
+            )?;
         }
         start_as_release(&db, name)?;
         db.run("CREATE VIEW why AS SELECT cdc.set_context('7')::text; INSERT INTO t VALUES (3)")?;

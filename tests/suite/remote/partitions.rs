@@ -20,7 +20,10 @@ fn marked_by(db: &Database, sql: &str) -> Result<Vec<String>> {
     db.kill_log_reader()?;
     db.session_without_relay()?.run(sql)?;
     db.start_log_reader()?;
-    captured(db, &format!("SELECT DISTINCT table_name FROM cdc.audit() WHERE operation = 'rewrite' AND lsn > '{start}'"))
+    captured(
+        db,
+        &format!("SELECT DISTINCT table_name FROM cdc.audit() WHERE operation = 'rewrite' AND lsn > '{start}'"),
+    )
 }
 
 #[test]
@@ -56,7 +59,8 @@ fn a_partition_that_is_back_with_another_bound_takes_no_other_rows_along() -> Re
     let replica = Replica::of_schema(&server, &schema)?;
     let db = &replica.publisher;
     db.run("CALL cdc.enable_table('p')")?;
-    let moved = "ALTER TABLE p DETACH PARTITION p1; UPDATE p1 SET id = 5; ALTER TABLE p ATTACH PARTITION p1 FOR VALUES IN (5)";
+    let moved =
+        "ALTER TABLE p DETACH PARTITION p1; UPDATE p1 SET id = 5; ALTER TABLE p ATTACH PARTITION p1 FOR VALUES IN (5)";
     assert_eq!(marked_by(db, moved)?, ["public.p"]);
     replica.deliver("INSERT INTO p VALUES (1)")?;
     replica.deliver("TRUNCATE p1")?;

@@ -22,7 +22,10 @@ fn markers(db: &Database, skipped: &str, seen: &str) -> Result<Vec<String>> {
     there.run(&format!("{}; {skipped}; {}", switch("DISABLE"), switch("ENABLE ALWAYS")))?;
     there.run(seen)?;
     db.start_log_reader()?;
-    captured(db, &format!("SELECT DISTINCT table_name FROM cdc.audit() WHERE operation = 'rewrite' AND lsn > '{start}'"))
+    captured(
+        db,
+        &format!("SELECT DISTINCT table_name FROM cdc.audit() WHERE operation = 'rewrite' AND lsn > '{start}'"),
+    )
 }
 
 #[test]
@@ -37,9 +40,17 @@ fn a_later_command_does_not_hide_one_that_fired_no_trigger() -> Result<()> {
         (convert, "CREATE INDEX ON t (n)", &["public.t"]),
         (convert, "ALTER TABLE t ALTER v SET NOT NULL", &["public.t"]),
         (convert, "ALTER TABLE t ALTER v TYPE varchar(99), ALTER n TYPE numeric", &["public.t"]),
-        ("ALTER TABLE t DROP n; ALTER TABLE t ADD n numeric; UPDATE t SET n = 7", "CREATE INDEX ON t (v)", &["public.t"]),
+        (
+            "ALTER TABLE t DROP n; ALTER TABLE t ADD n numeric; UPDATE t SET n = 7",
+            "CREATE INDEX ON t (v)",
+            &["public.t"],
+        ),
         ("DROP TABLE p1; INSERT INTO p VALUES (1)", "CREATE INDEX ON p (id)", &["public.p"]),
-        ("CREATE TABLE p2 PARTITION OF p FOR VALUES IN (2); INSERT INTO p VALUES (2); DROP TABLE p2", "", &["public.p"]),
+        (
+            "CREATE TABLE p2 PARTITION OF p FOR VALUES IN (2); INSERT INTO p VALUES (2); DROP TABLE p2",
+            "",
+            &["public.p"],
+        ),
     ] {
         assert_eq!(markers(db, skipped, seen)?, marked, "{skipped}; {seen}");
         replica.deliver("")?;

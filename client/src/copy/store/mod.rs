@@ -135,7 +135,9 @@ impl Place {
     /// The same for a destination. A role that may not list can write a file, which harms no folder of the same name.
     pub fn is_folder(&self) -> Result<bool> {
         self.has_files().or_else(|failure| match self {
-            Self::Remote(bucket, path) if wait(bucket.store.head(path)).is_err_and(|e| bucket.may_hide(&e)) => Ok(false),
+            Self::Remote(bucket, path) if wait(bucket.store.head(path)).is_err_and(|e| bucket.may_hide(&e)) => {
+                Ok(false)
+            }
             _ => Err(failure),
         })
     }

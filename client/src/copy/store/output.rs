@@ -59,7 +59,10 @@ impl Output {
             Some(Writer::Remote(mut upload)) => match wait(upload.shutdown()) {
                 Err(error) if is_in_the_way(&error) => {
                     let message = format!("{} already exists, and these credentials may not read it", self.place);
-                    return Err(refusal(message, "It is left as it was. Give the role s3:GetObject, or choose another name."));
+                    return Err(refusal(
+                        message,
+                        "It is left as it was. Give the role s3:GetObject, or choose another name.",
+                    ));
                 }
                 written => written,
             },

@@ -46,7 +46,8 @@ impl HttpConnector for Connector {
     fn connect(&self, options: &ClientOptions) -> object_store::Result<HttpClient> {
         let given = options.get_config_value(&ClientConfigKey::ReadTimeout);
         let patience = given.map_or(Ok(PATIENCE), |given| humantime::parse_duration(&given));
-        let patience = patience.map_err(|error| object_store::Error::Generic { store: "Config", source: error.into() })?;
+        let patience =
+            patience.map_err(|error| object_store::Error::Generic { store: "Config", source: error.into() })?;
         let client = |options| ReqwestConnector::default().connect(&options);
         Ok(HttpClient::new(Transport {
             kind: *self,

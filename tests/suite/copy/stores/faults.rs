@@ -53,7 +53,11 @@ fn a_request_that_gets_no_answer_is_sent_again() -> Result<()> {
     mock.obey(move |request, _| {
         let is_part = request.query.get("partNumber").is_some_and(|number| number == "1");
         let is_chosen = is_part || is_commit(request) || request.headers.contains_key("range");
-        if is_chosen && seen.insert((request.method.clone(), request.key.clone())) { Fate::Unanswered } else { Fate::Served }
+        if is_chosen && seen.insert((request.method.clone(), request.key.clone())) {
+            Fate::Unanswered
+        } else {
+            Fate::Served
+        }
     });
     desk.copy("--from t.csv --to s3://lake/t.delta")?;
     desk.copy("--from t.csv --to s3://lake/t.delta --mode append")?;
@@ -67,9 +71,11 @@ fn a_request_that_gets_no_answer_is_sent_again() -> Result<()> {
 fn a_delta_commit_that_meets_another_write_in_flight_is_sent_again() -> Result<()> {
     let (desk, mock) = desk()?;
     let mut seen = HashSet::new();
-    mock.obey(move |request, _| {
-        if is_commit(request) && seen.insert(request.key.clone()) { Fate::Status(409) } else { Fate::Served }
-    });
+    mock.obey(
+        move |request, _| {
+            if is_commit(request) && seen.insert(request.key.clone()) { Fate::Status(409) } else { Fate::Served }
+        },
+    );
     desk.copy("--from t.csv --to s3://lake/t.delta")?;
     desk.copy("--from t.csv --to s3://lake/t.delta --mode append")?;
     assert_eq!(desk.show("s3://lake/t.delta")?, "id\n1\n2\n1\n2\n");
@@ -98,7 +104,9 @@ fn a_role_that_may_list_only_its_own_folder_reads_and_writes() -> Result<()> {
 #[test]
 fn a_file_that_a_role_may_not_read_is_never_written_over() -> Result<()> {
     let (desk, mock) = desk()?;
-    mock.obey(|request, _| if ["HEAD", "GET"].contains(&request.method.as_str()) { Fate::Status(403) } else { Fate::Served });
+    mock.obey(
+        |request, _| if ["HEAD", "GET"].contains(&request.method.as_str()) { Fate::Status(403) } else { Fate::Served },
+    );
     desk.copy("--from t.csv --to s3://lake/t.csv")?;
     desk.write("other.csv", "id\n3\n")?;
     for source in ["other.csv", "other.csv --mode append", "DB --table large"] {

@@ -102,7 +102,13 @@ fn read(client: &TcpStream) -> Result<Request> {
     let mut body = vec![0; headers.get("content-length").map_or(Ok(0), |length| length.parse())?];
     reader.read_exact(&mut body)?;
     let key = path.trim_start_matches("/lake").trim_start_matches('/').into();
-    Ok(Request { method: method.into(), key, query: query.split('&').map(|text| pair(text, "=")).collect(), headers, body })
+    Ok(Request {
+        method: method.into(),
+        key,
+        query: query.split('&').map(|text| pair(text, "=")).collect(),
+        headers,
+        body,
+    })
 }
 
 impl State {
