@@ -33,6 +33,11 @@ pub trait Destination {
         false
     }
 
+    /// Whether it is a CSV file that is appended to, and does not show the decimal mark of all its columns.
+    fn needs_decimal_mark(&self) -> bool {
+        false
+    }
+
     /// Whether it reads a time with no offset in a zone other than UTC.
     fn has_local_time(&self) -> bool {
         false

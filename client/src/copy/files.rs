@@ -111,20 +111,26 @@ fn is_no_data(path: &str) -> bool {
 
 /// Any text passes for CSV, so a file must show by its columns, whose places are given, that it is of the table.
 pub fn refuse_strangers(files: &[(&File, &[usize])], is_by_position: bool) -> Result<()> {
-    let [(first, first_places), (second, _), ..] = files else { return Ok(()) };
-    let mut counts = BTreeMap::<usize, usize>::new();
-    files.iter().flat_map(|(_, places)| *places).for_each(|&place| *counts.entry(place).or_default() += 1);
-    for (number, (file, places)) in files.iter().enumerate() {
-        let problem = match is_by_position {
-            true if places.len() != first_places.len() => "have no header, and differ in their number of columns",
-            false if places.iter().all(|place| counts[place] == 1) => "have no column in common",
-            _ => continue,
-        };
-        let other = if number == 0 { second } else { first };
-        let hint = "Name the files of one table with a glob, such as FOLDER/*.csv.";
-        return Err(bad_input(format!("{} and {} {problem}", file.place, other.place), hint));
+    let [(first, first_places), others @ ..] = files else { return Ok(()) };
+    let (mut known, mut strangers): (BTreeSet<_>, Vec<_>) = (first_places.iter().collect(), others.iter().collect());
+    let mut count = usize::MAX;
+    // A file can share its columns with one that comes later.
+    while strangers.len() < std::mem::replace(&mut count, strangers.len()) {
+        strangers.retain(|(_, places)| {
+            let is_known =
+                if is_by_position { places.len() == known.len() } else { places.iter().any(|it| known.contains(it)) };
+            known.extend(places.iter().filter(|_| is_known));
+            !is_known
+        });
     }
-    Ok(())
+    let Some((stranger, _)) = strangers.first() else { return Ok(()) };
+    let problem = if is_by_position {
+        "have no header, and differ in their number of columns"
+    } else {
+        "have no column in common"
+    };
+    let hint = "Name the files of one table with a glob, such as FOLDER/*.csv.";
+    Err(bad_input(format!("{} and {} {problem}", stranger.place, first.place), hint))
 }
 
 /// The step that reads so many `files`.

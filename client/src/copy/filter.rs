@@ -17,6 +17,9 @@ use crate::Failure;
 const GRAMMAR: &str = "For files it takes columns and constants with =, <>, <, <=, >, >=, IN, BETWEEN, LIKE, ILIKE, IS NULL, \
                        AND, OR and NOT. Text goes in single quotes.";
 
+/// Keeps a time with no offset apart from an instant. They compare as if it were in UTC.
+const AS_GIVEN: Spelling = Spelling { is_local: true, ..Spelling::CANONICAL };
+
 pub struct Filter {
     /// The source's, in the order that `passes` takes their values.
     columns: Vec<usize>,
@@ -72,9 +75,33 @@ impl Filter {
     pub fn passes(&self, values: &[Value]) -> bool {
         self.condition.holds(values) == Some(true)
     }
+
+    /// Whether the value at this place is compared with another time, and just one of the two has an offset.
+    pub fn mixes_zones(&self, place: usize, values: &[Value]) -> bool {
+        self.condition.mixes_zones(place, values)
+    }
 }
 
 impl Condition {
+    fn mixes_zones(&self, place: usize, values: &[Value]) -> bool {
+        match self {
+            Self::Compare(left, _, right, _) => {
+                let has_offset = |operand: &Operand| {
+                    let value = match operand {
+                        Operand::Constant(value) => value,
+                        Operand::Column(place) => &values[*place],
+                    };
+                    (*value != Value::Null && value.is_finite()).then_some(matches!(value, Value::Instant(_)))
+                };
+                [left, right].iter().any(|operand| matches!(operand, Operand::Column(own) if *own == place))
+                    && has_offset(left).zip(has_offset(right)).is_some_and(|(left, right)| left != right)
+            }
+            Self::Not(condition) => condition.mixes_zones(place, values),
+            Self::Any(conditions) => conditions.iter().any(|condition| condition.mixes_zones(place, values)),
+            Self::IsNull(_) | Self::Like(..) => false,
+        }
+    }
+
     fn holds(&self, values: &[Value]) -> Option<bool> {
         match self {
             Self::Compare(left, test, right, kind) => {
@@ -116,7 +143,7 @@ impl Condition {
 
 /// Beside a float, a number is the nearest float, as in PostgreSQL.
 fn widened<'a>(value: &Value<'a>, kind: &Type) -> Value<'a> {
-    kind.fit(value.clone(), Spelling::CANONICAL).unwrap_or_else(|_| match value.to_string().parse() {
+    kind.fit(value.clone(), AS_GIVEN).unwrap_or_else(|_| match value.to_string().parse() {
         Ok(nearest) if *kind == Type::Double => Value::Double(nearest),
         _ => value.clone(),
     })
@@ -192,7 +219,7 @@ impl Compiler<'_> {
                     _ => true,
                 };
                 let fitted = comparable(kind_of(place)).into_iter().filter(is_of_kind).find_map(|kind| {
-                    let fitted = kind.fit(widened(value, &kind), Spelling::CANONICAL).ok()?;
+                    let fitted = kind.fit(widened(value, &kind), AS_GIVEN).ok()?;
                     Some((kind, fitted))
                 });
                 fitted.map(|(kind, fitted)| {

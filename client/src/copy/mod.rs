@@ -117,6 +117,9 @@ fn arrange(options: &Options, source: &mut dyn Source, destination: &dyn Destina
     let mut picks = selection::select(source.columns(), options)?;
     if let Some(targets) = destination.columns() {
         selection::aim(&mut picks, targets, options.no_header && source.is_spelt() && options.rename.is_empty())?;
+        if picks.iter().filter_map(|pick| pick.target).any(|place| !targets[place].is_nullable) {
+            source.rule_out_null_rows();
+        }
     }
     let is_new_table = destination.has_defaults() && destination.columns().is_none();
     if let Some((_, name)) = picks
@@ -136,7 +139,7 @@ fn arrange(options: &Options, source: &mut dyn Source, destination: &dyn Destina
     let filter = filter.map(|text| Filter::new(text, source.columns())).transpose()?;
     let steps = Steps::new(source, picks, filter, destination, options.spelling())?;
     if !source.is_spelt() {
-        options.refuse_idle_flags(&steps, destination.is_csv())?;
+        options.refuse_idle_flags(&steps, destination)?;
     }
     destination.check(&steps).map(|()| steps)
 }

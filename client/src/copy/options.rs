@@ -7,7 +7,7 @@ use clap::{Args, ValueEnum};
 use encoding_rs::{Encoding, UTF_8};
 
 use super::csv;
-use super::destination::Mode;
+use super::destination::{Destination, Mode};
 use super::error::{self, refusal};
 use super::plan::Fast;
 use super::steps::Steps;
@@ -226,13 +226,14 @@ impl Options {
     }
 
     /// Refuses a flag for CSV that a source of another format leaves with no effect.
-    pub(super) fn refuse_idle_flags(&self, steps: &Steps, writes_csv: bool) -> error::Result<()> {
+    pub(super) fn refuse_idle_flags(&self, steps: &Steps, destination: &dyn Destination) -> error::Result<()> {
+        let (writes_csv, needs_mark) = (destination.is_csv(), destination.needs_decimal_mark());
         let of_source =
             "It tells how a source is spelt. A new CSV file is in UTF-8, with decimal points and ISO dates.";
         let (of_csv, reads_dates) = ("Neither end is CSV. Leave it out.", steps.parses(Type::has_date));
         let flags = [
             ("--encoding", self.encoding.is_some_and(|encoding| encoding != UTF_8), of_source),
-            ("--decimal-comma", self.decimal_comma && !steps.parses(Type::is_number), of_source),
+            ("--decimal-comma", self.decimal_comma && !needs_mark && !steps.parses(Type::is_number), of_source),
             ("--date-format", self.date_format.is_some() && !reads_dates, of_source),
             ("--century", self.century.is_some() && !reads_dates, of_source),
             ("--skip", self.skip.is_some(), "The source is not CSV. --where chooses rows."),

@@ -25,6 +25,9 @@ pub trait Source {
         Ok(())
     }
 
+    /// The destination takes no row that is all NULL, so a row with nothing in it is not data.
+    fn rule_out_null_rows(&mut self) {}
+
     /// Whether its numbers and dates are as people write them, so that even a destination of text gets them parsed.
     fn is_spelt(&self) -> bool {
         false

@@ -167,6 +167,13 @@ impl Steps {
         })
     }
 
+    /// Whether a column that is written as text is given numbers that can have decimals.
+    pub fn gives_decimals(&self, output: &Output) -> bool {
+        let cast = output.route.iter().nth_back(1).filter(|_| output.is_cast);
+        let kind = cast.or(self.source_of(output).filter(|_| !output.is_cast).map(|column| &column.kind));
+        kind.is_some_and(|kind| kind.is_number() && !matches!(kind, Type::Integer(_)))
+    }
+
     pub fn has_filter(&self) -> bool {
         self.filter.is_some()
     }
@@ -207,6 +214,8 @@ impl Steps {
         let readers = outputs.iter().map(|output| reader(output.source)).collect::<Result<Vec<_>>>()?;
         let filtered = self.filter.as_ref().map_or(&[][..], Filter::columns);
         let filter_readers = filtered.iter().map(|&source| reader(Some(source))).collect::<Result<Vec<_>>>()?;
+        let is_local = |source| self.outputs.iter().any(|output| output.is_local && output.source == Some(source));
+        let local: Vec<_> = (0..filtered.len()).filter(|&place| is_local(filtered[place])).collect();
 
         let (mut values, mut unfit_rows) = (Vec::new(), Vec::new());
         'rows: for row in 0..batch.places.len() {
@@ -214,7 +223,7 @@ impl Steps {
                 values.clear();
                 for (&source, (cells, spelling)) in filtered.iter().zip(&filter_readers) {
                     let Column { name, kind, .. } = &self.sources[source];
-                    match kind.fit(cells(row), *spelling) {
+                    match kind.fit(cells(row), Spelling { is_local: true, ..*spelling }) {
                         Ok(value) => values.push(value),
                         Err(unfit) => {
                             unfit_rows.push((row, name, cells(row), unfit, kind));
@@ -222,7 +231,11 @@ impl Steps {
                         }
                     }
                 }
-                if !filter.passes(&values) {
+                if let Some(&place) = local.iter().find(|&&place| filter.mixes_zones(place, &values)) {
+                    let Column { name, kind, .. } = &self.sources[filtered[place]];
+                    unfit_rows.push((row, name, filter_readers[place].0(row), Unfit::MixedZones, kind));
+                    continue;
+                } else if !filter.passes(&values) {
                     continue;
                 }
             }
@@ -249,8 +262,11 @@ impl Steps {
         if !unfit_rows.is_empty() {
             let describe = self.describer(batch)?;
             for (row, column, value, unfit, kind) in unfit_rows {
-                let (problem, hint) =
-                    unfit.explain(&if matches!(kind, Type::Other) { "its type".into() } else { kind.to_string() });
+                let (problem, hint) = unfit.explain(&if matches!(kind, Type::Other) {
+                    "the column's type".into()
+                } else {
+                    kind.to_string()
+                });
                 let bad = describe(row, Some(column.clone()), format!("{} {problem}", shown(&value)), hint);
                 bad_rows.push(BadRow { record: bad.record.filter(|_| !unfit.is_ambiguity()), ..bad });
             }

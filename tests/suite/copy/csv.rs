@@ -34,7 +34,7 @@ fn forms() -> Vec<(&'static str, Vec<u8>, &'static str)> {
         ("a title as wide as the table", format!("Report:,Sales,Year:,last\n\n{CLEAN}").into(), "--skip 2"),
         ("a title with a comma, above semicolons", format!("Sales, April\r\n{german}").into(), ""),
         ("a title in a cell", format!("Sales;;;\r\n;;;\r\n{german}").into(), ""),
-        ("empty rows", format!("\n,,,\n{}\n,,,\n , , , \n\n", CLEAN.replace("\n2", "\n,,,\n\n2")).into(), ""),
+        ("empty rows", format!("\n,,,\n{}\n,,,\n , , , \n\n", CLEAN.replace("\n2", "\n \n\n2")).into(), ""),
         ("header in another case", CLEAN.replace("id,name,price,sold", " ID , Name,PRICE ,Sold").into(), ""),
         ("a delimiter at each end of line", CLEAN.replace('\n', ",\n").into(), ""),
         ("a space after each delimiter", CLEAN.replace(',', ", ").replace(",  ", ", ").into(), ""),

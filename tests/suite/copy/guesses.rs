@@ -6,7 +6,9 @@ use super::Desk;
 
 #[test]
 fn no_line_that_could_be_data_is_dropped() -> Result<()> {
-    let desk = Desk::new("")?;
+    let desk = Desk::new("CREATE TABLE t (a int NOT NULL, b int)")?;
+    desk.write("a.csv", "a,b\n1,2\n,\n3,4\n")?;
+    assert_eq!(desk.copy("--from a.csv --to DB --into t --mode append")?["rows"], 2);
     for (text, words) in [
         ("name,amount\nAnn,1\nBob,2\n\nname,amount\nCy,3\n", &["line 5", "repeats the header"][..]),
         ("name,city\nAnn,Rome\n\u{feff}Name,City\nCy,Oslo\n", &["line 3", "repeats the header"]),
@@ -20,6 +22,10 @@ fn no_line_that_could_be_data_is_dropped() -> Result<()> {
         ("\"1\",Ann\n\"2\",Bob\n", &["--no-header"]),
         ("Ann,\"1,200.50\"\nBob,7\n", &["--no-header"]),
         ("n\n1\n\n3\n", &["line 3", "NULL", "--null"]),
+        ("a,b\n1,2\n,\n3,4\n", &["line 3", "NULL", "--null"]),
+        ("item,\napple,none\npear,3\nfig,4\n", &["title", "--skip 0"]),
+        ("Street address\nMain St, Springfield\nElm St, 12\n", &["title", "--skip 0"]),
+        ("name,city\n\nAnn,Rome,new\nBob,Oslo,3\n", &["title", "--skip 0"]),
         ("a,b;c\n1,2;3\n", &["--delimiter"]),
     ] {
         desk.write("a.csv", text)?;
@@ -30,6 +36,8 @@ fn no_line_that_could_be_data_is_dropped() -> Result<()> {
         ("name,amount\nAnn,1\n\nBob,many\nCy,3\n", "", "name,amount\nAnn,1\nBob,many\nCy,3\n"),
         ("name,amount\n\nAnn,\nBob,2\n", "", "name,amount\nAnn,\nBob,2\n"),
         ("n\n1\n\n3\n", "--null ``", "n\n1\n\n3\n"),
+        ("a,b\n1,2\n,\n3,4\n", "--null ``", "a,b\n1,2\n,\n3,4\n"),
+        ("a,b\n1,2\n,\n3,4\n", "--null NULL", "a,b\n1,2\n3,4\n"),
         ("n\n1\n\n3\n", "--null NULL", "n\n1\n3\n"),
         ("n\n1\n\"\"\n\n\n", "--cast n=int --null NULL", "n\n1\nNULL\n"),
         ("n\n1\n2\n\n\n", "", "n\n1\n2\n"),
@@ -51,6 +59,10 @@ fn one_value_or_column_does_not_change_how_others_are_read() -> Result<()> {
         ("a\tb\n0,5\t1.250\n", ["1.250", "--decimal-comma"]),
         ("a,b\n0.5,\"1,250\"\n", ["1,250", "--decimal-point"]),
         ("a\tb\n1\t1.250\n2\t2.375\n3\t0,5\n", ["1.250", "--decimal-comma"]),
+        ("a\tb\n1\t1,250\n2\t2,375\n3\t0.5\n", ["1,250", "--decimal-comma"]),
+        ("a;b\n0,5;1,250\n1,75;2,375\n2,5;0.5\n", ["ambiguous", "--decimal-comma"]),
+        ("id;sizes;weight\n1;8,10;1.25\n2;6,8;2.5\n", ["8,10", "--cast"]),
+        ("a,b\n1,03/04/2031\n2,01.02.2031\n", ["03/04/2031", "--date-format"]),
         ("a,b\n25/04/2031,03/04/2031\n", ["03/04/2031", "--date-format"]),
         ("a,b\n1,03.04.2031\n2,04.25.2031\n", ["04.25.2031", "--date-format"]),
     ] {
@@ -117,6 +129,8 @@ fn a_file_that_is_not_of_the_table_gives_no_rows() -> Result<()> {
     desk.write("in/c.csv", "id,v\n3,c\n")?;
     desk.write("in/notes.txt", "Exports\nAsk Ann\n")?;
     desk.refuse("--from in --to t.csv", &["notes.txt", "no column in common", "glob"])?;
+    desk.write("in/more/notes.txt", "Exports\nAsk Bob\n")?;
+    desk.refuse("--from in --to t.csv", &["notes.txt", "no column in common"])?;
     desk.refuse("--from in --to t.csv --no-header", &["notes.txt", "number of columns"])
 }
 
@@ -130,4 +144,25 @@ fn a_flag_that_would_have_no_effect_is_refused() -> Result<()> {
     desk.refuse("--from DB --table t --to t.parquet --null NA", &["--null", "no effect"])?;
     assert_eq!(desk.show("DB --table t --encoding utf-8 --cast spelt=real --decimal-comma")?, "n,v,spelt\n1.5,é,2.5\n");
     Ok(())
+}
+
+#[test]
+fn appended_numbers_are_spelt_as_the_files_own() -> Result<()> {
+    let desk = Desk::new("CREATE TABLE t AS SELECT 0.5 AS a, 1.125::float8 AS b, '6.5'::text AS c")?;
+    let append = "--from DB --table t --to a.csv --mode append";
+    for (old, flag, new) in [
+        ("a;b;c\n1,25;;\n", "", "\"0,5\";\"1,125\";6.5\n"),
+        ("a;b;c\n1,250;;\n", "--decimal-comma", "\"0,5\";\"1,125\";6.5\n"),
+        ("a;b;c\n1,250;;\n", "--decimal-point", "0.5;1.125;6.5\n"),
+        ("a,b,c\n1.5,,\"8,10\"\n", "", "0.5,1.125,6.5\n"),
+        ("a,b,c\n1,2,3\n", "", "0.5,1.125,6.5\n"),
+    ] {
+        desk.write("a.csv", old)?;
+        desk.copy(&format!("{append} {flag}"))?;
+        assert_eq!(desk.read("a.csv")?, format!("{old}{new}"));
+    }
+    desk.write("a.csv", "a;b;c\n1,250;;\n")?;
+    desk.refuse(append, &["\"a\"", "--decimal-comma"])?;
+    desk.write("a.csv", "a,b,c\n1.5,,\n")?;
+    desk.refuse(&format!("{append} --decimal-comma"), &["no effect"])
 }

@@ -24,6 +24,10 @@ fn a_time_with_no_zone_is_read_as_copy_reads_it() -> Result<()> {
     desk.write("t.csv", "at\n2031-07-15 12:00\n2031-07-15 12:00Z\n")?;
     desk.copy("--from t.csv --to DB --into new --cast at=timestamptz --fast require")?;
     assert_eq!(desk.db().rows("TABLE new")?, ["2031-07-15 12:00:00+02", "2031-07-15 14:00:00+02"]);
+    desk.write("t.csv", "at\n2031-01-01 00:30\n")?;
+    let filtered = "--from t.csv --to DB --into t --mode replace --where";
+    desk.refuse(&format!("{filtered} `at >= '2031-01-01 00:00Z'`"), &["line 2", "--where", "offset"])?;
+    assert_eq!(desk.copy(&format!("{filtered} `at >= '2031-01-01'`"))?["rows"], 1);
 
     let back = "--from DB --table new --to DB --into local --mode replace";
     desk.refuse(back, &["\"at\"", "UTC or in local time", "--cast"])?;
@@ -48,14 +52,17 @@ fn what_the_server_would_round_is_refused() -> Result<()> {
         (
             "tsrange",
             &[r#"["2031-01-01 10:00",infinity]"#],
-            &["[2031-01-01 10:00+02,)", "[2031-01-01 10:00:00.1234567,)"],
+            &["[2031-01-01 10:00+02,)", "[2031-01-01 10:00+00,)", "[2031-01-01 10:00:00.1234567,)"],
         ),
         ("datemultirange", &["{[2031-01-01,2031-01-05]}", "{}"], &["{(,2031-01-01),[2031-02-01 12:00,)}"]),
+        ("daterange", &["[2031-04-03,)"], &["[03.04.2031,)"]),
+        ("date[]", &["{{2031-04-03}}"], &["{{03.04.2031}}"]),
+        ("interval month", &["1 mon"], &["45 00:00:00"]),
         ("interval day", &["3", "1 mon -3 days 00:00:00", "P1.5M"], &["1 day 02:00", "48 hours", "1.5", "PT1M"]),
         ("interval year", &["24 months", "2-0"], &["1 year 1 mon", "360 days", "1.5 years"]),
         ("interval day to hour", &["1.5 days", "@ 120 min ago"], &["1:30", "90 minutes"]),
         ("interval(0)[]", &[r#"{"1.5 min"}"#], &[r#"{"500 ms"}"#]),
-        ("interval", &["1.5 years", "-1 days +02:03:04.000005"], &["1.01 years", "0.0000001"]),
+        ("interval", &["1.5 years", "-1 days +02:03:04.000005"], &["1.01 years", "0.0000001", "PT1e-7S"]),
         ("timetz(0)", &["10:00:00.0+02"], &["10:00:00.5+02"]),
         ("\"char\"", &["a", r"\351"], &["ab", "é"]),
         ("name", &[&short], &[&long]),
@@ -130,6 +137,7 @@ fn a_duration_keeps_its_unit() -> Result<()> {
             );
         }
     }
+    desk.refuse("--from counts.parquet --columns us --to again.parquet --mode append", &["only its own type"])?;
     let append = "--to DB --into t --mode append";
     desk.refuse(&format!("--from counts.parquet --columns ns {append}"), &["\"ns\"", "rounded"])?;
     desk.refuse(&format!("--from counts.parquet --columns us {append}"), &["\"us\"", "no unit"])

@@ -75,10 +75,19 @@ pub fn narrow_rows(rows: &[Row]) -> usize {
 pub fn is_title(rows: &[Row], above: usize) -> bool {
     let are_comments = rows[..above].iter().all(|row| row.record.text.starts_with("# "));
     let (1, [title, header, below @ ..]) = (above, rows) else { return are_comments };
+    // A name at the left and nothing beside it is also how a header of two columns can look.
+    let is_alone = title.width() == 1 && (title.fields.len() == 1 || header.width() > 2 || title.is_before_gap);
     let has_commas = title.is_before_gap && title.rest.dialect.delimiter == b',';
-    let is_no_name = title.width() == 1 && (has_commas || title.fields.len() > 1 || title.record.text.contains(' '));
-    let signs = [title.is_before_gap, is_no_name, below.iter().any(Row::has_value)];
+    let is_no_name = is_alone && (has_commas || title.fields.len() > 1 || title.record.text.contains(' '));
+    let heads_values = (0..header.width()).any(|place| is_of_values(below, place));
+    let signs = [title.is_before_gap, is_no_name, heads_values];
     are_comments || !title.has_value() && !header.has_value() && signs.iter().filter(|&&sign| sign).count() > 1
+}
+
+/// Whether the column at this place has several values, and no words.
+fn is_of_values(rows: &[Row], place: usize) -> bool {
+    let cells = || rows.iter().filter_map(|row| row.fields.get(place)).filter(|field| !field.is_blank());
+    cells().count() > 1 && cells().all(|field| is_value(&field.text))
 }
 
 /// The fields in which the first of these rows has words, such as units, where all the others have numbers or dates.
@@ -86,12 +95,8 @@ pub fn is_title(rows: &[Row], above: usize) -> bool {
 pub fn second_header(rows: &[Row], null: Option<&str>) -> Option<(u64, Vec<usize>)> {
     const NULLS: [&str; 8] = ["na", "n/a", "#n/a", "null", "none", "\\n", "?", "."];
     let (first, rest) = rows.split_first().filter(|(first, _)| first.fields.len() > 1)?;
-    let is_of_values = |place: &usize| {
-        let cells = || rest.iter().filter_map(|row| row.fields.get(*place)).filter(|field| !field.is_blank());
-        cells().count() > 1 && cells().all(|field| is_value(&field.text))
-    };
     let text = |place: usize| first.fields[place].text.trim();
-    let mut places: Vec<_> = (0..first.fields.len()).filter(is_of_values).collect();
+    let mut places: Vec<_> = (0..first.fields.len()).filter(|&place| is_of_values(rest, place)).collect();
     let is_data = places.iter().any(|&place| is_value(text(place)) || text(place).contains(char::is_numeric));
     let is_null = |word: &str| word.is_empty() || Some(word) == null || NULLS.contains(&word.to_lowercase().as_str());
     places.retain(|&place| !is_null(text(place)) && number::plain(text(place), Mark::Point).is_err());

@@ -10,7 +10,7 @@ use super::chunks::{Chunk, is_compressed};
 use super::header::{is_total, is_value};
 use super::layout::{Layout, SAMPLE_BYTES, Settings};
 use super::records::{Field, Flaw, Record, Records};
-use super::survey::Evidence;
+use super::survey::{Evidence, Marks};
 use crate::copy::error::Result;
 use crate::copy::files::{Combination, File, places, read_step, refuse_strangers};
 use crate::copy::pipeline::in_order;
@@ -31,6 +31,7 @@ pub struct CsvFiles {
     settings: Settings,
     columns: Vec<Column>,
     files: Vec<Sheet>,
+    may_have_null_rows: bool,
 }
 
 struct Sheet {
@@ -39,7 +40,8 @@ struct Sheet {
     /// Each field's place among the source's columns.
     places: Vec<usize>,
     origin: Arc<Origin>,
-    has_decimal_commas: bool,
+    /// The decimal mark of each field's numbers, where they have one.
+    marks: Vec<Option<Mark>>,
 }
 
 impl CsvFiles {
@@ -53,22 +55,18 @@ impl CsvFiles {
                 let columns = layout.names.iter().map(|name| (Column::new(name, Type::TEXT), false));
                 combination.add(&file, columns.collect());
                 let places = places(&combination.columns, &layout.names).into_iter().flatten().collect();
-                sheets.push(Sheet { file, layout, places, origin: Arc::default(), has_decimal_commas: false });
+                sheets.push(Sheet { file, layout, places, origin: Arc::default(), marks: Vec::new() });
                 Ok(())
             },
         )?;
         let tables: Vec<_> = sheets.iter().map(|sheet| (&sheet.file, &sheet.places[..])).collect();
         refuse_strangers(&tables, settings.has_header == Some(false))?;
-        Ok(Self { name, settings, columns: combination.columns, files: sheets })
+        Ok(Self { name, settings, columns: combination.columns, files: sheets, may_have_null_rows: true })
     }
 
-    /// The layout of its first file, and for each column whether its numbers have a decimal comma.
-    pub(super) fn style(&self) -> Option<(&Layout, Vec<bool>)> {
-        let Sheet { layout, origin, has_decimal_commas, .. } = self.files.first()?;
-        let has_comma = |(column, spelling): (&Column, &Spelling)| {
-            column.kind.is_number() && *has_decimal_commas && spelling.mark != Mark::Point
-        };
-        Some((layout, self.columns.iter().zip(&origin.spellings).map(has_comma).collect()))
+    /// The layout of its first file, and the decimal marks of its columns.
+    pub(super) fn style(&self) -> Option<(&Layout, &[Option<Mark>])> {
+        self.files.first().map(|sheet| (&sheet.layout, &sheet.marks[..]))
     }
 
     fn chunks<'s>(&'s self, sheet: &'s Sheet, mut size: usize) -> impl Iterator<Item = Result<Chunk>> + Send + 's {
@@ -158,9 +156,9 @@ impl CsvFiles {
                     records.rest = "";
                     break;
                 } else if !is_row {
-                    let hint = "Give --null '' to read it as NULL, or --null NULL to pass over it.";
-                    let bad = || sheet.bad(&record, None, "this could be an empty line, or a NULL".into(), hint);
-                    bad_rows.extend((builders.len() == 1 && null.is_none()).then(bad));
+                    let hint = "Give --null '' to read it as NULLs, or --null NULL to pass over it.";
+                    let bad = || sheet.bad(&record, None, "this could be an empty row, or a row of NULLs".into(), hint);
+                    bad_rows.extend((is_whole && null.is_none() && self.may_have_null_rows).then(bad));
                     continue;
                 }
             }
@@ -253,11 +251,14 @@ impl Source for CsvFiles {
             let (own_needs, delimiter): (Vec<_>, _) =
                 (sheet.places.iter().map(|&place| &needs[place]).collect(), sheet.layout.dialect.delimiter);
             let evidence = self.evidence(sheet, &own_needs, jobs)?;
-            let has_commas = evidence.iter().zip(&own_needs).any(|(seen, need)| seen.has_decimal_comma(need.kind()));
+            let all_marks = (evidence.iter().zip(&own_needs))
+                .fold(Marks::default(), |marks, (evidence, need)| evidence.add_marks(marks, need.kind()));
 
-            let (mut columns, mut spellings) = (Vec::new(), vec![Spelling::CANONICAL; needs.len()]);
+            let (mut columns, mut marks) = (Vec::new(), Vec::new());
+            let mut spellings = vec![Spelling::CANONICAL; needs.len()];
             for ((evidence, &place), name) in evidence.iter().zip(&sheet.places).zip(&sheet.layout.names) {
-                spellings[place] = evidence.spelling(needs[place].kind().is_some(), has_commas, given, delimiter);
+                spellings[place] = evidence.spelling(needs[place].kind().is_some(), all_marks, given, delimiter);
+                marks.push(evidence.written_mark(spellings[place].mark));
                 columns.push(match needs[place].kind() {
                     Some(kind) => (Column::new(name, kind.clone()), true),
                     None => (evidence.infer(name, spellings[place]), evidence.has_values()),
@@ -265,11 +266,15 @@ impl Source for CsvFiles {
             }
             combination.add(&sheet.file, columns);
             let origin = Origin { name: sheet.file.place.to_string(), has_lines: true, spellings, rows_before: None };
-            (self.files[number].origin, self.files[number].has_decimal_commas) = (origin.into(), has_commas);
+            (self.files[number].origin, self.files[number].marks) = (origin.into(), marks);
         }
         combination.check(needs)?;
         self.columns = combination.columns;
         Ok(())
+    }
+
+    fn rule_out_null_rows(&mut self) {
+        self.may_have_null_rows = false;
     }
 
     fn is_spelt(&self) -> bool {

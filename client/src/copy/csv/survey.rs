@@ -49,7 +49,17 @@ const NOT_DOUBLE: u32 = 1 << 18;
 /// Without one, `Nan` and `inf` are words.
 const DIGIT: u32 = 1 << 19;
 const EITHER_POINT: u32 = 1 << 20;
-const POINT_AND_COMMA: u32 = 1 << 21;
+/// A number such as `1,234.5` or `1.234.567`, which shows what separates thousands.
+const THOUSANDS: u32 = 1 << 21;
+/// `03.04.2031`, whose day comes first by custom. That proves nothing of other dates.
+const DAY_FIRST_BY_CUSTOM: u32 = 1 << 22;
+
+/// The decimal marks that the columns of numbers in a file show.
+#[derive(Clone, Copy, Default)]
+pub struct Marks {
+    pub has_points: bool,
+    pub has_commas: bool,
+}
 
 impl Evidence {
     fn has(&self, facts: u32) -> bool {
@@ -104,9 +114,10 @@ impl Evidence {
         let comma = (given != Mark::Point && may_have_comma).then(|| number::plain(text, Mark::Comma).ok()).flatten();
         self.facts |= match (&point, &comma) {
             (None, None) => NOT_NUMBER,
+            (Some(_), None) if text.contains(',') => DECIMAL_POINT | THOUSANDS,
             (Some(_), None) => DECIMAL_POINT,
             (None, Some(_)) if text.parse::<Ipv4Addr>().is_ok() => NOT_NUMBER,
-            (None, Some(_)) if text.contains('.') => DECIMAL_COMMA | POINT_AND_COMMA,
+            (None, Some(_)) if text.contains('.') => DECIMAL_COMMA | THOUSANDS,
             (None, Some(_)) => DECIMAL_COMMA,
             _ if point == comma => 0,
             _ if text.contains(',') => EITHER_COMMA,
@@ -127,7 +138,10 @@ impl Evidence {
     fn add_date(&mut self, text: &str, given: Spelling) {
         match moment::parse(text, given) {
             Ok(moment) => {
-                self.note(DAY_FIRST, moment.proves == Order::Day);
+                if moment.proves == Order::Day && !self.has(DAY_FIRST) {
+                    let could_be_month = moment::parse(text, Spelling { order: Order::Month, ..given }).is_ok();
+                    self.facts |= if could_be_month { DAY_FIRST_BY_CUSTOM } else { DAY_FIRST };
+                }
                 self.note(MONTH_FIRST, moment.proves == Order::Month);
                 self.note(TIME, moment.time.is_some());
                 self.note(if moment.offset.is_some() { OFFSET } else { NO_OFFSET }, !text.ends_with(['y', 'Y']));
@@ -153,7 +167,12 @@ impl Evidence {
     /// Whether more of the file could change how a column of this type is read, other than by an error.
     pub fn is_enough(&self, kind: &Type, given: Spelling, delimiter: u8) -> bool {
         if kind.is_number() && given.mark == Mark::LikelyPoint {
-            self.has(DECIMAL_POINT | DECIMAL_COMMA) || delimiter == b',' && !self.has(EITHER_COMMA)
+            match delimiter {
+                _ if self.has(THOUSANDS) => true,
+                b',' => self.has(DECIMAL_POINT | DECIMAL_COMMA) || !self.has(EITHER_COMMA),
+                b';' => self.has(DECIMAL_POINT | DECIMAL_COMMA),
+                _ => self.has(DECIMAL_POINT),
+            }
         } else if kind.has_date() && given.order == Order::Unknown {
             self.has(DAY_FIRST | MONTH_FIRST) || self.has(VALUE) && !self.has(EITHER_FIRST)
         } else {
@@ -161,26 +180,50 @@ impl Evidence {
         }
     }
 
-    /// Whether it is a column of numbers with decimal commas.
-    pub fn has_decimal_comma(&self, known: Option<&Type>) -> bool {
-        self.has(DECIMAL_COMMA) && known.map_or(!self.has(NOT_NUMBER), Type::is_number)
+    /// Adds those of this column, if it is one of numbers.
+    pub fn add_marks(&self, marks: Marks, known: Option<&Type>) -> Marks {
+        let is_number = known.map_or(!self.has(NOT_NUMBER), Type::is_number);
+        Marks {
+            has_points: marks.has_points || is_number && self.has(DECIMAL_POINT),
+            has_commas: marks.has_commas || is_number && self.has(DECIMAL_COMMA),
+        }
     }
 
-    /// What the user has given, or else what the column shows. `has_commas` is whether any in its file has those.
-    pub fn spelling(&self, is_typed: bool, has_commas: bool, given: Spelling, delimiter: u8) -> Spelling {
-        let mark = match (self.facts & (DECIMAL_POINT | DECIMAL_COMMA), delimiter) {
+    /// The mark that the column's numbers are written with, where it was read with `mark`. `None` if they have none.
+    pub fn written_mark(&self, mark: Mark) -> Option<Mark> {
+        match self.facts & (DECIMAL_POINT | DECIMAL_COMMA) {
+            _ if self.has(NOT_NUMBER) => None,
+            DECIMAL_POINT => Some(Mark::Point),
+            DECIMAL_COMMA if mark != Mark::LikelyPoint => Some(Mark::Comma),
+            0 if !self.has(EITHER_COMMA | EITHER_POINT) => None,
+            0 if mark == Mark::LikelyPoint && !self.has(EITHER_COMMA) => Some(Mark::Point),
+            _ => Some(Mark::Unknown),
+        }
+    }
+
+    /// What the user has given, or else what the column shows.
+    ///
+    /// `0.5` alone does not make thousands of its neighbour `1,250`, since it may be the odd one. That takes a number
+    /// which shows thousands, or a file whose delimiter and other columns all agree.
+    pub fn spelling(&self, is_typed: bool, marks: Marks, given: Spelling, delimiter: u8) -> Spelling {
+        let has_thousands = self.has(THOUSANDS);
+        let mark = match self.facts & (DECIMAL_POINT | DECIMAL_COMMA) {
             _ if given.mark != Mark::LikelyPoint => given.mark,
-            (DECIMAL_POINT, _) => Mark::Point,
-            (DECIMAL_COMMA, b';') => Mark::Comma,
+            DECIMAL_POINT if has_thousands || delimiter == b',' && !marks.has_commas => Mark::Point,
+            DECIMAL_POINT => Mark::LikelyPoint,
             // "8,10" may be a list, and this makes it an error.
-            (DECIMAL_COMMA, b',') if !is_typed && !self.has(POINT_AND_COMMA) => Mark::LikelyPoint,
-            (DECIMAL_COMMA, _) if delimiter != b',' && !self.has(EITHER_POINT) => Mark::Comma,
-            (0, _) if delimiter != b';' && !has_commas => Mark::LikelyPoint,
+            DECIMAL_COMMA if !is_typed && !has_thousands && (delimiter == b',' || marks.has_points) => {
+                Mark::LikelyPoint
+            }
+            DECIMAL_COMMA if delimiter == b',' => Mark::Unknown,
+            DECIMAL_COMMA if has_thousands || delimiter == b';' && !marks.has_points => Mark::Comma,
+            DECIMAL_COMMA if delimiter != b';' && !self.has(EITHER_POINT) => Mark::Comma,
+            0 if delimiter != b';' && !marks.has_commas => Mark::LikelyPoint,
             _ => Mark::Unknown,
         };
         let order = match self.facts & (DAY_FIRST | MONTH_FIRST) {
             DAY_FIRST => Order::Day,
-            MONTH_FIRST => Order::Month,
+            MONTH_FIRST if !self.has(DAY_FIRST_BY_CUSTOM) => Order::Month,
             _ => given.order,
         };
         Spelling { mark, order, ..given }

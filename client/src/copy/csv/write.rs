@@ -31,6 +31,8 @@ pub struct CsvFile {
     line_end: String,
     /// Those of the file that is appended to.
     columns: Option<Vec<Column>>,
+    /// Their decimal marks, as far as that file shows them.
+    marks: Vec<Mark>,
 }
 
 /// Quotes what a reader could take for anything else, whichever delimiter it guesses.
@@ -59,7 +61,8 @@ impl CsvFile {
         let before = place.stamp()?;
         let is_tabbed = place.to_string().to_lowercase().trim_end_matches(".gz").ends_with(".tsv");
         let delimiter = settings.delimiter.unwrap_or(if is_tabbed { b'\t' } else { b',' });
-        let mut file = Self { place, before, settings, delimiter, line_end: "\n".into(), columns: None };
+        let (line_end, marks) = ("\n".into(), Vec::new());
+        let mut file = Self { place, before, settings, delimiter, line_end, columns: None, marks };
         match (&file.before, mode) {
             (Some(_), Mode::Create) => return Err(exists(file.place)),
             (Some(Stamp { size: size @ 1.., .. }), Mode::Append) => file.follow(*size)?,
@@ -83,13 +86,24 @@ impl CsvFile {
             0,
         )?;
         old.settle(&vec![Need::Any; old.columns().len()], 0)?;
-        if let Some((layout, commas)) = old.style() {
-            let column =
-                |(name, has_comma)| Column::new(name, if has_comma { Type::Numeric(None) } else { Type::TEXT });
+        if let Some((layout, marks)) = old.style() {
             (self.delimiter, self.line_end) = (layout.dialect.delimiter, layout.line_end.clone());
-            self.columns = Some(layout.names.iter().zip(commas).map(column).collect());
+            self.columns = Some(layout.names.iter().map(|name| Column::new(name, Type::TEXT)).collect());
+            // A column that does not show its own takes the file's.
+            let usual = [Mark::Comma, Mark::Point, Mark::Unknown].into_iter().find(|&mark| marks.contains(&Some(mark)));
+            let own = marks.iter().map(|mark| mark.filter(|&mark| mark != Mark::Unknown));
+            self.marks = own.map(|mark| mark.or(usual).unwrap_or(Mark::LikelyPoint)).collect();
         }
         Ok(())
+    }
+
+    /// For the column at this place. The user's flag settles what the file leaves open.
+    fn mark(&self, place: usize) -> Mark {
+        match (self.marks.get(place), self.settings.spelling.mark) {
+            (None, _) => Mark::Point,
+            (Some(Mark::Unknown | Mark::LikelyPoint), given @ (Mark::Point | Mark::Comma)) => given,
+            (Some(&shown), _) => shown,
+        }
     }
 
     /// Whether the old file lacks its last line end. It is an error if it ends inside quotes.
@@ -144,6 +158,8 @@ impl CsvFile {
         // Quotes tell a row of data from the header, and from a spreadsheet's sums.
         let bare_name = steps.targets().next().map(|column| &column.name).filter(|name| **name == folded(name));
         let is_odd_start = |text: &str| is_total(text) || bare_name.is_some_and(|name| name.eq_ignore_ascii_case(text));
+        let has_comma = |(place, output)| steps.gives_decimals(output) && self.mark(place) == Mark::Comma;
+        let commas: Vec<_> = steps.outputs.iter().enumerate().map(has_comma).collect();
         for batch in part.batches {
             let (batch, mut text, mut buffer, mut rows) = (batch?, String::new(), String::new(), 0);
             let mut of_nulls = None;
@@ -154,8 +170,7 @@ impl CsvFile {
                 for (place, value) in values.iter().enumerate() {
                     match value.print(&mut buffer) {
                         _ if *value == Value::Null => text.push_str(null.unwrap_or("")),
-                        // Only a column that has decimal commas is not text.
-                        printed if matches!(value, Value::Number(_)) => {
+                        printed if commas[place] => {
                             push_field(&mut text, &printed.replace('.', ","), self.delimiter, false)
                         }
                         printed => push_field(
@@ -199,6 +214,18 @@ impl Destination for CsvFile {
 
     fn is_csv(&self) -> bool {
         true
+    }
+
+    fn needs_decimal_mark(&self) -> bool {
+        self.marks.iter().any(|mark| matches!(mark, Mark::Unknown | Mark::LikelyPoint))
+    }
+
+    fn check(&self, steps: &Steps) -> Result<()> {
+        let is_open = |&(place, output): &(usize, _)| steps.gives_decimals(output) && self.mark(place) == Mark::Unknown;
+        steps.outputs.iter().enumerate().find(is_open).map_or(Ok(()), |(_, output)| {
+            let message = format!("{} does not show how to write the decimals of {:?}", self.place, output.target.name);
+            Err(refusal(message, "Say which with --decimal-comma or --decimal-point."))
+        })
     }
 
     fn declare(&self, column: Column, _: bool) -> Result<Column> {

@@ -13,7 +13,7 @@ use tracing::info;
 use crate::connection::Target;
 use crate::copy::error::Result;
 use crate::copy::plan::Step;
-use crate::session::Session;
+use crate::session::{STREAMING, Session};
 
 const PART_BYTES: u64 = 32 << 20;
 
@@ -85,7 +85,7 @@ pub async fn followers(
     let follow = || async {
         let session = Session::connect(target, &[]).await?;
         session.begin_with(&opening).await?;
-        session.run(&format!("{READING}; {settings}")).await.map(|()| session)
+        session.run(&format!("{STREAMING}; {READING}; {settings}")).await.map(|()| session)
     };
     Ok(those_that_open((0..count).map(|_| follow())).await)
 }

@@ -21,7 +21,7 @@ use crate::copy::plan::{Engine, Step};
 use crate::copy::progress::Progress;
 use crate::copy::source::{Batch, Column, Origin, Part, Parts, Source};
 use crate::name::{Quoted, list};
-use crate::session::Session;
+use crate::session::{STREAMING, Session};
 
 /// What to read, as the user spelt it.
 pub enum Relation<'r> {
@@ -94,7 +94,7 @@ impl Query {
             let needs_currency = catalog::currency(&session).await?.is_some();
             settings = format!("{USERS_SETTINGS}; {}", if needs_currency { USERS_MONEY } else { "" });
         }
-        session.run(&format!("{}; {settings}", if extent.is_ok() { READING } else { "" })).await?;
+        session.run(&format!("{STREAMING}; {}; {settings}", if extent.is_ok() { READING } else { "" })).await?;
         let rows = format!("{from} WHERE ({}\n)", filter.unwrap_or("true"));
         session.prepare(&format!("SELECT FROM {rows}")).await?;
         let backend = session.open_transaction().map_or(0, |open| open.backend);

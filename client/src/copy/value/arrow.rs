@@ -323,6 +323,7 @@ pub fn build(values: Vec<Value>, stored: &DataType) -> Result<ArrayRef, ArrowErr
             Arc::new(ListArray::try_new(element.clone(), offsets, elements, Some(nulls))?)
         }
         _ if null_count == values.len() => new_null_array(stored, null_count),
+        (_, DataType::Duration(_)) => return Err(ArrowError::CastError(format!("{stored} takes only its own type"))),
         _ => {
             let (mut texts, mut buffer) = (StringBuilder::with_capacity(values.len(), 0), String::new());
             values

@@ -37,7 +37,7 @@ fn unit(word: &str) -> Option<i128> {
 }
 
 pub fn check(text: &str, step: i128) -> Result<(), Unfit> {
-    if step == 1 && !text.contains('.') {
+    if step == 1 && !text.contains('.') && !text.contains("e-") && !text.contains("E-") {
         return Ok(());
     }
     let text = text.trim_ascii().to_ascii_lowercase();
@@ -53,7 +53,8 @@ pub fn check(text: &str, step: i128) -> Result<(), Unfit> {
             (1, _) if number.contains('.') => &[MINUTE, SECOND],
             (1.., _) => &[HOUR, MINUTE, SECOND],
             _ if number.contains('-') => &[YEAR, MONTH, DAY],
-            // A number by itself counts the type's last field.
+            // A number by itself counts days before a time, and otherwise the type's last field.
+            (_, "") if iso.is_none() && rest.contains(':') => &[DAY],
             (_, "" | "ago") if iso.is_none() => &[step.max(SECOND)],
             _ => &[unit(word).ok_or(Unfit::Malformed)?],
         };

@@ -3,7 +3,7 @@
 //! The server rounds or cuts such a value without a word, as it does the fields of a composite. So we take its text
 //! apart as the server will, and hold each part to its own type.
 
-use super::{Spelling, Type, Unfit, Value, array, interval};
+use super::{Type, Unfit, Value, array, interval};
 
 #[derive(Clone, PartialEq)]
 pub enum Limit {
@@ -51,7 +51,7 @@ impl Limit {
 
     pub fn check(&self, text: &str) -> Result<(), Unfit> {
         match self {
-            Self::Of(kind) => kind.fit(Value::Text(text.into()), Spelling::CANONICAL).map(drop),
+            Self::Of(kind) => kind.check(Value::Text(text.into())),
             // So "char" prints a byte that is not ASCII.
             Self::Bytes(1) if matches!(text.as_bytes(), [b'\\', b'0'..=b'3', b'0'..=b'7', b'0'..=b'7']) => Ok(()),
             Self::Bytes(most) => (text.len() <= *most).then_some(()).ok_or(Unfit::TooLong),

@@ -78,6 +78,8 @@ pub enum Unfit {
     AmbiguousNumber,
     AmbiguousDate,
     NoCentury,
+    MixedZones,
+    NotIso,
     NotUtf8,
     Null,
     Empty,
@@ -88,7 +90,9 @@ impl Unfit {
     pub fn explain(self, kind: &str) -> (String, &'static str) {
         const WIDEN: &str = "Give the column a type that holds it: --cast COLUMN=text holds any value.";
         match self {
-            Self::Malformed => (format!("is not a valid {kind}"), "Mend it, or name the spelling of NULL with --null."),
+            Self::Malformed => {
+                (format!("is not valid as {kind}"), "Mend it, or name the spelling of NULL with --null.")
+            }
             Self::OutOfRange => (format!("is out of range for {kind}"), WIDEN),
             Self::Inexact => (format!("would be rounded as {kind}"), WIDEN),
             Self::TooLong => (format!("is too long for {kind}"), WIDEN),
@@ -107,6 +111,14 @@ impl Unfit {
                 "is ambiguous: its year has no century".into(),
                 "Give the earliest year that it could be, such as --century 1900, 1950 or 2000.",
             ),
+            Self::MixedZones => (
+                "is ambiguous in --where: of it and what it is compared with, just one has an offset".into(),
+                "Write the constant as the file writes its times, since only the destination knows their zone.",
+            ),
+            Self::NotIso => (
+                "has a date that does not start with its year".into(),
+                "Inside a range, a composite or an array of arrays, write it as 2031-04-25.",
+            ),
             Self::NotUtf8 => {
                 ("is not text in UTF-8".into(), "--cast COLUMN=bytea keeps it as bytes, or as hex in text.")
             }
@@ -117,7 +129,7 @@ impl Unfit {
 
     /// Then it is the file that needs a flag, and setting the row aside would not do.
     pub fn is_ambiguity(self) -> bool {
-        matches!(self, Self::AmbiguousNumber | Self::AmbiguousDate | Self::NoCentury)
+        matches!(self, Self::AmbiguousNumber | Self::AmbiguousDate | Self::NoCentury | Self::MixedZones)
     }
 }
 
@@ -146,7 +158,8 @@ impl Type {
         match (self, value) {
             (Self::Double, Value::Real(number)) => Ok(Value::Double(number.into())),
             (Self::Real, Value::Double(number)) if f64::from(number as f32) == number => Ok(Value::Real(number as f32)),
-            (Self::Instant(6), Value::Timestamp(micros)) if !spelling.is_local => Ok(Value::Instant(micros)),
+            (Self::Instant(6), local @ Value::Timestamp(_)) if spelling.is_local => Ok(local),
+            (Self::Instant(6), Value::Timestamp(micros)) => Ok(Value::Instant(micros)),
             (Self::Numeric(limits), Value::Number(digits)) => {
                 number::within(&digits, *limits).map(|()| Value::Number(digits))
             }
@@ -199,15 +212,40 @@ impl Type {
             Self::Uuid => Value::Text(uuid::Uuid::try_parse(word).map_err(|_| Unfit::Malformed)?.to_string().into()),
             Self::Array(element) | Self::List(element) => {
                 let literal = array::parse(word)?;
-                let values = literal.elements.into_iter().map(|value| element.fit(value, spelling.canonical()));
-                let values = values.collect::<Result<_, _>>()?;
+                let mut values = literal.elements.into_iter();
                 match self {
-                    _ if literal.is_list => Value::List(values),
-                    Self::Array(_) => Value::Text(word.into()),
+                    _ if literal.is_list => Value::List(
+                        values.map(|value| element.fit(value, spelling.canonical())).collect::<Result<_, _>>()?,
+                    ),
+                    Self::Array(_) => {
+                        values.try_for_each(|value| element.check(value)).map(|()| Value::Text(word.into()))?
+                    }
                     _ => return Err(Unfit::NotAList),
                 }
             }
         })
+    }
+
+    /// Whether it holds a value that goes to the server as it is spelt, and the server will read it as we do.
+    fn check(&self, value: Value) -> Result<(), Unfit> {
+        let spelling = Spelling { order: Order::Year, ..Spelling::CANONICAL };
+        match (self.element(), &value) {
+            (element, Value::Text(text)) if element != self => {
+                return array::parse(text.trim_ascii())?
+                    .elements
+                    .into_iter()
+                    .try_for_each(|value| element.check(value));
+            }
+            (element, Value::Text(text)) if element.has_date() => {
+                let moment = moment::parse(text.trim_ascii(), spelling);
+                let moment = moment.map_err(|unfit| if unfit == Unfit::Inexact { unfit } else { Unfit::NotIso })?;
+                if moment.offset.is_some() && !matches!(element, Self::Instant(_)) {
+                    return Err(Unfit::Zoned);
+                }
+            }
+            _ => {}
+        }
+        self.fit(value, spelling).map(drop)
     }
 }
 
