@@ -32,6 +32,12 @@ const CONNECTION_CHECK: (&str, &str) = (
     "CASE WHEN pg_catalog.version() OPERATOR(pg_catalog.~) 'Visual|mingw|windows' THEN '0' ELSE '1s' END",
 );
 
+/// Keepalives do not start while a reply is on its way, so without this a dead host's locks would stay for 15 minutes.
+const REPLY_TIMEOUT: (&str, &str) = ("tcp_user_timeout", "'60s'");
+
+/// For a transaction that sends us a table's rows. That timeout would also end it while we are too busy to read them.
+pub const STREAMING: &str = "SET LOCAL tcp_user_timeout = 0";
+
 /// Keeps ordinary triggers, rules and foreign keys from acting. A session that is refused it goes on without.
 const AS_REPLICA: (&str, &str) = ("session_replication_role", "'replica'");
 
@@ -72,7 +78,7 @@ impl Session {
         connection.batch_execute(BETWEEN_TRANSACTIONS).await?;
         let wants_replica_role = more.contains(&AS_REPLICA);
         let is_replica = wants_replica_role && may_be_replica(&connection).await?;
-        let more = more.iter().filter(|&&setting| setting != AS_REPLICA).chain([&CONNECTION_CHECK]);
+        let more = more.iter().filter(|&&setting| setting != AS_REPLICA).chain([&CONNECTION_CHECK, &REPLY_TIMEOUT]);
         let settings =
             pins(true).chain(more.map(|(name, value)| format!("pg_catalog.set_config('{name}', {value}, true)")));
         let signature = fastrand::u64(..).to_string();

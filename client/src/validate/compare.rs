@@ -20,7 +20,7 @@ use crate::agent::distributor::Article;
 use crate::agent::sandbox::Reader;
 use crate::agent::snapshot::Reading;
 use crate::name::{Quoted, list, printable};
-use crate::session::Session;
+use crate::session::{STREAMING, Session};
 use crate::widening::holds;
 
 /// The number of buckets, less one.
@@ -145,6 +145,7 @@ impl<'a> Side<'a> {
              ) found(key, digest, hash) GROUP BY key ORDER BY key"
         );
         let sql = reader.query(&sql, &["bytea", "bytea", "bigint[]"])?;
+        self.session.run(STREAMING).await?;
         let found = self.session.query_typed_raw(&sql, [] as [(i32, Type); 0]).await?;
         Ok(found
             .and_then(async |row| Ok(Group { key: row.try_get(0)?, digest: row.try_get(1)?, hashes: row.try_get(2)? })))

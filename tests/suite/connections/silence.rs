@@ -71,3 +71,17 @@ fn a_connect_timeout_of_zero_is_none() -> Result<()> {
     assert_eq!(site.value(&site.runtime.block_on(patient)??, "SELECT 'in'")?, "in");
     Ok(())
 }
+
+#[test]
+fn a_server_gives_up_on_us_in_a_minute_unless_it_is_sending_a_table() -> Result<()> {
+    let site = Site::start(false)?;
+    let db = site.server.database("postgres");
+    db.run("CREATE TABLE t (source text, destination text DEFAULT current_setting('tcp_user_timeout'))")?;
+    let address = site.expand("host=127.0.0.1 port=$PORT user=postgres dbname=postgres");
+    let query = "SELECT current_setting('tcp_user_timeout') AS source";
+    let mut copy = pg_cdc_tests::pgcdc()?;
+    copy.args(["copy", "--from", &address, "--query", query, "--to", &address, "--into", "t", "--mode", "append"]);
+    assert!(copy.output()?.status.success());
+    assert_eq!(db.rows("TABLE t")?, ["0|60000"]);
+    Ok(())
+}

@@ -20,7 +20,7 @@ use crate::copy::Progress;
 use crate::copy::postgres::parts::{READING, those_that_open};
 use crate::copy::postgres::relay::Format;
 use crate::name::{Quoted, list};
-use crate::session::Session;
+use crate::session::{STREAMING, Session};
 
 const RETRY_AFTER: Duration = Duration::from_millis(100);
 
@@ -135,7 +135,7 @@ impl Reading {
     /// Up to `count` more sessions that see the same, and have the same locks and sandboxes. Each takes the locks at
     /// once, or is done without, since it would later queue behind DDL that waits for us.
     pub async fn followers(&self, ends: &Ends, count: usize) -> Result<Vec<Session>, Failure> {
-        self.session().run(READING).await?;
+        self.session().run(&format!("{STREAMING}; {READING}")).await?;
         let address = ends.remote.as_ref().map_or_else(|| Ok(ends.distributor_address.clone()), Remote::target)?;
         if count == 0 {
             return Ok(Vec::new());
@@ -145,7 +145,7 @@ impl Reading {
         let follow = || async {
             let session = Session::connect(&address, &[]).await?;
             session.begin_with(&opening).await?;
-            session.run(&format!("{READING}; {}", self.restriction())).await.map(|()| session)
+            session.run(&format!("{STREAMING}; {READING}; {}", self.restriction())).await.map(|()| session)
         };
         Ok(those_that_open((0..count).map(|_| follow())).await)
     }
