@@ -194,12 +194,17 @@ fn a_table_of_the_agents_may_not_rely_on_code_of_a_lesser_role() -> Result<()> {
         ),
         &format!("CREATE DOMAIN d AS int CHECK (VALUE > probe()); {f}"),
     )?;
-    for (object, remedy) in [
-        ("function public.f(integer)", "CREATE TABLE b (id int PRIMARY KEY, n int GENERATED ALWAYS AS (f(id)) STORED)"),
-        ("type public.d", "CREATE TABLE a (id int PRIMARY KEY, n d)"),
+    replica.subscriber.run("REVOKE CREATE ON SCHEMA public FROM app")?;
+    for (table, object, remedy) in [
+        (
+            "b",
+            "function public.f(integer)",
+            "CREATE TABLE b (id int PRIMARY KEY, n int GENERATED ALWAYS AS (f(id)) STORED)",
+        ),
+        ("a", "type public.d", "CREATE TABLE a (id int PRIMARY KEY, n d)"),
     ] {
         assert_mentions(&replica.fail("")?, &["42501", "code of app", object]);
-        replica.subscriber.run(&format!("SET ROLE app; {remedy}"))?;
+        replica.subscriber.run(&format!("{remedy}; ALTER TABLE {table} OWNER TO app"))?;
     }
     replica.deliver("")?;
 
@@ -218,6 +223,24 @@ fn a_table_of_the_agents_may_not_rely_on_code_of_a_lesser_role() -> Result<()> {
     replica.publisher.run("INSERT INTO c VALUES (2)")?;
     replica.publisher.distributor().wait_until("SELECT state = 'stopped' FROM cdc.subscription_status")?;
     assert_mentions(&replica.status("error_message")?, &["function public.probing()"]);
+    Ok(())
+}
+
+#[test]
+fn a_role_whose_code_a_new_table_needs_owns_it_and_parses_its_constants() -> Result<()> {
+    let server = server()?;
+    let replica = replica(&server, "CREATE DOMAIN d AS int", "CREATE DOMAIN d AS int CHECK (VALUE > probe())")?;
+    replica.deliver("CREATE TABLE a (id serial PRIMARY KEY, ds d[] DEFAULT '{1}'); INSERT INTO a DEFAULT VALUES")?;
+    for change in [
+        "ALTER TABLE a ALTER ds SET DEFAULT '{3}', ADD es d[] DEFAULT '{5}'",
+        "CREATE INDEX ON a (id) WHERE ds = '{1}'; ALTER TABLE a ADD EXCLUDE (id WITH =) WHERE (ds = '{2}')",
+        "CREATE DOMAIN e AS d[] DEFAULT '{7}'; ALTER TABLE a ADD e e",
+        "ALTER DOMAIN e SET DEFAULT '{8}'; ALTER DOMAIN e ADD CHECK (VALUE <> '{9}'); INSERT INTO a DEFAULT VALUES",
+    ] {
+        replica.deliver(change)?;
+    }
+    let owners = "SELECT relname, relowner::regrole FROM pg_class WHERE relname ~ '^a(_id_.*)?$' ORDER BY 1";
+    assert_eq!(replica.subscriber.rows(owners)?, ["a|app", "a_id_excl|app", "a_id_idx|app", "a_id_seq|app"]);
     Ok(())
 }
 

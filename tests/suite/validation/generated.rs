@@ -95,6 +95,11 @@ fn another_function_is_refused_and_validate_finds_one_that_is_replaced_later() -
     replica.subscriber.run(&function(2))?;
     replica.deliver("")?;
 
+    replica.publisher.run(&function(5))?;
+    assert_mentions(&replica.command(1, &["cutover", "--subscription", "s"])?, &["is not the publisher's"]);
+    assert_mentions(&replica.fail("INSERT INTO t VALUES (2)")?, &["is not the publisher's"]);
+    replica.deliver(&(function(2) + "DELETE FROM t WHERE id = 2"))?;
+
     replica.subscriber.run(&(function(3) + "UPDATE t SET id = id"))?;
     assert_mentions(&replica.command(1, VALIDATE)?, &["1 different", "changed  (id)=(1)"]);
     assert_mentions(&replica.command(1, REPAIR)?, &["still differ", "a generated column"]);

@@ -17,6 +17,7 @@
 //! code past any lock that we could hold for long without starving VACUUM.
 //!
 //! A table whose owner has the agent's rights has no lesser role to run as. It is refused if it relies on code of one.
+//! So a new table that does is created as that role, where the role may do so.
 
 mod reader;
 
@@ -122,25 +123,49 @@ impl UntrustedCode {
     }
 }
 
-/// Fails if the publisher's `sql` for a table that has no sandbox would find untrusted code on the subscriber, where
-/// anyone may have taken a name first. DDL runs functions too, so this must come before it.
-pub async fn check_names(subscriber: &Session, table: &Definition, sql: &str, must_exist: bool) -> Result<(), Failure> {
-    #[derive(Deserialize)]
-    struct Named {
-        name: String,
-        owner: Option<String>,
+/// An object of a lesser role's that the publisher's SQL would find on the subscriber, where anyone may have taken a
+/// name first. DDL runs functions too: merely parsing a constant runs the checks of the domains in its type.
+#[derive(Deserialize)]
+struct Named {
+    name: String,
+    /// `None` for a function that is missing.
+    owner: Option<Owner>,
+}
+
+impl Named {
+    async fn find(subscriber: &Session, sql: &str, must_exist: bool) -> Result<Option<Self>, Failure> {
+        if !sql.contains('.') {
+            return Ok(None);
+        }
+        subscriber.read(include_str!("named.sql"), &[sql, &must_exist.to_string()]).await
     }
-    if !sql.contains('.') {
+}
+
+/// Has a `statement` that holds the publisher's `sql` run as the lesser role whose object that names, if there is one.
+pub async fn confine(subscriber: &Session, sql: &str, statement: String) -> Result<String, Failure> {
+    let owner = Named::find(subscriber, sql, false).await?.and_then(|named| named.owner);
+    Ok(owner.map_or_else(|| statement.clone(), |owner| owner.script(&statement)))
+}
+
+/// The lesser role whose object the `sql` of a new table names, if that role could have created the table itself.
+/// It gains nothing by owning it, and gives it a sandbox.
+pub async fn creator(subscriber: &Session, table: &Definition, sql: &str) -> Result<Option<Owner>, Failure> {
+    let Some(owner) = Named::find(subscriber, sql, false).await?.and_then(|named| named.owner) else { return Ok(None) };
+    let sql = "SELECT to_json(EXISTS (SELECT FROM pg_namespace
+                                      WHERE nspname = $2 AND has_schema_privilege($1::oid, oid, 'CREATE')))";
+    Ok(subscriber.read::<bool>(sql, &[&owner.oid.to_string(), &table.schema]).await?.then_some(owner))
+}
+
+/// Fails if the publisher's `sql` names untrusted code, and is for a table that has no sandbox.
+pub async fn check_names(subscriber: &Session, table: &Definition, sql: &str, must_exist: bool) -> Result<(), Failure> {
+    let Some(Named { name, owner }) = Named::find(subscriber, sql, must_exist).await? else { return Ok(()) };
+    if Owner::find(subscriber, table.destination().as_str()).await?.is_some_and(|owner| !owner.is_trusted) {
         return Ok(());
     }
-    let (name, must_exist) = (table.destination(), must_exist.to_string());
-    match subscriber.read(include_str!("named.sql"), &[name.as_str(), sql, &must_exist]).await? {
-        None => Ok(()),
-        Some(Named { name, owner: Some(owner) }) => Err(UntrustedCode { name, owner }.refusal(table.shown())),
-        Some(Named { name, owner: None }) => {
-            let message = format!("{} needs {name}, which does not exist on the subscriber", table.shown());
-            let hint = "Functions and grants are not copied: provide what is missing, or create the table yourself.";
-            Err(Failure::new(&SqlState::UNDEFINED_FUNCTION, message).hint(hint).in_table(table.shown()))
-        }
-    }
+    let Some(owner) = owner else {
+        let message = format!("{} needs {name}, which does not exist on the subscriber", table.shown());
+        let hint = "Functions and grants are not copied: provide what is missing, or create the table yourself.";
+        return Err(Failure::new(&SqlState::UNDEFINED_FUNCTION, message).hint(hint).in_table(table.shown()));
+    };
+    Err(UntrustedCode { name, owner: owner.name }.refusal(table.shown()))
 }

@@ -16,6 +16,7 @@ use crate::Failure;
 use crate::agent::destination::{Destination, Found, missing_table};
 use crate::agent::distributor::IfNotEmpty;
 use crate::agent::ends::Ends;
+use crate::agent::sandbox::{check_names, creator};
 use crate::name::{list, literal};
 use crate::session::Session;
 
@@ -145,12 +146,18 @@ impl Replica {
         let old = old.unwrap_or_else(|| if is_new { Definition::default() } else { new.clone() });
         self.make_room(subscriber, new).await?;
         let (made, parts) = (needs::provide(subscriber, &old, new).await?, Plan::new(id, &old, new));
+        let generated = list(new.columns.iter().flat_map(|column| &column.generated));
+        let creator =
+            if is_new { creator(subscriber, new, &format!("{} {generated}", new.code())).await? } else { None };
+        if creator.is_none() {
+            check_names(subscriber, new, &new.code(), false).await?;
+        }
         self.types.fit(subscriber, new, Scope::All).await?;
         parts.remove(subscriber).await?;
         match Found::read(subscriber, &new.destination()).await? {
             None => {
                 needs::provide_schema(subscriber, &new.schema).await?;
-                columns::create(subscriber, new, &made).await?;
+                columns::create(subscriber, new, creator, &made).await?;
             }
             Some(found) if is_ours => columns::reshape(subscriber, found, (&old, new), None, &made).await?,
             Some(_) => {}

@@ -13,7 +13,7 @@ use super::definition::{Column, Definition};
 use super::{make, make_if_known};
 use crate::Failure;
 use crate::agent::destination::Found;
-use crate::agent::sandbox::{Owner, check_names};
+use crate::agent::sandbox::{Owner, check_names, confine};
 use crate::name::{Quoted, list};
 use crate::session::Session;
 use crate::widening::holds;
@@ -33,12 +33,26 @@ pub fn declaration(column: &Column) -> String {
     )
 }
 
-/// `made` are the sequences that were just made for it.
-pub async fn create(subscriber: &Session, new: &Definition, made: &[&str]) -> Result<(), Failure> {
-    for column in &new.columns {
-        check_expression(subscriber, new, column).await?;
+/// By default the agent's role owns it. `made` are the sequences that were just made for it.
+pub async fn create(
+    subscriber: &Session,
+    new: &Definition,
+    owner: Option<Owner>,
+    made: &[&str],
+) -> Result<(), Failure> {
+    let mut sql = format!("CREATE TABLE {} ({})", new.destination(), list(new.columns.iter().map(declaration)));
+    if let Some(owner) = owner {
+        sql = owner.script(&sql);
+        for sequence in new.columns.iter().flat_map(|column| &column.sequences) {
+            if made.contains(&sequence.as_str()) {
+                sql += &format!("; ALTER SEQUENCE {sequence} OWNER TO {}", owner.name());
+            }
+        }
+    } else {
+        for column in &new.columns {
+            check_expression(subscriber, new, column).await?;
+        }
     }
-    let sql = format!("CREATE TABLE {} ({})", new.destination(), list(new.columns.iter().map(declaration)));
     make(subscriber, "table", &new.shown(), &sql).await?;
     complete(subscriber, new, made).await
 }
@@ -218,6 +232,7 @@ async fn fit_properties(
     for action in actions {
         let sql = format!("ALTER TABLE {destination} ALTER {name} {action}");
         if action.starts_with("SET DEFAULT") {
+            let sql = confine(subscriber, &action, sql).await?;
             make_if_known(subscriber, "default of", &format!("{}.{}", table.shown(), column.name), &sql).await?;
         } else if action == "SET NOT NULL" {
             // It looks for a proof in the table's checks, which runs their functions.

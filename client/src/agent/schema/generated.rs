@@ -85,17 +85,25 @@ pub async fn check_changes(ends: &Ends, old: &Definition, table: &Definition) ->
             let cause = format!("it is generated as {own}, not as {wanted}");
             return Err(differs(table, column, &cause).hint("Give it the publisher's expression there, or drop it."));
         }
+    }
+    compare_functions(ends, table, &columns).await
+}
+
+/// For any table that is to get rows. A function may have been replaced on either end since.
+pub async fn check_values(ends: &Ends, table: &Definition) -> Result<(), Failure> {
+    let columns = read(ends, table).await?;
+    compare_locales(ends, table, &columns).await?;
+    compare_functions(ends, table, &columns).await
+}
+
+async fn compare_functions(ends: &Ends, table: &Definition, columns: &[(&Column, Generated)]) -> Result<(), Failure> {
+    for (column, found) in columns {
         if let Some(function) = other_function(ends, &found.functions).await? {
             let cause = format!("function {function} is not the publisher's");
             return Err(differs(table, column, &cause).hint("Give that function the publisher's body there."));
         }
     }
     Ok(())
-}
-
-/// For any table that is to get rows.
-pub async fn check_locale(ends: &Ends, table: &Definition) -> Result<(), Failure> {
-    compare_locales(ends, table, &read(ends, table).await?).await
 }
 
 /// One of these functions that has another body on the publisher.

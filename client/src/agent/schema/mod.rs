@@ -47,6 +47,7 @@ use self::types::{Scope, Types};
 use super::destination::{Found, missing_table};
 use super::distributor::{ArticleReport, Subscription};
 use super::ends::Ends;
+use super::sandbox::check_names;
 use crate::Failure;
 use crate::name::{Quoted, numbered};
 use crate::session::Session;
@@ -136,7 +137,7 @@ impl Replica {
     pub async fn check_destination(&self, ends: &Ends, id: ArticleId) -> Result<(), Failure> {
         let Some(table) = self.definition(id) else { return Ok(()) };
         self.refuse_overlap(ends, &[(id, table)]).await?;
-        generated::check_locale(ends, table).await
+        generated::check_values(ends, table).await
     }
 
     /// Carries out a schema change on a table with rows. Where that would not do, it returns why, having only renamed it.
@@ -158,6 +159,7 @@ impl Replica {
 
         self.make_room(subscriber, new).await?;
         let (made, plan) = (needs::provide(subscriber, &old, new).await?, Plan::new(id, &old, new));
+        check_names(subscriber, new, &new.code(), false).await?;
         self.types.fit(subscriber, new, Scope::Changed).await?;
         self.unlink(subscriber, id, Some(new)).await?;
         plan.remove(subscriber).await?;

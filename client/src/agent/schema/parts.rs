@@ -8,7 +8,7 @@ use tracing::warn;
 use super::definition::{Definition, Part};
 use super::{LEFT_BEHIND, make, make_if_known};
 use crate::Failure;
-use crate::agent::sandbox::Owner;
+use crate::agent::sandbox::{Owner, confine};
 use crate::name::{Quoted, list, numbered};
 use crate::session::Session;
 
@@ -94,7 +94,8 @@ impl<'d> Plan<'d> {
             let free = self.free_name(subscriber, part).await?;
             let sql = match kind.as_str() {
                 "index" => {
-                    format!("CREATE {} INDEX {free} ON {table} {body}", if part.is_unique { "UNIQUE" } else { "" })
+                    let unique = if part.is_unique { "UNIQUE" } else { "" };
+                    confine(subscriber, body, format!("CREATE {unique} INDEX {free} ON {table} {body}")).await?
                 }
                 _ => {
                     self.confine(subscriber, part, format!("ALTER TABLE {table} ADD CONSTRAINT {free} {body}")).await?
@@ -122,7 +123,7 @@ impl<'d> Plan<'d> {
                 let actions = list(keys.map(|column| format!("ALTER {} SET NOT NULL", Quoted::new(&column.name))));
                 format!("{}; {addition}", owner.script(&format!("ALTER TABLE {} {actions}", self.table.destination())))
             }
-            _ => addition,
+            _ => confine(subscriber, part.body.as_deref().unwrap_or_default(), addition).await?,
         })
     }
 

@@ -11,7 +11,7 @@ use super::definition::{Attribute, Definition, Domain, Form, Label, UserType};
 use super::needs::provide_schema;
 use super::{LEFT_BEHIND, make, move_to};
 use crate::Failure;
-use crate::agent::sandbox::check_names;
+use crate::agent::sandbox::confine;
 use crate::name::{Quoted, list, numbered};
 use crate::session::Session;
 
@@ -44,9 +44,6 @@ pub enum Scope {
 
 impl Types {
     pub async fn fit(&mut self, subscriber: &Session, definition: &Definition, scope: Scope) -> Result<(), Failure> {
-        if scope != Scope::Known {
-            refuse_untrusted_code(subscriber, definition).await?;
-        }
         if self.installation != definition.installation {
             *self = Self { installation: definition.installation.clone(), known: BTreeMap::new() };
         }
@@ -94,13 +91,13 @@ impl Definition {
         }
         checks
     }
-}
 
-/// For its types, checks and indexes. `columns` does the same for each generated column that it makes.
-async fn refuse_untrusted_code(subscriber: &Session, table: &Definition) -> Result<(), Failure> {
-    let mut sql: Vec<_> = table.types.iter().map(|used| name_of(used).to_string()).chain(table.checks()).collect();
-    sql.extend(table.parts.iter().flat_map(|part| part.body.clone()));
-    check_names(subscriber, table, &sql.join(" "), false).await
+    /// The SQL of its types, checks and indexes, in which to look for names.
+    pub(super) fn code(&self) -> String {
+        let mut sql: Vec<_> = self.types.iter().map(|used| name_of(used).to_string()).chain(self.checks()).collect();
+        sql.extend(self.parts.iter().flat_map(|part| part.body.clone()));
+        sql.join(" ")
+    }
 }
 
 fn name_of(user_type: &UserType) -> Quoted {
@@ -131,7 +128,7 @@ async fn fit_type(subscriber: &Session, old: Option<&UserType>, new: &UserType) 
         }
         (Some(Form::Domain(old)), Form::Domain(domain)) => {
             for statement in alter_domain(&name, &found.members, old, domain) {
-                tighten(subscriber, &statement).await?;
+                tighten(subscriber, domain, statement).await?;
             }
             Vec::new()
         }
@@ -191,14 +188,16 @@ async fn create(subscriber: &Session, new: &UserType) -> Result<(), Failure> {
         }
     };
     provide_schema(subscriber, &new.schema).await?;
-    make(subscriber, "type", &new.name, &sql).await
+    let constants = if let Form::Domain(domain) = &new.form { expressions(domain) } else { String::new() };
+    make(subscriber, "type", &new.name, &confine(subscriber, &constants, sql).await?).await
 }
 
 /// The subscriber can hold rows that the publisher no longer has: in a former copy, or in one that is about to be replaced.
-async fn tighten(subscriber: &Session, statement: &str) -> Result<(), Failure> {
-    match subscriber.try_to(statement).await? {
+async fn tighten(subscriber: &Session, domain: &Domain, statement: String) -> Result<(), Failure> {
+    let (constants, unvalidated) = (expressions(domain), format!("{statement} NOT VALID"));
+    match subscriber.try_to(&confine(subscriber, &constants, statement).await?).await? {
         Err(failure) if failure.is(&SqlState::CHECK_VIOLATION) => {
-            subscriber.run(&format!("{statement} NOT VALID")).await
+            subscriber.run(&confine(subscriber, &constants, unvalidated).await?).await
         }
         Err(failure) if failure.is(&SqlState::NOT_NULL_VIOLATION) || failure.is(&SqlState::FEATURE_NOT_SUPPORTED) => {
             warn!("a domain's constraint stays behind: {failure}");
@@ -206,6 +205,10 @@ async fn tighten(subscriber: &Session, statement: &str) -> Result<(), Failure> {
         }
         outcome => outcome,
     }
+}
+
+fn expressions(domain: &Domain) -> String {
+    list(domain.checks.values().flatten().chain(&domain.default))
 }
 
 fn alter_domain(name: &Quoted, present: &HashMap<String, u32>, old: &Domain, new: &Domain) -> Vec<String> {

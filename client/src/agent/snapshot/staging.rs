@@ -97,6 +97,7 @@ impl<'l> Staging<'l> {
             .collect();
         let is_candidate = |load: &&Load| {
             load.claim.is_new
+                && load.claim.destination.owner.is_trusted
                 && load.bytes > 0
                 && load.claim.definition.types.is_empty()
                 && !types.contains(&load.claim.destination.name)
