@@ -185,7 +185,7 @@ impl Delivery {
 
     async fn deliver(&mut self, ends: &Ends, goal: &mut watch::Receiver<Goal>) -> Result<(), Failure> {
         let Ends { distributor, subscription, .. } = ends;
-        let (position, mut replica) = match state_of(ends).await? {
+        let (mut position, mut replica) = match state_of(ends).await? {
             Some(state) => state,
             None => {
                 snapshot::take(ends, &distributor.standing(subscription, Lsn(0)).await?).await?;

@@ -146,14 +146,27 @@ impl Position {
 
     /// Records that this publisher continues the position, as after a restart or a failover, and where its rows come
     /// from. The position must have been checked against it.
-    pub async fn confirm(&self, ends: &Ends, replica: &mut Replica, publisher: &Publisher) -> Result<(), Failure> {
+    ///
+    /// A copy of the server's files looks like the server after a restart. So the first to come records a new witness
+    /// on both ends, which shuts the other out.
+    pub async fn confirm(&mut self, ends: &Ends, replica: &mut Replica, publisher: &Publisher) -> Result<(), Failure> {
         if self.publisher.as_ref() == Some(publisher) && !self.is_republished() || self.cut_over_at.is_some() {
             return Ok(());
         }
-        self.begin(&ends.subscriber).await?;
-        record_publisher(&ends.subscriber, &self.id, publisher).await?;
+        let Ends { subscriber, distributor, subscription, .. } = ends;
+        let is_other = self.publisher.as_ref().is_some_and(|earlier| earlier != publisher);
+        if is_other {
+            self.witness = distributor.witness(subscription).await?;
+        }
+        self.begin(subscriber).await?;
+        record_publisher(subscriber, &self.id, publisher).await?;
         replica.record_upstream(ends, true).await?;
-        ends.subscriber.commit().await
+        if !is_other {
+            return subscriber.commit().await;
+        }
+        let sql = "UPDATE pgcdc.subscriptions SET witness = $2::uuid WHERE id = $1::uuid";
+        subscriber.read::<()>(sql, &[&self.id, &self.witness]).await?;
+        self.commit(subscriber, None, None).await
     }
 
     /// From the commit of the open transaction on, nothing of the publisher's is written to the subscriber.

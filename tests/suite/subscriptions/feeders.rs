@@ -181,6 +181,24 @@ fn so_does_a_copy_of_its_files_that_has_the_slot_too() -> Result<()> {
 }
 
 #[test]
+fn so_does_a_copy_of_its_files_when_nothing_has_been_delivered_since() -> Result<()> {
+    let (server, other) = (server()?, Server::builder().without_pg_cdc().start()?);
+    let (db, subscriber) = (node(&server, "publisher", "INSERT INTO t VALUES (1)")?, other.database("postgres"));
+    db.subscribe("s", "p", &subscriber).and_then(|()| Agent::once(&db))?;
+    let files = server.folder().join("copy");
+    server.stop().and_then(|()| copy_folder(&server.data_folder(), &files)).and_then(|()| server.start())?;
+    Agent::once(&db)?;
+
+    server.stop()?;
+    fs::remove_dir_all(server.data_folder()).and_then(|()| fs::rename(files, server.data_folder()))?;
+    server.start()?;
+    db.run("UPDATE t SET id = 99")?;
+    assert_mentions(&command(&db, 1, ONCE)?, &["has been restored"]);
+    assert_eq!(subscriber.rows(IDS)?, ["1"]);
+    Ok(())
+}
+
+#[test]
 fn after_a_cutover_nothing_of_the_former_server_is_written() -> Result<()> {
     let server = server()?;
     let replica = Replica::of_schema(&server, &format!("{T} INSERT INTO t VALUES (1, 'old')"))?;
