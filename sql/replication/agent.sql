@@ -39,7 +39,7 @@ BEGIN
     SELECT name, publication_id, revision, d AS delivery INTO found_row
     FROM cdc_internal.subscriptions JOIN cdc_internal.deliveries d ON subscription_id = id WHERE id = subscription;
     IF NOT FOUND THEN
-        RAISE undefined_object USING MESSAGE = 'the subscription has been dropped';
+        RAISE undefined_object USING MESSAGE = 'the subscription has been dropped', HINT = 'Create it again.';
     END IF;
     PERFORM cdc_internal.refuse_expired(found_row.name, found_row.delivery);
     IF found_row.revision <> known_revision THEN

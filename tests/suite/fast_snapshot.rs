@@ -109,6 +109,10 @@ fn progress_shows_and_an_interrupted_snapshot_leaves_nothing() -> Result<()> {
 
 #[test]
 fn a_subscription_that_is_dropped_during_its_snapshot_leaves_nothing() -> Result<()> {
+    drop_during_snapshot(&[]).and_then(|()| drop_during_snapshot(&["--subscription", "s"]))
+}
+
+fn drop_during_snapshot(flags: &[&str]) -> Result<()> {
     let server = server()?;
     let pair = Pair::new(&server, SCHEMA)?;
     let (db, subscriber) = (&pair.publisher, &pair.subscriber);
@@ -120,7 +124,7 @@ fn a_subscription_that_is_dropped_during_its_snapshot_leaves_nothing() -> Result
     )?;
     let mut keeper = subscriber.session()?;
     keeper.run("SELECT pg_advisory_lock(1)")?;
-    let _agent = Agent::start(db, &[])?;
+    let _agent = Agent::start(db, flags)?;
     subscriber.wait_until("SELECT count(*) = 1 FROM pg_locks WHERE locktype = 'advisory' AND NOT granted")?;
     assert_eq!(subscriber.value(LEFTOVERS)?, "2");
     db.run("CALL cdc.drop_subscription('s')")?;

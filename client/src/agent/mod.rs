@@ -158,6 +158,10 @@ async fn run_continuously(options: &Options) -> Result<(), Failure> {
             Err(failure) => failure,
         };
         if !failure.is_transient() || failure.is_mistyped() && !has_connected {
+            for (_, staged, task) in deliveries.into_values() {
+                task.abort();
+                staged.sweep().await;
+            }
             return Err(failure);
         }
         warn!("{failure}");
