@@ -137,3 +137,18 @@ fn and_in_a_table_that_was_taken_on_trust() -> Result<()> {
     assert_eq!(aside, ["100|mine", "1|a", "7"]);
     Ok(())
 }
+
+#[test]
+fn nobody_reads_them_there_who_could_not_before() -> Result<()> {
+    let server = server()?;
+    let replica = Replica::of_schema(&server, T)?;
+    replica.subscriber.run(
+        "CREATE ROLE reader IN ROLE pg_read_all_data; ALTER TABLE t ENABLE ROW LEVEL SECURITY;
+         ALTER DEFAULT PRIVILEGES GRANT SELECT ON TABLES TO PUBLIC; INSERT INTO t VALUES (100, 'mine')",
+    )?;
+    replica.deliver("TRUNCATE t")?;
+    assert_eq!(replica.subscriber.value("SELECT has_table_privilege('public', 'pgcdc.t_aside_1', 'SELECT')")?, "f");
+    assert_eq!(replica.subscriber.value("SET ROLE reader; SELECT count(*) FROM pgcdc.t_aside_1")?, "0");
+    assert_eq!(take_aside(&replica)?, ["100|mine"]);
+    Ok(())
+}

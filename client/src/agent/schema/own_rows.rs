@@ -28,6 +28,13 @@ use crate::agent::sandbox::Reader;
 use crate::name::{Quoted, list, numbered};
 use crate::session::Session;
 
+/// What keeps new table `$1` from default privileges, and from `pg_read_all_data` if the table with OID `$2` is.
+const RESTRICTIONS: &str = "
+    SELECT to_json(concat_ws('; ',
+        (SELECT format('REVOKE ALL ON %s FROM %s', $1, string_agg(coalesce(nullif(grantee, 0)::regrole::text, 'PUBLIC'), ', '))
+         FROM pg_class, aclexplode(relacl) WHERE oid = $1::regclass::oid AND grantee <> relowner HAVING count(*) > 0),
+        (SELECT format('ALTER TABLE %s ENABLE ROW LEVEL SECURITY', $1) FROM pg_class WHERE oid = $2::oid AND relrowsecurity)))";
+
 #[derive(Clone, Default)]
 pub struct OwnRows {
     counts: HashMap<ArticleId, Count>,
@@ -50,6 +57,8 @@ struct Count {
 struct Saved {
     article: ArticleId,
     table: Quoted,
+    /// The OID of the table that the rows were in.
+    source: u32,
     /// Each with its number on the publisher, or `None` if only the subscriber has it.
     columns: Vec<(String, Option<ColumnNumber>)>,
     /// How many more rows there were than we had put there, if that is known.
@@ -178,7 +187,7 @@ impl OwnRows {
         let insert = format!("INSERT INTO {table} SELECT {} FROM {} WHERE {condition}", list(values), found.rows(name));
         subscriber.run(&as_owner(found, &[&table], &insert)).await?;
         let columns = columns_of(found, definition).map(|(column, number)| (column.name.clone(), number)).collect();
-        self.saved.push(Saved { article, table, columns, surplus, cause });
+        self.saved.push(Saved { article, table, source: found.oid, columns, surplus, cause });
         Ok(())
     }
 }
@@ -250,6 +259,9 @@ impl Replica {
             let Some(lost) = saved.lost_rows(subscriber, &table).await? else { continue };
             let aside = free_name(subscriber, &table.name).await?;
             subscriber.run(&format!("CREATE TABLE {aside} AS SELECT * FROM {} WHERE {lost}", saved.table)).await?;
+            let restrictions: String =
+                subscriber.read(RESTRICTIONS, &[aside.as_str(), &saved.source.to_string()]).await?;
+            subscriber.run(&restrictions).await?;
             let rows: u64 = subscriber.read(&format!("SELECT to_json(count(*)) FROM {aside}"), &[]).await?;
 
             let (event, cause) = match saved.cause {
