@@ -129,7 +129,8 @@ fn without_the_replica_role_only_tables_that_need_it_are_refused() -> Result<()>
     let server = server()?;
     let replica = managed(&server, &format!("{T} INSERT INTO t VALUES (1), (2)"))?;
     replica.deliver("")?;
-    replica.deliver(&format!("UPDATE t SET v = 'a'; {CHILD}"))?;
+    assert_mentions(&replica.deliver(&format!("UPDATE t SET v = 'a'; {CHILD}"))?, &["c_t_id_fkey", "stays behind"]);
+    replica.subscriber.run("ALTER TABLE c ADD FOREIGN KEY (t_id) REFERENCES t ON DELETE CASCADE")?;
     let log = replica.fail("INSERT INTO c VALUES (1, 1); DELETE FROM t WHERE id = 1")?;
     assert_mentions(&log, &["42501", "c_t_id_fkey", "GRANT SET ON PARAMETER session_replication_role"]);
     replica.subscriber.run("ALTER TABLE c DROP CONSTRAINT c_t_id_fkey")?;

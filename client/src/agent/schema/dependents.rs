@@ -96,7 +96,8 @@ impl Replica {
             let shown = table.shown();
             let blame = |failure: Failure| {
                 let hint = format!(
-                    "Remove that on the subscriber, and create it again afterwards. Or, to leave all of it with the \
+                    "Remove that on the subscriber, and create it again afterwards; a view is moved if its owner may \
+                     create in its schema. Or, to leave all of it with the \
                      former table, rename that one to {} there.",
                     former.definition.destination()
                 );

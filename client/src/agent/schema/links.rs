@@ -195,6 +195,13 @@ impl Replica {
             return Ok(());
         };
 
+        if subscriber.is_denied_replica_role() {
+            warn!(
+                "{shown} stays behind: it would act a second time, as the agent may not set session_replication_role"
+            );
+            return Ok(());
+        }
+
         // Validating it plans a query on both tables, which runs their owners' code.
         let (from, to) = (table.destination(), target.destination());
         let owners = (Owner::find(subscriber, from.as_str()).await?, Owner::find(subscriber, to.as_str()).await?);
