@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use pg_cdc_protocol::Lsn;
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::{ToSql, Type};
@@ -97,7 +98,15 @@ impl Post {
 
     /// Calls a function that returns nothing.
     async fn call(&self, call: &str, arguments: &[&str]) -> Result<(), Failure> {
-        self.0.fetch(&format!("SELECT NULL::json FROM cdc_internal.{call}"), arguments).await
+        self.fetch(&format!("SELECT NULL::json FROM cdc_internal.{call}"), arguments).await
+    }
+
+    /// It first takes the lock that DROP EXTENSION takes first, and so cannot deadlock with that.
+    async fn fetch<T: DeserializeOwned>(&self, sql: &str, arguments: &[&str]) -> Result<T, Failure> {
+        let session = self.0.session();
+        let lock = session.run("LOCK cdc_internal.positions IN ACCESS SHARE MODE");
+        let ((), found) = session.alone(async { tokio::try_join!(biased; lock, session.read(sql, arguments)) }).await?;
+        Ok(found)
     }
 
     pub async fn claim(&self) -> Result<bool, Failure> {
@@ -125,7 +134,7 @@ impl Post {
     }
 
     pub async fn errands(&self) -> Result<Errands, Failure> {
-        self.0.fetch("SELECT cdc_internal.reader_errands()", &[]).await
+        self.fetch("SELECT cdc_internal.reader_errands()", &[]).await
     }
 
     /// Returns once the publisher is to be read in another way, or no longer.
