@@ -52,7 +52,7 @@ LANGUAGE sql STABLE AS $$
     WHERE c.instance_id = instance
 $$;
 
-/* The columns in which a row's value may no longer be found by what it was.  A cast from an integer, or from or to text, keeps it. */
+/* The columns in which a row's value may no longer be found by what it was.  A cast from an integer or a string to a string keeps it. */
 CREATE FUNCTION cdc_internal.converted_columns(instance integer, source cdc_internal.sources, now jsonb) RETURNS smallint[]
 LANGUAGE sql STABLE AS $$
     SELECT array_agg(ordinal) FROM cdc_internal.instance_columns c JOIN cdc_internal.columns_of(now) n USING (number)
@@ -60,8 +60,8 @@ LANGUAGE sql STABLE AS $$
     WHERE c.instance_id = instance
       AND (n.name = ANY (source.rewrite) OR NOT n.forms @> o.forms
            OR o.type <> n.type AND NOT cdc_internal.is_widening(was, c.type)
-              AND was.id <> ALL ('{smallint, integer, bigint}'::regtype[])
-              AND NOT EXISTS (SELECT FROM pg_type WHERE oid IN (was.id, (c.type).id) AND typcategory = 'S'))
+              AND NOT (was.id = ANY ('{smallint, integer, bigint, text, varchar}'::regtype[])
+                       AND EXISTS (SELECT FROM pg_type WHERE oid = (c.type).id AND typcategory = 'S')))
 $$;
 
 /* Takes an instance from its source's recorded description to a new one. */

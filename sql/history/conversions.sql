@@ -27,6 +27,7 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     command cdc_internal.ddl_history;
     keys    jsonb[];
+    alike   bigint;
 BEGIN
     FOR command IN
         SELECT * FROM cdc_internal.ddl_history h
@@ -34,21 +35,26 @@ BEGIN
           AND (h.lsn, seqval) < (tenure.to_lsn, tenure.to_seqval) AND tables <> '{}'
           AND converted && ARRAY(SELECT ordinal FROM cdc_internal.instance_columns WHERE instance_id = instance.id AND tenure.key ? name::text)
     LOOP
+        -- A row that is older than history has no earlier image, and must not be given that of another like it.
         EXECUTE format($query$
-            SELECT array_agg(before.key)
-            FROM (SELECT * FROM (%s) own WHERE (lsn, seqval) > ($1, $2) ORDER BY lsn, seqval, operation LIMIT 1) after,
-                 (SELECT DISTINCT ON (key) * FROM (%s) every WHERE (lsn, seqval) < ($1, $2)
-                  ORDER BY key, lsn DESC, seqval DESC, operation DESC) before
-            WHERE after.operation IN (1, 3) AND before.operation IN (2, 4) AND before.rest = after.rest$query$,
-            cdc_internal.comparable_images(instance, tables, tenure.key), cdc_internal.comparable_images(instance, tables, NULL))
-        INTO keys USING command.lsn, command.seqval;
+            WITH every AS (%s),
+            own AS (SELECT * FROM (%s) own WHERE (lsn, seqval) > ($1, $2) ORDER BY lsn, seqval, operation LIMIT 1),
+            before AS (SELECT DISTINCT ON (key) * FROM every WHERE (lsn, seqval) < ($1, $2)
+                       ORDER BY key, lsn DESC, seqval DESC, operation DESC),
+            after AS (SELECT DISTINCT ON (key) * FROM every WHERE (lsn, seqval) > ($1, $2) ORDER BY key, lsn, seqval, operation)
+            SELECT ARRAY(SELECT before.key FROM before JOIN own USING (rest)
+                         WHERE own.operation IN (1, 3) AND before.operation IN (2, 4)),
+                   (SELECT count(*) FROM after JOIN own USING (rest) WHERE after.operation IN (1, 3))$query$,
+            cdc_internal.comparable_images(instance, tables, NULL), cdc_internal.comparable_images(instance, tables, tenure.key))
+        INTO keys, alike USING command.lsn, command.seqval;
+        alike := greatest(alike, cardinality(keys));
 
         -- Expired history is nobody's loss.
-        IF cardinality(keys) > 1 AND command.lsn >= (SELECT min_lsn FROM cdc_internal.low_marks WHERE instance_id = instance.id) THEN
+        IF keys <> '{}' AND alike > 1 AND command.lsn >= (SELECT min_lsn FROM cdc_internal.low_marks WHERE instance_id = instance.id) THEN
             RAISE object_not_in_prerequisite_state USING
                 MESSAGE = format('cannot tell which key this row had before %s', command.lsn),
-                DETAIL = format('A command changed the values of its key (%s), and %s earlier rows of capture instance "%s" equal it in all else.',
-                                command.change, cardinality(keys), instance.name),
+                DETAIL = format('A command changed the values of its key (%s), and %s rows of capture instance "%s" were equal in all else.',
+                                command.change, alike, instance.name),
                 HINT = format('CALL cdc.cleanup(%L, %L) gives up the history before that command.  Then erase again.',
                               instance.name, command.lsn + 1);
         END IF;

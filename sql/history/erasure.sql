@@ -89,6 +89,7 @@ LANGUAGE sql STABLE AS $$
     SELECT i.* FROM cdc_internal.instances i JOIN cdc_internal.instance_tables t ON instance_id = i.id
     WHERE coalesce(t.relation, (SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE (nspname, relname) = (t.schema, t.name)))
           IN (SELECT relation FROM cdc_internal.family(root))
+       OR dropped_at IS NOT NULL AND EXISTS (SELECT FROM cdc_internal.ddl_history WHERE instance_id = i.id AND former_name = root::text)
 $$;
 
 CREATE FUNCTION cdc_internal.check_erasure(erased regclass, key jsonb) RETURNS void

@@ -59,6 +59,11 @@ DECLARE
                       WHERE (attrelid, attnum) = (relation, number) AND NOT collisdeterministic);
     template text := format('ARRAY[(%%s)::%1$s%2$s] = ARRAY[%%L::%1$s]', replace(format_type(type.id, -1), '%', '%%'), replace(loose, '%', '%%'));
 BEGIN
+    -- A distributor that lacks citext keeps it as text.
+    IF EXISTS (SELECT FROM cdc_internal.shadows s
+               WHERE s.relation = equality.relation AND portrait->'storage'->number::text->>'type_name' = 'citext') THEN
+        RETURN 'lower((%s) COLLATE "default") = lower(%L)';
+    END IF;
     -- Support function 4 of a btree says that equal values have one image.
     IF loose IS NULL AND EXISTS (SELECT FROM pg_amproc JOIN pg_opfamily f ON f.oid = amprocfamily JOIN pg_am m ON m.oid = opfmethod
                                  WHERE amname = 'btree' AND amprocnum = 4

@@ -188,10 +188,47 @@ fn where_its_former_key_cannot_be_told_the_erasure_is_refused() -> Result<()> {
     let erase = r#"CALL cdc.erase_history('t', '{"id": 6}')"#;
     let refusal = db.error(erase)?;
     let way_out = refusal.hint().and_then(|hint| hint.split_once(" gives up")).context("no way out")?.0.to_owned();
-    assert_error(refusal, "55000", &["2 earlier rows"]);
+    assert_error(refusal, "55000", &["2 rows"]);
     db.run(&way_out).and_then(|()| db.run(erase))?;
     assert_eq!(holders(&db, "secret")?, [""; 0]);
     assert_eq!(db.rows("SELECT id FROM cdc.get_all_changes_public_t()")?, ["5"]);
+    Ok(())
+}
+
+#[test]
+fn so_it_is_where_a_row_from_before_history_is_like_another() -> Result<()> {
+    let server = server()?;
+    let db = publisher(&server, &format!("{T} INSERT INTO t VALUES (1, 'alike')"))?;
+    db.run("CALL cdc.enable_table('t'); INSERT INTO t VALUES (2, 'alike')")?;
+    db.run("ALTER TABLE t ALTER id TYPE bigint USING id + 1000")?;
+    db.run("DELETE FROM t")?;
+    assert_error(db.error(r#"CALL cdc.erase_history('t', '{"id": 1001}')"#)?, "55000", &["2 rows"]);
+    Ok(())
+}
+
+#[test]
+fn a_row_is_found_after_casts_that_print_its_values_otherwise() -> Result<()> {
+    let server = server()?;
+    let db = publisher(&server, "CREATE TABLE t (id text PRIMARY KEY, v text, n int, j text)")?;
+    let id = "a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11";
+    db.run(&format!(r#"CALL cdc.enable_table('t'); INSERT INTO t VALUES (upper('{id}'), 'secret', 1, '{{"a":1}}')"#))?;
+    db.run("ALTER TABLE t ALTER id TYPE uuid USING id::uuid, ALTER n TYPE numeric(10, 2), ALTER j TYPE jsonb USING j::jsonb")?;
+    db.run("DELETE FROM t")?;
+    db.run(&format!(r#"CALL cdc.erase_history('t', '{{"id": "{id}"}}')"#))?;
+    assert_eq!(holders(&db, "secret")?, [""; 0]);
+    Ok(())
+}
+
+#[test]
+fn a_table_that_was_swapped_out_and_dropped_loses_the_row_too() -> Result<()> {
+    let server = server()?;
+    let db = publisher(&server, T)?;
+    db.run("CALL cdc.enable_table('t', 'former'); INSERT INTO t VALUES (1, 'secret')")?;
+    db.step("ALTER TABLE t RENAME TO t_old")?;
+    db.step(&format!("DROP TABLE t_old; {T}"))?;
+    db.run("CALL cdc.enable_table('t')")?;
+    db.run(r#"CALL cdc.erase_history('t', '{"id": 1}')"#)?;
+    assert_eq!(holders(&db, "secret")?, [""; 0]);
     Ok(())
 }
 
@@ -200,7 +237,6 @@ fn a_key_is_found_in_each_spelling_that_its_index_takes_for_the_same() -> Result
     let server = server()?;
     let db = publisher(&server, "CREATE EXTENSION citext")?;
     let subscriber = server.create_database("subscriber")?;
-    db.distributor().run("CREATE EXTENSION IF NOT EXISTS citext")?;
     db.run("CALL cdc.create_publication('p', schemas => '{public}')")?;
     db.subscribe("s", "p", &subscriber)?;
     for (table, kind, spellings, other) in [
