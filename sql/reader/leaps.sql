@@ -26,28 +26,33 @@ LANGUAGE sql STABLE
 RETURN coalesce((SELECT to_lsn - log_lsn FROM cdc_internal.leaps ORDER BY log_lsn DESC LIMIT 1),
                 (SELECT lsn_offset FROM cdc_internal.position));
 
-/* A remote log reader finds out for itself when its publisher has been put back. */
-CREATE FUNCTION cdc_internal.owes_leap() RETURNS boolean
+/* Where this start of the server is to leap, or NULL if it has.  A distributor does so after what it has stored, in part or whole. */
+CREATE FUNCTION cdc_internal.owed_leap() RETURNS pg_lsn
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     start pg_lsn := '0/0'::pg_lsn + cdc_internal.server_start_lsn()::numeric;
 BEGIN
-    RETURN (SELECT read_lsn <= start FROM cdc_internal.position) IS TRUE
-       AND NOT EXISTS (SELECT FROM cdc_internal.leaps WHERE log_lsn >= start)
-       AND NOT cdc_internal.is_remote() AND cdc_internal.is_at_home();
+    IF cdc_internal.is_remote() THEN
+        RETURN (SELECT coalesce(partial_lsn + 1, read_lsn) FROM cdc_internal.position, cdc_internal.publisher
+                WHERE identity IS NOT NULL AND leapt_for IS DISTINCT FROM pg_postmaster_start_time() AND cdc_internal.is_original());
+    END IF;
+    RETURN (SELECT start FROM cdc_internal.position
+            WHERE read_lsn <= start AND NOT EXISTS (SELECT FROM cdc_internal.leaps WHERE log_lsn >= start) AND cdc_internal.is_at_home());
 END $$;
 
 /* The log reader does this first of all, even while it is paused. */
 CREATE FUNCTION cdc_internal.leap_at_start() RETURNS void
 LANGUAGE plpgsql AS $$
+DECLARE
+    start pg_lsn := cdc_internal.owed_leap();
 BEGIN
-    IF cdc_internal.owes_leap() THEN
+    IF start IS NOT NULL THEN
         -- It is flushed before anything is decoded, so a standby that has a later commit has this one.
         SET LOCAL synchronous_commit = local;
         INSERT INTO cdc_internal.leaps
-        SELECT start, start + former, start + cdc_internal.leap(former, start, start)
-        FROM cdc_internal.latest_offset() former,
-             (SELECT '0/0'::pg_lsn + cdc_internal.server_start_lsn()::numeric) s(start);
+        SELECT start, start + former, start + cdc_internal.leap(former, start, start) FROM cdc_internal.latest_offset() former
+        ON CONFLICT (log_lsn) DO UPDATE SET to_lsn = excluded.to_lsn;
+        UPDATE cdc_internal.publisher SET leapt_for = pg_postmaster_start_time();
     END IF;
 END $$;
 
@@ -59,7 +64,7 @@ DECLARE
 BEGIN
     FOR attempt IN 1 .. 2000 LOOP
         lsn_offset := cdc_internal.run_at_latest_snapshot(
-            'SELECT cdc_internal.latest_offset() WHERE NOT cdc_internal.owes_leap()');
+            'SELECT cdc_internal.latest_offset() WHERE cdc_internal.owed_leap() IS NULL');
         IF lsn_offset IS NOT NULL THEN
             RETURN lsn_offset::numeric;
         END IF;

@@ -32,15 +32,16 @@ DECLARE
     schemas     name[] := ARRAY(SELECT name FROM cdc_internal.published_schemas WHERE publication_id = publication);
 BEGIN
     PERFORM cdc_internal.require_capture();
-    -- While capture is paused, what was read could not be committed.
-    IF cdc_internal.awaits_publisher(publication) OR (SELECT is_paused FROM cdc_internal.log_reader) THEN
+    -- While capture is paused, what was read could not be committed.  Before a leap, the horizon would be too low.
+    IF cdc_internal.awaits_publisher(publication) OR (SELECT is_paused FROM cdc_internal.log_reader)
+       OR cdc_internal.owed_leap() IS NOT NULL THEN
         RETURN NULL;
     END IF;
     PERFORM cdc_internal.require_shadow(relation) FROM cdc_internal.articles a JOIN cdc_internal.sources s ON s.id = source_id
     WHERE publication_id = publication AND coalesce(wanted @> to_jsonb(a.id), true);
     RETURN cdc_internal.meeting_at(publication, cdc_internal.settled_lsn(publication)) || jsonb_build_object(
         'articles', cdc_internal.articles_of(publication),
-        'lsn_offset', (SELECT lsn_offset FROM cdc_internal.position),
+        'lsn_offset', cdc_internal.latest_offset(),
         'schemas', schemas,
         'serials', (SELECT coalesce(jsonb_object_agg(origin, serial), '{}') FROM cdc_internal.shadows
                     WHERE serial > 0 AND (portrait#>>'{description,schema}' = ANY (schemas) OR relation IN (

@@ -171,6 +171,37 @@ fn a_publisher_that_was_put_back_to_a_copy_is_noticed_however_far_it_gets() -> R
 }
 
 #[test]
+fn a_position_from_before_both_servers_were_put_back_is_an_error() -> Result<()> {
+    let (server, other) = (server(Role::Superuser)?, Server::builder().without_pg_cdc().start()?);
+    let pair = Pair::between(publisher(&server, T)?, other.database("postgres"), true)?;
+    let db = &pair.publisher;
+    let while_stopped = |work: &dyn Fn(&Server) -> Result<()>| {
+        db.kill_log_reader()?;
+        for server in [&server, db.distributor().server()] {
+            server.stop().and_then(|()| work(server)).and_then(|()| server.start())?;
+        }
+        db.start_log_reader()
+    };
+    let after = |kept: &str| format!("SELECT id FROM cdc.get_all_changes_public_t(cdc.increment_lsn('{kept}'))");
+    db.run("INSERT INTO t VALUES (1)")?;
+    let shared = db.value("SELECT cdc.wait_for_capture()")?;
+    while_stopped(&|server| copy_folder(&server.data_folder(), &server.folder().join("copy")))?;
+    db.run("CREATE TABLE filler AS SELECT generate_series(1, 1000); INSERT INTO t VALUES (2)")?;
+    let lost = db.value("SELECT cdc.wait_for_capture()")?;
+
+    while_stopped(&|server| {
+        std::fs::remove_dir_all(server.data_folder())?;
+        Ok(std::fs::rename(server.folder().join("copy"), server.data_folder())?)
+    })?;
+    db.run("INSERT INTO t VALUES (3)")?;
+    db.run("CREATE TABLE filler AS SELECT generate_series(1, 50000); INSERT INTO t VALUES (4)")?;
+    pair.deliver()?;
+    assert_eq!(captured(db, &after(&shared))?, ["3", "4"]);
+    assert_error(db.error(&after(&lost))?, "ZC001", &["put back"]);
+    Ok(())
+}
+
+#[test]
 fn a_restored_distributor_leaves_its_originals_slot_alone_and_goes_on_when_that_is_gone() -> Result<()> {
     let (server, other) = (server(Role::Limited)?, Server::builder().without_pg_cdc().start()?);
     let schema = "CREATE TABLE t (gone int, id int PRIMARY KEY, v text); ALTER TABLE t DROP gone";
