@@ -62,6 +62,7 @@ GRANT EXECUTE ON FUNCTION
     cdc_internal.check_index_drop,
     cdc_internal.check_truncate,
     cdc_internal.check_toast_read,
+    cdc_internal.keep_values_as_text,
     cdc_internal.set_paused,
     cdc_internal.capture_status,
     cdc_internal.diagnose,

@@ -92,10 +92,13 @@ BEGIN
     WHERE s.id = instance.source_id;
     RETURN CASE
         WHEN role.oid IS NULL THEN 'a role that has not been dropped'
+        WHEN instance.source_id IS NULL AND NOT EXISTS (SELECT FROM cdc_internal.former_rights WHERE instance_id = instance.id)
+            THEN 'a superuser, since the grants on its dropped table are not known'
         WHEN instance.source_id IS NULL THEN coalesce(
             (SELECT format('%s as it was granted when its table was dropped', min(privilege)) FROM cdc_internal.former_rights
              WHERE instance_id = instance.id AND NOT (privilege = 'BYPASSRLS' AND role.rolbypassrls)
-               AND NOT EXISTS (SELECT FROM unnest(roles::oid[]) r WHERE r = 0 OR pg_has_role(reader, r, 'USAGE'))
+               AND NOT EXISTS (SELECT FROM unnest(roles) kept, cdc_internal.role_of(kept) r
+                               WHERE r = 0::oid OR pg_has_role(reader, r, 'USAGE'))
              HAVING count(*) > 0),
             cdc_internal.lacking_gate(reader, instance.gate))
         WHEN has_schema_privilege(reader, source.relnamespace, 'USAGE') IS NOT TRUE

@@ -45,11 +45,11 @@ BEGIN
     kept := cdc_internal.run_before_drop(source.relation::oid,
                                          format('SELECT cdc_internal.rights_on(%s, %s)', source.relation::oid, source.id));
     INSERT INTO cdc_internal.dropped_tables (instance_id, source_id, schema, name, owner)
-    SELECT unnest(instances), source.id, source.description->>'schema', source.description->>'name', (kept->>'owner')::oid;
+    SELECT unnest(instances), source.id, source.description->>'schema', source.description->>'name',
+           cdc_internal.keep_role((kept->>'owner')::oid);
     INSERT INTO cdc_internal.former_rights
-    SELECT * FROM jsonb_to_recordset(kept->'rights') AS (instance_id integer, privilege text, roles oid[])
-    UNION ALL
-    SELECT unnest(instances), 'SELECT', '{}' WHERE kept IS NULL;
+    SELECT instance_id, privilege, ARRAY(SELECT cdc_internal.keep_role(role) FROM unnest(roles) role)
+    FROM jsonb_to_recordset(kept->'rights') AS (instance_id integer, privilege text, roles oid[]);
 END $$;
 
 /* Takes a dropped table's instances off their source, and returns the news of that for its last route. */

@@ -54,7 +54,8 @@ BEGIN
     IF FOUND AND if_not_exists AND instance.source_id = source.id THEN
         RAISE NOTICE 'capture instance "%" already exists, skipping', instance.name;
         RETURN;
-    ELSIF FOUND AND instance.source_id IS NULL THEN
+    ELSIF FOUND AND EXISTS (SELECT FROM cdc_internal.instance_tables t WHERE instance_id = instance.id AND dropped_at IS NOT NULL
+                            AND (cdc_internal.acts_as(caller, t.owner) OR format('%I.%I', t.schema, t.name) = captured::text)) THEN
         PERFORM cdc_internal.free_instance_name(instance);
     ELSIF FOUND THEN
         RAISE duplicate_object USING

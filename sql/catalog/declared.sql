@@ -48,21 +48,36 @@ CREATE TABLE cdc_internal.instance_columns (
     PRIMARY KEY (instance_id, ordinal)
 );
 
+/*
+ * A role that may since have been dropped.  As a regrole it would fail the restore of a dump, or stand for another role there.
+ * So it goes by OID in its own cluster, and by name in any other.  PUBLIC has OID 0.
+ */
+CREATE TYPE cdc_internal.kept_role AS (system_identifier bigint, id oid, name name);
+
+CREATE FUNCTION cdc_internal.keep_role(role oid) RETURNS cdc_internal.kept_role
+LANGUAGE sql STABLE
+RETURN ((pg_control_system()).system_identifier, role, (SELECT rolname FROM pg_roles WHERE oid = role))::cdc_internal.kept_role;
+
+CREATE FUNCTION cdc_internal.role_of(kept cdc_internal.kept_role) RETURNS oid
+LANGUAGE sql STABLE
+RETURN CASE WHEN (kept).id = 0::oid OR (kept).system_identifier = (pg_control_system()).system_identifier THEN (kept).id
+            ELSE (SELECT oid FROM pg_roles WHERE rolname = (kept).name) END;
+
 /* What an instance's table was when it was dropped; see capture/dropped.sql. */
 CREATE TABLE cdc_internal.dropped_tables (
     instance_id integer PRIMARY KEY REFERENCES cdc_internal.instances ON DELETE CASCADE,
     source_id   integer NOT NULL,
     schema      name NOT NULL,
     name        name NOT NULL,
-    owner       regrole,
+    owner       cdc_internal.kept_role,
     dropped_at  timestamptz NOT NULL DEFAULT clock_timestamp()
 );
 
 /* To read such an instance takes, for each of its rows here, the rights of one of the roles. */
 CREATE TABLE cdc_internal.former_rights (
     instance_id integer NOT NULL REFERENCES cdc_internal.instances ON DELETE CASCADE,
-    privilege   text NOT NULL,      -- USAGE, SELECT or BYPASSRLS
-    roles       regrole[] NOT NULL  -- with 0 for PUBLIC
+    privilege   text NOT NULL,  -- USAGE, SELECT or BYPASSRLS
+    roles       cdc_internal.kept_role[] NOT NULL
 );
 CREATE INDEX ON cdc_internal.former_rights (instance_id);
 
@@ -73,7 +88,8 @@ CREATE VIEW cdc_internal.instance_tables AS
            NULL::timestamptz AS dropped_at
     FROM cdc_internal.instances i JOIN cdc_internal.sources s ON s.id = i.source_id
     UNION ALL
-    SELECT instance_id, source_id, NULL, schema, name, owner, dropped_at FROM cdc_internal.dropped_tables;
+    SELECT instance_id, source_id, NULL, schema, name, cdc_internal.role_of(owner)::regrole, dropped_at
+    FROM cdc_internal.dropped_tables;
 
 /* Instances go by name here, so that one which is disabled and enabled again asks for a reload. */
 CREATE TABLE cdc_internal.consumers (

@@ -225,6 +225,11 @@ DECLARE
 BEGIN
     PERFORM cdc_internal.require_argument('lsn', lsn);
     IF NOT is_ack THEN
+        -- A dropped table's instance has nothing more for it, and will expire.
+        consumer.instances := coalesce((
+            SELECT array_agg(n ORDER BY place) FROM unnest(consumer.instances) WITH ORDINALITY u(n, place)
+            WHERE NOT EXISTS (SELECT FROM cdc_internal.instances i JOIN cdc_internal.ddl_history h ON instance_id = i.id
+                              WHERE i.name = n AND is_drop AND h.lsn <= move_consumer.lsn)), consumer.instances);
         consumer.instance_ids := cdc_internal.check_start(caller, consumer.instances, least(lsn, 'FFFFFFFF/FFFFFFFE') + 1);
     ELSIF (lsn BETWEEN lowest AND consumer.window_end) IS NOT TRUE THEN
         RAISE invalid_parameter_value USING
@@ -240,7 +245,7 @@ BEGIN
     END IF;
     UPDATE cdc_internal.consumers
     SET next_lsn = lsn + 1, window_end = NULL, window_reload = NULL, acknowledged_at = clock_timestamp(),
-        instance_ids = consumer.instance_ids
+        instances = consumer.instances, instance_ids = consumer.instance_ids
     WHERE name = consumer_name;
 END $$;
 

@@ -21,6 +21,8 @@ BEGIN
         WHERE instance_id = instance.id AND first_lsn <= to_lsn AND coalesce(last_lsn >= from_lsn, true) ORDER BY id
     LOOP
         EXECUTE format('SELECT FROM %s WHERE false', name);
+        -- A table that has been rewritten, as by pg_repack, looks empty to an earlier snapshot.
+        PERFORM cdc_internal.refuse_old_snapshot() FROM pg_class WHERE oid = name::regclass AND relfilenode <> pg_relation_filenode(oid);
         tables := tables || name::regclass;
     END LOOP;
     RETURN tables;
@@ -74,12 +76,15 @@ LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN QUERY
     SELECT c.ordinal, c.name,
-           CASE WHEN a.attnum IS NULL THEN format('%L::%s', c.fill, cdc_internal.type_name(filled.type)) ELSE 'c' || c.ordinal::text END,
-           CASE WHEN a.attnum IS NULL THEN filled.type ELSE (a.atttypid, a.atttypmod)::cdc_internal.column_type END,
+           CASE WHEN a.attnum IS NULL THEN format('%L::%s', c.fill, cdc_internal.type_name(filled.type))
+                WHEN a.attisdropped THEN format('cdc_internal.lost_value(%L)', c.name) ELSE 'c' || c.ordinal::text END,
+           CASE WHEN a.attnum IS NULL THEN filled.type
+                WHEN a.attisdropped THEN ('text'::regtype, -1)::cdc_internal.column_type
+                ELSE (a.atttypid, a.atttypmod)::cdc_internal.column_type END,
            a.attnum IS NOT NULL
     FROM cdc_internal.instance_columns c
     CROSS JOIN LATERAL (SELECT CASE WHEN c.fill IS NULL THEN c.type ELSE c.fill_type END) filled(type)
-    LEFT JOIN pg_attribute a ON a.attrelid = change_table AND a.attnum = c.ordinal + 4 AND NOT a.attisdropped
+    LEFT JOIN pg_attribute a ON a.attrelid = change_table AND a.attnum = c.ordinal + 4
     WHERE c.instance_id = instance;
 END $$;
 

@@ -18,6 +18,7 @@ $$;
 
 CREATE FUNCTION cdc_internal.record_copy(caller cdc_internal.caller, report jsonb) RETURNS void
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT cdc_internal.check_other_publications();
     SELECT cdc_internal.log_copy(caller, NULL, report);
 $$;
 

@@ -137,9 +137,6 @@ BEGIN
         PERFORM cdc_internal.check_shadows(everything OR TG_TAG LIKE 'DROP %');
     END IF;
     PERFORM cdc_internal.check_own_tables() WHERE TG_TAG IN ('ALTER TABLE', 'CREATE TRIGGER');
-    IF TG_TAG IN ('CREATE PUBLICATION', 'ALTER PUBLICATION') AND cdc_internal.is_at_home() THEN
-        PERFORM cdc_internal.check_other_publications();
-    END IF;
     -- A command that names only an index or a sequence can reach its table without locking it, too.
     SELECT coalesce(array_agg(coalesce(i.indrelid, d.refobjid)) FILTER (WHERE object_type IN ('index', 'sequence')), '{}'),
            bool_or(object_type = 'table' AND schema_name <> 'pg_temp')
@@ -151,6 +148,9 @@ BEGIN
 
     -- Under REPEATABLE READ the transaction's own snapshot would miss a table that was enabled after it.
     outdated := cdc_internal.run_at_latest_snapshot(format('SELECT cdc_internal.check_sources(%L, %L)', everything, named));
+    IF TG_TAG IN ('CREATE PUBLICATION', 'ALTER PUBLICATION') AND cdc_internal.is_at_home() THEN
+        PERFORM cdc_internal.check_other_publications();
+    END IF;
     PERFORM cdc_internal.lock_for_new_forms(outdated) WHERE cardinality(outdated) > 1;
     PERFORM cdc_internal.follow(id, command) FROM unnest(outdated) id;
     IF (has_table OR TG_TAG LIKE 'DROP %') AND NOT cdc_internal.run_at_latest_snapshot('SELECT cdc_internal.is_at_home()')::boolean THEN

@@ -10,18 +10,19 @@ ALTER EVENT TRIGGER pg_cdc_rewrite DISABLE;
 ALTER TABLE cdc_internal.instances ALTER source_id DROP NOT NULL, ADD has_past boolean;
 UPDATE cdc_internal.instances SET has_past = true;
 ALTER TABLE cdc_internal.instances ALTER has_past SET NOT NULL, ALTER has_past SET DEFAULT true;
+CREATE TYPE cdc_internal.kept_role AS (system_identifier bigint, id oid, name name);
 CREATE TABLE cdc_internal.dropped_tables (
     instance_id integer PRIMARY KEY REFERENCES cdc_internal.instances ON DELETE CASCADE,
     source_id   integer NOT NULL,
     schema      name NOT NULL,
     name        name NOT NULL,
-    owner       regrole,
+    owner       cdc_internal.kept_role,
     dropped_at  timestamptz NOT NULL DEFAULT clock_timestamp()
 );
 CREATE TABLE cdc_internal.former_rights (
     instance_id integer NOT NULL REFERENCES cdc_internal.instances ON DELETE CASCADE,
     privilege   text NOT NULL,
-    roles       regrole[] NOT NULL
+    roles       cdc_internal.kept_role[] NOT NULL
 );
 CREATE INDEX ON cdc_internal.former_rights (instance_id);
 
@@ -30,6 +31,7 @@ CREATE TABLE cdc_internal.leaps (
     from_lsn pg_lsn NOT NULL,
     to_lsn   pg_lsn NOT NULL
 );
+ALTER TABLE cdc_internal.publisher ADD leapt_for timestamptz;
 CREATE TABLE cdc_internal.clock_steps (
     server_started timestamptz,
     shown          timestamptz,

@@ -1,7 +1,9 @@
 //! History outlives its table, and says where it was thrown away.
 
 use anyhow::Result;
+use pg_cdc_tests::Server;
 
+use crate::restart::restore;
 use crate::stage::{T, assert_error, captured, publisher, server};
 
 const CHANGES: &str = r#"SELECT "__$operation", id FROM cdc.get_all_changes_public_t(markers => true)"#;
@@ -149,5 +151,69 @@ fn an_audit_shows_the_time_in_which_a_table_was_not_captured() -> Result<()> {
         assert_eq!(captured(&db, &audit)?, ["gap"], "{unseen}");
         assert_eq!(db.rows("SELECT operation FROM cdc.audit(since => now())")?, [""; 0]);
     }
+    Ok(())
+}
+
+#[test]
+fn its_values_outlive_the_extension_of_their_type() -> Result<()> {
+    let server = server()?;
+    let db = publisher(&server, "CREATE SCHEMA s; CREATE EXTENSION citext; CREATE EXTENSION hstore SCHEMA s")?;
+    db.run("CREATE TABLE t (id int, a citext[], b citext, c s.hstore); CALL cdc.enable_table('t')")?;
+    db.run("INSERT INTO t VALUES (1, '{A}', 'B', 'c=>1'), (2, NULL, NULL, NULL)")?;
+    db.run("SELECT cdc.wait_for_capture()")?;
+    let read = "SELECT id, a, b, c FROM cdc.get_all_changes_public_t(markers => true) WHERE id IS NOT NULL";
+    let mut earlier = db.distributor().session()?;
+    earlier.run("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT")?;
+
+    db.run("ALTER TABLE t DROP a, ALTER b TYPE text; DROP EXTENSION citext")?;
+    db.run("DO $$ BEGIN DROP SCHEMA s CASCADE; END $$; DROP TABLE t")?;
+    assert_eq!(captured(&db, read)?, [r#"1|{A}|B|"c"=>"1""#, "2|NULL|NULL|NULL"]);
+    if db.is_local() {
+        assert_error(earlier.error("SELECT cdc.get_all_changes('public_t')")?, "40001", &[]);
+    }
+    Ok(())
+}
+
+#[test]
+fn values_that_go_with_their_type_after_all_are_an_error() -> Result<()> {
+    let server = Server::builder().remote(None).start()?;
+    let db = publisher(&server, "CREATE ROLE app SUPERUSER; SET ROLE app; CREATE EXTENSION citext")?;
+    db.run("CREATE TABLE t (id int, v citext); CALL cdc.enable_table('t'); INSERT INTO t VALUES (1, 'a')")?;
+    db.run("SELECT cdc.wait_for_capture()")?;
+    db.run("DROP OWNED BY app CASCADE")?;
+    assert_error(db.error("SELECT cdc.get_all_changes('public_t')")?, "ZC001", &["lost its values", "\"v\""]);
+    Ok(())
+}
+
+#[test]
+fn in_another_cluster_its_grants_go_by_name() -> Result<()> {
+    let (server, other) = (Server::builder().remote(None).start()?, Server::builder().remote(None).start()?);
+    let db = publisher(&server, &format!("{T} CREATE ROLE gone; CREATE ROLE kept; GRANT SELECT ON t TO gone, kept"))?;
+    db.run("ALTER TABLE t OWNER TO gone; CALL cdc.enable_table('t'); INSERT INTO t VALUES (1)")?;
+    db.run("DROP TABLE t")?;
+    db.run("SELECT cdc.wait_for_capture()")?;
+    let restored = other.create_database("restored")?;
+    restored.run("CREATE ROLE stranger; CREATE ROLE kept")?;
+    restore(&db, &[], &restored)?;
+    assert_eq!(restored.rows(&format!("SET ROLE kept; {CHANGES}"))?, ["2|1", "7|NULL"]);
+    assert_error(restored.error(&format!("SET ROLE stranger; {CHANGES}"))?, "42501", &[]);
+    Ok(())
+}
+
+#[test]
+fn a_consumer_goes_on_without_it_and_no_stranger_takes_its_name() -> Result<()> {
+    let server = server()?;
+    let db = publisher(&server, &format!("{T} CREATE TABLE u (id int)"))?;
+    db.run("CALL cdc.enable_table('t'); CALL cdc.enable_table('u')")?;
+    db.run("SELECT cdc.wait_for_capture(); CALL cdc.create_consumer('c', '{public_t,public_u}')")?;
+    db.run("DROP TABLE t")?;
+    db.run(&format!("CALL cdc.seek_consumer('c', '{}')", db.value("SELECT cdc.wait_for_capture()")?))?;
+
+    db.distributor().run("CREATE ROLE stranger; ALTER TABLE u OWNER TO stranger")?;
+    assert_error(db.distributor().error("SET ROLE stranger; CALL cdc.enable_table('u', 'public_t')")?, "42710", &[]);
+    db.run("CALL cdc.disable_table(capture_instance => 'public_t')")?;
+    db.run("INSERT INTO u VALUES (1)")?;
+    let window = "SELECT id FROM cdc.next_window('c'), cdc.get_all_changes_public_u(from_lsn, to_lsn)";
+    assert_eq!(captured(&db, window)?, ["1"]);
     Ok(())
 }

@@ -86,6 +86,9 @@ unsafe extern "C-unwind" fn before_utility(
         let statement = (*planned).utilityStmt;
         if context != PROCESS_UTILITY_SUBCOMMAND {
             ddl::note_command(&*planned, text);
+            if (*statement).type_ == NodeTag::T_DropStmt {
+                before_types_go(&*statement.cast());
+            }
         }
         if context != PROCESS_UTILITY_TOPLEVEL {
             return;
@@ -167,6 +170,29 @@ unsafe fn before_comment(comment: &pg_sys::CommentStmt) {
 fn is_installed() -> bool {
     // SAFETY: utility statements run inside a transaction.
     unsafe { pg_sys::get_extension_oid(c"pg_cdc".as_ptr(), true) != Oid::INVALID }
+}
+
+/// See `sql/capture/dropped_types.sql`.
+unsafe fn before_types_go(drop: &pg_sys::DropStmt) {
+    let kind: &[u8] = match drop.removeType {
+        pg_sys::ObjectType::OBJECT_EXTENSION => b"extension",
+        pg_sys::ObjectType::OBJECT_SCHEMA => b"schema",
+        _ => return,
+    };
+    // The extension may have yet to be updated to this library's release.
+    if !is_installed()
+        || spi::query(c"SELECT pg_catalog.to_regproc('cdc_internal.keep_values_as_text')", &[]).is_empty()
+    {
+        return;
+    }
+    let cascades = Field::Boolean(drop.behavior == pg_sys::DropBehavior::DROP_CASCADE);
+    // SAFETY: both kinds of object are named by a String.
+    unsafe {
+        for name in PgList::<pg_sys::String>::from_pg(drop.objects).iter_ptr() {
+            let arguments = [Field::Text(kind), Field::Text(CStr::from_ptr((*name).sval).to_bytes()), cascades];
+            spi::query(c"SELECT cdc_internal.keep_values_as_text(cdc_internal.caller(), $1, $2, $3)", &arguments);
+        }
+    }
 }
 
 /// Two kinds of DROP for which an event trigger comes too late.
