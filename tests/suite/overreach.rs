@@ -26,8 +26,8 @@ fn every_definer_pins_its_path_and_is_told_its_caller_unless_it_is_harmless() ->
         "{ours} AND prosecdef AND has_function_privilege('public', oid, 'EXECUTE')
          AND 'cdc_internal.caller'::regtype <> ALL (proargtypes::oid[]) ORDER BY 1"
     );
-    let harmless = "check_index_build check_index_drop check_truncate get_max_lsn is_enabled map_lsn_to_time map_time_to_lsn \
-                    set_context wait_for_capture";
+    let harmless = "check_index_build check_index_drop check_toast_read check_truncate get_max_lsn is_enabled \
+                    map_lsn_to_time map_time_to_lsn set_context wait_for_capture";
     assert_eq!(db.rows(&unchecked)?.join(" "), harmless);
     Ok(())
 }

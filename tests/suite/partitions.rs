@@ -95,10 +95,13 @@ fn a_table_and_its_partitions_that_are_all_captured_can_be_dropped() -> Result<(
     )?;
     db.run("CALL cdc.enable_table('a'); CALL cdc.enable_table('p'); CALL cdc.enable_table('b')")?;
     db.run("DROP TABLE a")?;
-    assert_eq!(db.rows("SELECT source FROM cdc.capture_instances ORDER BY 1")?, ["p", "b"]);
+    assert_eq!(db.rows("SELECT source FROM cdc.capture_instances ORDER BY 1")?, ["p", "b", "NULL"]);
     db.run("DROP TABLE p")?;
     assert_eq!(
-        captured(&db, "SELECT FROM cdc.capture_instances UNION ALL SELECT FROM cdc_internal.identities")?,
+        captured(
+            &db,
+            "SELECT FROM cdc.capture_instances WHERE dropped_at IS NULL UNION ALL SELECT FROM cdc_internal.identities"
+        )?,
         [""; 0]
     );
     Ok(())

@@ -21,7 +21,7 @@ const SQL: &str = "
     FROM routines, generate_series(pronargs - pronargdefaults, pronargs::integer) given
     UNION ALL
     SELECT concat_ws(' ', name, CASE WHEN mode IN ('o', 't') THEN 'gives' ELSE 'takes' END,
-                     rank() OVER (PARTITION BY oid, mode IN ('o', 't') ORDER BY place), argument, type::regtype,
+                     rank() OVER (PARTITION BY oid, with_default, mode IN ('o', 't') ORDER BY place), argument, type::regtype,
                      -- Some only stand for an argument that is left out.
                      with_default || regexp_replace(pg_get_function_arg_default(oid, place::integer), '^.(-|[{]..[}]|FFFF).*', 'none'))
     FROM routines, unnest(coalesce(proallargtypes, proargtypes), proargnames, proargmodes::text[]) WITH ORDINALITY a(type, argument, given, place),

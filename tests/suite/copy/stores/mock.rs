@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result};
 
@@ -61,17 +61,17 @@ impl Mock {
 
     /// From now on, `judge` decides on each request.
     pub fn obey(&self, judge: impl FnMut(&Request, &Objects) -> Fate + Send + 'static) {
-        self.0.lock().unwrap().judge = Box::new(judge);
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).judge = Box::new(judge);
     }
 
     pub fn object(&self, key: &str) -> Option<Vec<u8>> {
-        self.0.lock().unwrap().objects.get(key).cloned()
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).objects.get(key).cloned()
     }
 }
 
 fn serve(mut client: &TcpStream, state: &Mutex<State>) -> Result<()> {
     let request = read(client)?;
-    let mut guard = state.lock().unwrap();
+    let mut guard = state.lock().unwrap_or_else(PoisonError::into_inner);
     let state = &mut *guard;
     let fate = (state.judge)(&request, &state.objects);
     let (status, headers, body) = match fate {
