@@ -224,17 +224,9 @@ fn types_of_a_users_own_change_in_a_backlog_and_stop_nothing() -> Result<()> {
     if !db.has_event_triggers() {
         return assert_marker_or_gap(&db);
     }
-    // A distributor loses no value with the publisher's extension.
-    let c = if db.is_local() { "NULL" } else { "C" };
     assert_eq!(
         changes(&db, "public_t")?,
-        [
-            &format!("2|a|{{a}}|1|{c}"),
-            &format!("1|a|{{a}}|1|{c}"),
-            "2|a|NULL|1|NULL",
-            "7|NULL|NULL|NULL|NULL",
-            "2|b|NULL|2|NULL"
-        ]
+        ["2|a|{a}|1|C", "1|a|{a}|1|C", "2|a|NULL|1|NULL", "7|NULL|NULL|NULL|NULL", "2|b|NULL|2|NULL"]
     );
     Ok(())
 }
