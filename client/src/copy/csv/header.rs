@@ -79,7 +79,8 @@ pub fn is_title(rows: &[Row], above: usize) -> bool {
     let is_alone = title.width() == 1 && (title.fields.len() == 1 || header.width() > 2 || title.is_before_gap);
     let has_commas = title.is_before_gap && title.rest.dialect.delimiter == b',';
     let is_no_name = is_alone && (has_commas || title.fields.len() > 1 || title.record.text.contains(' '));
-    let heads_values = (0..header.width()).any(|place| is_of_values(below, place));
+    let heads_values = is_alone && title.is_before_gap && below.iter().any(Row::has_value)
+        || (0..header.width()).any(|place| is_of_values(below, place));
     let signs = [title.is_before_gap, is_no_name, heads_values];
     are_comments || !title.has_value() && !header.has_value() && signs.iter().filter(|&&sign| sign).count() > 1
 }
