@@ -50,6 +50,8 @@ fn every_symptom_is_staged_here() {
     assert!(symptoms.len() > 15);
     let tests = [
         include_str!("runbook.rs"),
+        include_str!("overreach/sandbox.rs"),
+        include_str!("validation/generated.rs"),
         include_str!("subscriptions/feeders.rs"),
         include_str!("subscriptions/own_rows.rs"),
         include_str!("subscriptions/swaps.rs"),

@@ -203,7 +203,7 @@ fn a_table_of_the_agents_may_not_rely_on_code_of_a_lesser_role() -> Result<()> {
         ),
         ("a", "type public.d", "CREATE TABLE a (id int PRIMARY KEY, n d)"),
     ] {
-        assert_mentions(&replica.fail("")?, &["42501", "code of app", object]);
+        assert_mentions(&replica.fail("")?, &["42501", "would run code of", "code of app", object]);
         replica.subscriber.run(&format!("{remedy}; ALTER TABLE {table} OWNER TO app"))?;
     }
     replica.deliver("")?;

@@ -79,7 +79,7 @@ fn a_table_with_another_expression_is_refused() -> Result<()> {
     let schema = table("n int, v varchar(5)", "upper(v) || (n / 2)::text") + "INSERT INTO t VALUES (3, 'a')";
     let replica = with_locale(&server, &schema, "")?;
     replica.subscriber.run(&table("n numeric, v text", "upper(v) || (n / 2)::text"))?;
-    assert_mentions(&replica.fail("")?, &["it is generated as", "(2)::numeric"]);
+    assert_mentions(&replica.fail("")?, &["would have other values on the subscriber", "(2)::numeric"]);
     replica.subscriber.run(&format!("DROP TABLE t; {}", table("n bigint, v text", "upper(v) || (n / 2)::text")))?;
     replica.deliver("").map(drop)
 }
