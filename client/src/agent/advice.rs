@@ -38,8 +38,8 @@ pub fn advise(failure: Failure, subscription: &str, articles: &[Article]) -> Fai
              lets the publisher's win. Or put the row right or drop that index, and {resume}.{skip}"
         ),
         (None, code) if code.starts_with("23") || code.starts_with("22") => format!(
-            "A constraint or type on the subscriber refuses what the publisher took, or no partition takes it. \
-             Drop, widen or create that there, and {resume}.{skip}"
+            "A constraint or type on the subscriber refuses what the publisher took. \
+             Drop or widen it there, or create the partition that is missing, and {resume}.{skip}"
         ),
         (None, "42P01" | "3F000" | "42704" | "42883") => format!(
             "An object is missing on the subscriber. Create it there, and {resume}. To have a table made and copied again, \
