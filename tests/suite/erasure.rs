@@ -324,13 +324,15 @@ fn a_former_parent_loses_the_row_too_or_is_named_where_the_key_does_not_tell_it(
         &server,
         "CREATE TABLE p (i int, v text) PARTITION BY LIST (i); CREATE TABLE t PARTITION OF p DEFAULT",
     )?;
-    db.run("CALL cdc.enable_table('p'); CALL cdc.enable_table('t'); INSERT INTO p VALUES (1, 'secret'), (2, 'other')")?;
+    db.run(
+        "CALL cdc.enable_table('p'); CALL cdc.enable_table('t'); INSERT INTO p VALUES (1, 'secret'), (2, 'spared')",
+    )?;
     db.run("ALTER TABLE p DETACH PARTITION t")?;
     let erase = r#"CALL cdc.erase_history('t', '{"v": "secret"}')"#;
     let output = db.distributor().server().client("psql").args(["-X", "publisher", "-c", erase]).output()?;
     assert_mentions(&String::from_utf8(output.stderr)?, &["WARNING", "was a partition of table public.p"]);
     db.run(r#"CALL cdc.erase_history('t', '{"i": 1}')"#)?;
-    assert_eq!((holders(&db, "secret")?.len(), holders(&db, "other")?.len()), (0, 2));
+    assert_eq!((holders(&db, "secret")?.len(), holders(&db, "spared")?.len()), (0, 2));
     Ok(())
 }
 
