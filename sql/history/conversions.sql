@@ -3,21 +3,24 @@
  * first image after the command is matched with the last images before it, in the columns that no command has converted.
  */
 
-/* SQL for an instance's changes, or those of one key: the instance's key, and the columns that are not converted, as text. */
+/* SQL for an instance's changes, or those of one key: the instance's key, the columns that are not converted, and all, as text. */
 CREATE FUNCTION cdc_internal.comparable_images(instance cdc_internal.instances, tables regclass[], key jsonb) RETURNS text
 LANGUAGE sql STABLE AS $$
-    SELECT string_agg(format('SELECT lsn, seqval, operation, jsonb_object(ARRAY[%s]::text[]) AS key, ARRAY[%s]::text[] AS rest FROM %s WHERE %s',
-                             lists.key, rest, t, CASE WHEN $3 IS NULL THEN 'true' ELSE cdc_internal.has_key(instance.id, t, $3) END),
+    SELECT string_agg(format('SELECT lsn, seqval, operation, jsonb_object(ARRAY[%s]::text[]) AS key, ARRAY[%s]::text[] AS rest, '
+                             'ARRAY[%s]::text[] AS whole FROM %s WHERE %s',
+                             lists.key, rest, whole, t, CASE WHEN $3 IS NULL THEN 'true' ELSE cdc_internal.has_key(instance.id, t, $3) END),
                       ' UNION ALL ')
     FROM unnest(tables) t, LATERAL (
         SELECT string_agg(format('%L, %s', c.name, cdc_internal.text_of(value)), ', ')
                    FILTER (WHERE ordinal = ANY (instance.key) OR instance.key = '{}'),
-               string_agg(cdc_internal.text_of(CASE WHEN cdc_internal.is_widening(s.type, c.type)
-                                                    THEN cdc_internal.converted(value, s.type, c.type) ELSE value END), ', ' ORDER BY ordinal)
+               string_agg(widened, ', ' ORDER BY ordinal)
                    FILTER (WHERE NOT EXISTS (SELECT FROM cdc_internal.ddl_history
-                                             WHERE instance_id = instance.id AND ordinal = ANY (converted)))
-        FROM cdc_internal.stored_columns(instance.id, t) s JOIN cdc_internal.instance_columns c USING (ordinal)
-        WHERE c.instance_id = instance.id AND c.number IS NOT NULL) lists(key, rest)
+                                             WHERE instance_id = instance.id AND ordinal = ANY (converted))),
+               string_agg(widened, ', ' ORDER BY ordinal)
+        FROM cdc_internal.stored_columns(instance.id, t) s JOIN cdc_internal.instance_columns c USING (ordinal),
+             cdc_internal.text_of(CASE WHEN cdc_internal.is_widening(s.type, c.type)
+                                       THEN cdc_internal.converted(value, s.type, c.type) ELSE value END) widened
+        WHERE c.instance_id = instance.id AND c.number IS NOT NULL) lists(key, rest, whole)
 $$;
 
 /* The commands within a tenure that converted its key, each with the key that the row had before. */
@@ -28,6 +31,7 @@ DECLARE
     command cdc_internal.ddl_history;
     keys    jsonb[];
     alike   bigint;
+    same    jsonb;
 BEGIN
     FOR command IN
         SELECT * FROM cdc_internal.ddl_history h
@@ -44,10 +48,17 @@ BEGIN
             after AS (SELECT DISTINCT ON (key) * FROM every WHERE (lsn, seqval) > ($1, $2) ORDER BY key, lsn, seqval, operation)
             SELECT ARRAY(SELECT before.key FROM before JOIN own USING (rest)
                          WHERE own.operation IN (1, 3) AND before.operation IN (2, 4)),
-                   (SELECT count(*) FROM after JOIN own USING (rest) WHERE after.operation IN (1, 3))$query$,
+                   (SELECT count(*) FROM after JOIN own USING (rest) WHERE after.operation IN (1, 3)),
+                   (SELECT before.key FROM before JOIN own USING (whole)
+                    WHERE own.operation IN (1, 3) AND before.operation IN (2, 4) LIMIT 1)$query$,
             cdc_internal.comparable_images(instance, tables, NULL), cdc_internal.comparable_images(instance, tables, tenure.key))
-        INTO keys, alike USING command.lsn, command.seqval;
+        INTO keys, alike, same USING command.lsn, command.seqval;
         alike := greatest(alike, cardinality(keys));
+        -- A remote publisher only tells that a rewrite may have changed any column.  A row that is there as before shows otherwise.
+        IF same IS NOT NULL AND cdc_internal.is_remote() THEN
+            keys := ARRAY[same];
+            alike := 1;
+        END IF;
 
         -- Expired history is nobody's loss.
         IF keys <> '{}' AND alike > 1 AND command.lsn >= (SELECT min_lsn FROM cdc_internal.low_marks WHERE instance_id = instance.id) THEN
