@@ -110,8 +110,10 @@ fn upgrade_both(major: u32) -> Result<()> {
     db.run("CALL cdc.restart_capture()")?;
     db.run("CALL cdc.drop_subscription('s')")?;
     db.run(&format!("CALL cdc.create_subscription('s', 'p', $${}$$, snapshot => false)", pair.subscriber.conninfo()))?;
+    db.run("CALL cdc.take_over_subscriber('s')")?;
     db.run("ALTER TABLE t ADD w int; UPDATE t SET w = 1 WHERE id = 3")?;
-    pair.deliver()?;
+    assert!(!Agent::once(db)?.contains("copied"));
+    pair.ensure_equal()?;
     assert_eq!(captured(db, &format!("{ids}((SELECT to_lsn + 1 FROM cdc.gaps WHERE to_lsn > '{end}'))"))?, ["3|a"]);
     assert_error(db.error(&format!("{ids}()"))?, "ZC001", &["gap"]);
     Ok(())
