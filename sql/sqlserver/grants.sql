@@ -1,4 +1,5 @@
-SELECT cdc_internal.protect(id, holds_values => false) FROM cdc_internal.members WHERE identity = 'sys.cdc_cleanup_job' AND is_new;
+SELECT cdc_internal.protect(id, holds_values => false) FROM cdc_internal.members
+WHERE (type, identity) = ('table', 'sys.cdc_cleanup_job') AND is_new;
 GRANT SELECT ON sys.cdc_cleanup_job TO PUBLIC;
 SELECT cdc_internal.open_new_members('pg_cdc_sqlserver');
 
