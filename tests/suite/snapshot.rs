@@ -27,10 +27,7 @@ fn it_creates_the_tables_as_pg_dump_describes_them() -> Result<()> {
            CREATE INDEX recent ON shop.orders (placed DESC) WHERE net > 0; CREATE UNIQUE INDEX ON shop.customers (lower(name));
            INSERT INTO shop.customers (name) VALUES ('a'); INSERT INTO shop.orders (customer, net) VALUES (10, 5)"#,
     );
-    // conda-forge builds 16 without ICU.
-    if server.database("postgres").value("SELECT setting ~ 'without-icu' FROM pg_config WHERE name = 'CONFIGURE'")?
-        == "t"
-    {
+    if !server.has_icu()? {
         let icu = "provider = icu, locale = 'und-u-ks-level1', deterministic = false";
         schema = schema.replace(icu, "locale = 'C'").replace("en-x-icu", "POSIX");
     }
