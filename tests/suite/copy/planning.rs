@@ -116,6 +116,11 @@ fn copy_history_shows_each_role_its_own_copies() -> Result<()> {
     assert_eq!(history.value(first)?, format!("3|{}|t|t", report["bytes"]));
     assert_eq!(history.value("SET ROLE ann; SELECT count(*) FROM cdc.copy_history")?, "2");
     assert_eq!(history.value("SET ROLE bob; SELECT count(*) FROM cdc.copy_history")?, "0");
+
+    // Its readers would be sent the record, and stop at it.
+    history.run("CREATE PUBLICATION everything FOR ALL TABLES")?;
+    desk.copy(&format!("{line} --mode replace"))?;
+    assert_eq!(history.value("SELECT count(*) FROM cdc.copy_history")?, "2");
     Ok(())
 }
 
