@@ -123,7 +123,7 @@ GRANT EXECUTE ON FUNCTION
     cdc_internal.agent_start,
     cdc_internal.agent_articles,
     cdc_internal.agent_snapshot,
-    cdc_internal.agent_witness,
+    cdc_internal.agent_record_snapshot,
     cdc_internal.agent_read,
     cdc_internal.agent_report,
     cdc_internal.agent_report_block,

@@ -68,7 +68,7 @@ CREATE TABLE cdc_internal.deliveries (
                     CHECK (state IN ('new', 'snapshot', 'streaming', 'retrying', 'stopped', 'expired')),
     kept_lsn        pg_lsn NOT NULL,  -- its snapshot will meet the stream here or later
     applied_lsn     pg_lsn,           -- NULL until the snapshot is applied
-    witnesses       uuid[] NOT NULL DEFAULT '{}',  -- of the last snapshots; see agent_witness()
+    snapshot_ids    uuid[] NOT NULL DEFAULT '{}',  -- the last ten; see agent_record_snapshot()
     last_sync_time  timestamptz,
     transactions    bigint NOT NULL DEFAULT 0,  -- delivered so far
     commands        bigint NOT NULL DEFAULT 0,

@@ -1,7 +1,7 @@
 
 /* Nobody but the owner changes or runs any of it, whatever ALTER DEFAULT PRIVILEGES and pg_write_all_data would give. */
 
-SELECT cdc_internal.pin_settings('{on_ddl, on_rewrite, poll, carry_out, sight, check_index_drop}');
+SELECT cdc_internal.pin_settings('{on_ddl, on_rewrite, poll, carry_out, visibility, check_index_drop}');
 
 CREATE FUNCTION cdc_internal.refuse_outside_writer() RETURNS trigger
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$

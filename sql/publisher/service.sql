@@ -154,7 +154,7 @@ $$;
  * What the caller's snapshot sees, for client/src/agent/snapshot/remote.rs: of transactions, and of the portraits of the
  * articles and of the tables in some schemas.  Those of "wanted" that no longer show their tables are "outdated".
  */
-CREATE FUNCTION cdc_internal.sight(articles oid[], wanted oid[], schemas name[]) RETURNS jsonb
+CREATE FUNCTION cdc_internal.visibility(articles oid[], wanted oid[], schemas name[]) RETURNS jsonb
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     seen pg_snapshot := pg_current_snapshot();

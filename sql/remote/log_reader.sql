@@ -22,7 +22,7 @@ LANGUAGE sql AS $$
 $$;
 
 /* All that there is to do.  A table's uses are read under the same snapshot as its last request. */
-CREATE FUNCTION cdc_internal.reader_errands() RETURNS jsonb
+CREATE FUNCTION cdc_internal.reader_requests() RETURNS jsonb
 LANGUAGE sql AS $$
     SELECT jsonb_build_object(
         'former', ARRAY(SELECT to_jsonb(f) FROM cdc_internal.former_publishers f),

@@ -3,7 +3,7 @@
 /* An agent checks this first, and refuses a version that it does not know. */
 CREATE FUNCTION cdc_internal.agent_interface() RETURNS integer
 LANGUAGE sql IMMUTABLE
-RETURN 1;
+RETURN 2;
 
 CREATE FUNCTION cdc_internal.agent_subscriptions(caller cdc_internal.caller) RETURNS jsonb
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
@@ -80,7 +80,7 @@ BEGIN
             SELECT FROM cdc_internal.events
             WHERE subscription_id = subscription AND epoch = delivery.epoch AND event = 'take over'),
         'max_lsn', cdc.get_max_lsn(),
-        'witnesses', delivery.witnesses,
+        'snapshot_ids', delivery.snapshot_ids,
         'mark', (SELECT mark FROM cdc_internal.queue_at(publication, applied)),
         'origin', (SELECT origin FROM cdc_internal.subscriptions WHERE id = subscription AND delivery.applied_lsn IS NULL),
         'requests', (SELECT coalesce(jsonb_object_agg(article_id, request), '{}') FROM cdc_internal.article_deliveries
@@ -91,15 +91,17 @@ BEGIN
 END $$;
 
 /*
- * Records that a snapshot has been read.  The subscriber keeps the witness, and a copy of this database that has it too has
+ * Records that a snapshot has been read.  The subscriber keeps its id, and a copy of this database that has it too has
  * all that the snapshot saw.  True where capture must pass that point as well: for a remote publisher, or for a standby to get it.
  */
-CREATE FUNCTION cdc_internal.agent_witness(caller cdc_internal.caller, subscription uuid, revision integer, witness uuid) RETURNS jsonb
+CREATE FUNCTION cdc_internal.agent_record_snapshot(caller cdc_internal.caller, subscription uuid, revision integer,
+                                                   snapshot_id uuid)
+RETURNS jsonb
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     PERFORM cdc_internal.agent_publication(caller, subscription, revision);
     -- An agent that has lost its subscriber can come late, so it does not replace another's.
-    UPDATE cdc_internal.deliveries SET witnesses = witness || witnesses[:9] WHERE subscription_id = subscription;
+    UPDATE cdc_internal.deliveries SET snapshot_ids = snapshot_id || snapshot_ids[:9] WHERE subscription_id = subscription;
     SET LOCAL synchronous_commit = local;
     RETURN to_jsonb(cdc_internal.is_remote() OR (SELECT failover FROM cdc_internal.log_reader));
 END $$;

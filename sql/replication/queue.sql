@@ -48,10 +48,10 @@ DECLARE
 BEGIN
     -- A distributor's snapshot holds what has been ingested, and nothing else.
     IF cdc_internal.is_remote() THEN
-        RETURN cdc_internal.meeting_at(publication, cdc.get_max_lsn()) || '{"sight": {"xmax": 0, "running": [], "horizon_lsn": "0/0"}}';
+        RETURN cdc_internal.meeting_at(publication, cdc.get_max_lsn()) || '{"visibility": {"xmax": 0, "running": [], "horizon_lsn": "0/0"}}';
     END IF;
     RETURN cdc_internal.meeting_at(publication, cdc_internal.settled_lsn(publication)) || jsonb_build_object(
-        'sight', jsonb_build_object(
+        'visibility', jsonb_build_object(
             'xmax', pg_snapshot_xmax(seen)::text::numeric,
             'running', ARRAY(SELECT pg_snapshot_xip(seen)::text::numeric),
             'horizon_lsn', '0/0'::pg_lsn + cdc_internal.current_offset() + cdc_internal.flush_log()::numeric));

@@ -59,6 +59,11 @@ UPDATE cdc_internal.ddl_history h SET converted = (
       AND strpos(change, format('column %I ', name)) > 0)
 WHERE left_marker;
 
+ALTER TABLE cdc_internal.deliveries RENAME witnesses TO snapshot_ids;
+UPDATE cdc_internal.subscriptions
+SET origin = jsonb_set(origin #- '{meeting,sight}', '{meeting,visibility}', origin#>'{meeting,sight}')
+WHERE origin IS NOT NULL;
+
 /* 0.1.0 allowed these. */
 DO $$
 BEGIN
@@ -70,6 +75,8 @@ DELETE FROM pg_statistic USING pg_class c WHERE starelid = c.oid AND relnamespac
 
 /* The routines that are gone, or whose arguments or results have changed. */
 DROP ROUTINE IF EXISTS
+    cdc_internal.agent_witness(cdc_internal.caller, uuid, integer, uuid),
+    cdc_internal.reader_errands(),
     cdc_internal.lacking_right(cdc_internal.caller, cdc_internal.instances),
     cdc_internal.define_functions(cdc_internal.instances, text, text),
     cdc_internal.follow_columns(cdc_internal.instances, cdc_internal.sources, jsonb),

@@ -268,7 +268,7 @@ impl Position {
     /// Fails if the subscriber has transactions that the publisher no longer knows of, or lacks some below its LSN.
     pub fn check_against(&self, standing: &Standing) -> Result<(), Failure> {
         let has_mark = self.applied_lsn <= standing.max_lsn && standing.mark.is_none_or(|mark| mark == self.mark);
-        if has_mark && standing.witnesses.contains(&self.witness) {
+        if has_mark && standing.snapshot_ids.contains(&self.witness) {
             return Ok(());
         }
         let message =

@@ -134,7 +134,7 @@ impl Post {
     }
 
     pub async fn errands(&self) -> Result<Errands, Failure> {
-        self.fetch("SELECT cdc_internal.reader_errands()", &[]).await
+        self.fetch("SELECT cdc_internal.reader_requests()", &[]).await
     }
 
     /// Returns once the publisher is to be read in another way, or no longer.

@@ -69,8 +69,8 @@ fn an_agent_that_meets_a_newer_format_or_a_damaged_segment_says_so_and_changes_n
         ),
         (
             &pair.publisher,
-            "CREATE OR REPLACE FUNCTION cdc_internal.agent_interface() RETURNS integer RETURN $N",
-            ["agent interface 2", "extension's release"],
+            "CREATE OR REPLACE FUNCTION cdc_internal.agent_interface() RETURNS integer RETURN $N + 1",
+            ["agent interface 3", "extension's release"],
         ),
     ] {
         database.run(&set_format.replace("$N", "2"))?;

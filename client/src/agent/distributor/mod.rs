@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use pg_cdc_protocol::{ArticleId, Lsn};
 use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::Type;
 
@@ -18,7 +18,7 @@ use crate::session::Session;
 use crate::{Failure, log_reader};
 
 /// What `cdc_internal.agent_interface()` must say.
-const INTERFACE: i32 = 1;
+const INTERFACE: i32 = 2;
 
 pub struct Distributor(Session, Target);
 
@@ -28,6 +28,11 @@ impl Distributor {
         let session = Session::connect(target, &[("synchronous_commit", "'off'")]).await?;
         match session.read("SELECT pg_catalog.to_json(cdc_internal.agent_interface())", &[]).await {
             Ok(INTERFACE) => Ok(Self(session, target.clone())),
+            Ok(..INTERFACE) => {
+                let code = SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE;
+                let failure = Failure::new(&code, format!("the extension in {target} is older than this pgcdc"));
+                Err(failure.hint("Run ALTER EXTENSION pg_cdc UPDATE there.").passing_if(&code))
+            }
             Ok(other) => Err(Failure::new(
                 &SqlState::FEATURE_NOT_SUPPORTED,
                 format!("the extension in {target} has agent interface {other}, and this pgcdc has {INTERFACE}"),
@@ -88,13 +93,7 @@ impl Distributor {
     }
 
     pub async fn standing(&self, subscription: &Subscription, applied: Lsn) -> Result<Standing, Failure> {
-        let standing: Value = self.ask("agent_start", subscription, (", $3::pg_lsn", &[&applied.to_string()])).await?;
-        if standing.get("publisher").is_none() {
-            let code = SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE;
-            let failure = Failure::new(&code, format!("the extension in {} is older than this pgcdc", self.1));
-            return Err(failure.hint("Run ALTER EXTENSION pg_cdc UPDATE there.").passing_if(&code));
-        }
-        Ok(serde_json::from_value(standing)?)
+        self.ask("agent_start", subscription, (", $3::pg_lsn", &[&applied.to_string()])).await
     }
 
     pub async fn articles(&self, subscription: &Subscription) -> Result<Vec<Article>, Failure> {
@@ -109,7 +108,7 @@ impl Distributor {
     /// To be called when a snapshot has been read. What it returns tells this publisher from one that lacks a part of that.
     pub async fn witness(&self, subscription: &Subscription) -> Result<String, Failure> {
         let witness = uuid::Uuid::new_v4().to_string();
-        if self.ask("agent_witness", subscription, (", $3::uuid", &[&witness])).await? {
+        if self.ask("agent_record_snapshot", subscription, (", $3::uuid", &[&witness])).await? {
             self.wait_for_capture().await?;
         }
         Ok(witness)

@@ -52,7 +52,7 @@ pub struct Standing {
     /// What the subscriber's mark must be. `None` where the queue does not reach back to its position.
     pub mark: Option<i64>,
     /// Its snapshot's must be among them.
-    pub witnesses: Vec<String>,
+    pub snapshot_ids: Vec<String>,
     /// Under `snapshot => false`, what the subscriber is said to have.
     pub origin: Option<Moment>,
     /// The last call for a new copy of each article.
@@ -124,6 +124,7 @@ pub struct Meeting {
     pub mark: i64,
     /// The transaction that is queued next, if any.
     next_lsn: Option<Lsn>,
+    #[serde(rename = "visibility")]
     pub sight: Sight,
 }
 

@@ -29,7 +29,7 @@ struct Expected {
     meeting: Value,
 }
 
-/// `cdc_internal.sight()`.
+/// `cdc_internal.visibility()`.
 #[derive(Deserialize)]
 struct Seen {
     xmax: Xid,
@@ -64,7 +64,8 @@ pub async fn open(ends: &Ends, remote: &Remote, wanted: Option<&[ArticleId]>) ->
         return Err(not_locked(ends, failure, &articles, wanted).await?);
     }
 
-    let sql = "SELECT cdc_internal.sight($1::oid[], $2::oid[], ARRAY(SELECT json_array_elements_text($3::json)::name))";
+    let sql =
+        "SELECT cdc_internal.visibility($1::oid[], $2::oid[], ARRAY(SELECT json_array_elements_text($3::json)::name))";
     let seen: Seen = publisher.read(sql, &[&all, &relations(&articles), &json!(schemas).to_string()]).await?;
     // Were the log not flushed, a crash could undo an asynchronous commit that has been copied.
     let sql = "SELECT to_json(cdc_internal.flush_log()) FROM cdc_internal.forget_stamps($1::oid[])";
@@ -77,6 +78,7 @@ pub async fn open(ends: &Ends, remote: &Remote, wanted: Option<&[ArticleId]>) ->
         distributor.wait_for_capture().await?;
         return Err(Failure::again("the distributor had yet to hear of a change to a table"));
     }
-    meeting["sight"] = json!({"xmax": seen.xmax, "running": seen.running, "horizon_lsn": Lsn(horizon.0 + lsn_offset)});
+    meeting["visibility"] =
+        json!({"xmax": seen.xmax, "running": seen.running, "horizon_lsn": Lsn(horizon.0 + lsn_offset)});
     Ok((publisher, Moment { meeting: serde_json::from_value(meeting)?, articles }))
 }
