@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 pub struct RelationId(pub u32);
 
 /// One table in one publication. It survives a rename, and is never used again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ArticleId(pub u32);
 
 /// A column's `attnum` on the publisher, which tells a renamed column from a new one.
@@ -46,6 +46,11 @@ pub struct Column {
 }
 
 impl Table {
+    /// Its name for people to read.
+    pub fn shown(&self) -> String {
+        format!("{}.{}", self.schema, self.name)
+    }
+
     /// Where a column stands in a row.
     pub fn position(&self, number: ColumnNumber) -> Option<usize> {
         self.columns.iter().position(|column| column.number == number)

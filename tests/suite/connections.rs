@@ -12,7 +12,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::{Uid, User};
 use pg_cdc_tests::{DEADLINE, Server, wait_for};
-use pgcdc::connection::{Connection, ConnectionError, Environment, Target};
+use pgcdc_connection::{Connection, ConnectionError, Environment, Target};
 use tempfile::TempDir;
 use tokio::runtime::Runtime;
 use tokio::time::timeout;

@@ -37,6 +37,13 @@ pub enum Command<'a> {
     Delete(Row<'a>),
 }
 
+impl Command<'_> {
+    /// Whether a key that the table had may be gone after it. Without a key, any update counts.
+    pub fn removes_key(&self) -> bool {
+        matches!(self, Self::Update(Some(_), _) | Self::Delete(_))
+    }
+}
+
 impl Table {
     /// The form in which [`Entry::Table`] holds it.
     pub fn encode(&self) -> Result<Vec<u8>, FormatError> {

@@ -1,0 +1,114 @@
+//! A Parquet file as a destination. To append is to write it again, with its own row groups first.
+
+use arrow::datatypes::{DataType, Field};
+use pg_cdc_protocol::documents::Mode;
+use pgcdc_error::Result;
+use pgcdc_pgcopy::{Engine, Progress, Step};
+use pgcdc_tabular::column::{Column, Role, TYPES_KEY};
+use pgcdc_tabular::error::{Could, exists};
+use pgcdc_tabular::parquet::footer;
+use pgcdc_tabular::store::{Place, Stamp};
+use pgcdc_tabular::value::Type;
+use tracing::warn;
+
+use super::encode::Encoder;
+use super::read::ParquetFiles;
+use crate::destination::Destination;
+use crate::files::File;
+use crate::job::Job;
+use crate::rejects::Rejects;
+use crate::source::{Need, Source};
+use crate::steps::Steps;
+
+pub struct ParquetFile {
+    place: Place,
+    before: Option<Stamp>,
+    /// The file that is appended to.
+    old: Option<ParquetFiles>,
+}
+
+/// The column as Parquet stores it: as it is, if it comes from there. It keeps a type that its form does not tell.
+pub fn declare(column: Column) -> Column {
+    let own = column.stored.clone().filter(|field| *field.data_type() != DataType::Null);
+    let field = own.unwrap_or_else(|| Field::new("", column.kind.to_arrow(), true));
+    let mut field = field.with_name(&column.name).with_nullable(column.is_nullable);
+    field.metadata_mut().retain(|key, _| key.starts_with("ARROW:extension"));
+    let is_told = field.extension_type_name().is_some()
+        || Type::of_arrow(field.data_type()).to_string() == column.kind.to_string();
+    let declared = column.declared.clone().or((!is_told).then(|| column.kind.to_string()));
+    Column { stored: Some(field), declared, role: Role::Plain, ..column }
+}
+
+impl ParquetFile {
+    pub fn open(place: Place, mode: Mode) -> Result<Self> {
+        let before = place.stamp()?;
+        let mut old = match (&before, mode) {
+            (Some(_), Mode::Create) => return Err(exists(place)),
+            (Some(Stamp { size, .. }), Mode::Append) => Some(ParquetFiles::open(
+                place.to_string(),
+                vec![File { place: place.clone(), size: *size, constants: Vec::new() }],
+                0,
+            )?),
+            _ => None,
+        };
+        old.iter_mut().try_for_each(|old| old.settle(&vec![Need::Any; old.columns().len()], 0))?;
+        if old.is_some() {
+            let footer = footer::read(&place, &place.open()?)?;
+            for note in footer
+                .metadata()
+                .file_metadata()
+                .key_value_metadata()
+                .into_iter()
+                .flatten()
+                .filter(|note| note.key != TYPES_KEY)
+            {
+                warn!("{place} is written again without its metadata {:?}", note.key);
+            }
+        }
+        Ok(Self { place, before, old })
+    }
+}
+
+impl Destination for ParquetFile {
+    fn columns(&self) -> Option<&[Column]> {
+        self.old.as_ref().map(Source::columns)
+    }
+
+    fn declare(&self, column: Column, _: bool) -> Result<Column> {
+        Ok(declare(column))
+    }
+
+    fn step(&self, _: &dyn Source, _: &Steps) -> Step {
+        Step::fast(format!("write {}", self.place), "row groups are encoded side by side, or kept as they are")
+    }
+
+    fn load(self: Box<Self>, mut job: Job) -> Result<u64> {
+        let (steps, place) = (job.steps, &self.place);
+        let fields: Vec<_> = steps.targets().filter_map(|column| column.stored.clone()).collect();
+        let encoder = Encoder::new(fields.clone(), steps, job.engine).could("write", place)?;
+        let mut file = encoder.start(place.create(self.before.clone())?).could("write", place)?;
+        if let Some(source) = &self.old {
+            let (engine, steps) = (Engine::Fast { jobs: 1 }, &Steps::none(source.columns()));
+            let encoder = Encoder::new(fields, steps, engine).could("write", place)?;
+            let mut old =
+                Job { engine, source, steps, rejects: &mut Rejects::default(), progress: &Progress::default() };
+            old.run(
+                1,
+                |part, give| encoder.encode(part, steps, give),
+                |piece, _| piece.append_to(&mut file).could("write", place),
+            )?;
+        }
+        let mut written = 0;
+        job.run(
+            1,
+            |part, give| encoder.encode(part, steps, give),
+            |piece, _| {
+                written += piece.rows;
+                piece.append_to(&mut file).could("write", place)
+            },
+        )?;
+        let output = file.into_inner().could("write", place)?;
+        job.rejects.commit(written)?;
+        output.commit().map(|()| written)
+    }
+}

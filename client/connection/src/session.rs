@@ -1,0 +1,252 @@
+//! Sessions whose settings owe nothing to a database's or a role's defaults.
+//!
+//! Every statement runs in a transaction that first sets what we rely on, and for that transaction alone.
+//! So a pooler may give each transaction another backend, and its other clients find none of our settings.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::ops::Deref;
+use std::time::{Duration, Instant};
+
+use pg_cdc_protocol::name::list;
+use pg_cdc_protocol::settings::{PINNED, PINNED_WHERE_KNOWN};
+use pgcdc_error::{Error, Result, SqlState};
+use postgres_protocol::escape::escape_literal;
+use serde::de::DeserializeOwned;
+use tokio_postgres::types::{Json, ToSql, Type};
+use tokio_postgres::{Client, SimpleQueryMessage, Statement};
+
+use crate::client::Connection;
+use crate::target::Target;
+
+/// Where the user sets none. Without one, a server that does not answer would never be reported.
+pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// These act between transactions. A server must notice within a minute that our host has died.
+const BETWEEN_TRANSACTIONS: &str = "SET idle_session_timeout = 0; SET tcp_keepalives_idle = 30;
+                                    SET tcp_keepalives_interval = 10; SET tcp_keepalives_count = 3";
+
+/// A backend that waits for a lock would not notice that we have gone, and keep its own. Windows cannot check.
+const CONNECTION_CHECK: (&str, &str) = (
+    "client_connection_check_interval",
+    "CASE WHEN pg_catalog.version() OPERATOR(pg_catalog.~) 'Visual|mingw|windows' THEN '0' ELSE '1s' END",
+);
+
+/// Keepalives do not start while a reply is on its way, so without this a dead host's locks would stay for 15 minutes.
+const REPLY_TIMEOUT: (&str, &str) = ("tcp_user_timeout", "'60s'");
+
+/// For a transaction that sends us a table's rows. That timeout would also end it while we are too busy to read them.
+pub const STREAMING: &str = "SET LOCAL tcp_user_timeout = 0";
+
+/// Keeps ordinary triggers, rules and foreign keys from acting. A session that is refused it goes on without.
+const AS_REPLICA: (&str, &str) = ("session_replication_role", "'replica'");
+
+/// Some managed services allow that setting by this statement, and not by `set_config()`.
+const SET_REPLICA: &str = "SET LOCAL ROLE NONE; SET LOCAL session_replication_role = replica";
+
+/// The expressions that pin our settings, for the transaction or else for the session.
+pub fn pins(is_local: bool) -> impl Iterator<Item = String> {
+    let pin = move |name, value| format!("pg_catalog.set_config('{name}', {}, {is_local})", escape_literal(value));
+    let if_known = move |&(name, value)| {
+        format!("CASE WHEN pg_catalog.current_setting('{name}', true) IS NOT NULL THEN {} END", pin(name, value))
+    };
+    PINNED.iter().map(move |&(name, value)| pin(name, value)).chain(PINNED_WHERE_KNOWN.iter().map(if_known))
+}
+
+/// A query for a JSON string that names the processes whose ids the query `pids` gives. It leaves out their statements,
+/// which hold values.
+pub fn describe_processes(pids: &str) -> String {
+    format!(
+        "SELECT to_json(string_agg(CASE WHEN coalesce(holder, 0) = 0 THEN 'a prepared transaction'
+             ELSE format('process %s (%s)', holder, concat_ws(
+                 ', ', 'role ' || usename::text, nullif(application_name, ''), state,
+                 'in a transaction since ' || date_trunc('second', xact_start)::text)) END, ' and '))
+         FROM (SELECT DISTINCT * FROM ({pids}) pids) holders(holder) LEFT JOIN pg_stat_activity ON pid = holder"
+    )
+}
+
+/// A connection for SQL.
+pub struct Session {
+    connection: Connection,
+    /// The query that pins the settings. It also leaves `signature` on the backend, and returns the one that it found.
+    pinning: String,
+    signature: String,
+    is_denied_replica_role: bool,
+    has_signed: Cell<bool>,
+    is_pooled: Cell<bool>,
+    transaction: Cell<Option<OpenTransaction>>,
+    prepared: RefCell<HashMap<&'static str, Statement>>,
+}
+
+/// The transaction that a session is in.
+#[derive(Clone, Copy)]
+pub struct OpenTransaction {
+    /// The process that runs it.
+    pub backend: i32,
+    /// When it began.
+    pub since: Instant,
+}
+
+impl Session {
+    /// `more` are further settings, each with an SQL expression for its value.
+    pub async fn connect(target: &Target, more: &[(&str, &str)]) -> Result<Self> {
+        let connection = target.clone().with_default_timeout(CONNECT_TIMEOUT).connect().await?;
+        connection.batch_execute(BETWEEN_TRANSACTIONS).await?;
+        let wants_replica_role = more.contains(&AS_REPLICA);
+        let is_replica = wants_replica_role && may_be_replica(&connection).await?;
+        let more = more.iter().filter(|&&setting| setting != AS_REPLICA).chain([&CONNECTION_CHECK, &REPLY_TIMEOUT]);
+        let settings =
+            pins(true).chain(more.map(|(name, value)| format!("pg_catalog.set_config('{name}', {value}, true)")));
+        let signature = fastrand::u64(..).to_string();
+        let pinning = format!(
+            "{}; SELECT pg_catalog.pg_backend_pid(), pg_catalog.current_setting('pgcdc.signature', true),
+                    pg_catalog.set_config('pgcdc.signature', '{signature}', false), {}",
+            if is_replica { SET_REPLICA } else { "" },
+            list(settings)
+        );
+        let (has_signed, is_pooled, transaction, prepared) = Default::default();
+        let is_denied_replica_role = wants_replica_role && !is_replica;
+        Ok(Self {
+            connection,
+            pinning,
+            signature,
+            is_denied_replica_role,
+            has_signed,
+            is_pooled,
+            transaction,
+            prepared,
+        })
+    }
+
+    /// Whether it was to act as a replica, and may not.
+    pub fn is_denied_replica_role(&self) -> bool {
+        self.is_denied_replica_role
+    }
+
+    /// Opens a transaction that may write.
+    pub async fn begin(&self) -> Result<()> {
+        self.begin_with("BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE").await
+    }
+
+    /// `opening` holds the BEGIN, and whatever must come before the transaction's snapshot.
+    pub async fn begin_with(&self, opening: &str) -> Result<()> {
+        let answer =
+            self.simple_query(&format!("{opening}; {}", self.pinning)).await.map_err(|error| match error.code() {
+                Some(&SqlState::FEATURE_NOT_SUPPORTED) => {
+                    Error::new(&SqlState::READ_ONLY_SQL_TRANSACTION, "the server is a standby")
+                        .hint("Connect to its primary, or promote it.")
+                }
+                _ => error.into(),
+            })?;
+        for message in answer {
+            if let SimpleQueryMessage::Row(row) = message {
+                let expected = if self.has_signed.replace(true) { &self.signature } else { "" };
+                self.is_pooled.set(self.is_pooled() || row.try_get(1)?.unwrap_or("") != expected);
+                let backend = row.try_get(0)?.and_then(|pid| pid.parse().ok());
+                self.transaction.set(backend.map(|backend| OpenTransaction { backend, since: Instant::now() }));
+            }
+        }
+        Ok(())
+    }
+
+    /// It rolls back if a statement has failed.
+    pub async fn commit(&self) -> Result<()> {
+        let committed = self.batch_execute("COMMIT").await;
+        self.transaction.set(None);
+        Ok(committed?)
+    }
+
+    /// Undoes the open transaction.
+    pub async fn roll_back(&self) -> Result<()> {
+        self.transaction.set(None);
+        self.run("ROLLBACK").await
+    }
+
+    /// Whether the backend has been seen to change, or to serve someone else. Then no prepared statement lasts.
+    pub fn is_pooled(&self) -> bool {
+        self.is_pooled.get()
+    }
+
+    /// `None` between two.
+    pub fn open_transaction(&self) -> Option<OpenTransaction> {
+        self.transaction.get()
+    }
+
+    /// Runs statements in the open transaction.
+    pub async fn run(&self, sql: &str) -> Result<()> {
+        Ok(self.batch_execute(sql).await?)
+    }
+
+    /// The same, but what fails for a reason that will not pass is undone, and returned.
+    pub async fn try_to(&self, sql: &str) -> Result<Result<()>> {
+        // Apart, since a syntax error fails a whole string.
+        let sql = format!("{sql}; RELEASE trial");
+        let (saved, outcome) = tokio::join!(biased; self.run("SAVEPOINT trial"), self.run(&sql));
+        saved?;
+        match outcome {
+            Err(error) if !error.is_transient() => {
+                self.run("ROLLBACK TO trial; RELEASE trial").await.map(|()| Err(error))
+            }
+            outcome => outcome.map(Ok),
+        }
+    }
+
+    /// The JSON that a query gives in the open transaction. No row counts as null. Its arguments are text.
+    pub async fn read<T: DeserializeOwned>(&self, sql: &str, arguments: &[&str]) -> Result<T> {
+        let arguments: Vec<(&(dyn ToSql + Sync), _)> = arguments.iter().map(|text| (text as _, Type::TEXT)).collect();
+        let row = self.query_typed_opt(sql, &arguments).await?;
+        let found: Option<Json<T>> = row.map(|row| row.try_get(0)).transpose()?.flatten();
+        found.map_or_else(|| Ok(serde_json::from_str("null")?), |json| Ok(json.0))
+    }
+
+    /// The same in a transaction of its own.
+    pub async fn fetch<T: DeserializeOwned>(&self, sql: &str, arguments: &[&str]) -> Result<T> {
+        self.alone(self.read(sql, arguments)).await
+    }
+
+    /// As `read`, for a query with one row that is worth planning only once.
+    pub async fn read_often<T: DeserializeOwned>(&self, sql: &'static str, argument: &str) -> Result<T> {
+        if self.is_pooled() {
+            return self.read(sql, &[argument]).await;
+        }
+        let known = self.prepared.borrow().get(sql).cloned();
+        let statement = match known {
+            Some(statement) => statement,
+            None => self.prepare(sql).await?,
+        };
+        self.prepared.borrow_mut().insert(sql, statement.clone());
+        Ok(self.query_one(&statement, &[&argument]).await?.try_get::<_, Json<T>>(0)?.0)
+    }
+
+    /// Gives `work`, which must be one request, a transaction of its own. All three are sent at once.
+    pub async fn alone<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let (begun, outcome, committed) = tokio::join!(biased; self.begin(), work, self.commit());
+        begun.and(committed).and(outcome)
+    }
+
+    /// Returns once a NOTIFY has arrived since the last call, or the connection has closed.
+    pub async fn notified(&self) {
+        self.connection.notified().await;
+    }
+
+    /// Says goodbye, which spares the server's log a complaint.
+    pub async fn close(self) {
+        self.connection.close().await;
+    }
+}
+
+async fn may_be_replica(client: &Client) -> Result<bool> {
+    // Statements that are sent together are one transaction.
+    match client.batch_execute(SET_REPLICA).await.map_err(Error::from) {
+        Err(error) if error.is(&SqlState::INSUFFICIENT_PRIVILEGE) => Ok(false),
+        outcome => outcome.map(|()| true),
+    }
+}
+
+impl Deref for Session {
+    type Target = Client;
+
+    fn deref(&self) -> &Client {
+        &self.connection
+    }
+}

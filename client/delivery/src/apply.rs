@@ -1,0 +1,157 @@
+//! Taking a sink through segments: its transactions, runs, schema changes and copies.
+
+use pg_cdc_protocol::documents::{ApplyMode, Article, Decision, Definition, Event, Note, SchemaChange};
+use pg_cdc_protocol::segment::Segment;
+use pg_cdc_protocol::{ArticleId, FormatError};
+use pgcdc_error::{Error, Result};
+use tracing::info;
+
+use crate::run::{End, Run};
+use crate::sink::{Altered, Loaded, Sink};
+use crate::snapshot;
+use crate::source::Source;
+use crate::tracker::{Open, Tracker};
+
+/// Segments of this size hold a huge row, of which merging would only make copies.
+const MERGED_BYTES: usize = 64 << 20;
+
+pub struct Applier<'a, K: Sink> {
+    pub source: &'a K::Source,
+    pub sink: &'a mut K,
+    pub tracker: &'a mut Tracker,
+    pub has_committed: bool,
+}
+
+impl<K: Sink> Applier<'_, K> {
+    /// A transaction that goes on past the last segment is left open for the next call.
+    pub async fn apply(&mut self, segments: &[Segment]) -> Result<()> {
+        self.tracker.may_merge = self.source.subscription().apply_mode == ApplyMode::Auto
+            && segments.iter().map(Segment::size).sum::<usize>() < MERGED_BYTES;
+        self.try_to_apply(segments).await.map_err(|error| self.tracker.narrow_down(error))
+    }
+
+    async fn try_to_apply(&mut self, segments: &[Segment]) -> Result<()> {
+        let Some(last_fetched) = segments.last().map(|last| last.after.complete_lsn) else { return Ok(()) };
+        let mut entries = segments.iter().flat_map(Segment::entries);
+        loop {
+            let is_open = self.tracker.open.is_some();
+            let mut run = Run::new(&mut entries, self.tracker, last_fetched);
+            if is_open {
+                self.sink.apply(&mut run).await?;
+            } else {
+                // This passes over the transactions that the subscriber has, and so yields nothing.
+                run.next_change()?;
+            }
+            match run.end {
+                Some(End::Begin) => self.begin().await?,
+                Some(End::Alter(id, change)) => self.alter(id, change).await?,
+                Some(End::Commit) if self.tracker.may_commit() => self.commit().await?,
+                Some(End::Commit) | None => {}
+                Some(End::Drained) => return Ok(()),
+            }
+        }
+    }
+
+    pub async fn begin(&mut self) -> Result<()> {
+        if self.tracker.open.is_none() {
+            self.tracker.position.refuse_cut_over(self.source.subscription())?;
+            self.sink.begin().await?;
+            self.tracker.open = Some(Open::default());
+        }
+        Ok(())
+    }
+
+    /// Commits the subscriber's open transaction, at the end of a source transaction.
+    pub async fn commit(&mut self) -> Result<()> {
+        let tracker = &mut *self.tracker;
+        let Some(Open { last, tally, notes, altered, .. }) = tracker.open.take() else { return Ok(()) };
+        let mut position = tracker.position.clone();
+        if let Some(last) = last {
+            // A comparison does not come by way of `begin`.
+            position.refuse_cut_over(self.source.subscription())?;
+            (position.applied_lsn, position.mark) = (last.lsn, last.commit_time);
+        }
+        position.visibility = tracker.limit.take().unwrap_or(position.visibility);
+        self.sink.commit(&position).await.map_err(|error| tracker.copy_if_forced(error))?;
+
+        notes.iter().for_each(|note| info!("{}", note.message));
+        let memory = &mut tracker.memory;
+        memory.flushed = Some(position.applied_lsn);
+        memory.tally.transactions += tally.transactions;
+        memory.tally.commands += tally.commands;
+        memory.notes.extend(notes);
+        memory.reports.extend(altered.into_iter().filter_map(|id| self.sink.articles().report(id)));
+        (tracker.position, tracker.resync, self.has_committed) = (position, None, true);
+        Ok(())
+    }
+
+    async fn alter(&mut self, id: ArticleId, change: &str) -> Result<()> {
+        self.tracker.refuse_under_limit()?;
+        let change: SchemaChange =
+            serde_json::from_str(change).map_err(|error| FormatError::Malformed(error.to_string()))?;
+        // Under snapshot => false, the subscriber can start with a definition that its first transaction made.
+        if self.sink.articles().version(id).is_some_and(|version| version >= change.version) {
+            return Ok(());
+        }
+        let old = self.sink.articles().definition(id);
+        let (was_fed, table) =
+            (old.is_some(), change.definition.as_ref().or(old).map(Definition::shown).unwrap_or_default());
+        // Skipping gives up the rows. A schema change is still made if it can be, since all later rows need it.
+        let is_optional = self.tracker.decision() == Some(Decision::Skip);
+        let blame = |error: Error| match error.is_transient() {
+            true => error,
+            false => error.context(format_args!("could not alter {table}")).in_table(table.clone()),
+        };
+
+        let mut altered = self.sink.alter(id, &change, self.tracker.is_stale(id), is_optional).await.map_err(blame)?;
+        if let Altered::NeedsCopy(reason) = altered {
+            self.tracker.mark_stale(id, &reason)?;
+            altered = self.sink.alter(id, &change, true, is_optional).await.map_err(blame)?;
+        }
+        if let Some(resync) = &mut self.tracker.resync {
+            resync.stale.retain(|&stale, _| stale != id || change.definition.is_some());
+            resync.stale.entry(id).and_modify(|stale| stale.version = Some(change.version));
+        }
+        let message = match (altered, &change.definition) {
+            (Altered::LeftOut, _) => format!("left out a schema change of {table}"),
+            (_, None) if was_fed => format!("{table} has left the publication, and stays as it is"),
+            (_, None) => return Ok(()),
+            _ if self.tracker.is_stale(id) => return Ok(()),
+            _ if was_fed => format!("altered {table}"),
+            _ => format!("{table} has joined the publication"),
+        };
+        self.note(id, table, Note::new(Event::Schema, message, None));
+        Ok(())
+    }
+
+    /// Replaces the rows of the stale tables, which are `articles`, between two transactions of the stream.
+    pub async fn copy(&mut self, articles: &[Article]) -> Result<()> {
+        let Some(mut resync) = self.tracker.resync.take() else { return Ok(()) };
+        let stale = std::mem::take(&mut resync.stale);
+        for (article, stale) in articles.iter().zip(stale.values()) {
+            info!("copying {}, because {}", article.definition.shown(), stale.reason);
+        }
+        let (requests, reached) = (&self.tracker.state.requests, self.tracker.reached());
+        let loaded = snapshot::copy(self.source, self.sink, articles, requests, reached).await;
+        let Loaded { meeting, rows, report } = loaded.map_err(|error| error.at(resync.cause))?;
+
+        let mut report = Some(report);
+        for (article, (id, stale)) in articles.iter().zip(stale) {
+            let (table, rows) = (article.definition.shown(), rows.get(&id).unwrap_or(&0));
+            let message = format!("copied {rows} rows of {table}, because {}", stale.reason);
+            self.note(id, table, Note { copy: report.take(), ..Note::new(Event::Copy, message, None) });
+            resync.copied.insert(id, meeting.visibility.clone());
+        }
+        self.tracker.resync = Some(resync);
+        Ok(())
+    }
+
+    /// For an article that has been altered or copied. That takes strong locks, so the commit does not wait for more.
+    fn note(&mut self, id: ArticleId, table: String, note: Note) {
+        if let Some(open) = &mut self.tracker.open {
+            open.notes.push(Note { table: Some(table), lsn: self.tracker.current.map(|current| current.lsn), ..note });
+            open.altered.insert(id);
+            open.is_full = true;
+        }
+    }
+}

@@ -1,0 +1,38 @@
+//! Delivery: the loop from a publication's queue to a subscriber of any kind. It holds no SQL.
+//!
+//! A [`Source`] is the distributor as one subscription sees it, and a [`Sink`] is the subscriber. In the order of a change:
+//!
+//! 1. `delivery` connects the two, asks the sink for its `position`, and starts again after an error.
+//! 2. `snapshot` fills a sink that has no position, and shows why the snapshot and the stream meet.
+//! 3. `stream` reads segments from the `queue` while the last ones are applied.
+//! 4. `apply` hands each `run` of changes to the sink, and commits it. The `tracker` decides which changes, and when.
+//! 5. `resync` copies a table again in the midst of the stream.
+//!
+//! Delivery keeps nothing of its own. It can be killed, moved or run twice at any time.
+
+#![forbid(unsafe_code)]
+#![expect(async_fn_in_trait, reason = "deliveries share one thread, so no future need be Send")]
+
+mod advice;
+mod apply;
+mod articles;
+mod delivery;
+mod position;
+mod queue;
+mod resync;
+mod run;
+mod sink;
+mod snapshot;
+mod source;
+mod stream;
+mod tracker;
+
+pub use self::advice::advise;
+pub use self::articles::{ArticleState, Articles};
+pub use self::delivery::{Delivery, Goal};
+pub use self::position::{Feeder, Position, overtaken};
+pub use self::run::{Change, Run};
+pub use self::sink::{Altered, Loaded, Sink};
+pub use self::source::{Blocker, Source};
+pub use self::stream::{HEARTBEAT, Stream};
+pub use self::tracker::Manner;

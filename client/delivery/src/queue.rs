@@ -1,0 +1,64 @@
+//! Reading a publication's queue, with proof that no segment is missing.
+
+use std::collections::VecDeque;
+
+use pg_cdc_protocol::Lsn;
+use pg_cdc_protocol::segment::{Head, Segment};
+use pgcdc_error::{Error, Result, changes_missing};
+
+use crate::source::Source;
+
+/// How much is applied at a time, if the queue has it. More gives set apply more to merge, and takes more memory.
+const RUN_BYTES: usize = 4 << 20;
+
+pub struct QueueReader<'a, S> {
+    source: &'a S,
+    start: Lsn,
+    /// After the last segment that was fetched.
+    head: Option<Head>,
+    /// Fetched, and still compressed.
+    waiting: VecDeque<Vec<u8>>,
+}
+
+impl<'a, S: Source> QueueReader<'a, S> {
+    /// Starts with the segment in which the first transaction after `start` begins.
+    pub fn after(start: Lsn, source: &'a S) -> Self {
+        Self { source, start, head: None, waiting: VecDeque::new() }
+    }
+
+    /// The next segments. None at the end of the queue.
+    pub async fn read(&mut self) -> Result<Vec<Segment>> {
+        if self.waiting.iter().map(Vec::len).sum::<usize>() < RUN_BYTES / 2 {
+            self.fetch().await?;
+        }
+        let (mut segments, mut bytes) = (Vec::new(), 0);
+        while bytes < RUN_BYTES
+            && let Some(stored) = self.waiting.pop_front()
+        {
+            let segment = Segment::decode(&stored)?;
+            bytes += segment.size();
+            segments.push(segment);
+        }
+        Ok(segments)
+    }
+
+    async fn fetch(&mut self) -> Result<()> {
+        let after = self.head.map_or((self.start, i64::MAX), |head| (head.last_lsn, head.segments.cast_signed()));
+        for segment in self.source.read(after).await? {
+            let segment = segment.ok_or_else(|| self.missing())?;
+            let (before, after) = Segment::heads(&segment)?;
+            // Whatever began before the first segment must be something that the subscriber has.
+            if !self.head.map_or(before.last_lsn <= self.start, |head| head == before) {
+                return Err(self.missing());
+            }
+            self.head = Some(after);
+            self.waiting.push_back(segment);
+        }
+        Ok(())
+    }
+
+    fn missing(&self) -> Error {
+        let lsn = self.head.map_or(self.start, |head| head.complete_lsn);
+        Error::new(&changes_missing(), format!("the queue no longer holds what follows {lsn}")).needing_snapshot()
+    }
+}

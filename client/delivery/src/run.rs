@@ -1,0 +1,139 @@
+//! A run: the changes that a sink is given in one call, picked out of the queue's entries as it asks for them.
+
+use std::rc::Rc;
+
+use pg_cdc_protocol::documents::Decision;
+use pg_cdc_protocol::segment::{Command, Entry};
+use pg_cdc_protocol::{ArticleId, FormatError, Lsn, Table};
+use pgcdc_error::Result;
+
+use crate::tracker::{Manner, NOT_FORCED, Tracker};
+
+/// A change to the rows of an article.
+#[derive(Debug)]
+pub enum Change<'s> {
+    /// One row has changed.
+    Row(ArticleId, Command<'s>),
+    /// One statement has emptied these articles.
+    Truncate(Vec<ArticleId>),
+    /// The article has lost the rows of a partition, which meet this condition.
+    Remove(ArticleId, &'s str),
+    /// The publisher has removed rows, and the sink is not to: a copy covers that, or a person has skipped it.
+    /// This is for a sink that must tell the publisher's rows from the subscriber's own.
+    UnappliedRemoval(ArticleId),
+}
+
+/// Why a run has ended.
+pub(crate) enum End<'s> {
+    /// A transaction follows, and the subscriber has none open.
+    Begin,
+    Alter(ArticleId, &'s str),
+    Commit,
+    /// No more has been fetched.
+    Drained,
+}
+
+pub(crate) type Entries<'r, 's> = &'r mut dyn Iterator<Item = Result<Entry<'s>, FormatError>>;
+
+/// Changes in the publisher's order, up to the next commit or schema change. The rows live as long as `'s`.
+pub struct Run<'r, 's> {
+    entries: Entries<'r, 's>,
+    tracker: &'r mut Tracker,
+    last_fetched: Lsn,
+    /// What the last entry has left to be yielded.
+    unapplied: Vec<ArticleId>,
+    pub(crate) end: Option<End<'s>>,
+}
+
+impl<'r, 's> Run<'r, 's> {
+    pub(crate) fn new(entries: Entries<'r, 's>, tracker: &'r mut Tracker, last_fetched: Lsn) -> Self {
+        Self { entries, tracker, last_fetched, unapplied: Vec::new(), end: None }
+    }
+
+    /// The next change, or `None` at the end of the run.
+    pub fn next_change(&mut self) -> Result<Option<Change<'s>>> {
+        loop {
+            if let Some(id) = self.unapplied.pop() {
+                return Ok(Some(Change::UnappliedRemoval(id)));
+            } else if self.end.is_some() {
+                return Ok(None);
+            }
+            match self.entries.next().transpose()? {
+                Some(entry) => match self.take(entry)? {
+                    None => {}
+                    change => return Ok(change),
+                },
+                None => self.end = Some(End::Drained),
+            }
+        }
+    }
+
+    /// How the last change is to be applied.
+    pub fn manner(&self) -> Manner {
+        self.tracker.manner()
+    }
+
+    /// The columns and key of the article's rows. It is the same `Rc` for as long as they are the same.
+    pub fn table(&self, id: ArticleId) -> Result<&Rc<Table>, FormatError> {
+        let described = self.tracker.tables.get(&id).map(|(_, table)| table);
+        described.ok_or_else(|| FormatError::Malformed("a command comes before its table".into()))
+    }
+
+    /// Asks for a commit at the end of the current transaction.
+    pub fn commit_soon(&mut self) {
+        self.tracker.open.iter_mut().for_each(|open| open.is_full = true);
+    }
+
+    /// For a change that does not say enough to overwrite the subscriber's row. The article is copied again instead.
+    pub fn copy_instead(&mut self, id: ArticleId) -> Result<()> {
+        self.tracker.mark_stale(id, NOT_FORCED)
+    }
+
+    fn take(&mut self, entry: Entry<'s>) -> Result<Option<Change<'s>>> {
+        let tracker = &mut *self.tracker;
+        match entry {
+            Entry::Transaction(transaction) => {
+                (tracker.current, tracker.is_inside) = (Some(transaction), true);
+                if tracker.open.is_none() && transaction.lsn > tracker.position.applied_lsn {
+                    self.end = Some(End::Begin);
+                }
+            }
+            Entry::Table(id, encoded) => {
+                if tracker.tables.get(&id).is_none_or(|(known, _)| known != encoded) {
+                    tracker.tables.insert(id, (encoded.into(), Rc::new(Table::decode(encoded)?)));
+                }
+            }
+            Entry::Command(id, command) => {
+                if tracker.cannot_force(id) && tracker.lacks(id)? {
+                    tracker.mark_stale(id, NOT_FORCED)?;
+                }
+                return Ok(self.admit(id, command.removes_key())?.then_some(Change::Row(id, command)));
+            }
+            Entry::Truncate(ids) => {
+                let mut admitted = Vec::new();
+                for id in ids {
+                    admitted.extend(self.admit(id, true)?.then_some(id));
+                }
+                return Ok((!admitted.is_empty()).then_some(Change::Truncate(admitted)));
+            }
+            Entry::Remove(id, condition) => return Ok(self.admit(id, true)?.then_some(Change::Remove(id, condition))),
+            Entry::Gap(id, reason) if tracker.lacks(id)? => tracker.mark_stale(id, reason)?,
+            Entry::Alter(id, change) if tracker.lacks(id)? => self.end = Some(End::Alter(id, change)),
+            Entry::Gap(..) | Entry::Alter(..) | Entry::Tracer(_) => {}
+            Entry::Commit => self.end = tracker.end_transaction(self.last_fetched).then_some(End::Commit),
+        }
+        Ok(None)
+    }
+
+    /// Whether the sink is to apply a change that the current transaction made to the article.
+    fn admit(&mut self, id: ArticleId, is_removal: bool) -> Result<bool> {
+        let tracker = &mut *self.tracker;
+        let is_admitted = tracker.lacks(id)? && !tracker.is_stale(id) && tracker.decision() != Some(Decision::Skip);
+        match &mut tracker.open {
+            Some(open) if is_admitted => open.tally.commands += 1,
+            Some(_) if is_removal => self.unapplied.push(id),
+            _ => {}
+        }
+        Ok(is_admitted)
+    }
+}

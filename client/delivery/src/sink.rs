@@ -1,0 +1,113 @@
+//! What delivery asks of a subscriber. A new kind of subscriber needs only this.
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::future::pending;
+use std::rc::Rc;
+
+use pg_cdc_protocol::ArticleId;
+use pg_cdc_protocol::documents::{Article, CopyReport, CopyRequests, Meeting, SchemaChange};
+use pgcdc_error::Result;
+
+use crate::articles::Articles;
+use crate::position::Position;
+use crate::run::Run;
+use crate::source::Source;
+
+/// A connection to a subscriber.
+///
+/// All work is done in a transaction, from `begin` or `begin_snapshot` to `commit`. That stores the rows, the
+/// [`Articles`] and the [`Position`] all or not at all, which is the whole of "exactly once". After any error the sink
+/// is dropped, and what it has not committed must vanish.
+pub trait Sink: Sized {
+    /// Where its changes come from.
+    type Source: Source;
+
+    /// Where the subscriber is, and whatever else outlasts one connection.
+    type Subscriber;
+
+    /// Connects on behalf of the source's subscription.
+    async fn connect(subscriber: &Self::Subscriber, source: Rc<Self::Source>) -> Result<Self>;
+
+    /// Reads what the subscriber has. `None` where it has had no snapshot of the subscription's epoch.
+    async fn position(&mut self) -> Result<Option<Position>>;
+
+    /// What it has of each article, with the changes of the open transaction.
+    fn articles(&self) -> &Articles;
+
+    /// Opens the transaction for a snapshot, once no other agent has one open. It returns the position that this will
+    /// replace, of whatever epoch.
+    async fn begin_snapshot(&mut self) -> Result<Option<Position>>;
+
+    /// Replaces the rows of `articles`, making or altering their tables first, and notes the `requests` as fulfilled.
+    ///
+    /// The sink takes its own locks before it awaits `snapshot`. Were it to wait for one of its readers with the
+    /// publisher's locks in hand, the application's DDL would wait for that reader too, and its writes behind that DDL.
+    async fn copy(
+        &mut self,
+        articles: &[Article],
+        requests: &CopyRequests,
+        snapshot: impl Future<Output = Result<<Self::Source as Source>::Snapshot>>,
+    ) -> Result<Loaded>;
+
+    /// In place of `copy`, under `snapshot => false`: the tables are said to have the publisher's rows.
+    async fn assume(&mut self, articles: &[Article], requests: &CopyRequests) -> Result<()>;
+
+    /// Streaming is about to start. The `position` may have a new feeder and snapshot id, which must then be stored.
+    async fn start(&mut self, position: &Position) -> Result<()>;
+
+    /// Opens a transaction. It fails with [`overtaken`](crate::overtaken) if another agent has moved the position.
+    async fn begin(&mut self) -> Result<()>;
+
+    /// Applies the changes that `run` yields. When it returns, every error in them has been found.
+    async fn apply(&mut self, run: &mut Run<'_, '_>) -> Result<()>;
+
+    /// Carries out an article's next definition. For one that `is_stale`, a copy follows, so its rows do not matter.
+    /// A change that `is_optional` is left out if it fails for good, and the definition is stored all the same.
+    async fn alter(
+        &mut self,
+        id: ArticleId,
+        change: &SchemaChange,
+        is_stale: bool,
+        is_optional: bool,
+    ) -> Result<Altered>;
+
+    /// Commits the open transaction, with `position` as the subscriber's. It returns once that is on disk.
+    async fn commit(&mut self, position: &Position) -> Result<()>;
+
+    /// Runs beside all of the above, to report whom the subscriber waits for.
+    fn watch(&self) -> impl Future<Output = Infallible> + use<Self> {
+        pending()
+    }
+
+    /// Runs while the queue is empty, and fails if the subscriber goes away.
+    async fn idle(&self) -> Result<()> {
+        pending().await
+    }
+
+    /// Removes what a sink that was dropped has left on the subscriber, outside its transaction.
+    async fn clean_up(_: &Self::Subscriber) {}
+
+    /// Says goodbye.
+    async fn close(self) {}
+}
+
+/// What a copy has brought.
+pub struct Loaded {
+    /// That of the snapshot which was read.
+    pub meeting: Meeting,
+    /// How many rows each article got.
+    pub rows: HashMap<ArticleId, u64>,
+    /// For `cdc.copy_history`.
+    pub report: CopyReport,
+}
+
+/// What became of a schema change.
+pub enum Altered {
+    /// The table has the new definition.
+    Done,
+    /// Altering the table would not give it the publisher's values, for this reason.
+    NeedsCopy(String),
+    /// It was optional, and failed.
+    LeftOut,
+}

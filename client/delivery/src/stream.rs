@@ -1,0 +1,151 @@
+//! The stream from a queue into a sink: one fetch is applied while the next is read.
+
+use std::collections::BTreeMap;
+use std::mem::take;
+use std::time::Duration;
+
+use pg_cdc_protocol::Lsn;
+use pg_cdc_protocol::documents::{Article, ArticleReport, DeliveryReport, DeliveryStatus, Note, Visibility};
+use pg_cdc_protocol::segment::Segment;
+use pgcdc_error::{Error, Result};
+
+use crate::apply::Applier;
+use crate::queue::QueueReader;
+use crate::sink::Sink;
+use crate::source::Source;
+use crate::tracker::{Memory, Open, Tracker};
+
+/// Notifications wake the agent. This only keeps it visible as alive, and finds a connection that is dead.
+pub const HEARTBEAT: Duration = Duration::from_secs(5);
+
+/// How long to wait for the rest of a transaction, or for a definition that is not yet queued.
+const NAP: Duration = Duration::from_millis(100);
+
+/// A sink that is being fed.
+pub struct Stream<'a, K: Sink> {
+    pub(crate) applier: Applier<'a, K>,
+    queue: QueueReader<'a, K::Source>,
+    fetched: Vec<Segment>,
+}
+
+impl<'a, K: Sink> Stream<'a, K> {
+    pub(crate) fn new(source: &'a K::Source, sink: &'a mut K, tracker: &'a mut Tracker) -> Self {
+        let queue = QueueReader::after(tracker.position.applied_lsn, source);
+        Self { applier: Applier { source, sink, tracker, has_committed: false }, queue, fetched: Vec::new() }
+    }
+
+    /// Starts a resync of the articles that `cdc.reinitialize_subscription()` has named.
+    pub(crate) async fn take_requests(&mut self) -> Result<()> {
+        let Applier { sink, tracker, .. } = &self.applier;
+        let (articles, requests) = (sink.articles(), &tracker.state.requests);
+        for id in requests.keys().copied().filter(|&id| articles.awaits_copy(id, requests)).collect::<Vec<_>>() {
+            self.applier.begin().await?;
+            self.applier.tracker.mark_stale(id, "it was reinitialized")?;
+        }
+        Ok(())
+    }
+
+    /// True where the queue held no more when the step began.
+    async fn step(&mut self) -> Result<bool> {
+        let (applied, next) = tokio::join!(self.applier.apply(&self.fetched), self.queue.read());
+        self.fetched = applied.and(next)?;
+        Ok(self.fetched.is_empty())
+    }
+
+    /// Takes a step, and sees any resync through to its commit. True where nothing is left to apply.
+    pub(crate) async fn advance(&mut self) -> Result<bool> {
+        let is_drained = self.step().await?;
+        if self.applier.tracker.resync.is_none() {
+            return Ok(is_drained);
+        }
+        self.report().await?;
+        self.resync().await.map(|()| false)
+    }
+
+    /// Applies all that committed on the publisher before the call, and stops between two transactions.
+    async fn catch_up(&mut self) -> Result<()> {
+        let target = self.applier.source.wait_for_capture().await?;
+        loop {
+            let is_drained = self.step().await?;
+            match self.applier.tracker.reached() {
+                Some(reached) if is_drained || reached >= target => return Ok(()),
+                None if is_drained => _ = self.applier.source.wait_for_segments(NAP).await,
+                _ => {}
+            }
+        }
+    }
+
+    /// The steps that head `resync.rs`.
+    async fn resync(&mut self) -> Result<()> {
+        loop {
+            self.catch_up().await?;
+            let Applier { source, sink, tracker, .. } = &self.applier;
+            let stale: Vec<_> = tracker.resync.iter().flat_map(|resync| resync.versions(sink.articles())).collect();
+            if stale.is_empty() {
+                return self.applier.commit().await;
+            }
+            // The publisher may have definitions that the stream has yet to bring.
+            let mut articles = source.articles().await?;
+            articles.retain(|article| stale.iter().any(|&(id, _)| id == article.id));
+            if Article::versions(&articles) == stale {
+                self.applier.copy(&articles).await?;
+            } else {
+                tokio::time::sleep(NAP).await;
+            }
+        }
+    }
+
+    /// For a comparison: brings the sink to the very state that a snapshot shows, and returns how many commands that took.
+    /// The sink must have a transaction open in which nobody else can move its position. It is left open.
+    pub async fn catch_up_to(&mut self, snapshot: Visibility) -> Result<u64> {
+        (self.applier.tracker.limit, self.applier.tracker.open) = (Some(snapshot), Some(Open::default()));
+        self.catch_up().await?;
+        Ok(self.applier.tracker.open.as_ref().map_or(0, |open| open.tally.commands))
+    }
+
+    /// Commits that transaction, unless this has been done. It returns the subscriber's position.
+    pub async fn commit(&mut self) -> Result<Lsn> {
+        self.applier.commit().await.map(|()| self.applier.tracker.position.applied_lsn)
+    }
+
+    /// The sink.
+    pub fn sink(&mut self) -> &mut K {
+        self.applier.sink
+    }
+
+    /// Tells the distributor of a comparison, with all else that has been committed.
+    pub async fn report_comparison(&mut self, note: Note, reports: impl Iterator<Item = ArticleReport>) -> Result<()> {
+        self.applier.tracker.memory.notes.push(note);
+        self.applier.tracker.memory.reports.extend(reports);
+        self.report().await
+    }
+
+    pub(crate) async fn report(&mut self) -> Result<()> {
+        report(self.applier.source, &mut self.applier.tracker.memory, DeliveryStatus::Streaming, None).await
+    }
+
+    /// Returns when there may be more in the queue.
+    pub(crate) async fn idle(&mut self) -> Result<()> {
+        let Applier { source, sink, tracker, .. } = &mut self.applier;
+        let has_segments = tokio::select! {
+            has_segments = source.wait_for_segments(HEARTBEAT) => has_segments,
+            outcome = sink.idle() => return outcome,
+        };
+        // Another agent, one with a wrong address say, may have left its error there.
+        if has_segments { Ok(()) } else { report(*source, &mut tracker.memory, DeliveryStatus::Idle, None).await }
+    }
+}
+
+/// Tells the distributor what has been committed. Notes and articles go first, since people wait on the position.
+pub async fn report(
+    source: &impl Source,
+    memory: &mut Memory,
+    state: DeliveryStatus,
+    error: Option<&Error>,
+) -> Result<()> {
+    let latest: BTreeMap<_, _> = take(&mut memory.reports).into_iter().map(|report| (report.id, report)).collect();
+    source.note(&take(&mut memory.notes)).await?;
+    source.report_articles(&latest.into_values().collect::<Vec<_>>()).await?;
+    let (epoch, error, tally) = (&source.subscription().epoch, error.map(Error::report), take(&mut memory.tally));
+    source.report(&DeliveryReport { epoch, state, error, applied_lsn: memory.flushed, tally }).await
+}

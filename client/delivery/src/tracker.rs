@@ -1,0 +1,209 @@
+//! Where delivery is in the stream, and so which changes to apply, in what manner, and when to commit. No I/O.
+//!
+//! A commit falls only at the end of a source transaction, so the subscriber shows no state but one that the publisher
+//! committed. Many source transactions share one commit, but none waits for more to be fetched.
+
+use std::collections::BTreeSet;
+use std::rc::Rc;
+
+use foldhash::HashMap;
+use pg_cdc_protocol::documents::{ArticleReport, Decision, Note, SubscriptionState, Tally, Visibility};
+use pg_cdc_protocol::{ArticleId, FormatError, Lsn, Table, Transaction};
+use pgcdc_error::{Error, Result};
+use tracing::info;
+
+use crate::position::Position;
+use crate::resync::{Resync, Stale};
+
+/// How a sink is to apply a change.
+///
+/// An error in merged changes does not tell which transaction is at fault. So the same changes are applied again in
+/// order, and then exactly, which leaves the subscriber just before that transaction, and names the row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Manner {
+    /// In any way that has the same effect by the commit.
+    Merged,
+    /// In the publisher's order.
+    Ordered,
+    /// The same, and each row by itself. The transaction gets a commit of its own.
+    Exact,
+    /// The row is to become what the publisher made it, whatever the subscriber had.
+    Overwrite,
+}
+
+/// What one attempt at a delivery leaves to the next.
+#[derive(Default)]
+pub struct Memory {
+    /// What the subscriber is known to have committed.
+    pub flushed: Option<Lsn>,
+    /// What it has committed and the distributor has not been told.
+    pub tally: Tally,
+    pub notes: Vec<Note>,
+    pub reports: Vec<ArticleReport>,
+    /// Up to here no changes are merged.
+    ordered_until: Lsn,
+    /// Up to here they are applied exactly.
+    exact_until: Lsn,
+    /// Every transaction is forced through, as if a person had said so.
+    pub overwrites_all: bool,
+    /// The transaction after this one starts a resync.
+    commit_at: Lsn,
+    /// The articles on which a transaction could not be forced through row by row.
+    to_copy: BTreeSet<(Lsn, ArticleId)>,
+}
+
+#[derive(Default)]
+pub struct Tracker {
+    pub memory: Memory,
+    pub position: Position,
+    pub state: SubscriptionState,
+    /// Each article's table as the stream last described it, encoded and decoded.
+    pub tables: HashMap<ArticleId, (Vec<u8>, Rc<Table>)>,
+    /// The transaction that is being read, or was last.
+    pub current: Option<Transaction>,
+    pub is_inside: bool,
+    /// While the subscriber is in a transaction.
+    pub open: Option<Open>,
+    pub resync: Option<Resync>,
+    /// For a comparison: apply only what this sees, and leave the commit to the caller.
+    pub limit: Option<Visibility>,
+    pub may_merge: bool,
+}
+
+/// What the subscriber's open transaction has.
+#[derive(Default)]
+pub struct Open {
+    /// The last of the source transactions, with none left out before it.
+    pub last: Option<Transaction>,
+    has_left_out: bool,
+    /// It is to take no further source transaction.
+    pub is_full: bool,
+    pub tally: Tally,
+    pub notes: Vec<Note>,
+    /// The articles that it has altered or copied.
+    pub altered: BTreeSet<ArticleId>,
+}
+
+pub const NOT_FORCED: &str = "a transaction could not be forced through row by row";
+
+impl Tracker {
+    /// After an error, the transaction at fault is this one or an earlier one.
+    pub fn last_begun(&self) -> Lsn {
+        self.current.map_or(Lsn(0), |transaction| transaction.lsn)
+    }
+
+    /// The last transaction that has been read, unless another has been begun.
+    pub fn reached(&self) -> Option<Lsn> {
+        (!self.is_inside).then(|| self.last_begun().max(self.position.applied_lsn))
+    }
+
+    pub fn decision(&self) -> Option<Decision> {
+        let said = self.state.decisions.iter().rfind(|(lsn, _)| *lsn == self.last_begun());
+        said.map(|&(_, decision)| decision).or(self.memory.overwrites_all.then_some(Decision::Overwrite))
+    }
+
+    fn is_merging(&self) -> bool {
+        self.may_merge && self.last_begun() > self.memory.ordered_until
+    }
+
+    pub fn manner(&self) -> Manner {
+        match self.decision() {
+            Some(Decision::Overwrite) => Manner::Overwrite,
+            _ if self.is_merging() => Manner::Merged,
+            _ if self.last_begun() > self.memory.exact_until => Manner::Ordered,
+            _ => Manner::Exact,
+        }
+    }
+
+    /// Whether the subscriber lacks what the current transaction did to the article. It may have it by a copy.
+    pub fn lacks(&self, id: ArticleId) -> Result<bool, FormatError> {
+        let transaction =
+            self.current.ok_or_else(|| FormatError::Malformed("an entry comes before its transaction".into()))?;
+        let copied = self.resync.as_ref().and_then(|resync| resync.copied.get(&id));
+        Ok(!self.position.has(transaction)
+            && self.limit.as_ref().is_none_or(|limit| limit.sees(transaction))
+            && copied.is_none_or(|copied| !copied.sees(transaction)))
+    }
+
+    pub fn is_stale(&self, id: ArticleId) -> bool {
+        self.resync.as_ref().is_some_and(|resync| resync.stale.contains_key(&id))
+    }
+
+    /// Whether an earlier attempt has found that the current transaction takes a new copy of the article.
+    pub fn cannot_force(&self, id: ArticleId) -> bool {
+        self.memory.to_copy.contains(&(self.last_begun(), id))
+    }
+
+    pub fn mark_stale(&mut self, id: ArticleId, reason: &str) -> Result<()> {
+        self.refuse_under_limit()?;
+        // Should the copy fail, all before this transaction must have been applied.
+        if let (None, Some(last)) = (&self.resync, self.open.as_ref().and_then(|open| open.last)) {
+            self.memory.commit_at = last.lsn;
+            return Err(Error::restart("a table is to be copied, so what came before is committed first"));
+        }
+        let cause = self.current.map(|current| current.lsn);
+        let resync = self.resync.get_or_insert_with(|| Resync { cause, ..Resync::default() });
+        resync.stale.entry(id).or_insert_with(|| Stale { reason: reason.into(), version: None });
+        Ok(())
+    }
+
+    pub fn refuse_under_limit(&self) -> Result<()> {
+        self.limit.as_ref().map_or(Ok(()), |_| Err(Error::restart("a table is being altered or copied")))
+    }
+
+    /// False where the transaction stays open for a resync or a comparison.
+    pub fn may_commit(&self) -> bool {
+        self.resync.is_none() && self.limit.is_none()
+    }
+
+    /// True where a commit is due. `last_fetched` is the last transaction that is at hand whole.
+    pub fn end_transaction(&mut self, last_fetched: Lsn) -> bool {
+        self.is_inside = false;
+        let may_commit = self.may_commit();
+        let (Some(transaction), Some(open)) = (self.current, &mut self.open) else { return false };
+        let lsn = transaction.lsn;
+        if lsn <= self.position.applied_lsn {
+            return false;
+        }
+        let is_left_out = self.limit.as_ref().is_some_and(|limit| !limit.sees(transaction));
+        open.has_left_out |= is_left_out;
+        open.tally.transactions += u64::from(!is_left_out && !self.position.has(transaction));
+        if !open.has_left_out {
+            open.last = Some(transaction);
+        }
+        let Memory { ordered_until, exact_until, commit_at, .. } = self.memory;
+        may_commit && open.is_full || [last_fetched, commit_at, ordered_until].contains(&lsn) || lsn <= exact_until
+    }
+
+    /// Turns an error in applying into a restart, for as long as another manner could say more about it.
+    pub fn narrow_down(&mut self, error: Error) -> Error {
+        let (lsn, was_merging) = (self.last_begun(), self.is_merging());
+        // Merged changes may want memory or temporary files that single rows do not.
+        if error.is_transient() && !(was_merging && error.is_out_of_room()) {
+            return error;
+        }
+        let (error, memory) = (error.of_transaction(lsn), &mut self.memory);
+        if lsn <= memory.exact_until {
+            return self.copy_if_forced(error);
+        }
+        memory.ordered_until = lsn.max(memory.ordered_until);
+        if !was_merging {
+            memory.exact_until = lsn;
+        }
+        info!("applying the same again in order, to find the transaction at fault: {error:#}");
+        Error::restart(format!(
+            "the changes up to {lsn} are applied {}",
+            if was_merging { "in order" } else { "exactly" }
+        ))
+    }
+
+    /// The same for a conflict that overwriting rows has not settled, as on a second unique index. A new copy will.
+    pub fn copy_if_forced(&mut self, error: Error) -> Error {
+        // Only a transaction that commits alone is known to be the one at fault.
+        let is_forced = self.manner() == Manner::Overwrite && self.last_begun() <= self.memory.exact_until;
+        match error.article().filter(|_| is_forced && error.is_conflict()) {
+            Some(id) if self.memory.to_copy.insert((self.last_begun(), id)) => Error::restart(NOT_FORCED),
+            _ => error,
+        }
+    }
+}

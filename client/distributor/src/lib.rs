@@ -1,0 +1,20 @@
+//! Every call into the extension's SQL, typed, and snapshots of the tables that it publishes.
+//!
+//! The *distributor* is the database that has the extension. It is the publisher too, unless that is `remote`.
+//! A [`Publisher`] is both of them as one subscription sees them, and so is delivery's `source`.
+
+#![forbid(unsafe_code)]
+
+mod distributor;
+mod locking;
+mod log_reader;
+mod publisher;
+pub mod remote;
+mod remote_snapshot;
+mod snapshot;
+mod source;
+
+pub use self::distributor::{Address, Distributor, ReadWal};
+pub use self::log_reader::LogReaderSession;
+pub use self::publisher::Publisher;
+pub use self::snapshot::{Snapshot, is_whole, published_rows};

@@ -1,0 +1,159 @@
+//! Reading published tables under one snapshot of the publisher.
+
+use std::collections::HashMap;
+
+use pg_cdc_protocol::ArticleId;
+use pg_cdc_protocol::documents::{Article, SnapshotInfo, Subscription};
+use pg_cdc_protocol::name::{Quoted, list};
+use pgcdc_connection::{STREAMING, Session};
+use pgcdc_delivery::Blocker;
+use pgcdc_error::{Error, Result};
+use pgcdc_pgcopy::{READING, those_that_open};
+use pgcdc_sandbox::Reader;
+use postgres_protocol::escape::escape_literal;
+
+use crate::distributor::Distributor;
+use crate::locking::{chosen, lock, opening, refuse_renamed, relations, source_table};
+use crate::publisher::Publisher;
+use crate::{remote, remote_snapshot};
+
+/// An open transaction on a connection of its own, in which no DDL can change the articles' tables.
+pub struct Snapshot {
+    session: Session,
+    info: SnapshotInfo,
+    readers: HashMap<ArticleId, Reader>,
+}
+
+impl AsRef<SnapshotInfo> for Snapshot {
+    fn as_ref(&self) -> &SnapshotInfo {
+        &self.info
+    }
+}
+
+/// What follows FROM in a query for an article's rows, ending in a WHERE clause. A partition can be attached
+/// in spite of our locks, and its rows are not ours to read until the stream says so.
+pub fn published_rows(article: &Article) -> String {
+    let leaves = article.leaves.iter().map(|leaves| list(leaves.iter().map(|leaf| leaf.0)));
+    let leaves = leaves.map(|leaves| format!("tableoid = ANY ('{{{leaves}}}'::oid[])"));
+    let conditions: Vec<_> =
+        leaves.chain(article.filter.iter().map(|filter| format!("({filter})"))).chain(["true".into()]).collect();
+    format!("{} WHERE {}", source_table(article), conditions.join(" AND "))
+}
+
+/// Whether COPY can read an article without a query.
+pub fn is_whole(article: &Article) -> bool {
+    article.leaves.is_none() && article.filter.is_none() && !article.definition.table().columns.is_empty()
+}
+
+impl Snapshot {
+    pub(crate) async fn open(publisher: &Publisher, wanted: Option<&[ArticleId]>) -> Result<Result<Self, Blocker>> {
+        let opened = match &publisher.remote {
+            Some(remote) => remote_snapshot::open(publisher, remote, wanted).await?,
+            None => open_here(publisher, wanted).await?,
+        };
+        let (session, info) = match opened {
+            Ok(opened) => opened,
+            Err(blocker) => return Ok(Err(blocker)),
+        };
+        let readers = Reader::of(&session, &relations(&info.articles)).await?;
+        let readers = info.articles.iter().map(|article| article.id).zip(readers).collect();
+        let snapshot = Self { session, info, readers };
+        snapshot.session.run(snapshot.restriction()).await.map(|()| Ok(snapshot))
+    }
+
+    /// What makes a transaction of ours read-only, unless it has views to create.
+    fn restriction(&self) -> &'static str {
+        let needs_views = self.readers.values().any(|reader| matches!(reader, Reader::View(_)));
+        if needs_views { "" } else { "SET TRANSACTION READ ONLY" }
+    }
+
+    /// Every query on an article's table must go through this.
+    pub fn reader(&self, article: &Article) -> &Reader {
+        self.readers.get(&article.id).unwrap_or(&Reader::Direct)
+    }
+
+    /// What a COPY reads for an article's rows that meet `condition`.
+    pub fn part(&self, article: &Article, condition: Option<&str>) -> Result<String> {
+        let columns = article.definition.table().columns;
+        let names = list(columns.iter().map(|column| Quoted::new(&column.name)));
+        // No query is planned for this, and so no code runs.
+        if is_whole(article) && condition.is_none() {
+            return Ok(format!("{} ({names})", Quoted::qualified(&article.schema, &article.name)));
+        }
+        let (reader, rows) =
+            (self.reader(article), format!("{} AND {}", published_rows(article), condition.unwrap_or("true")));
+        let types: Vec<_> = columns.iter().map(|column| column.type_name.as_str()).collect();
+        // A function's rows must have a column.
+        let query = match columns.is_empty() {
+            true => reader
+                .query(&format!("SELECT 1 FROM {rows}"), &["integer"])
+                .map(|ones| format!("(SELECT FROM ({ones}) ones)")),
+            false => reader.query(&format!("SELECT {names} FROM {rows}"), &types).map(|query| format!("({query})")),
+        };
+        query.map_err(|error| error.context("publisher").in_table(article.definition.shown()))
+    }
+
+    /// The connection.
+    pub fn session(&self) -> &Session {
+        &self.session
+    }
+
+    /// Up to `count` more sessions that see the same, and have the same locks and sandboxes. Each takes the locks at
+    /// once, or is done without, since it would later queue behind DDL that waits for us.
+    pub async fn followers(&self, publisher: &Publisher, count: usize) -> Result<Vec<Session>> {
+        self.session().run(&format!("{STREAMING}; {READING}")).await?;
+        let address = publisher
+            .remote
+            .as_ref()
+            .map_or_else(|| Ok(publisher.address.target.clone()), |it| remote::parse_address(&it.address))?;
+        if count == 0 {
+            return Ok(Vec::new());
+        }
+        let snapshot: String = self.session().read("SELECT to_json(pg_export_snapshot())", &[]).await?;
+        let opening = opening(&self.info.articles, &format!("SET TRANSACTION SNAPSHOT {}", escape_literal(&snapshot)));
+        let follow = || async {
+            let session = Session::connect(&address, &[]).await?;
+            session.begin_with(&opening).await?;
+            session.run(&format!("{STREAMING}; {READING}; {}", self.restriction())).await.map(|()| session)
+        };
+        Ok(those_that_open((0..count).map(|_| follow())).await)
+    }
+
+    /// Values are printed by today's catalog, and ALTER TYPE waits for no reader. So what was read counts only after this.
+    pub async fn confirm(&self, publisher: &Publisher) -> Result<()> {
+        if self.info.articles.iter().all(|article| article.definition.types.is_empty()) {
+            return Ok(());
+        }
+        let now: Vec<Article> = publisher.latest_articles().await?;
+        let types_now: Vec<_> = now.iter().flat_map(|article| &article.definition.types).collect();
+        let mut read = self.info.articles.iter().flat_map(|article| &article.definition.types);
+        match read.find(|read| types_now.iter().any(|now| now.id == read.id && !now.prints_as(read))) {
+            Some(altered) => Err(Error::restart(format!("type {} was altered while it was being read", altered.name))),
+            None => Ok(()),
+        }
+    }
+
+    /// Lets go of the locks.
+    pub async fn end(&self) -> Result<()> {
+        self.session().commit().await
+    }
+}
+
+/// Where the publisher is the distributor, its snapshot shows the articles and the queue too.
+async fn open_here(
+    publisher: &Publisher,
+    wanted: Option<&[ArticleId]>,
+) -> Result<Result<(Session, SnapshotInfo), Blocker>> {
+    let session = Distributor::connect(&publisher.address.target).await?.session;
+    let listed = chosen(publisher.latest_articles().await?, wanted);
+    let session = match lock(publisher, session, &listed, wanted).await? {
+        Ok(session) => session,
+        Err(blocker) => return Ok(Err(blocker)),
+    };
+    let Subscription { id, revision, .. } = &publisher.subscription;
+    let ids = format!("{{{}}}", list(listed.iter().map(|article| article.id.0)));
+    let sql = "SELECT cdc_internal.agent_snapshot(cdc_internal.caller(), $1::uuid, $2::integer, $3::integer[])";
+    let SnapshotInfo { meeting, articles } = session.read(sql, &[id, &revision.to_string(), &ids]).await?;
+    let articles = chosen(articles, wanted);
+    refuse_renamed(&listed, &articles).map(|()| Ok((session, SnapshotInfo { meeting, articles })))
+}

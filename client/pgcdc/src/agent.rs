@@ -1,0 +1,229 @@
+//! `pgcdc agent`: it finds the subscriptions, and picks the sink for each.
+//!
+//! Each gets a delivery of its own, with its own connections, so that none holds up another.
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::future::pending;
+use std::net::SocketAddr;
+
+use futures_util::future::join_all;
+use pg_cdc_protocol::Lsn;
+use pg_cdc_protocol::documents::{DeliveryStatus, Subscription};
+use pgcdc_connection::Target;
+use pgcdc_delivery::{Delivery, Goal, HEARTBEAT};
+use pgcdc_distributor::{Address, Distributor};
+use pgcdc_error::retry::despite_outages;
+use pgcdc_error::{Error, Result, SqlState};
+use pgcdc_monitor::metrics;
+use pgcdc_sink_postgres::{PostgresSink, Subscriber};
+use tokio::net::TcpListener;
+use tokio::sync::{oneshot, watch};
+use tokio::task::{JoinHandle, LocalSet, spawn_local};
+use tracing::{error, info, warn};
+
+/// Where a command finds its servers.
+#[derive(Clone)]
+pub struct Addresses {
+    /// The database that holds the extension.
+    pub distributor: Address,
+    /// Takes the place of the subscription's stored address.
+    pub subscriber: Option<Target>,
+}
+
+impl Addresses {
+    /// For a subscriber that is a PostgreSQL database.
+    fn to_postgres(&self, subscription: Subscription) -> Delivery<PostgresSink> {
+        Delivery::new(subscription, self.distributor.clone(), Subscriber::at(self.subscriber.clone()))
+    }
+}
+
+/// What `pgcdc agent` was asked to do.
+pub struct Options {
+    /// Its servers.
+    pub addresses: Addresses,
+    /// The one subscription to serve. Without it, all that have an address.
+    pub subscription: Option<String>,
+    /// Deliver what has committed so far, and return.
+    pub once: bool,
+    /// Where to serve metrics.
+    pub metrics: Option<SocketAddr>,
+}
+
+/// Runs the agent. Unless `once` is set, it returns only for what no retry can mend.
+pub async fn run(options: Options) -> Result<()> {
+    let tasks = LocalSet::new();
+    if let Some(address) = options.metrics {
+        let listener = TcpListener::bind(address).await.map_err(|error| {
+            Error::new(&SqlState::SYSTEM_ERROR, format!("could not serve metrics at {address}: {error}"))
+                .hint("Give --metrics an address of this machine, with a port that is free.")
+        })?;
+        info!("serving metrics at http://{}/metrics", listener.local_addr().unwrap_or(address));
+        tasks.spawn_local(metrics::serve(listener, options.addresses.distributor.target.clone()));
+    }
+    if options.once {
+        tasks.run_until(run_once(&options)).await
+    } else {
+        tasks.run_until(run_continuously(&options)).await
+    }
+}
+
+/// Delivers a subscription until its goal, or until `stop`. It logs how it has failed, if it has.
+///
+/// This is the one place that knows the kinds of subscriber.
+async fn deliver(
+    subscription: Subscription,
+    addresses: Addresses,
+    goal: watch::Receiver<Goal>,
+    stop: impl Future<Output = ()>,
+) -> bool {
+    let outcome = addresses.to_postgres(subscription).run_until(goal, stop).await;
+    outcome.inspect_err(|error| error!("{error}")).is_ok()
+}
+
+async fn run_once(options: &Options) -> Result<()> {
+    let distributor = Distributor::connect(&options.addresses.distributor.target).await?;
+    let subscriptions = chosen(&distributor, &options.addresses, options.subscription.as_deref()).await?;
+    let unserved = warn_of_unserved(&distributor, options).await?;
+    if subscriptions.iter().all(|served| served.is_paused) && unserved.iter().any(|unserved| !unserved.is_paused) {
+        let message = "nothing could be delivered, since no subscription that is running has an address";
+        let hint = "Give one an address with cdc.alter_subscription(), or pass --subscription and --subscriber.";
+        return Err(Error::new(&SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message).hint(hint));
+    }
+    if subscriptions.is_empty() {
+        info!("there is no subscription to deliver");
+        return Ok(());
+    }
+
+    distributor.show_presence(&subscriptions, true).await?;
+
+    // Deliveries start on what is queued while the log reader catches up. If it cannot, that is all they get.
+    let (set_goal, goal) = watch::channel(Goal::Unknown);
+    let captured = async {
+        let captured = distributor.wait_for_capture(&options.addresses.distributor).await;
+        set_goal.send_replace(Goal::Until(*captured.as_ref().unwrap_or(&Lsn(u64::MAX))));
+        captured
+    };
+    let deliveries = subscriptions
+        .iter()
+        .map(|subscription| deliver(subscription.clone(), options.addresses.clone(), goal.clone(), pending()));
+    let (captured, delivered) = tokio::select! {
+        outcome = async { tokio::join!(captured, join_all(deliveries)) } => outcome,
+        never = stay_present(&distributor, &subscriptions) => match never {},
+    };
+    distributor.close().await;
+
+    captured.map_err(|error| error.context("only what was already queued could be delivered"))?;
+    match delivered.iter().filter(|&&is_done| !is_done).count() {
+        0 => Ok(()),
+        failed => Err(Error::new(
+            &SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE,
+            format!("{failed} of {} subscriptions could not be delivered", delivered.len()),
+        )),
+    }
+}
+
+/// Without the distributor, deliveries fail by themselves.
+async fn stay_present(distributor: &Distributor, subscriptions: &[Subscription]) -> Infallible {
+    loop {
+        tokio::time::sleep(HEARTBEAT).await;
+        let _ = distributor.show_presence(subscriptions, true).await;
+    }
+}
+
+/// The delivery of one revision of a subscription. It stops when `stop` is dropped.
+struct Running {
+    revision: i32,
+    stop: oneshot::Sender<()>,
+    task: JoinHandle<bool>,
+}
+
+async fn run_continuously(options: &Options) -> Result<()> {
+    let mut deliveries = HashMap::new();
+    let connect = async || Distributor::connect(&options.addresses.distributor.target).await;
+    let Err(error) = despite_outages(connect, async |distributor| {
+        follow_subscriptions(&distributor, options, &mut deliveries).await
+    })
+    .await;
+    for Running { stop, task, .. } in deliveries.into_values() {
+        drop(stop);
+        let _ = task.await;
+    }
+    Err(error)
+}
+
+/// Keeps a delivery running for each subscription, by its id, and starts it afresh at each revision. One that has
+/// ended is left so until a person or another agent has got the subscription going.
+async fn follow_subscriptions(
+    distributor: &Distributor,
+    options: &Options,
+    deliveries: &mut HashMap<String, Running>,
+) -> Result<Infallible> {
+    distributor.listen_for_subscriptions().await?;
+    info!("connected to {}", options.addresses.distributor.target);
+    warn_of_unserved(distributor, options).await?;
+    loop {
+        let subscriptions = chosen(distributor, &options.addresses, options.subscription.as_deref()).await?;
+        distributor.show_presence(&subscriptions, false).await?;
+        deliveries.retain(|id, Running { revision, task, .. }| {
+            let is_at_rest = |now: &Subscription| {
+                now.is_paused || matches!(now.state, DeliveryStatus::Stopped | DeliveryStatus::Expired)
+            };
+            let now = subscriptions.iter().find(|now| now.id == *id);
+            now.is_some_and(|now| now.revision == *revision && (!task.is_finished() || is_at_rest(now)))
+        });
+        for subscription in subscriptions {
+            deliveries.entry(subscription.id.clone()).or_insert_with(|| {
+                let (revision, goal, (stop, stopped)) =
+                    (subscription.revision, watch::channel(Goal::Never).1, oneshot::channel());
+                let task =
+                    spawn_local(deliver(subscription, options.addresses.clone(), goal, async { _ = stopped.await }));
+                Running { revision, stop, task }
+            });
+        }
+        distributor.wait_for_notification(HEARTBEAT).await;
+    }
+}
+
+/// Returns the subscriptions that this agent would serve if they had an address.
+async fn warn_of_unserved(distributor: &Distributor, options: &Options) -> Result<Vec<Subscription>> {
+    if options.subscription.is_some() {
+        return Ok(Vec::new());
+    }
+    let mut unserved = distributor.subscriptions().await?;
+    unserved.retain(|subscription| subscription.subscriber.is_none());
+    for Subscription { name, .. } in &unserved {
+        warn!("subscription {name:?} has no address: it needs an agent with --subscription and --subscriber");
+    }
+    Ok(unserved)
+}
+
+/// The delivery of a command that works on one subscription.
+pub async fn named(addresses: &Addresses, name: &str) -> Result<Delivery<PostgresSink>> {
+    let distributor = Distributor::connect(&addresses.distributor.target).await?;
+    let subscription = chosen(&distributor, addresses, Some(name)).await?.pop().ok_or_else(|| unknown(name));
+    distributor.close().await;
+    Ok(addresses.to_postgres(subscription?))
+}
+
+fn unknown(name: &str) -> Error {
+    Error::new(&SqlState::UNDEFINED_OBJECT, format!("subscription {name:?} does not exist"))
+        .hint("pgcdc status lists those that do.")
+}
+
+async fn chosen(distributor: &Distributor, addresses: &Addresses, name: Option<&str>) -> Result<Vec<Subscription>> {
+    let mut subscriptions = distributor.subscriptions().await?;
+    let Some(name) = name else {
+        subscriptions.retain(|subscription| subscription.subscriber.is_some());
+        return Ok(subscriptions);
+    };
+    subscriptions.retain(|subscription| subscription.name == name);
+    if subscriptions.is_empty() {
+        return Err(unknown(name));
+    }
+    if addresses.subscriber.is_none() && subscriptions.iter().any(|subscription| subscription.subscriber.is_none()) {
+        let error = Error::new(&SqlState::INVALID_PARAMETER_VALUE, format!("subscription {name:?} has no address"));
+        return Err(error.hint("Say where its subscriber is with --subscriber."));
+    }
+    Ok(subscriptions)
+}

@@ -1,0 +1,92 @@
+//! One subscription's connections to its publisher and its subscriber.
+
+use std::convert::Infallible;
+use std::rc::Rc;
+use std::time::Duration;
+
+use pg_cdc_protocol::documents::Subscription;
+use pgcdc_connection::{Session, Target, describe_processes};
+use pgcdc_delivery::Source;
+use pgcdc_distributor::Publisher;
+use pgcdc_error::{Error, Result, SqlState};
+use tracing::{debug, warn};
+
+use crate::staged::{APPLYING, Staged};
+
+/// How often a transaction on the subscriber that is older than this is checked for waiting on a lock.
+const WATCH_INTERVAL: Duration = Duration::from_secs(1);
+
+/// A subscriber, as it outlasts any connection.
+pub struct Subscriber {
+    address: Option<Target>,
+    pub(crate) staged: Staged,
+}
+
+impl Subscriber {
+    /// An `address` takes the place of the subscription's stored one.
+    pub fn at(address: Option<Target>) -> Self {
+        Self { address, staged: Staged::default() }
+    }
+}
+
+pub struct Connections {
+    pub subscription: Subscription,
+    pub publisher: Rc<Publisher>,
+    pub subscriber: Session,
+    /// For further connections.
+    pub subscriber_address: Target,
+    pub staged: Staged,
+}
+
+impl Connections {
+    pub async fn open(Subscriber { address, staged }: &Subscriber, publisher: Rc<Publisher>) -> Result<Self> {
+        let subscription = publisher.subscription().clone();
+        let stored = || {
+            Target::parse(subscription.subscriber.as_deref().unwrap_or_default()).map_err(|error| {
+                Error::new(&SqlState::INVALID_PARAMETER_VALUE, format!("the subscription's address: {error}"))
+                    .remedy("Give it one that psql would take with cdc.alter_subscription(), or pass --subscriber.")
+            })
+        };
+        let subscriber_address = address.clone().map_or_else(stored, Ok)?;
+        let subscriber =
+            Session::connect(&subscriber_address, APPLYING).await.map_err(|error| error.context("subscriber"))?;
+        publisher.refuse_itself(&subscriber).await?;
+        Ok(Self { subscription, publisher, subscriber, subscriber_address, staged: staged.clone() })
+    }
+
+    /// Runs beside the work, and reports whom the subscriber's session waits for. It never gets in the way of that work.
+    pub async fn watch(&self) -> Infallible {
+        let (mut watcher, mut reported) = (None, None);
+        loop {
+            tokio::time::sleep(WATCH_INTERVAL).await;
+            let looked = async {
+                let blocker = self.blocker(&mut watcher).await?;
+                if blocker != reported {
+                    blocker.iter().for_each(|blocker| warn!("waiting for a lock that is held by {blocker}"));
+                    self.publisher.report_blocker(blocker.as_deref()).await?;
+                    reported = blocker;
+                }
+                Ok::<_, Error>(())
+            };
+            if let Err(error) = looked.await {
+                debug!("could not look for locks: {error}");
+                watcher = None;
+            }
+        }
+    }
+
+    async fn blocker(&self, watcher: &mut Option<Session>) -> Result<Option<String>> {
+        let Some(open) = self.subscriber.open_transaction().filter(|open| open.since.elapsed() >= WATCH_INTERVAL)
+        else {
+            futures_util::future::OptionFuture::from(watcher.take().map(Session::close)).await;
+            return Ok(None);
+        };
+        let watcher = match watcher {
+            Some(watcher) => watcher,
+            None => watcher.insert(Session::connect(&self.subscriber_address, &[]).await?),
+        };
+        let sql = describe_processes(&format!("SELECT unnest(pg_blocking_pids({}))", open.backend));
+        let blocker: Option<String> = watcher.fetch(&sql, &[]).await?;
+        Ok(blocker.map(|blocker| format!("{blocker} on the subscriber")))
+    }
+}

@@ -1,0 +1,161 @@
+//! `pgcdc cutover`: getting a subscriber ready to take the application's writes.
+//!
+//! It stops no writer itself. It checks that they have stopped, before it drains the queue and again at the end.
+
+mod catalog;
+mod sequences;
+
+use std::collections::HashMap;
+use std::fmt;
+use std::time::Duration;
+
+use pg_cdc_protocol::documents::{DeliveryStatus, Subscription};
+use pgcdc_delivery::{Delivery, Sink, Source};
+use pgcdc_distributor::Publisher;
+use pgcdc_error::{Error, Result, SqlState, literal, printable};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use self::catalog::{Contents, Difference, State};
+use self::sequences::{Sequence, Setting};
+use crate::connections::Connections;
+use crate::position::StoredPosition;
+use crate::schema::Replica;
+use crate::sink::PostgresSink;
+
+/// Nothing may be written for this long.
+const QUIET: Duration = Duration::from_secs(2);
+
+/// What `pgcdc cutover` did, or would do.
+#[derive(Serialize)]
+pub struct Report {
+    subscription: String,
+    is_check: bool,
+    sequences: Vec<Setting>,
+    unpublished: Vec<Difference>,
+}
+
+/// `cdc_internal.inventory()`.
+#[derive(Deserialize)]
+struct Inventory {
+    sequences: Vec<Sequence>,
+    /// By the publisher's name, each table that has another on the subscriber.
+    destinations: HashMap<String, String>,
+    identities: Value,
+    contents: Vec<Contents>,
+}
+
+/// With `is_check` it changes nothing, and fails only where the real run would.
+pub async fn run(mut delivery: Delivery<PostgresSink>, is_check: bool) -> Result<Report> {
+    let mut sink = delivery.connect().await?;
+    refuse_if_halted(&sink.connections.subscription, is_check)?;
+    sink.require_snapshot().await?;
+    let connections @ Connections { subscriber, subscription, publisher, .. } = &*sink.connections;
+    if let Some(doubt) = publisher.doubt().await? {
+        let message = format!("the subscriber may differ from the publisher: {doubt}");
+        return Err(
+            Error::new(&SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message).hint("Run pgcdc validate --repair first.")
+        );
+    }
+    let commands = ensure_quiet(publisher, None).await?;
+    tokio::time::sleep(QUIET).await;
+    ensure_quiet(publisher, Some(commands)).await?;
+    if !is_check {
+        delivery.catch_up().await?;
+    }
+
+    // This fails if the subscription has been paused or otherwise steered meanwhile.
+    let Inventory { sequences, mut destinations, identities, mut contents } = publisher.inventory().await?;
+    subscriber.begin().await?;
+    let replica = Replica::read(subscriber, subscription).await?;
+    for (id, table) in replica.tables.live() {
+        replica.check_destination(connections, id, table).await?;
+    }
+    let settings = sequences::set(subscriber, &sequences, is_check).await?;
+    subscriber.commit().await?;
+
+    destinations.extend(settings.iter().filter_map(Setting::new_name));
+    contents.extend(sequences.iter().filter_map(Sequence::unread_value));
+    let mut unpublished = catalog::compare(connections, &destinations, &identities, contents).await?;
+    // A check has altered no sequence, and is to list what the real run would.
+    unpublished.retain(|difference| !settings.iter().any(|setting| setting.mends(difference)));
+
+    if !is_check {
+        ensure_quiet(publisher, Some(commands)).await?;
+        let summary = format!("Writes had stopped, the queue was drained, and {} sequences were set.", settings.len());
+        publisher.finish_cutover(&summary).await?;
+        let writable = Subscription { read_only: false, ..subscription.clone() };
+        subscriber.begin().await?;
+        StoredPosition::cut_over(subscriber, &writable).await?;
+        Replica::read(subscriber, &writable).await?.guard(subscriber, &writable).await?;
+        subscriber.commit().await?;
+    }
+    let report = Report { subscription: subscription.name.clone(), is_check, sequences: settings, unpublished };
+    sink.close().await;
+    Ok(report)
+}
+
+/// The real run tries a stopped subscription again, as any agent does.
+fn refuse_if_halted(subscription: &Subscription, is_check: bool) -> Result<()> {
+    let state = match subscription.state {
+        _ if subscription.is_paused => "is paused",
+        DeliveryStatus::Stopped if is_check => "has stopped",
+        _ => return Ok(()),
+    };
+    let message = format!("subscription {:?} {state}, so its queue cannot be drained", subscription.name);
+    Err(Error::new(&SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message).hint("pgcdc status says how to get it going."))
+}
+
+/// Returns the queue's count of commands, which must still be `before`.
+async fn ensure_quiet(publisher: &Publisher, before: Option<u64>) -> Result<u64> {
+    // Writers first: one that commits in between is then counted.
+    let writers = publisher.writers().await?;
+    publisher.wait_for_capture().await?;
+    let commands = publisher.commands().await?;
+    let sign = match before {
+        _ if !writers.is_empty() => writers.join("; "),
+        Some(before) if before != commands => {
+            format!("{} changes were committed while it watched", commands.abs_diff(before))
+        }
+        _ => return Ok(commands),
+    };
+    Err(Error::new(&SqlState::OBJECT_IN_USE, format!("writes to the published tables have not stopped: {sign}")).hint(
+        "Stop the application, or take away its right to write, and run this again. Do not switch before it succeeds.",
+    ))
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "Writes to the published tables have stopped.")?;
+        if !self.is_check {
+            writeln!(f, "The subscriber has every change.")?;
+        }
+        for Setting { sequence, last_value, is_called, .. } in &self.sequences {
+            let (verb, unused) =
+                (if self.is_check { "would be" } else { "is" }, if *is_called { "" } else { ", not yet used" });
+            writeln!(f, "Sequence {} {verb} at {last_value}{unused}.", printable(sequence))?;
+        }
+        for (state, heading) in [
+            (State::Missing, "The subscriber lacks these:"),
+            (State::Different, "It has these, but not as the publisher does:"),
+            (State::Unchecked, "These were never published, so it has them only if you put them there:"),
+        ] {
+            let mut listed = self.unpublished.iter().filter(|difference| difference.state == state).peekable();
+            if listed.peek().is_some() {
+                writeln!(f, "\n{heading}")?;
+            }
+            listed.try_for_each(|Difference { kind, name, .. }| {
+                writeln!(f, "  {}", printable(&format!("{kind} {name}")))
+            })?;
+        }
+        if self.is_check {
+            return writeln!(f, "\nNothing was changed. Run it without --check to cut over.");
+        }
+        let name = literal(&self.subscription);
+        writeln!(
+            f,
+            "\nPoint the application at the subscriber. Then, where pg_cdc is: CALL cdc.drop_subscription({});",
+            printable(&name)
+        )
+    }
+}

@@ -1,0 +1,24 @@
+//! A PostgreSQL database as a subscriber.
+//!
+//! `sink` is what delivery calls. It keeps the subscriber's `position`, has a `snapshot` loaded, and has changes applied
+//! (`apply`) to each `destination`, whose `schema` follows the publisher's. `validate` and `cutover` are the commands that
+//! work on such a subscriber.
+
+#![forbid(unsafe_code)]
+
+mod apply;
+mod connections;
+pub mod cutover;
+mod deferrable;
+mod destination;
+mod named;
+mod position;
+mod schema;
+mod sink;
+mod snapshot;
+mod staged;
+pub mod validate;
+mod writing;
+
+pub use self::connections::Subscriber;
+pub use self::sink::PostgresSink;

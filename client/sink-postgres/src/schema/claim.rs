@@ -1,0 +1,233 @@
+//! Getting tables ready for their rows: each is made, or else checked, emptied and brought up to date.
+
+use pg_cdc_protocol::ArticleId;
+use pg_cdc_protocol::documents::{CopyRequests, Definition, IfNotEmpty};
+use pg_cdc_protocol::name::list;
+use pgcdc_connection::Session;
+use pgcdc_error::{Error, Result, SqlState, literal};
+
+use super::ddl::provide_schema;
+use super::feeders::refuse_second_feeder;
+use super::overlap::{follow_detach, refuse_overlap};
+use super::own_rows::Cause;
+use super::parts::Plan;
+use super::replica::Replica;
+use super::types::Scope;
+use super::{columns, generated, needs};
+use crate::connections::Connections;
+use crate::destination::{Destination, Found, missing_table};
+use crate::named::{check_names, creator};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    /// All tables are copied.
+    Snapshot,
+    /// Some are, while the subscriber is being read: its readers see the old rows until the commit.
+    Resync,
+    /// None is: the subscriber is said to have the rows.
+    Trust,
+}
+
+/// A table that is ready for its rows.
+pub struct Claim<'d> {
+    pub id: ArticleId,
+    pub destination: Destination,
+    /// It was made in this transaction.
+    pub is_new: bool,
+    pub definition: &'d Definition,
+    pub(super) parts: Plan<'d>,
+    /// The sequences that were made for it.
+    pub(super) made: Vec<&'d str>,
+}
+
+/// A table that is being claimed.
+struct Candidate<'d> {
+    id: ArticleId,
+    version: u32,
+    new: &'d Definition,
+    /// What we had made of it. `None` for one that is not ours.
+    old: Option<Definition>,
+    found: Option<Found>,
+}
+
+impl Replica {
+    /// `requests` are the calls for a new copy that people have made.
+    pub async fn claim<'d>(
+        &mut self,
+        connections: &Connections,
+        articles: &[(ArticleId, u32, &'d Definition)],
+        purpose: Purpose,
+        requests: &CopyRequests,
+    ) -> Result<Vec<Claim<'d>>> {
+        let (subscriber, tables) =
+            (&connections.subscriber, articles.iter().map(|article| article.2).collect::<Vec<_>>());
+        refuse_second_feeder(connections, &tables).await?;
+        for &(id, _, new) in articles {
+            self.links.unlink(subscriber, &self.tables, id, Some(new)).await?;
+            self.rename(connections, id, new).await?;
+        }
+        for &(id, _, new) in articles {
+            if purpose == Purpose::Resync && self.tables.definition(id).is_none() {
+                follow_detach(subscriber, &self.tables, new).await?;
+            }
+        }
+        refuse_overlap(subscriber, &self.tables, &articles.iter().map(|&(id, _, new)| (id, new)).collect::<Vec<_>>())
+            .await?;
+        let mut candidates = Vec::new();
+        for &(id, version, new) in articles {
+            let found = Found::read(subscriber, &new.destination()).await?;
+            let old = self.predecessor(id, new).filter(|_| found.is_some());
+            candidates.push(Candidate { id, version, new, old, found });
+        }
+        if purpose != Purpose::Trust {
+            let full = lock(connections, &candidates).await?;
+            // Another subscription may have claimed a table while we waited for it.
+            refuse_second_feeder(connections, &tables).await?;
+            for &(Candidate { id, new, old, .. }, found) in &full {
+                let Some(old) = old else { continue };
+                let is_asked = purpose == Purpose::Snapshot || self.tables.awaits_copy(*id, requests);
+                let cause = if is_asked { Cause::Reinitialized } else { Cause::Copied };
+                let saved = self.own_rows.before_copy(subscriber, (*id, found), (old, new), cause).await;
+                saved.map_err(|error| error.in_table(new.shown()))?;
+            }
+            empty(subscriber, &full, purpose).await?;
+        }
+
+        // A table whose rows are a column's type has fewer types than the table with that column.
+        candidates.sort_by_key(|candidate| candidate.new.types.len());
+        let mut claims = Vec::new();
+        for candidate in candidates {
+            let shown = candidate.new.shown();
+            claims.push(self.fit(subscriber, candidate, purpose).await.map_err(|error| error.in_table(shown))?);
+        }
+        for claim in &claims {
+            generated::check_expressions(connections, claim.definition).await?;
+        }
+        Ok(claims)
+    }
+
+    /// The article's own last definition, or that of a former one with its name.
+    fn predecessor(&mut self, id: ArticleId, new: &Definition) -> Option<Definition> {
+        let namesake =
+            self.tables.all().find(|(_, copy)| copy.is_former && copy.definition.destination() == new.destination());
+        let mut old = match (self.tables.definition(id), namesake.map(|(former, _)| former)) {
+            (Some(own), _) => own.clone(),
+            (None, Some(former)) => {
+                self.own_rows.inherit(id, former);
+                // Its links were taken apart when it left.
+                Definition { relation: Default::default(), ..self.tables.remove(former)?.definition }
+            }
+            (None, None) => return None,
+        };
+        if !old.is_of_same_table(new) {
+            old.match_by_name(new);
+        }
+        Some(old)
+    }
+
+    async fn fit<'d>(&mut self, subscriber: &Session, candidate: Candidate<'d>, purpose: Purpose) -> Result<Claim<'d>> {
+        let Candidate { id, version, new, old, found } = candidate;
+        let is_new = found.is_none();
+        if is_new && purpose == Purpose::Trust {
+            return Err(
+                missing_table(new.shown()).hint("Under snapshot => false it must be there, with its rows. Provide it.")
+            );
+        }
+        // A table that is someone else's is used as it is.
+        let is_ours = is_new || old.is_some();
+        let old = old.unwrap_or_else(|| if is_new { Definition::default() } else { new.clone() });
+        self.make_room(subscriber, new).await?;
+        let (made, parts) = (needs::provide(subscriber, &old, new).await?, Plan::new(id, &old, new));
+        let generated = list(new.columns.iter().flat_map(|column| &column.generated));
+        let creator =
+            if is_new { creator(subscriber, new, &format!("{} {generated}", new.code())).await? } else { None };
+        if creator.is_none() {
+            check_names(subscriber, new, &new.code(), false).await?;
+        }
+        self.types.fit(subscriber, new, Scope::All).await?;
+        parts.remove(subscriber).await?;
+        match Found::read(subscriber, &new.destination()).await? {
+            None => {
+                provide_schema(subscriber, &new.schema).await?;
+                columns::create(subscriber, new, creator, &made).await?;
+            }
+            Some(found) if is_ours => columns::reshape(subscriber, found, (&old, new), None, &made).await?,
+            Some(_) => {}
+        }
+
+        let destination = Destination::find(subscriber, &new.table()).await?;
+        self.tables.record(id, version, new);
+        self.own_rows.set_count(id, (purpose != Purpose::Trust).then_some(0));
+        self.links.note(&self.tables, id, &old);
+        Ok(Claim { id, destination, is_new, definition: new, parts, made })
+    }
+
+    /// Builds the table's indexes. `requests` are the calls for a new copy that these rows answer.
+    pub async fn finish(
+        &mut self,
+        subscriber: &Session,
+        claim: &Claim<'_>,
+        rows: Option<u64>,
+        requests: &CopyRequests,
+    ) -> Result<()> {
+        claim.parts.add(subscriber).await.map_err(|error| claim.destination.blame(error, None))?;
+        if claim.is_new && rows.is_some() {
+            subscriber.run(&format!("ANALYZE {}", claim.destination.name)).await?;
+        }
+        if let Some(rows) = rows {
+            self.own_rows.set_count(claim.id, Some(rows));
+            self.tables.record_copy(claim.id, rows, requests);
+        }
+        Ok(())
+    }
+}
+
+/// Keeps other writers out of the tables that exist, and returns those that have rows.
+async fn lock<'c, 'd>(
+    connections: &Connections,
+    candidates: &'c [Candidate<'d>],
+) -> Result<Vec<(&'c Candidate<'d>, &'c Found)>> {
+    let subscriber = &connections.subscriber;
+    let mut full = Vec::new();
+    for candidate @ Candidate { new, old, found, .. } in candidates {
+        let Some(found) = found else { continue };
+        found.check_kind(&new.shown())?;
+        let has_rows = async {
+            subscriber.run(&format!("LOCK {} IN EXCLUSIVE MODE", found.rows(&new.destination()))).await?;
+            found.check_code(subscriber, &new.table()).await?;
+            found.has_rows(subscriber, &new.destination()).await
+        };
+        if !has_rows.await.map_err(|error| error.context("subscriber").in_table(new.shown()))? {
+            continue;
+        }
+        if old.is_none() && connections.subscription.if_not_empty == IfNotEmpty::Error {
+            let message = format!("table {} on the subscriber is not empty", new.shown());
+            let name = literal(&connections.subscription.name);
+            let hint = format!(
+                "Nothing was changed. CALL cdc.alter_subscription({name}, if_not_empty => 'truncate') has its rows replaced. \
+                 Or empty or drop it there, and CALL cdc.resume_subscription({name})."
+            );
+            return Err(Error::new(&SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
+                .remedy(hint)
+                .in_table(new.shown()));
+        }
+        full.push((candidate, found));
+    }
+    Ok(full)
+}
+
+async fn empty(subscriber: &Session, full: &[(&Candidate<'_>, &Found)], purpose: Purpose) -> Result<()> {
+    let mut full: Vec<_> =
+        full.iter().map(|(table, found)| (&found.owner, found.rows(&table.new.destination()))).collect();
+    while let Some(&(owner, _)) = full.first() {
+        let tables: Vec<_> = full.extract_if(.., |(other, _)| *other == owner).map(|(_, rows)| rows).collect();
+        // TRUNCATE is refused where another table refers to one of them. A replica's DELETE is not.
+        let truncate = owner.script(&format!("TRUNCATE {}", list(&tables)));
+        if purpose != Purpose::Snapshot || subscriber.try_to(&truncate).await?.is_err() {
+            for rows in &tables {
+                subscriber.run(&owner.script(&format!("DELETE FROM {rows}"))).await?;
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,239 @@
+//! Making a table, and taking its columns from one definition to the next.
+//!
+//! Each step looks at what the subscriber has, since its table may be wider than the publisher's, and a person may
+//! have been there first.
+
+use pg_cdc_protocol::documents::{Column, Definition, Fills};
+use pg_cdc_protocol::name::{Quoted, list};
+use pg_cdc_protocol::type_name::holds;
+use pgcdc_connection::Session;
+use pgcdc_error::{Error, Result, SqlState};
+use pgcdc_sandbox::Owner;
+use postgres_protocol::escape::escape_literal;
+use tracing::warn;
+
+use super::ddl::{make, make_if_known};
+use crate::destination::{Found, owner_of};
+use crate::named::{check_names, confine};
+
+pub fn declaration(column: &Column) -> String {
+    let generated = column.generated.as_ref().map(|expression| format!(" GENERATED ALWAYS AS ({expression}) STORED"));
+    let not_null = if column.is_not_null { " NOT NULL" } else { "" };
+    format!(
+        "{} {}{}{not_null}{}",
+        Quoted::new(&column.name),
+        column.type_name,
+        column.collate,
+        generated.unwrap_or_default()
+    )
+}
+
+/// By default the agent's role owns it. `made` are the sequences that were just made for it.
+pub async fn create(subscriber: &Session, new: &Definition, owner: Option<Owner>, made: &[&str]) -> Result<()> {
+    let mut sql = format!("CREATE TABLE {} ({})", new.destination(), list(new.columns.iter().map(declaration)));
+    if let Some(owner) = owner {
+        sql = owner.script(&sql);
+        for sequence in new.columns.iter().flat_map(|column| &column.sequences) {
+            if made.contains(&sequence.as_str()) {
+                sql += &format!("; ALTER SEQUENCE {sequence} OWNER TO {}", owner.name());
+            }
+        }
+    } else {
+        for column in &new.columns {
+            check_expression(subscriber, new, column).await?;
+        }
+    }
+    make(subscriber, "table", &new.shown(), &sql).await?;
+    complete(subscriber, new, made).await
+}
+
+/// Gives a table that has just the `declaration`s of its columns their defaults and identities.
+pub async fn complete(subscriber: &Session, new: &Definition, made: &[&str]) -> Result<()> {
+    for column in &new.columns {
+        fit_properties(subscriber, new, &bare(column), column, false, made).await?;
+    }
+    Ok(())
+}
+
+/// A column as `declaration` leaves it.
+fn bare(column: &Column) -> Column {
+    Column { default: None, is_default_left: false, identity: None, ..column.clone() }
+}
+
+/// Why altering the subscriber's table would not give it the publisher's values, if so.
+pub fn reason_to_copy(found: &Found, old: &Definition, new: &Definition) -> Option<String> {
+    new.columns.iter().find_map(|column| match old.column(column.number) {
+        None if found.column(&column.name).is_some() && old.columns.iter().all(|old| old.name != column.name) => {
+            Some(format!("the subscriber had a column {:?} of its own", column.name))
+        }
+        // Its values would keep the digits of the subscriber's type.
+        Some(was)
+            if column.is_retyped_from(was)
+                && ["real", "numeric"].iter().any(|kind| was.type_name.starts_with(kind)) =>
+        {
+            let has_own_type = found.column(&was.name).is_some_and(|found| found.type_name != was.type_name);
+            has_own_type
+                .then(|| format!("column {:?} was converted from a type that the subscriber did not have", column.name))
+        }
+        _ => None,
+    })
+}
+
+/// Without `fills` the table is empty, and whatever else keeps it from taking the rows is mended too.
+pub async fn reshape(
+    subscriber: &Session,
+    mut found: Found,
+    (old, new): (&Definition, &Definition),
+    fills: Option<&Fills>,
+    made: &[&str],
+) -> Result<()> {
+    let mut actions = drops_and_renames(&mut found, old, new);
+    let mut kept = Vec::new();
+    let (generated, plain): (Vec<_>, Vec<_>) = new.columns.iter().partition(|column| column.generated.is_some());
+    for column in plain.into_iter().chain(generated) {
+        let (name, was) = (Quoted::new(&column.name), old.column(column.number));
+        let Some(present) = found.column(&column.name) else {
+            let is_missed = fills.is_none() && column.generated.is_none();
+            if was.is_none() || is_missed {
+                check_expression(subscriber, new, column).await?;
+                actions.extend(addition(column, fills.and_then(|fills| fills.get(&column.name)?.as_deref())));
+                kept.push((bare(column), column, false));
+            }
+            continue;
+        };
+        let mut was = was.cloned().unwrap_or_else(|| Column { is_not_null: false, ..bare(column) });
+        if present.is_generated && column.generated.is_none() && fills.is_none() {
+            actions.push(format!("ALTER {name} DROP EXPRESSION"));
+        }
+        let is_wide_enough = holds(&present.type_name, &column.type_name);
+        let has_own_type = present.type_name != was.type_name && is_wide_enough;
+        if column.is_retyped_from(&was) && !has_own_type || fills.is_none() && !is_wide_enough {
+            // The default may not convert, and is set again below.
+            if column.generated.is_none()
+                && !present.is_identity
+                && was.default.take().or(column.default.clone()).is_some()
+            {
+                actions.push(format!("ALTER {name} DROP DEFAULT"));
+            }
+            let using = if fills.is_none() && column.generated.is_none() { " USING NULL" } else { "" };
+            actions.push(format!("ALTER {name} TYPE {}{}{using}", column.type_name, column.collate));
+        }
+        if let Some(expression) = column.new_expression(&was).filter(|_| present.is_generated) {
+            require_set_expression(subscriber, new, column).await?;
+            check_expression(subscriber, new, column).await?;
+            actions.push(format!("ALTER {name} SET EXPRESSION AS ({expression})"));
+        }
+        kept.push((was, column, present.is_identity));
+    }
+
+    // These can run the table's checks, which are its owner's code.
+    if !actions.is_empty() {
+        let statements: Vec<_> =
+            actions.iter().map(|action| format!("ALTER TABLE {} {action}", new.destination())).collect();
+        subscriber.run(&found.owner.script(&statements.join("; "))).await?;
+    }
+    for (was, column, is_identity) in kept {
+        fit_properties(subscriber, new, &was, column, is_identity, made).await?;
+    }
+    Ok(())
+}
+
+/// A generated column is the one way in which the publisher has us call a user's function.
+async fn check_expression(subscriber: &Session, table: &Definition, column: &Column) -> Result<()> {
+    check_names(subscriber, table, column.generated.as_deref().unwrap_or_default(), true).await
+}
+
+async fn require_set_expression(subscriber: &Session, table: &Definition, column: &Column) -> Result<()> {
+    if subscriber.read("SELECT to_json(current_setting('server_version_num')::integer >= 170000)", &[]).await? {
+        return Ok(());
+    }
+    let message = format!("column {:?} has a new expression, which takes PostgreSQL 17 on the subscriber", column.name);
+    let hint = format!("Drop {} there, and have it copied again with cdc.reinitialize_subscription().", table.shown());
+    Err(Error::new(&SqlState::FEATURE_NOT_SUPPORTED, message).remedy(hint))
+}
+
+/// The default is always spelt out: a domain's own could be anything.
+fn addition(column: &Column, fill: Option<&str>) -> Vec<String> {
+    let add = format!("ADD {}", declaration(column));
+    if column.generated.is_some() {
+        return vec![add];
+    }
+    let fill = fill.map_or("NULL".into(), escape_literal);
+    vec![format!("{add} DEFAULT {fill}"), format!("ALTER {} DROP DEFAULT", Quoted::new(&column.name))]
+}
+
+/// Leaves `found` as the table will be after them. Names go by way of others, since two may have been swapped.
+fn drops_and_renames(found: &mut Found, old: &Definition, new: &Definition) -> Vec<String> {
+    let mut dropped: Vec<_> = old.columns.iter().filter(|was| new.column(was.number).is_none()).collect();
+    dropped.sort_by_key(|was| was.generated.is_none());
+    found.columns.retain(|present| dropped.iter().all(|was| was.name != present.name));
+    let mut actions: Vec<_> = dropped.iter().map(|was| format!("DROP IF EXISTS {}", Quoted::new(&was.name))).collect();
+
+    let mut second_halves = Vec::new();
+    for present in &mut found.columns {
+        let was = old.columns.iter().find(|was| was.name == present.name);
+        if let Some(column) = was.and_then(|was| new.column(was.number)).filter(|column| column.name != present.name) {
+            let between = Quoted::new(&format!("pgcdc {}", column.number.0));
+            actions.push(format!("RENAME {} TO {between}", Quoted::new(&present.name)));
+            second_halves.push(format!("RENAME {between} TO {}", Quoted::new(&column.name)));
+            present.name.clone_from(&column.name);
+        }
+    }
+    actions.into_iter().chain(second_halves).collect()
+}
+
+/// NOT NULL, the default and the identity. None of them touches a row.
+async fn fit_properties(
+    subscriber: &Session,
+    table: &Definition,
+    was: &Column,
+    column: &Column,
+    is_identity: bool,
+    made: &[&str],
+) -> Result<()> {
+    let mut actions = Vec::new();
+    if was.identity.is_some() && column.identity.is_none() {
+        actions.push("DROP IDENTITY IF EXISTS".into());
+    }
+    if was.is_not_null != column.is_not_null {
+        actions.push(if column.is_not_null { "SET NOT NULL" } else { "DROP NOT NULL" }.into());
+    }
+    if was.default != column.default && !(is_identity && column.identity.is_some()) {
+        // The new one may stay behind.
+        actions.extend(was.default.as_ref().map(|_| "DROP DEFAULT".into()));
+        actions.extend(column.default.as_ref().map(|default| format!("SET DEFAULT {default}")));
+    }
+    if column.is_default_left && !was.is_default_left {
+        warn!("default of {}.{} stays behind: it needs something that is not published", table.shown(), column.name);
+    }
+    if let Some(identity) = &column.identity {
+        let when = if identity.is_always { "ALWAYS" } else { "BY DEFAULT" };
+        if was.identity.is_none() && !is_identity {
+            let sql = "SELECT to_json(to_regclass($1) IS NULL AND starts_with($1, quote_ident($2) || '.'))";
+            let has_room: bool = subscriber.read(sql, &[&identity.sequence, &table.schema]).await?;
+            let name = if has_room { format!("SEQUENCE NAME {}", identity.sequence) } else { String::new() };
+            actions.push(format!("ADD GENERATED {when} AS IDENTITY ({name} {})", identity.options));
+        } else if is_identity && was.identity.as_ref().is_some_and(|was| was.is_always != identity.is_always) {
+            actions.push(format!("SET GENERATED {when}"));
+        }
+    }
+
+    let (destination, name) = (table.destination(), Quoted::new(&column.name));
+    for action in actions {
+        let sql = format!("ALTER TABLE {destination} ALTER {name} {action}");
+        if action.starts_with("SET DEFAULT") {
+            let sql = confine(subscriber, &action, sql).await?;
+            make_if_known(subscriber, "default of", &format!("{}.{}", table.shown(), column.name), &sql).await?;
+        } else if action == "SET NOT NULL" {
+            // It looks for a proof in the table's checks, which runs their functions.
+            subscriber.run(&owner_of(subscriber, table).await?.script(&sql)).await?;
+        } else {
+            subscriber.run(&sql).await?;
+        }
+    }
+    for sequence in column.sequences.iter().filter(|sequence| made.contains(&sequence.as_str())) {
+        // A sequence can belong only to a table with its own schema and owner. Otherwise it stays free.
+        let _ = subscriber.try_to(&format!("ALTER SEQUENCE {sequence} OWNED BY {destination}.{name}")).await?;
+    }
+    Ok(())
+}

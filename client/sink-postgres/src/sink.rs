@@ -1,0 +1,269 @@
+//! What delivery calls.
+
+use std::convert::Infallible;
+use std::rc::Rc;
+
+use pg_cdc_fail_points::Point;
+use pg_cdc_protocol::documents::{Article, CopyRequests, SchemaChange};
+use pg_cdc_protocol::{ArticleId, Lsn};
+use pgcdc_delivery::{Altered, Articles, Loaded, Position, Run, Sink, Source, advise, overtaken};
+use pgcdc_distributor::{Publisher, Snapshot};
+use pgcdc_error::{Error, Result, SqlState};
+use tracing::warn;
+
+use crate::apply::Applier;
+use crate::connections::{Connections, Subscriber};
+use crate::destination::Destination;
+use crate::position::{StoredPosition, record_publisher};
+use crate::schema::{Purpose, Replica, refuse_loop};
+use crate::snapshot::{load, wanted};
+use crate::staged::lock_for_copying;
+
+/// A connection to a subscriber that is a PostgreSQL database.
+pub struct PostgresSink {
+    pub(crate) connections: Rc<Connections>,
+    /// `None` during a snapshot.
+    pub(crate) stored: Option<StoredPosition>,
+    pub(crate) replica: Replica,
+    applier: Applier,
+}
+
+impl PostgresSink {
+    /// Takes up what the subscriber has, in the transaction that has read its position.
+    async fn take_up(&mut self, stored: Option<StoredPosition>) -> Result<Option<Position>> {
+        let Connections { subscriber, subscription, .. } = &*self.connections;
+        if stored.is_some() {
+            self.replica = Replica::read(subscriber, subscription).await?;
+        }
+        self.stored = stored;
+        Ok(self.stored.as_ref().map(|stored| stored.position.clone()))
+    }
+
+    /// Opens a transaction in which nobody else can move the position, however long that takes. `None` where the
+    /// subscriber needs a snapshot.
+    pub(crate) async fn lock(&mut self) -> Result<Option<Position>> {
+        let Connections { subscriber, subscription, .. } = &*self.connections;
+        subscriber.begin().await?;
+        let stored = StoredPosition::lock(subscriber, subscription).await?;
+        self.take_up(stored.filter(|stored| stored.position.epoch == subscription.epoch)).await
+    }
+
+    /// For a command that makes no first copy: fails unless the subscriber has had its snapshot, and still has its tables.
+    pub(crate) async fn require_snapshot(&mut self) -> Result<()> {
+        let position = self.lock().await?;
+        let Connections { subscriber, subscriber_address, subscription, publisher, .. } = &*self.connections;
+        if position.is_none() {
+            let message =
+                format!("{subscriber_address} does not have the snapshot of subscription {:?}", subscription.name);
+            let hint = "Check the subscriber's address. If it is right, run pgcdc agent first.";
+            return Err(Error::new(&SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message).hint(hint));
+        }
+        let (articles, requests) = (self.articles(), publisher.state(Lsn(0)).await?.requests);
+        for (_, definition) in articles.live().filter(|&(id, _)| !articles.awaits_copy(id, &requests)) {
+            if let Err(error) = Destination::find(subscriber, &definition.table()).await {
+                return Err(advise(error, &subscription.name, &publisher.articles().await?));
+            }
+        }
+        subscriber.commit().await
+    }
+
+    /// Runs DDL, or anything else that is not a change to a row, in the midst of the stream.
+    async fn aside_from_rows<T>(
+        &mut self,
+        work: impl AsyncFnOnce(&Connections, &mut Replica) -> Result<T>,
+    ) -> Result<T> {
+        self.applier.forget_statements();
+        self.connections.subscriber.run("SET LOCAL ROLE NONE; SET LOCAL enable_seqscan = on").await?;
+        let outcome = work(&self.connections, &mut self.replica).await?;
+        self.connections.subscriber.run("SET LOCAL enable_seqscan = off").await.map(|()| outcome)
+    }
+}
+
+impl Sink for PostgresSink {
+    type Source = Publisher;
+    type Subscriber = Subscriber;
+
+    async fn connect(subscriber: &Subscriber, publisher: Rc<Publisher>) -> Result<Self> {
+        let connections = Rc::new(Connections::open(subscriber, publisher).await?);
+        StoredPosition::upgrade(&connections.subscriber).await?;
+        Ok(Self { connections, stored: None, replica: Replica::default(), applier: Applier::default() })
+    }
+
+    /// This is also when a change of `read_only` is carried out.
+    async fn position(&mut self) -> Result<Option<Position>> {
+        let Connections { subscriber, subscription, .. } = &*Rc::clone(&self.connections);
+        subscriber.begin().await?;
+        let stored = StoredPosition::read(subscriber, subscription).await?;
+        let position = self.take_up(stored.filter(|stored| stored.position.epoch == subscription.epoch)).await?;
+        if position.is_some() {
+            self.replica.guard(subscriber, subscription).await?;
+        }
+        subscriber.commit().await.map(|()| position)
+    }
+
+    fn articles(&self) -> &Articles {
+        &self.replica.tables
+    }
+
+    async fn begin_snapshot(&mut self) -> Result<Option<Position>> {
+        let Connections { subscriber, subscription, .. } = &*self.connections;
+        subscriber.begin().await?;
+        lock_for_copying(subscriber).await?;
+        let position = self.take_up(StoredPosition::lock(subscriber, subscription).await?).await?;
+        self.stored = None;
+        Ok(position)
+    }
+
+    async fn copy(
+        &mut self,
+        articles: &[Article],
+        requests: &CopyRequests,
+        snapshot: impl Future<Output = Result<Snapshot>>,
+    ) -> Result<Loaded> {
+        if self.stored.is_some() {
+            let resync = async |connections: &Connections, replica: &mut Replica| {
+                lock_for_copying(&connections.subscriber).await?;
+                load(connections, replica, (articles, Purpose::Resync), requests, snapshot).await
+            };
+            let loaded = self.aside_from_rows(resync).await?;
+            Point::CopiedAgain.pass();
+            return Ok(loaded);
+        }
+        let (connections, replica) = (&*self.connections, &mut self.replica);
+        StoredPosition::prepare(&connections.subscriber).await?;
+        refuse_loop(connections, &articles.iter().map(|article| &article.definition).collect::<Vec<_>>()).await?;
+        let gone =
+            replica.tables.live().map(|(id, _)| id).filter(|&id| articles.iter().all(|article| article.id != id));
+        for id in gone.collect::<Vec<_>>() {
+            replica.release(&connections.subscriber, id).await?;
+        }
+        load(connections, replica, (articles, Purpose::Snapshot), requests, snapshot).await
+    }
+
+    async fn assume(&mut self, articles: &[Article], requests: &CopyRequests) -> Result<()> {
+        StoredPosition::prepare(&self.connections.subscriber).await?;
+        self.replica.claim(&self.connections, &wanted(articles), Purpose::Trust, requests).await.map(drop)
+    }
+
+    async fn start(&mut self, position: &Position) -> Result<()> {
+        let connections @ Connections { subscriber, subscription, .. } = &*self.connections;
+        let stored = self.stored.as_mut().ok_or_else(overtaken)?;
+        let Replica { tables, upstream, own_rows, .. } = &mut self.replica;
+        if stored.position.feeder.publisher != position.feeder.publisher || stored.is_republished {
+            stored.begin(subscriber).await?;
+            record_publisher(subscriber, &subscription.id, &position.feeder).await?;
+            upstream.record(connections, tables, true).await?;
+            // Moving the position makes another agent start again, so it is not done in vain.
+            match stored.position.snapshot_id == position.snapshot_id {
+                true => subscriber.commit().await?,
+                false => stored.commit(subscriber, position).await?,
+            }
+        }
+        if own_rows.uncounted(tables).next().is_some() {
+            stored.begin(subscriber).await?;
+            own_rows.assume_counts(connections, tables).await?;
+            subscriber.commit().await?;
+        }
+        Ok(())
+    }
+
+    async fn begin(&mut self) -> Result<()> {
+        self.stored.as_mut().ok_or_else(overtaken)?.begin(&self.connections.subscriber).await
+    }
+
+    async fn apply(&mut self, run: &mut Run<'_, '_>) -> Result<()> {
+        self.applier.apply(&self.connections, &mut self.replica, run).await
+    }
+
+    async fn alter(
+        &mut self,
+        id: ArticleId,
+        change: &SchemaChange,
+        is_stale: bool,
+        is_optional: bool,
+    ) -> Result<Altered> {
+        let alter = async |connections: &Connections, replica: &mut Replica| {
+            if !is_optional {
+                return follow(connections, replica, id, change, is_stale).await;
+            }
+            let (subscriber, before) = (&connections.subscriber, replica.clone());
+            subscriber.run("SAVEPOINT skipping").await?;
+            match follow(connections, replica, id, change, is_stale).await {
+                Ok(altered) => subscriber.run("RELEASE skipping").await.map(|()| altered),
+                Err(error) if error.is_transient() => Err(error),
+                Err(error) => {
+                    subscriber.run("ROLLBACK TO skipping; RELEASE skipping").await?;
+                    warn!("{error}");
+                    *replica = before;
+                    change.definition.iter().for_each(|new| replica.tables.record(id, change.version, new));
+                    Ok(Altered::LeftOut)
+                }
+            }
+        };
+        self.aside_from_rows(alter).await.inspect(|_| Point::Altered.pass())
+    }
+
+    async fn commit(&mut self, position: &Position) -> Result<()> {
+        let connections @ Connections { subscriber, subscription, staged, .. } = &*self.connections;
+        let Some(stored) = &mut self.stored else {
+            StoredPosition::create(subscriber, subscription, position).await?;
+            self.replica.settle(connections, false).await?;
+            self.replica.own_rows.store_counts(connections).await?;
+            Point::SnapshotLoaded.pass();
+            return subscriber.commit().await.map(|()| staged.clear());
+        };
+        self.applier.end_transaction(subscriber, &self.replica.tables).await?;
+        self.replica.settle(connections, stored.is_republished).await?;
+        Point::Applied.pass();
+        tokio::try_join!(biased; self.replica.own_rows.store_counts(connections), stored.commit(subscriber, position))?;
+        Point::ApplyCommitted.pass();
+        Ok(())
+    }
+
+    fn watch(&self) -> impl Future<Output = Infallible> + use<> {
+        let connections = Rc::clone(&self.connections);
+        async move { connections.watch().await }
+    }
+
+    async fn idle(&self) -> Result<()> {
+        // Nothing is sent to an idle subscriber, so this means that its connection is lost.
+        self.connections.subscriber.notified().await;
+        self.connections.subscriber.run("").await
+    }
+
+    async fn clean_up(subscriber: &Subscriber) {
+        subscriber.staged.sweep().await;
+    }
+
+    async fn close(self) {
+        let Some(Connections { subscriber, publisher, .. }) = Rc::into_inner(self.connections) else { return };
+        subscriber.close().await;
+        if let Some(publisher) = Rc::into_inner(publisher) {
+            publisher.close().await;
+        }
+    }
+}
+
+/// Carries out an article's next definition.
+async fn follow(
+    connections: &Connections,
+    replica: &mut Replica,
+    id: ArticleId,
+    SchemaChange { version, definition, fills }: &SchemaChange,
+    is_stale: bool,
+) -> Result<Altered> {
+    match definition {
+        None => replica.release(&connections.subscriber, id).await?,
+        Some(new) if is_stale => replica.keep_up(connections, id, new).await?,
+        Some(new) if replica.tables.definition(id).is_some() => {
+            return replica.alter(connections, (id, *version), new, fills).await;
+        }
+        Some(new) => {
+            let requests = CopyRequests::new();
+            for claim in replica.claim(connections, &[(id, *version, new)], Purpose::Resync, &requests).await? {
+                replica.finish(&connections.subscriber, &claim, None, &requests).await?;
+            }
+        }
+    }
+    Ok(Altered::Done)
+}

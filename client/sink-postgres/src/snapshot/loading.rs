@@ -1,0 +1,146 @@
+//! Moving a snapshot's rows with the copy engine: the plan, the parts, and word of how far they are.
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::time::{Duration, Instant};
+
+use pg_cdc_protocol::ArticleId;
+use pg_cdc_protocol::documents::{Article, CopyRequests, Definition, Mode};
+use pg_cdc_protocol::name::list;
+use pgcdc_delivery::Loaded;
+use pgcdc_distributor::{Snapshot, is_whole};
+use pgcdc_error::Result;
+use pgcdc_pgcopy::relay::Format;
+use pgcdc_pgcopy::{Engine, Extent, Plan, Progress, default_jobs};
+use pgcdc_sandbox::Reader;
+use tracing::debug;
+
+use super::staging::{Load, Staging};
+use crate::connections::Connections;
+use crate::schema::{Claim, Purpose, Replica};
+use crate::writing::{Lock, could_not_copy, send};
+
+const REPORT_INTERVAL: Duration = Duration::from_secs(1);
+
+/// So many tables are named in `cdc.copy_history`.
+const NAMED_TABLES: usize = 5;
+
+pub fn wanted(articles: &[Article]) -> Vec<(ArticleId, u32, &Definition)> {
+    articles.iter().map(|article| (article.id, article.version, &article.definition)).collect()
+}
+
+/// Gives the subscriber these articles in its open transaction. The snapshot is opened once their tables are locked.
+pub async fn load(
+    connections: &Connections,
+    replica: &mut Replica,
+    (articles, purpose): (&[Article], Purpose),
+    requests: &CopyRequests,
+    snapshot: impl Future<Output = Result<Snapshot>>,
+) -> Result<Loaded> {
+    // The stream does not name the rows of a partition that has gone.
+    for article in articles.iter().filter(|article| article.leaves.is_some()) {
+        replica.own_rows.expect_removals(article.id);
+    }
+    let claims = replica.claim(connections, &wanted(articles), purpose, requests).await?;
+    let snapshot = snapshot.await?;
+
+    let (started, progress) = (Instant::now(), Progress::default());
+    let copied = copy(connections, &snapshot, &claims, &progress).await;
+    let (rows, plan) = snapshot.confirm(&connections.publisher).await.and(copied)?;
+    for claim in &claims {
+        replica.finish(&connections.subscriber, claim, rows.get(&claim.id).copied(), requests).await?;
+    }
+    let tables = match articles.len() {
+        1..=NAMED_TABLES => list(articles.iter().map(|article| format!("{}.{}", article.schema, article.name))),
+        count => format!("{count} tables"),
+    };
+    let report =
+        plan.report((tables, connections.subscriber_address.to_string()), Mode::Replace, &progress, started.elapsed());
+    Ok(Loaded { meeting: snapshot.as_ref().meeting.clone(), rows, report })
+}
+
+/// Gives the claimed tables their rows, and ends the snapshot. It returns how many each got, and by what plan.
+async fn copy(
+    connections: &Connections,
+    snapshot: &Snapshot,
+    claims: &[Claim<'_>],
+    progress: &Progress,
+) -> Result<(HashMap<ArticleId, u64>, Plan)> {
+    let (subscription, articles) = (&connections.subscription, &snapshot.as_ref().articles);
+    let tables: Vec<_> = claims
+        .iter()
+        .filter_map(|claim| Some((claim, articles.iter().find(|article| article.id == claim.id)?)))
+        .collect();
+    let relations: Vec<_> = tables.iter().map(|(_, article)| article.definition.relation.0).collect();
+    let extents = Extent::of(snapshot.session(), &relations, true).await?;
+    let total = extents.iter().map(|extent| extent.bytes).sum();
+    let steps = tables.iter().zip(&extents).map(|((_, article), extent)| extent.step(&article.definition.shown()));
+    let plan = Plan::new(
+        steps.collect(),
+        Some(total),
+        subscription.fast_copy,
+        subscription.copy_jobs.unwrap_or_else(default_jobs),
+    );
+    plan.check("Give the subscription fast_copy => 'auto' with cdc.alter_subscription().")?;
+
+    let mut loads = Vec::new();
+    for ((claim, article), extent) in tables.into_iter().zip(&extents) {
+        let ranges = match (snapshot.reader(article), plan.engine) {
+            (Reader::Refused(..), _) => vec![None],
+            (_, Engine::Fast { jobs }) => extent.ranges(total, jobs),
+            // A sandbox stores a part's rows before it gives any.
+            (Reader::Sandbox(_) | Reader::View(_), _) if !is_whole(article) => extent.ranges(total, 1),
+            _ => vec![None],
+        };
+        let format = if matches!(plan.engine, Engine::Fast { .. }) { claim.destination.format() } else { Format::Text };
+        let parts = ranges.iter().map(|range| snapshot.part(article, range.as_deref())).collect::<Result<_, _>>()?;
+        loads.push(Load { claim, parts, format, bytes: extent.bytes });
+    }
+    progress.expect(total);
+    let rows = tokio::select! {
+        biased;
+        rows = fill(connections, snapshot, &loads, plan.engine, progress) => rows?,
+        never = progress.show() => match never {},
+        never = tell(connections, progress) => match never {},
+    };
+    Ok((rows, plan))
+}
+
+async fn fill(
+    connections: &Connections,
+    snapshot: &Snapshot,
+    loads: &[Load<'_>],
+    engine: Engine,
+    progress: &Progress,
+) -> Result<HashMap<ArticleId, u64>> {
+    let jobs = if let Engine::Fast { jobs } = engine { jobs } else { 1 };
+    let parts: usize = loads.iter().map(|load| load.parts.len()).sum();
+    let followers = snapshot.followers(&connections.publisher, jobs.min(parts).saturating_sub(1)).await?;
+    let readers: Vec<_> = [snapshot.session()].into_iter().chain(&followers).collect();
+    let staging = Staging::begin(connections, loads, jobs).await?;
+
+    let mut rows = staging.fill(&readers, progress).await?;
+    for Load { claim, parts, format, .. } in loads.iter().filter(|load| !staging.has(load)) {
+        let lock = if claim.is_new { Lock::New } else { Lock::Exclusive };
+        let sent =
+            send(&readers, parts, (&connections.subscriber, &claim.destination), (*format, lock), progress).await;
+        rows.insert(claim.id, sent.map_err(|error| could_not_copy(error, &claim.destination))?);
+    }
+    for follower in followers {
+        follower.commit().await?;
+        follower.close().await;
+    }
+    snapshot.end().await?;
+    progress.end();
+    staging.finish(&connections.subscriber).await.map(|()| rows)
+}
+
+/// For `cdc.subscription_status`.
+async fn tell(connections: &Connections, progress: &Progress) -> Infallible {
+    loop {
+        tokio::time::sleep(REPORT_INTERVAL).await;
+        if let Err(error) = connections.publisher.report_progress(progress).await {
+            debug!("could not report progress: {error}");
+        }
+    }
+}

@@ -1,0 +1,198 @@
+//! `pgcdc validate`: comparing a subscriber's rows with the publisher's while writes go on.
+//!
+//! # Why it finds no false difference
+//!
+//! It acts as an agent. Holding the subscriber's position, it takes a snapshot of the publisher, and applies just
+//! the queued transactions which that snapshot sees. The subscriber is then in the very state that the snapshot shows,
+//! as it is after a first copy, and its position says so in the same way. A snapshot of the subscriber keeps that
+//! state for the comparison, and any other agent goes on meanwhile.
+//!
+//! A repair must change the rows at that same point, so it keeps the position to its end.
+
+mod compare;
+mod own_columns;
+
+use std::fmt;
+use std::rc::Rc;
+
+use pg_cdc_fail_points::Point;
+use pg_cdc_protocol::Lsn;
+use pg_cdc_protocol::documents::{Article, ArticleReport, Event, Note, SnapshotInfo};
+use pg_cdc_protocol::name::list;
+use pgcdc_connection::Session;
+use pgcdc_delivery::{Blocker, Delivery, Sink, Source};
+use pgcdc_distributor::Snapshot;
+use pgcdc_error::retry::despite_races;
+use pgcdc_error::{Error, Result, Retry, SqlState, printable};
+use serde::Serialize;
+
+use self::compare::{Comparison, Outcome};
+use crate::connections::Connections;
+use crate::position::StoredPosition;
+use crate::schema::refuse_overlap;
+use crate::sink::PostgresSink;
+
+/// What `pgcdc validate` found.
+#[derive(Serialize)]
+pub struct Report {
+    subscription: String,
+    /// The point of the stream.
+    lsn: Lsn,
+    /// Whether the subscriber is equal now, after any repair.
+    pub is_equal: bool,
+    tables: Vec<Outcome>,
+}
+
+/// Compares every article of a subscription, and with `repairs` makes the subscriber's equal.
+pub async fn run(mut delivery: Delivery<PostgresSink>, repairs: bool) -> Result<Report> {
+    delivery.may_overwrite = repairs;
+    let mut sink = delivery.connect().await?;
+    sink.require_snapshot().await?;
+    sink.close().await;
+    despite_races(async || {
+        delivery.catch_up().await.map_err(|error| suggest_repair(error, repairs).retry_as(Retry::Never))?;
+        attempt(&mut delivery, repairs).await.map_err(|error| match error.transaction() {
+            // The delivery that comes next deals with the transaction at fault.
+            Some(_) => error.retry_as(Retry::Soon),
+            None => error.retry_if(&SqlState::LOCK_NOT_AVAILABLE, Retry::Soon),
+        })
+    })
+    .await
+}
+
+fn suggest_repair(error: Error, repairs: bool) -> Error {
+    if repairs || !error.is_conflict() {
+        return error;
+    }
+    let hint =
+        format!("pgcdc validate --repair mends this row and all others. {}", error.own_hint().unwrap_or_default());
+    error.remedy(hint)
+}
+
+async fn attempt(delivery: &mut Delivery<PostgresSink>, repairs: bool) -> Result<Report> {
+    let mut sink = delivery.connect().await?;
+    let Connections { subscriber, subscriber_address, subscription, publisher, .. } = &*Rc::clone(&sink.connections);
+    let paused = || {
+        Error::new(
+            &SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE,
+            "the subscription is paused, and the subscriber is behind",
+        )
+        .hint("Resume it with cdc.resume_subscription(): the two can be compared only at one point of the stream.")
+    };
+    let restart = |reason| if subscription.is_paused { paused() } else { Error::restart(reason) };
+    let reader = Session::connect(subscriber_address, &[]).await?;
+
+    let position = sink.lock().await?.ok_or_else(|| restart("the subscription was reinitialized"))?;
+    refuse_overlap(subscriber, sink.articles(), &sink.articles().live().collect::<Vec<_>>()).await?;
+    let state = publisher.state(position.applied_lsn).await?;
+    position.check_against(&state, subscription)?;
+    if repairs {
+        position.refuse_cut_over(subscription)?;
+    }
+    let snapshot = publisher.open_snapshot(None).await?.map_err(|Blocker(blocker)| {
+        Error::new(&SqlState::LOCK_NOT_AVAILABLE, format!("could not get past {blocker}"))
+            .hint("Try again when that transaction has ended.")
+    })?;
+    let SnapshotInfo { meeting, articles } = snapshot.as_ref();
+    if !meeting.sees_up_to(position.applied_lsn) {
+        return Err(restart("the subscriber has a commit that is not yet visible on the publisher"));
+    }
+    if articles.iter().any(|article| sink.articles().version(article.id) != Some(article.version)) {
+        return Err(restart("a table has been altered"));
+    }
+
+    // With the publisher's tables locked, we must not wait long for the subscriber's.
+    subscriber.run("SET LOCAL enable_seqscan = off; SET LOCAL lock_timeout = '1s'").await?;
+    let mut stream = delivery.stream(publisher, &mut sink, position, state);
+    if stream.catch_up_to(meeting.visibility.clone()).await? > 0 && subscription.is_paused {
+        return Err(paused());
+    }
+    subscriber.run("SET LOCAL ROLE NONE; SET LOCAL enable_seqscan = on").await?;
+    if !repairs {
+        stream.commit().await?;
+        keep_state(&reader, stream.sink(), articles).await?;
+    }
+
+    let tables = compare_all(&snapshot, if repairs { subscriber } else { &reader }, repairs).await?;
+    for (article, table) in articles.iter().zip(&tables).filter(|_| repairs) {
+        stream.sink().replica.own_rows.set_count(article.id, Some(table.rows));
+    }
+    snapshot.confirm(publisher).await?;
+    snapshot.end().await?;
+    Point::Compared.pass();
+    let (lsn, is_equal) = (stream.commit().await?, tables.iter().all(|table| table.remaining() == 0));
+
+    let report = Report { subscription: subscription.name.clone(), lsn, is_equal, tables };
+    let reports = articles.iter().zip(&report.tables).map(|(article, table)| ArticleReport {
+        id: article.id,
+        differences: Some(table.remaining()),
+        ..ArticleReport::default()
+    });
+    let event = if report.tables.iter().any(|table| table.is_repaired) { Event::Repair } else { Event::Validate };
+    stream.report_comparison(Note::new(event, report.summary(), Some(lsn)), reports).await?;
+    Ok(report)
+}
+
+async fn compare_all(snapshot: &Snapshot, subscriber: &Session, repairs: bool) -> Result<Vec<Outcome>> {
+    let (mut comparisons, mut tables) = (Vec::new(), Vec::new());
+    for article in &snapshot.as_ref().articles {
+        let comparison = Comparison::new(snapshot, article, subscriber).await?;
+        tables.push(comparison.run(repairs).await.map_err(|error| error.in_table(article.definition.shown()))?);
+        comparisons.push(comparison);
+    }
+    // A trigger or rule can carry a repair into any table, so only those that were compared after the last are known.
+    let in_doubt = tables.iter().rposition(|table| table.is_repaired).map_or(0, |last| last + 1);
+    for comparison in &comparisons[..in_doubt] {
+        comparison.confirm().await?;
+    }
+    Ok(tables)
+}
+
+/// Opens a transaction that keeps the subscriber as the sink has left it. The locks keep a later TRUNCATE from emptying it.
+async fn keep_state(reader: &Session, sink: &PostgresSink, articles: &[Article]) -> Result<()> {
+    let tables = articles.iter().map(|article| article.definition.destination().to_string());
+    let tables = list(tables.chain(["pgcdc.subscriptions".into()]));
+    // It writes only the temporary functions of sandboxes.
+    let opening =
+        "BEGIN ISOLATION LEVEL REPEATABLE READ READ WRITE; SET LOCAL ROLE NONE; SET LOCAL statement_timeout = 0";
+    reader.begin_with(&format!("{opening}; SET LOCAL lock_timeout = '1s'; LOCK {tables} IN ACCESS SHARE MODE")).await?;
+    match StoredPosition::read(reader, &sink.connections.subscription).await?.zip(sink.stored.as_ref()) {
+        Some((seen, stored)) if seen.is_same(stored) => Ok(()),
+        _ => Err(Error::restart("an agent was quicker")),
+    }
+}
+
+impl Report {
+    fn summary(&self) -> String {
+        let differing: Vec<_> = self.tables.iter().filter(|table| table.differences > 0).collect();
+        let (rows, differences) = (
+            self.tables.iter().map(|table| table.rows).sum::<u64>(),
+            differing.iter().map(|table| table.differences).sum::<u64>(),
+        );
+        match (differences, self.is_equal) {
+            (0, _) => format!("All {rows} rows of {} tables are equal at {}.", self.tables.len(), self.lsn),
+            (_, true) => format!(
+                "Repaired {differences} rows of {} at {}. All are equal now.",
+                list(differing.iter().map(|table| &table.table)),
+                self.lsn
+            ),
+            (_, false) => format!(
+                "{differences} rows differ in {} at {}.",
+                list(differing.iter().map(|table| &table.table)),
+                self.lsn
+            ),
+        }
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.tables.iter().try_for_each(|table| write!(f, "{table}"))?;
+        writeln!(f, "{}", printable(&self.summary()))?;
+        if self.is_equal {
+            Ok(())
+        } else {
+            writeln!(f, "Run it again with --repair to give the subscriber the publisher's rows.")
+        }
+    }
+}

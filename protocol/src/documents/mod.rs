@@ -1,0 +1,15 @@
+//! The JSON documents that the extension's SQL and `pgcdc` exchange. A field has the name of its key in the SQL.
+
+#![expect(missing_docs, reason = "a field is explained only where its name does not do that")]
+
+mod copy;
+mod definition;
+mod delivery;
+mod log_reader;
+mod status;
+
+pub use self::copy::*;
+pub use self::definition::*;
+pub use self::delivery::*;
+pub use self::log_reader::*;
+pub use self::status::*;
