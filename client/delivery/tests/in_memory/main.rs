@@ -1,0 +1,200 @@
+//! Delivery between a publisher and a subscriber in memory. The publisher's own history is the oracle.
+
+mod publisher;
+mod subscriber;
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use futures_util::future::join_all;
+use pg_cdc_protocol::documents::{Decision, DeliveryStatus};
+use pg_cdc_protocol::{ArticleId, Lsn};
+use pgcdc_delivery::Delivery;
+use pgcdc_error::{Error, Result, SqlState};
+use serde_json::json;
+
+use crate::publisher::{ARTICLES, Shared};
+use crate::subscriber::{MemorySink, Subscriber};
+
+const T: ArticleId = ARTICLES[0];
+
+#[derive(Default)]
+struct Pair {
+    publisher: Shared,
+    subscriber: Rc<RefCell<Subscriber>>,
+}
+
+impl Pair {
+    fn new(seed: u64) -> Self {
+        let pair = Self::default();
+        pair.publisher.borrow_mut().random.seed(seed);
+        pair
+    }
+
+    /// The subscriber has row 1 of `T`.
+    async fn streaming(seed: u64) -> Result<Self> {
+        let pair = Self::new(seed);
+        pair.write(1, Some(1));
+        pair.deliver().await.map(|()| pair)
+    }
+
+    fn write(&self, key: u8, value: Option<u8>) -> Lsn {
+        self.publisher.borrow_mut().write(T, &[(key, value)])
+    }
+
+    fn delivery(&self) -> Result<Delivery<MemorySink>> {
+        let subscription = serde_json::from_value(json!({
+            "id": "1", "name": "s", "publication_id": 1, "if_not_empty": "error", "read_only": false, "apply_mode": "auto",
+            "fast_copy": "auto", "is_paused": false, "epoch": "1", "revision": 1, "state": "new",
+        }))?;
+        Ok(Delivery::new(subscription, Rc::clone(&self.publisher), Rc::clone(&self.subscriber)))
+    }
+
+    /// One run of `pgcdc agent --once`.
+    async fn deliver(&self) -> Result<()> {
+        self.delivery()?.catch_up().await
+    }
+
+    async fn fail(&self) -> Result<Error> {
+        self.deliver().await.err().ok_or_else(|| Error::new(&SqlState::ASSERT_FAILURE, "the delivery did not fail"))
+    }
+
+    fn applied_lsn(&self) -> Option<Lsn> {
+        self.subscriber.borrow().stored.position.as_ref().map(|position| position.applied_lsn)
+    }
+
+    fn rows(&self) -> Vec<(u8, u8)> {
+        self.subscriber.borrow().stored.tables[&T].clone().into_iter().collect()
+    }
+
+    fn is_equal(&self) -> bool {
+        self.subscriber.borrow().stored.tables == self.publisher.borrow().tables(|_| true)
+    }
+
+    /// Runs agents until the publisher has done, and the subscriber has all.
+    async fn follow(&self) -> Result<()> {
+        while self.publisher.borrow().to_commit > 0 || self.applied_lsn() != Some(self.publisher.borrow().last_lsn()) {
+            self.deliver().await.or_else(|error| if error.is_transient() { Ok(()) } else { Err(error) })?;
+        }
+        Ok(())
+    }
+}
+
+/// Segments end anywhere, tables are altered and copied again, connections are cut, and odd seeds have two agents.
+#[tokio::test]
+async fn every_state_of_the_subscriber_is_one_that_the_publisher_committed() {
+    let check = async |seed: u64| {
+        let pair = Pair::new(seed);
+        pair.publisher.borrow_mut().to_commit = 60;
+        pair.publisher.borrow_mut().to_fail = 4;
+        for outcome in join_all((0..=seed % 2).map(|_| pair.follow())).await {
+            assert!(outcome.is_ok(), "seed {seed}: {outcome:?}");
+        }
+        assert!(pair.is_equal(), "seed {seed}");
+        let (publisher, history) = (pair.publisher.borrow(), &pair.subscriber.borrow().history);
+        for (position, tables) in history {
+            let expected = publisher.tables(|it| it.lsn <= position.applied_lsn || position.visibility.sees(it));
+            assert_eq!(*tables, expected, "seed {seed}, at {}", position.applied_lsn);
+        }
+        history.len()
+    };
+    let commits: usize = join_all((0..400).map(check)).await.into_iter().sum();
+    assert!(commits > 1200, "only {commits} states were seen");
+}
+
+#[tokio::test]
+async fn a_conflict_stops_just_before_its_transaction_until_a_person_decides() -> Result<()> {
+    for (seed, (decision, expected)) in
+        (0..40).zip([(Decision::Skip, None), (Decision::Overwrite, Some((1, 9)))].iter().cycle())
+    {
+        let pair = Pair::streaming(seed).await?;
+        pair.subscriber.borrow_mut().stored.tables.insert(T, Default::default());
+        let (before, at_fault, _) = (pair.write(2, Some(2)), pair.write(1, Some(9)), pair.write(3, Some(3)));
+
+        let error = pair.fail().await?;
+        assert_eq!((error.transaction(), error.report().key.as_deref()), (Some(at_fault), Some("1")), "seed {seed}");
+        assert!(error.to_string().contains(&format!("cdc.skip_transaction('s', '{at_fault}')")), "{error}");
+        assert_eq!((pair.applied_lsn(), pair.rows()), (Some(before), vec![(2, 2)]), "seed {seed}");
+        assert!(matches!(pair.publisher.borrow().reported, Some((DeliveryStatus::Stopped, Some(_)))));
+
+        pair.publisher.borrow_mut().decisions.push((at_fault, *decision));
+        pair.deliver().await?;
+        assert_eq!(pair.rows(), expected.iter().copied().chain([(2, 2), (3, 3)]).collect::<Vec<_>>(), "seed {seed}");
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_repair_overwrites_without_being_told() -> Result<()> {
+    let pair = Pair::streaming(0).await?;
+    pair.subscriber.borrow_mut().stored.tables.insert(T, Default::default());
+    pair.write(1, Some(9));
+    let mut delivery = pair.delivery()?;
+    delivery.may_overwrite = true;
+    delivery.catch_up().await?;
+    assert_eq!(pair.rows(), [(1, 9)]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_request_has_its_article_copied_once() -> Result<()> {
+    let pair = Pair::streaming(0).await?;
+    pair.publisher.borrow_mut().requests.insert(T, "first".into());
+    for expected in [vec![(1, 1)], vec![(7, 7)]] {
+        pair.subscriber.borrow_mut().stored.tables.insert(T, [(7, 7)].into());
+        pair.deliver().await?;
+        assert_eq!(pair.rows(), expected);
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_missing_segment_is_an_error_and_not_a_hole() -> Result<()> {
+    for is_cleaned_up in [true, false] {
+        let pair = Pair::streaming(0).await?;
+        let first = pair.publisher.borrow().queue.len();
+        for key in [2, 3] {
+            pair.write(key, Some(key));
+            pair.publisher.borrow_mut().flush();
+        }
+        match is_cleaned_up {
+            true => pair.publisher.borrow_mut().queue[first].1 = None,
+            false => drop(pair.publisher.borrow_mut().queue.remove(first)),
+        }
+        let error = pair.fail().await?;
+        assert!(error.sqlstate() == "ZC001" && error.to_string().contains("reinitialize_subscription('s')"), "{error}");
+        assert_eq!(pair.rows(), [(1, 1)]);
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_publisher_that_was_restored_is_refused() -> Result<()> {
+    for has_reused_lsn in [true, false] {
+        let pair = Pair::streaming(0).await?;
+        match has_reused_lsn {
+            true => pair.publisher.borrow_mut().committed[0].0.commit_time += 1,
+            false => pair.publisher.borrow_mut().snapshot_ids.clear(),
+        }
+        pair.write(2, Some(2));
+        assert!(pair.fail().await?.to_string().contains("the publisher has been restored"));
+        assert_eq!(pair.rows(), [(1, 1)]);
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn an_error_that_never_passes_is_reported_and_ends_a_single_run() {
+    let check = async |code: SqlState| {
+        let pair = Pair::streaming(0).await?;
+        pair.subscriber.borrow_mut().raises = Some(code.clone());
+        pair.write(2, Some(2));
+        assert!(pair.fail().await?.is(&code));
+        assert!(matches!(pair.publisher.borrow().reported, Some((DeliveryStatus::Retrying, Some(_)))));
+        Ok::<_, Error>(())
+    };
+    let codes = [SqlState::TRANSACTION_ROLLBACK, SqlState::T_R_SERIALIZATION_FAILURE, SqlState::DISK_FULL];
+    for outcome in join_all(codes.map(check)).await {
+        assert!(outcome.is_ok(), "{outcome:?}");
+    }
+}
