@@ -1,4 +1,3 @@
-
 /* What psql shows of each name.  Those that start with sys.cdc_ are private. */
 
 COMMENT ON FUNCTION sys.fn_cdc_get_min_lsn IS 'the start of a capture instance''s readable range';

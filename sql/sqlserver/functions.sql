@@ -72,4 +72,3 @@ BEGIN ATOMIC
     SELECT source_schema, source_table, h.capture_instance, required_column_update::integer, ddl_command, ddl_lsn, ddl_time
     FROM cdc.ddl_history h WHERE h.capture_instance = sys.cdc_instance($1) AND source_object_id IS NOT NULL;
 END;
-

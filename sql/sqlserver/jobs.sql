@@ -125,4 +125,3 @@ BEGIN
         CALL cdc.pause_capture();
     END IF;
 END $$;
-

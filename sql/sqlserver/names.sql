@@ -55,4 +55,3 @@ BEGIN
     END IF;
     RETURN value = 1;
 END $$;
-

@@ -68,4 +68,3 @@ LANGUAGE plpgsql AS $$ BEGIN CALL sys.sp_cdc_enable_table($1, $2, $3, $4, $5, $6
 
 CREATE PROCEDURE sys.sp_cdc_disable_table_change_data_capture(source_schema text, source_name text, capture_instance text)
 LANGUAGE plpgsql AS $$ BEGIN CALL sys.sp_cdc_disable_table($1, $2, $3); END $$;
-

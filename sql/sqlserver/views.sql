@@ -39,4 +39,3 @@ CREATE VIEW sys.dm_cdc_log_scan_sessions AS
 CREATE VIEW sys.dm_cdc_errors AS
     SELECT 0 AS session_id, statement_timestamp() AS entry_time, object || ': ' || problem AS error_message
     FROM cdc.diagnose() WHERE severity = 'error';
-

@@ -88,4 +88,3 @@ BEGIN
         FROM unnest('{all, net}'::text[]) kind WHERE kind = 'all' OR instance.supports_net_changes;
     END LOOP;
 END $$;
-

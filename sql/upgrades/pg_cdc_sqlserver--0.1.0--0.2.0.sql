@@ -1,2 +1,1 @@
 \echo Use "ALTER EXTENSION pg_cdc_sqlserver UPDATE" to load this file. \quit
-

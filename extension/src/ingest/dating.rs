@@ -1,5 +1,5 @@
 //! The commit times that history gets. They never fall, so that a time names one point of it, and what is older by
-//! its time is also earlier by its LSN. `sql/reader/clock.sql` has the rest.
+//! its time is also earlier by its LSN. `sql/3-sources/reader/clock.sql` has the rest.
 //!
 //! Where a transaction's own time cannot be right, it gets one that is not earlier than its commit: history may then
 //! expire late, but never early. The queue keeps the time as it was logged, which tells a transaction from any other.

@@ -51,10 +51,10 @@ const LOCK_TABLE_SHARE: usize = 6;
 /// What is kept between batches. It is of no use after an error: load it again.
 pub struct Ingest {
     is_remote: bool,
-    /// While portraits are ahead of their reports (`sql/remote/foresight.sql`): the tables that were held against them.
+    /// While portraits are ahead of their reports (`sql/6-entry-points/remote/early_descriptions.sql`): the tables that were held against them.
     compared: Option<HashSet<RelationId>>,
     position: Position,
-    /// See `sql/reader/leaps.sql`.
+    /// See `sql/3-sources/reader/lsn_offsets.sql`.
     leaps: Vec<(Lsn, u64)>,
     tables: Tables,
     dating: Dating,

@@ -1,4 +1,4 @@
-//! The log reader's calls into SQL, which `sql/reader` answers. All need a transaction.
+//! The log reader's calls into SQL, most of which `sql/6-entry-points/ingest.sql` answers. All need a transaction.
 
 use pg_cdc_protocol::pgoutput::Relation;
 use pg_cdc_protocol::segment::{Head, Segment};

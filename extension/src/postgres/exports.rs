@@ -1,4 +1,4 @@
-//! Every symbol that PostgreSQL looks up in the library. `sql/library.sql` declares the functions.
+//! Every symbol that PostgreSQL looks up in the library. `sql/1-catalog/library.sql` declares the functions.
 //!
 //! A database runs the SQL of an earlier release until it is updated, so a function keeps its name and arguments for good.
 

@@ -1,4 +1,4 @@
-//! Running a row filter, from the tree that `sql/replication/filters.sql` had the server make and check.
+//! Running a row filter, from the tree that `sql/2-descriptions/filters.sql` had the server make and check.
 //!
 //! The tree holds only built-in, immutable functions and built-in types, so no DDL can change what it does.
 

@@ -172,7 +172,7 @@ fn is_installed() -> bool {
     unsafe { pg_sys::get_extension_oid(c"pg_cdc".as_ptr(), true) != Oid::INVALID }
 }
 
-/// See `sql/capture/dropped_types.sql`.
+/// See `sql/4-capture/dropped_types.sql`.
 unsafe fn before_types_go(drop: &pg_sys::DropStmt) {
     let kind: &[u8] = match drop.removeType {
         pg_sys::ObjectType::OBJECT_EXTENSION => b"extension",

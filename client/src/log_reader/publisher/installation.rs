@@ -15,29 +15,29 @@ macro_rules! script {
     ($($file:literal),*) => { concat!($(include_str!(concat!("../../../../sql/", $file, ".sql")), "\n"),*) };
 }
 
-const TABLES: &str = script!("publisher/schemas", "plain/catalog", "publisher/catalog");
+const TABLES: &str = script!("publisher/1-catalog/schemas", "plain/1-catalog/tables", "publisher/1-catalog/tables");
 
 /// Routines, views and grants. They hold no state, so an upgrade makes them anew from these same files.
 const CODE: &str = script!(
-    "publisher/bindings",
-    "plain/settings",
-    "plain/control",
-    "plain/slot",
-    "plain/types",
-    "plain/description",
-    "plain/leaves",
-    "plain/locking",
-    "plain/guard",
-    "plain/bounds",
-    "plain/definition",
-    "plain/inventory",
-    "publisher/parents",
-    "publisher/portraits",
-    "publisher/following",
-    "publisher/triggers",
-    "publisher/polling",
-    "publisher/service",
-    "publisher/grants"
+    "publisher/1-catalog/bindings",
+    "plain/1-catalog/settings",
+    "plain/2-descriptions/types",
+    "plain/2-descriptions/description",
+    "plain/2-descriptions/definition",
+    "plain/3-sources/control",
+    "plain/3-sources/slot",
+    "plain/3-sources/leaves",
+    "plain/3-sources/locking",
+    "plain/3-sources/guard",
+    "plain/3-sources/bounds",
+    "plain/4-replication/inventory",
+    "publisher/3-sources/parents",
+    "publisher/3-sources/full_descriptions",
+    "publisher/3-sources/following",
+    "publisher/6-entry-points/triggers",
+    "publisher/6-entry-points/polling",
+    "publisher/6-entry-points/service",
+    "publisher/6-entry-points/grants"
 );
 
 /// Each takes the tables from one format to the next, starting at 1.

@@ -1,0 +1,169 @@
+/*
+ * What the log reader has stored.  It writes these tables and the change tables, each batch in one
+ * transaction, so any snapshot of them shows one point of the stream.
+ */
+
+/*
+ * That point.  Each batch replaces the row with one that has the next id.  The key then refuses a second
+ * writer, and the row is found at once however many dead ones an old snapshot keeps alive.
+ *
+ * read_lsn and partial_lsn are the log's own.  Every other LSN that we store has lsn_offset added, which
+ * lets ours keep rising on a cluster whose own are lower, or the offset of the last leap before it.
+ */
+CREATE TABLE cdc_internal.positions (
+    id              bigint PRIMARY KEY,
+    read_lsn        pg_lsn NOT NULL,  -- every transaction that committed below it is stored
+    partial_lsn     pg_lsn,           -- a transaction that is stored in part, and not yet readable
+    partial_changes bigint,           -- how many of its changes are stored
+    lsn_offset      numeric(20) NOT NULL DEFAULT 0,
+    max_lsn         pg_lsn NOT NULL,  -- the last transaction that is stored whole
+    max_commit_time timestamptz
+);
+
+CREATE VIEW cdc_internal.position AS
+    SELECT * FROM cdc_internal.positions ORDER BY id DESC LIMIT 1;
+
+/* The server's starts since the slot was made, each of which has raised that offset.  See sql/3-sources/reader/lsn_offsets.sql. */
+CREATE TABLE cdc_internal.leaps (
+    log_lsn  pg_lsn PRIMARY KEY,  -- where the WAL ended when it started
+    from_lsn pg_lsn NOT NULL,     -- that with the former offset
+    to_lsn   pg_lsn NOT NULL      -- and with the new one
+);
+
+/* When the server's clock was set, and when the server started.  See sql/3-sources/reader/clock.sql. */
+CREATE TABLE cdc_internal.clock_steps (
+    server_started timestamptz,
+    shown          timestamptz,           -- by the clock just after the step
+    step           interval NOT NULL,     -- zero for a start
+    seen_at        timestamptz NOT NULL,  -- that same moment, by the clock as it is set now
+    skipped_from   timestamptz,           -- history has no time between this and "shown"
+    set_back_from  timestamptz,           -- what the clock showed before, where it went back
+    PRIMARY KEY (server_started, shown)
+);
+
+/* Where each source's changes go, at that point. */
+CREATE TABLE cdc_internal.routes (
+    source_id integer PRIMARY KEY,
+    route     jsonb NOT NULL
+);
+
+/* The transactions that history mentions. */
+CREATE TABLE cdc_internal.transactions (
+    lsn           pg_lsn PRIMARY KEY,
+    xid           xid8 NOT NULL,
+    commit_time   timestamptz NOT NULL,  -- never less than that of an earlier LSN
+    instances     integer[] NOT NULL,
+    was_unsettled boolean NOT NULL,  -- it was logged but not yet visible when it was stored
+    changed_by    name,
+    context       text               -- JSON, which the log reader does not parse
+);
+CREATE INDEX ON cdc_internal.transactions (commit_time, lsn);
+CREATE INDEX ON cdc_internal.transactions (lsn) WHERE was_unsettled;
+
+/* An instance's history is a run of change tables.  None is ever rewritten. */
+CREATE TABLE cdc_internal.change_tables (
+    id          integer PRIMARY KEY GENERATED ALWAYS AS IDENTITY,
+    instance_id integer NOT NULL,
+    shape       jsonb NOT NULL,
+    first_lsn   pg_lsn NOT NULL,
+    last_lsn    pg_lsn  -- NULL for the one that is being written, and 0/0 for one that stayed empty
+);
+CREATE INDEX ON cdc_internal.change_tables (instance_id, id);
+
+/*
+ * Where each instance's history starts.  min_lsn rises only past what there was to remove, so a position
+ * on a quiet table does not expire.  A row outlives its instance until cleanup has removed all of that.
+ */
+CREATE TABLE cdc_internal.low_marks (
+    instance_id integer PRIMARY KEY,
+    min_lsn     pg_lsn NOT NULL,
+    min_time    timestamptz NOT NULL,            -- from when on the table's state is known
+    is_raised   boolean NOT NULL DEFAULT false,  -- by cleanup
+    expired_lsn pg_lsn NOT NULL,                 -- nothing below it is readable
+    swept_lsn   pg_lsn NOT NULL                  -- how far its rows of "transactions" have followed
+);
+
+/* Changes that name no row.  They are kept apart so that a reader finds them without a scan. */
+CREATE TABLE cdc_internal.markers (
+    instance_id integer,
+    lsn         pg_lsn,
+    seqval      bigint,
+    operation   integer NOT NULL,
+    reason      text NOT NULL,
+    PRIMARY KEY (instance_id, lsn, seqval)
+);
+
+/* Stretches of an instance's history that are missing.  Nothing is captured while one is open. */
+CREATE TABLE cdc_internal.gaps (
+    instance_id integer,
+    from_lsn    pg_lsn,
+    to_lsn      pg_lsn,
+    from_time   timestamptz NOT NULL,  -- at or before its start
+    to_time     timestamptz,
+    reason      text NOT NULL,
+    PRIMARY KEY (instance_id, from_lsn)
+);
+
+/* The schema changes of each instance's table. */
+CREATE TABLE cdc_internal.ddl_history (
+    instance_id   integer,
+    lsn           pg_lsn,
+    seqval        bigint,
+    commit_time   timestamptz NOT NULL,
+    instance_name text NOT NULL,
+    source_schema name NOT NULL,
+    source_table  name NOT NULL,
+    former_name   text,  -- of the table, before this change
+    command       text,
+    change        text NOT NULL,
+    is_retype     boolean NOT NULL,
+    is_drop       boolean NOT NULL,
+    left_marker   boolean NOT NULL,
+    converted     smallint[],  -- the ordinals of the columns whose values it changed
+    PRIMARY KEY (instance_id, lsn, seqval)
+);
+
+/*
+ * The queues: a row per segment, in the format of protocol/src/segment.  Cleanup empties a queue's last
+ * row rather than delete it, so that row always tells where the queue ends.
+ */
+CREATE TABLE cdc_internal.queue (
+    publication_id integer,
+    last_lsn       pg_lsn,           -- the last transaction that it touches
+    segments       bigint,           -- its number
+    transactions   bigint NOT NULL,  -- how many have ended, here and before
+    commands       bigint NOT NULL,  -- likewise
+    complete_lsn   pg_lsn NOT NULL,  -- the last transaction that has ended
+    mark           bigint NOT NULL,  -- the commit time of last_lsn
+    after_lsn      pg_lsn NOT NULL,  -- complete_lsn before this segment
+    bytes_before   bigint NOT NULL,  -- the size of all earlier segments
+    bytes          bigint NOT NULL,  -- and of this one too
+    stored_at      timestamptz NOT NULL,
+    unsettled_xids xid8[],           -- its transactions that were logged but not yet visible
+    segment        bytea,
+    PRIMARY KEY (publication_id, last_lsn, segments)
+);
+ALTER TABLE cdc_internal.queue ALTER segment SET STORAGE EXTERNAL;  -- it is compressed already
+CREATE INDEX ON cdc_internal.queue (publication_id, after_lsn) WHERE unsettled_xids IS NOT NULL;
+
+/* The tracer tokens that have reached their queue. */
+CREATE TABLE cdc_internal.queued_tracers (
+    id             bigint PRIMARY KEY,
+    publication_id integer NOT NULL,
+    lsn            pg_lsn NOT NULL,
+    commit_time    timestamptz NOT NULL,
+    queued_at      timestamptz NOT NULL DEFAULT clock_timestamp()
+);
+CREATE INDEX ON cdc_internal.queued_tracers (publication_id, lsn);
+
+/* The last row of a queue, if it ever had one. */
+CREATE FUNCTION cdc_internal.queue_head(publication integer) RETURNS SETOF cdc_internal.queue
+LANGUAGE sql STABLE
+BEGIN ATOMIC
+    SELECT * FROM cdc_internal.queue WHERE publication_id = publication
+    ORDER BY last_lsn DESC, segments DESC LIMIT 1;
+END;
+
+CREATE FUNCTION cdc_internal.change_table_name(id integer) RETURNS text
+LANGUAGE sql IMMUTABLE
+RETURN 'cdc_internal.changes_' || id::text;

@@ -1,0 +1,19 @@
+/* What each source is used for, as far as its table and its owner's DDL must allow for that. */
+
+/* An instance's key as keys() gives one, with a NULL for a column that is dropped. */
+CREATE FUNCTION cdc_internal.key_numbers(instance cdc_internal.instances) RETURNS smallint[]
+LANGUAGE sql STABLE
+RETURN ARRAY(SELECT number FROM cdc_internal.instance_columns
+             WHERE instance_id = (instance).id AND ordinal = ANY ((instance).key) ORDER BY number);
+
+/* A remote publisher is sent these rows.  They hold nothing that a rename would change. */
+CREATE VIEW cdc_internal.uses AS
+    SELECT source_id, 'captured' AS use, id, name, true AS needs_old_rows, on_truncate = 'refuse' AS refuses_truncate,
+           CASE WHEN key <> '{}' THEN cdc_internal.key_numbers(i) END AS key, NULL::smallint[] AS columns, '{}'::smallint[] AS filter_columns
+    FROM cdc_internal.instances i WHERE source_id IS NOT NULL
+    UNION ALL
+    SELECT source_id, 'published', id, (SELECT name FROM cdc_internal.publications WHERE id = publication_id), filter IS NOT NULL, false,
+           NULL, (SELECT array_agg(number ORDER BY number) FROM cdc_internal.sources s, cdc_internal.columns_of(description)
+                  WHERE s.id = source_id AND name = ANY (columns)),
+           cdc_internal.filter_columns(filter_tree)
+    FROM cdc_internal.articles;

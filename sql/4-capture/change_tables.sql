@@ -1,0 +1,61 @@
+/* Where an instance's changes go: into the one change table that is open, or nowhere while a gap is. */
+
+CREATE FUNCTION cdc_internal.is_in_gap(instance integer) RETURNS boolean
+LANGUAGE sql STABLE
+RETURN EXISTS (SELECT FROM cdc_internal.gaps WHERE instance_id = instance AND to_lsn IS NULL);
+
+CREATE FUNCTION cdc_internal.open_gap(instance integer, lsn pg_lsn, reason text) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    DELETE FROM cdc_internal.gaps WHERE instance_id = instance AND from_lsn >= lsn;
+    INSERT INTO cdc_internal.gaps (instance_id, from_lsn, from_time, reason)
+    SELECT instance, lsn, coalesce(max_commit_time, '-infinity'), reason FROM cdc_internal.position
+    WHERE NOT cdc_internal.is_in_gap(instance);
+    RAISE WARNING 'capture instance "%" has a gap from %',
+        coalesce((SELECT name FROM cdc_internal.instances WHERE id = instance), instance::text), lsn
+        USING DETAIL = reason;
+END $$;
+
+/* The last transaction in a change table below an LSN.  NULL for none, or if the table is gone. */
+CREATE FUNCTION cdc_internal.last_change(change_table integer, below pg_lsn) RETURNS pg_lsn
+LANGUAGE plpgsql AS $$
+DECLARE
+    relation regclass := to_regclass(cdc_internal.change_table_name(change_table));
+    last     pg_lsn;
+BEGIN
+    IF relation IS NOT NULL THEN
+        EXECUTE format('SELECT lsn FROM %s WHERE lsn < $1 ORDER BY lsn DESC LIMIT 1', relation) INTO last USING below;
+    END IF;
+    RETURN last;
+END $$;
+
+/*
+ * Closes an instance's change table and opens another.  Columns are named by ordinal, so that no name of a
+ * user's can clash with ours, and a rename is free.  The shape may be old: a type or tablespace that it names
+ * can be gone by now, or be another one.
+ */
+CREATE FUNCTION cdc_internal.start_change_table(instance integer, shape jsonb, lsn pg_lsn) RETURNS void
+LANGUAGE plpgsql SET pg_cdc.is_own_ddl = on AS $$
+DECLARE
+    place text := (SELECT format('TABLESPACE %I', spcname) FROM pg_tablespace WHERE spcname = shape->>'tablespace');
+    name  text;
+BEGIN
+    UPDATE cdc_internal.change_tables SET last_lsn = coalesce(cdc_internal.last_change(id, 'FFFFFFFF/FFFFFFFF'), '0/0')
+    WHERE instance_id = instance AND last_lsn IS NULL;
+    INSERT INTO cdc_internal.change_tables (instance_id, shape, first_lsn) VALUES (instance, shape, lsn)
+    RETURNING cdc_internal.change_table_name(id) INTO name;
+
+    -- Statistics would be one more place that holds users' values, and one that erase_history() cannot reach.
+    EXECUTE (SELECT format('CREATE TABLE %1$s (lsn pg_lsn, seqval bigint, operation integer, mask bytea, %2$s, '
+                           'PRIMARY KEY (lsn, seqval, operation) %4$s) USING heap %5$s; ALTER TABLE %1$s %3$s',
+                           name, string_agg(format('c%s %s', ordinal, type), ', ' ORDER BY ordinal),
+                           string_agg(format('ALTER c%s SET STATISTICS 0', ordinal), ', '), 'USING INDEX ' || place, place)
+             FROM jsonb_array_elements_text(shape->'types') WITH ORDINALITY c(type, ordinal));
+    PERFORM cdc_internal.protect(name::regclass, holds_values => true);
+    IF EXISTS (SELECT FROM pg_attribute WHERE attrelid = name::regclass AND attnum > 0
+               AND (cdc_internal.stored_type((atttypid, atttypmod))).id <> atttypid) THEN
+        RAISE undefined_object USING MESSAGE = 'the type of a column has been replaced';
+    END IF;
+EXCEPTION WHEN undefined_object OR invalid_schema_name THEN
+    PERFORM cdc_internal.open_gap(instance, lsn, format('Its change table could not be made: %s.', SQLERRM));
+END $$;

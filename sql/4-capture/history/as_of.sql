@@ -1,0 +1,177 @@
+/*
+ * A table as it stood at a point of its history.
+ *
+ * One query reads the live table and hands its own snapshot to changes_to_undo(), which waits until all that
+ * this snapshot sees is captured.  Every row image gets a weight: +1 in the table, -1 where a later transaction
+ * that the snapshot sees brought it, +1 where such a one removed it.  The sums are how often each image was there
+ * at the point.  That needs no key and no order, and a negative sum shows that history and table disagree.
+ *
+ * The live table is read with the caller's own rights.
+ */
+
+CREATE FUNCTION cdc_internal.as_lsn(point text) RETURNS pg_lsn
+LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN trim(point) ~* '^[0-9a-f]+/[0-9a-f]+$' THEN trim(point)::pg_lsn END;
+
+CREATE FUNCTION cdc_internal.as_moment(point text) RETURNS timestamptz
+LANGUAGE sql STABLE
+RETURN CASE WHEN cdc_internal.as_lsn(point) IS NULL THEN point::timestamptz END;
+
+CREATE FUNCTION cdc_internal.refuse_remote_as_of() RETURNS void
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF cdc_internal.is_remote() THEN
+        RAISE feature_not_supported USING
+            MESSAGE = 'a distributor cannot show the past of a remote publisher''s table',
+            DETAIL = 'That is derived from the table''s rows, which are not here.',
+            HINT = 'To reload, read the table on the publisher, then apply all changes after the window''s to_lsn as upserts and deletes.';
+    END IF;
+END $$;
+
+/* Raises an error unless every change since the point is itemised. */
+CREATE FUNCTION cdc_internal.check_point(instance cdc_internal.instances, point pg_lsn) RETURNS void
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    marker cdc_internal.markers;
+BEGIN
+    PERFORM cdc_internal.check_range(instance, least(point, cdc.get_max_lsn()) + 1, greatest(point, cdc.get_max_lsn()));
+    SELECT * INTO marker FROM cdc_internal.markers WHERE instance_id = instance.id AND lsn > point ORDER BY lsn DESC LIMIT 1;
+    IF FOUND THEN
+        RAISE SQLSTATE 'ZC003' USING
+            MESSAGE = format('capture instance "%s" has a marker at %s: %s', instance.name, marker.lsn, marker.reason),
+            DETAIL = 'The log does not list the rows that this changed, so no earlier state can be derived.',
+            HINT = 'Ask for that LSN or a later one.  A consumer calls cdc.next_window() again.';
+    END IF;
+END $$;
+
+/* The last transaction at or before a time.  Capture has caught up. */
+CREATE FUNCTION cdc_internal.point_at(instance cdc_internal.instances, moment timestamptz) RETURNS pg_lsn
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    mark cdc_internal.low_marks := (SELECT m FROM cdc_internal.low_marks m WHERE instance_id = instance.id);
+BEGIN
+    IF moment < mark.min_time THEN
+        RAISE SQLSTATE 'ZC001' USING
+            MESSAGE = format('capture instance "%s" has no history from %s', instance.name, moment),
+            DETAIL = format('The readable range is %s to now.', mark.min_time),
+            HINT = 'A longer retention keeps more: see cdc.alter_capture().';
+    ELSIF moment > clock_timestamp() AND (moment < (SELECT max_commit_time FROM cdc_internal.position)) IS NOT TRUE THEN
+        RAISE SQLSTATE 'ZC002' USING
+            MESSAGE = format('%s is in the future', moment),
+            DETAIL = format('The readable range is %s to now.', mark.min_time);
+    END IF;
+    RETURN greatest(cdc.map_time_to_lsn('largest less than or equal', moment), mark.min_lsn - 1);
+END $$;
+
+CREATE FUNCTION cdc_internal.changes_to_undo(
+    caller cdc_internal.caller, instance_id integer, seen pg_snapshot, point pg_lsn)
+RETURNS TABLE (image text[], weight integer)
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM cdc_internal.readable_instance(caller, instance_id), cdc_internal.refuse_remote_as_of(), cdc.wait_for_capture();
+    RETURN QUERY SELECT * FROM cdc_internal.weigh_changes(cdc_internal.readable_instance(caller, instance_id), seen, point);
+END $$;
+
+/* A transaction at or before the point may not have been visible yet.  That one is done rather than undone. */
+CREATE FUNCTION cdc_internal.weigh_changes(instance cdc_internal.instances, seen pg_snapshot, point pg_lsn)
+RETURNS TABLE (image text[], weight integer)
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    start pg_lsn := least(point + 1, (SELECT min(lsn) FROM cdc_internal.transactions
+                                      WHERE was_unsettled AND NOT pg_visible_in_snapshot(xid, seen)
+                                        AND instance.id = ANY (instances)));
+    t     regclass;
+BEGIN
+    PERFORM cdc_internal.check_point(instance, start - 1);
+    FOREACH t IN ARRAY cdc_internal.change_tables_in(instance, start, cdc.get_max_lsn()) LOOP
+        RETURN QUERY EXECUTE format(
+            'SELECT ARRAY[%s], CASE WHEN (operation IN (2, 4)) = (lsn > $2) THEN -1 ELSE 1 END '
+            'FROM %s c JOIN cdc_internal.transactions t USING (lsn) '
+            'WHERE c.lsn >= $1 AND t.lsn >= $1 AND (lsn > $2) = pg_visible_in_snapshot(xid, $3)',
+            (SELECT string_agg(CASE WHEN c.number IS NULL THEN 'NULL'
+                                    ELSE cdc_internal.text_of(cdc_internal.converted(s.value, s.type, c.type)) END,
+                               ', ' ORDER BY ordinal)
+             FROM cdc_internal.stored_columns(instance.id, t) s JOIN cdc_internal.instance_columns c USING (ordinal)
+             WHERE c.instance_id = instance.id), t)
+        USING start, point, seen;
+    END LOOP;
+END $$;
+
+CREATE FUNCTION cdc_internal.copies(weight bigint) RETURNS bigint
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    IF weight OPERATOR(pg_catalog.<) 0 THEN
+        RAISE serialization_failure USING
+            MESSAGE = 'the table lacks a row that its history has',
+            HINT = 'Try again: its partitions may have changed meanwhile.  If that does not help, see cdc.diagnose().';
+    END IF;
+    RETURN weight;
+END $$;
+
+/* Locks the table, so that the query's snapshot is younger than any change to its shape. */
+CREATE FUNCTION cdc_internal.hold_still(source_id integer) RETURNS regclass
+LANGUAGE plpgsql AS $$
+DECLARE
+    held regclass := (SELECT relation FROM cdc_internal.sources WHERE id = source_id);
+BEGIN
+    EXECUTE format('LOCK TABLE ONLY %s IN ACCESS SHARE MODE', held);
+    IF EXISTS (SELECT FROM cdc_internal.tree(held) WHERE cdc_internal.is_locked_for_writing(relation)) THEN
+        RAISE active_sql_transaction USING
+            MESSAGE = format('cannot read the past of table %s in a transaction that has changed it', held),
+            DETAIL = 'Changes that have not committed are not in its history.',
+            HINT = 'Read first, or commit first.  To restore rows, read them into a temporary table.';
+    ELSIF EXISTS (SELECT FROM cdc_internal.tree(held) JOIN pg_inherits ON inhparent = relation WHERE inhdetachpending) THEN
+        RAISE object_not_in_prerequisite_state USING
+            MESSAGE = format('a partition of table %s is being detached', held),
+            HINT = 'Wait for that to end, or end it with ALTER TABLE ... DETACH PARTITION ... FINALIZE.';
+    END IF;
+    PERFORM cdc_internal.refuse_outdated(held) FROM cdc_internal.sources s
+    WHERE CASE WHEN id = source_id THEN cdc_internal.is_outdated(s) END;
+    RETURN held;
+END $$;
+
+CREATE FUNCTION cdc_internal.as_of_query(
+    caller cdc_internal.caller, instance_id integer, types cdc_internal.column_type[], point pg_lsn, moment timestamptz)
+RETURNS text
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    instance cdc_internal.instances := cdc_internal.readable_instance(caller, instance_id);
+    live     regclass;
+BEGIN
+    PERFORM cdc_internal.refuse_remote_as_of();
+    IF instance.source_id IS NULL THEN
+        RAISE undefined_table USING
+            MESSAGE = format('the table of capture instance "%s" has been dropped', instance.name),
+            DETAIL = 'An earlier state is derived from the table''s rows.',
+            HINT = 'cdc.get_all_changes() and cdc.audit() still give its changes.';
+    END IF;
+    PERFORM cdc_internal.require_argument('the LSN or time', coalesce(point::text, moment::text));
+    PERFORM cdc_internal.require_capture();
+    -- A point that is not captured yet could get transactions which are younger than the snapshot.
+    PERFORM cdc_internal.check_point(instance, point) WHERE point IS NOT NULL;
+    PERFORM cdc.wait_for_capture();
+    point := coalesce(point, cdc_internal.point_at(instance, moment));
+    live := cdc_internal.hold_still(instance.source_id);
+    PERFORM cdc_internal.check_types(instance.id, types);
+
+    RETURN (
+        SELECT format($query$
+            SELECT %s FROM (SELECT image, sum(weight) AS weight FROM (
+                SELECT ARRAY[%s], 1 FROM %s %s live
+                UNION ALL
+                SELECT * FROM cdc_internal.changes_to_undo(cdc_internal.caller(), %s, pg_current_snapshot(), %L)
+            ) images(image, weight) GROUP BY image) sums, generate_series(1, cdc_internal.copies(weight))$query$,
+            string_agg(cdc_internal.converted(format('image[%s]::%s', ordinal, cdc_internal.type_name(type)), type, types[ordinal]),
+                       ', ' ORDER BY ordinal) FILTER (WHERE ordinal <= cardinality(types)),
+            string_agg(CASE WHEN number IS NULL THEN 'NULL' ELSE cdc_internal.text_of(format('live.%I', name)) END,
+                       ', ' ORDER BY ordinal),
+            (SELECT 'ONLY' FROM pg_class WHERE oid = live AND relkind = 'r'), live, instance.id, point)
+        FROM cdc_internal.instance_columns c WHERE c.instance_id = instance.id);
+END $$;
+
+CREATE FUNCTION cdc_internal.read_as_of(instance_id integer, types cdc_internal.column_type[], point pg_lsn, moment timestamptz)
+RETURNS SETOF record
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET row_security = off AS $$
+BEGIN
+    RETURN QUERY EXECUTE cdc_internal.as_of_query(cdc_internal.caller(), instance_id, types, point, moment);
+END $$;

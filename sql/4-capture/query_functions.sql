@@ -1,0 +1,215 @@
+/*
+ * An instance's typed functions, and the composite types that they return.  They hold no logic: each passes its
+ * instance and its column types to read_changes() or read_as_of().
+ *
+ * They change with the table, in place.  At a retype, or where a user's object forbids it, the old ones are retired: moved
+ * out of the way, still serving that object in their old shape, and dropped when nothing depends on them.
+ */
+
+CREATE FUNCTION cdc_internal.kinds() RETURNS SETOF text
+LANGUAGE sql IMMUTABLE AS $$ VALUES ('all'), ('net'), ('rows') $$;
+
+CREATE FUNCTION cdc_internal.row_type(instance cdc_internal.instances, kind text) RETURNS text
+LANGUAGE sql STABLE
+RETURN format('cdc.%I', CASE kind WHEN 'rows' THEN 'rows_' ELSE kind || '_changes_' END || (instance).name);
+
+/* Those of ours that return a row type. */
+CREATE FUNCTION cdc_internal.functions_of(row_type regtype) RETURNS regprocedure[]
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN ARRAY(SELECT p.oid FROM pg_depend d, LATERAL (SELECT * FROM pg_proc WHERE oid = d.objid OFFSET 0) p
+                 WHERE (d.refclassid, d.refobjid, d.classid) = ('pg_type'::regclass, row_type, 'pg_proc'::regclass)
+                   AND p.prorettype = row_type AND p.pronamespace IN ('cdc'::regnamespace, 'cdc_internal'::regnamespace));
+END $$;
+
+CREATE FUNCTION cdc_internal.drop_row_type(row_type regtype) RETURNS void
+LANGUAGE plpgsql STRICT SET pg_cdc.is_own_ddl = on AS $$
+BEGIN
+    EXECUTE concat('DROP FUNCTION ' || nullif(array_to_string(cdc_internal.functions_of(row_type), ', '), '') || '; ',
+                   'DROP TYPE ', row_type);
+END $$;
+
+CREATE FUNCTION cdc_internal.retire(instance cdc_internal.instances, kind text) RETURNS void
+LANGUAGE plpgsql SET pg_cdc.is_own_ddl = on AS $$
+DECLARE
+    row_type regtype := to_regtype(cdc_internal.row_type(instance, kind));
+    function regprocedure;
+BEGIN
+    IF row_type IS NULL THEN
+        RETURN;
+    END IF;
+    FOREACH function IN ARRAY cdc_internal.functions_of(row_type) LOOP
+        EXECUTE format('ALTER FUNCTION %s RENAME TO %I', function, format('retired_%s_%s', instance.name, function::oid));
+        EXECUTE format('ALTER FUNCTION %s SET SCHEMA cdc_internal', function);
+    END LOOP;
+    EXECUTE format('ALTER TYPE %s RENAME TO %I', row_type, format('retired_%s_%s', instance.name, row_type::oid));
+    EXECUTE format('ALTER TYPE %s SET SCHEMA cdc_internal', row_type);
+END $$;
+
+CREATE VIEW cdc_internal.retired AS
+    SELECT oid::regtype AS row_type, typrelid, substring(typname FROM '^retired_(.*)_[0-9]+$') AS instance_name
+    FROM pg_type WHERE typnamespace = 'cdc_internal'::regnamespace AND typname LIKE 'retired\_%' AND typtype = 'c';
+
+CREATE FUNCTION cdc_internal.drop_if_unused(row_type regtype) RETURNS boolean
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM cdc_internal.drop_row_type(row_type);
+    RETURN true;
+EXCEPTION WHEN OTHERS THEN  -- it is in use, or another transaction has just dropped it
+    RETURN false;
+END $$;
+
+CREATE FUNCTION cdc_internal.drop_retired() RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM cdc_internal.drop_if_unused(row_type) FROM unnest(ARRAY(SELECT row_type FROM cdc_internal.retired)) row_type;
+END $$;
+
+/* Whether a view or function takes whole rows of ours.  It would show an attribute that is added later as NULL. */
+CREATE FUNCTION cdc_internal.is_read_whole(row_type regtype) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (
+        SELECT FROM unnest(cdc_internal.functions_of(row_type)) f
+        JOIN pg_depend ON (refclassid, refobjid) = ('pg_proc'::regclass, f)
+        WHERE strpos(CASE classid WHEN 'pg_rewrite'::regclass THEN (SELECT ev_action FROM pg_rewrite WHERE oid = objid)
+                                  WHEN 'pg_proc'::regclass THEN (SELECT prosqlbody FROM pg_proc WHERE oid = objid) END::text,
+                     format(':varattno 0 :vartype %s ', row_type::oid)) > 0);
+END $$;
+
+/* The columns of a kind's row type. */
+CREATE FUNCTION cdc_internal.result_columns(instance integer, kind text)
+RETURNS TABLE (place bigint, name name, type text)
+LANGUAGE sql STABLE AS $$
+    SELECT row_number() OVER (ORDER BY ordinal), name, type FROM (
+        SELECT * FROM (VALUES (-4, '__$start_lsn'::name, 'pg_lsn'), (-3, '__$seqval', 'bigint'),
+                              (-2, '__$operation', 'integer'), (-1, '__$update_mask', 'bytea')) metadata(ordinal, name, type)
+        WHERE kind = 'all' OR kind = 'net' AND ordinal <> -3
+        UNION ALL
+        SELECT ordinal, name, cdc_internal.type_name(type) FROM cdc_internal.instance_columns WHERE instance_id = instance) c
+$$;
+
+/*
+ * False where a user's object is in the way, a DROP ... CASCADE has taken an attribute, or the type is a leftover.  And for
+ * a retype: ALTER ATTRIBUTE would evaluate, with our rights, the checks of anyone's domain over this type.
+ */
+CREATE FUNCTION cdc_internal.alter_row_type(instance integer, kind text, row_type regtype) RETURNS boolean
+LANGUAGE plpgsql AS $$
+DECLARE
+    relation oid := (SELECT typrelid FROM pg_type WHERE oid = row_type);
+    added    integer := (SELECT count(*) FROM cdc_internal.result_columns(instance, kind))
+                        - (SELECT relnatts FROM pg_class WHERE oid = relation);
+    step     text;
+BEGIN
+    IF EXISTS (SELECT FROM pg_attribute LEFT JOIN cdc_internal.result_columns(instance, kind) c ON place = attnum
+               WHERE attrelid = relation AND (attisdropped OR cdc_internal.type_name((atttypid, atttypmod)) <> c.type))
+       OR added < 0 OR added > 0 AND cdc_internal.is_read_whole(row_type) THEN
+        RETURN false;
+    END IF;
+    FOREACH step IN ARRAY ARRAY(
+        SELECT s.clause FROM cdc_internal.result_columns(instance, kind) c
+        LEFT JOIN pg_attribute a ON a.attrelid = relation AND a.attnum = c.place,
+        LATERAL (VALUES (1, a.attnum IS NULL, format('ADD ATTRIBUTE %I %s', c.name, c.type)),
+                        (2, a.attname <> c.name, format('RENAME ATTRIBUTE %s TO %I', quote_ident(a.attname), c.name))) s(turn, is_needed, clause)
+        WHERE s.is_needed ORDER BY c.place, s.turn)
+    LOOP
+        EXECUTE format('ALTER TYPE %s %s', row_type, step);
+    END LOOP;
+    RETURN true;
+EXCEPTION WHEN feature_not_supported OR duplicate_column OR dependent_objects_still_exist THEN
+    RETURN false;
+END $$;
+
+CREATE FUNCTION cdc_internal.result_list(instance integer, kind text) RETURNS text
+LANGUAGE sql STABLE
+RETURN (SELECT string_agg(format('%I %s', name, type), ', ' ORDER BY place) FROM cdc_internal.result_columns(instance, kind));
+
+/* Functions that are not bound to their instance only raise an error. */
+CREATE FUNCTION cdc_internal.define_functions(instance cdc_internal.instances, kind text, is_bound boolean) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    columns text := cdc_internal.result_list(instance.id, kind);
+    subject text := format('%s, %L', CASE WHEN is_bound THEN instance.id ELSE 0 END,
+                           ARRAY(SELECT type FROM cdc_internal.instance_columns WHERE instance_id = instance.id ORDER BY ordinal));
+    changes text := format('read_changes(cdc_internal.caller(), %s, %L, $1, $2, $3, ', subject, kind = 'net');
+    f       record;
+    is_new  boolean;
+BEGIN
+    FOR f IN
+        SELECT format('cdc.%I', 'get_' || kind || '_changes_' || instance.name) AS name,
+               format('from_lsn pg_lsn DEFAULT cdc.get_min_lsn(%L), to_lsn pg_lsn DEFAULT cdc.get_max_lsn(), '
+                      'row_filter text DEFAULT ''all'', markers boolean DEFAULT false', instance.name) AS parameters,
+               'pg_lsn, pg_lsn, text, boolean' AS signature, changes || '$4)' AS call, false AS is_sqlserver
+        WHERE kind <> 'rows'
+        UNION ALL
+        SELECT format('cdc.%I', 'fn_cdc_get_' || kind || '_changes_' || lower(instance.name COLLATE "C")),
+               'from_lsn pg_lsn, to_lsn pg_lsn, row_filter_option text', 'pg_lsn, pg_lsn, text', changes || 'false)', true
+        FROM pg_extension WHERE kind <> 'rows' AND extname = 'pg_cdc_sqlserver'
+        UNION ALL
+        -- A literal of no type goes to the one that takes text, which tells an LSN from a time.
+        SELECT format('cdc.%I', 'get_rows_as_of_' || instance.name), parameter || ' ' || type, type,
+               format('read_as_of(%s, %s)', subject, point), false
+        FROM (VALUES ('lsn', 'pg_lsn', '$1, NULL'), ('moment', 'timestamptz', 'NULL, $1'),
+                     ('lsn_or_moment', 'text', 'cdc_internal.as_lsn($1), cdc_internal.as_moment($1)')) o(parameter, type, point)
+        WHERE kind = 'rows'
+    LOOP
+        is_new := to_regprocedure(format('%s(%s)', f.name, f.signature)) IS NULL;
+        EXECUTE format('CREATE OR REPLACE FUNCTION %s(%s) RETURNS SETOF %s LANGUAGE sql %s '
+                       'BEGIN ATOMIC SELECT * FROM cdc_internal.%s AS (%s); END',
+                       f.name, f.parameters, cdc_internal.row_type(instance, kind),
+                       CASE kind WHEN 'rows' THEN 'VOLATILE' ELSE 'STABLE' END, f.call, columns);
+        -- One that is replaced keeps what an administrator has revoked.
+        CONTINUE WHEN NOT is_new;
+        EXECUTE format('GRANT EXECUTE ON FUNCTION %1$s(%2$s) TO PUBLIC; COMMENT ON FUNCTION %1$s(%2$s) IS %3$L',
+                       f.name, f.signature, CASE kind
+                           WHEN 'all' THEN 'every change between two commit LSNs, both included, in commit order'
+                           WHEN 'net' THEN 'the net change to each key between two commit LSNs, both included'
+                           ELSE 'the whole table as it stood at an LSN or a time' END);
+        IF f.is_sqlserver THEN
+            EXECUTE format('ALTER FUNCTION %s(%s) DEPENDS ON EXTENSION pg_cdc_sqlserver', f.name, f.signature);
+        END IF;
+    END LOOP;
+END $$;
+
+CREATE FUNCTION cdc_internal.refresh_query_functions(refreshed integer) RETURNS void
+LANGUAGE plpgsql SET pg_cdc.is_own_ddl = on AS $$
+DECLARE
+    instance cdc_internal.instances;
+    kind     text;
+    row_type text;
+BEGIN
+    -- What an extension's script creates belongs to that extension.  on_ddl() calls again when it has ended.
+    UPDATE cdc_internal.instances SET needs_refresh = cdc_internal.is_in_extension_script() WHERE id = refreshed
+    RETURNING * INTO instance;
+
+    FOR kind IN SELECT k FROM cdc_internal.kinds() k WHERE NOT instance.needs_refresh AND (k <> 'net' OR instance.has_net) LOOP
+        row_type := cdc_internal.row_type(instance, kind);
+        IF to_regtype(row_type) IS NOT NULL AND NOT cdc_internal.alter_row_type(instance.id, kind, to_regtype(row_type)) THEN
+            PERFORM cdc_internal.retire(instance, kind);
+            PERFORM cdc_internal.drop_retired();
+            IF EXISTS (SELECT FROM cdc_internal.retired WHERE instance_name = instance.name) THEN
+                RAISE NOTICE 'objects that depend on % keep its former columns', row_type
+                    USING HINT = 'cdc.diagnose() names them.  Drop them and create them again.';
+            END IF;
+        END IF;
+        IF to_regtype(row_type) IS NULL THEN
+            EXECUTE format('CREATE TYPE %1$s AS (%2$s); COMMENT ON TYPE %1$s IS %3$L',
+                           row_type, cdc_internal.result_list(instance.id, kind), 'a row of a capture instance''s query functions');
+        END IF;
+        PERFORM cdc_internal.define_functions(instance, kind, is_bound => true);
+    END LOOP;
+END $$;
+
+CREATE FUNCTION cdc_internal.drop_query_functions(instance cdc_internal.instances) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    dependents text;
+BEGIN
+    PERFORM cdc_internal.drop_row_type(to_regtype(cdc_internal.row_type(instance, kind))) FROM cdc_internal.kinds() kind;
+EXCEPTION WHEN dependent_objects_still_exist THEN
+    GET STACKED DIAGNOSTICS dependents = PG_EXCEPTION_DETAIL;
+    RAISE dependent_objects_still_exist USING
+        MESSAGE = format('cannot drop capture instance "%s" because other objects depend on it', instance.name),
+        DETAIL = dependents,
+        HINT = 'Drop those objects first.';
+END $$;

@@ -1,0 +1,38 @@
+/* What has happened to each subscription. */
+
+/* Keeps the last thousand, and all that tell of rows that were forced through, left out or set aside. */
+CREATE FUNCTION cdc_internal.log_event(subscription uuid, what text, words text, details jsonb DEFAULT '{}') RETURNS void
+LANGUAGE sql AS $$
+    INSERT INTO cdc_internal.events (subscription_id, epoch, event, message, lsn, sqlstate, table_name, key, transactions, commands)
+    SELECT subscription, epoch, what, words, coalesce((details->>'lsn')::pg_lsn, applied_lsn), details->>'sqlstate',
+           details->>'table', details->>'key', transactions, commands
+    FROM cdc_internal.deliveries WHERE subscription_id = subscription;
+
+    DELETE FROM cdc_internal.events WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM cdc_internal.events
+        WHERE subscription_id = subscription AND event NOT IN ('skip', 'overwrite', 'repair', 'set aside', 'take over')
+          AND id <= (SELECT id FROM cdc_internal.events WHERE subscription_id = subscription ORDER BY id DESC OFFSET 1000 LIMIT 1)
+        FOR UPDATE SKIP LOCKED));
+$$;
+
+CREATE FUNCTION cdc_internal.agent_history(caller cdc_internal.caller)
+RETURNS TABLE (subscription text, event_time timestamptz, event text, message text, lsn pg_lsn, sqlstate text,
+               table_name text, key text, delivered_transactions bigint, delivered_commands bigint, role_name name)
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT cdc_internal.require_replicator(caller);
+
+    SELECT s.name, happened_at, event, message, lsn, sqlstate, table_name, key, transactions, commands, caused_by
+    FROM cdc_internal.events e JOIN cdc_internal.subscriptions s ON s.id = subscription_id ORDER BY e.id;
+$$;
+
+CREATE VIEW cdc.agent_history AS SELECT * FROM cdc_internal.agent_history(cdc_internal.caller());
+COMMENT ON VIEW cdc.agent_history IS 'each subscription''s copies, schema changes, errors and progress, and what people did to it';
+
+/* When a subscription's agent last showed itself, or NULL if it is gone.  An idle one writes nothing: its connection tells. */
+CREATE FUNCTION cdc_internal.agent_seen(delivery cdc_internal.deliveries) RETURNS timestamptz
+LANGUAGE sql AS $$
+    SELECT pg_stat_clear_snapshot();
+    SELECT seen FROM pg_stat_get_activity(delivery.agent_pid) a,
+                     LATERAL (SELECT CASE WHEN a.state = 'active' THEN clock_timestamp() ELSE coalesce(a.state_change, now()) END) s(seen)
+    WHERE a.pid = delivery.agent_pid AND a.backend_start <= delivery.agent_since AND seen > clock_timestamp() - interval '30 s';
+$$;

@@ -1,0 +1,155 @@
+/*
+ * Articles follow their tables.  Each change gives "news", which travels with the source's route and which ingest
+ * puts in the publication's queue at that very point: a new definition, a reason to copy the table again, or both.
+ */
+
+CREATE FUNCTION cdc_internal.published_columns(article cdc_internal.articles, source regclass) RETURNS smallint[]
+LANGUAGE sql STABLE
+RETURN ARRAY(SELECT attnum FROM pg_attribute
+             WHERE attrelid = source AND attnum > 0 AND NOT attisdropped AND coalesce(attname = ANY ((article).columns), true)
+             ORDER BY attnum);
+
+CREATE FUNCTION cdc_internal.define(article cdc_internal.articles, source cdc_internal.sources) RETURNS jsonb
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    numbers smallint[] := cdc_internal.published_columns(article, source.relation);
+BEGIN
+    RETURN jsonb_build_object(
+        -- OIDs and column numbers mean something within one installation only.
+        'installation', coalesce((SELECT identity FROM cdc_internal.publisher),
+                                 (SELECT concat(system_identifier, '/', database, '/', installation) FROM cdc_internal.log_reader)),
+        'schema', coalesce(article.destination[1], source.description->>'schema'),
+        'name', coalesce(article.destination[2], source.description->>'name'),
+        'is_filtered', article.filter IS NOT NULL,
+        'key', source.key
+    ) || CASE WHEN source.description ? 'origin' THEN cdc_internal.portrayed_definition(source.relation, numbers, article.definition)
+              ELSE cdc_internal.define_table(source.relation, numbers) END;
+END $$;
+
+/* Raises an error unless subscribers could be kept equal with these options. */
+CREATE FUNCTION cdc_internal.check_article(article cdc_internal.articles, source cdc_internal.sources, advice text)
+RETURNS void
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    other regclass;
+BEGIN
+    PERFORM cdc_internal.check_columns(source, cdc_internal.published_columns(article, source.relation), advice);
+    SELECT relation INTO other FROM cdc_internal.articles a JOIN cdc_internal.sources s ON s.id = source_id
+    WHERE a.publication_id = article.publication_id AND a.id <> article.id
+      AND (a.definition->>'schema', a.definition->>'name') = (article.definition->>'schema', article.definition->>'name');
+    IF FOUND THEN
+        RAISE duplicate_object USING
+            MESSAGE = format('tables %s and %s would have the same destination, %s',
+                             other, source.relation, cdc_internal.name_in(article.definition)),
+            HINT = 'Give one of them another destination.';
+    END IF;
+END $$;
+
+/* Stores an article with its table's present definition, and returns the news, if there is any. */
+CREATE FUNCTION cdc_internal.redefine(
+    article cdc_internal.articles, source cdc_internal.sources, advice text, copy_reason text, fills jsonb DEFAULT '{}')
+RETURNS jsonb
+LANGUAGE plpgsql AS $$
+DECLARE
+    former  jsonb := article.definition;
+    is_news boolean;
+BEGIN
+    article.definition := cdc_internal.define(article, source);
+    PERFORM cdc_internal.check_article(article, source, advice);
+    is_news := article.definition IS DISTINCT FROM former OR copy_reason IS NOT NULL;
+    UPDATE cdc_internal.articles
+    SET (columns, filter, filter_tree, definition, version)
+      = (article.columns, article.filter, article.filter_tree, article.definition, version + is_news::integer)
+    WHERE id = article.id RETURNING * INTO article;
+
+    RETURN CASE WHEN is_news THEN jsonb_build_object(
+        'id', article.id, 'publication', article.publication_id, 'copy', copy_reason,
+        'change', CASE WHEN NOT article.definition ? 'is_stand_in' THEN jsonb_build_object(
+            'version', article.version, 'definition', article.definition,
+            'fills', (SELECT coalesce(jsonb_object_agg(key, value), '{}') FROM jsonb_each(fills)
+                      WHERE coalesce(key = ANY (article.columns), true))) END) END;
+END $$;
+
+/* Why a subscriber cannot get an article's values right by altering its table, or NULL. */
+CREATE FUNCTION cdc_internal.copy_reason(article cdc_internal.articles, was cdc_internal.sources, source cdc_internal.sources)
+RETURNS text
+LANGUAGE sql STABLE AS $$
+    SELECT min(CASE
+        WHEN n.is_generated AND coalesce(o.type = n.type, true) THEN NULL
+        WHEN o.is_generated AND NOT n.is_generated THEN format('column %I is no longer generated', n.name)
+        WHEN n.name = ANY (was.rewrite) THEN format('column %I got new values in a rewrite', n.name)
+        WHEN o.type <> n.type AND (number = ANY (cdc_internal.filter_columns(article.filter_tree))
+                                   OR NOT cdc_internal.is_widening(cdc_internal.base_type(o.type), cdc_internal.base_type(n.type)))
+            THEN format('column %I was converted to %s', n.name, n.type_name)
+    END)
+    FROM cdc_internal.columns_of(source.description) n LEFT JOIN cdc_internal.columns_of(was.description) o USING (number)
+    WHERE number = ANY (cdc_internal.published_columns(article, source.relation) || cdc_internal.filter_columns(article.filter_tree))
+$$;
+
+/* An article's options as further arguments of cdc.add_article(). */
+CREATE FUNCTION cdc_internal.options_of(article cdc_internal.articles) RETURNS text
+LANGUAGE sql STABLE
+RETURN concat(', destination => ' || quote_literal(quote_ident((article).destination[1]) || '.' || quote_ident((article).destination[2])),
+              ', columns => ' || quote_literal((article).columns::text), ', where_clause => ' || quote_literal((article).filter));
+
+CREATE FUNCTION cdc_internal.note_former_name(article cdc_internal.articles, was cdc_internal.sources) RETURNS void
+LANGUAGE sql AS $$
+    INSERT INTO cdc_internal.former_names
+    VALUES (article.publication_id, cdc_internal.name_in(was.description), cdc_internal.options_of(article))
+    ON CONFLICT (publication_id, name) DO UPDATE SET options = excluded.options
+$$;
+
+/* Takes a source's articles from the table as it was to the table as it is. */
+CREATE FUNCTION cdc_internal.follow_articles(was cdc_internal.sources, source cdc_internal.sources, added_rows text)
+RETURNS jsonb
+LANGUAGE plpgsql AS $$
+DECLARE
+    article cdc_internal.articles;
+    advice  text;
+    reason  text;
+    tree    text;
+    news    jsonb[];
+BEGIN
+    FOR article IN SELECT * FROM cdc_internal.articles WHERE source_id = source.id ORDER BY id LOOP
+        advice := format('First change the article with cdc.alter_article(%L, %L, ...), or call cdc.drop_article().',
+                         (SELECT name FROM cdc_internal.publications WHERE id = article.publication_id),
+                         cdc_internal.name_in(was.description));
+        IF cdc_internal.name_in(was.description) <> cdc_internal.name_in(source.description) THEN
+            PERFORM cdc_internal.note_former_name(article, was);
+        END IF;
+        IF article.columns IS NOT NULL THEN
+            article.columns := ARRAY(SELECT n.name FROM cdc_internal.columns_of(was.description) o
+                                     JOIN cdc_internal.columns_of(source.description) n USING (number)
+                                     WHERE o.name = ANY (article.columns) ORDER BY number);
+        END IF;
+        reason := coalesce(added_rows, cdc_internal.copy_reason(article, was, source));
+
+        IF NOT cdc_internal.filter_columns(article.filter_tree) <@ ARRAY(SELECT number FROM cdc_internal.columns_of(source.description)) THEN
+            RAISE dependent_objects_still_exist USING
+                MESSAGE = format('cannot drop a column of table %s that a row filter reads', source.relation),
+                DETAIL = format('The filter is %s.', article.filter), HINT = advice;
+        END IF;
+        tree := cdc_internal.parse_filter(
+            source.relation, coalesce(cdc_internal.print_filter(source.relation, article.filter_tree), article.filter), advice);
+        IF ARRAY(SELECT DISTINCT regexp_matches(tree, ':varattno \d+|:varcollid \d+', 'g') ORDER BY 1)
+           <> ARRAY(SELECT DISTINCT regexp_matches(coalesce(article.filter_tree, tree), ':varattno \d+|:varcollid \d+', 'g') ORDER BY 1)
+        THEN
+            reason := 'a column of its filter has another collation';
+        END IF;
+        article.filter_tree := tree;
+        article.filter := cdc_internal.print_filter(source.relation, tree);
+
+        news := news || cdc_internal.redefine(article, source, advice, reason, coalesce(
+            was.fills, (SELECT cdc_internal.fills_of(relation) FROM cdc_internal.leaves WHERE source_id = source.id LIMIT 1), '{}'));
+    END LOOP;
+    RETURN nullif(to_jsonb(array_remove(news, NULL)), '[]');
+END $$;
+
+/* Deletes articles, and returns the news of it. */
+CREATE FUNCTION cdc_internal.remove_articles(ids integer[]) RETURNS jsonb
+LANGUAGE sql AS $$
+    WITH gone AS (DELETE FROM cdc_internal.articles WHERE id = ANY (ids) RETURNING *)
+    SELECT jsonb_agg(jsonb_build_object('id', id, 'publication', publication_id, 'change', jsonb_build_object(
+        'version', version + 1, 'departed', cdc_internal.name_in(definition))))
+    FROM gone
+$$;

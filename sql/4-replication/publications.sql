@@ -1,0 +1,124 @@
+/* Publications: sets of tables whose changes share a queue. */
+
+CREATE FUNCTION cdc_internal.require_name(name text) RETURNS void
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF coalesce(octet_length(name), 0) NOT BETWEEN 1 AND 63 THEN
+        RAISE invalid_parameter_value USING MESSAGE = 'name must have 1 to 63 bytes';
+    END IF;
+END $$;
+
+/* A number of bytes, or a size with a unit. */
+CREATE FUNCTION cdc_internal.set_queue_limits(publication integer, age interval, size text) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF age <= '0' OR pg_size_bytes(size) <= 0 THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = format('%s must be more than zero', CASE WHEN age <= '0' THEN 'max_queue_age' ELSE 'max_queue_size' END),
+            HINT = 'NULL sets no limit.';
+    END IF;
+    UPDATE cdc_internal.publications SET max_queue_age = age, max_queue_size = pg_size_bytes(size) WHERE id = publication;
+END $$;
+
+CREATE FUNCTION cdc_internal.create_publication(
+    caller cdc_internal.caller, new_name text, tables regclass[], schemas name[], age interval, size text) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    publication integer;
+BEGIN
+    PERFORM cdc_internal.require_superuser(caller, 'create a publication');
+    PERFORM cdc_internal.begin_declaration();
+    PERFORM cdc_internal.require_name(new_name);
+    tables := ARRAY(SELECT t FROM unnest(tables) WITH ORDINALITY u(t, place) GROUP BY t ORDER BY min(place));
+    IF array_position(tables, NULL) IS NOT NULL THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = 'tables must hold no null',
+            HINT = 'For example: tables => ''{orders,order_items}''.';
+    END IF;
+
+    INSERT INTO cdc_internal.publications (name) VALUES (new_name) ON CONFLICT DO NOTHING RETURNING id INTO publication;
+    IF NOT FOUND THEN
+        RAISE duplicate_object USING
+            MESSAGE = format('publication "%s" already exists', new_name),
+            HINT = 'Choose another name, or call cdc.drop_publication() first.';
+    END IF;
+    PERFORM cdc_internal.set_queue_limits(publication, age, size);
+
+    PERFORM cdc_internal.lock_for_use(tables, needs_old_rows => false) WHERE coalesce(schemas, '{}') = '{}';
+    PERFORM cdc_internal.set_schemas(publication, schemas, tables) WHERE schemas <> '{}';
+    PERFORM cdc_internal.publish(publication, t, 'snapshot', false) FROM unnest(tables) t;
+    PERFORM cdc_internal.admit_tables(publication, 'snapshot');
+    PERFORM cdc_internal.mention_children(publication, tables);
+END $$;
+
+CREATE PROCEDURE cdc.create_publication(
+    name text, tables regclass[] DEFAULT '{}', schemas name[] DEFAULT '{}',
+    max_queue_age interval DEFAULT '3 days', max_queue_size anycompatible DEFAULT NULL::text)
+LANGUAGE sql AS $$
+    SELECT cdc_internal.create_publication(
+        cdc_internal.caller(), name, tables, schemas, max_queue_age, max_queue_size::pg_catalog.text)
+$$;
+COMMENT ON PROCEDURE cdc.create_publication IS 'starts to queue the changes of a set of tables for subscribers';
+
+CREATE FUNCTION cdc_internal.alter_publication(
+    caller cdc_internal.caller, altered text, schemas name[], age interval, size text) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    publication integer;
+BEGIN
+    PERFORM cdc_internal.require_superuser(caller, 'alter a publication');
+    publication := cdc_internal.publication_id(altered);
+    PERFORM cdc_internal.set_queue_limits(id, CASE WHEN age = '-1 microsecond' THEN max_queue_age ELSE age END,
+                                          CASE WHEN size = '' THEN max_queue_size::text ELSE size END)
+    FROM cdc_internal.publications WHERE id = publication;
+    IF schemas IS DISTINCT FROM '{""}' THEN
+        PERFORM cdc_internal.begin_declaration();
+        PERFORM cdc_internal.set_schemas(publication, schemas, '{}');
+        PERFORM cdc_internal.admit_tables(publication, 'copy');
+    END IF;
+END $$;
+
+CREATE PROCEDURE cdc.alter_publication(
+    name text, schemas name[] DEFAULT '{""}',
+    max_queue_age interval DEFAULT '-1 microsecond', max_queue_size anycompatible DEFAULT ''::text)
+LANGUAGE sql AS $$
+    SELECT cdc_internal.alter_publication(cdc_internal.caller(), name, schemas, max_queue_age, max_queue_size::pg_catalog.text)
+$$;
+COMMENT ON PROCEDURE cdc.alter_publication IS 'changes the options that are named, with NULL for none';
+
+/* The log reader removes the queue when it comes to this point. */
+CREATE FUNCTION cdc_internal.drop_publication(caller cdc_internal.caller, dropped text, if_exists boolean) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    publication   integer;
+    subscriptions text;
+    source_ids    integer[];
+BEGIN
+    PERFORM cdc_internal.require_superuser(caller, 'drop a publication');
+    PERFORM FROM cdc_internal.publications WHERE name = dropped FOR UPDATE;
+    IF NOT FOUND AND if_exists THEN
+        RAISE NOTICE 'publication "%" does not exist, skipping', dropped;
+        RETURN;
+    END IF;
+    publication := cdc_internal.publication_id(dropped);
+
+    SELECT string_agg(name, ', ' ORDER BY name) INTO subscriptions
+    FROM cdc_internal.subscriptions WHERE publication_id = publication;
+    IF subscriptions IS NOT NULL THEN
+        RAISE dependent_objects_still_exist USING
+            MESSAGE = format('cannot drop publication "%s" because it has subscriptions', dropped),
+            DETAIL = format('They are: %s.', subscriptions),
+            HINT = 'Call cdc.drop_subscription() for each first.';
+    END IF;
+
+    WITH gone AS (DELETE FROM cdc_internal.articles WHERE publication_id = publication RETURNING source_id)
+    SELECT array_agg(source_id) INTO source_ids FROM gone;
+    DELETE FROM cdc_internal.publications WHERE id = publication;
+    PERFORM cdc_internal.release_sources(source_ids);
+END $$;
+
+CREATE PROCEDURE cdc.drop_publication(name text, if_exists boolean DEFAULT false)
+BEGIN ATOMIC
+    SELECT cdc_internal.drop_publication(cdc_internal.caller(), name, if_exists);
+END;
+COMMENT ON PROCEDURE cdc.drop_publication IS 'drops a publication that has no subscription, and its queue';

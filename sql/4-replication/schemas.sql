@@ -1,0 +1,107 @@
+/*
+ * Published schemas.  A table joins the publication in the transaction that creates it there or moves it in, and
+ * leaves in the one that moves it out or makes it a partition of another article.
+ *
+ * That DDL and set_schemas() lock cdc_internal.published_schemas against each other, so neither misses the other.
+ */
+
+/* The tables that a publication should have for the sake of its schemas.  An extension makes its own on the subscriber. */
+CREATE FUNCTION cdc_internal.schema_tables(publication integer) RETURNS SETOF regclass
+LANGUAGE sql STABLE AS $$
+    WITH present AS (
+        SELECT oid FROM pg_class
+        WHERE relnamespace IN (SELECT schema FROM cdc_internal.published_schemas WHERE publication_id = publication)
+          AND relkind IN ('r', 'p') AND relpersistence = 'p')
+    SELECT oid FROM present c
+    WHERE oid NOT IN (SELECT relation FROM cdc_internal.exclusions WHERE publication_id = publication)
+      AND cdc_internal.goes_with_schema(oid)
+      AND EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped AND attgenerated = '')
+      AND NOT EXISTS (
+          SELECT FROM cdc_internal.ancestors(oid) above
+          WHERE above IN (SELECT oid FROM present) OR above IN (
+              SELECT relation FROM cdc_internal.articles JOIN cdc_internal.sources s ON s.id = source_id
+              WHERE publication_id = publication AND NOT is_of_schema))
+$$;
+
+/* The tables that must join, with no article, and the articles that must leave. */
+CREATE FUNCTION cdc_internal.schema_changes(publication integer) RETURNS TABLE (relation regclass, article integer)
+LANGUAGE sql STABLE AS $$
+    SELECT coalesce(wanted, had.relation), had.id
+    FROM cdc_internal.schema_tables(publication) wanted
+    FULL JOIN (SELECT a.id, s.relation, is_of_schema FROM cdc_internal.articles a JOIN cdc_internal.sources s ON s.id = source_id
+               WHERE publication_id = publication) had ON had.relation::oid = wanted::oid
+    WHERE had.id IS NULL OR wanted IS NULL AND is_of_schema
+    ORDER BY 1
+$$;
+
+/* Replaces a publication's schemas, and locks their tables together with "others". */
+CREATE FUNCTION cdc_internal.set_schemas(publication integer, schemas name[], others regclass[]) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    refused text := (SELECT min(coalesce(s, 'NULL')) FROM unnest(schemas) s LEFT JOIN pg_namespace ON nspname = s
+                     WHERE oid IS NULL OR s ~ '^(pg_|(information_schema|pgcdc|cdc|cdc_internal)$)');
+BEGIN
+    IF refused IS NOT NULL THEN
+        RAISE invalid_schema_name USING
+            MESSAGE = format('schema "%s" does not exist, or is a system schema', refused),
+            HINT = 'Name each as it is stored, with no further quotes: schemas => ''{public,Sales}''.';
+    END IF;
+    DELETE FROM cdc_internal.published_schemas WHERE publication_id = publication;
+    INSERT INTO cdc_internal.published_schemas (publication_id, name, schema)
+    SELECT publication, nspname, oid FROM pg_namespace WHERE nspname = ANY (schemas);
+    PERFORM cdc_internal.lock_for_use(
+        others || ARRAY(SELECT relation FROM cdc_internal.schema_changes(publication) WHERE article IS NULL),
+        needs_old_rows => false, others => '{cdc_internal.published_schemas}');
+END $$;
+
+CREATE FUNCTION cdc_internal.admit(publication integer, admitted regclass, arrival text) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM cdc_internal.lock_for_use(ARRAY[admitted], needs_old_rows => false);
+    -- Someone else may have admitted it while we waited.
+    PERFORM cdc_internal.publish(publication, admitted, arrival, true)
+    WHERE NOT EXISTS (SELECT FROM cdc_internal.articles JOIN cdc_internal.sources s ON s.id = source_id
+                      WHERE publication_id = publication AND relation = admitted);
+END $$;
+
+/* DDL on a remote publisher can no longer be refused.  A table that cannot join is left for diagnose() to name. */
+CREATE FUNCTION cdc_internal.admit_tables(publication integer, arrival text) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    is_too_late boolean := arrival = 'stream' AND cdc_internal.is_remote();
+    change      record;
+BEGIN
+    FOR change IN SELECT * FROM cdc_internal.schema_changes(publication) ORDER BY article IS NULL, relation LOOP
+        IF change.article IS NULL AND is_too_late THEN
+            BEGIN
+                PERFORM cdc_internal.admit(publication, change.relation, arrival);
+            EXCEPTION WHEN syntax_error_or_access_rule_violation OR feature_not_supported OR object_not_in_prerequisite_state THEN
+                CONTINUE;
+            END;
+        ELSIF change.article IS NULL THEN
+            PERFORM cdc_internal.admit(publication, change.relation, arrival);
+        ELSE
+            PERFORM cdc_internal.unpublish(a) FROM cdc_internal.articles a WHERE id = change.article;
+        END IF;
+    END LOOP;
+    IF NOT is_too_late
+       AND cdc_internal.run_at_latest_snapshot(format('SELECT 1 FROM cdc_internal.schema_changes(%s)', publication)) IS NOT NULL
+    THEN
+        PERFORM cdc_internal.refuse_old_snapshot();
+    END IF;
+END $$;
+
+/* Called after DDL that may have made, moved or attached a table, or renamed or dropped a schema. */
+CREATE FUNCTION cdc_internal.follow_schemas() RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    LOCK TABLE cdc_internal.published_schemas IN ROW EXCLUSIVE MODE;
+    UPDATE cdc_internal.published_schemas p SET (name, schema) = (now.name, now.schema)
+    FROM (SELECT id, coalesce(own.nspname, name) AS name, coalesce(own.oid, heir.oid) AS schema
+          FROM cdc_internal.published_schemas
+          LEFT JOIN pg_namespace own ON own.oid = schema LEFT JOIN pg_namespace heir ON heir.nspname = name) now
+    WHERE p.id = now.id AND (p.name, p.schema) IS DISTINCT FROM (now.name, now.schema) AND cdc_internal.is_original();
+    PERFORM cdc_internal.admit_tables(id, 'stream') FROM unnest(cdc_internal.run_at_latest_snapshot(
+        'SELECT ARRAY(SELECT DISTINCT publication_id FROM cdc_internal.published_schemas WHERE cdc_internal.is_at_home())'
+    )::integer[]) id;
+END $$;

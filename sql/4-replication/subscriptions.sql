@@ -1,0 +1,141 @@
+/* Subscriptions.  Declaring one touches no subscriber: an agent does all of that. */
+
+CREATE FUNCTION cdc_internal.subscription_named(subscription text) RETURNS cdc_internal.subscriptions
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    result cdc_internal.subscriptions;
+BEGIN
+    SELECT * INTO result FROM cdc_internal.subscriptions WHERE name = subscription;
+    IF NOT FOUND THEN
+        RAISE undefined_object USING
+            MESSAGE = format('subscription "%s" does not exist', subscription),
+            HINT = 'cdc.subscription_status lists those that do.';
+    END IF;
+    RETURN result;
+END $$;
+
+/*
+ * An address is shown and logged, so it must be free of secrets.  Only what has the form of a connection string, with
+ * keywords that are known to hold none, can be: a password with a slip beside it is a password still.
+ */
+CREATE FUNCTION cdc_internal.is_plain_address(address text) RETURNS boolean
+LANGUAGE sql IMMUTABLE AS $body$
+    SELECT CASE
+        WHEN address ~ '^\s*postgres(ql)?://'
+            THEN address ~ format('^[^/]*//([^/@:?=]*@)?(,?(\[[^]@]*\]|[^/@:?=,]*)(:\d*)?)*(/[^?@=]*)?([?]|([?&]%s=[^&=]*)*)$', keyword)
+        ELSE address !~ '=' OR address ~ format($re$^\s*(%s\s*=\s*('(\\.|[^\\'])*'\s*|(\\.|[^\\'\s=])(\\.|[^\\\s])*(\s+|$)|\Z))*\Z$re$, keyword)
+                              AND address !~* '(ssl)?password\s*=|://[^/@]*:[^@]*@' END
+    FROM (SELECT '(host|hostaddr|port|dbname|user|passfile|service|options|connect_timeout|client_encoding|channel_binding'
+                 '|(fallback_)?application_name|keepalives\w*|tcp_user_timeout|target_session_attrs|load_balance_hosts|require\w+'
+                 '|ssl(?!password)\w+|gss\w+|krbsrvname|m(in|ax)_protocol_version)') known(keyword)
+$body$;
+
+CREATE FUNCTION cdc_internal.check_subscription(address text, if_not_empty text, apply_mode text, fast_copy text, copy_jobs integer)
+RETURNS void
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF trim(address) = '' THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = 'subscriber must not be empty',
+            HINT = 'Leave it out for a subscription whose agent is given --subscriber.';
+    ELSIF NOT cdc_internal.is_plain_address(address) THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = 'subscriber must be a database''s name, keywords or a URL as psql takes them, and hold no password',
+            HINT = 'The agent finds a password as psql would: put it in the password file where the agent runs.';
+    ELSIF (if_not_empty IN ('error', 'truncate')) IS NOT TRUE THEN
+        RAISE invalid_parameter_value USING MESSAGE = 'if_not_empty must be ''error'' or ''truncate''';
+    ELSIF (apply_mode IN ('auto', 'ordered')) IS NOT TRUE THEN
+        RAISE invalid_parameter_value USING MESSAGE = 'apply_mode must be ''auto'' or ''ordered''';
+    ELSIF (fast_copy IN ('auto', 'require', 'off')) IS NOT TRUE THEN
+        RAISE invalid_parameter_value USING MESSAGE = 'fast_copy must be ''auto'', ''require'' or ''off''';
+    ELSIF copy_jobs NOT BETWEEN 1 AND 64 THEN
+        RAISE invalid_parameter_value USING MESSAGE = 'copy_jobs must be from 1 to 64';
+    END IF;
+END $$;
+
+/* A publication's articles, as an agent copies them. */
+CREATE FUNCTION cdc_internal.articles_of(publication integer) RETURNS jsonb
+LANGUAGE sql STABLE
+RETURN to_jsonb(ARRAY(
+    SELECT jsonb_build_object(
+               'id', a.id, 'version', a.version, 'definition', a.definition, 'filter', a.filter,
+               'schema', s.description->'schema', 'name', s.description->'name',
+               'leaves', CASE WHEN s.description @> '{"origin": {"is_partitioned": true}}' THEN s.description#>'{origin,leaves}'
+                              WHEN (SELECT relkind = 'p' FROM pg_class WHERE oid = s.relation) THEN to_jsonb(ARRAY(
+                                  SELECT relation::oid::bigint FROM cdc_internal.leaves WHERE source_id = s.id)) END)
+    FROM cdc_internal.articles a JOIN cdc_internal.sources s ON s.id = a.source_id
+    WHERE a.publication_id = publication ORDER BY a.id));
+
+/* For a transaction that has written to cdc_internal.subscriptions, which keeps cleanup from going past it. */
+CREATE FUNCTION cdc_internal.present_lsn(publication integer) RETURNS pg_lsn
+LANGUAGE sql
+RETURN cdc_internal.run_at_latest_snapshot(format('SELECT cdc_internal.settled_lsn(%s)', publication))::pg_lsn;
+
+CREATE FUNCTION cdc_internal.create_subscription(
+    caller cdc_internal.caller, new_name text, publication text, address text, snapshot boolean, if_not_empty text,
+    read_only boolean, apply_mode text, fast_copy text, copy_jobs integer) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    subscription cdc_internal.subscriptions;
+BEGIN
+    PERFORM cdc_internal.require_superuser(caller, 'create a subscription');
+    PERFORM cdc_internal.begin_declaration();
+    PERFORM cdc_internal.require_name(new_name), cdc_internal.check_subscription(address, if_not_empty, apply_mode, fast_copy, copy_jobs),
+            cdc_internal.require_argument('snapshot', snapshot), cdc_internal.require_argument('read_only', read_only);
+
+    PERFORM cdc_internal.catch_up_for_origin() WHERE cdc_internal.is_remote() AND NOT snapshot;
+    INSERT INTO cdc_internal.subscriptions (name, publication_id, subscriber, if_not_empty, read_only, apply_mode, fast_copy, copy_jobs)
+    VALUES (new_name, cdc_internal.publication_id(publication), address, if_not_empty, read_only, apply_mode, fast_copy, copy_jobs)
+    ON CONFLICT DO NOTHING RETURNING * INTO subscription;
+    IF NOT FOUND THEN
+        RAISE duplicate_object USING
+            MESSAGE = format('subscription "%s" already exists', new_name),
+            HINT = 'Choose another name, or call cdc.drop_subscription() first.';
+    END IF;
+    INSERT INTO cdc_internal.deliveries (subscription_id, kept_lsn)
+    VALUES (subscription.id, cdc_internal.present_lsn(subscription.publication_id));
+
+    UPDATE cdc_internal.subscriptions SET origin = cdc_internal.run_at_latest_snapshot(format(
+        $query$SELECT jsonb_build_object('meeting', cdc_internal.meeting(%1$s), 'articles', cdc_internal.articles_of(%1$s))$query$,
+        publication_id))::jsonb
+    WHERE id = subscription.id AND NOT snapshot;
+    PERFORM cdc_internal.log_event(subscription.id, 'create', format('It was created for publication "%s".', publication));
+    PERFORM cdc_internal.wake_agents();
+END $$;
+
+CREATE PROCEDURE cdc.create_subscription(
+    name text, publication text, subscriber text DEFAULT NULL, snapshot boolean DEFAULT true,
+    if_not_empty text DEFAULT 'error', read_only boolean DEFAULT false, apply_mode text DEFAULT 'auto',
+    fast_copy text DEFAULT 'auto', copy_jobs integer DEFAULT NULL)
+BEGIN ATOMIC
+    SELECT cdc_internal.create_subscription(cdc_internal.caller(), name, publication, subscriber, snapshot, if_not_empty, read_only,
+                                            apply_mode, fast_copy, copy_jobs);
+END;
+COMMENT ON PROCEDURE cdc.create_subscription IS
+    'keeps a publication''s queue for one more database, which pgcdc agent fills and feeds';
+
+CREATE FUNCTION cdc_internal.drop_subscription(caller cdc_internal.caller, dropped text, if_exists boolean) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM cdc_internal.require_superuser(caller, 'drop a subscription');
+    IF EXISTS (SELECT FROM cdc_internal.subscriptions JOIN cdc_internal.deliveries d ON subscription_id = id
+               WHERE name = dropped AND state = 'snapshot' AND cdc_internal.agent_seen(d) IS NULL)
+    THEN
+        RAISE WARNING 'the snapshot of subscription "%" was interrupted, and no agent is running to clean up', dropped
+            USING HINT = 'Drop any schemas pgcdc_loading_* on the subscriber, unless a snapshot is under way there.';
+    END IF;
+    DELETE FROM cdc_internal.subscriptions WHERE name = dropped;
+    IF FOUND THEN
+        PERFORM cdc_internal.wake_agents();
+    ELSIF if_exists THEN
+        RAISE NOTICE 'subscription "%" does not exist, skipping', dropped;
+    ELSE
+        PERFORM cdc_internal.subscription_named(dropped);
+    END IF;
+END $$;
+
+CREATE PROCEDURE cdc.drop_subscription(name text, if_exists boolean DEFAULT false)
+BEGIN ATOMIC
+    SELECT cdc_internal.drop_subscription(cdc_internal.caller(), name, if_exists);
+END;
+COMMENT ON PROCEDURE cdc.drop_subscription IS 'stops feeding a subscriber; its tables stay as they are';

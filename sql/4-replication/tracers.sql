@@ -1,0 +1,56 @@
+/* Tracer tokens: a marker that takes the way of a change, and is timed by one clock at the end of each leg. */
+
+CREATE FUNCTION cdc_internal.post_tracer_token(caller cdc_internal.caller, publication text) RETURNS bigint
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    tracer cdc_internal.tracers;
+BEGIN
+    PERFORM cdc_internal.require_replicator(caller);
+    PERFORM cdc_internal.begin_declaration();
+    DELETE FROM cdc_internal.tracers WHERE id IN (
+        SELECT id FROM cdc_internal.tracers WHERE posted_at < now() - interval '7 days' FOR UPDATE SKIP LOCKED);
+    INSERT INTO cdc_internal.tracers (publication_id) VALUES (cdc_internal.publication_id(publication)) RETURNING * INTO tracer;
+    INSERT INTO cdc_internal.tracer_deliveries
+    SELECT id, tracer.id FROM cdc_internal.subscriptions WHERE publication_id = tracer.publication_id;
+    IF cdc_internal.is_remote() THEN
+        INSERT INTO cdc_internal.unsent_tracers VALUES (tracer.id);
+    ELSE
+        PERFORM cdc_internal.send('tracer', tracer.publication_id::text, tracer.id::text);
+    END IF;
+    RETURN tracer.id;
+END $$;
+
+CREATE FUNCTION cdc.post_tracer_token(publication text) RETURNS bigint
+LANGUAGE sql
+RETURN cdc_internal.post_tracer_token(cdc_internal.caller(), publication);
+COMMENT ON FUNCTION cdc.post_tracer_token IS 'sends a marker to a publication''s subscribers, and returns its id in cdc.tracer_tokens';
+
+CREATE FUNCTION cdc_internal.deliver_tracers(subscription uuid, after pg_lsn, applied pg_lsn) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE cdc_internal.tracer_deliveries SET delivered_at = clock_timestamp()
+    WHERE subscription_id = subscription AND delivered_at IS NULL AND tracer_id = ANY (ARRAY(
+        SELECT id FROM cdc_internal.queued_tracers
+        WHERE publication_id = (SELECT publication_id FROM cdc_internal.subscriptions WHERE id = subscription)
+          AND lsn > coalesce(after, '0/0') AND lsn <= applied));
+END $$;
+
+CREATE FUNCTION cdc_internal.tracer_status(caller cdc_internal.caller)
+RETURNS TABLE (token bigint, publication text, subscription text, lsn pg_lsn,
+               posted_at timestamptz, queued_at timestamptz, delivered_at timestamptz,
+               queue_latency interval, subscriber_latency interval, total_latency interval)
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT cdc_internal.require_replicator(caller);
+
+    SELECT t.id, p.name, s.name, q.lsn, start, q.queued_at, d.delivered_at,
+           q.queued_at - start, d.delivered_at - q.queued_at, d.delivered_at - start
+    FROM cdc_internal.tracers t JOIN cdc_internal.publications p ON p.id = t.publication_id
+    LEFT JOIN cdc_internal.queued_tracers q ON q.id = t.id
+    CROSS JOIN coalesce(CASE WHEN NOT cdc_internal.is_remote() THEN q.commit_time END, t.posted_at) start
+    LEFT JOIN cdc_internal.tracer_deliveries d ON d.tracer_id = t.id
+    LEFT JOIN cdc_internal.subscriptions s ON s.id = d.subscription_id
+    ORDER BY t.id, s.name;
+$$;
+
+CREATE VIEW cdc.tracer_tokens AS SELECT * FROM cdc_internal.tracer_status(cdc_internal.caller());
+COMMENT ON VIEW cdc.tracer_tokens IS 'how long each token took from its commit to the queue, and from there to each subscriber';

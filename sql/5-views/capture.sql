@@ -1,0 +1,82 @@
+/*
+ * The views on capture.  Each shows only the instances that the caller may read.  They are security barriers, so
+ * that a user's function in WHERE sees no other row.
+ */
+
+CREATE VIEW cdc_internal.visible_instances WITH (security_barrier) AS
+    SELECT id, i.name, i.source_id, gate, key, has_net, follows_new_columns, excluded, tablespace, retention, on_truncate, created_at,
+           needs_refresh, relation, t.schema COLLATE "default" AS source_schema, t.name COLLATE "default" AS source_table,
+           min_lsn, min_time, dropped_at
+    FROM cdc_internal.readable_instances(cdc_internal.caller()) i
+    JOIN cdc_internal.instance_tables t ON t.instance_id = i.id JOIN cdc_internal.low_marks m ON m.instance_id = i.id;
+
+CREATE VIEW cdc.capture_instances WITH (security_barrier) AS
+    SELECT i.name AS capture_instance, relation AS source, source_schema, source_table,
+           nullif(min_lsn, cdc_internal.not_yet()) AS min_lsn, min_time,
+           has_net AS supports_net_changes, pg_get_userbyid(gate) AS role_name,
+           cdc_internal.key_index(cdc_internal.caller(), id) AS index_name,
+           coalesce(k.names, '{}') AS key_columns,
+           ARRAY(SELECT name FROM cdc_internal.instance_columns WHERE instance_id = i.id ORDER BY ordinal) AS captured_columns,
+           excluded AS excluded_columns, follows_new_columns, tablespace, retention, on_truncate, created_at, id AS object_id,
+           dropped_at
+    FROM cdc_internal.visible_instances i,
+         LATERAL (SELECT array_agg(name ORDER BY place) FROM unnest(key) WITH ORDINALITY u(ordinal, place)
+                  JOIN cdc_internal.instance_columns USING (ordinal) WHERE instance_id = i.id) k(names);
+COMMENT ON VIEW cdc.capture_instances IS 'each capture instance, its table and its options';
+
+CREATE VIEW cdc.captured_columns WITH (security_barrier) AS
+    SELECT i.name AS capture_instance, c.name AS column_name, ordinal::integer AS column_ordinal,
+           format_type((type).id, (type).typmod) AS column_type, number::integer AS column_id, number IS NULL AS is_dropped,
+           ordinal = ANY (key) AS is_key, i.id AS object_id, false AS is_computed
+    FROM cdc_internal.visible_instances i JOIN cdc_internal.instance_columns c ON c.instance_id = i.id
+    ORDER BY i.name, ordinal;
+COMMENT ON VIEW cdc.captured_columns IS 'each capture instance''s columns; the ordinal is the bit in the update mask';
+
+/* A command can quote values of any column.  The row of a DROP TABLE outlives its instance, and is then for superusers. */
+CREATE VIEW cdc.ddl_history WITH (security_barrier) AS
+    SELECT coalesce(i.name, instance_name) AS capture_instance, h.source_schema, h.source_table, lsn AS ddl_lsn, commit_time AS ddl_time,
+           CASE WHEN is_drop OR is_superuser OR has_table_privilege(relation, 'SELECT') THEN command END AS ddl_command,
+           change, left_marker, is_retype AS required_column_update,
+           relation::oid AS source_object_id, instance_id AS object_id
+    FROM cdc_internal.ddl_history h LEFT JOIN cdc_internal.visible_instances i ON i.id = h.instance_id,
+         (SELECT rolsuper FROM pg_roles WHERE rolname = current_user) caller(is_superuser)
+    WHERE lsn <= cdc.get_max_lsn() AND (i.id IS NOT NULL OR is_drop AND is_superuser)
+    ORDER BY lsn, seqval;
+COMMENT ON VIEW cdc.ddl_history IS 'the schema changes of captured tables';
+
+CREATE VIEW cdc.transactions WITH (security_barrier) AS
+    WITH visible AS MATERIALIZED (
+        SELECT jsonb_object_agg(id, jsonb_build_object('name', name, 'min_lsn', min_lsn)) AS by_id
+        FROM cdc_internal.visible_instances)
+    SELECT lsn, commit_time, xid, capture_instances, changed_by, context::jsonb
+    FROM cdc_internal.transactions,
+         LATERAL (SELECT array_agg(by_id->id::text->>'name') FROM visible, unnest(instances) id
+                  WHERE (by_id->id::text->>'min_lsn')::pg_lsn <= lsn) touched(capture_instances)
+    WHERE capture_instances IS NOT NULL;
+COMMENT ON VIEW cdc.transactions IS 'the transactions in history, and the capture instances whose tables each touched';
+
+CREATE VIEW cdc.gaps WITH (security_barrier) AS
+    SELECT name AS capture_instance, from_lsn, to_lsn, from_time, to_time, reason
+    FROM cdc_internal.visible_instances JOIN cdc_internal.gaps ON instance_id = id WHERE coalesce(to_lsn >= min_lsn, true)
+    ORDER BY from_lsn, name;
+COMMENT ON VIEW cdc.gaps IS 'where history is missing; to_lsn is NULL until cdc.restart_capture() is called';
+
+/* The first transaction that a consumer has not acknowledged is found in its change tables, without a scan. */
+CREATE FUNCTION cdc_internal.consumer_status(caller cdc_internal.caller)
+RETURNS TABLE (consumer text, owner regrole, capture_instances text[], acknowledged_lsn pg_lsn, acknowledged_at timestamptz,
+               window_to_lsn pg_lsn, oldest_pending_lsn pg_lsn, lag interval, reload text[], max_hold interval)
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT name, owner, instances, next_lsn - 1, acknowledged_at,
+           window_end, pending,
+           CASE WHEN next_lsn IS NOT NULL THEN coalesce(statement_timestamp() - cdc.map_lsn_to_time(pending), '0') END,
+           ARRAY(SELECT name FROM unnest(readable) i WHERE cdc_internal.must_reload(whole, i, cdc.get_max_lsn())), max_hold
+    FROM (SELECT *, c AS whole,
+                 ARRAY(SELECT i FROM cdc_internal.instances i
+                       WHERE name = ANY (c.instances) AND cdc_internal.lacking_right(caller::oid, i) IS NULL) AS readable
+          FROM cdc_internal.consumers c WHERE cdc_internal.acts_as(caller, owner)) own,
+         cdc_internal.nth_change(readable, next_lsn, 1) pending
+    ORDER BY name
+$$;
+
+CREATE VIEW cdc.consumers AS SELECT * FROM cdc_internal.consumer_status(cdc_internal.caller());
+COMMENT ON VIEW cdc.consumers IS 'the caller''s consumers, and how far behind each is';

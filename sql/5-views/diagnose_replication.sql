@@ -1,0 +1,106 @@
+/* What is wrong with replication.  docs/runbook.md has a section for each finding. */
+
+CREATE FUNCTION cdc_internal.diagnose_articles() RETURNS SETOF cdc.finding
+LANGUAGE sql AS $$
+    SELECT DISTINCT 'error', 'log', 'publication ' || p.name,
+           format('Table %s has left publication pg_cdc, so its changes are not queued.', l.relation),
+           format('CALL cdc.drop_article(%1$L, %2$L), and then cdc.add_article(%1$L, %2$L%3$s).',
+                  p.name, s.relation, cdc_internal.options_of(a))
+    FROM cdc_internal.articles a JOIN cdc_internal.publications p ON p.id = a.publication_id
+    JOIN cdc_internal.sources s ON s.id = a.source_id JOIN cdc_internal.leaves l USING (source_id)
+    WHERE cdc_internal.is_at_home() AND NOT cdc_internal.is_decoded(l.relation)
+    UNION ALL
+    SELECT 'warning', 'log', 'publication ' || p.name,
+           format('Table %s is not published.  It has the name of a published table that was renamed or dropped.', f.name),
+           format('If it has taken that one''s place, CALL cdc.add_article(%1$L, %2$L%3$s).  '
+                  'If not, CALL cdc.drop_article(%1$L, %2$L, if_exists => true).', p.name, f.name, f.options)
+    FROM cdc_internal.former_names f JOIN cdc_internal.publications p ON p.id = f.publication_id
+    WHERE (SELECT relkind IN ('r', 'p') AND NOT EXISTS (SELECT FROM cdc_internal.ancestors(oid)) FROM pg_class WHERE oid = to_regclass(f.name))
+      AND NOT EXISTS (
+        SELECT FROM cdc_internal.articles a JOIN cdc_internal.sources s ON s.id = a.source_id
+        WHERE a.publication_id = p.id AND s.relation = to_regclass(f.name))
+$$;
+
+/* Without max_lag, a running agent may be a minute behind, and one that is run with --once not at all. */
+CREATE FUNCTION cdc_internal.diagnose_subscriptions(caller cdc_internal.caller, max_lag interval) RETURNS SETOF cdc.finding
+LANGUAGE sql AS $$
+    SELECT finding.severity, finding.leg, 'subscription ' || subscription, finding.problem, finding.advice
+    FROM cdc_internal.subscription_status(caller) s
+    JOIN cdc_internal.subscriptions declared ON declared.name = subscription
+    JOIN cdc_internal.deliveries d ON d.subscription_id = declared.id
+    JOIN cdc_internal.publications p ON p.id = declared.publication_id
+    LEFT JOIN cdc_internal.backlog(p.id, coalesce(d.applied_lsn, d.kept_lsn)) b ON s.state <> 'expired'
+    LEFT JOIN (SELECT subscription, string_agg(destination, ', ') FILTER (WHERE state = 'copying') AS copying,
+                      string_agg(destination, ', ') FILTER (WHERE differences > 0) AS differing
+               FROM cdc_internal.article_status(caller) GROUP BY subscription) a USING (subscription)
+    CROSS JOIN LATERAL (
+        SELECT string_agg(DISTINCT e.message, '; it has ') FROM cdc_internal.events e
+        WHERE e.subscription_id = declared.id AND e.event = 'set aside' AND e.id > (
+            SELECT coalesce(max(id), 0) FROM cdc_internal.events
+            WHERE subscription_id = declared.id AND event = 'resume')) aside(tables)
+    CROSS JOIN LATERAL (
+        SELECT format('%s (SQLSTATE %s%s%s%s).', error_message, error_sqlstate, ', transaction ' || error_lsn::text,
+                      ', table ' || error_table, ', key ' || error_key),
+               format('%s transactions wait%s.', pending_transactions,
+                      ', the oldest for ' || date_trunc('second', lag)::text),
+               format('--dbname=%s', cdc_internal.shell_word(current_database())),
+               format('--subscription=%s%s', cdc_internal.shell_word(subscription),
+                      CASE WHEN s.subscriber IS NULL THEN ' --subscriber=CONN' END),
+               s.state IN ('new', 'snapshot', 'streaming')) words(failure, waiting, here, there, is_well)
+    CROSS JOIN LATERAL (VALUES
+        (s.state = 'expired', 'error', 'queue', 'It has expired.  ' || error_message, error_hint),
+        (b.age > p.max_queue_age * 0.75 OR b.bytes > p.max_queue_size * 0.75, 'warning', 'queue',
+         format('It will soon expire: the queue keeps %s for it, since %s ago, and may keep %s.', pg_size_pretty(b.bytes),
+                date_trunc('second', b.age), concat_ws(' or ', pg_size_pretty(p.max_queue_size), p.max_queue_age)),
+         format('Get it delivered, or raise the limit with cdc.alter_publication(%L, ...).', p.name)),
+        (s.state = 'stopped', 'error', 'subscriber', 'It has stopped: ' || failure, error_hint),
+        (s.state = 'retrying', 'error', 'subscriber', 'The agent cannot get through: ' || failure,
+         concat(error_hint || '  ', 'A running agent keeps trying.')),
+        (s.state = 'paused', 'warning', 'subscriber', 'It is paused.  ' || waiting,
+         format('CALL cdc.resume_subscription(%L).', subscription)),
+        (s.blocked_by IS NOT NULL, 'error', 'subscriber', format('The agent waits for a lock that is held by %s.', s.blocked_by),
+         'Let that transaction finish, or end it there with SELECT pg_terminate_backend(pid).'),
+        (NOT agent_is_running AND (is_well OR s.state = 'retrying')
+         AND (d.agent_is_once IS NOT TRUE OR s.applied_lsn IS NULL OR lag > coalesce(max_lag, '0')), 'error', 'subscriber',
+         format('No agent is running: %s.  %s',
+                coalesce('one was last seen at ' || date_trunc('second', agent_last_seen)::text, 'none has been seen'),
+                waiting),
+         concat_ws(' ', 'Start one: pgcdc agent', here, CASE WHEN s.subscriber IS NULL THEN there END)),
+        (is_well AND s.applied_lsn IS NULL, 'warning', 'subscriber',
+         concat('Its snapshot has not been applied yet.', '  The agent is copying ' || CASE WHEN agent_is_running THEN copying END || '.'),
+         CASE WHEN agent_is_running THEN 'Wait: the subscriber shows it all at once, at the end.  cdc.article_status lists the tables.'
+              ELSE 'An agent applies it.' END),
+        (is_well AND agent_is_running AND s.applied_lsn IS NOT NULL AND copying IS NOT NULL, 'warning', 'subscriber',
+         format('The agent is copying %s again, and later transactions wait for that.', copying),
+         'Wait.  The agent''s log has the reason.'),
+        (is_well AND agent_is_running AND s.blocked_by IS NULL AND copying IS NULL AND lag > coalesce(max_lag, '1 min'),
+         'warning', 'subscriber', 'The agent is behind.  ' || waiting,
+         'A large transaction takes a while.  If the lag keeps growing, look on the subscriber for a slow trigger, '
+         'or a table that has no index on its key.'),
+        (aside.tables IS NOT NULL, 'warning', 'subscriber', format('It has %s.', aside.tables),
+         format('Put back the rows that you need, and drop that table.  '
+                'CALL cdc.resume_subscription(%L) ends this warning.', subscription)),
+        (differing IS NOT NULL, 'error', 'subscriber', format('When it was last validated, %s differed.', differing),
+         format('Run pgcdc validate %s %s --repair', here, there))
+    ) finding(holds, severity, leg, problem, advice)
+    WHERE holds
+$$;
+
+/* All that pgcdc status and the metrics show, from client/src/status/mod.rs.  Times are in seconds. */
+CREATE FUNCTION cdc_internal.status(caller cdc_internal.caller, max_lag interval) RETURNS jsonb
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+    SELECT cdc_internal.require_replicator(caller);
+
+    SELECT jsonb_build_object(
+        'log', (SELECT to_jsonb(c) - 'lag' || jsonb_build_object('lag_seconds', extract(epoch FROM lag))
+                FROM cdc_internal.capture_status(caller) c),
+        'queues', ARRAY(SELECT to_jsonb(p) - '{queue_age,max_queue_age}'::text[] || jsonb_build_object(
+                                   'queue_age_seconds', extract(epoch FROM queue_age),
+                                   'max_queue_age_seconds', extract(epoch FROM max_queue_age))
+                        FROM cdc_internal.publication_status(caller) p),
+        'subscriptions', ARRAY(SELECT to_jsonb(s) - 'lag' || jsonb_build_object(
+                                          'lag_seconds', extract(epoch FROM lag),
+                                          'last_sync_seconds', extract(epoch FROM clock_timestamp() - last_sync_time))
+                               FROM cdc_internal.subscription_status(caller) s),
+        'findings', ARRAY(SELECT to_jsonb(f) FROM cdc_internal.diagnose(caller, max_lag) f));
+$$;

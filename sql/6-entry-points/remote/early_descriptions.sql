@@ -1,0 +1,105 @@
+/*
+ * Following a publisher that has no event triggers.  There the log reader finds a change in the catalog, and so its report
+ * comes late: rows of the new shape can be ahead of it in the stream.
+ *
+ * The log reader therefore looks at the catalog before it hands over a batch with a Relation message, and brings what it
+ * finds as "foreseen".  That is taken up at the first row which fits it.  This may be too early, so it counts only as
+ * far as it lets more rows in.  The report itself does the rest, and leaves any marker again, where it is safe.
+ */
+
+/* The columns whose values may have changed between two portraits with no row in the log, going by their traces. */
+CREATE FUNCTION cdc_internal.unseen_rewrite(old jsonb, new jsonb) RETURNS name[]
+LANGUAGE sql STABLE AS $$
+    WITH columns AS (
+        SELECT n.value->>0 AS name, o.value->>0 AS former_name, o.value IS NULL AS is_new, n.value IS DISTINCT FROM o.value AS is_touched,
+               -- A new label may have been used under another name.
+               new#>'{traces,forms}'->key <> old#>'{traces,forms}'->key AS has_new_forms
+        FROM jsonb_each(new#>'{traces,columns}') n LEFT JOIN jsonb_each(old#>'{traces,columns}') o USING (key)
+        WHERE old ? 'traces')
+    SELECT ARRAY(
+        SELECT name::name FROM columns
+        WHERE has_new_forms OR name IS NOT NULL AND is_touched AND (
+            EXISTS (SELECT FROM jsonb_each(new#>'{traces,files}') WHERE value <> old#>'{traces,files}'->key)
+            -- Rows in between may have had another column under this name.
+            OR is_new AND EXISTS (SELECT FROM columns WHERE name IS NULL AND is_touched)
+            OR name IS DISTINCT FROM former_name AND name IN (SELECT former_name FROM columns)))
+$$;
+
+/* A definition with no constraint that "former" lacks. */
+CREATE FUNCTION cdc_internal.loosen(definition jsonb, former jsonb) RETURNS jsonb
+LANGUAGE sql STABLE AS $$
+    SELECT definition || jsonb_build_object(
+        'columns', ARRAY(
+            SELECT CASE WHEN former->'columns' @> jsonb_build_array(jsonb_build_object('number', c->'number', 'is_not_null', true))
+                        THEN c ELSE c || '{"is_not_null": false, "identity": null}' END
+            FROM jsonb_array_elements(definition->'columns') c),
+        'parts', ARRAY(SELECT p FROM jsonb_array_elements(definition->'parts') p
+                       WHERE former->'parts' @> jsonb_build_array(jsonb_build_object('print', p->'print'))),
+        'foreign_keys', ARRAY(SELECT k FROM jsonb_array_elements(definition->'foreign_keys') k WHERE former->'foreign_keys' @> jsonb_build_array(k)),
+        'types', ARRAY(
+            SELECT t || CASE WHEN t->>'kind' <> 'domain' THEN '{}' ELSE jsonb_build_object(
+                       'is_not_null', t @> '{"is_not_null": true}' AND was @> '{"is_not_null": true}' IS TRUE,
+                       'checks', (SELECT coalesce(jsonb_object_agg(key, value), '{}') FROM jsonb_each(t->'checks') WHERE was->'checks'->key = value)) END
+            FROM jsonb_array_elements(definition->'types') WITH ORDINALITY types(t, place),
+                 jsonb_path_query_first(former, '$.types[*] ? (@.id == $id)', jsonb_build_object('id', t->'id')) was
+            ORDER BY place))
+$$;
+
+/* Called by ingest before a row of a leaf whose columns are "sent".  It returns routes, as mirror() does. */
+CREATE FUNCTION cdc_internal.foresee(lsn pg_lsn, commit_time timestamptz, leaf bigint, sent jsonb) RETURNS jsonb
+LANGUAGE plpgsql AS $$
+DECLARE
+    was cdc_internal.shadows;
+    new jsonb;
+BEGIN
+    FOR was IN SELECT * FROM cdc_internal.shadows WHERE foreseen IS NOT NULL AND portrait->'leaves' @> to_jsonb(leaf) LOOP
+        new := was.foreseen;
+        CONTINUE WHEN NOT (new#>'{description,columns}' || (new#>'{description,generated}')) @> sent
+                   OR EXISTS (SELECT FROM jsonb_array_elements(new#>'{description,columns}') c WHERE NOT sent @> jsonb_build_array(c - '{number,type}'::text[]));
+        EXECUTE format('LOCK TABLE %s IN SHARE UPDATE EXCLUSIVE MODE', was.relation);
+        PERFORM cdc_internal.follow_shadow(lsn, commit_time, was, cdc_internal.recast_shadow(was.relation, new || jsonb_build_object(
+            'is_provisional', true, 'bounds', '{}'::jsonb, 'foreseen_leaves', new->'leaves',
+            'description', new->'description' || jsonb_build_object('schema', was.portrait#>'{description,schema}', 'name', was.portrait#>'{description,name}'),
+            'keys', ARRAY(SELECT k FROM jsonb_array_elements(new->'keys') k
+                          WHERE k->'columns' IN (SELECT o->'columns' FROM jsonb_array_elements(was.portrait->'keys') o))
+        ) || (SELECT jsonb_object_agg(key, was.portrait->key) FROM unnest('{leaves, uses, request, traces, is_lost}'::text[]) key)),
+        jsonb_build_object('rewrite', cdc_internal.unseen_rewrite(was.portrait, new)));
+        PERFORM cdc_internal.place_shadows();
+    END LOOP;
+    RETURN CASE WHEN new IS NULL THEN '[]' ELSE cdc_internal.release_routes('{}') END;
+END $$;
+
+/* Whether rows with the "sent" columns can be those of a table's partition.  Only its names must be the table's. */
+CREATE FUNCTION cdc_internal.has_columns(portrait jsonb, sent jsonb) RETURNS boolean
+LANGUAGE sql STABLE AS $$
+    SELECT names @> stored AND names <@ (stored || jsonb_path_query_array(portrait, '$.description.generated[*].name'))
+    FROM jsonb_path_query_array(sent, '$[*].name') names, jsonb_path_query_array(portrait, '$.description.columns[*].name') stored
+$$;
+
+/*
+ * Called by ingest at a row that no route takes.  sql/publisher/3-sources/parents.sql says how it comes to be in the stream.
+ *
+ * Its table's next report leaves the marker.  A report is on its way if a look has found the partition.  Otherwise the
+ * partition may be gone, and the stream does not name its parent.  So we ask for a report of each table that it could have been in.
+ */
+CREATE FUNCTION cdc_internal.note_unknown_partition(leaf bigint, sent jsonb) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF EXISTS (SELECT FROM cdc_internal.shadows WHERE portrait->'leaves' @> to_jsonb(leaf)) THEN
+        RETURN;
+    END IF;
+    UPDATE cdc_internal.shadows SET has_missed = true
+    WHERE foreseen->'leaves' @> to_jsonb(leaf) OR portrait->'foreseen_leaves' @> to_jsonb(leaf);
+    IF FOUND THEN
+        RETURN;
+    END IF;
+
+    WITH parents AS (
+        SELECT origin, cdc_internal.has_columns(portrait, sent) OR cdc_internal.has_columns(foreseen, sent) IS TRUE AS fits
+        FROM cdc_internal.shadows WHERE serial > 0 AND portrait @> '{"is_partitioned": true}' AND portrait ? 'leaves'
+    ), suspects AS (
+        UPDATE cdc_internal.shadows SET has_missed = true
+        WHERE origin IN (SELECT origin FROM parents WHERE fits OR NOT EXISTS (SELECT FROM parents WHERE fits)) RETURNING origin
+    )
+    INSERT INTO cdc_internal.requests (origin, made_by) SELECT origin, NULL FROM suspects;
+END $$;

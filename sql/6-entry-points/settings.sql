@@ -1,0 +1,11 @@
+SELECT cdc_internal.pin_settings('{follow, note_rewrite, read_changes, read_as_of, changes_to_undo, audit, erase_history,
+                                  define, record_bounds, print_filter, on_ddl, check_truncate, check_index_drop}');
+
+/* Only a superuser may attach these, so sql/plain cannot.  The deadlock check is also what makes autovacuum give way. */
+ALTER FUNCTION cdc_internal.fit_leaf SET pg_cdc.is_own_ddl = on;
+ALTER FUNCTION cdc_internal.lock_tables SET deadlock_timeout = '20ms';
+
+/* A change table may have no statistics yet.  It is in the order of its index, which is right for any range. */
+ALTER FUNCTION cdc_internal.read_changes SET enable_seqscan = off SET enable_bitmapscan = off;
+ALTER FUNCTION cdc_internal.changes_to_undo SET enable_seqscan = off SET enable_bitmapscan = off;
+ALTER FUNCTION cdc_internal.former_tenures SET enable_seqscan = off SET enable_bitmapscan = off;

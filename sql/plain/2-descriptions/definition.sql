@@ -1,0 +1,253 @@
+/*
+ * An article's definition: all that a subscriber needs to make its table, as client/src/agent/schema/definition.rs
+ * reads it.  The agent turns the difference between two definitions into DDL, so each part has an identity that a
+ * rename keeps: a column its number, a type or label its OID, an index or constraint a print of its structure.
+ *
+ * No function of a user's travels: it would run with the agent's rights.  A default, check or index that needs
+ * one stays behind.  So does a check that could refuse a row which the publisher has: one that is not immutable,
+ * or not valid.  Everything is named in full, because search_path is pinned.
+ */
+
+/* The types that these are made of, each after its parts. */
+CREATE FUNCTION cdc_internal.type_closure(roots oid[]) RETURNS oid[]
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN ARRAY(
+        WITH RECURSIVE used(oid, depth) AS (
+            SELECT unnest(roots), 0
+            UNION
+            SELECT part, depth + 1
+            FROM used, LATERAL (SELECT * FROM pg_type WHERE oid = used.oid AND oid >= 16384 OFFSET 0) t,
+                 LATERAL (SELECT t.typbasetype
+                          UNION ALL SELECT t.typelem
+                          UNION ALL SELECT atttypid FROM pg_attribute WHERE attrelid = t.typrelid AND attnum > 0
+                          UNION ALL SELECT CASE t.oid WHEN rngtypid THEN rngsubtype ELSE rngtypid END
+                                    FROM pg_range WHERE t.oid IN (rngtypid, rngmultitypid)) parts(part))
+        SELECT oid FROM used WHERE oid >= 16384 GROUP BY oid ORDER BY max(depth) DESC, oid);  -- initdb's are below
+END $$;
+
+CREATE FUNCTION cdc_internal.extension_of(class regclass, object oid) RETURNS oid
+LANGUAGE sql STABLE
+RETURN (SELECT refobjid FROM pg_depend WHERE (classid, objid) = (class, object) AND deptype = 'e');
+
+/* Whether a subscriber that has the table and these types has, or can be given, all that an object refers to. */
+CREATE FUNCTION cdc_internal.can_travel(class regclass, object oid, source regclass, types oid[]) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN NOT EXISTS (
+        SELECT FROM pg_depend
+        WHERE (classid, objid) = (class, object) AND deptype = 'n' AND refobjid >= 16384
+          AND cdc_internal.extension_of(refclassid, refobjid) IS NULL
+          AND NOT CASE refclassid
+              WHEN 'pg_type'::regclass THEN refobjid = ANY (types) OR (SELECT typelem = ANY (types) FROM pg_type WHERE oid = refobjid)
+              WHEN 'pg_class'::regclass
+                  THEN (SELECT oid = source OR relkind = 'S' OR reltype = ANY (types) FROM pg_class WHERE oid = refobjid)
+              ELSE refclassid IN ('pg_namespace'::regclass, 'pg_collation'::regclass) END);
+END $$;
+
+CREATE FUNCTION cdc_internal.constraint_travels(c pg_constraint, source regclass, types oid[]) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN c.convalidated AND cdc_internal.can_travel('pg_constraint', c.oid, source, types)
+       AND cdc_internal.can_travel('pg_class', c.conindid, source, types)
+       AND coalesce(c.conbin::text, '') !~ '\{SQLVALUEFUNCTION '
+       AND NOT EXISTS (SELECT FROM regexp_matches(c.conbin::text, ' :(?:op)?funcid (\d+)', 'g') called
+                       WHERE (SELECT provolatile <> 'i' FROM pg_proc WHERE oid = called[1]::oid));
+END $$;
+
+/* Whether an object reads no column of the table but these. */
+CREATE FUNCTION cdc_internal.reads_only(class regclass, object oid, source regclass, numbers smallint[]) RETURNS boolean
+LANGUAGE sql STABLE
+RETURN NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid, refclassid, refobjid) = (class, object, 'pg_class'::regclass, source)
+                                           AND refobjsubid > 0 AND refobjsubid <> ALL (numbers));
+
+CREATE FUNCTION cdc_internal.collate_clause(id oid) RETURNS text
+LANGUAGE sql STABLE
+RETURN coalesce((SELECT format(' COLLATE %s.%I', collnamespace::regnamespace, collname) FROM pg_collation
+                 WHERE oid = id AND collname <> 'default'), '');
+
+CREATE FUNCTION cdc_internal.sequence_options(id oid) RETURNS text
+LANGUAGE sql STABLE
+RETURN (SELECT format('INCREMENT %s MINVALUE %s MAXVALUE %s START %s CACHE %s %s', seqincrement, seqmin, seqmax, seqstart,
+                      seqcache, CASE WHEN seqcycle THEN 'CYCLE' ELSE 'NO CYCLE' END)
+        FROM pg_sequence WHERE seqrelid = id);
+
+/* The sequences that a column owns: 'i' for its identity, 'a' for a serial's. */
+CREATE FUNCTION cdc_internal.owned_sequences(source regclass, number smallint, kind "char") RETURNS SETOF regclass
+LANGUAGE sql STABLE AS $$
+    SELECT objid FROM pg_depend JOIN pg_sequence ON seqrelid = objid
+    WHERE (refclassid, refobjid, refobjsubid, classid, deptype) = ('pg_class'::regclass, source, number, 'pg_class'::regclass, kind)
+    ORDER BY objid
+$$;
+
+/* The same for as long as a parse tree's structure is, whatever is renamed. */
+CREATE FUNCTION cdc_internal.print_of(tree text) RETURNS text
+LANGUAGE sql STABLE
+RETURN encode(sha256(textsend(regexp_replace(tree, ':location -?\d+', '', 'g'))), 'hex');
+
+CREATE FUNCTION cdc_internal.define_columns(source regclass, numbers smallint[], types oid[]) RETURNS jsonb
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN to_jsonb(ARRAY(
+        SELECT jsonb_build_object(
+            'number', attnum, 'name', attname, 'type', format_type(atttypid, atttypmod),
+            'type_id', jsonb_build_array(atttypid::bigint, atttypmod), 'collate', cdc_internal.collate_clause(attcollation),
+            'is_not_null', attnotnull AND cdc_internal.is_validated(attrelid, attnum),
+            'generated', CASE WHEN attgenerated <> '' THEN pg_get_expr(adbin, adrelid) END,
+            'generated_print', CASE WHEN attgenerated <> '' THEN cdc_internal.print_of(adbin::text) END,
+            'default', CASE WHEN attgenerated = '' AND cdc_internal.can_travel(d.tableoid, d.oid, source, types)
+                            THEN pg_get_expr(adbin, adrelid) END,
+            'is_default_left', attgenerated = '' AND NOT cdc_internal.can_travel(d.tableoid, d.oid, source, types),
+            'identity', (SELECT jsonb_build_object('is_always', attidentity = 'a', 'sequence', s,
+                                                   'options', cdc_internal.sequence_options(s))
+                         FROM cdc_internal.owned_sequences(source, attnum, 'i') s WHERE attidentity <> ''),
+            'sequences', ARRAY(SELECT cdc_internal.owned_sequences(source, attnum, 'a')))
+        FROM pg_attribute LEFT JOIN pg_attrdef d ON (adrelid, adnum) = (attrelid, attnum)
+        WHERE attrelid = source AND attnum = ANY (numbers) ORDER BY attnum));
+END $$;
+
+/* Indexes and constraints, other than foreign keys.  One that stays behind has no body. */
+CREATE FUNCTION cdc_internal.define_parts(source regclass, numbers smallint[], types oid[]) RETURNS jsonb
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN to_jsonb(ARRAY(
+        SELECT jsonb_build_object(
+            'name', coalesce(conname, relname), 'is_unique', indisunique IS TRUE,
+            'kind', CASE WHEN c.oid IS NULL THEN 'index' WHEN contype = 'c' THEN 'check'
+                         WHEN contype = 'p' THEN 'primary key' ELSE 'key' END,
+            'print', cdc_internal.print_of(
+                ROW(contype, condeferrable, condeferred, connoinherit, conexclop, conbin, relam, indisunique, indnullsnotdistinct,
+                    indnkeyatts, indkey, indcollation, indclass, indoption, indexprs, indpred)::text),
+            'body', CASE
+                WHEN c.oid IS NOT NULL
+                    THEN CASE WHEN cdc_internal.constraint_travels(c, source, types) THEN pg_get_constraintdef(c.oid) END
+                WHEN cdc_internal.can_travel('pg_class', indexrelid, source, types)
+                    -- It prints the latest names, which may not be those of our snapshot.
+                    THEN substring(pg_get_indexdef(indexrelid)
+                                   FROM '^CREATE (?:UNIQUE )?INDEX (?:[^" ]|"[^"]*")+ ON (?:ONLY )?(?:[^" ]|"[^"]*")+ (USING .*)$') END)
+        FROM (SELECT oid, conindid FROM pg_constraint WHERE conrelid = source AND contype IN ('p', 'u', 'x', 'c')) own(id, index)
+        FULL JOIN (SELECT * FROM pg_index WHERE indrelid = source AND indisvalid) i ON indexrelid = own.index
+        LEFT JOIN LATERAL (SELECT * FROM pg_class WHERE oid = indexrelid OFFSET 0) r ON true
+        LEFT JOIN pg_constraint c ON c.oid = own.id
+        WHERE (contype = 'c' OR indexrelid IS NOT NULL)
+          AND cdc_internal.reads_only('pg_constraint', c.oid, source, numbers)
+          AND cdc_internal.reads_only('pg_class', indexrelid, source, numbers)
+        ORDER BY coalesce(conname, relname)));
+END $$;
+
+/* The agent makes those whose target is an article too. */
+CREATE FUNCTION cdc_internal.define_foreign_keys(source regclass, numbers smallint[]) RETURNS jsonb
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    actions constant jsonb := '{"a": "NO ACTION", "r": "RESTRICT", "c": "CASCADE", "n": "SET NULL", "d": "SET DEFAULT"}';
+BEGIN
+    RETURN to_jsonb(ARRAY(
+        SELECT jsonb_build_object(
+            'name', conname, 'columns', conkey, 'target', confrelid::bigint, 'target_columns', confkey,
+            'is_valid', convalidated, 'has_period', to_jsonb(c) @> '{"conperiod": true}',
+            'options', concat(
+                CASE WHEN confmatchtype = 'f' THEN 'MATCH FULL ' END,
+                'ON UPDATE ', actions->>confupdtype::text, ' ON DELETE ', actions->>confdeltype::text,
+                (SELECT ' (' || string_agg(quote_ident(n), ', ') || ')' FROM unnest(cdc_internal.names_of(source, confdelsetcols)) n),
+                CASE WHEN condeferrable THEN ' DEFERRABLE' END, CASE WHEN condeferred THEN ' INITIALLY DEFERRED' END,
+                CASE WHEN to_jsonb(c) @> '{"conenforced": false}' THEN ' NOT ENFORCED' END))
+        FROM pg_constraint c
+        WHERE conrelid = source AND contype = 'f' AND conkey <@ numbers
+          -- A key that refers to a partitioned table has a further row for each partition.
+          AND NOT EXISTS (SELECT FROM pg_constraint WHERE oid = c.conparentid AND conrelid = source)
+        ORDER BY conname));
+END $$;
+
+CREATE FUNCTION cdc_internal.define_types(source regclass, types oid[]) RETURNS jsonb
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN to_jsonb(ARRAY(
+        SELECT jsonb_build_object('id', t.oid::bigint, 'schema', nspname, 'name', typname) || CASE typtype
+            WHEN 'e' THEN jsonb_build_object('kind', 'enum', 'labels', ARRAY(
+                SELECT jsonb_build_object('id', oid::bigint, 'name', enumlabel) FROM pg_enum WHERE enumtypid = t.oid
+                ORDER BY enumsortorder))
+            WHEN 'c' THEN jsonb_build_object('kind', 'composite', 'attributes', ARRAY(
+                SELECT jsonb_build_object('id', attnum, 'name', attname, 'type', format_type(atttypid, atttypmod),
+                                          'collate', cdc_internal.collate_clause(attcollation))
+                FROM pg_attribute WHERE attrelid = typrelid AND attnum > 0 AND NOT attisdropped ORDER BY attnum))
+            WHEN 'r' THEN (
+                SELECT jsonb_build_object('kind', 'range', 'base', rngsubtype::regtype, 'options', concat(
+                    'multirange_type_name = ', rngmultitypid::regtype,
+                    replace(cdc_internal.collate_clause(rngcollation), ' COLLATE', ', collation ='),
+                    (SELECT format(', subtype_opclass = %s.%I', opcnamespace::regnamespace, opcname) FROM pg_opclass
+                     WHERE oid = rngsubopc AND NOT opcdefault)))
+                FROM pg_range WHERE rngtypid = t.oid)
+            ELSE jsonb_build_object(
+                'kind', 'domain', 'base', format_type(typbasetype, typtypmod), 'collate', cdc_internal.collate_clause(typcollation),
+                'is_not_null', typnotnull,
+                'default', CASE WHEN cdc_internal.can_travel('pg_type', t.oid, source, types) THEN pg_get_expr(typdefaultbin, 0) END,
+                'checks', (SELECT coalesce(jsonb_object_agg(conname, CASE WHEN cdc_internal.constraint_travels(c, source, types)
+                                                                          THEN pg_get_constraintdef(c.oid) END), '{}')
+                           FROM pg_constraint c WHERE conrelid = 0 AND contypid = t.oid AND contype = 'c'))
+            END
+        FROM unnest(types) WITH ORDINALITY u(id, place) JOIN pg_type t ON t.oid = id JOIN pg_namespace n ON n.oid = typnamespace
+        WHERE typtype IN ('e', 'c', 'r', 'd') AND cdc_internal.extension_of('pg_type', t.oid) IS NULL ORDER BY place));
+END $$;
+
+/* The schemas, extensions, collations and sequences that the rest refers to, in the order to create them in. */
+CREATE FUNCTION cdc_internal.define_needs(source regclass, numbers smallint[], types oid[]) RETURNS jsonb
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN to_jsonb(ARRAY(
+        WITH holders(class, id) AS (
+            SELECT tableoid, oid FROM pg_attrdef WHERE adrelid = source AND adnum = ANY (numbers)
+            UNION ALL SELECT tableoid, oid FROM pg_constraint WHERE conrelid = source AND contype <> 'f'
+            UNION ALL SELECT tableoid, oid FROM pg_constraint WHERE conrelid = 0 AND contypid = ANY (types)
+            UNION ALL SELECT 'pg_class'::regclass, indexrelid FROM pg_index WHERE indrelid = source
+            UNION ALL SELECT tableoid, oid FROM pg_type WHERE oid = ANY (types) AND cdc_internal.extension_of(tableoid, oid) IS NULL
+        ), used(class, id) AS (
+            SELECT refclassid, refobjid
+            FROM holders, LATERAL (SELECT * FROM pg_depend WHERE (classid, objid) = (class, id) AND deptype = 'n' OFFSET 0) d
+            WHERE cdc_internal.reads_only(class, id, source, numbers)
+            UNION SELECT 'pg_type'::regclass, unnest(types)
+            UNION SELECT 'pg_class'::regclass, cdc_internal.owned_sequences(source, number, 'a') FROM unnest(numbers) number
+            UNION SELECT 'pg_collation'::regclass, attcollation FROM pg_attribute WHERE attrelid = source AND attnum = ANY (numbers)
+            UNION SELECT 'pg_collation'::regclass, attcollation FROM pg_attribute
+                  WHERE attrelid = ANY (ARRAY(SELECT typrelid FROM pg_type WHERE oid = ANY (types)))
+        ), owned AS (
+            SELECT class, id, cdc_internal.extension_of(class, id) AS extension FROM used WHERE id >= 16384
+        ), needs(stage, schema, kind, name, statement) AS (
+            SELECT 1, extnamespace, 'extension', extname::text,
+                   format('CREATE EXTENSION %I SCHEMA %s CASCADE', extname, extnamespace::regnamespace)
+            FROM pg_extension WHERE oid IN (SELECT extension FROM owned)
+            UNION ALL
+            SELECT 2, collnamespace, 'collation', oid::regcollation::text,
+                   format('CREATE COLLATION %s (%s, deterministic = %L)', oid::regcollation,
+                          CASE collprovider WHEN 'i' THEN format('provider = icu, locale = %L', coalesce(fields->>'colllocale', fields->>'colliculocale'))
+                                                          || coalesce(', rules = ' || quote_literal(fields->>'collicurules'), '')
+                                            WHEN 'b' THEN format('provider = builtin, locale = %L', fields->>'colllocale')
+                                            ELSE format('lc_collate = %L, lc_ctype = %L', collcollate, collctype) END,
+                          collisdeterministic::text)
+            -- Each version has only some of the fields.
+            FROM pg_collation c, to_jsonb(c) fields
+            WHERE oid = ANY (ARRAY(SELECT id FROM owned WHERE class = 'pg_collation'::regclass AND extension IS NULL))
+            UNION ALL
+            SELECT 3, (SELECT relnamespace FROM pg_class WHERE oid = seqrelid), 'sequence', seqrelid::regclass::text,
+                   format('CREATE SEQUENCE %s AS %s %s', seqrelid::regclass, seqtypid::regtype, cdc_internal.sequence_options(seqrelid))
+            FROM pg_sequence WHERE seqrelid = ANY (ARRAY(SELECT id FROM owned WHERE class = 'pg_class'::regclass AND extension IS NULL))
+        )
+        SELECT jsonb_build_object('schema', nspname, 'kind', kind, 'name', name, 'statement', statement)
+        FROM needs JOIN pg_namespace n ON n.oid = schema ORDER BY stage, name));
+END $$;
+
+/* All of a definition that follows from the table and the published columns. */
+CREATE FUNCTION cdc_internal.define_table(relation regclass, numbers smallint[]) RETURNS jsonb
+LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    types oid[] := cdc_internal.type_closure(ARRAY(SELECT atttypid FROM pg_attribute WHERE attrelid = relation AND attnum = ANY (numbers)));
+BEGIN
+    RETURN jsonb_build_object(
+        'relation', relation::oid::bigint,
+        'columns', cdc_internal.define_columns(relation, numbers, types),
+        'parts', cdc_internal.define_parts(relation, numbers, types),
+        'foreign_keys', cdc_internal.define_foreign_keys(relation, numbers),
+        'parents', ARRAY(SELECT inhparent::bigint FROM pg_inherits
+                         WHERE inhrelid = relation AND (SELECT relkind = 'r' FROM pg_class WHERE oid = inhparent) ORDER BY inhseqno),
+        'types', cdc_internal.define_types(relation, types),
+        'needs', cdc_internal.define_needs(relation, numbers, types));
+END $$;

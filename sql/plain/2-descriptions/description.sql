@@ -1,0 +1,155 @@
+/*
+ * What the catalog says of a table.  A table travels as this description, never as its owner's SQL.  Of a shadow, these
+ * functions say what its portrait does (sql/3-sources/remote/shadows.sql).
+ */
+
+/* The enums and composites that each column's values are made of. */
+CREATE FUNCTION cdc_internal.types_in(relation regclass) RETURNS TABLE (number smallint, type oid, row_type oid)
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN QUERY
+    WITH RECURSIVE used(attnum, oid) AS (
+        SELECT attnum, atttypid FROM pg_attribute WHERE attrelid = relation AND attnum > 0
+        UNION
+        SELECT used.attnum, part
+        FROM used JOIN pg_type t USING (oid),
+             LATERAL (SELECT t.typbasetype
+                      UNION ALL SELECT t.typelem
+                      UNION ALL SELECT atttypid FROM pg_attribute a WHERE attrelid = t.typrelid AND a.attnum > 0
+                      UNION ALL SELECT rngsubtype FROM pg_range WHERE t.oid IN (rngtypid, rngmultitypid)) parts(part)
+        WHERE t.typnamespace <> 'pg_catalog'::regnamespace
+    )
+    -- OFFSET keeps the planner, which expects many more rows, from scanning all of pg_type.
+    SELECT attnum, t.oid, t.typrelid FROM used, LATERAL (SELECT * FROM pg_type WHERE oid = used.oid OFFSET 0) t
+    WHERE t.typtype IN ('e', 'c');
+END $$;
+
+/*
+ * All that decides how a table's rows look in the log.  Generated columns are not logged.  A column's
+ * "forms" are the labels and attributes of its types: while they only grow, old values print as they did.
+ * NULL for a table that is gone.
+ */
+CREATE FUNCTION cdc_internal.describe(relation regclass) RETURNS jsonb
+LANGUAGE plpgsql STABLE SET quote_all_identifiers = off AS $$
+DECLARE
+    result jsonb := cdc_internal.portrait_of(relation)->'description';
+BEGIN
+    IF result IS NOT NULL THEN
+        RETURN result;
+    END IF;
+    WITH columns AS (
+        SELECT attnum, attgenerated <> '' AS is_generated,
+               jsonb_build_object('number', attnum, 'name', attname, 'type', format_type(atttypid, atttypmod),
+                                  'type_oid', atttypid::bigint, 'typmod', atttypmod) AS description
+        FROM pg_attribute WHERE attrelid = relation AND attnum > 0 AND NOT attisdropped
+    ), forms AS (
+        SELECT t.number, jsonb_object_agg(f.part, f.form) AS forms
+        FROM cdc_internal.types_in(relation) t,
+             LATERAL (SELECT 'label ' || oid::text, enumlabel::text FROM pg_enum WHERE enumtypid = t.type
+                      UNION ALL
+                      SELECT 'row ' || attrelid::text, string_agg(attnum::text, ' ' ORDER BY attnum) FROM pg_attribute
+                      WHERE attrelid = t.row_type AND attnum > 0 AND NOT attisdropped GROUP BY attrelid) f(part, form)
+        GROUP BY t.number
+    )
+    SELECT jsonb_build_object(
+        'schema', n.nspname,
+        'name', c.relname,
+        'columns', to_jsonb(ARRAY(SELECT description FROM columns WHERE NOT is_generated ORDER BY attnum)),
+        'generated', to_jsonb(ARRAY(SELECT description FROM columns WHERE is_generated ORDER BY attnum)),
+        'forms', (SELECT jsonb_object_agg(number, forms) FROM forms))
+    INTO result FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+    WHERE c.oid = relation;
+    RETURN result;
+END $$;
+
+/* A description, read back. */
+CREATE FUNCTION cdc_internal.columns_of(description jsonb)
+RETURNS TABLE (number smallint, name name, type cdc_internal.column_type, type_name text, forms jsonb, is_generated boolean)
+LANGUAGE sql IMMUTABLE AS $$
+    SELECT c.number, c.name, (c.type_oid, c.typmod)::cdc_internal.column_type, c.type,
+           coalesce(description->'forms'->c.number::text, '{}'), list = 'generated'
+    FROM unnest('{columns, generated}'::text[]) list,
+         jsonb_to_recordset(description->list) AS c(number smallint, name name, type text, type_oid oid, typmod integer)
+$$;
+
+CREATE FUNCTION cdc_internal.name_in(description jsonb) RETURNS text
+LANGUAGE sql STABLE
+RETURN format('%I.%I', description->>'schema', description->>'name');
+
+/* A table and its partitions, parents first.  Unlike pg_partition_tree(), it locks nothing. */
+CREATE FUNCTION cdc_internal.tree(root regclass) RETURNS TABLE (relation regclass, is_leaf boolean)
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN QUERY
+    WITH RECURSIVE tree(id, kind, depth) AS (
+        SELECT oid, relkind, 0 FROM pg_class WHERE oid = root
+        UNION ALL
+        SELECT inhrelid, (SELECT relkind FROM pg_class WHERE oid = inhrelid), depth + 1
+        FROM tree, LATERAL (SELECT inhrelid FROM pg_inherits WHERE inhparent = id AND kind = 'p' OFFSET 0) children
+    )
+    SELECT id::regclass, kind <> 'p' FROM tree ORDER BY depth, id;
+END $$;
+
+CREATE FUNCTION cdc_internal.watched(source regclass) RETURNS oid[]
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN ARRAY(SELECT relation::oid FROM cdc_internal.tree(source)
+                 UNION SELECT row_type FROM cdc_internal.types_in(source) WHERE row_type <> 0 ORDER BY 1);
+END $$;
+
+/* Whether the catalog has moved on from what we recorded. */
+CREATE FUNCTION cdc_internal.is_outdated(source cdc_internal.sources) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN source.rewrite IS NOT NULL
+        OR source.description IS DISTINCT FROM cdc_internal.describe(source.relation)
+        OR source.watched <> cdc_internal.watched(source.relation)
+        OR cdc_internal.is_rekeyed(source);
+END $$;
+
+/* From 18 on, a column can be NOT NULL NOT VALID, and hold NULLs. */
+CREATE FUNCTION cdc_internal.is_validated(relation oid, number smallint) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN NOT EXISTS (SELECT FROM pg_constraint WHERE conrelid = relation AND contype = 'n' AND conkey = ARRAY[number] AND NOT convalidated);
+END $$;
+
+/*
+ * The indexes that identify a row at every moment.  A deferrable one does not: its keys can be doubled.
+ * "columns" are in the table's order, so that two keys compare equal.
+ */
+CREATE FUNCTION cdc_internal.keys(relation regclass)
+RETURNS TABLE (index name, columns smallint[], in_index_order smallint[], is_primary boolean, is_identity boolean)
+LANGUAGE sql STABLE AS $$
+    SELECT c.relname, k.columns, i.indkey[:i.indnkeyatts - 1], i.indisprimary,
+           CASE t.relreplident WHEN 'd' THEN i.indisprimary WHEN 'i' THEN i.indisreplident ELSE false END
+    FROM pg_index i JOIN pg_class c ON c.oid = i.indexrelid JOIN pg_class t ON t.oid = i.indrelid,
+         LATERAL (SELECT array_agg(attnum ORDER BY attnum) FROM pg_attribute
+                  WHERE attrelid = relation AND attnum = ANY (i.indkey[:i.indnkeyatts - 1])
+                    AND attnotnull AND cdc_internal.is_validated(attrelid, attnum)) k(columns)
+    WHERE i.indrelid = relation AND i.indisunique AND i.indimmediate AND i.indisvalid AND i.indpred IS NULL
+      AND cardinality(k.columns) = i.indnkeyatts
+    UNION ALL
+    SELECT * FROM jsonb_to_recordset(cdc_internal.portrait_of(relation)->'keys')
+        AS (index name, columns smallint[], in_index_order smallint[], is_primary boolean, is_identity boolean)
+$$;
+
+/* Columns by name, by which a partition's compare with its parent's. */
+CREATE FUNCTION cdc_internal.names_of(relation regclass, numbers smallint[]) RETURNS name[]
+LANGUAGE sql STABLE
+RETURN ARRAY(SELECT attname FROM pg_attribute WHERE attrelid = relation AND attnum = ANY (numbers) ORDER BY attname);
+
+/* By column name, the value that existing rows got.  The expression may have been now(), and may be gone again. */
+CREATE FUNCTION cdc_internal.fills_of(leaf regclass) RETURNS jsonb
+LANGUAGE sql STABLE
+RETURN (SELECT coalesce(cdc_internal.portrait_of(leaf)->'fills', jsonb_object_agg(attname, array_to_string(attmissingval, '')), '{}')
+        FROM pg_attribute WHERE attrelid = leaf AND atthasmissing AND NOT attisdropped);
+
+/* The columns that decide which partition a row is in. */
+CREATE FUNCTION cdc_internal.routing_columns(source regclass) RETURNS SETOF name
+LANGUAGE sql STABLE AS $$
+    SELECT attname FROM cdc_internal.tree(source) JOIN pg_attribute ON attrelid = relation AND NOT is_leaf
+    JOIN pg_depend ON (classid, objid, objsubid, deptype) = ('pg_class'::regclass, attrelid, attnum, 'i')
+    UNION
+    SELECT jsonb_array_elements_text(cdc_internal.portrait_of(source)->'routing')::name
+$$;

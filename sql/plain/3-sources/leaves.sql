@@ -1,0 +1,161 @@
+/*
+ * What we change on the tables that hold a source's rows: their place in our publication, and their replica
+ * identity.  A partition can serve several sources, so both follow from all its uses together.
+ */
+
+/* From PostgreSQL 18 on, such a publication makes updates fail where a generated column is in the replica identity. */
+CREATE FUNCTION cdc_internal.omits_generated(publication anyelement) RETURNS boolean
+LANGUAGE sql STABLE AS $$ SELECT to_jsonb(publication) @> '{"pubgencols": "n"}' $$;
+
+/* Whether all of a table's changes reach the log reader.  A shadow has none. */
+CREATE FUNCTION cdc_internal.is_decoded(relation regclass) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN cdc_internal.portrait_of(relation) IS NOT NULL
+        OR EXISTS (SELECT FROM pg_publication p JOIN pg_publication_rel r ON r.prpubid = p.oid
+                   WHERE p.pubname = 'pg_cdc' AND p.pubinsert AND p.pubupdate AND p.pubdelete AND p.pubtruncate
+                     AND NOT p.pubviaroot AND NOT cdc_internal.omits_generated(p)
+                     AND r.prrelid = relation AND r.prattrs IS NULL AND r.prqual IS NULL);
+END $$;
+
+/* The key that a table's own replica identity logs, or would if we gave it back.  NULL for none. */
+CREATE FUNCTION cdc_internal.identity_key(leaf regclass) RETURNS smallint[]
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT k.columns FROM cdc_internal.keys(leaf) k
+            JOIN pg_class c ON c.oid = leaf LEFT JOIN cdc_internal.identities i ON i.relation = leaf
+            WHERE k.is_identity
+               OR c.relreplident = 'f' AND (i.former = 'd' AND k.is_primary OR i.former = 'i' AND k.columns = i.key)
+            LIMIT 1);
+END $$;
+
+/* What finds a row on a subscriber: what the table's identity logs, else its primary key, else all of it. */
+CREATE FUNCTION cdc_internal.natural_key(relation regclass) RETURNS smallint[]
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN coalesce(cdc_internal.identity_key(relation),
+                    (SELECT columns FROM cdc_internal.keys(relation) WHERE is_primary), '{}');
+END $$;
+
+CREATE FUNCTION cdc_internal.is_published(source integer) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM cdc_internal.uses WHERE source_id = source AND use = 'published');
+END $$;
+
+/* Whether a published table's key is no longer the one that we recorded. */
+CREATE FUNCTION cdc_internal.is_rekeyed(source cdc_internal.sources) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN cdc_internal.is_published(source.id) AND source.key <> cdc_internal.natural_key(source.relation);
+END $$;
+
+/* Whether we rely on REPLICA IDENTITY FULL. */
+CREATE FUNCTION cdc_internal.needs_old_rows(leaf regclass) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM cdc_internal.leaves JOIN cdc_internal.uses u USING (source_id) WHERE relation = leaf AND u.needs_old_rows)
+        OR EXISTS (SELECT FROM cdc_internal.leaves l JOIN cdc_internal.sources s ON s.id = source_id
+                   WHERE l.relation = leaf AND cdc_internal.is_published(l.source_id)
+                     AND (s.key = '{}' OR cdc_internal.names_of(s.relation, s.key)
+                                          <> cdc_internal.names_of(leaf, cdc_internal.identity_key(leaf))));
+END $$;
+
+/* Whether a source has lost that, as it can only while our event triggers do not fire. */
+CREATE FUNCTION cdc_internal.lacks_old_rows(source integer) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM cdc_internal.leaves JOIN pg_class ON oid = relation
+                   WHERE source_id = source AND relreplident <> 'f' AND cdc_internal.needs_old_rows(relation));
+END $$;
+
+/*
+ * The REPLICA IDENTITY clause that gives a table its own setting back, or NULL where it stays FULL: because
+ * its owner chose that, or someone else's publication may have come to rely on it.
+ */
+CREATE FUNCTION cdc_internal.former_identity(leaf regclass) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    has_key boolean := cdc_internal.identity_key(leaf) IS NOT NULL;
+BEGIN
+    RETURN (
+        SELECT CASE i.former
+                   WHEN 'd' THEN 'DEFAULT'
+                   WHEN 'n' THEN 'NOTHING'
+                   WHEN 'i' THEN (SELECT format('USING INDEX %I', index) FROM cdc_internal.keys(leaf)
+                                  WHERE columns = i.key ORDER BY is_primary, index LIMIT 1)
+               END
+        FROM cdc_internal.identities i JOIN pg_class c ON c.oid = i.relation
+        WHERE i.relation = leaf AND c.relreplident = 'f'
+          AND NOT EXISTS (SELECT FROM pg_publication p,
+                               LATERAL (SELECT * FROM pg_get_publication_tables(p.pubname::text) OFFSET 0) t
+                          WHERE p.pubname <> 'pg_cdc' AND (p.pubupdate OR p.pubdelete)
+                            AND t.relid IN (SELECT leaf UNION SELECT * FROM pg_partition_ancestors(leaf))
+                            AND (NOT has_key OR t.qual IS NOT NULL)));
+END $$;
+
+/* Makes a locked table what its present uses need, and no more. */
+CREATE FUNCTION cdc_internal.fit_leaf(leaf regclass) RETURNS void
+LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    is_used  boolean := EXISTS (SELECT FROM cdc_internal.leaves WHERE relation = leaf);
+    identity "char" := (SELECT relreplident FROM pg_class WHERE oid = leaf);
+    own_key  smallint[];
+    clause   text;
+BEGIN
+    -- It has been dropped, and another source may not have heard of that yet.
+    IF identity IS NULL THEN
+        DELETE FROM cdc_internal.identities WHERE relation = leaf;
+        RETURN;
+    END IF;
+    IF NOT is_used THEN
+        PERFORM cdc_internal.stop_decoding(r.oid) FROM pg_publication_rel r JOIN pg_publication p ON p.oid = prpubid
+        WHERE pubname = 'pg_cdc' AND prrelid = leaf;
+    ELSIF NOT cdc_internal.is_decoded(leaf) THEN
+        PERFORM cdc_internal.start_decoding(leaf);
+    END IF;
+
+    IF NOT cdc_internal.needs_old_rows(leaf) THEN
+        clause := cdc_internal.former_identity(leaf);
+        DELETE FROM cdc_internal.identities WHERE relation = leaf AND (clause IS NOT NULL OR NOT is_used);
+        IF clause IS NOT NULL THEN
+            EXECUTE format('ALTER TABLE ONLY %s REPLICA IDENTITY %s', leaf, clause);
+        END IF;
+    ELSIF identity <> 'f' THEN
+        own_key := cdc_internal.identity_key(leaf);
+        DELETE FROM cdc_internal.identities WHERE relation = leaf;
+        -- An identity whose index has been dropped acts as NOTHING.
+        INSERT INTO cdc_internal.identities
+        VALUES (leaf, CASE WHEN identity = 'i' AND own_key IS NULL THEN 'n' ELSE identity END, own_key);
+        EXECUTE format('ALTER TABLE ONLY %s REPLICA IDENTITY FULL', leaf);
+    END IF;
+END $$;
+
+/* Records a source's leaves, which are none once it is unused, and fits those that came or went. */
+CREATE FUNCTION cdc_internal.update_leaves(source cdc_internal.sources, is_used boolean) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    wanted  regclass[] := ARRAY(SELECT relation FROM cdc_internal.tree(source.relation) WHERE is_leaf AND is_used);
+    changed regclass[];
+BEGIN
+    WITH went AS (DELETE FROM cdc_internal.leaves WHERE source_id = source.id AND relation <> ALL (wanted) RETURNING relation),
+         came AS (INSERT INTO cdc_internal.leaves SELECT unnest(wanted), source.id ON CONFLICT DO NOTHING RETURNING relation)
+    SELECT array_agg(relation) INTO changed FROM (TABLE went UNION ALL TABLE came) l;
+
+    PERFORM cdc_internal.lock_tables(ARRAY(SELECT oid FROM pg_class WHERE oid = ANY (changed)), '{}');
+    PERFORM cdc_internal.fit_leaf(leaf) FROM unnest(changed) leaf;
+END $$;
+
+/* The partitions that have come or gone since we recorded them.  One that has never held a page brings or takes no row. */
+CREATE FUNCTION cdc_internal.partition_changes(source cdc_internal.sources)
+RETURNS TABLE (change text, moves_rows boolean, is_removal boolean, bound jsonb)
+LANGUAGE sql AS $$
+    SELECT CASE WHEN c.oid IS NULL THEN 'a partition dropped'
+                WHEN now.relation IS NULL THEN format('partition %s detached', relation)
+                ELSE format('partition %s attached', relation) END,
+           coalesce(pg_relation_size(c.oid) > 0, true), now.relation IS NULL, was.bound
+    FROM (SELECT relation, bound FROM cdc_internal.leaves WHERE source_id = source.id) was
+    FULL JOIN (SELECT relation FROM cdc_internal.tree(source.relation) WHERE is_leaf) now USING (relation)
+    LEFT JOIN pg_class c ON c.oid = relation
+    WHERE was.relation IS NULL OR now.relation IS NULL
+$$;

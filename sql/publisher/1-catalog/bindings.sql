@@ -1,0 +1,38 @@
+/* What the files of sql/plain ask of the side that runs them. */
+
+/* Without event triggers nothing would fit a table's identity when its key changes, so it is FULL throughout. */
+CREATE VIEW cdc_internal.uses AS
+    SELECT s.id AS source_id, use, u.id, name, needs_old_rows OR NOT has_triggers AS needs_old_rows, refuses_truncate, u.key, columns, filter_columns
+    FROM cdc_internal.sources s JOIN cdc_internal.tables USING (relation), cdc_internal.service,
+         jsonb_to_recordset(uses) AS u(use text, id integer, name text, needs_old_rows boolean, refuses_truncate boolean,
+                                       key smallint[], columns smallint[], filter_columns smallint[]);
+
+CREATE FUNCTION cdc_internal.portrait_of(shadow regclass) RETURNS jsonb
+LANGUAGE sql IMMUTABLE
+RETURN NULL::jsonb;
+
+/* A copy of the database has no slot, and there we stay inert. */
+CREATE FUNCTION cdc_internal.is_at_home() RETURNS boolean
+LANGUAGE sql STABLE AS $$
+    SELECT EXISTS (SELECT FROM cdc_internal.service JOIN pg_replication_slots USING (slot_name) WHERE database = current_database())
+$$;
+
+CREATE FUNCTION cdc_internal.lock_type(id oid, is_exclusive boolean) RETURNS void
+LANGUAGE sql AS $$
+    SELECT CASE WHEN is_exclusive THEN pg_advisory_xact_lock(key) ELSE pg_advisory_xact_lock_shared(key) END
+    FROM (SELECT (x'70636463'::bigint << 32) + id::bigint) lock(key)
+$$;
+
+CREATE FUNCTION cdc_internal.start_decoding(relation oid) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM cdc_internal.stop_decoding(r.oid) FROM pg_publication_rel r JOIN pg_publication p ON p.oid = prpubid
+    WHERE pubname = 'pg_cdc' AND prrelid = relation;
+    EXECUTE format('ALTER PUBLICATION pg_cdc ADD TABLE ONLY %s', relation::regclass);
+END $$;
+
+CREATE FUNCTION cdc_internal.stop_decoding(membership oid) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    EXECUTE (SELECT format('ALTER PUBLICATION pg_cdc DROP TABLE ONLY %s', prrelid::regclass) FROM pg_publication_rel WHERE oid = membership);
+END $$;
