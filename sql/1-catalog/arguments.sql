@@ -1,4 +1,4 @@
-/* Checks on users' arguments. */
+/* Checks on users' arguments, and the quoting of names in hints. */
 
 CREATE FUNCTION cdc_internal.require_argument(name text, value anyelement) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
@@ -8,7 +8,36 @@ BEGIN
     END IF;
 END $$;
 
+CREATE FUNCTION cdc_internal.require_name(name text) RETURNS void
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF coalesce(octet_length(name), 0) NOT BETWEEN 1 AND 63 THEN
+        RAISE invalid_parameter_value USING MESSAGE = 'name must have 1 to 63 bytes';
+    END IF;
+END $$;
+
 /* Intervals compare by their sums.  One with a million years, and about as many days taken off, overflows where it is used. */
 CREATE FUNCTION cdc_internal.has_negative_part(span interval) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 RETURN date_trunc('month', span) < '0' OR extract(day FROM span) < 0 OR span - date_trunc('day', span) < '0';
+
+/* A name in a command that someone is to paste into a shell. */
+CREATE FUNCTION cdc_internal.shell_word(word text) RETURNS text
+LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN word ~ '^[[:alnum:]_][[:alnum:]_.-]*$' THEN word ELSE '''' || replace(word, '''', $$'\''$$) || '''' END;
+
+/*
+ * An address is shown and logged, so it must be free of secrets.  Only what has the form of a connection string, with
+ * keywords that are known to hold none, can be: a password with a slip beside it is a password still.
+ */
+CREATE FUNCTION cdc_internal.is_plain_address(address text) RETURNS boolean
+LANGUAGE sql IMMUTABLE AS $body$
+    SELECT CASE
+        WHEN address ~ '^\s*postgres(ql)?://'
+            THEN address ~ format('^[^/]*//([^/@:?=]*@)?(,?(\[[^]@]*\]|[^/@:?=,]*)(:\d*)?)*(/[^?@=]*)?([?]|([?&]%s=[^&=]*)*)$', keyword)
+        ELSE address !~ '=' OR address ~ format($re$^\s*(%s\s*=\s*('(\\.|[^\\'])*'\s*|(\\.|[^\\'\s=])(\\.|[^\\\s])*(\s+|$)|\Z))*\Z$re$, keyword)
+                              AND address !~* '(ssl)?password\s*=|://[^/@]*:[^@]*@' END
+    FROM (SELECT '(host|hostaddr|port|dbname|user|passfile|service|options|connect_timeout|client_encoding|channel_binding'
+                 '|(fallback_)?application_name|keepalives\w*|tcp_user_timeout|target_session_attrs|load_balance_hosts|require\w+'
+                 '|ssl(?!password)\w+|gss\w+|krbsrvname|m(in|ax)_protocol_version)') known(keyword)
+$body$;

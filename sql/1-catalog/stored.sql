@@ -60,6 +60,12 @@ CREATE TABLE cdc_internal.transactions (
 CREATE INDEX ON cdc_internal.transactions (commit_time, lsn);
 CREATE INDEX ON cdc_internal.transactions (lsn) WHERE was_unsettled;
 
+/* The transactions that history mentions, and the last one read whatever it changed. */
+CREATE VIEW cdc_internal.commit_times AS
+    SELECT lsn, commit_time FROM cdc_internal.transactions WHERE lsn < (SELECT max_lsn FROM cdc_internal.position)
+    UNION ALL
+    SELECT max_lsn, max_commit_time FROM cdc_internal.position WHERE max_commit_time IS NOT NULL;
+
 /* An instance's history is a run of change tables.  None is ever rewritten. */
 CREATE TABLE cdc_internal.change_tables (
     id          integer PRIMARY KEY GENERATED ALWAYS AS IDENTITY,
@@ -163,6 +169,17 @@ BEGIN ATOMIC
     SELECT * FROM cdc_internal.queue WHERE publication_id = publication
     ORDER BY last_lsn DESC, segments DESC LIMIT 1;
 END;
+
+/* The publications that have a queue, found by an index probe each. */
+CREATE FUNCTION cdc_internal.queue_ids() RETURNS SETOF integer
+LANGUAGE sql STABLE AS $$
+    WITH RECURSIVE found(id) AS (
+        SELECT min(publication_id) FROM cdc_internal.queue
+        UNION ALL
+        SELECT (SELECT min(publication_id) FROM cdc_internal.queue WHERE publication_id > id) FROM found WHERE id IS NOT NULL
+    )
+    SELECT id FROM found WHERE id IS NOT NULL
+$$;
 
 CREATE FUNCTION cdc_internal.change_table_name(id integer) RETURNS text
 LANGUAGE sql IMMUTABLE

@@ -1,19 +1,29 @@
-/* An article whose table is a shadow. */
+/* An article's definition: its own options, and its table's from the catalog or from a remote publisher's report. */
 
-/* Why a filter could pick other rows here, from the stream, than on the publisher, for a copy.  NULL where it cannot. */
-CREATE FUNCTION cdc_internal.filter_obstacle(shadow regclass, tree text) RETURNS text
+CREATE FUNCTION cdc_internal.published_columns(article cdc_internal.articles, source regclass) RETURNS smallint[]
+LANGUAGE sql STABLE
+RETURN ARRAY(SELECT attnum FROM pg_attribute
+             WHERE attrelid = source AND attnum > 0 AND NOT attisdropped AND coalesce(attname = ANY ((article).columns), true)
+             ORDER BY attnum);
+
+/* A definition with no constraint that "former" lacks. */
+CREATE FUNCTION cdc_internal.loosen(definition jsonb, former jsonb) RETURNS jsonb
 LANGUAGE sql STABLE AS $$
-    SELECT coalesce(
-        (SELECT min(format('Column %I has a type or collation that is not built into both servers.', attname)) FROM pg_attribute
-         WHERE attrelid = shadow AND attnum = ANY (cdc_internal.filter_columns(tree))
-           AND NOT cdc_internal.portrait_of(shadow)->'exact' @> to_jsonb(attnum)),
-        (SELECT format('It orders text or changes its case, and the publisher''s locale (%s) is not this database''s (%s).',
-                       default_collation, cdc_internal.default_collation())
-         FROM cdc_internal.publisher,
-              (SELECT string_agg(oid::text, '|') FROM pg_proc
-               WHERE oid < 16384 AND proname ~ '^((text|bpchar|name)(eq|ne|n?like|cat|len)|starts_with|length|substr(ing)?|left|right)$') blind(ids)
-         WHERE default_collation <> cdc_internal.default_collation()
-           AND regexp_replace(tree, format(':(op)?funcid (%s) [^{}]*:inputcollid 100', ids), '', 'g') ~ ':inputcollids? (\([^)]* )?100\M'))
+    SELECT definition || jsonb_build_object(
+        'columns', ARRAY(
+            SELECT CASE WHEN former->'columns' @> jsonb_build_array(jsonb_build_object('number', c->'number', 'is_not_null', true))
+                        THEN c ELSE c || '{"is_not_null": false, "identity": null}' END
+            FROM jsonb_array_elements(definition->'columns') c),
+        'parts', ARRAY(SELECT p FROM jsonb_array_elements(definition->'parts') p
+                       WHERE former->'parts' @> jsonb_build_array(jsonb_build_object('print', p->'print'))),
+        'foreign_keys', ARRAY(SELECT k FROM jsonb_array_elements(definition->'foreign_keys') k WHERE former->'foreign_keys' @> jsonb_build_array(k)),
+        'types', ARRAY(
+            SELECT t || CASE WHEN t->>'kind' <> 'domain' THEN '{}' ELSE jsonb_build_object(
+                       'is_not_null', t @> '{"is_not_null": true}' AND was @> '{"is_not_null": true}' IS TRUE,
+                       'checks', (SELECT coalesce(jsonb_object_agg(key, value), '{}') FROM jsonb_each(t->'checks') WHERE was->'checks'->key = value)) END
+            FROM jsonb_array_elements(definition->'types') WITH ORDINALITY types(t, place),
+                 jsonb_path_query_first(former, '$.types[*] ? (@.id == $id)', jsonb_build_object('id', t->'id')) was
+            ORDER BY place))
 $$;
 
 /*
@@ -29,4 +39,21 @@ BEGIN
     RETURN CASE WHEN definition IS NULL THEN cdc_internal.define_table(shadow, numbers) || '{"is_stand_in": true}'
                 WHEN portrait ? 'is_provisional' THEN cdc_internal.loosen(definition, former)
                 ELSE definition END;
+END $$;
+
+CREATE FUNCTION cdc_internal.define(article cdc_internal.articles, source cdc_internal.sources) RETURNS jsonb
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    numbers smallint[] := cdc_internal.published_columns(article, source.relation);
+BEGIN
+    RETURN jsonb_build_object(
+        -- OIDs and column numbers mean something within one installation only.
+        'installation', coalesce((SELECT identity FROM cdc_internal.publisher),
+                                 (SELECT concat(system_identifier, '/', database, '/', installation) FROM cdc_internal.log_reader)),
+        'schema', coalesce(article.destination[1], source.description->>'schema'),
+        'name', coalesce(article.destination[2], source.description->>'name'),
+        'is_filtered', article.filter IS NOT NULL,
+        'key', source.key
+    ) || CASE WHEN source.description ? 'origin' THEN cdc_internal.portrayed_definition(source.relation, numbers, article.definition)
+              ELSE cdc_internal.define_table(source.relation, numbers) END;
 END $$;

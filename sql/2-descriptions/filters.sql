@@ -8,6 +8,22 @@ CREATE FUNCTION cdc_internal.filter_columns(tree text) RETURNS smallint[]
 LANGUAGE sql IMMUTABLE
 RETURN ARRAY(SELECT DISTINCT found[1]::smallint FROM regexp_matches(tree, ' :varattno (-?\d+)', 'g') found ORDER BY 1);
 
+/* Why a filter could pick other rows here, from the stream, than on the publisher, for a copy.  NULL where it cannot. */
+CREATE FUNCTION cdc_internal.filter_obstacle(shadow regclass, tree text) RETURNS text
+LANGUAGE sql STABLE AS $$
+    SELECT coalesce(
+        (SELECT min(format('Column %I has a type or collation that is not built into both servers.', attname)) FROM pg_attribute
+         WHERE attrelid = shadow AND attnum = ANY (cdc_internal.filter_columns(tree))
+           AND NOT cdc_internal.portrait_of(shadow)->'exact' @> to_jsonb(attnum)),
+        (SELECT format('It orders text or changes its case, and the publisher''s locale (%s) is not this database''s (%s).',
+                       default_collation, cdc_internal.default_collation())
+         FROM cdc_internal.publisher,
+              (SELECT string_agg(oid::text, '|') FROM pg_proc
+               WHERE oid < 16384 AND proname ~ '^((text|bpchar|name)(eq|ne|n?like|cat|len)|starts_with|length|substr(ing)?|left|right)$') blind(ids)
+         WHERE default_collation <> cdc_internal.default_collation()
+           AND regexp_replace(tree, format(':(op)?funcid (%s) [^{}]*:inputcollid 100', ids), '', 'g') ~ ':inputcollids? (\([^)]* )?100\M'))
+$$;
+
 /* So the server judges it, as the filter of a publication that is rolled back. */
 CREATE FUNCTION cdc_internal.parse_filter(source regclass, filter text, advice text) RETURNS text
 LANGUAGE plpgsql STRICT SET pg_cdc.is_own_ddl = on SET client_min_messages = error AS $$

@@ -39,11 +39,3 @@ LANGUAGE sql
 RETURN cdc_internal.may_hold_rows(root)
     OR EXISTS (SELECT FROM cdc_internal.tree(root) JOIN pg_class ON oid = relation
                WHERE is_leaf AND (relfilenode <> oid OR reltuples >= 0));
-
-/* For cdc.capture_instances: the index that has an instance's key. */
-CREATE FUNCTION cdc_internal.key_index(caller cdc_internal.caller, instance_id integer) RETURNS name
-LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-    SELECT index FROM cdc_internal.readable_instance(caller, instance_id) i JOIN cdc_internal.sources s ON s.id = i.source_id,
-                      cdc_internal.keys(s.relation)
-    WHERE columns = cdc_internal.key_numbers(i) ORDER BY is_primary DESC, index LIMIT 1
-$$;

@@ -59,3 +59,15 @@ BEGIN
 EXCEPTION WHEN undefined_object OR invalid_schema_name THEN
     PERFORM cdc_internal.open_gap(instance, lsn, format('Its change table could not be made: %s.', SQLERRM));
 END $$;
+
+/* A route as ingest needs it: each instance with its current change table, and none that is in a gap. */
+CREATE FUNCTION cdc_internal.resolve(route jsonb) RETURNS jsonb
+LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN jsonb_set(route, '{instances}', to_jsonb(ARRAY(
+        SELECT i - 'shape' || jsonb_build_object('change_table', coalesce(
+                   (SELECT to_regclass(cdc_internal.change_table_name(id))::oid::bigint FROM cdc_internal.change_tables
+                    WHERE instance_id = (i->'id')::integer AND last_lsn IS NULL), 0))
+        FROM jsonb_array_elements(route->'instances') i
+        WHERE NOT EXISTS (SELECT FROM cdc_internal.gaps WHERE instance_id = (i->'id')::integer AND to_lsn IS NULL))));
+END $$;

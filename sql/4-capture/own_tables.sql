@@ -30,6 +30,24 @@ BEGIN
     WHERE cdc_internal.is_at_home();
 END $$;
 
+/* Called from extension/src/postgres/hooks.rs for each table that a TRUNCATE reaches. */
+CREATE FUNCTION cdc_internal.check_truncate(truncated oid) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    instance_name text := cdc_internal.run_at_latest_snapshot(format(
+        'SELECT name FROM cdc_internal.leaves JOIN cdc_internal.instances USING (source_id) '
+        'WHERE relation = %s::oid AND on_truncate = ''refuse'' AND cdc_internal.is_at_home() LIMIT 1', truncated));
+BEGIN
+    PERFORM cdc_internal.refuse_own_table(relation, 'History would be lost with no trace.  cdc.cleanup() and cdc.disable_db() remove it.')
+    FROM cdc_internal.own_tables WHERE relation = truncated AND NOT cdc_internal.is_own_ddl() AND cdc_internal.is_at_home();
+    IF instance_name IS NOT NULL THEN
+        RAISE feature_not_supported USING
+            MESSAGE = format('cannot truncate table %s', truncated::regclass),
+            DETAIL = format('Capture instance "%s" has on_truncate => ''refuse''.', instance_name),
+            HINT = format('Use DELETE, or CALL cdc.alter_capture(%L, on_truncate => ''record'').', instance_name);
+    END IF;
+END $$;
+
 /* Called from extension/src/postgres/hooks.rs.  Row security hides a table from pg_read_all_data, but not its TOAST table. */
 CREATE FUNCTION cdc_internal.check_toast_read(toast oid) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$

@@ -21,16 +21,3 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT cdc_internal.check_other_publications();
     SELECT cdc_internal.log_copy(caller, NULL, report);
 $$;
-
-CREATE FUNCTION cdc_internal.copy_history(caller cdc_internal.caller)
-RETURNS TABLE (started_at timestamptz, finished_at timestamptz, duration interval, subscription text, source text,
-               destination text, mode text, engine text, reason text, parts bigint, rows bigint, rejected bigint, bytes bigint,
-               error_sqlstate text, role_name name)
-LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-    SELECT finished_at - duration, finished_at, duration, subscription, source, destination, mode, engine, reason,
-           parts, rows, rejected, bytes, error_sqlstate, (SELECT rolname FROM pg_roles WHERE oid = copied_by)
-    FROM cdc_internal.copy_runs WHERE cdc_internal.is_replicator(caller) OR copied_by = caller::oid ORDER BY id;
-$$;
-
-CREATE VIEW cdc.copy_history AS SELECT * FROM cdc_internal.copy_history(cdc_internal.caller());
-COMMENT ON VIEW cdc.copy_history IS 'each bulk copy and snapshot: which engine ran and why, and its parts, rows, bytes and time';

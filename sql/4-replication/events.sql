@@ -15,19 +15,6 @@ LANGUAGE sql AS $$
         FOR UPDATE SKIP LOCKED));
 $$;
 
-CREATE FUNCTION cdc_internal.agent_history(caller cdc_internal.caller)
-RETURNS TABLE (subscription text, event_time timestamptz, event text, message text, lsn pg_lsn, sqlstate text,
-               table_name text, key text, delivered_transactions bigint, delivered_commands bigint, role_name name)
-LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-    SELECT cdc_internal.require_replicator(caller);
-
-    SELECT s.name, happened_at, event, message, lsn, sqlstate, table_name, key, transactions, commands, caused_by
-    FROM cdc_internal.events e JOIN cdc_internal.subscriptions s ON s.id = subscription_id ORDER BY e.id;
-$$;
-
-CREATE VIEW cdc.agent_history AS SELECT * FROM cdc_internal.agent_history(cdc_internal.caller());
-COMMENT ON VIEW cdc.agent_history IS 'each subscription''s copies, schema changes, errors and progress, and what people did to it';
-
 /* When a subscription's agent last showed itself, or NULL if it is gone.  An idle one writes nothing: its connection tells. */
 CREATE FUNCTION cdc_internal.agent_seen(delivery cdc_internal.deliveries) RETURNS timestamptz
 LANGUAGE sql AS $$

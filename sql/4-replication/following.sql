@@ -3,29 +3,6 @@
  * puts in the publication's queue at that very point: a new definition, a reason to copy the table again, or both.
  */
 
-CREATE FUNCTION cdc_internal.published_columns(article cdc_internal.articles, source regclass) RETURNS smallint[]
-LANGUAGE sql STABLE
-RETURN ARRAY(SELECT attnum FROM pg_attribute
-             WHERE attrelid = source AND attnum > 0 AND NOT attisdropped AND coalesce(attname = ANY ((article).columns), true)
-             ORDER BY attnum);
-
-CREATE FUNCTION cdc_internal.define(article cdc_internal.articles, source cdc_internal.sources) RETURNS jsonb
-LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    numbers smallint[] := cdc_internal.published_columns(article, source.relation);
-BEGIN
-    RETURN jsonb_build_object(
-        -- OIDs and column numbers mean something within one installation only.
-        'installation', coalesce((SELECT identity FROM cdc_internal.publisher),
-                                 (SELECT concat(system_identifier, '/', database, '/', installation) FROM cdc_internal.log_reader)),
-        'schema', coalesce(article.destination[1], source.description->>'schema'),
-        'name', coalesce(article.destination[2], source.description->>'name'),
-        'is_filtered', article.filter IS NOT NULL,
-        'key', source.key
-    ) || CASE WHEN source.description ? 'origin' THEN cdc_internal.portrayed_definition(source.relation, numbers, article.definition)
-              ELSE cdc_internal.define_table(source.relation, numbers) END;
-END $$;
-
 /* Raises an error unless subscribers could be kept equal with these options. */
 CREATE FUNCTION cdc_internal.check_article(article cdc_internal.articles, source cdc_internal.sources, advice text)
 RETURNS void

@@ -1,13 +1,5 @@
 /* Publications: sets of tables whose changes share a queue. */
 
-CREATE FUNCTION cdc_internal.require_name(name text) RETURNS void
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    IF coalesce(octet_length(name), 0) NOT BETWEEN 1 AND 63 THEN
-        RAISE invalid_parameter_value USING MESSAGE = 'name must have 1 to 63 bytes';
-    END IF;
-END $$;
-
 /* A number of bytes, or a size with a unit. */
 CREATE FUNCTION cdc_internal.set_queue_limits(publication integer, age interval, size text) RETURNS void
 LANGUAGE plpgsql AS $$

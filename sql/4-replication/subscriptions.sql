@@ -14,22 +14,6 @@ BEGIN
     RETURN result;
 END $$;
 
-/*
- * An address is shown and logged, so it must be free of secrets.  Only what has the form of a connection string, with
- * keywords that are known to hold none, can be: a password with a slip beside it is a password still.
- */
-CREATE FUNCTION cdc_internal.is_plain_address(address text) RETURNS boolean
-LANGUAGE sql IMMUTABLE AS $body$
-    SELECT CASE
-        WHEN address ~ '^\s*postgres(ql)?://'
-            THEN address ~ format('^[^/]*//([^/@:?=]*@)?(,?(\[[^]@]*\]|[^/@:?=,]*)(:\d*)?)*(/[^?@=]*)?([?]|([?&]%s=[^&=]*)*)$', keyword)
-        ELSE address !~ '=' OR address ~ format($re$^\s*(%s\s*=\s*('(\\.|[^\\'])*'\s*|(\\.|[^\\'\s=])(\\.|[^\\\s])*(\s+|$)|\Z))*\Z$re$, keyword)
-                              AND address !~* '(ssl)?password\s*=|://[^/@]*:[^@]*@' END
-    FROM (SELECT '(host|hostaddr|port|dbname|user|passfile|service|options|connect_timeout|client_encoding|channel_binding'
-                 '|(fallback_)?application_name|keepalives\w*|tcp_user_timeout|target_session_attrs|load_balance_hosts|require\w+'
-                 '|ssl(?!password)\w+|gss\w+|krbsrvname|m(in|ax)_protocol_version)') known(keyword)
-$body$;
-
 CREATE FUNCTION cdc_internal.check_subscription(address text, if_not_empty text, apply_mode text, fast_copy text, copy_jobs integer)
 RETURNS void
 LANGUAGE plpgsql STABLE AS $$

@@ -34,23 +34,3 @@ BEGIN
         WHERE publication_id = (SELECT publication_id FROM cdc_internal.subscriptions WHERE id = subscription)
           AND lsn > coalesce(after, '0/0') AND lsn <= applied));
 END $$;
-
-CREATE FUNCTION cdc_internal.tracer_status(caller cdc_internal.caller)
-RETURNS TABLE (token bigint, publication text, subscription text, lsn pg_lsn,
-               posted_at timestamptz, queued_at timestamptz, delivered_at timestamptz,
-               queue_latency interval, subscriber_latency interval, total_latency interval)
-LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-    SELECT cdc_internal.require_replicator(caller);
-
-    SELECT t.id, p.name, s.name, q.lsn, start, q.queued_at, d.delivered_at,
-           q.queued_at - start, d.delivered_at - q.queued_at, d.delivered_at - start
-    FROM cdc_internal.tracers t JOIN cdc_internal.publications p ON p.id = t.publication_id
-    LEFT JOIN cdc_internal.queued_tracers q ON q.id = t.id
-    CROSS JOIN coalesce(CASE WHEN NOT cdc_internal.is_remote() THEN q.commit_time END, t.posted_at) start
-    LEFT JOIN cdc_internal.tracer_deliveries d ON d.tracer_id = t.id
-    LEFT JOIN cdc_internal.subscriptions s ON s.id = d.subscription_id
-    ORDER BY t.id, s.name;
-$$;
-
-CREATE VIEW cdc.tracer_tokens AS SELECT * FROM cdc_internal.tracer_status(cdc_internal.caller());
-COMMENT ON VIEW cdc.tracer_tokens IS 'how long each token took from its commit to the queue, and from there to each subscriber';

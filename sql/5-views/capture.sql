@@ -10,6 +10,14 @@ CREATE VIEW cdc_internal.visible_instances WITH (security_barrier) AS
     FROM cdc_internal.readable_instances(cdc_internal.caller()) i
     JOIN cdc_internal.instance_tables t ON t.instance_id = i.id JOIN cdc_internal.low_marks m ON m.instance_id = i.id;
 
+/* For cdc.capture_instances: the index that has an instance's key. */
+CREATE FUNCTION cdc_internal.key_index(caller cdc_internal.caller, instance_id integer) RETURNS name
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT index FROM cdc_internal.readable_instance(caller, instance_id) i JOIN cdc_internal.sources s ON s.id = i.source_id,
+                      cdc_internal.keys(s.relation)
+    WHERE columns = cdc_internal.key_numbers(i) ORDER BY is_primary DESC, index LIMIT 1
+$$;
+
 CREATE VIEW cdc.capture_instances WITH (security_barrier) AS
     SELECT i.name AS capture_instance, relation AS source, source_schema, source_table,
            nullif(min_lsn, cdc_internal.not_yet()) AS min_lsn, min_time,
@@ -80,3 +88,28 @@ $$;
 
 CREATE VIEW cdc.consumers AS SELECT * FROM cdc_internal.consumer_status(cdc_internal.caller());
 COMMENT ON VIEW cdc.consumers IS 'the caller''s consumers, and how far behind each is';
+
+CREATE FUNCTION cdc_internal.capture_status(caller cdc_internal.caller)
+RETURNS TABLE (state text, max_lsn pg_lsn, last_commit_time timestamptz, lag interval, slot_name name,
+               unread_log_bytes numeric, retained_log_bytes numeric, failures integer, last_error text,
+               publisher text, log_reader_last_seen timestamptz, failover boolean)
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT CASE WHEN pg_is_in_recovery() THEN 'standby' WHEN fault IS NOT NULL THEN 'needs restart' WHEN is_paused THEN 'paused'
+                WHEN address IS NOT NULL AND NOT cdc_internal.has_remote_reader() THEN 'stopped'
+                WHEN r.failures > 0 THEN 'failing' WHEN r.is_decoding THEN 'running' ELSE 'starting' END,
+           max_lsn, max_commit_time, lag, s.slot_name,
+           CASE WHEN fault IS NULL THEN greatest(log_end - greatest(captured_lsn, read_lsn), 0) END, log_end - restart_lsn,
+           coalesce(r.failures, 0),
+           coalesce(fault, CASE WHEN r.failures > 0 AND cdc_internal.is_superuser(caller) THEN last_failure END),
+           CASE WHEN cdc_internal.is_replicator(caller) THEN address END, seen_at, failover
+    FROM cdc_internal.log_reader, cdc_internal.position, cdc_internal.reader() r,
+         (SELECT CASE WHEN NOT pg_is_in_recovery() THEN cdc_internal.fault() END) f(fault),
+         (SELECT slot_name, CASE WHEN NOT pg_is_in_recovery() THEN pg_current_wal_lsn() END, restart_lsn, NULL::text, NULL::timestamptz
+          FROM (SELECT WHERE NOT cdc_internal.is_remote()) here LEFT JOIN pg_replication_slots ON slot_name = cdc_internal.slot_name()
+          UNION ALL
+          SELECT slot_name, log_end, restart_lsn, address, reported_at FROM cdc_internal.publisher, cdc_internal.reader_post
+         ) s(slot_name, log_end, restart_lsn, address, seen_at)
+$$;
+
+CREATE VIEW cdc.capture_status AS SELECT * FROM cdc_internal.capture_status(cdc_internal.caller());
+COMMENT ON VIEW cdc.capture_status IS 'the log reader''s state, how far behind it is, and how much log is kept for it';

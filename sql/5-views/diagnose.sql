@@ -1,29 +1,4 @@
-/* How capture is doing, and what is wrong with it. */
-
-CREATE FUNCTION cdc_internal.capture_status(caller cdc_internal.caller)
-RETURNS TABLE (state text, max_lsn pg_lsn, last_commit_time timestamptz, lag interval, slot_name name,
-               unread_log_bytes numeric, retained_log_bytes numeric, failures integer, last_error text,
-               publisher text, log_reader_last_seen timestamptz, failover boolean)
-LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-    SELECT CASE WHEN pg_is_in_recovery() THEN 'standby' WHEN fault IS NOT NULL THEN 'needs restart' WHEN is_paused THEN 'paused'
-                WHEN address IS NOT NULL AND NOT cdc_internal.has_remote_reader() THEN 'stopped'
-                WHEN r.failures > 0 THEN 'failing' WHEN r.is_decoding THEN 'running' ELSE 'starting' END,
-           max_lsn, max_commit_time, lag, s.slot_name,
-           CASE WHEN fault IS NULL THEN greatest(log_end - greatest(captured_lsn, read_lsn), 0) END, log_end - restart_lsn,
-           coalesce(r.failures, 0),
-           coalesce(fault, CASE WHEN r.failures > 0 AND cdc_internal.is_superuser(caller) THEN last_failure END),
-           CASE WHEN cdc_internal.is_replicator(caller) THEN address END, seen_at, failover
-    FROM cdc_internal.log_reader, cdc_internal.position, cdc_internal.reader() r,
-         (SELECT CASE WHEN NOT pg_is_in_recovery() THEN cdc_internal.fault() END) f(fault),
-         (SELECT slot_name, CASE WHEN NOT pg_is_in_recovery() THEN pg_current_wal_lsn() END, restart_lsn, NULL::text, NULL::timestamptz
-          FROM (SELECT WHERE NOT cdc_internal.is_remote()) here LEFT JOIN pg_replication_slots ON slot_name = cdc_internal.slot_name()
-          UNION ALL
-          SELECT slot_name, log_end, restart_lsn, address, reported_at FROM cdc_internal.publisher, cdc_internal.reader_post
-         ) s(slot_name, log_end, restart_lsn, address, seen_at)
-$$;
-
-CREATE VIEW cdc.capture_status AS SELECT * FROM cdc_internal.capture_status(cdc_internal.caller());
-COMMENT ON VIEW cdc.capture_status IS 'the log reader''s state, how far behind it is, and how much log is kept for it';
+/* cdc.diagnose(), and its findings about capture. */
 
 CREATE TYPE cdc.finding AS (severity text, leg text, object text, problem text, advice text);
 COMMENT ON TYPE cdc.finding IS 'a row of cdc.diagnose()';

@@ -87,3 +87,49 @@ $$;
 
 CREATE VIEW cdc.article_status AS SELECT * FROM cdc_internal.article_status(cdc_internal.caller());
 COMMENT ON VIEW cdc.article_status IS 'whether each subscriber has each table, when it was copied, and what validation last found';
+
+CREATE FUNCTION cdc_internal.agent_history(caller cdc_internal.caller)
+RETURNS TABLE (subscription text, event_time timestamptz, event text, message text, lsn pg_lsn, sqlstate text,
+               table_name text, key text, delivered_transactions bigint, delivered_commands bigint, role_name name)
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT cdc_internal.require_replicator(caller);
+
+    SELECT s.name, happened_at, event, message, lsn, sqlstate, table_name, key, transactions, commands, caused_by
+    FROM cdc_internal.events e JOIN cdc_internal.subscriptions s ON s.id = subscription_id ORDER BY e.id;
+$$;
+
+CREATE VIEW cdc.agent_history AS SELECT * FROM cdc_internal.agent_history(cdc_internal.caller());
+COMMENT ON VIEW cdc.agent_history IS 'each subscription''s copies, schema changes, errors and progress, and what people did to it';
+
+CREATE FUNCTION cdc_internal.copy_history(caller cdc_internal.caller)
+RETURNS TABLE (started_at timestamptz, finished_at timestamptz, duration interval, subscription text, source text,
+               destination text, mode text, engine text, reason text, parts bigint, rows bigint, rejected bigint, bytes bigint,
+               error_sqlstate text, role_name name)
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT finished_at - duration, finished_at, duration, subscription, source, destination, mode, engine, reason,
+           parts, rows, rejected, bytes, error_sqlstate, (SELECT rolname FROM pg_roles WHERE oid = copied_by)
+    FROM cdc_internal.copy_runs WHERE cdc_internal.is_replicator(caller) OR copied_by = caller::oid ORDER BY id;
+$$;
+
+CREATE VIEW cdc.copy_history AS SELECT * FROM cdc_internal.copy_history(cdc_internal.caller());
+COMMENT ON VIEW cdc.copy_history IS 'each bulk copy and snapshot: which engine ran and why, and its parts, rows, bytes and time';
+
+CREATE FUNCTION cdc_internal.tracer_status(caller cdc_internal.caller)
+RETURNS TABLE (token bigint, publication text, subscription text, lsn pg_lsn,
+               posted_at timestamptz, queued_at timestamptz, delivered_at timestamptz,
+               queue_latency interval, subscriber_latency interval, total_latency interval)
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT cdc_internal.require_replicator(caller);
+
+    SELECT t.id, p.name, s.name, q.lsn, start, q.queued_at, d.delivered_at,
+           q.queued_at - start, d.delivered_at - q.queued_at, d.delivered_at - start
+    FROM cdc_internal.tracers t JOIN cdc_internal.publications p ON p.id = t.publication_id
+    LEFT JOIN cdc_internal.queued_tracers q ON q.id = t.id
+    CROSS JOIN coalesce(CASE WHEN NOT cdc_internal.is_remote() THEN q.commit_time END, t.posted_at) start
+    LEFT JOIN cdc_internal.tracer_deliveries d ON d.tracer_id = t.id
+    LEFT JOIN cdc_internal.subscriptions s ON s.id = d.subscription_id
+    ORDER BY t.id, s.name;
+$$;
+
+CREATE VIEW cdc.tracer_tokens AS SELECT * FROM cdc_internal.tracer_status(cdc_internal.caller());
+COMMENT ON VIEW cdc.tracer_tokens IS 'how long each token took from its commit to the queue, and from there to each subscriber';

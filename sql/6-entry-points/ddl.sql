@@ -119,6 +119,36 @@ BEGIN
     END LOOP;
 END $$;
 
+/* Checks every source, or those that this transaction may have altered or has named, and returns the outdated ones. */
+CREATE FUNCTION cdc_internal.check_sources(everything boolean, named oid[]) RETURNS integer[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    source   cdc_internal.sources;
+    outdated integer[] := '{}';
+    altered  boolean;
+BEGIN
+    IF NOT cdc_internal.is_at_home() OR cdc_internal.is_remote() THEN
+        RETURN outdated;
+    END IF;
+    PERFORM cdc_internal.check_own_publication();
+    FOR source IN
+        SELECT * FROM cdc_internal.sources
+        WHERE everything OR watched && named OR EXISTS (SELECT FROM unnest(watched) w WHERE cdc_internal.may_be_altered(w))
+        ORDER BY id
+    LOOP
+        PERFORM cdc_internal.check_source(source);
+        altered := source.watched && named OR EXISTS (SELECT FROM unnest(source.watched) w WHERE cdc_internal.may_be_altered(w));
+        IF cdc_internal.is_outdated(source) OR EXISTS (
+            SELECT FROM cdc_internal.articles a
+            WHERE source_id = source.id
+              AND CASE WHEN altered OR definition->'types' <> '[]' THEN definition <> cdc_internal.define(a, source) END)
+        THEN
+            outdated := outdated || source.id;
+        END IF;
+    END LOOP;
+    RETURN outdated;
+END $$;
+
 CREATE FUNCTION cdc_internal.on_ddl() RETURNS event_trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 DECLARE

@@ -6,11 +6,6 @@
  * procedure that commits can have no SET clause; hence it only calls functions, of this file and of sql/3-sources/reader/slot.sql.
  */
 
-CREATE FUNCTION cdc.is_enabled() RETURNS boolean
-LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp
-RETURN EXISTS (SELECT FROM cdc_internal.position);
-COMMENT ON FUNCTION cdc.is_enabled IS 'whether cdc.enable_db() has been called in this database';
-
 CREATE FUNCTION cdc_internal.require_alone(procedure text, may_commit boolean) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN

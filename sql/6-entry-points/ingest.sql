@@ -12,18 +12,6 @@ BEGIN
                      FROM cdc_internal.log_reader), 'disabled');
 END $$;
 
-/* A route as ingest needs it: each instance with its current change table, and none that is in a gap. */
-CREATE FUNCTION cdc_internal.resolve(route jsonb) RETURNS jsonb
-LANGUAGE plpgsql AS $$
-BEGIN
-    RETURN jsonb_set(route, '{instances}', to_jsonb(ARRAY(
-        SELECT i - 'shape' || jsonb_build_object('change_table', coalesce(
-                   (SELECT to_regclass(cdc_internal.change_table_name(id))::oid::bigint FROM cdc_internal.change_tables
-                    WHERE instance_id = (i->'id')::integer AND last_lsn IS NULL), 0))
-        FROM jsonb_array_elements(route->'instances') i
-        WHERE NOT EXISTS (SELECT FROM cdc_internal.gaps WHERE instance_id = (i->'id')::integer AND to_lsn IS NULL))));
-END $$;
-
 /* All that ingest keeps in memory.  The first call takes its position from the slot that enable_db made. */
 CREATE FUNCTION cdc_internal.ingest_state() RETURNS jsonb
 LANGUAGE plpgsql AS $$
@@ -53,17 +41,6 @@ BEGIN
                        'complete_lsn', complete_lsn, 'last_lsn', last_lsn, 'last_commit_time', mark))
             FROM cdc_internal.queue_ids() id, cdc_internal.queue_head(id))));
 END $$;
-
-/* The publications that have a queue, found by an index probe each. */
-CREATE FUNCTION cdc_internal.queue_ids() RETURNS SETOF integer
-LANGUAGE sql STABLE AS $$
-    WITH RECURSIVE found(id) AS (
-        SELECT min(publication_id) FROM cdc_internal.queue
-        UNION ALL
-        SELECT (SELECT min(publication_id) FROM cdc_internal.queue WHERE publication_id > id) FROM found WHERE id IS NOT NULL
-    )
-    SELECT id FROM found WHERE id IS NOT NULL
-$$;
 
 /* Takes up a route that announce() put in the stream, and returns it resolved. */
 CREATE FUNCTION cdc_internal.adopt_route(lsn pg_lsn, seqval bigint, commit_time timestamptz, announced jsonb)

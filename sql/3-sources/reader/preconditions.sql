@@ -28,6 +28,11 @@ BEGIN
     PERFORM cdc_internal.require_library();
 END $$;
 
+CREATE FUNCTION cdc.is_enabled() RETURNS boolean
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+RETURN EXISTS (SELECT FROM cdc_internal.position);
+COMMENT ON FUNCTION cdc.is_enabled IS 'whether cdc.enable_db() has been called in this database';
+
 CREATE FUNCTION cdc_internal.require_enabled() RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 BEGIN

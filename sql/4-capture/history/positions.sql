@@ -34,12 +34,6 @@ LANGUAGE sql IMMUTABLE STRICT PARALLEL SAFE
 RETURN lsn - 1;
 COMMENT ON FUNCTION cdc.decrement_lsn IS 'the previous LSN';
 
-/* The transactions that history mentions, and the last one read whatever it changed. */
-CREATE VIEW cdc_internal.commit_times AS
-    SELECT lsn, commit_time FROM cdc_internal.transactions WHERE lsn < (SELECT max_lsn FROM cdc_internal.position)
-    UNION ALL
-    SELECT max_lsn, max_commit_time FROM cdc_internal.position WHERE max_commit_time IS NOT NULL;
-
 CREATE FUNCTION cdc.map_lsn_to_time(lsn pg_lsn) RETURNS timestamptz
 LANGUAGE sql STABLE STRICT SECURITY DEFINER SET search_path = pg_catalog, pg_temp
 RETURN (SELECT commit_time FROM cdc_internal.commit_times t WHERE t.lsn = map_lsn_to_time.lsn);

@@ -25,26 +25,6 @@ LANGUAGE sql STABLE AS $$
             OR name IS DISTINCT FROM former_name AND name IN (SELECT former_name FROM columns)))
 $$;
 
-/* A definition with no constraint that "former" lacks. */
-CREATE FUNCTION cdc_internal.loosen(definition jsonb, former jsonb) RETURNS jsonb
-LANGUAGE sql STABLE AS $$
-    SELECT definition || jsonb_build_object(
-        'columns', ARRAY(
-            SELECT CASE WHEN former->'columns' @> jsonb_build_array(jsonb_build_object('number', c->'number', 'is_not_null', true))
-                        THEN c ELSE c || '{"is_not_null": false, "identity": null}' END
-            FROM jsonb_array_elements(definition->'columns') c),
-        'parts', ARRAY(SELECT p FROM jsonb_array_elements(definition->'parts') p
-                       WHERE former->'parts' @> jsonb_build_array(jsonb_build_object('print', p->'print'))),
-        'foreign_keys', ARRAY(SELECT k FROM jsonb_array_elements(definition->'foreign_keys') k WHERE former->'foreign_keys' @> jsonb_build_array(k)),
-        'types', ARRAY(
-            SELECT t || CASE WHEN t->>'kind' <> 'domain' THEN '{}' ELSE jsonb_build_object(
-                       'is_not_null', t @> '{"is_not_null": true}' AND was @> '{"is_not_null": true}' IS TRUE,
-                       'checks', (SELECT coalesce(jsonb_object_agg(key, value), '{}') FROM jsonb_each(t->'checks') WHERE was->'checks'->key = value)) END
-            FROM jsonb_array_elements(definition->'types') WITH ORDINALITY types(t, place),
-                 jsonb_path_query_first(former, '$.types[*] ? (@.id == $id)', jsonb_build_object('id', t->'id')) was
-            ORDER BY place))
-$$;
-
 /* Called by ingest before a row of a leaf whose columns are "sent".  It returns routes, as mirror() does. */
 CREATE FUNCTION cdc_internal.foresee(lsn pg_lsn, commit_time timestamptz, leaf bigint, sent jsonb) RETURNS jsonb
 LANGUAGE plpgsql AS $$

@@ -97,16 +97,6 @@ BEGIN
                  UNION SELECT row_type FROM cdc_internal.types_in(source) WHERE row_type <> 0 ORDER BY 1);
 END $$;
 
-/* Whether the catalog has moved on from what we recorded. */
-CREATE FUNCTION cdc_internal.is_outdated(source cdc_internal.sources) RETURNS boolean
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    RETURN source.rewrite IS NOT NULL
-        OR source.description IS DISTINCT FROM cdc_internal.describe(source.relation)
-        OR source.watched <> cdc_internal.watched(source.relation)
-        OR cdc_internal.is_rekeyed(source);
-END $$;
-
 /* From 18 on, a column can be NOT NULL NOT VALID, and hold NULLs. */
 CREATE FUNCTION cdc_internal.is_validated(relation oid, number smallint) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$

@@ -50,6 +50,16 @@ BEGIN
     RETURN cdc_internal.is_published(source.id) AND source.key <> cdc_internal.natural_key(source.relation);
 END $$;
 
+/* Whether the catalog has moved on from what we recorded. */
+CREATE FUNCTION cdc_internal.is_outdated(source cdc_internal.sources) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN source.rewrite IS NOT NULL
+        OR source.description IS DISTINCT FROM cdc_internal.describe(source.relation)
+        OR source.watched <> cdc_internal.watched(source.relation)
+        OR cdc_internal.is_rekeyed(source);
+END $$;
+
 /* Whether we rely on REPLICA IDENTITY FULL. */
 CREATE FUNCTION cdc_internal.needs_old_rows(leaf regclass) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
