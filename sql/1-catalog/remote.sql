@@ -102,15 +102,3 @@ RETURN coalesce(((source).description#>>'{origin,table,relation}')::oid, (source
 CREATE FUNCTION cdc_internal.not_yet() RETURNS pg_lsn
 LANGUAGE sql IMMUTABLE
 RETURN 'FFFFFFFF/FFFFFFFF'::pg_lsn;
-
-/* No snapshot that is taken on the publisher from now on sees less.  A remote log reader brings one with each batch. */
-CREATE FUNCTION cdc_internal.publishers_snapshot() RETURNS pg_snapshot
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    IF NOT cdc_internal.is_remote() THEN
-        RETURN pg_current_snapshot();
-    END IF;
-    RETURN (SELECT coalesce(CASE WHEN reader_pid = pg_backend_pid() THEN nullif(current_setting('pgcdc.seen', true), '')::pg_snapshot END,
-                            seen, '1:1:')
-            FROM cdc_internal.reader_post);
-END $$;

@@ -19,14 +19,6 @@ LANGUAGE sql STABLE AS $$
     SELECT relation FROM cdc_internal.shadows WHERE portrait->'ancestors' @> (cdc_internal.portrait_of(root)->'relation')
 $$;
 
-/* Whether a table is meant when its schema is named.  An extension's is not, nor a distributor's own. */
-CREATE FUNCTION cdc_internal.goes_with_schema(relation regclass) RETURNS boolean
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    RETURN CASE WHEN cdc_internal.is_remote() THEN cdc_internal.portrait_of(relation) @> '{"is_of_extension": false}' IS TRUE
-                ELSE cdc_internal.extension_of('pg_class', relation) IS NULL END;
-END $$;
-
 /* False only where no row can ever have been in it. */
 CREATE FUNCTION cdc_internal.may_hold_rows(root regclass) RETURNS boolean
 LANGUAGE sql

@@ -11,7 +11,7 @@ END $$;
 CREATE FUNCTION cdc_internal.refuse_unseen_change(relation regclass) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    PERFORM cdc_internal.require_shadow(relation) WHERE cdc_internal.is_remote();
+    PERFORM cdc_internal.require_on_publisher(relation);
     RAISE object_not_in_prerequisite_state USING
         MESSAGE = format('table %s was changed while pg_cdc''s event triggers did not fire', relation),
         HINT = 'CALL cdc.restart_capture() takes up its new shape.';

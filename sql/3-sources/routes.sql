@@ -13,7 +13,7 @@ LANGUAGE plpgsql AS $$
 DECLARE
     source cdc_internal.sources;
 BEGIN
-    PERFORM cdc_internal.require_shadow(used) WHERE cdc_internal.is_remote();
+    PERFORM cdc_internal.require_on_publisher(used);
     PERFORM cdc_internal.lock_types(used);
     INSERT INTO cdc_internal.sources AS s (relation, description, watched)
     VALUES (used, cdc_internal.describe(used), cdc_internal.watched(used))

@@ -73,12 +73,7 @@ BEGIN
     UPDATE cdc_internal.instances SET key = instance.key, has_net = coalesce(supports_net_changes, instance.key <> '{}')
     WHERE id = instance.id;
 
-    -- We hold the table's lock, so every change that commits from here on is ours to capture.  A shadow's lock stops no writer.
-    INSERT INTO cdc_internal.low_marks
-    SELECT instance.id, CASE WHEN cdc_internal.is_remote() THEN cdc_internal.not_yet() ELSE start END, clock_timestamp(), false, start, start
-    FROM (SELECT CASE WHEN cdc_internal.is_remote() THEN max_lsn ELSE pg_current_wal_insert_lsn() + cdc_internal.current_offset() END
-          FROM cdc_internal.position) p(start);
-
+    PERFORM cdc_internal.start_history(instance.id);
     PERFORM cdc_internal.settle_new_use(source.id);
     PERFORM cdc_internal.refresh_query_functions(instance.id);
     IF EXISTS (SELECT FROM pg_inherits JOIN pg_class ON oid = inhparent WHERE inhparent = captured AND relkind = 'r') THEN

@@ -126,9 +126,11 @@ BEGIN
         on_truncate = coalesce(new_on_truncate, on_truncate), has_net = coalesce(supports_net_changes, has_net)
     WHERE id = instance.id;
 
-    IF source.id IS NOT NULL AND (new_tablespace IS DISTINCT FROM '' OR new_on_truncate IS NOT NULL AND cdc_internal.is_remote()) THEN
+    IF source.id IS NOT NULL AND new_tablespace IS DISTINCT FROM '' THEN
         PERFORM cdc_internal.begin_declaration();
         PERFORM cdc_internal.announce(source);
+    ELSIF source.id IS NOT NULL AND new_on_truncate IS NOT NULL THEN
+        PERFORM cdc_internal.send_uses(source);
     END IF;
     IF supports_net_changes THEN
         PERFORM cdc_internal.refresh_query_functions(instance.id);

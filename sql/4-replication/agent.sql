@@ -92,7 +92,7 @@ END $$;
 
 /*
  * Records that a snapshot has been read.  The subscriber keeps its id, and a copy of this database that has it too has
- * all that the snapshot saw.  True where capture must pass that point as well: for a remote publisher, or for a standby to get it.
+ * all that the snapshot saw.  True where capture must pass that point as well.
  */
 CREATE FUNCTION cdc_internal.agent_record_snapshot(caller cdc_internal.caller, subscription uuid, revision integer,
                                                    snapshot_id uuid)
@@ -103,7 +103,7 @@ BEGIN
     -- An agent that has lost its subscriber can come late, so it does not replace another's.
     UPDATE cdc_internal.deliveries SET snapshot_ids = snapshot_id || snapshot_ids[:9] WHERE subscription_id = subscription;
     SET LOCAL synchronous_commit = local;
-    RETURN to_jsonb(cdc_internal.is_remote() OR (SELECT failover FROM cdc_internal.log_reader));
+    RETURN to_jsonb(cdc_internal.snapshot_needs_capture());
 END $$;
 
 /* NULL while a remote publisher has yet to confirm them. */

@@ -36,7 +36,7 @@ BEGIN
        OR cdc_internal.owed_leap() IS NOT NULL THEN
         RETURN NULL;
     END IF;
-    PERFORM cdc_internal.require_shadow(relation) FROM cdc_internal.articles a JOIN cdc_internal.sources s ON s.id = source_id
+    PERFORM cdc_internal.require_on_publisher(relation) FROM cdc_internal.articles a JOIN cdc_internal.sources s ON s.id = source_id
     WHERE publication_id = publication AND coalesce(wanted @> to_jsonb(a.id), true);
     RETURN cdc_internal.meeting_at(publication, cdc_internal.settled_lsn(publication)) || jsonb_build_object(
         'articles', cdc_internal.articles_of(publication),

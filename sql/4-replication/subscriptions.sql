@@ -67,7 +67,7 @@ BEGIN
     PERFORM cdc_internal.require_name(new_name), cdc_internal.check_subscription(address, if_not_empty, apply_mode, fast_copy, copy_jobs),
             cdc_internal.require_argument('snapshot', snapshot), cdc_internal.require_argument('read_only', read_only);
 
-    PERFORM cdc_internal.catch_up_for_origin() WHERE cdc_internal.is_remote() AND NOT snapshot;
+    PERFORM cdc_internal.catch_up_for_origin() WHERE NOT snapshot;
     INSERT INTO cdc_internal.subscriptions (name, publication_id, subscriber, if_not_empty, read_only, apply_mode, fast_copy, copy_jobs)
     VALUES (new_name, cdc_internal.publication_id(publication), address, if_not_empty, read_only, apply_mode, fast_copy, copy_jobs)
     ON CONFLICT DO NOTHING RETURNING * INTO subscription;

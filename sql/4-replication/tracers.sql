@@ -12,11 +12,7 @@ BEGIN
     INSERT INTO cdc_internal.tracers (publication_id) VALUES (cdc_internal.publication_id(publication)) RETURNING * INTO tracer;
     INSERT INTO cdc_internal.tracer_deliveries
     SELECT id, tracer.id FROM cdc_internal.subscriptions WHERE publication_id = tracer.publication_id;
-    IF cdc_internal.is_remote() THEN
-        INSERT INTO cdc_internal.unsent_tracers VALUES (tracer.id);
-    ELSE
-        PERFORM cdc_internal.send('tracer', tracer.publication_id::text, tracer.id::text);
-    END IF;
+    PERFORM cdc_internal.send_tracer(tracer);
     RETURN tracer.id;
 END $$;
 

@@ -16,21 +16,6 @@ BEGIN
     END IF;
 END $$;
 
-CREATE FUNCTION cdc_internal.require_logical_decoding() RETURNS void
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    PERFORM cdc_internal.require_preloaded(), cdc_internal.check_other_publications();
-    IF current_setting('wal_level') <> 'logical' AND NOT cdc_internal.is_remote() THEN
-        RAISE object_not_in_prerequisite_state USING
-            MESSAGE = format('wal_level is %s, and pg_cdc needs logical', current_setting('wal_level')),
-            HINT = 'Run ALTER SYSTEM SET wal_level = logical, and restart the server.';
-    ELSIF getdatabaseencoding() NOT IN ('UTF8', 'SQL_ASCII') THEN
-        RAISE feature_not_supported USING
-            MESSAGE = format('pg_cdc does not support the database encoding %s', getdatabaseencoding()),
-            HINT = 'Use a database whose encoding is UTF8.';
-    END IF;
-END $$;
-
 /* An upgrade asks that of an enabled database too. */
 SELECT cdc_internal.check_other_publications() FROM cdc_internal.log_reader;
 

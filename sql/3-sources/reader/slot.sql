@@ -22,19 +22,6 @@ BEGIN
     END LOOP;
 END $$;
 
-/* NULL leaves it as it is. */
-CREATE FUNCTION cdc_internal.set_failover(wanted boolean) RETURNS void
-LANGUAGE plpgsql STRICT SET search_path = pg_catalog, pg_temp AS $$
-BEGIN
-    IF wanted AND NOT cdc_internal.is_remote() AND current_setting('server_version_num')::integer < 170000 THEN
-        RAISE feature_not_supported USING
-            MESSAGE = 'failover needs PostgreSQL 17 or later',
-            HINT = 'Leave it out.  After a promotion, cdc.restart_capture() then goes on past a gap.';
-    END IF;
-    UPDATE cdc_internal.log_reader SET failover = wanted;
-    PERFORM cdc_internal.fit_slot();
-END $$;
-
 /* A new slot waits for every transaction that has written, in any database. */
 CREATE FUNCTION cdc_internal.create_slot() RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$

@@ -87,11 +87,13 @@ END $$;
 COMMENT ON FUNCTION cdc.wait_for_capture IS
     'waits until all that committed before the call is captured, and returns cdc.get_max_lsn()';
 
-/* Under snapshot => false, a subscriber is taken to be where the distributor is. */
+/* Under snapshot => false a subscriber is taken to be where the distributor is, so that must first catch up. */
 CREATE FUNCTION cdc_internal.catch_up_for_origin() RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
-    IF NOT cdc_internal.await_capture(NULL, grace => '0') THEN
+    IF NOT cdc_internal.is_remote() THEN
+        RETURN;
+    ELSIF NOT cdc_internal.await_capture(NULL, grace => '0') THEN
         PERFORM cdc_internal.refuse_not_running() FROM cdc_internal.requests;
         RAISE NOTICE 'no log reader is running, so the subscriber is taken to be where the last one stopped';
     END IF;

@@ -35,19 +35,3 @@ CREATE FUNCTION cdc_internal.check_index_build(indexed oid) RETURNS void
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT cdc_internal.refuse_shadow_change(relation::text) FROM cdc_internal.shadows WHERE relation = indexed
 $$;
-
-/* Raises an error unless the table stands for one of the publisher's, and its uses can follow that. */
-CREATE FUNCTION cdc_internal.require_shadow(wanted regclass) RETURNS void
-LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    shadow cdc_internal.shadows := (SELECT s FROM cdc_internal.shadows s WHERE relation = wanted);
-BEGIN
-    IF shadow.relation IS NULL THEN
-        RAISE wrong_object_type USING
-            MESSAGE = format('%s is a table of this distributor, and not of its publisher', wanted),
-            HINT = 'If the publisher has one of that name, drop this one: the log reader then puts a shadow in its place.';
-    ELSIF shadow.trouble IS NOT NULL THEN
-        RAISE object_not_in_prerequisite_state USING
-            MESSAGE = format('pg_cdc has lost track of table %s', wanted), DETAIL = shadow.trouble, HINT = shadow.advice;
-    END IF;
-END $$;

@@ -17,17 +17,6 @@ CREATE FUNCTION cdc_internal.as_moment(point text) RETURNS timestamptz
 LANGUAGE sql STABLE
 RETURN CASE WHEN cdc_internal.as_lsn(point) IS NULL THEN point::timestamptz END;
 
-CREATE FUNCTION cdc_internal.refuse_remote_as_of() RETURNS void
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    IF cdc_internal.is_remote() THEN
-        RAISE feature_not_supported USING
-            MESSAGE = 'a distributor cannot show the past of a remote publisher''s table',
-            DETAIL = 'That is derived from the table''s rows, which are not here.',
-            HINT = 'To reload, read the table on the publisher, then apply all changes after the window''s to_lsn as upserts and deletes.';
-    END IF;
-END $$;
-
 /* Raises an error unless every change since the point is itemised. */
 CREATE FUNCTION cdc_internal.check_point(instance cdc_internal.instances, point pg_lsn) RETURNS void
 LANGUAGE plpgsql STABLE AS $$

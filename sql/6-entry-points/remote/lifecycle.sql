@@ -56,7 +56,7 @@ BEGIN
         RETURN;
     END IF;
     PERFORM cdc_internal.raise_refusal(r) FROM cdc_internal.requests r WHERE is_refused;
-    PERFORM cdc_internal.require_shadow(relation) FROM cdc_internal.shadows WHERE serial > 0 AND trouble IS NOT NULL;
+    PERFORM cdc_internal.require_on_publisher(relation) FROM cdc_internal.shadows WHERE serial > 0 AND trouble IS NOT NULL;
 END $$;
 
 CREATE PROCEDURE cdc.forget_publishers()
