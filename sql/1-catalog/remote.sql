@@ -41,17 +41,17 @@ CREATE TABLE cdc_internal.reader_post (
     advice       text
 );
 
-/* An empty table for each of the publisher's, with its portrait (sql/publisher/3-sources/full_descriptions.sql) as of the stored position. */
+/* An empty table for each of the publisher's, with its full description (sql/publisher/3-sources/full_descriptions.sql) as of the stored position. */
 CREATE TABLE cdc_internal.shadows (
     relation   regclass PRIMARY KEY,
     origin     oid UNIQUE,                      -- on the publisher; NULL where that has become another cluster
-    serial     bigint NOT NULL DEFAULT 0,       -- of the portrait; 0 until there is one since the slot was made
-    portrait   jsonb NOT NULL,
+    serial     bigint NOT NULL DEFAULT 0,       -- of the full description; 0 until there is one since the slot was made
+    full_description   jsonb NOT NULL,
     shape      text,                            -- tells whether someone else has altered it
     is_aside   boolean NOT NULL DEFAULT true,   -- it is in cdc_internal, because its name is taken
-    foreseen   jsonb,                           -- a later portrait, which the stream has yet to bring
+    foreseen   jsonb,                           -- a later full description, which the stream has yet to bring
     has_missed boolean NOT NULL DEFAULT false,  -- news of partitions, by taking that one early
-    trouble    text,                            -- why its uses cannot follow the portrait
+    trouble    text,                            -- why its uses cannot follow the full description
     advice     text
 );
 CREATE INDEX ON cdc_internal.shadows (relation) WHERE is_aside OR serial = 0;
@@ -87,10 +87,10 @@ LANGUAGE sql AS $$
 $$;
 
 /* NULL for any table but a shadow. */
-CREATE FUNCTION cdc_internal.portrait_of(shadow regclass) RETURNS jsonb
+CREATE FUNCTION cdc_internal.full_description_of(shadow regclass) RETURNS jsonb
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN (SELECT portrait FROM cdc_internal.shadows WHERE relation = shadow);
+    RETURN (SELECT full_description FROM cdc_internal.shadows WHERE relation = shadow);
 END $$;
 
 /* The OID by which the stream knows a source. */

@@ -30,14 +30,14 @@ $$;
  * The publisher defines a table for each list of columns that is published.  Until it has heard of a list, the shadow
  * stands in, and no subscriber is shown that.
  */
-CREATE FUNCTION cdc_internal.portrayed_definition(shadow regclass, numbers smallint[], former jsonb) RETURNS jsonb
+CREATE FUNCTION cdc_internal.reported_definition(shadow regclass, numbers smallint[], former jsonb) RETURNS jsonb
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    portrait   jsonb := cdc_internal.portrait_of(shadow);
-    definition jsonb := portrait->'definitions'->numbers::text;
+    full_description   jsonb := cdc_internal.full_description_of(shadow);
+    definition jsonb := full_description->'definitions'->numbers::text;
 BEGIN
     RETURN CASE WHEN definition IS NULL THEN cdc_internal.define_table(shadow, numbers) || '{"is_stand_in": true}'
-                WHEN portrait ? 'is_provisional' THEN cdc_internal.loosen(definition, former)
+                WHEN full_description ? 'is_provisional' THEN cdc_internal.loosen(definition, former)
                 ELSE definition END;
 END $$;
 
@@ -54,6 +54,6 @@ BEGIN
         'name', coalesce(article.destination[2], source.description->>'name'),
         'is_filtered', article.filter IS NOT NULL,
         'key', source.key
-    ) || CASE WHEN source.description ? 'origin' THEN cdc_internal.portrayed_definition(source.relation, numbers, article.definition)
+    ) || CASE WHEN source.description ? 'origin' THEN cdc_internal.reported_definition(source.relation, numbers, article.definition)
               ELSE cdc_internal.define_table(source.relation, numbers) END;
 END $$;

@@ -14,7 +14,7 @@ LANGUAGE sql STABLE AS $$
     SELECT coalesce(
         (SELECT min(format('Column %I has a type or collation that is not built into both servers.', attname)) FROM pg_attribute
          WHERE attrelid = shadow AND attnum = ANY (cdc_internal.filter_columns(tree))
-           AND NOT cdc_internal.portrait_of(shadow)->'exact' @> to_jsonb(attnum)),
+           AND NOT cdc_internal.full_description_of(shadow)->'exact' @> to_jsonb(attnum)),
         (SELECT format('It orders text or changes its case, and the publisher''s locale (%s) is not this database''s (%s).',
                        default_collation, cdc_internal.default_collation())
          FROM cdc_internal.publisher,

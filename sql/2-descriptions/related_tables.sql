@@ -7,7 +7,7 @@ BEGIN
     RETURN QUERY
     SELECT relid FROM pg_partition_ancestors(part) WHERE relid <> part
     UNION ALL
-    SELECT relation FROM jsonb_array_elements_text(cdc_internal.portrait_of(part)->'ancestors') id
+    SELECT relation FROM jsonb_array_elements_text(cdc_internal.full_description_of(part)->'ancestors') id
     JOIN cdc_internal.shadows ON origin = id::oid;
 END $$;
 
@@ -16,13 +16,13 @@ CREATE FUNCTION cdc_internal.family(root regclass) RETURNS TABLE (relation regcl
 LANGUAGE sql STABLE AS $$
     SELECT relation FROM cdc_internal.tree(root)
     UNION ALL
-    SELECT relation FROM cdc_internal.shadows WHERE portrait->'ancestors' @> (cdc_internal.portrait_of(root)->'relation')
+    SELECT relation FROM cdc_internal.shadows WHERE full_description->'ancestors' @> (cdc_internal.full_description_of(root)->'relation')
 $$;
 
 /* False only where no row can ever have been in it. */
 CREATE FUNCTION cdc_internal.may_hold_rows(root regclass) RETURNS boolean
 LANGUAGE sql
-RETURN coalesce(NOT cdc_internal.portrait_of(root) ? 'is_newborn',
+RETURN coalesce(NOT cdc_internal.full_description_of(root) ? 'is_newborn',
                 EXISTS (SELECT FROM cdc_internal.tree(root) WHERE pg_relation_size(relation) > 0));
 
 /* False only for a table that never had a row.  TRUNCATE leaves another file, and VACUUM a row count. */

@@ -19,7 +19,7 @@ END $$;
 CREATE FUNCTION cdc_internal.goes_with_schema(relation regclass) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN CASE WHEN cdc_internal.is_remote() THEN cdc_internal.portrait_of(relation) @> '{"is_of_extension": false}' IS TRUE
+    RETURN CASE WHEN cdc_internal.is_remote() THEN cdc_internal.full_description_of(relation) @> '{"is_of_extension": false}' IS TRUE
                 ELSE cdc_internal.extension_of('pg_class', relation) IS NULL END;
 END $$;
 

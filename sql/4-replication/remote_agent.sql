@@ -21,7 +21,7 @@ BEGIN
 END $$;
 
 /*
- * Where the stream starts for a snapshot that is yet to be taken, and the portraits that this snapshot must find:
+ * Where the stream starts for a snapshot that is yet to be taken, and the full descriptions that this snapshot must find:
  * those of the articles, and of whatever is in a published schema.  "wanted" is NULL for all articles.
  */
 CREATE FUNCTION cdc_internal.agent_meeting(caller cdc_internal.caller, subscription uuid, revision integer, wanted jsonb) RETURNS jsonb
@@ -43,7 +43,7 @@ BEGIN
         'lsn_offset', cdc_internal.latest_offset(),
         'schemas', schemas,
         'serials', (SELECT coalesce(jsonb_object_agg(origin, serial), '{}') FROM cdc_internal.shadows
-                    WHERE serial > 0 AND (portrait#>>'{description,schema}' = ANY (schemas) OR relation IN (
+                    WHERE serial > 0 AND (full_description#>>'{description,schema}' = ANY (schemas) OR relation IN (
                         SELECT relation FROM cdc_internal.articles JOIN cdc_internal.sources s ON s.id = source_id
                         WHERE publication_id = publication))));
 END $$;

@@ -9,14 +9,14 @@ LANGUAGE sql AS $$
     FROM cdc_internal.reader_post WHERE NOT has_triggers AND cdc_internal.is_remote()
     UNION ALL
     SELECT DISTINCT 'error', 'log', 'publisher', format('Its publication %I publishes the tables of pg_cdc.', other.name), other.advice
-    FROM cdc_internal.shadows, jsonb_to_recordset(portrait->'other_publications') AS other(name text, advice text)
+    FROM cdc_internal.shadows, jsonb_to_recordset(full_description->'other_publications') AS other(name text, advice text)
     WHERE cdc_internal.is_replicator(caller)
     UNION ALL
-    SELECT DISTINCT finding.severity, 'log', 'table ' || cdc_internal.name_in(portrait->'description'), finding.problem, finding.advice
+    SELECT DISTINCT finding.severity, 'log', 'table ' || cdc_internal.name_in(full_description->'description'), finding.problem, finding.advice
     FROM cdc_internal.shadows s LEFT JOIN cdc_internal.requests r USING (origin), LATERAL (VALUES
         (r.problem IS NOT NULL, CASE WHEN is_refused THEN 'error' ELSE 'warning' END, 'A call for it has not been carried out.  ' || r.problem, r.advice),
         (trouble IS NOT NULL AND relation IN (SELECT relation FROM cdc_internal.sources), 'error', 'It is not being followed.  ' || trouble, s.advice),
-        (trouble IS NULL AND portrait ? 'hazard', 'error', portrait#>>'{hazard,detail}', portrait#>>'{hazard,hint}'),
+        (trouble IS NULL AND full_description ? 'hazard', 'error', full_description#>>'{hazard,detail}', full_description#>>'{hazard,hint}'),
         (is_aside, 'warning', 'Something else has its name here, so its shadow is ' || relation::text || '.', 'Drop or rename that.')
     ) finding(holds, severity, problem, advice)
     WHERE holds AND (cdc_internal.is_replicator(caller) OR cdc_internal.acts_as(caller, (SELECT relowner FROM pg_class WHERE oid = relation)))
@@ -25,6 +25,6 @@ LANGUAGE sql AS $$
            format('Table %s is in one of its schemas, and could not join it.  %s', relation, refusal->>'detail'),
            format('%s  cdc.add_article(%L, %L) tries again.', refusal->>'hint', p.name, relation)
     FROM cdc_internal.publications p, cdc_internal.schema_changes(p.id),
-         jsonb_extract_path(cdc_internal.portrait_of(relation), 'refusals', 'true') refusal
+         jsonb_extract_path(cdc_internal.full_description_of(relation), 'refusals', 'true') refusal
     WHERE article IS NULL AND cdc_internal.is_remote() AND cdc_internal.is_replicator(caller)
 $$;

@@ -59,6 +59,8 @@ UPDATE cdc_internal.ddl_history h SET converted = (
       AND strpos(change, format('column %I ', name)) > 0)
 WHERE left_marker;
 
+ALTER TABLE cdc_internal.shadows RENAME portrait TO full_description;
+ALTER FUNCTION cdc_internal.portrait_of RENAME TO full_description_of;
 ALTER TABLE cdc_internal.deliveries RENAME witnesses TO snapshot_ids;
 UPDATE cdc_internal.subscriptions
 SET origin = jsonb_set(origin #- '{meeting,sight}', '{meeting,visibility}', origin#>'{meeting,sight}')
@@ -83,4 +85,10 @@ DROP ROUTINE IF EXISTS
     cdc_internal.table_events(cdc_internal.low_marks, timestamptz, timestamptz, text),
     cdc_internal.erase_from_queues(cdc_internal.sources, text[]),
     cdc_internal.wanted_row(cdc_internal.sources, jsonb, boolean),
-    cdc_internal.warn_of_remains(regclass);
+    cdc_internal.warn_of_remains(regclass),
+    cdc_internal.portrayed_definition(regclass, smallint[], jsonb),
+    cdc_internal.shadow_columns(jsonb),
+    cdc_internal.localize(jsonb),
+    cdc_internal.shape_shadow(regclass, jsonb),
+    cdc_internal.replace_shadow(regclass, jsonb),
+    cdc_internal.require_shadow(regclass);

@@ -51,7 +51,7 @@ const LOCK_TABLE_SHARE: usize = 6;
 /// What is kept between batches. It is of no use after an error: load it again.
 pub struct Ingest {
     is_remote: bool,
-    /// While portraits are ahead of their reports (`sql/6-entry-points/remote/early_descriptions.sql`): the tables that were held against them.
+    /// While full descriptions are ahead of their reports (`sql/6-entry-points/remote/early_descriptions.sql`): the tables that were held against them.
     compared: Option<HashSet<RelationId>>,
     position: Position,
     /// See `sql/3-sources/reader/lsn_offsets.sql`.
@@ -99,7 +99,7 @@ impl Ingest {
         batch::FULL * (self.router.sources() / 100).clamp(1, 8)
     }
 
-    /// Says whether a remote publisher's portraits are ahead of the next batches.
+    /// Says whether a remote publisher's full descriptions are ahead of the next batches.
     pub fn set_foresight(&mut self, has_foresight: bool) {
         self.compared = has_foresight.then(HashSet::new);
     }

@@ -106,7 +106,7 @@ pub fn mirror(transaction: Transaction, report: &[u8]) -> Vec<String> {
     )
 }
 
-/// The same for a portrait that has come ahead of its report, if there is one that fits the relation.
+/// The same for a full description that has come ahead of its report, if there is one that fits the relation.
 pub fn foresee(transaction: Transaction, relation: &Relation) -> Vec<String> {
     let column = |(name, type_oid, typmod)| json!({"name": String::from_utf8_lossy(name), "type_oid": type_oid, "typmod": typmod});
     let columns = relation.columns().map(column).collect::<Value>().to_string();

@@ -25,7 +25,7 @@ END $$;
 CREATE FUNCTION cdc_internal.check_shadows(everything boolean) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    PERFORM cdc_internal.refuse_shadow_change(cdc_internal.name_in(portrait->'description')) FROM cdc_internal.shadows
+    PERFORM cdc_internal.refuse_shadow_change(cdc_internal.name_in(full_description->'description')) FROM cdc_internal.shadows
     WHERE CASE WHEN everything OR cdc_internal.may_be_altered(relation) THEN shape IS DISTINCT FROM cdc_internal.shape_of(relation) END
       AND serial > 0 AND cdc_internal.is_at_home();
 END $$;

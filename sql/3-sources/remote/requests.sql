@@ -37,7 +37,7 @@ BEGIN
     -- Following a change can itself change a table's uses.
     INSERT INTO cdc_internal.requests (origin, made_by)
     SELECT origin, NULL FROM cdc_internal.shadows s
-    WHERE origin = ANY (heard) AND portrait->'uses' <> cdc_internal.uses_of(origin)
+    WHERE origin = ANY (heard) AND full_description->'uses' <> cdc_internal.uses_of(origin)
       AND NOT EXISTS (SELECT FROM cdc_internal.requests WHERE origin = s.origin);
     DELETE FROM cdc_internal.low_marks
     WHERE min_lsn = cdc_internal.not_yet() AND instance_id NOT IN (SELECT id FROM cdc_internal.instances);
@@ -62,7 +62,7 @@ BEGIN
         JOIN cdc_internal.articles ON source_id = s.id WHERE publication_id = publication
     LOOP
         PERFORM cdc_internal.raise_refusal(r) FROM cdc_internal.requests r WHERE origin = shadow.origin AND is_refused;
-        IF shadow.portrait ? 'is_provisional' THEN
+        IF shadow.full_description ? 'is_provisional' THEN
             RETURN true;
         END IF;
     END LOOP;

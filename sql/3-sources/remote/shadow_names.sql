@@ -19,8 +19,8 @@ DECLARE
     shadow record;
 BEGIN
     FOR shadow IN
-        SELECT relation, portrait#>>'{description,schema}' AS schema, portrait#>>'{description,name}' AS name
-        FROM cdc_internal.shadows WHERE is_aside AND to_regclass(cdc_internal.name_in(portrait->'description')) IS NULL
+        SELECT relation, full_description#>>'{description,schema}' AS schema, full_description#>>'{description,name}' AS name
+        FROM cdc_internal.shadows WHERE is_aside AND to_regclass(cdc_internal.name_in(full_description->'description')) IS NULL
     LOOP
         BEGIN
             PERFORM cdc_internal.provide_schema(shadow.schema::name);

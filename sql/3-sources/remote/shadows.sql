@@ -1,17 +1,17 @@
 /*
  * Shadows.  Each gives a publisher's table a name and grants here, and columns for a filter to be parsed against.  They
- * have the publisher's numbers, and the types in which history keeps them.  All else is in the portrait, so nothing that
+ * have the publisher's numbers, and the types in which history keeps them.  All else is in the full description, so nothing that
  * the publisher sends is run here, and no type, function or extension of its users is needed.
  */
 
 /* A shadow's columns.  A type that this server lacks is kept as text.  A filter may read those that are "exact". */
-CREATE FUNCTION cdc_internal.shadow_columns(portrait jsonb)
+CREATE FUNCTION cdc_internal.shadow_columns(full_description jsonb)
 RETURNS TABLE (number smallint, name name, type cdc_internal.column_type, collation_id oid, is_generated boolean, is_exact boolean)
 LANGUAGE sql STABLE AS $$
     SELECT number, c.name, kept, CASE WHEN (SELECT typcollation <> 0 FROM pg_type WHERE oid = (kept).id) THEN coalesce(o.oid, 100) ELSE 0 END,
            is_generated, kept = type AND (kept).id::oid < 10000 AND (s.collation_name IS NULL OR o.oid IS NOT NULL)
-    FROM cdc_internal.columns_of(portrait->'description') c
-    CROSS JOIN jsonb_to_record(portrait->'storage'->number::text) AS s(extension name, type_name name, typmod integer, collation_name name)
+    FROM cdc_internal.columns_of(full_description->'description') c
+    CROSS JOIN jsonb_to_record(full_description->'storage'->number::text) AS s(extension name, type_name name, typmod integer, collation_name name)
     LEFT JOIN pg_type t ON t.typname = s.type_name AND t.typnamespace = CASE
         WHEN s.extension IS NULL THEN 'pg_catalog'::regnamespace ELSE (SELECT extnamespace FROM pg_extension WHERE extname = s.extension) END
     LEFT JOIN LATERAL (SELECT oid FROM pg_collation WHERE collname = s.collation_name AND oid < 16384
@@ -20,22 +20,22 @@ LANGUAGE sql STABLE AS $$
                                     ELSE cdc_internal.stored_type((t.oid, s.typmod)) END OFFSET 0) k(kept)
 $$;
 
-/* A portrait whose description has this server's types, and under "origin" what announce() needs of the publisher's. */
-CREATE FUNCTION cdc_internal.localize(portrait jsonb) RETURNS jsonb
+/* A full description whose description has this server's types, and under "origin" what announce() needs of the publisher's. */
+CREATE FUNCTION cdc_internal.localize(full_description jsonb) RETURNS jsonb
 LANGUAGE sql STABLE AS $$
-    WITH kept AS MATERIALIZED (SELECT * FROM cdc_internal.shadow_columns(portrait))
-    SELECT portrait || jsonb_build_object(
+    WITH kept AS MATERIALIZED (SELECT * FROM cdc_internal.shadow_columns(full_description))
+    SELECT full_description || jsonb_build_object(
         'exact', ARRAY(SELECT number FROM kept WHERE is_exact),
-        'description', (portrait->'description')
+        'description', (full_description->'description')
             || (SELECT jsonb_object_agg(list, ARRAY(
                            SELECT c || jsonb_build_object('type_oid', (type).id::oid::bigint, 'typmod', (type).typmod)
-                           FROM jsonb_array_elements(portrait->'description'->list) c JOIN kept ON number = (c->'number')::smallint
+                           FROM jsonb_array_elements(full_description->'description'->list) c JOIN kept ON number = (c->'number')::smallint
                            ORDER BY number))
                 FROM unnest('{columns, generated}'::text[]) list)
             || jsonb_build_object('origin', jsonb_build_object(
-                   'table', jsonb_build_object('relation', portrait->'relation', 'columns', portrait#>'{description,columns}'),
-                   'generated', portrait#>'{description,generated}', 'is_partitioned', portrait->'is_partitioned',
-                   'leaves', coalesce(portrait->'leaves', '[]'), 'bounds', coalesce(portrait->'bounds', '{}'))))
+                   'table', jsonb_build_object('relation', full_description->'relation', 'columns', full_description#>'{description,columns}'),
+                   'generated', full_description#>'{description,generated}', 'is_partitioned', full_description->'is_partitioned',
+                   'leaves', coalesce(full_description->'leaves', '[]'), 'bounds', coalesce(full_description->'bounds', '{}'))))
 $$;
 
 CREATE FUNCTION cdc_internal.new_shadow() RETURNS regclass
@@ -62,7 +62,7 @@ END $$;
  * It fails where the columns cannot get the publisher's numbers, as in a shadow that was restored from a dump, or its types:
  * ALTER COLUMN would evaluate, with our rights, the checks of anyone's domain over the shadow.
  */
-CREATE FUNCTION cdc_internal.shape_shadow(shadow regclass, portrait jsonb) RETURNS void
+CREATE FUNCTION cdc_internal.shape_shadow(shadow regclass, full_description jsonb) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     filler constant text := '........pg_cdc.';
@@ -72,7 +72,7 @@ BEGIN
             SELECT coalesce(attnum, number) AS place, *,
                    cdc_internal.type_name(type) || cdc_internal.collate_clause(collation_id) AS declared
             FROM (SELECT * FROM pg_attribute WHERE attrelid = shadow AND attnum > 0 AND NOT attisdropped) had
-            FULL JOIN cdc_internal.shadow_columns(portrait) ON number = attnum
+            FULL JOIN cdc_internal.shadow_columns(full_description) ON number = attnum
         ), holes AS (
             SELECT generate_series(relnatts + 1, (SELECT max(number) FROM both_sides)) AS place FROM pg_class WHERE oid = shadow
             EXCEPT SELECT number FROM both_sides
@@ -95,9 +95,9 @@ BEGIN
         CASE WHEN relrowsecurity <> has_policies THEN CASE WHEN has_policies THEN 'ENABLE' ELSE 'DISABLE' END || ' ROW LEVEL SECURITY' END,
         CASE WHEN relforcerowsecurity <> forces_policies THEN CASE WHEN forces_policies THEN '' ELSE 'NO ' END || 'FORCE ROW LEVEL SECURITY' END])
     FROM (SELECT * FROM pg_class WHERE oid = shadow OFFSET 0) c,
-         jsonb_to_record(portrait) AS (is_logged boolean, has_policies boolean, forces_policies boolean);
+         jsonb_to_record(full_description) AS (is_logged boolean, has_policies boolean, forces_policies boolean);
 
-    IF EXISTS (SELECT number, name, is_generated, (type).id::oid, (type).typmod, collation_id FROM cdc_internal.shadow_columns(portrait)
+    IF EXISTS (SELECT number, name, is_generated, (type).id::oid, (type).typmod, collation_id FROM cdc_internal.shadow_columns(full_description)
                EXCEPT SELECT attnum, attname, attgenerated <> '', atttypid, atttypmod, attcollation FROM pg_attribute WHERE attrelid = shadow) THEN
         RAISE invalid_table_definition USING MESSAGE = format('the columns of %s are not as on the publisher', shadow);
     END IF;
@@ -127,12 +127,12 @@ BEGIN
 END $$;
 
 /* Makes a shadow anew, with the owner, the grants and the uses that it had. */
-CREATE FUNCTION cdc_internal.replace_shadow(old regclass, portrait jsonb) RETURNS regclass
+CREATE FUNCTION cdc_internal.replace_shadow(old regclass, full_description jsonb) RETURNS regclass
 LANGUAGE plpgsql SET pg_cdc.is_own_ddl = on AS $$
 DECLARE
     new regclass := cdc_internal.new_shadow();
 BEGIN
-    PERFORM cdc_internal.shape_shadow(new, portrait);
+    PERFORM cdc_internal.shape_shadow(new, full_description);
     PERFORM cdc_internal.alter_shadow(new, ARRAY(SELECT 'OWNER TO ' || relowner::regrole::text FROM pg_class WHERE oid = old));
     EXECUTE coalesce((
         SELECT string_agg(format('GRANT SELECT %s ON %s TO %s', '(' || quote_ident(attname) || ')', new,
@@ -149,7 +149,7 @@ BEGIN
     RETURN new;
 END $$;
 
-/* Gives a locked shadow a portrait, and returns it, or the one that has had to take its place. */
+/* Gives a locked shadow a full description, and returns it, or the one that has had to take its place. */
 CREATE FUNCTION cdc_internal.recast_shadow(shadow regclass, new jsonb) RETURNS regclass
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -162,7 +162,7 @@ BEGIN
         shadow := cdc_internal.replace_shadow(shadow, new);
     END;
     UPDATE cdc_internal.shadows
-    SET origin = (new->>'relation')::oid, serial = (new->'serial')::bigint, portrait = cdc_internal.localize(new),
+    SET origin = (new->>'relation')::oid, serial = (new->'serial')::bigint, full_description = cdc_internal.localize(new),
         shape = cdc_internal.shape_of(shadow), foreseen = CASE WHEN foreseen->'serial' > new->'serial' THEN foreseen END
     WHERE relation = shadow;
     PERFORM cdc_internal.put_aside(shadow) FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace

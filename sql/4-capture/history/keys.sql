@@ -61,7 +61,7 @@ DECLARE
 BEGIN
     -- A distributor that lacks citext keeps it as text.
     IF EXISTS (SELECT FROM cdc_internal.shadows s
-               WHERE s.relation = equality.relation AND portrait->'storage'->number::text->>'type_name' = 'citext') THEN
+               WHERE s.relation = equality.relation AND full_description->'storage'->number::text->>'type_name' = 'citext') THEN
         RETURN 'lower((%s) COLLATE "default") = lower(%L)';
     END IF;
     -- Support function 4 of a btree says that equal values have one image.

@@ -7,7 +7,7 @@
  * far as it lets more rows in.  The report itself does the rest, and leaves any marker again, where it is safe.
  */
 
-/* The columns whose values may have changed between two portraits with no row in the log, going by their traces. */
+/* The columns whose values may have changed between two full descriptions with no row in the log, going by their traces. */
 CREATE FUNCTION cdc_internal.unseen_rewrite(old jsonb, new jsonb) RETURNS name[]
 LANGUAGE sql STABLE AS $$
     WITH columns AS (
@@ -32,28 +32,28 @@ DECLARE
     was cdc_internal.shadows;
     new jsonb;
 BEGIN
-    FOR was IN SELECT * FROM cdc_internal.shadows WHERE foreseen IS NOT NULL AND portrait->'leaves' @> to_jsonb(leaf) LOOP
+    FOR was IN SELECT * FROM cdc_internal.shadows WHERE foreseen IS NOT NULL AND full_description->'leaves' @> to_jsonb(leaf) LOOP
         new := was.foreseen;
         CONTINUE WHEN NOT (new#>'{description,columns}' || (new#>'{description,generated}')) @> sent
                    OR EXISTS (SELECT FROM jsonb_array_elements(new#>'{description,columns}') c WHERE NOT sent @> jsonb_build_array(c - '{number,type}'::text[]));
         EXECUTE format('LOCK TABLE %s IN SHARE UPDATE EXCLUSIVE MODE', was.relation);
         PERFORM cdc_internal.follow_shadow(lsn, commit_time, was, cdc_internal.recast_shadow(was.relation, new || jsonb_build_object(
             'is_provisional', true, 'bounds', '{}'::jsonb, 'foreseen_leaves', new->'leaves',
-            'description', new->'description' || jsonb_build_object('schema', was.portrait#>'{description,schema}', 'name', was.portrait#>'{description,name}'),
+            'description', new->'description' || jsonb_build_object('schema', was.full_description#>'{description,schema}', 'name', was.full_description#>'{description,name}'),
             'keys', ARRAY(SELECT k FROM jsonb_array_elements(new->'keys') k
-                          WHERE k->'columns' IN (SELECT o->'columns' FROM jsonb_array_elements(was.portrait->'keys') o))
-        ) || (SELECT jsonb_object_agg(key, was.portrait->key) FROM unnest('{leaves, uses, request, traces, is_lost}'::text[]) key)),
-        jsonb_build_object('rewrite', cdc_internal.unseen_rewrite(was.portrait, new)));
+                          WHERE k->'columns' IN (SELECT o->'columns' FROM jsonb_array_elements(was.full_description->'keys') o))
+        ) || (SELECT jsonb_object_agg(key, was.full_description->key) FROM unnest('{leaves, uses, request, traces, is_lost}'::text[]) key)),
+        jsonb_build_object('rewrite', cdc_internal.unseen_rewrite(was.full_description, new)));
         PERFORM cdc_internal.place_shadows();
     END LOOP;
     RETURN CASE WHEN new IS NULL THEN '[]' ELSE cdc_internal.release_routes('{}') END;
 END $$;
 
 /* Whether rows with the "sent" columns can be those of a table's partition.  Only its names must be the table's. */
-CREATE FUNCTION cdc_internal.has_columns(portrait jsonb, sent jsonb) RETURNS boolean
+CREATE FUNCTION cdc_internal.has_columns(full_description jsonb, sent jsonb) RETURNS boolean
 LANGUAGE sql STABLE AS $$
-    SELECT names @> stored AND names <@ (stored || jsonb_path_query_array(portrait, '$.description.generated[*].name'))
-    FROM jsonb_path_query_array(sent, '$[*].name') names, jsonb_path_query_array(portrait, '$.description.columns[*].name') stored
+    SELECT names @> stored AND names <@ (stored || jsonb_path_query_array(full_description, '$.description.generated[*].name'))
+    FROM jsonb_path_query_array(sent, '$[*].name') names, jsonb_path_query_array(full_description, '$.description.columns[*].name') stored
 $$;
 
 /*
@@ -65,18 +65,18 @@ $$;
 CREATE FUNCTION cdc_internal.note_unknown_partition(leaf bigint, sent jsonb) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
-    IF EXISTS (SELECT FROM cdc_internal.shadows WHERE portrait->'leaves' @> to_jsonb(leaf)) THEN
+    IF EXISTS (SELECT FROM cdc_internal.shadows WHERE full_description->'leaves' @> to_jsonb(leaf)) THEN
         RETURN;
     END IF;
     UPDATE cdc_internal.shadows SET has_missed = true
-    WHERE foreseen->'leaves' @> to_jsonb(leaf) OR portrait->'foreseen_leaves' @> to_jsonb(leaf);
+    WHERE foreseen->'leaves' @> to_jsonb(leaf) OR full_description->'foreseen_leaves' @> to_jsonb(leaf);
     IF FOUND THEN
         RETURN;
     END IF;
 
     WITH parents AS (
-        SELECT origin, cdc_internal.has_columns(portrait, sent) OR cdc_internal.has_columns(foreseen, sent) IS TRUE AS fits
-        FROM cdc_internal.shadows WHERE serial > 0 AND portrait @> '{"is_partitioned": true}' AND portrait ? 'leaves'
+        SELECT origin, cdc_internal.has_columns(full_description, sent) OR cdc_internal.has_columns(foreseen, sent) IS TRUE AS fits
+        FROM cdc_internal.shadows WHERE serial > 0 AND full_description @> '{"is_partitioned": true}' AND full_description ? 'leaves'
     ), suspects AS (
         UPDATE cdc_internal.shadows SET has_missed = true
         WHERE origin IN (SELECT origin FROM parents WHERE fits OR NOT EXISTS (SELECT FROM parents WHERE fits)) RETURNING origin

@@ -79,7 +79,7 @@ BEGIN
         leapt_for = pg_postmaster_start_time(), schemas = CASE WHEN is_same THEN schemas ELSE '{}' END;
     UPDATE cdc_internal.reader_post SET seen = NULL, neighbours = '{}';
     UPDATE cdc_internal.shadows
-    SET serial = 0, origin = CASE WHEN is_same THEN origin END, foreseen = NULL, portrait = portrait - '{traces, is_provisional}'::text[],
+    SET serial = 0, origin = CASE WHEN is_same THEN origin END, foreseen = NULL, full_description = full_description - '{traces, is_provisional}'::text[],
         trouble = 'The publisher has not shown this table since capture was restarted.',
         advice = 'If it is gone, call cdc.disable_table() and cdc.drop_article() for it.';
 END $$;

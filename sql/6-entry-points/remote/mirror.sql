@@ -1,7 +1,7 @@
 /*
  * Mirroring a remote publisher's tables.
  *
- * The publisher puts a "report" in the stream whenever a table has changed: its portrait, and news of what no catalog
+ * The publisher puts a "report" in the stream whenever a table has changed: its full description, and news of what no catalog
  * shows afterwards.  Ingest calls mirror() at that point.  It alters the shadow, and then does what an event trigger does
  * here after DDL, with the same follow().  So all that is declared on a distributor is as of its stored position.
  *
@@ -34,15 +34,15 @@ BEGIN
         FROM cdc_internal.articles WHERE source_id = source.id)));
 END $$;
 
-/* Takes a locked shadow's uses from the portrait that it had to the one that it has. */
+/* Takes a locked shadow's uses from the full description that it had to the one that it has. */
 CREATE FUNCTION cdc_internal.follow_shadow(lsn pg_lsn, commit_time timestamptz, was cdc_internal.shadows, shadow regclass, news jsonb)
 RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
-    portrait   jsonb := cdc_internal.portrait_of(shadow);
+    full_description   jsonb := cdc_internal.full_description_of(shadow);
     source     cdc_internal.sources := (SELECT s FROM cdc_internal.sources s WHERE relation = shadow);
-    ready      integer[] := ARRAY(SELECT id FROM jsonb_to_recordset(portrait->'uses') AS (use text, id integer)
-                                  WHERE use = 'captured' AND NOT portrait ? 'is_provisional');
+    ready      integer[] := ARRAY(SELECT id FROM jsonb_to_recordset(full_description->'uses') AS (use text, id integer)
+                                  WHERE use = 'captured' AND NOT full_description ? 'is_provisional');
     has_begun  boolean;
     detail     text;
     hint       text;
@@ -55,9 +55,9 @@ BEGIN
     WHERE instance_id = ANY (ready) AND min_lsn = cdc_internal.not_yet();
     has_begun := FOUND;
     PERFORM cdc_internal.renumber_columns(source) WHERE was.origin IS NULL;
-    IF portrait @> '{"is_lost": true}' THEN
-        PERFORM cdc_internal.lose_track(lsn, source, coalesce(portrait#>>'{hazard,detail}', 'Not all of its changes are in the stream.'),
-                                        portrait#>>'{hazard,hint}');
+    IF full_description @> '{"is_lost": true}' THEN
+        PERFORM cdc_internal.lose_track(lsn, source, coalesce(full_description#>>'{hazard,detail}', 'Not all of its changes are in the stream.'),
+                                        full_description#>>'{hazard,hint}');
         RETURN;
     END IF;
 
@@ -65,7 +65,7 @@ BEGIN
         UPDATE cdc_internal.sources
         SET fills = nullif(news->'fills', 'null'),
             rewrite = nullif(ARRAY(SELECT jsonb_array_elements_text(nullif(news->'rewrite', 'null'))::name)
-                             || CASE WHEN was.origin IS NOT NULL THEN cdc_internal.hidden_conversions(was.portrait, portrait) END, '{}')
+                             || CASE WHEN was.origin IS NOT NULL THEN cdc_internal.hidden_conversions(was.full_description, full_description) END, '{}')
         WHERE id = source.id;
         PERFORM cdc_internal.check_captured_keys(source);
         PERFORM cdc_internal.follow(source.id, news->>'command', coalesce(news->'partitions', '[]'));
@@ -78,11 +78,11 @@ BEGIN
             RETURN;
     END;
 
-    -- The publisher has read this portrait after every row that did not fit the last.
+    -- The publisher has read this full description after every row that did not fit the last.
     IF EXISTS (SELECT FROM unnest(ready) id WHERE cdc_internal.is_in_gap(id)) THEN
         PERFORM cdc_internal.announce(cdc_internal.hold_source(source.id), '{"resumes": true}');
     ELSIF has_begun AND NOT EXISTS (SELECT FROM cdc_internal.requests
-                                    WHERE origin = was.origin AND id = (portrait->'request')::bigint AND route IS NOT NULL) THEN
+                                    WHERE origin = was.origin AND id = (full_description->'request')::bigint AND route IS NOT NULL) THEN
         PERFORM cdc_internal.announce(cdc_internal.hold_source(source.id));
     END IF;
 END $$;
@@ -94,13 +94,13 @@ DECLARE
     shadow cdc_internal.shadows := coalesce(
         (SELECT s FROM cdc_internal.shadows s WHERE origin = table_origin),
         (SELECT s FROM cdc_internal.shadows s
-         WHERE origin IS NULL AND cdc_internal.name_in(portrait->'description') = CASE WHEN now IS NOT NULL THEN cdc_internal.name_in(now->'description') END
+         WHERE origin IS NULL AND cdc_internal.name_in(full_description->'description') = CASE WHEN now IS NOT NULL THEN cdc_internal.name_in(now->'description') END
          LIMIT 1));
 BEGIN
     IF EXISTS (SELECT FROM pg_class WHERE oid = shadow.relation) THEN
         EXECUTE format('LOCK TABLE %s IN SHARE UPDATE EXCLUSIVE MODE', shadow.relation);
     ELSIF shadow.relation IS NULL AND now IS NOT NULL THEN
-        INSERT INTO cdc_internal.shadows (relation, origin, portrait) VALUES (cdc_internal.new_shadow(), table_origin, now)
+        INSERT INTO cdc_internal.shadows (relation, origin, full_description) VALUES (cdc_internal.new_shadow(), table_origin, now)
         RETURNING * INTO shadow;
     END IF;
     RETURN shadow;
@@ -110,14 +110,14 @@ END $$;
 CREATE FUNCTION cdc_internal.late_news(was cdc_internal.shadows, now jsonb, news jsonb) RETURNS jsonb
 LANGUAGE sql STABLE
 RETURN news || jsonb_build_object(
-    'rewrite', cdc_internal.unseen_rewrite((was).portrait, now),
+    'rewrite', cdc_internal.unseen_rewrite((was).full_description, now),
     'partitions', coalesce(news->'partitions', '[]') || to_jsonb(ARRAY(
         SELECT jsonb_build_object('change', change, 'moves_rows', true, 'is_removal', false) FROM (VALUES
             ('its partitions changed', (was).has_missed),
             ('a partition detached and attached again', EXISTS (
-                SELECT FROM jsonb_each_text(now#>'{traces,attachments}') WHERE value <> (was).portrait#>'{traces,attachments}'->>key)),
+                SELECT FROM jsonb_each_text(now#>'{traces,attachments}') WHERE value <> (was).full_description#>'{traces,attachments}'->>key)),
             ('it was out of publication pg_cdc', EXISTS (SELECT FROM jsonb_each(now#>'{traces,memberships}')
-                                                         WHERE value <> (was).portrait#>'{traces,memberships}'->key))) c(change, holds)
+                                                         WHERE value <> (was).full_description#>'{traces,memberships}'->key))) c(change, holds)
         WHERE holds)));
 
 /* Called by ingest for each report.  It returns the routes that take effect there. */
@@ -137,27 +137,31 @@ BEGIN
     END IF;
     PERFORM cdc_internal.mirror_schemas(report->'schemas') WHERE report ? 'schemas';
 
-    FOR entry IN SELECT * FROM jsonb_to_recordset(report->'tables') AS (relation oid, portrait jsonb, news jsonb) LOOP
-        was := cdc_internal.hold_shadow(entry.relation, entry.portrait);
-        IF entry.portrait IS NULL THEN
+    FOR entry IN
+        -- Reports that 0.1.0 left in the WAL fix the name of this key.
+        SELECT relation, portrait AS full_description, news
+        FROM jsonb_to_recordset(report->'tables') AS (relation oid, portrait jsonb, news jsonb)
+    LOOP
+        was := cdc_internal.hold_shadow(entry.relation, entry.full_description);
+        IF entry.full_description IS NULL THEN
             carried := carried || jsonb_build_object(entry.relation, 9223372036854775807);
             PERFORM cdc_internal.keep_rights(s) FROM cdc_internal.sources s WHERE relation = was.relation;
             PERFORM cdc_internal.drop_shadow(was.relation) WHERE was.relation IS NOT NULL;
             PERFORM cdc_internal.follow_drop(s, report->>'command') FROM cdc_internal.sources s WHERE relation = was.relation;
-        ELSIF (entry.portrait->'serial')::bigint < was.serial THEN
+        ELSIF (entry.full_description->'serial')::bigint < was.serial THEN
             UPDATE cdc_internal.shadows SET has_missed = true WHERE relation = was.relation AND entry.news->'partitions' <> '[]';
         ELSE
-            carried := carried || jsonb_build_object(entry.relation, entry.portrait->'request');
-            shadow := cdc_internal.recast_shadow(was.relation, entry.portrait);
+            carried := carried || jsonb_build_object(entry.relation, entry.full_description->'request');
+            shadow := cdc_internal.recast_shadow(was.relation, entry.full_description);
             PERFORM cdc_internal.place_shadows();
             PERFORM cdc_internal.follow_shadow(lsn, commit_time, was, shadow, jsonb_build_object('command', report->'command') || CASE
-                WHEN report ? 'command' AND NOT was.portrait ? 'is_provisional' AND NOT was.has_missed
+                WHEN report ? 'command' AND NOT was.full_description ? 'is_provisional' AND NOT was.has_missed
                      AND NOT entry.news @> '{"is_late": true}' THEN entry.news
-                ELSE cdc_internal.late_news(was, entry.portrait, entry.news) END);
+                ELSE cdc_internal.late_news(was, entry.full_description, entry.news) END);
             -- While a later report is known to come, this one may be older than what was missed.
             UPDATE cdc_internal.shadows SET has_missed = false
             WHERE relation = shadow AND has_missed AND foreseen IS NULL AND NOT EXISTS (
-                SELECT FROM cdc_internal.requests r WHERE r.origin = entry.relation AND r.id > (entry.portrait->'request')::bigint);
+                SELECT FROM cdc_internal.requests r WHERE r.origin = entry.relation AND r.id > (entry.full_description->'request')::bigint);
         END IF;
     END LOOP;
 
@@ -166,7 +170,7 @@ BEGIN
     PERFORM cdc_internal.drop_former_schemas() WHERE report ? 'schemas';
     PERFORM cdc_internal.follow_schemas();
     routes := cdc_internal.release_routes(carried);
-    UPDATE cdc_internal.shadows SET portrait = portrait - 'is_newborn'
-    WHERE origin = ANY (ARRAY(SELECT jsonb_object_keys(carried)::oid)) AND portrait ? 'is_newborn';
+    UPDATE cdc_internal.shadows SET full_description = full_description - 'is_newborn'
+    WHERE origin = ANY (ARRAY(SELECT jsonb_object_keys(carried)::oid)) AND full_description ? 'is_newborn';
     RETURN routes;
 END $$;

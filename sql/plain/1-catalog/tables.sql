@@ -1,6 +1,6 @@
 /*
  * The files of sql/plain need no library.  They are part of the extension, and pgcdc installs them on a remote
- * publisher too.  Each side gives them the view "uses", portrait_of(), is_at_home(), lock_type(), start_decoding()
+ * publisher too.  Each side gives them the view "uses", full_description_of(), is_at_home(), lock_type(), start_decoding()
  * and stop_decoding().
  */
 

@@ -1,6 +1,6 @@
 /*
  * What the catalog says of a table.  A table travels as this description, never as its owner's SQL.  Of a shadow, these
- * functions say what its portrait does (sql/3-sources/remote/shadows.sql).
+ * functions say what its full description does (sql/3-sources/remote/shadows.sql).
  */
 
 /* The enums and composites that each column's values are made of. */
@@ -32,7 +32,7 @@ END $$;
 CREATE FUNCTION cdc_internal.describe(relation regclass) RETURNS jsonb
 LANGUAGE plpgsql STABLE SET quote_all_identifiers = off AS $$
 DECLARE
-    result jsonb := cdc_internal.portrait_of(relation)->'description';
+    result jsonb := cdc_internal.full_description_of(relation)->'description';
 BEGIN
     IF result IS NOT NULL THEN
         RETURN result;
@@ -120,7 +120,7 @@ LANGUAGE sql STABLE AS $$
     WHERE i.indrelid = relation AND i.indisunique AND i.indimmediate AND i.indisvalid AND i.indpred IS NULL
       AND cardinality(k.columns) = i.indnkeyatts
     UNION ALL
-    SELECT * FROM jsonb_to_recordset(cdc_internal.portrait_of(relation)->'keys')
+    SELECT * FROM jsonb_to_recordset(cdc_internal.full_description_of(relation)->'keys')
         AS (index name, columns smallint[], in_index_order smallint[], is_primary boolean, is_identity boolean)
 $$;
 
@@ -132,7 +132,7 @@ RETURN ARRAY(SELECT attname FROM pg_attribute WHERE attrelid = relation AND attn
 /* By column name, the value that existing rows got.  The expression may have been now(), and may be gone again. */
 CREATE FUNCTION cdc_internal.fills_of(leaf regclass) RETURNS jsonb
 LANGUAGE sql STABLE
-RETURN (SELECT coalesce(cdc_internal.portrait_of(leaf)->'fills', jsonb_object_agg(attname, array_to_string(attmissingval, '')), '{}')
+RETURN (SELECT coalesce(cdc_internal.full_description_of(leaf)->'fills', jsonb_object_agg(attname, array_to_string(attmissingval, '')), '{}')
         FROM pg_attribute WHERE attrelid = leaf AND atthasmissing AND NOT attisdropped);
 
 /* The columns that decide which partition a row is in. */
@@ -141,5 +141,5 @@ LANGUAGE sql STABLE AS $$
     SELECT attname FROM cdc_internal.tree(source) JOIN pg_attribute ON attrelid = relation AND NOT is_leaf
     JOIN pg_depend ON (classid, objid, objsubid, deptype) = ('pg_class'::regclass, attrelid, attnum, 'i')
     UNION
-    SELECT jsonb_array_elements_text(cdc_internal.portrait_of(source)->'routing')::name
+    SELECT jsonb_array_elements_text(cdc_internal.full_description_of(source)->'routing')::name
 $$;

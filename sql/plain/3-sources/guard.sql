@@ -22,9 +22,9 @@ BEGIN
     IF t.oid IS NULL THEN
         RAISE undefined_table USING MESSAGE = format('relation with OID %s does not exist', source::oid);
     END IF;
-    IF cdc_internal.portrait_of(source) IS NOT NULL THEN
+    IF cdc_internal.full_description_of(source) IS NOT NULL THEN
         PERFORM cdc_internal.refuse_table(source, refusal->>'detail', refusal->>'hint')
-        FROM jsonb_extract_path(cdc_internal.portrait_of(source), 'refusals', needs_old_rows::text) refusal;
+        FROM jsonb_extract_path(cdc_internal.full_description_of(source), 'refusals', needs_old_rows::text) refusal;
         RETURN;
     END IF;
     PERFORM cdc_internal.refuse_table(source, CASE
@@ -240,7 +240,7 @@ BEGIN
            format('If that command was interrupted, run ALTER TABLE %s DETACH PARTITION %s FINALIZE.', inhparent::regclass, inhrelid::regclass)
     FROM pg_inherits WHERE inhdetachpending AND inhparent = ANY (source.watched)
     UNION ALL
-    SELECT * FROM jsonb_each_text(cdc_internal.portrait_of(source.relation)->'detaching');
+    SELECT * FROM jsonb_each_text(cdc_internal.full_description_of(source.relation)->'detaching');
 END $$;
 
 CREATE FUNCTION cdc_internal.refuse_detaching(source cdc_internal.sources) RETURNS void

@@ -11,7 +11,7 @@ LANGUAGE sql STABLE AS $$ SELECT to_jsonb(publication) @> '{"pubgencols": "n"}' 
 CREATE FUNCTION cdc_internal.is_decoded(relation regclass) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN cdc_internal.portrait_of(relation) IS NOT NULL
+    RETURN cdc_internal.full_description_of(relation) IS NOT NULL
         OR EXISTS (SELECT FROM pg_publication p JOIN pg_publication_rel r ON r.prpubid = p.oid
                    WHERE p.pubname = 'pg_cdc' AND p.pubinsert AND p.pubupdate AND p.pubdelete AND p.pubtruncate
                      AND NOT p.pubviaroot AND NOT cdc_internal.omits_generated(p)

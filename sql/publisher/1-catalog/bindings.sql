@@ -7,7 +7,7 @@ CREATE VIEW cdc_internal.uses AS
          jsonb_to_recordset(uses) AS u(use text, id integer, name text, needs_old_rows boolean, refuses_truncate boolean,
                                        key smallint[], columns smallint[], filter_columns smallint[]);
 
-CREATE FUNCTION cdc_internal.portrait_of(shadow regclass) RETURNS jsonb
+CREATE FUNCTION cdc_internal.full_description_of(shadow regclass) RETURNS jsonb
 LANGUAGE sql IMMUTABLE
 RETURN NULL::jsonb;
 

@@ -24,6 +24,7 @@ CREATE TABLE cdc_internal.tables (
     request  bigint NOT NULL DEFAULT 0,
     uses     jsonb NOT NULL DEFAULT '[]',  -- rows of the distributor's cdc_internal.uses, as of that request
     serial   bigint NOT NULL DEFAULT 0,
+    -- The full description.  Its name stays that of 0.1.0, whose trigger may be waiting for an upgrade and then read it.
     portrait jsonb
 );
 CREATE SEQUENCE cdc_internal.serials;

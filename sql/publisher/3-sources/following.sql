@@ -140,7 +140,7 @@ END $$;
 CREATE FUNCTION cdc_internal.entry(held regclass, news jsonb, is_forced boolean DEFAULT false) RETURNS jsonb
 LANGUAGE plpgsql AS $$
 DECLARE
-    now jsonb := cdc_internal.portray(held);
+    now jsonb := cdc_internal.describe_fully(held);
 BEGIN
     IF now IS NULL THEN
         PERFORM cdc_internal.release(s) FROM cdc_internal.sources s WHERE relation = held;

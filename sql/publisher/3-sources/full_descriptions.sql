@@ -1,4 +1,4 @@
-/* A table's portrait: all that a distributor needs of this catalog.  sql/3-sources/remote/shadows.sql reads it. */
+/* A table's full description: all that a distributor needs of this catalog.  sql/3-sources/remote/shadows.sql reads it. */
 
 CREATE VIEW cdc_internal.user_schemas AS
     SELECT oid, nspname FROM pg_namespace WHERE nspname !~ '^(pg_|(information_schema|pgcdc|cdc|cdc_internal)$)';
@@ -91,13 +91,13 @@ LANGUAGE sql STABLE AS $$
 $$;
 
 /* NULL for a table that is gone. */
-CREATE FUNCTION cdc_internal.portray(portrayed regclass) RETURNS jsonb
+CREATE FUNCTION cdc_internal.describe_fully(described regclass) RETURNS jsonb
 LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
-    source   cdc_internal.sources := (SELECT s FROM cdc_internal.sources s WHERE relation = portrayed);
-    leaves   regclass[] := ARRAY(SELECT relation FROM cdc_internal.tree(portrayed) WHERE is_leaf ORDER BY 1);
-    identity smallint[] := cdc_internal.identity_key(portrayed);
-    portrait jsonb;
+    source   cdc_internal.sources := (SELECT s FROM cdc_internal.sources s WHERE relation = described);
+    leaves   regclass[] := ARRAY(SELECT relation FROM cdc_internal.tree(described) WHERE is_leaf ORDER BY 1);
+    identity smallint[] := cdc_internal.identity_key(described);
+    result jsonb;
 BEGIN
     SELECT jsonb_build_object(
         'relation', oid::bigint, 'request', request, 'uses', uses,
@@ -110,17 +110,17 @@ BEGIN
         'is_logged', relpersistence = 'p', 'has_policies', relrowsecurity, 'forces_policies', relforcerowsecurity,
         'is_of_extension', cdc_internal.extension_of('pg_class', oid) IS NOT NULL,
         'refusals', jsonb_build_object('false', cdc_internal.objection(oid, false), 'true', cdc_internal.objection(oid, true)))
-    INTO portrait FROM pg_class JOIN cdc_internal.tables ON relation = oid
-    WHERE oid = portrayed AND oid IN (SELECT oid FROM cdc_internal.user_tables);
-    IF portrait IS NULL OR source.id IS NULL THEN
-        RETURN portrait;
+    INTO result FROM pg_class JOIN cdc_internal.tables ON relation = oid
+    WHERE oid = described AND oid IN (SELECT oid FROM cdc_internal.user_tables);
+    IF result IS NULL OR source.id IS NULL THEN
+        RETURN result;
     END IF;
 
-    RETURN portrait || jsonb_strip_nulls(jsonb_build_object('hazard', cdc_internal.objection(portrayed, false, source))) || jsonb_build_object(
+    RETURN result || jsonb_strip_nulls(jsonb_build_object('hazard', cdc_internal.objection(described, false, source))) || jsonb_build_object(
         'leaves', leaves::oid[]::bigint[],
         'bounds', (SELECT coalesce(jsonb_object_agg(relation::oid, bound), '{}') FROM cdc_internal.leaves WHERE source_id = source.id AND bound IS NOT NULL),
-        'definitions', (SELECT coalesce(jsonb_object_agg(numbers::text, cdc_internal.define_table(portrayed, numbers)), '{}')
-                        FROM (SELECT DISTINCT cdc_internal.present_columns(portrayed, columns) FROM cdc_internal.uses
+        'definitions', (SELECT coalesce(jsonb_object_agg(numbers::text, cdc_internal.define_table(described, numbers)), '{}')
+                        FROM (SELECT DISTINCT cdc_internal.present_columns(described, columns) FROM cdc_internal.uses
                               WHERE source_id = source.id AND use = 'published') lists(numbers)),
         'traces', cdc_internal.traces_of(source),
         'other_publications', ARRAY(SELECT to_jsonb(p) FROM cdc_internal.publications_of_own_tables() p ORDER BY p.name),

@@ -68,7 +68,7 @@ BEGIN
                     EXECUTE format('LOCK TABLE %s IN ACCESS SHARE MODE', source.relation);
                     news := cdc_internal.follow(source, is_late => true);
                 EXCEPTION WHEN feature_not_supported OR insufficient_privilege THEN
-                    NULL;  -- its portrait says why
+                    NULL;  -- its full description says why
                 END;
             END LOOP;
             entries := entries || cdc_internal.entry(changed.relation, news);
@@ -92,7 +92,7 @@ BEGIN
     RETURN outcome;
 END $$;
 
-/* The sources' portraits that are later than a serial, and the last serial.  In SQL_ASCII they are any bytes, so they go as hex. */
+/* The sources' full descriptions that are later than a serial, and the last serial.  In SQL_ASCII they are any bytes, so they go as hex. */
 CREATE FUNCTION cdc_internal.latest(known bigint) RETURNS jsonb
 LANGUAGE sql STABLE AS $$
     SELECT jsonb_build_array(

@@ -150,7 +150,7 @@ LANGUAGE sql AS $$
 $$;
 
 /*
- * What the caller's snapshot sees, for client/src/agent/snapshot/remote.rs: of transactions, and of the portraits of the
+ * What the caller's snapshot sees, for client/src/agent/snapshot/remote.rs: of transactions, and of the full descriptions of the
  * articles and of the tables in some schemas.  Those of "wanted" that no longer show their tables are "outdated".
  */
 CREATE FUNCTION cdc_internal.visibility(articles oid[], wanted oid[], schemas name[]) RETURNS jsonb
@@ -164,7 +164,7 @@ BEGIN
         'serials', (SELECT coalesce(jsonb_object_agg(relation::oid, serial), '{}') FROM cdc_internal.tables
                     WHERE relation = ANY (articles) OR portrait#>>'{description,schema}' = ANY (schemas)),
         'outdated', ARRAY(SELECT relation::oid::bigint FROM cdc_internal.tables
-                          WHERE CASE WHEN relation = ANY (wanted) THEN portrait - 'traces' IS DISTINCT FROM cdc_internal.portray(relation) - 'traces' END));
+                          WHERE CASE WHEN relation = ANY (wanted) THEN portrait - 'traces' IS DISTINCT FROM cdc_internal.describe_fully(relation) - 'traces' END));
 END $$;
 
 /* Has the log reader look at these tables again, whatever their stamps say. */

@@ -7,7 +7,7 @@ RETURN coalesce(substring(current_query() FROM '(?i)^\s*(' || split_part(tag, ' 
 
 /*
  * Whether a source is no longer as it was reported.  One that still is need not be held, so DDL on other objects neither
- * waits for its table nor fails to serialize.  Only a whole portrait takes a lock, and few commands need that.
+ * waits for its table nor fails to serialize.  Only a whole full description takes a lock, and few commands need that.
  */
 CREATE FUNCTION cdc_internal.has_changed(source cdc_internal.sources, is_locked boolean) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
@@ -17,7 +17,7 @@ BEGIN
     IF cdc_internal.is_outdated(source) THEN
         RETURN true;
     ELSIF is_locked OR reported @? '$.definitions.*.types[*]' THEN
-        RETURN reported IS DISTINCT FROM cdc_internal.portray(source.relation);
+        RETURN reported IS DISTINCT FROM cdc_internal.describe_fully(source.relation);
     END IF;
     RETURN reported->'hazard' IS DISTINCT FROM jsonb_strip_nulls(cdc_internal.objection(source.relation, false, source));
 END $$;
