@@ -26,9 +26,9 @@ pub fn start() {
     STATE.set(Some((Ingest::load(), Cleanup::new(false))));
 }
 
-pub fn store(batches: &[u8], has_foresight: bool) {
+pub fn store(batches: &[u8], has_early_descriptions: bool) {
     with_state(|ingest, _| {
-        ingest.set_foresight(has_foresight);
+        ingest.expect_early_descriptions(has_early_descriptions);
         ingest.store(Batch::stream(batches));
     });
 }

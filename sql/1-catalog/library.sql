@@ -81,7 +81,7 @@ CREATE FUNCTION cdc_internal.last_question(known bigint DEFAULT -1) RETURNS bigi
 CREATE FUNCTION cdc_internal.start_ingest() RETURNS void
     LANGUAGE c AS 'MODULE_PATHNAME', 'start_ingest_wrapper';
 
-CREATE FUNCTION cdc_internal.ingest(batches bytea, has_foresight boolean) RETURNS void
+CREATE FUNCTION cdc_internal.ingest(batches bytea, has_early_descriptions boolean) RETURNS void
     LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'ingest_wrapper';
 
 CREATE FUNCTION cdc_internal.clean_between_batches(is_due boolean) RETURNS boolean

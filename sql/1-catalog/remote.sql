@@ -49,13 +49,13 @@ CREATE TABLE cdc_internal.shadows (
     full_description   jsonb NOT NULL,
     shape      text,                            -- tells whether someone else has altered it
     is_aside   boolean NOT NULL DEFAULT true,   -- it is in cdc_internal, because its name is taken
-    foreseen   jsonb,                           -- a later full description, which the stream has yet to bring
+    early_description   jsonb,                           -- a later full description, which the stream has yet to bring
     has_missed boolean NOT NULL DEFAULT false,  -- news of partitions, by taking that one early
     trouble    text,                            -- why its uses cannot follow the full description
     advice     text
 );
 CREATE INDEX ON cdc_internal.shadows (relation) WHERE is_aside OR serial = 0;
-CREATE INDEX ON cdc_internal.shadows (relation) WHERE foreseen IS NOT NULL;
+CREATE INDEX ON cdc_internal.shadows (relation) WHERE early_description IS NOT NULL;
 
 /* Tables whose uses the publisher has yet to hear of, and the routes that wait for that. */
 CREATE TABLE cdc_internal.requests (

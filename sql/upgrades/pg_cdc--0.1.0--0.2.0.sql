@@ -60,6 +60,7 @@ UPDATE cdc_internal.ddl_history h SET converted = (
 WHERE left_marker;
 
 ALTER TABLE cdc_internal.shadows RENAME portrait TO full_description;
+ALTER TABLE cdc_internal.shadows RENAME foreseen TO early_description;
 ALTER FUNCTION cdc_internal.portrait_of RENAME TO full_description_of;
 ALTER TABLE cdc_internal.deliveries RENAME witnesses TO snapshot_ids;
 UPDATE cdc_internal.subscriptions
@@ -91,4 +92,7 @@ DROP ROUTINE IF EXISTS
     cdc_internal.localize(jsonb),
     cdc_internal.shape_shadow(regclass, jsonb),
     cdc_internal.replace_shadow(regclass, jsonb),
-    cdc_internal.require_shadow(regclass);
+    cdc_internal.require_shadow(regclass),
+    cdc_internal.foresee(pg_lsn, timestamptz, bigint, jsonb),
+    cdc_internal.ingest(bytea, boolean),
+    cdc_internal.reader_store(name, bytea, jsonb, pg_snapshot, text);

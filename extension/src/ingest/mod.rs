@@ -100,8 +100,8 @@ impl Ingest {
     }
 
     /// Says whether a remote publisher's full descriptions are ahead of the next batches.
-    pub fn set_foresight(&mut self, has_foresight: bool) {
-        self.compared = has_foresight.then(HashSet::new);
+    pub fn expect_early_descriptions(&mut self, has_early_descriptions: bool) {
+        self.compared = has_early_descriptions.then(HashSet::new);
     }
 
     /// Stores what `stream` brings, and returns the LSN below which all that committed is then readable.
@@ -190,8 +190,11 @@ impl Ingest {
             // Its marker goes before this change.
             let (transaction, seqval) = (current.dated(), current.seqval - 1);
             history.flush();
-            for route in
-                self.router.relation(relation).map(|sent| store::foresee(transaction, sent)).unwrap_or_default()
+            for route in self
+                .router
+                .relation(relation)
+                .map(|sent| store::adopt_early_description(transaction, sent))
+                .unwrap_or_default()
             {
                 self.adopt(seqval, route.as_bytes())?;
             }

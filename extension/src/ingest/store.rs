@@ -107,11 +107,12 @@ pub fn mirror(transaction: Transaction, report: &[u8]) -> Vec<String> {
 }
 
 /// The same for a full description that has come ahead of its report, if there is one that fits the relation.
-pub fn foresee(transaction: Transaction, relation: &Relation) -> Vec<String> {
+pub fn adopt_early_description(transaction: Transaction, relation: &Relation) -> Vec<String> {
     let column = |(name, type_oid, typmod)| json!({"name": String::from_utf8_lossy(name), "type_oid": type_oid, "typmod": typmod});
     let columns = relation.columns().map(column).collect::<Value>().to_string();
     fetch(
-        c"SELECT to_json(ARRAY(SELECT jsonb_array_elements_text(cdc_internal.foresee($1, $2, $3, $4::jsonb))))",
+        c"SELECT to_json(ARRAY(
+            SELECT jsonb_array_elements_text(cdc_internal.adopt_early_description($1, $2, $3, $4::jsonb))))",
         &[
             Field::Lsn(transaction.lsn),
             Field::Time(transaction.commit_time),

@@ -243,8 +243,8 @@ fn start_ingest() {
 }
 
 #[pg_extern]
-fn ingest(batches: &[u8], has_foresight: bool) {
-    remote::store(batches, has_foresight);
+fn ingest(batches: &[u8], has_early_descriptions: bool) {
+    remote::store(batches, has_early_descriptions);
 }
 
 #[pg_extern]

@@ -163,7 +163,7 @@ BEGIN
     END;
     UPDATE cdc_internal.shadows
     SET origin = (new->>'relation')::oid, serial = (new->'serial')::bigint, full_description = cdc_internal.localize(new),
-        shape = cdc_internal.shape_of(shadow), foreseen = CASE WHEN foreseen->'serial' > new->'serial' THEN foreseen END
+        shape = cdc_internal.shape_of(shadow), early_description = CASE WHEN early_description->'serial' > new->'serial' THEN early_description END
     WHERE relation = shadow;
     PERFORM cdc_internal.put_aside(shadow) FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
     WHERE c.oid = shadow AND (nspname, relname) <> ((new#>>'{description,schema}')::name, (new#>>'{description,name}')::name);

@@ -3,7 +3,7 @@
  * comes late: rows of the new shape can be ahead of it in the stream.
  *
  * The log reader therefore looks at the catalog before it hands over a batch with a Relation message, and brings what it
- * finds as "foreseen".  That is taken up at the first row which fits it.  This may be too early, so it counts only as
+ * finds as "early_description".  That is taken up at the first row which fits it.  This may be too early, so it counts only as
  * far as it lets more rows in.  The report itself does the rest, and leaves any marker again, where it is safe.
  */
 
@@ -26,19 +26,19 @@ LANGUAGE sql STABLE AS $$
 $$;
 
 /* Called by ingest before a row of a leaf whose columns are "sent".  It returns routes, as mirror() does. */
-CREATE FUNCTION cdc_internal.foresee(lsn pg_lsn, commit_time timestamptz, leaf bigint, sent jsonb) RETURNS jsonb
+CREATE FUNCTION cdc_internal.adopt_early_description(lsn pg_lsn, commit_time timestamptz, leaf bigint, sent jsonb) RETURNS jsonb
 LANGUAGE plpgsql AS $$
 DECLARE
     was cdc_internal.shadows;
     new jsonb;
 BEGIN
-    FOR was IN SELECT * FROM cdc_internal.shadows WHERE foreseen IS NOT NULL AND full_description->'leaves' @> to_jsonb(leaf) LOOP
-        new := was.foreseen;
+    FOR was IN SELECT * FROM cdc_internal.shadows WHERE early_description IS NOT NULL AND full_description->'leaves' @> to_jsonb(leaf) LOOP
+        new := was.early_description;
         CONTINUE WHEN NOT (new#>'{description,columns}' || (new#>'{description,generated}')) @> sent
                    OR EXISTS (SELECT FROM jsonb_array_elements(new#>'{description,columns}') c WHERE NOT sent @> jsonb_build_array(c - '{number,type}'::text[]));
         EXECUTE format('LOCK TABLE %s IN SHARE UPDATE EXCLUSIVE MODE', was.relation);
         PERFORM cdc_internal.follow_shadow(lsn, commit_time, was, cdc_internal.recast_shadow(was.relation, new || jsonb_build_object(
-            'is_provisional', true, 'bounds', '{}'::jsonb, 'foreseen_leaves', new->'leaves',
+            'is_provisional', true, 'bounds', '{}'::jsonb, 'early_leaves', new->'leaves',
             'description', new->'description' || jsonb_build_object('schema', was.full_description#>'{description,schema}', 'name', was.full_description#>'{description,name}'),
             'keys', ARRAY(SELECT k FROM jsonb_array_elements(new->'keys') k
                           WHERE k->'columns' IN (SELECT o->'columns' FROM jsonb_array_elements(was.full_description->'keys') o))
@@ -69,13 +69,13 @@ BEGIN
         RETURN;
     END IF;
     UPDATE cdc_internal.shadows SET has_missed = true
-    WHERE foreseen->'leaves' @> to_jsonb(leaf) OR full_description->'foreseen_leaves' @> to_jsonb(leaf);
+    WHERE early_description->'leaves' @> to_jsonb(leaf) OR full_description->'early_leaves' @> to_jsonb(leaf);
     IF FOUND THEN
         RETURN;
     END IF;
 
     WITH parents AS (
-        SELECT origin, cdc_internal.has_columns(full_description, sent) OR cdc_internal.has_columns(foreseen, sent) IS TRUE AS fits
+        SELECT origin, cdc_internal.has_columns(full_description, sent) OR cdc_internal.has_columns(early_description, sent) IS TRUE AS fits
         FROM cdc_internal.shadows WHERE serial > 0 AND full_description @> '{"is_partitioned": true}' AND full_description ? 'leaves'
     ), suspects AS (
         UPDATE cdc_internal.shadows SET has_missed = true

@@ -79,7 +79,7 @@ BEGIN
         leapt_for = pg_postmaster_start_time(), schemas = CASE WHEN is_same THEN schemas ELSE '{}' END;
     UPDATE cdc_internal.reader_post SET seen = NULL, neighbours = '{}';
     UPDATE cdc_internal.shadows
-    SET serial = 0, origin = CASE WHEN is_same THEN origin END, foreseen = NULL, full_description = full_description - '{traces, is_provisional}'::text[],
+    SET serial = 0, origin = CASE WHEN is_same THEN origin END, early_description = NULL, full_description = full_description - '{traces, is_provisional}'::text[],
         trouble = 'The publisher has not shown this table since capture was restarted.',
         advice = 'If it is gone, call cdc.disable_table() and cdc.drop_article() for it.';
 END $$;
@@ -94,7 +94,7 @@ BEGIN
 END $$;
 
 /* Stores batches, unless capture has been paused.  "seen" is a snapshot of the publisher that is younger than they are. */
-CREATE FUNCTION cdc_internal.reader_store(slot name, batches bytea, new_neighbours jsonb, seen pg_snapshot, foresight text) RETURNS void
+CREATE FUNCTION cdc_internal.reader_store(slot name, batches bytea, new_neighbours jsonb, seen pg_snapshot, early_descriptions text) RETURNS void
 LANGUAGE plpgsql SET session_replication_role = replica SET enable_seqscan = off AS $$
 BEGIN
     PERFORM cdc_internal.reader_hold(slot);
@@ -104,10 +104,10 @@ BEGIN
     -- The session's own setting is for reports, which may be lost.  store_position() raises it where the server's is off.
     RESET synchronous_commit;
     PERFORM set_config('pgcdc.seen', seen::text, true);
-    UPDATE cdc_internal.shadows SET foreseen = later
-    FROM jsonb_array_elements(convert_from(decode(foresight, 'hex'), getdatabaseencoding())::jsonb) later
+    UPDATE cdc_internal.shadows SET early_description = later
+    FROM jsonb_array_elements(convert_from(decode(early_descriptions, 'hex'), getdatabaseencoding())::jsonb) later
     WHERE origin = (later->>'relation')::oid AND serial > 0 AND serial < (later->'serial')::bigint;
-    PERFORM cdc_internal.ingest(batches, EXISTS (SELECT FROM cdc_internal.shadows WHERE foreseen IS NOT NULL));
+    PERFORM cdc_internal.ingest(batches, EXISTS (SELECT FROM cdc_internal.shadows WHERE early_description IS NOT NULL));
     UPDATE cdc_internal.reader_post SET neighbours = neighbours || new_neighbours WHERE new_neighbours IS NOT NULL;
 END $$;
 

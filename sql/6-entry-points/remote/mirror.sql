@@ -160,7 +160,7 @@ BEGIN
                 ELSE cdc_internal.late_news(was, entry.full_description, entry.news) END);
             -- While a later report is known to come, this one may be older than what was missed.
             UPDATE cdc_internal.shadows SET has_missed = false
-            WHERE relation = shadow AND has_missed AND foreseen IS NULL AND NOT EXISTS (
+            WHERE relation = shadow AND has_missed AND early_description IS NULL AND NOT EXISTS (
                 SELECT FROM cdc_internal.requests r WHERE r.origin = entry.relation AND r.id > (entry.full_description->'request')::bigint);
         END IF;
     END LOOP;
