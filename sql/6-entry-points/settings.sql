@@ -8,4 +8,4 @@ ALTER FUNCTION cdc_internal.lock_tables SET deadlock_timeout = '20ms';
 /* A change table may have no statistics yet.  It is in the order of its index, which is right for any range. */
 ALTER FUNCTION cdc_internal.read_changes SET enable_seqscan = off SET enable_bitmapscan = off;
 ALTER FUNCTION cdc_internal.changes_to_undo SET enable_seqscan = off SET enable_bitmapscan = off;
-ALTER FUNCTION cdc_internal.former_tenures SET enable_seqscan = off SET enable_bitmapscan = off;
+ALTER FUNCTION cdc_internal.former_key_spans SET enable_seqscan = off SET enable_bitmapscan = off;

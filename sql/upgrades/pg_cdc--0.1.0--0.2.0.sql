@@ -61,6 +61,7 @@ WHERE left_marker;
 
 ALTER TABLE cdc_internal.shadows RENAME portrait TO full_description;
 ALTER TABLE cdc_internal.shadows RENAME foreseen TO early_description;
+ALTER TYPE cdc_internal.tenure RENAME TO key_span;
 ALTER FUNCTION cdc_internal.portrait_of RENAME TO full_description_of;
 ALTER TABLE cdc_internal.deliveries RENAME witnesses TO snapshot_ids;
 UPDATE cdc_internal.subscriptions
@@ -95,4 +96,9 @@ DROP ROUTINE IF EXISTS
     cdc_internal.require_shadow(regclass),
     cdc_internal.foresee(pg_lsn, timestamptz, bigint, jsonb),
     cdc_internal.ingest(bytea, boolean),
-    cdc_internal.reader_store(name, bytea, jsonb, pg_snapshot, text);
+    cdc_internal.reader_store(name, bytea, jsonb, pg_snapshot, text),
+    cdc_internal.is_within(integer, regclass, cdc_internal.key_span),
+    cdc_internal.arrivals(cdc_internal.instances, regclass, cdc_internal.key_span, bigint),
+    cdc_internal.tenure_before(cdc_internal.instances, regclass[], jsonb, pg_lsn, bigint),
+    cdc_internal.former_tenures(cdc_internal.instances, jsonb),
+    cdc_internal.erase_from_table(integer, regclass, cdc_internal.key_span[]);

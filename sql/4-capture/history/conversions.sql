@@ -23,8 +23,8 @@ LANGUAGE sql STABLE AS $$
         WHERE c.instance_id = instance.id AND c.number IS NOT NULL) lists(key, rest, whole)
 $$;
 
-/* The commands within a tenure that converted its key, each with the key that the row had before. */
-CREATE FUNCTION cdc_internal.conversions(instance cdc_internal.instances, tables regclass[], tenure cdc_internal.tenure)
+/* The commands within a span that converted its key, each with the key that the row had before. */
+CREATE FUNCTION cdc_internal.conversions(instance cdc_internal.instances, tables regclass[], span cdc_internal.key_span)
 RETURNS TABLE (lsn pg_lsn, former_key jsonb, former_seqval bigint)
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -35,9 +35,9 @@ DECLARE
 BEGIN
     FOR command IN
         SELECT * FROM cdc_internal.ddl_history h
-        WHERE instance_id = instance.id AND (h.lsn, seqval) > (tenure.from_lsn, tenure.from_seqval)
-          AND (h.lsn, seqval) < (tenure.to_lsn, tenure.to_seqval) AND tables <> '{}'
-          AND converted && ARRAY(SELECT ordinal FROM cdc_internal.instance_columns WHERE instance_id = instance.id AND tenure.key ? name::text)
+        WHERE instance_id = instance.id AND (h.lsn, seqval) > (span.from_lsn, span.from_seqval)
+          AND (h.lsn, seqval) < (span.to_lsn, span.to_seqval) AND tables <> '{}'
+          AND converted && ARRAY(SELECT ordinal FROM cdc_internal.instance_columns WHERE instance_id = instance.id AND span.key ? name::text)
     LOOP
         -- A row that is older than history has no earlier image, and must not be given that of another like it.
         EXECUTE format($query$
@@ -51,7 +51,7 @@ BEGIN
                    (SELECT count(*) FROM after JOIN own USING (rest) WHERE after.operation IN (1, 3)),
                    (SELECT before.key FROM before JOIN own USING (whole)
                     WHERE own.operation IN (1, 3) AND before.operation IN (2, 4) LIMIT 1)$query$,
-            cdc_internal.comparable_images(instance, tables, NULL), cdc_internal.comparable_images(instance, tables, tenure.key))
+            cdc_internal.comparable_images(instance, tables, NULL), cdc_internal.comparable_images(instance, tables, span.key))
         INTO keys, alike, same USING command.lsn, command.seqval;
         alike := greatest(alike, cardinality(keys));
         -- A remote publisher only tells that a rewrite may have changed any column.  A row that is there as before shows otherwise.

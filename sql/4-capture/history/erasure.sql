@@ -138,7 +138,7 @@ END $$;
 
 /* Where a row went on under another key, what is left of that update is its insert. */
 CREATE FUNCTION cdc_internal.erase_from_table(
-    instance integer, t regclass, tenures cdc_internal.tenure[], OUT changes bigint, OUT last_lsn pg_lsn)
+    instance integer, t regclass, spans cdc_internal.key_span[], OUT changes bigint, OUT last_lsn pg_lsn)
 LANGUAGE plpgsql AS $$
 DECLARE
     last_bit integer := (SELECT relnatts - 5 FROM pg_class WHERE oid = t);
@@ -148,7 +148,7 @@ BEGIN
              rest AS (UPDATE %1$s SET operation = 2, mask = $1
                       WHERE operation = 4 AND (lsn, seqval) IN (SELECT lsn, seqval FROM gone GROUP BY 1, 2 HAVING max(operation) = 3))
         SELECT count(DISTINCT (lsn, seqval)), max(lsn) FROM gone$query$,
-        t, (SELECT string_agg(cdc_internal.is_within(instance, t, n), ' OR ') FROM unnest(tenures) n))
+        t, (SELECT string_agg(cdc_internal.is_in_span(instance, t, n), ' OR ') FROM unnest(spans) n))
     INTO changes, last_lsn USING set_byte(decode(repeat('ff', last_bit / 8 + 1), 'hex'), 0, (2 << last_bit % 8) - 1);
 END $$;
 
@@ -202,8 +202,8 @@ LANGUAGE plpgsql AS $$
 DECLARE
     source   cdc_internal.sources := (SELECT s FROM cdc_internal.sources s WHERE relation = erased);
     instance cdc_internal.instances;
-    above    cdc_internal.tenure[];
-    tenures  cdc_internal.tenure[];
+    above    cdc_internal.key_span[];
+    spans  cdc_internal.key_span[];
     erasure  bigint;
 BEGIN
     PERFORM cdc_internal.require_owner(caller, erased), cdc_internal.require_argument('key', key),
@@ -215,7 +215,7 @@ BEGIN
     PERFORM cdc.wait_for_capture() WHERE cdc_internal.fault() IS NULL;
 
     -- A partition's own history does not tell where a row came from.
-    above := ARRAY(SELECT DISTINCT n FROM cdc_internal.instances i, cdc_internal.former_tenures(i, erase_row.key) n
+    above := ARRAY(SELECT DISTINCT n FROM cdc_internal.instances i, cdc_internal.former_key_spans(i, erase_row.key) n
                    WHERE i.source_id = source.id);
     PERFORM cdc_internal.erase_from_queues(erased, ARRAY(
         SELECT DISTINCT cdc_internal.wanted_rows(s, k.key, is_text)
@@ -225,14 +225,14 @@ BEGIN
 
     erasure := nextval('cdc_internal.erasure_numbers');
     FOR instance IN SELECT * FROM cdc_internal.instances_under(erased) LOOP
-        tenures := cdc_internal.all_time(key) || ARRAY(
-            SELECT n FROM cdc_internal.former_tenures(instance, key) n
+        spans := cdc_internal.all_time(key) || ARRAY(
+            SELECT n FROM cdc_internal.former_key_spans(instance, key) n
             UNION
             SELECT n FROM unnest(above) n WHERE instance.source_id <> source.id AND cdc_internal.captures_key(instance.id, n.key));
         INSERT INTO cdc_internal.erasures (instance_id, number, last_lsn, changes, lsn)
         SELECT instance.id, erasure, max(last_lsn), coalesce(sum(changes), 0), cdc.get_max_lsn()
         FROM unnest(cdc_internal.all_change_tables(instance.id)) t,
-             cdc_internal.erase_from_table(instance.id, t, tenures);
+             cdc_internal.erase_from_table(instance.id, t, spans);
     END LOOP;
     RAISE NOTICE 'changes erased from the history of table %: %', erased,
         (SELECT coalesce(max(changes), 0) FROM cdc_internal.erasures WHERE number = erasure);

@@ -5,11 +5,11 @@
  */
 
 /* Where a row had a key: from one change to another, both included.  A former key's values are text. */
-CREATE TYPE cdc_internal.tenure AS (key jsonb, from_lsn pg_lsn, from_seqval bigint, to_lsn pg_lsn, to_seqval bigint);
+CREATE TYPE cdc_internal.key_span AS (key jsonb, from_lsn pg_lsn, from_seqval bigint, to_lsn pg_lsn, to_seqval bigint);
 
-CREATE FUNCTION cdc_internal.all_time(key jsonb) RETURNS cdc_internal.tenure
+CREATE FUNCTION cdc_internal.all_time(key jsonb) RETURNS cdc_internal.key_span
 LANGUAGE sql IMMUTABLE
-RETURN (key, '0/0', 0, 'FFFFFFFF/FFFFFFFF', 0)::cdc_internal.tenure;
+RETURN (key, '0/0', 0, 'FFFFFFFF/FFFFFFFF', 0)::cdc_internal.key_span;
 
 /* Every change table, expired or not, locked.  One that cleanup drops meanwhile has nothing left to find. */
 CREATE FUNCTION cdc_internal.all_change_tables(instance integer) RETURNS regclass[]
@@ -29,12 +29,12 @@ BEGIN
     RETURN tables;
 END $$;
 
-/* SQL for whether a row of a change table lies in a tenure. */
-CREATE FUNCTION cdc_internal.is_within(instance integer, change_table regclass, tenure cdc_internal.tenure) RETURNS text
+/* SQL for whether a row of a change table lies in a span. */
+CREATE FUNCTION cdc_internal.is_in_span(instance integer, change_table regclass, span cdc_internal.key_span) RETURNS text
 LANGUAGE sql STABLE
 RETURN format('(lsn, seqval) >= (%L, %s) AND (lsn, seqval) <= (%L, %s) AND %s',
-              (tenure).from_lsn, (tenure).from_seqval, (tenure).to_lsn, (tenure).to_seqval,
-              cdc_internal.has_key(instance, change_table, (tenure).key));
+              (span).from_lsn, (span).from_seqval, (span).to_lsn, (span).to_seqval,
+              cdc_internal.has_key(instance, change_table, (span).key));
 
 /*
  * The log has a move between partitions as a delete and an insert, and does not say that they are one row.  They
@@ -47,8 +47,8 @@ LANGUAGE sql STABLE AS $$
     FROM pg_attribute WHERE attrelid = source AND attname NOT IN (TABLE routing) AND EXISTS (TABLE routing)
 $$;
 
-/* The last changes in a tenure that gave a row its key.  For an update, also the key that it took away, and where. */
-CREATE FUNCTION cdc_internal.arrivals(instance cdc_internal.instances, t regclass, tenure cdc_internal.tenure, at_most bigint)
+/* The last changes in a span that gave a row its key.  For an update, also the key that it took away, and where. */
+CREATE FUNCTION cdc_internal.key_assignments(instance cdc_internal.instances, t regclass, span cdc_internal.key_span, at_most bigint)
 RETURNS TABLE (lsn pg_lsn, seqval bigint, former_key jsonb, former_seqval bigint)
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -74,35 +74,35 @@ BEGIN
                            ORDER BY seqval DESC, operation DESC LIMIT 1) old ON true
         WHERE (old.seqval = new.seqval AND has_key) IS NOT TRUE
         ORDER BY new.lsn DESC, new.seqval DESC LIMIT $1$query$,
-        t, lists.kept, cdc_internal.is_within(instance.id, t, tenure), cdc_internal.has_key(instance.id, t, tenure.key),
+        t, lists.kept, cdc_internal.is_in_span(instance.id, t, span), cdc_internal.has_key(instance.id, t, span.key),
         lists.key)
     USING at_most;
 END $$;
 
-/* The tenure of a key that ended at a change.  It began with the last arrival before, or with this history. */
-CREATE FUNCTION cdc_internal.tenure_before(instance cdc_internal.instances, tables regclass[], key jsonb, lsn pg_lsn, seqval bigint)
-RETURNS cdc_internal.tenure
+/* The span of a key that ended at a change.  It began with the last arrival before, or with this history. */
+CREATE FUNCTION cdc_internal.key_span_before(instance cdc_internal.instances, tables regclass[], key jsonb, lsn pg_lsn, seqval bigint)
+RETURNS cdc_internal.key_span
 LANGUAGE sql STABLE AS $$
     SELECT key, starts.*, $4, $5 FROM (
-        SELECT a.lsn, a.seqval FROM unnest(tables) t, cdc_internal.arrivals(instance, t, (key, '0/0', 0, $4, $5 - 1), 1) a
+        SELECT a.lsn, a.seqval FROM unnest(tables) t, cdc_internal.key_assignments(instance, t, (key, '0/0', 0, $4, $5 - 1), 1) a
         UNION ALL
         SELECT min(first_lsn), 0 FROM cdc_internal.change_tables WHERE instance_id = instance.id
         ORDER BY 1 DESC, 2 DESC LIMIT 1) starts
 $$;
 
-/* The tenures of the keys that a row had before this one. */
-CREATE FUNCTION cdc_internal.former_tenures(instance cdc_internal.instances, key jsonb) RETURNS SETOF cdc_internal.tenure
+/* The spans of the keys that a row had before this one. */
+CREATE FUNCTION cdc_internal.former_key_spans(instance cdc_internal.instances, key jsonb) RETURNS SETOF cdc_internal.key_span
 LANGUAGE sql STABLE AS $$
     WITH RECURSIVE history(tables) AS (SELECT cdc_internal.all_change_tables(instance.id)),
     found AS (
-        SELECT cdc_internal.all_time(key) AS tenure
+        SELECT cdc_internal.all_time(key) AS span
         UNION
-        SELECT cdc_internal.tenure_before(instance, tables, former_key, lsn, former_seqval)
+        SELECT cdc_internal.key_span_before(instance, tables, former_key, lsn, former_seqval)
         FROM found, history, LATERAL (
-            SELECT lsn, former_key, former_seqval FROM unnest(tables) t, cdc_internal.arrivals(instance, t, tenure, NULL)
+            SELECT lsn, former_key, former_seqval FROM unnest(tables) t, cdc_internal.key_assignments(instance, t, span, NULL)
             UNION ALL
-            SELECT * FROM cdc_internal.conversions(instance, tables, tenure)) changes
+            SELECT * FROM cdc_internal.conversions(instance, tables, span)) changes
         WHERE former_key IS NOT NULL
     )
-    SELECT (tenure).* FROM found WHERE tenure <> cdc_internal.all_time(key)
+    SELECT (span).* FROM found WHERE span <> cdc_internal.all_time(key)
 $$;
