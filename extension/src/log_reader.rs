@@ -26,14 +26,14 @@ const PAUSED_NAP: Duration = Duration::from_millis(20);
 
 pub fn run(state: &ReaderState, assignment: Assignment) {
     worker::become_writer();
-    let (mut cleanup, mut has_leapt) = (Cleanup::new(true), false);
+    let (mut cleanup, mut has_raised_offset) = (Cleanup::new(true), false);
     loop {
         let committed = state.committed.get();
         match in_transaction(|| if store::is_installed() { store::mode() } else { Mode::Disabled }) {
             Mode::Reading => read(state, assignment, &mut cleanup),
             Mode::Paused => {
-                if !std::mem::replace(&mut has_leapt, true) {
-                    in_transaction(store::leap_at_start);
+                if !std::mem::replace(&mut has_raised_offset, true) {
+                    in_transaction(store::raise_offset_at_start);
                 }
                 // Any commit in the database may be the one that resumes us.
                 worker::report_activity(c"paused");

@@ -11,7 +11,7 @@ CREATE TABLE cdc_internal.publisher (
     schemas           jsonb NOT NULL DEFAULT '{}',     -- their names by OID
     is_mirrored       boolean NOT NULL DEFAULT false,  -- every table has been reported since the slot was made
     fault             text,                            -- why its log after our position cannot be had
-    leapt_for         timestamptz                      -- the start of this server for which LSNs have last leapt
+    offset_raised_for         timestamptz                      -- the start of this server for which LSNs have last leapt
 );
 
 /* The publishers that disable_db() has given up, until a log reader has removed what we have there. */

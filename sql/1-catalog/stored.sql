@@ -24,8 +24,8 @@ CREATE VIEW cdc_internal.position AS
     SELECT * FROM cdc_internal.positions ORDER BY id DESC LIMIT 1;
 
 /* The server's starts since the slot was made, each of which has raised that offset.  See sql/3-sources/reader/lsn_offsets.sql. */
-CREATE TABLE cdc_internal.leaps (
-    log_lsn  pg_lsn PRIMARY KEY,  -- where the WAL ended when it started
+CREATE TABLE cdc_internal.lsn_offsets (
+    wal_lsn  pg_lsn PRIMARY KEY,  -- where the WAL ended when it started
     from_lsn pg_lsn NOT NULL,     -- that with the former offset
     to_lsn   pg_lsn NOT NULL      -- and with the new one
 );

@@ -102,17 +102,17 @@ BEGIN
 END $$;
 
 /* Where this start of the server is to leap, or NULL if it has.  A distributor does so after what it has stored, in part or whole. */
-CREATE FUNCTION cdc_internal.owed_leap() RETURNS pg_lsn
+CREATE FUNCTION cdc_internal.pending_offset_start() RETURNS pg_lsn
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     start pg_lsn := '0/0'::pg_lsn + cdc_internal.server_start_lsn()::numeric;
 BEGIN
     IF cdc_internal.is_remote() THEN
         RETURN (SELECT coalesce(partial_lsn + 1, read_lsn) FROM cdc_internal.position, cdc_internal.publisher
-                WHERE identity IS NOT NULL AND leapt_for IS DISTINCT FROM pg_postmaster_start_time() AND cdc_internal.is_original());
+                WHERE identity IS NOT NULL AND offset_raised_for IS DISTINCT FROM pg_postmaster_start_time() AND cdc_internal.is_original());
     END IF;
     RETURN (SELECT start FROM cdc_internal.position
-            WHERE read_lsn <= start AND NOT EXISTS (SELECT FROM cdc_internal.leaps WHERE log_lsn >= start) AND cdc_internal.is_at_home());
+            WHERE read_lsn <= start AND NOT EXISTS (SELECT FROM cdc_internal.lsn_offsets WHERE wal_lsn >= start) AND cdc_internal.is_at_home());
 END $$;
 
 /* Whether capture must pass a snapshot before a subscriber commits it: on a remote publisher, or to reach a standby. */

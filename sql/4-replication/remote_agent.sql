@@ -33,7 +33,7 @@ BEGIN
     PERFORM cdc_internal.require_capture();
     -- While capture is paused, what was read could not be committed.  Before a leap, the horizon would be too low.
     IF cdc_internal.awaits_publisher(publication) OR (SELECT is_paused FROM cdc_internal.log_reader)
-       OR cdc_internal.owed_leap() IS NOT NULL THEN
+       OR cdc_internal.pending_offset_start() IS NOT NULL THEN
         RETURN NULL;
     END IF;
     PERFORM cdc_internal.require_on_publisher(relation) FROM cdc_internal.articles a JOIN cdc_internal.sources s ON s.id = source_id

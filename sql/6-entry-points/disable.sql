@@ -63,7 +63,7 @@ BEGIN
     DELETE FROM cdc_internal.low_marks;
     DELETE FROM cdc_internal.change_tables;  -- an old snapshot must miss the tables, not find that there are none
     DELETE FROM cdc_internal.positions;
-    DELETE FROM cdc_internal.leaps;
+    DELETE FROM cdc_internal.lsn_offsets;
     DELETE FROM cdc_internal.clock_steps;
 
     DELETE FROM cdc_internal.consumers;

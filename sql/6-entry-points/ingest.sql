@@ -21,7 +21,7 @@ BEGIN
     WHERE slot_name = cdc_internal.slot_name() AND NOT EXISTS (SELECT FROM cdc_internal.position);
     -- A remote log reader has just seen for itself that it can go on.
     PERFORM cdc_internal.require_capture() WHERE NOT cdc_internal.is_remote();
-    PERFORM cdc_internal.leap_at_start();
+    PERFORM cdc_internal.raise_offset_at_start();
     -- Only a promoted standby with a copy of the slot gets here on another timeline.
     IF EXISTS (SELECT FROM cdc_internal.log_reader r, cdc_internal.here h WHERE r.timeline <> h.timeline AND cdc_internal.is_original()) THEN
         UPDATE cdc_internal.log_reader SET timeline = (SELECT timeline FROM cdc_internal.here);
@@ -30,8 +30,8 @@ BEGIN
     RETURN jsonb_build_object(
         'is_remote', cdc_internal.is_remote(),
         'position', (SELECT to_jsonb(p) FROM cdc_internal.position p),
-        'leaps', to_jsonb(ARRAY(SELECT jsonb_build_array(log_lsn, to_lsn - log_lsn)
-                                FROM cdc_internal.leaps ORDER BY log_lsn)),
+        'lsn_offsets', to_jsonb(ARRAY(SELECT jsonb_build_array(wal_lsn, to_lsn - wal_lsn)
+                                FROM cdc_internal.lsn_offsets ORDER BY wal_lsn)),
         'routes', to_jsonb(ARRAY(SELECT cdc_internal.resolve(route) FROM cdc_internal.routes)),
         'transactions', 'cdc_internal.transactions'::regclass::oid::bigint,
         'markers', 'cdc_internal.markers'::regclass::oid::bigint,

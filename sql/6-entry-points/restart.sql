@@ -98,8 +98,8 @@ BEGIN
 
     UPDATE cdc_internal.positions
     SET id = id + 1, read_lsn = start, partial_lsn = NULL, partial_changes = NULL,
-        lsn_offset = cdc_internal.leap(cdc_internal.latest_offset(), read_lsn, start);
-    DELETE FROM cdc_internal.leaps;
+        lsn_offset = cdc_internal.next_offset(cdc_internal.latest_offset(), read_lsn, start);
+    DELETE FROM cdc_internal.lsn_offsets;
     UPDATE cdc_internal.log_reader
     SET is_restarting = false, (system_identifier, timeline, database, installation) = (SELECT (here).*);
     IF was.installation <> here.installation THEN

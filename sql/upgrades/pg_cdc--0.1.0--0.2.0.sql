@@ -26,12 +26,12 @@ CREATE TABLE cdc_internal.former_rights (
 );
 CREATE INDEX ON cdc_internal.former_rights (instance_id);
 
-CREATE TABLE cdc_internal.leaps (
-    log_lsn  pg_lsn PRIMARY KEY,
+CREATE TABLE cdc_internal.lsn_offsets (
+    wal_lsn  pg_lsn PRIMARY KEY,
     from_lsn pg_lsn NOT NULL,
     to_lsn   pg_lsn NOT NULL
 );
-ALTER TABLE cdc_internal.publisher ADD leapt_for timestamptz;
+ALTER TABLE cdc_internal.publisher ADD offset_raised_for timestamptz;
 CREATE TABLE cdc_internal.clock_steps (
     server_started timestamptz,
     shown          timestamptz,
@@ -101,4 +101,5 @@ DROP ROUTINE IF EXISTS
     cdc_internal.arrivals(cdc_internal.instances, regclass, cdc_internal.key_span, bigint),
     cdc_internal.tenure_before(cdc_internal.instances, regclass[], jsonb, pg_lsn, bigint),
     cdc_internal.former_tenures(cdc_internal.instances, jsonb),
-    cdc_internal.erase_from_table(integer, regclass, cdc_internal.key_span[]);
+    cdc_internal.erase_from_table(integer, regclass, cdc_internal.key_span[]),
+    cdc_internal.leap(numeric, pg_lsn, pg_lsn);

@@ -9,7 +9,7 @@ use super::store::Position;
 pub struct Current {
     pub transaction: Transaction,
     /// Its commit LSN without our offset.
-    pub log_lsn: Lsn,
+    pub wal_lsn: Lsn,
     /// Its commit time in history.
     pub time: i64,
     /// The ordinal of the change at hand.
@@ -21,8 +21,8 @@ pub struct Current {
 }
 
 impl Current {
-    pub fn new(transaction: Transaction, log_lsn: Lsn, time: i64, already_stored: i64) -> Self {
-        Self { transaction, log_lsn, time, seqval: 0, already_stored, instances: Vec::new(), context: None }
+    pub fn new(transaction: Transaction, wal_lsn: Lsn, time: i64, already_stored: i64) -> Self {
+        Self { transaction, wal_lsn, time, seqval: 0, already_stored, instances: Vec::new(), context: None }
     }
 
     /// The transaction as history has it.
@@ -35,7 +35,7 @@ impl Current {
         self.seqval += 1;
         let is_new = self.seqval > self.already_stored;
         if is_new {
-            (position.partial_lsn, position.partial_changes) = (Some(self.log_lsn), Some(self.seqval));
+            (position.partial_lsn, position.partial_changes) = (Some(self.wal_lsn), Some(self.seqval));
         }
         is_new
     }

@@ -55,7 +55,7 @@ pub struct Ingest {
     compared: Option<HashSet<RelationId>>,
     position: Position,
     /// See `sql/3-sources/reader/lsn_offsets.sql`.
-    leaps: Vec<(Lsn, u64)>,
+    lsn_offsets: Vec<(Lsn, u64)>,
     tables: Tables,
     dating: Dating,
     router: Router,
@@ -66,12 +66,12 @@ pub struct Ingest {
 impl Ingest {
     /// Reads the stored state. Raises an error where the log that follows it cannot be had.
     pub fn load() -> Self {
-        let State { is_remote, position, leaps, tables, routes, heads } = store::load();
+        let State { is_remote, position, lsn_offsets, tables, routes, heads } = store::load();
         let mut ingest = Self {
             is_remote,
             compared: None,
             position,
-            leaps,
+            lsn_offsets,
             tables,
             dating: Dating::new(is_remote),
             router: Router::default(),
@@ -147,7 +147,7 @@ impl Ingest {
                 Some(Message::Origin | Message::Aside) => {}
             }
             if let Some(current) = self.current.as_ref().filter(|_| history.tables_locked() >= most_tables) {
-                read_lsn = current.log_lsn;
+                read_lsn = current.wal_lsn;
                 break;
             }
         }
@@ -162,16 +162,17 @@ impl Ingest {
         Ok(read_lsn)
     }
 
-    fn begin(&mut self, log_lsn: Lsn, xid: Xid, commit_time: i64) -> Result<(), FormatError> {
+    fn begin(&mut self, wal_lsn: Lsn, xid: Xid, commit_time: i64) -> Result<(), FormatError> {
         let Position { read_lsn, partial_lsn, partial_changes, lsn_offset, .. } = self.position;
         // A commit that starts exactly where reading stopped is the next one, hence not `<=`.
-        if self.current.is_some() || log_lsn < read_lsn || partial_lsn.is_some_and(|partial| partial != log_lsn) {
-            return Err(FormatError::Malformed(format!("the transaction at {log_lsn} is out of order")));
+        if self.current.is_some() || wal_lsn < read_lsn || partial_lsn.is_some_and(|partial| partial != wal_lsn) {
+            return Err(FormatError::Malformed(format!("the transaction at {wal_lsn} is out of order")));
         }
-        let lsn_offset = self.leaps.iter().rfind(|&&(from, _)| from <= log_lsn).map_or(lsn_offset, |leap| leap.1);
-        let transaction = Transaction { lsn: Lsn(log_lsn.0 + lsn_offset), xid, commit_time };
+        let lsn_offset =
+            self.lsn_offsets.iter().rfind(|&&(from, _)| from <= wal_lsn).map_or(lsn_offset, |&(_, offset)| offset);
+        let transaction = Transaction { lsn: Lsn(wal_lsn.0 + lsn_offset), xid, commit_time };
         self.current =
-            Some(Current::new(transaction, log_lsn, self.dating.date(xid, commit_time), partial_changes.unwrap_or(0)));
+            Some(Current::new(transaction, wal_lsn, self.dating.date(xid, commit_time), partial_changes.unwrap_or(0)));
         Ok(())
     }
 

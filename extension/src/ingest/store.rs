@@ -26,7 +26,7 @@ pub struct State {
     pub is_remote: bool,
     pub position: Position,
     /// In rising order: an LSN of the WAL, and the offset from there on.
-    pub leaps: Vec<(Lsn, u64)>,
+    pub lsn_offsets: Vec<(Lsn, u64)>,
     #[serde(flatten)]
     pub tables: Tables,
     pub routes: Vec<StoredRoute>,
@@ -73,9 +73,9 @@ pub fn mode() -> Mode {
 }
 
 /// Fails with the way out where the extension's SQL is of another release.
-pub fn leap_at_start() {
+pub fn raise_offset_at_start() {
     query(c"SELECT cdc_internal.require_library()", &[]);
-    query(c"SELECT cdc_internal.leap_at_start()", &[]);
+    query(c"SELECT cdc_internal.raise_offset_at_start()", &[]);
 }
 
 pub fn clock_state() -> ClockState {

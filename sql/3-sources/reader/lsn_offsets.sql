@@ -13,7 +13,7 @@
  */
 
 /* Our offset for the WAL from "start" on.  The clock counts 2 GB a second.  Where it is behind, we leap by 16 TB. */
-CREATE FUNCTION cdc_internal.leap(former_offset numeric, read_lsn pg_lsn, start pg_lsn) RETURNS numeric
+CREATE FUNCTION cdc_internal.next_offset(former_offset numeric, read_lsn pg_lsn, start pg_lsn) RETURNS numeric
 LANGUAGE sql
 RETURN (SELECT CASE WHEN clock > reached THEN clock ELSE reached + (1::bigint << 44) END - (start - '0/0')
         FROM (SELECT greatest(read_lsn, start) - '0/0' + former_offset,
@@ -23,22 +23,22 @@ RETURN (SELECT CASE WHEN clock > reached THEN clock ELSE reached + (1::bigint <<
 
 CREATE FUNCTION cdc_internal.latest_offset() RETURNS numeric
 LANGUAGE sql STABLE
-RETURN coalesce((SELECT to_lsn - log_lsn FROM cdc_internal.leaps ORDER BY log_lsn DESC LIMIT 1),
+RETURN coalesce((SELECT to_lsn - wal_lsn FROM cdc_internal.lsn_offsets ORDER BY wal_lsn DESC LIMIT 1),
                 (SELECT lsn_offset FROM cdc_internal.position));
 
 /* The log reader does this first of all, even while it is paused. */
-CREATE FUNCTION cdc_internal.leap_at_start() RETURNS void
+CREATE FUNCTION cdc_internal.raise_offset_at_start() RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
-    start pg_lsn := cdc_internal.owed_leap();
+    start pg_lsn := cdc_internal.pending_offset_start();
 BEGIN
     IF start IS NOT NULL THEN
         -- It is flushed before anything is decoded, so a standby that has a later commit has this one.
         SET LOCAL synchronous_commit = local;
-        INSERT INTO cdc_internal.leaps
-        SELECT start, start + former, start + cdc_internal.leap(former, start, start) FROM cdc_internal.latest_offset() former
-        ON CONFLICT (log_lsn) DO UPDATE SET to_lsn = excluded.to_lsn;
-        UPDATE cdc_internal.publisher SET leapt_for = pg_postmaster_start_time();
+        INSERT INTO cdc_internal.lsn_offsets
+        SELECT start, start + former, start + cdc_internal.next_offset(former, start, start) FROM cdc_internal.latest_offset() former
+        ON CONFLICT (wal_lsn) DO UPDATE SET to_lsn = excluded.to_lsn;
+        UPDATE cdc_internal.publisher SET offset_raised_for = pg_postmaster_start_time();
     END IF;
 END $$;
 
@@ -50,7 +50,7 @@ DECLARE
 BEGIN
     FOR attempt IN 1 .. 2000 LOOP
         lsn_offset := cdc_internal.run_at_latest_snapshot(
-            'SELECT cdc_internal.latest_offset() WHERE cdc_internal.owed_leap() IS NULL');
+            'SELECT cdc_internal.latest_offset() WHERE cdc_internal.pending_offset_start() IS NULL');
         IF lsn_offset IS NOT NULL THEN
             RETURN lsn_offset::numeric;
         END IF;
@@ -63,15 +63,15 @@ END $$;
 CREATE FUNCTION cdc_internal.check_bound(instance_name text, bound pg_lsn) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    leap cdc_internal.leaps;
+    skipped cdc_internal.lsn_offsets;
 BEGIN
-    SELECT * INTO leap FROM cdc_internal.leaps WHERE bound > from_lsn AND bound < to_lsn - 1;
+    SELECT * INTO skipped FROM cdc_internal.lsn_offsets WHERE bound > from_lsn AND bound < to_lsn - 1;
     IF FOUND THEN
         RAISE SQLSTATE 'ZC001' USING
             MESSAGE = format('capture instance "%s" has no history at %s', instance_name, bound),
             DETAIL = format('This server has given out no position between %s and %s.  It may have been put back to a '
                             'copy of its files, or promoted, and lack changes that you have read.',
-                            leap.from_lsn, leap.to_lsn),
+                            skipped.from_lsn, skipped.to_lsn),
             HINT = 'Reload what you had derived from this table, and go on from cdc.get_max_lsn().';
     END IF;
 END $$;

@@ -70,13 +70,13 @@ BEGIN
     UPDATE cdc_internal.positions
     SET id = id + 1, read_lsn = start, partial_lsn = NULL, partial_changes = NULL,
         max_lsn = CASE WHEN max_lsn = '0/0' THEN start - 1 ELSE max_lsn END,
-        lsn_offset = CASE WHEN max_lsn = '0/0' THEN lsn_offset ELSE cdc_internal.leap(cdc_internal.latest_offset(), read_lsn, start) END;
-    DELETE FROM cdc_internal.leaps;
+        lsn_offset = CASE WHEN max_lsn = '0/0' THEN lsn_offset ELSE cdc_internal.next_offset(cdc_internal.latest_offset(), read_lsn, start) END;
+    DELETE FROM cdc_internal.lsn_offsets;
     UPDATE cdc_internal.log_reader
     SET is_restarting = false, (system_identifier, timeline, database, installation) = (SELECT * FROM cdc_internal.here);
     UPDATE cdc_internal.publisher
     SET identity = new_identity, default_collation = new_collation, is_mirrored = false, fault = NULL,
-        leapt_for = pg_postmaster_start_time(), schemas = CASE WHEN is_same THEN schemas ELSE '{}' END;
+        offset_raised_for = pg_postmaster_start_time(), schemas = CASE WHEN is_same THEN schemas ELSE '{}' END;
     UPDATE cdc_internal.reader_post SET seen = NULL, neighbours = '{}';
     UPDATE cdc_internal.shadows
     SET serial = 0, origin = CASE WHEN is_same THEN origin END, early_description = NULL, full_description = full_description - '{traces, is_provisional}'::text[],
