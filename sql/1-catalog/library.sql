@@ -30,7 +30,7 @@ CREATE FUNCTION cdc_internal.may_be_altered(relation oid) RETURNS boolean
 CREATE FUNCTION cdc_internal.forget_alterations() RETURNS void
     LANGUAGE c AS 'MODULE_PATHNAME', 'forget_alterations_wrapper';
 
-CREATE FUNCTION cdc_internal.ddl_command() RETURNS text
+CREATE FUNCTION cdc_internal.last_ddl_command() RETURNS text
     LANGUAGE c AS 'MODULE_PATHNAME', 'ddl_command_wrapper';
 
 CREATE FUNCTION cdc_internal.is_in_extension_script() RETURNS boolean
@@ -48,7 +48,7 @@ CREATE FUNCTION cdc_internal.run_at_latest_snapshot(query text) RETURNS text
 CREATE FUNCTION cdc_internal.run_before_drop(relation oid, query text) RETURNS text
     LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'run_before_drop_wrapper';
 
-CREATE FUNCTION cdc_internal.flush_log() RETURNS bigint
+CREATE FUNCTION cdc_internal.flush_wal() RETURNS bigint
     LANGUAGE c AS 'MODULE_PATHNAME', 'flush_log_wrapper';
 
 CREATE FUNCTION cdc_internal.wake_launcher() RETURNS void

@@ -54,7 +54,7 @@ BEGIN
         'visibility', jsonb_build_object(
             'xmax', pg_snapshot_xmax(seen)::text::numeric,
             'running', ARRAY(SELECT pg_snapshot_xip(seen)::text::numeric),
-            'horizon_lsn', '0/0'::pg_lsn + cdc_internal.current_offset() + cdc_internal.flush_log()::numeric));
+            'horizon_lsn', '0/0'::pg_lsn + cdc_internal.current_offset() + cdc_internal.flush_wal()::numeric));
 END $$;
 
 CREATE FUNCTION cdc_internal.meeting_at(publication integer, start_lsn pg_lsn) RETURNS jsonb

@@ -38,7 +38,7 @@ BEGIN
 END $$;
 
 /* "partitions" are the rows of partition_changes() that a remote publisher has found. */
-CREATE FUNCTION cdc_internal.follow(source_id integer, command text, partitions jsonb DEFAULT '[]') RETURNS void
+CREATE FUNCTION cdc_internal.follow_source(source_id integer, command text, partitions jsonb DEFAULT '[]') RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     source     cdc_internal.sources := cdc_internal.hold_source(source_id);
@@ -152,7 +152,7 @@ END $$;
 CREATE FUNCTION cdc_internal.on_ddl() RETURNS event_trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 DECLARE
-    command text := cdc_internal.ddl_command();
+    command text := cdc_internal.last_ddl_command();
     -- These commands can reach a table without locking it.
     everything boolean := TG_TAG ~ '^(ALTER|DROP) (TYPE|DOMAIN|SCHEMA|EXTENSION|OWNED)$|PUBLICATION$';
     named      oid[];
@@ -182,7 +182,7 @@ BEGIN
         PERFORM cdc_internal.check_other_publications();
     END IF;
     PERFORM cdc_internal.lock_for_new_forms(outdated) WHERE cardinality(outdated) > 1;
-    PERFORM cdc_internal.follow(id, command) FROM unnest(outdated) id;
+    PERFORM cdc_internal.follow_source(id, command) FROM unnest(outdated) id;
     IF (has_table OR TG_TAG LIKE 'DROP %') AND NOT cdc_internal.run_at_latest_snapshot('SELECT cdc_internal.is_at_home()')::boolean THEN
         PERFORM cdc_internal.let_go_of_keyless();
     END IF;

@@ -45,7 +45,7 @@ END $$;
 
 /*
  * A restored table has its columns in their order, but numbered without holes.  They are found by name, or by place
- * if they have been renamed since.  follow() drops those that are not found.
+ * if they have been renamed since.  follow_source() drops those that are not found.
  */
 CREATE FUNCTION cdc_internal.renumber_columns(source cdc_internal.sources) RETURNS void
 LANGUAGE sql AS $$
@@ -77,7 +77,7 @@ BEGIN
                                                                          AND cdc_internal.needs_old_rows(t.relation)))
     FROM cdc_internal.sources s CROSS JOIN cdc_internal.tree(s.relation) t JOIN pg_class c ON c.oid = t.relation
     WHERE s.id = ANY (source_ids);
-    PERFORM cdc_internal.follow(id, 'CALL cdc.restart_capture()') FROM unnest(source_ids) id;
+    PERFORM cdc_internal.follow_source(id, 'CALL cdc.restart_capture()') FROM unnest(source_ids) id;
     PERFORM cdc_internal.settle_new_use(id, '{"resumes": true}') FROM cdc_internal.sources WHERE id = ANY (source_ids);
 END $$;
 

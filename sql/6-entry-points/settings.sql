@@ -1,4 +1,4 @@
-SELECT cdc_internal.pin_settings('{follow, note_rewrite, read_changes, read_as_of, changes_to_undo, audit, erase_history,
+SELECT cdc_internal.pin_settings('{follow_source, note_rewrite, read_changes, read_as_of, changes_to_undo, audit, erase_history,
                                   define, record_bounds, print_filter, on_ddl, check_truncate, check_index_drop}');
 
 /* Only a superuser may attach these, so sql/plain cannot.  The deadlock check is also what makes autovacuum give way. */

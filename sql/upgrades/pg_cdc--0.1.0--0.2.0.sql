@@ -102,4 +102,7 @@ DROP ROUTINE IF EXISTS
     cdc_internal.tenure_before(cdc_internal.instances, regclass[], jsonb, pg_lsn, bigint),
     cdc_internal.former_tenures(cdc_internal.instances, jsonb),
     cdc_internal.erase_from_table(integer, regclass, cdc_internal.key_span[]),
-    cdc_internal.leap(numeric, pg_lsn, pg_lsn);
+    cdc_internal.leap(numeric, pg_lsn, pg_lsn),
+    cdc_internal.follow(integer, text, jsonb),
+    cdc_internal.ddl_command(),
+    cdc_internal.flush_log();

@@ -48,7 +48,7 @@ BEGIN
     IF cdc_internal.is_remote() THEN
         question := cdc_internal.put_question();
     ELSE
-        target := '0/0'::pg_lsn + cdc_internal.flush_log();
+        target := '0/0'::pg_lsn + cdc_internal.flush_wal();
     END IF;
     failures := coalesce((cdc_internal.reader()).failures, 0);
     FOR round IN 1 .. 2147483647 LOOP

@@ -89,7 +89,7 @@ CREATE FUNCTION cdc_internal.reader_start() RETURNS jsonb
 LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM cdc_internal.hold_reader();
-    PERFORM cdc_internal.start_ingest(), cdc_internal.flush_log();
+    PERFORM cdc_internal.start_ingest(), cdc_internal.flush_wal();
     RETURN (SELECT jsonb_build_array(read_lsn, neighbours) FROM cdc_internal.position, cdc_internal.reader_post);
 END $$;
 

@@ -3,16 +3,16 @@
  *
  * The publisher puts a "report" in the stream whenever a table has changed: its full description, and news of what no catalog
  * shows afterwards.  Ingest calls mirror() at that point.  It alters the shadow, and then does what an event trigger does
- * here after DDL, with the same follow().  So all that is declared on a distributor is as of its stored position.
+ * here after DDL, with the same follow_source().  So all that is declared on a distributor is as of its stored position.
  *
  * A user's declaration takes the other way.  Its route waits as a request.  The log reader tells the publisher the table's
  * uses; the publisher locks and fits it, and reports it with the request's number; and there the route takes effect.
  *
- * Nothing can be refused any more at that point.  Where follow() fails, the table is "in trouble": its instances have a
+ * Nothing can be refused any more at that point.  Where follow_source() fails, the table is "in trouble": its instances have a
  * gap and its articles cannot be copied, until a later report can be followed.
  */
 
-/* Shadows keep many types as text, so follow() would not see these change. */
+/* Shadows keep many types as text, so follow_source() would not see these change. */
 CREATE FUNCTION cdc_internal.hidden_conversions(old jsonb, new jsonb) RETURNS name[]
 LANGUAGE sql STABLE AS $$
     SELECT ARRAY(
@@ -68,7 +68,7 @@ BEGIN
                              || CASE WHEN was.origin IS NOT NULL THEN cdc_internal.hidden_conversions(was.full_description, full_description) END, '{}')
         WHERE id = source.id;
         PERFORM cdc_internal.check_captured_keys(source);
-        PERFORM cdc_internal.follow(source.id, news->>'command', coalesce(news->'partitions', '[]'));
+        PERFORM cdc_internal.follow_source(source.id, news->>'command', coalesce(news->'partitions', '[]'));
     EXCEPTION
         WHEN transaction_rollback OR insufficient_resources OR operator_intervention OR system_error OR lock_not_available THEN
             RAISE;

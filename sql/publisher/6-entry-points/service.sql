@@ -19,7 +19,7 @@ BEGIN
 END $$;
 
 /* From then on the event triggers are inert. */
-CREATE FUNCTION cdc_internal.drop_slot() RETURNS void
+CREATE FUNCTION cdc_internal.drop_distributors_slot() RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     slot record;
@@ -39,7 +39,7 @@ END $$;
 CREATE PROCEDURE cdc_internal.clear()
 LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM cdc_internal.drop_slot();
+    PERFORM cdc_internal.drop_distributors_slot();
     WHILE cdc_internal.release_one() LOOP
         COMMIT;
     END LOOP;
