@@ -177,7 +177,7 @@ fn bytes_that_are_no_text_are_captured_and_stop_a_subscriber() -> Result<()> {
 fn the_sql_pins_what_the_log_reader_does() -> Result<()> {
     let server = server()?;
     let db = crate::stage::publisher(&server, "")?.distributor();
-    let pinned = db.rows("SELECT unnest(proconfig) FROM pg_proc WHERE proname = 'follow'")?;
+    let pinned = db.rows("SELECT unnest(proconfig) FROM pg_proc WHERE proname = 'follow_source'")?;
     let of_values = pg_cdc_protocol::settings::PINNED.iter().take_while(|(name, _)| *name != "role");
     for (name, value) in of_values {
         assert!(
