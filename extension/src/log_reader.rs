@@ -64,7 +64,7 @@ fn read(state: &ReaderState, assignment: Assignment, cleanup: &mut Cleanup) {
         let wait = clean(state, cleanup, Some(&mut ingest));
         notify(state);
         // Join what has piled up, so that a slow commit is shared by more changes.
-        while batches.len() < ingest.appetite() {
+        while batches.len() < ingest.batch_limit() {
             match pipe.receive() {
                 Received::Message(batch) => batches.extend_from_slice(batch),
                 Received::Nothing => break,
@@ -81,7 +81,7 @@ fn read(state: &ReaderState, assignment: Assignment, cleanup: &mut Cleanup) {
         }
         cleanup.note_activity();
         batches.clear();
-        batches.shrink_to(2 * ingest.appetite() + batch::FULL);
+        batches.shrink_to(2 * ingest.batch_limit() + batch::FULL);
     }
     state.is_decoding.store(false, SeqCst);
     pipe.stop_decoder();

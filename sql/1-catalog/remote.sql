@@ -23,7 +23,7 @@ CREATE TABLE cdc_internal.former_publishers (
 );
 
 /* Who is the log reader, and what it last said. */
-CREATE TABLE cdc_internal.reader_post (
+CREATE TABLE cdc_internal.remote_reader (
     is_only_row  boolean PRIMARY KEY DEFAULT true CHECK (is_only_row),
     reader_pid   integer,
     reader_since timestamptz,
@@ -82,7 +82,7 @@ END $$;
 CREATE FUNCTION cdc_internal.has_remote_reader() RETURNS boolean
 LANGUAGE sql AS $$
     SELECT pg_stat_clear_snapshot();
-    SELECT EXISTS (SELECT FROM cdc_internal.reader_post, pg_stat_get_activity(reader_pid)
+    SELECT EXISTS (SELECT FROM cdc_internal.remote_reader, pg_stat_get_activity(reader_pid)
                    WHERE pid = reader_pid AND backend_start <= reader_since);
 $$;
 

@@ -7,7 +7,7 @@ RETURN ARRAY(SELECT attnum FROM pg_attribute
              ORDER BY attnum);
 
 /* A definition with no constraint that "former" lacks. */
-CREATE FUNCTION cdc_internal.loosen(definition jsonb, former jsonb) RETURNS jsonb
+CREATE FUNCTION cdc_internal.without_new_constraints(definition jsonb, former jsonb) RETURNS jsonb
 LANGUAGE sql STABLE AS $$
     SELECT definition || jsonb_build_object(
         'columns', ARRAY(
@@ -37,7 +37,7 @@ DECLARE
     definition jsonb := full_description->'definitions'->numbers::text;
 BEGIN
     RETURN CASE WHEN definition IS NULL THEN cdc_internal.define_table(shadow, numbers) || '{"is_stand_in": true}'
-                WHEN full_description ? 'is_provisional' THEN cdc_internal.loosen(definition, former)
+                WHEN full_description ? 'is_provisional' THEN cdc_internal.without_new_constraints(definition, former)
                 ELSE definition END;
 END $$;
 

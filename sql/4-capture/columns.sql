@@ -31,7 +31,7 @@ BEGIN
 END $$;
 
 /* The type in which to keep what a column held of its former one.  An extension's type may go with the column. */
-CREATE FUNCTION cdc_internal.lasting(type cdc_internal.column_type) RETURNS cdc_internal.column_type
+CREATE FUNCTION cdc_internal.durable_type(type cdc_internal.column_type) RETURNS cdc_internal.column_type
 LANGUAGE sql STABLE
 RETURN coalesce((SELECT type FROM pg_type WHERE oid = (type).id AND typnamespace = 'pg_catalog'::regnamespace),
                 ('text'::regtype, -1)::cdc_internal.column_type);
@@ -89,13 +89,13 @@ BEGIN
     END IF;
 
     UPDATE cdc_internal.instance_columns
-    SET number = NULL, type = cdc_internal.lasting(type), fill_type = cdc_internal.lasting(fill_type)
+    SET number = NULL, type = cdc_internal.durable_type(type), fill_type = cdc_internal.durable_type(fill_type)
     WHERE instance_id = instance.id
       AND number NOT IN (SELECT number FROM cdc_internal.columns_of(now) n WHERE NOT is_generated AND n.name <> ALL (barred));
 
     UPDATE cdc_internal.instance_columns c
     SET name = n.name, type = n.stored,
-        fill_type = CASE WHEN c.type = n.stored THEN fill_type ELSE cdc_internal.lasting(fill_type) END
+        fill_type = CASE WHEN c.type = n.stored THEN fill_type ELSE cdc_internal.durable_type(fill_type) END
     FROM (SELECT number, name, cdc_internal.stored_type(type) AS stored FROM cdc_internal.columns_of(now)) n
     WHERE c.instance_id = instance.id AND c.number = n.number AND (c.name, c.type) <> (n.name, n.stored);
 

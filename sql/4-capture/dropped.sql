@@ -63,8 +63,8 @@ BEGIN
     FOR instance IN UPDATE cdc_internal.instances SET source_id = NULL WHERE source_id = source.id RETURNING * LOOP
         RAISE NOTICE 'capture instance "%" keeps its history until its retention ends', instance.name
             USING HINT = format('CALL cdc.disable_table(capture_instance => %L) drops it.', instance.name);
-        UPDATE cdc_internal.instance_columns SET type = cdc_internal.lasting(type), fill_type = cdc_internal.lasting(fill_type)
-        WHERE instance_id = instance.id AND type <> cdc_internal.lasting(type);
+        UPDATE cdc_internal.instance_columns SET type = cdc_internal.durable_type(type), fill_type = cdc_internal.durable_type(fill_type)
+        WHERE instance_id = instance.id AND type <> cdc_internal.durable_type(type);
         IF FOUND THEN
             PERFORM cdc_internal.refresh_query_functions(instance.id);
         END IF;

@@ -1,11 +1,11 @@
 /* Steering a subscription.  Each call raises its revision, at which a running agent drops what it is doing and starts afresh. */
 
-CREATE FUNCTION cdc_internal.steered(caller cdc_internal.caller, subscription text) RETURNS cdc_internal.deliveries
+CREATE FUNCTION cdc_internal.interrupt_agent(caller cdc_internal.caller, subscription text) RETURNS cdc_internal.deliveries
 LANGUAGE plpgsql AS $$
 DECLARE
     delivery cdc_internal.deliveries;
 BEGIN
-    PERFORM cdc_internal.require_superuser(caller, 'steer a subscription');
+    PERFORM cdc_internal.require_superuser(caller, 'control a subscription');
     LOCK TABLE cdc_internal.subscriptions IN ROW EXCLUSIVE MODE;
     UPDATE cdc_internal.deliveries SET revision = revision + 1, blocked_by = NULL
     WHERE subscription_id = (SELECT (cdc_internal.subscription_named(subscription)).id) RETURNING * INTO delivery;
@@ -54,7 +54,7 @@ LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     altered cdc_internal.subscriptions;
 BEGIN
-    altered.id := (cdc_internal.steered(caller, subscription)).subscription_id;
+    altered.id := (cdc_internal.interrupt_agent(caller, subscription)).subscription_id;
     PERFORM cdc_internal.check_subscription(nullif(address, ''), coalesce(new_if_not_empty, 'error'), coalesce(new_apply_mode, 'auto'),
                                             coalesce(new_fast_copy, 'auto'), new_copy_jobs);
     UPDATE cdc_internal.subscriptions
@@ -81,7 +81,7 @@ COMMENT ON PROCEDURE cdc.alter_subscription IS 'changes the options that are nam
 CREATE FUNCTION cdc_internal.pause_subscription(caller cdc_internal.caller, subscription text) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    paused uuid := (cdc_internal.steered(caller, subscription)).subscription_id;
+    paused uuid := (cdc_internal.interrupt_agent(caller, subscription)).subscription_id;
 BEGIN
     UPDATE cdc_internal.subscriptions SET is_paused = true WHERE id = paused;
     PERFORM cdc_internal.log_event(paused, 'pause', 'It was paused.');
@@ -110,7 +110,7 @@ END $$;
 CREATE FUNCTION cdc_internal.resume_subscription(caller cdc_internal.caller, subscription text, on_conflict text) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    delivery cdc_internal.deliveries := cdc_internal.steered(caller, subscription);
+    delivery cdc_internal.deliveries := cdc_internal.interrupt_agent(caller, subscription);
 BEGIN
     IF (on_conflict IN ('error', 'overwrite')) IS NOT TRUE THEN
         RAISE invalid_parameter_value USING MESSAGE = 'on_conflict must be ''error'' or ''overwrite''';
@@ -132,7 +132,7 @@ COMMENT ON PROCEDURE cdc.resume_subscription IS
 CREATE FUNCTION cdc_internal.skip_transaction(caller cdc_internal.caller, subscription text, lsn pg_lsn) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    delivery cdc_internal.deliveries := cdc_internal.steered(caller, subscription);
+    delivery cdc_internal.deliveries := cdc_internal.interrupt_agent(caller, subscription);
 BEGIN
     PERFORM cdc_internal.require_argument('lsn', lsn);
     PERFORM cdc_internal.decide(subscription, delivery, 'skip');
@@ -154,7 +154,7 @@ CREATE FUNCTION cdc_internal.reinitialize_subscription(caller cdc_internal.calle
 RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    delivery    cdc_internal.deliveries := cdc_internal.steered(caller, subscription);
+    delivery    cdc_internal.deliveries := cdc_internal.interrupt_agent(caller, subscription);
     publication integer := (cdc_internal.subscription_named(subscription)).publication_id;
 BEGIN
     PERFORM cdc_internal.begin_declaration();
@@ -186,7 +186,7 @@ COMMENT ON PROCEDURE cdc.reinitialize_subscription IS 'has the agent replace the
 CREATE FUNCTION cdc_internal.take_over_subscriber(caller cdc_internal.caller, subscription text) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    delivery cdc_internal.deliveries := cdc_internal.steered(caller, subscription);
+    delivery cdc_internal.deliveries := cdc_internal.interrupt_agent(caller, subscription);
 BEGIN
     IF (cdc_internal.subscription_named(subscription)).origin IS NOT NULL
        AND delivery.applied_lsn IS NULL AND delivery.state <> 'expired'

@@ -107,7 +107,7 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
          (SELECT slot_name, CASE WHEN NOT pg_is_in_recovery() THEN pg_current_wal_lsn() END, restart_lsn, NULL::text, NULL::timestamptz
           FROM (SELECT WHERE NOT cdc_internal.is_remote()) here LEFT JOIN pg_replication_slots ON slot_name = cdc_internal.slot_name()
           UNION ALL
-          SELECT slot_name, log_end, restart_lsn, address, reported_at FROM cdc_internal.publisher, cdc_internal.reader_post
+          SELECT slot_name, log_end, restart_lsn, address, reported_at FROM cdc_internal.publisher, cdc_internal.remote_reader
          ) s(slot_name, log_end, restart_lsn, address, seen_at)
 $$;
 

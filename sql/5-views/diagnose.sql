@@ -3,7 +3,7 @@
 CREATE TYPE cdc.finding AS (severity text, leg text, object text, problem text, advice text);
 COMMENT ON TYPE cdc.finding IS 'a row of cdc.diagnose()';
 
-CREATE FUNCTION cdc_internal.diagnose_log(caller cdc_internal.caller, max_lag interval) RETURNS SETOF cdc.finding
+CREATE FUNCTION cdc_internal.diagnose_reader(caller cdc_internal.caller, max_lag interval) RETURNS SETOF cdc.finding
 LANGUAGE sql AS $$
     SELECT finding.severity, CASE WHEN finding.object = 'log reader' AND NOT cdc_internal.is_remote() THEN 'queue' ELSE 'log' END,
            finding.object, finding.problem, finding.advice
@@ -29,7 +29,7 @@ LANGUAGE sql AS $$
          format('The log reader has been behind for %s, and has %s of log to read.',
                 date_trunc('second', lag), pg_size_pretty(unread_log_bytes)),
          coalesce((SELECT format('It waits for a lock of process %s: end that transaction.', (pg_blocking_pids(pid))[1])
-                   FROM pg_stat_activity WHERE (backend_type = 'pg_cdc log reader' OR pid = (SELECT reader_pid FROM cdc_internal.reader_post))
+                   FROM pg_stat_activity WHERE (backend_type = 'pg_cdc log reader' OR pid = (SELECT reader_pid FROM cdc_internal.remote_reader))
                      AND datname = current_database() AND wait_event_type = 'Lock'),
                   (SELECT 'It waits for a standby of synchronized_standby_slots: start that one, or take it off the list.'
                    FROM pg_stat_activity WHERE backend_type = 'pg_cdc decoder' AND datname = current_database()
@@ -132,7 +132,7 @@ DECLARE
     findings cdc.finding[] := ARRAY(
         SELECT ('warning', 'log', 'database ' || current_database(), 'pg_cdc is not enabled.',
                 'A superuser enables it with CALL cdc.enable_db().')::cdc.finding WHERE NOT cdc.is_enabled()
-        UNION ALL SELECT cdc_internal.diagnose_log(caller, max_lag)
+        UNION ALL SELECT cdc_internal.diagnose_reader(caller, max_lag)
         UNION ALL SELECT cdc_internal.diagnose_publisher(caller)
         UNION ALL SELECT cdc_internal.diagnose_history(caller)
         UNION ALL SELECT cdc_internal.diagnose_consumers(caller));

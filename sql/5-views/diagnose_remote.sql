@@ -2,11 +2,11 @@
 CREATE FUNCTION cdc_internal.diagnose_publisher(caller cdc_internal.caller) RETURNS SETOF cdc.finding
 LANGUAGE sql AS $$
     SELECT 'error', 'log', 'slot ' || slot_name, w.problem, w.advice
-    FROM cdc_internal.former_publishers f, cdc_internal.what_is_left(f) w WHERE cdc_internal.is_replicator(caller)
+    FROM cdc_internal.former_publishers f, cdc_internal.leftovers_on(f) w WHERE cdc_internal.is_replicator(caller)
     UNION ALL
     SELECT 'error', 'log', 'publisher', 'Its event triggers pg_cdc_* do not always fire, so schema changes are found late.',
            'Run ALTER EVENT TRIGGER ... ENABLE ALWAYS there, and leave event_triggers on.'
-    FROM cdc_internal.reader_post WHERE NOT has_triggers AND cdc_internal.is_remote()
+    FROM cdc_internal.remote_reader WHERE NOT has_triggers AND cdc_internal.is_remote()
     UNION ALL
     SELECT DISTINCT 'error', 'log', 'publisher', format('Its publication %I publishes the tables of pg_cdc.', other.name), other.advice
     FROM cdc_internal.shadows, jsonb_to_recordset(full_description->'other_publications') AS other(name text, advice text)

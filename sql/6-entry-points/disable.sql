@@ -5,14 +5,14 @@
  */
 
 /* Releases 50 tables and 50 dropped ones, unless no more than that are left.  The first step makes sure that no later one is refused. */
-CREATE FUNCTION cdc_internal.shed_sources(is_first boolean) RETURNS boolean
+CREATE FUNCTION cdc_internal.release_some_sources(is_first boolean) RETURNS boolean
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    shed     integer[] := ARRAY(SELECT id FROM cdc_internal.sources ORDER BY id OFFSET 50 LIMIT 50);
+    released     integer[] := ARRAY(SELECT id FROM cdc_internal.sources ORDER BY id OFFSET 50 LIMIT 50);
     dropped  integer[] := ARRAY(SELECT instance_id FROM cdc_internal.dropped_tables OFFSET 50 LIMIT 50);
     instance cdc_internal.instances;
 BEGIN
-    IF shed = '{}' AND dropped = '{}' THEN
+    IF released = '{}' AND dropped = '{}' THEN
         RETURN false;
     END IF;
     LOCK TABLE cdc_internal.log_reader IN EXCLUSIVE MODE;
@@ -29,7 +29,7 @@ BEGIN
     DELETE FROM cdc_internal.subscriptions;
     DELETE FROM cdc_internal.published_schemas;
     PERFORM cdc_internal.wake_agents();
-    PERFORM cdc_internal.forget_instances(dropped), cdc_internal.drop_sources(shed);
+    PERFORM cdc_internal.forget_instances(dropped), cdc_internal.drop_sources(released);
     RETURN true;
 END $$;
 
@@ -117,7 +117,7 @@ BEGIN
     LOOP
         COMMIT;
         SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
-        EXIT WHEN NOT cdc_internal.shed_sources(is_first);
+        EXIT WHEN NOT cdc_internal.release_some_sources(is_first);
         is_first := false;
     END LOOP;
     PERFORM cdc_internal.forget_database();

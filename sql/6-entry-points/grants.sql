@@ -38,7 +38,7 @@ BEGIN
             EXECUTE format('REVOKE ALL ON ROUTINE %s FROM %s', member.identity, grantees);
         ELSIF member.type IN ('table', 'view', 'sequence') THEN
             PERFORM cdc_internal.protect(member.id, holds_values => member.name IN (
-                'queue', 'deliveries', 'events', 'transactions', 'gaps', 'ddl_history', 'copy_runs', 'shadows', 'requests', 'reader_post'));
+                'queue', 'deliveries', 'events', 'transactions', 'gaps', 'ddl_history', 'copy_runs', 'shadows', 'requests', 'remote_reader'));
             PERFORM pg_extension_config_dump(member.id, '') WHERE member.type <> 'view';
         END IF;
     END LOOP;

@@ -8,7 +8,7 @@
  */
 
 /* The first step.  False, having done nothing, where there is no fault. */
-CREATE FUNCTION cdc_internal.abandon_log() RETURNS boolean
+CREATE FUNCTION cdc_internal.abandon_stream() RETURNS boolean
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET pg_cdc.is_own_ddl = on AS $$
 DECLARE
     fault text;
@@ -82,7 +82,7 @@ BEGIN
 END $$;
 
 /* The last step, once there is a slot again. */
-CREATE FUNCTION cdc_internal.resume_log() RETURNS void
+CREATE FUNCTION cdc_internal.resume_stream() RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     start pg_lsn := (SELECT confirmed_flush_lsn FROM pg_replication_slots WHERE slot_name = cdc_internal.slot_name());
@@ -139,18 +139,18 @@ BEGIN
     COMMIT;
     SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
     IF cdc_internal.is_remote() THEN
-        PERFORM cdc_internal.request_resumption() WHERE NOT cdc_internal.abandon_log();
+        PERFORM cdc_internal.request_resumption() WHERE NOT cdc_internal.abandon_stream();
         COMMIT;
         SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
         PERFORM cdc_internal.await_resumption();
         RETURN;
-    ELSIF cdc_internal.abandon_log() THEN
+    ELSIF cdc_internal.abandon_stream() THEN
         COMMIT;
         PERFORM cdc_internal.drop_slot();
         PERFORM cdc_internal.create_slot();
         COMMIT;
         SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
-        PERFORM cdc_internal.resume_log();
+        PERFORM cdc_internal.resume_stream();
     ELSE
         PERFORM cdc_internal.resume_stopped();
     END IF;

@@ -12,7 +12,7 @@ BEGIN
     declared := cdc_internal.subscription_named(waited_for);
     IF cdc_internal.is_locked_for_writing('cdc_internal.subscriptions'::regclass) THEN
         RAISE active_sql_transaction USING
-            MESSAGE = 'cannot wait for a subscription in a transaction that has created or steered one',
+            MESSAGE = 'cannot wait for a subscription in a transaction that has created or changed one',
             HINT = 'Commit first.';
     END IF;
     PERFORM cdc.wait_for_capture(timeout);

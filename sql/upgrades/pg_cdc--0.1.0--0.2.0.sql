@@ -59,8 +59,13 @@ UPDATE cdc_internal.ddl_history h SET converted = (
       AND strpos(change, format('column %I ', name)) > 0)
 WHERE left_marker;
 
+/* New names. */
 ALTER TABLE cdc_internal.shadows RENAME portrait TO full_description;
 ALTER TABLE cdc_internal.shadows RENAME foreseen TO early_description;
+ALTER TABLE cdc_internal.reader_post RENAME TO remote_reader;
+ALTER TABLE cdc_internal.remote_reader RENAME CONSTRAINT reader_post_pkey TO remote_reader_pkey;
+ALTER TABLE cdc_internal.remote_reader
+    RENAME CONSTRAINT reader_post_is_only_row_check TO remote_reader_is_only_row_check;
 ALTER TYPE cdc_internal.tenure RENAME TO key_span;
 ALTER FUNCTION cdc_internal.portrait_of RENAME TO full_description_of;
 ALTER TABLE cdc_internal.deliveries RENAME witnesses TO snapshot_ids;
@@ -105,4 +110,18 @@ DROP ROUTINE IF EXISTS
     cdc_internal.leap(numeric, pg_lsn, pg_lsn),
     cdc_internal.follow(integer, text, jsonb),
     cdc_internal.ddl_command(),
-    cdc_internal.flush_log();
+    cdc_internal.flush_log(),
+    cdc_internal.recast_shadow(regclass, jsonb),
+    cdc_internal.refuse_misfit(text),
+    cdc_internal.misfit(integer, jsonb),
+    cdc_internal.parse_value(cdc_internal.column_type, jsonb),
+    cdc_internal.lasting(cdc_internal.column_type),
+    cdc_internal.steered(cdc_internal.caller, text),
+    cdc_internal.hold_still(integer),
+    cdc_internal.shed_sources(boolean),
+    cdc_internal.loosen(jsonb, jsonb),
+    cdc_internal.print_of(text),
+    cdc_internal.abandon_log(),
+    cdc_internal.resume_log(),
+    cdc_internal.diagnose_log(cdc_internal.caller, interval),
+    cdc_internal.what_is_left(cdc_internal.former_publishers);

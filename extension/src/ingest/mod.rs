@@ -95,7 +95,7 @@ impl Ingest {
     }
 
     /// How many bytes of batches are worth joining. Each table that they touch has a fixed cost to spread.
-    pub fn appetite(&self) -> usize {
+    pub fn batch_limit(&self) -> usize {
         batch::FULL * (self.router.sources() / 100).clamp(1, 8)
     }
 

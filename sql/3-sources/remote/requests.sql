@@ -69,7 +69,7 @@ BEGIN
     RETURN EXISTS (SELECT FROM cdc_internal.requests WHERE NOT is_refused);
 END $$;
 
-CREATE FUNCTION cdc_internal.what_is_left(former cdc_internal.former_publishers, OUT problem text, OUT advice text)
+CREATE FUNCTION cdc_internal.leftovers_on(former cdc_internal.former_publishers, OUT problem text, OUT advice text)
 LANGUAGE sql STABLE AS $$
     SELECT format('Replication slot %s, which holds back its log, publication pg_cdc, schemas cdc and cdc_internal, and any event triggers and '
                   'replica identities that we set are still on the publisher (%s).  %s', former.slot_name, former.address,

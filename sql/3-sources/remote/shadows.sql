@@ -150,7 +150,7 @@ BEGIN
 END $$;
 
 /* Gives a locked shadow a full description, and returns it, or the one that has had to take its place. */
-CREATE FUNCTION cdc_internal.recast_shadow(shadow regclass, new jsonb) RETURNS regclass
+CREATE FUNCTION cdc_internal.update_shadow(shadow regclass, new jsonb) RETURNS regclass
 LANGUAGE plpgsql AS $$
 BEGIN
     BEGIN

@@ -98,7 +98,7 @@ BEGIN
 END $$;
 
 /* Locks the table, so that the query's snapshot is younger than any change to its shape. */
-CREATE FUNCTION cdc_internal.hold_still(source_id integer) RETURNS regclass
+CREATE FUNCTION cdc_internal.lock_for_as_of(source_id integer) RETURNS regclass
 LANGUAGE plpgsql AS $$
 DECLARE
     held regclass := (SELECT relation FROM cdc_internal.sources WHERE id = source_id);
@@ -140,7 +140,7 @@ BEGIN
     PERFORM cdc_internal.check_point(instance, point) WHERE point IS NOT NULL;
     PERFORM cdc.wait_for_capture();
     point := coalesce(point, cdc_internal.point_at(instance, moment));
-    live := cdc_internal.hold_still(instance.source_id);
+    live := cdc_internal.lock_for_as_of(instance.source_id);
     PERFORM cdc_internal.check_types(instance.id, types);
 
     RETURN (

@@ -78,7 +78,7 @@ DECLARE
         ARRAY(SELECT i FROM unnest(captured) i WHERE cdc_internal.lacking_right(caller::oid, i) IS NULL);
     keyed    cdc_internal.instances[] := ARRAY(SELECT i FROM unnest(readable) i WHERE cdc_internal.captures_key(i.id, wanted));
     fitting  cdc_internal.instances[] :=
-        ARRAY(SELECT i FROM unnest(keyed) i WHERE wanted IS NULL OR cdc_internal.misfit(i.source_id, wanted) IS NULL);
+        ARRAY(SELECT i FROM unnest(keyed) i WHERE wanted IS NULL OR cdc_internal.key_mismatch(i.source_id, wanted) IS NULL);
 BEGIN
     IF audited IS NOT NULL AND captured = '{}' THEN
         RAISE invalid_parameter_value USING
@@ -90,7 +90,7 @@ BEGIN
         RAISE invalid_parameter_value USING
             MESSAGE = 'key names a column that is not captured', HINT = 'cdc.captured_columns lists those that are.';
     ELSIF keyed <> '{}' AND fitting = '{}' THEN
-        PERFORM cdc_internal.refuse_misfit(cdc_internal.misfit((keyed[1]).source_id, wanted));
+        PERFORM cdc_internal.refuse_key_mismatch(cdc_internal.key_mismatch((keyed[1]).source_id, wanted));
     END IF;
     RETURN fitting;
 END $$;

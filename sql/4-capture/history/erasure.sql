@@ -21,7 +21,7 @@ DECLARE
 BEGIN
     FOR c IN
         SELECT number, coalesce(CASE WHEN NOT is_text THEN as_text END, key->>name) AS value,
-               CASE WHEN misfit IS NULL THEN cdc_internal.equality(stored, source.relation, number) END AS equality
+               CASE WHEN mismatch IS NULL THEN cdc_internal.equality(stored, source.relation, number) END AS equality
         FROM cdc_internal.columns_of(source.description), cdc_internal.stored_type(type) stored,
              LATERAL (SELECT * FROM cdc_internal.parse_value(stored, key->name) WHERE key ? name) parsed
     LOOP
@@ -39,18 +39,18 @@ END $$;
 CREATE FUNCTION cdc_internal.erase_from_queues(erased regclass, wanted text[]) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
-    needy text;
+    waiting text;
 BEGIN
     WITH emptied AS (
         UPDATE cdc_internal.queue SET segment = NULL
         WHERE EXISTS (SELECT FROM unnest(wanted) w WHERE cdc_internal.segment_mentions(segment, w))
         RETURNING publication_id, last_lsn)
-    SELECT string_agg(DISTINCT format('"%s"', s.name), ', ') INTO needy
+    SELECT string_agg(DISTINCT format('"%s"', s.name), ', ') INTO waiting
     FROM emptied JOIN cdc_internal.subscriptions s USING (publication_id) JOIN cdc_internal.deliveries d ON d.subscription_id = s.id
     WHERE d.state <> 'expired' AND coalesce(d.applied_lsn, d.kept_lsn) < emptied.last_lsn;
-    IF needy IS NOT NULL THEN
+    IF waiting IS NOT NULL THEN
         RAISE object_in_use USING
-            MESSAGE = format('cannot erase this row of table %s, because subscription %s still needs its changes', erased, needy),
+            MESSAGE = format('cannot erase this row of table %s, because subscription %s still needs its changes', erased, waiting),
             HINT = 'Let the agent deliver them, or drop the subscription.';
     END IF;
 END $$;
@@ -132,7 +132,7 @@ BEGIN
             DETAIL = 'Those changes would be captured afterwards.',
             HINT = 'Commit first.';
     END IF;
-    PERFORM cdc_internal.refuse_misfit(cdc_internal.misfit(id, check_erasure.key))
+    PERFORM cdc_internal.refuse_key_mismatch(cdc_internal.key_mismatch(id, check_erasure.key))
     FROM cdc_internal.family(erased) JOIN cdc_internal.sources USING (relation);
 END $$;
 

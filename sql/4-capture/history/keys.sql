@@ -17,7 +17,7 @@ RETURN NOT EXISTS (SELECT jsonb_object_keys(key)
 
 /* A value as its column prints it, and as jsonb: the user may have spelt it otherwise.  Or why it does not fit. */
 CREATE FUNCTION cdc_internal.parse_value(
-    type cdc_internal.column_type, value jsonb, OUT as_text text, OUT as_json jsonb, OUT misfit text)
+    type cdc_internal.column_type, value jsonb, OUT as_text text, OUT as_json jsonb, OUT mismatch text)
 LANGUAGE plpgsql STABLE AS $body$
 BEGIN
     EXECUTE format('SELECT %s, to_jsonb(v) FROM (SELECT %s) k(v)', cdc_internal.text_of('v'), CASE
@@ -27,24 +27,24 @@ BEGIN
         ELSE cdc_internal.parsed($v$$1 #>> '{}'$v$, type) END)
     INTO as_text, as_json USING value;
 EXCEPTION WHEN OTHERS THEN  -- an extension's type may raise any
-    misfit := SQLERRM;
+    mismatch := SQLERRM;
 END $body$;
 
 /* Why no row of a source can have had a key, or NULL.  Before a conversion, it can have had any. */
-CREATE FUNCTION cdc_internal.misfit(source integer, wanted jsonb) RETURNS text
+CREATE FUNCTION cdc_internal.key_mismatch(source integer, wanted jsonb) RETURNS text
 LANGUAGE sql STABLE AS $$
-    SELECT min(format('column "%s" of table %s: %s', name, relation, misfit))
+    SELECT min(format('column "%s" of table %s: %s', name, relation, mismatch))
     FROM cdc_internal.sources s, cdc_internal.columns_of(description),
          LATERAL (SELECT * FROM cdc_internal.parse_value(cdc_internal.stored_type(type), wanted->name) WHERE wanted ? name) parsed
-    WHERE s.id = source AND misfit IS NOT NULL
+    WHERE s.id = source AND mismatch IS NOT NULL
       AND NOT EXISTS (SELECT FROM cdc_internal.instances i JOIN cdc_internal.ddl_history ON instance_id = i.id
                       WHERE source_id = source AND is_retype AND left_marker)
 $$;
 
-CREATE FUNCTION cdc_internal.refuse_misfit(misfit text) RETURNS void
+CREATE FUNCTION cdc_internal.refuse_key_mismatch(mismatch text) RETURNS void
 LANGUAGE plpgsql STABLE STRICT AS $$
 BEGIN
-    RAISE invalid_parameter_value USING MESSAGE = 'key has a value that does not fit ' || misfit;
+    RAISE invalid_parameter_value USING MESSAGE = 'key has a value that does not fit ' || mismatch;
 END $$;
 
 /*

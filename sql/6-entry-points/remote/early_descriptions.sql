@@ -37,7 +37,7 @@ BEGIN
         CONTINUE WHEN NOT (new#>'{description,columns}' || (new#>'{description,generated}')) @> sent
                    OR EXISTS (SELECT FROM jsonb_array_elements(new#>'{description,columns}') c WHERE NOT sent @> jsonb_build_array(c - '{number,type}'::text[]));
         EXECUTE format('LOCK TABLE %s IN SHARE UPDATE EXCLUSIVE MODE', was.relation);
-        PERFORM cdc_internal.follow_shadow(lsn, commit_time, was, cdc_internal.recast_shadow(was.relation, new || jsonb_build_object(
+        PERFORM cdc_internal.follow_shadow(lsn, commit_time, was, cdc_internal.update_shadow(was.relation, new || jsonb_build_object(
             'is_provisional', true, 'bounds', '{}'::jsonb, 'early_leaves', new->'leaves',
             'description', new->'description' || jsonb_build_object('schema', was.full_description#>'{description,schema}', 'name', was.full_description#>'{description,name}'),
             'keys', ARRAY(SELECT k FROM jsonb_array_elements(new->'keys') k

@@ -18,7 +18,7 @@ BEGIN
     END IF;
     INSERT INTO cdc_internal.publisher (address) VALUES (new_address);
     INSERT INTO cdc_internal.positions (id, read_lsn, max_lsn) VALUES (1, '0/0', '0/0');
-    INSERT INTO cdc_internal.reader_post DEFAULT VALUES
+    INSERT INTO cdc_internal.remote_reader DEFAULT VALUES
     ON CONFLICT (is_only_row) DO UPDATE SET failures = 0, log_end = NULL, restart_lsn = NULL, caught_up_at = NULL, has_triggers = NULL;
     RAISE NOTICE 'the publisher''s tables appear here once a log reader has run'
         USING HINT = format('Start one: pgcdc log-reader --dbname=%s', cdc_internal.shell_word(current_database()));
@@ -29,7 +29,7 @@ CREATE FUNCTION cdc_internal.abandon_publisher() RETURNS void
 LANGUAGE sql AS $$
     DELETE FROM cdc_internal.requests;
     UPDATE cdc_internal.publisher SET slot_name = DEFAULT, is_visited = false WHERE NOT cdc_internal.is_original();
-    UPDATE cdc_internal.reader_post SET failures = 0;
+    UPDATE cdc_internal.remote_reader SET failures = 0;
 $$;
 
 /* The publisher fits a table at each request, and its report ends a gap. */
@@ -48,7 +48,7 @@ CREATE FUNCTION cdc_internal.await_resumption() RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     WHILE (SELECT is_restarting FROM cdc_internal.log_reader) AND cdc_internal.has_remote_reader() LOOP
-        PERFORM cdc_internal.refuse_not_running() FROM cdc_internal.reader_post WHERE failures > 2;
+        PERFORM cdc_internal.refuse_not_running() FROM cdc_internal.remote_reader WHERE failures > 2;
         PERFORM pg_sleep(0.02);
     END LOOP;
     IF (SELECT is_restarting FROM cdc_internal.log_reader) OR NOT (SELECT cdc_internal.await_capture(NULL, grace => '0')) THEN
@@ -78,7 +78,7 @@ BEGIN
           AND clock_timestamp() - started < '1 min' LOOP
         PERFORM pg_sleep(0.02);
     END LOOP;
-    FOR remains IN SELECT (cdc_internal.what_is_left(f)).* FROM cdc_internal.former_publishers f LOOP
+    FOR remains IN SELECT (cdc_internal.leftovers_on(f)).* FROM cdc_internal.former_publishers f LOOP
         RAISE WARNING 'objects of pg_cdc are left on the publisher' USING DETAIL = remains.problem, HINT = remains.advice;
     END LOOP;
 END $$;

@@ -152,7 +152,7 @@ BEGIN
             UPDATE cdc_internal.shadows SET has_missed = true WHERE relation = was.relation AND entry.news->'partitions' <> '[]';
         ELSE
             carried := carried || jsonb_build_object(entry.relation, entry.full_description->'request');
-            shadow := cdc_internal.recast_shadow(was.relation, entry.full_description);
+            shadow := cdc_internal.update_shadow(was.relation, entry.full_description);
             PERFORM cdc_internal.place_shadows();
             PERFORM cdc_internal.follow_shadow(lsn, commit_time, was, shadow, jsonb_build_object('command', report->'command') || CASE
                 WHEN report ? 'command' AND NOT was.full_description ? 'is_provisional' AND NOT was.has_missed

@@ -81,7 +81,7 @@ LANGUAGE sql STABLE AS $$
 $$;
 
 /* The same for as long as a parse tree's structure is, whatever is renamed. */
-CREATE FUNCTION cdc_internal.print_of(tree text) RETURNS text
+CREATE FUNCTION cdc_internal.fingerprint(tree text) RETURNS text
 LANGUAGE sql STABLE
 RETURN encode(sha256(textsend(regexp_replace(tree, ':location -?\d+', '', 'g'))), 'hex');
 
@@ -94,7 +94,7 @@ BEGIN
             'type_id', jsonb_build_array(atttypid::bigint, atttypmod), 'collate', cdc_internal.collate_clause(attcollation),
             'is_not_null', attnotnull AND cdc_internal.is_validated(attrelid, attnum),
             'generated', CASE WHEN attgenerated <> '' THEN pg_get_expr(adbin, adrelid) END,
-            'generated_print', CASE WHEN attgenerated <> '' THEN cdc_internal.print_of(adbin::text) END,
+            'generated_print', CASE WHEN attgenerated <> '' THEN cdc_internal.fingerprint(adbin::text) END,
             'default', CASE WHEN attgenerated = '' AND cdc_internal.can_travel(d.tableoid, d.oid, source, types)
                             THEN pg_get_expr(adbin, adrelid) END,
             'is_default_left', attgenerated = '' AND NOT cdc_internal.can_travel(d.tableoid, d.oid, source, types),
@@ -115,7 +115,7 @@ BEGIN
             'name', coalesce(conname, relname), 'is_unique', indisunique IS TRUE,
             'kind', CASE WHEN c.oid IS NULL THEN 'index' WHEN contype = 'c' THEN 'check'
                          WHEN contype = 'p' THEN 'primary key' ELSE 'key' END,
-            'print', cdc_internal.print_of(
+            'print', cdc_internal.fingerprint(
                 ROW(contype, condeferrable, condeferred, connoinherit, conexclop, conbin, relam, indisunique, indnullsnotdistinct,
                     indnkeyatts, indkey, indcollation, indclass, indoption, indexprs, indpred)::text),
             'body', CASE
