@@ -26,7 +26,7 @@ pub struct Cleanup {
     has_run: bool,
     last_of_queues: Instant,
     /// Whatever makes a segment removable is a commit, so between two cleanups of history, which also find a
-    /// queue that has grown too old, queues are looked at only after there has been log to read.
+    /// queue that has grown too old, queues are looked at only after there has been WAL to read.
     has_news: bool,
     next_of_history: Instant,
 }

@@ -1,4 +1,4 @@
-//! The decoder turns the log into batches of pgoutput messages for its log reader.
+//! The decoder turns the WAL into batches of pgoutput messages for its log reader.
 //!
 //! It is a process of its own because PostgreSQL delivers a transaction whole, inside one call in
 //! which nothing may be written. Here that call simply blocks on the pipe while the log reader stores
@@ -16,7 +16,7 @@ use crate::postgres::worker::Assignment;
 use crate::postgres::{latch, wal};
 use crate::reader_state::ReaderState;
 
-/// How often the slot follows log that holds nothing for us. Other databases do not ring our doorbell.
+/// How often the slot follows WAL that holds nothing for us. Other databases do not ring our doorbell.
 const IDLE_ROUND: Duration = Duration::from_secs(1);
 
 /// Log with no commit in it is worth letting go at this size.
@@ -102,7 +102,7 @@ impl Outbox {
 /// Decides when the slot should move though nothing was captured.
 ///
 /// The slot may only follow the stored position, or a slot that someone has tampered with could not be
-/// told from ours. But storing the position writes log, which must not be a reason to store it again.
+/// told from ours. But storing the position writes WAL, which must not be a reason to store it again.
 /// So only the work of others counts.
 #[derive(Default)]
 struct OthersWork {
@@ -121,7 +121,7 @@ impl OthersWork {
     fn is_worth_releasing(&self, outbox: &Outbox, decoding: &Decoding) -> bool {
         let (stored_lsn, stored_at) = outbox.stored;
         let is_unconfirmed = self.until > stored_lsn && stored_at.elapsed() >= IDLE_ROUND;
-        // The slot keeps log from its restart_lsn, which moves only at a later record of running transactions.
+        // The slot keeps WAL from its restart_lsn, which moves only at a later record of running transactions.
         let is_held = self.until > decoding.restart_lsn() && decoding.next_restart_needs() > stored_lsn;
         (is_unconfirmed || is_held) && outbox.read_lsn > stored_lsn
     }

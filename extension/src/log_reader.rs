@@ -46,7 +46,7 @@ pub fn run(state: &ReaderState, assignment: Assignment) {
                 }
                 cleanup.note_activity();
             }
-            // The extension was dropped, or disable_db() was interrupted. The slot would hold log for ever.
+            // The extension was dropped, or disable_db() was interrupted. The slot would hold WAL for ever.
             Mode::Disabled => return slot::drop(assignment.database),
         }
     }
@@ -57,7 +57,7 @@ fn read(state: &ReaderState, assignment: Assignment, cleanup: &mut Cleanup) {
     Point::ReaderStarting.pass_with(latch::wait);
     let Some(mut ingest) = in_transaction(|| (store::mode() == Mode::Reading).then(Ingest::load)) else { return };
     let mut pipe = Receiver::start_decoder(Assignment { start: ingest.stored_lsn(), ..assignment });
-    worker::report_activity(c"reading the log");
+    worker::report_activity(c"reading the WAL");
 
     let mut batches = Vec::new();
     loop {

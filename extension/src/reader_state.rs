@@ -20,7 +20,7 @@ pub struct ReaderState {
     database: AtomicU32,
     pub reader_pid: AtomicI32,
     pub decoder_pid: AtomicI32,
-    /// Rung when there is log to read. The decoder answers it, or a paused log reader.
+    /// Rung when there is WAL to read. The decoder answers it, or a paused log reader.
     pub doorbell: Doorbell,
     /// Rung when there are notifications to send. The log reader answers it.
     pub mail: Doorbell,
@@ -66,7 +66,7 @@ impl ReaderState {
         self.database.store(database.map_or(0, Oid::to_u32), SeqCst);
     }
 
-    /// Tells the log reader that the log is worth reading up to `end`.
+    /// Tells the log reader that the WAL is worth reading up to `end`.
     pub fn announce(&self, end: Lsn) {
         let was_caught_up = self.committed.get() <= self.captured.get();
         if self.committed.raise(end) {

@@ -1,6 +1,6 @@
 /*
  * What users have declared.  Their transactions write these tables.  Ingest never reads them, because
- * it may be hours behind: it learns of each declaration through the log (see sql/3-sources/routes.sql).
+ * it may be hours behind: it learns of each declaration through the WAL (see sql/3-sources/routes.sql).
  */
 
 /* One row while the database is enabled.  It binds all our state to the place where it was made. */

@@ -10,7 +10,7 @@ CREATE TABLE cdc_internal.publisher (
     default_collation text,
     schemas           jsonb NOT NULL DEFAULT '{}',     -- their names by OID
     is_mirrored       boolean NOT NULL DEFAULT false,  -- every table has been reported since the slot was made
-    fault             text,                            -- why its log after our position cannot be had
+    fault             text,                            -- why its WAL after our position cannot be had
     offset_raised_for         timestamptz                      -- the start of this server for which LSNs have last leapt
 );
 

@@ -7,7 +7,7 @@
  * That point.  Each batch replaces the row with one that has the next id.  The key then refuses a second
  * writer, and the row is found at once however many dead ones an old snapshot keeps alive.
  *
- * read_lsn and partial_lsn are the log's own.  Every other LSN that we store has lsn_offset added, which
+ * read_lsn and partial_lsn are the WAL's own.  Every other LSN that we store has lsn_offset added, which
  * lets ours keep rising on a cluster whose own are lower, or the offset of the last leap before it.
  */
 CREATE TABLE cdc_internal.positions (

@@ -52,7 +52,7 @@ BEGIN
     END;
 
     SELECT min(CASE WHEN number = 0 THEN 'It reads the whole row.'
-                    WHEN attgenerated <> '' THEN format('Column %I is generated, and so is not in the log.', attname)
+                    WHEN attgenerated <> '' THEN format('Column %I is generated, and so is not in the WAL.', attname)
                     WHEN (cdc_internal.stored_type((atttypid, atttypmod))).id <> atttypid
                         THEN format('The values of column %I depend on the catalog.', attname) END)
     INTO refused FROM unnest(cdc_internal.filter_columns(tree)) number

@@ -2,7 +2,7 @@
  * Making a table a source, and telling the log reader where its changes go.
  *
  * A declaration locks the table (lock_for_use), takes it (use_source), adds its instance or article, and
- * settles it, which announces the table's new route.  The route travels in the log, so it takes effect at
+ * settles it, which announces the table's new route.  The route travels in the WAL, so it takes effect at
  * exactly that point of the transaction, however far behind the log reader is, and not at all if the
  * transaction rolls back.
  */

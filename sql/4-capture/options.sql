@@ -60,7 +60,7 @@ BEGIN
             MESSAGE = 'captured_columns and excluded_columns leave no column to capture', HINT = 'Keep at least one.';
     ELSIF captured IS NULL AND NOT generated <@ coalesce(excluded, '{}') THEN
         RAISE NOTICE 'the generated columns of table % are not captured', source.relation
-            USING DETAIL = 'Their values are not in the log.';
+            USING DETAIL = 'Their values are not in the WAL.';
     END IF;
     RETURN chosen;
 END $$;

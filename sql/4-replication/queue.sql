@@ -38,7 +38,7 @@ $$;
  * Where the current snapshot meets the stream: it holds all that is queued up to start_lsn, and nothing from
  * horizon_lsn on.  Between the two, each transaction's xid decides.
  *
- * The log is flushed to the horizon, or a crash could undo an asynchronous commit that has been copied, and
+ * The WAL is flushed to the horizon, or a crash could undo an asynchronous commit that has been copied, and
  * give its xid and LSN to another.
  */
 CREATE FUNCTION cdc_internal.meeting(publication integer) RETURNS jsonb

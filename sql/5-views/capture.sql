@@ -112,4 +112,4 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 $$;
 
 CREATE VIEW cdc.capture_status AS SELECT * FROM cdc_internal.capture_status(cdc_internal.caller());
-COMMENT ON VIEW cdc.capture_status IS 'the log reader''s state, how far behind it is, and how much log is kept for it';
+COMMENT ON VIEW cdc.capture_status IS 'the log reader''s state, how far behind it is, and how much WAL is kept for it';

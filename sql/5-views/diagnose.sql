@@ -18,15 +18,15 @@ LANGUAGE sql AS $$
          'If that was interrupted, CALL cdc.disable_db() finishes it.'),
         (state = 'standby', 'warning', 'database ' || current_database(), 'This server is a standby, where history can only be read.',
          'Ask the primary how capture and replication are doing.'),
-        (state = 'paused', 'warning', 'log reader', why.detail || '  The server keeps the log meanwhile.', why.hint),
+        (state = 'paused', 'warning', 'log reader', why.detail || '  The server keeps the WAL meanwhile.', why.hint),
         (state = 'failing', 'error', 'log reader', why.detail, why.hint),
-        (state = 'stopped', 'error', 'log reader', why.detail || '  The publisher keeps its log meanwhile.', why.hint),
+        (state = 'stopped', 'error', 'log reader', why.detail || '  The publisher keeps its WAL meanwhile.', why.hint),
         (state = 'starting' AND cdc_internal.is_remote(), 'warning', 'log reader', 'The log reader is preparing the publisher.',
          'A new slot waits there for the transactions that have written.'),
         (state = 'starting' AND NOT cdc_internal.is_remote(), 'warning', 'log reader', 'The log reader is not running.',
          'It starts within seconds where pg_cdc is in shared_preload_libraries and max_worker_processes leaves it room.'),
         (state = 'running' AND lag > coalesce(max_lag, '10 s'), 'warning', 'log reader',
-         format('The log reader has been behind for %s, and has %s of log to read.',
+         format('The log reader has been behind for %s, and has %s of WAL to read.',
                 date_trunc('second', lag), pg_size_pretty(unread_log_bytes)),
          coalesce((SELECT format('It waits for a lock of process %s: end that transaction.', (pg_blocking_pids(pid))[1])
                    FROM pg_stat_activity WHERE (backend_type = 'pg_cdc log reader' OR pid = (SELECT reader_pid FROM cdc_internal.remote_reader))
@@ -36,11 +36,11 @@ LANGUAGE sql AS $$
                      AND wait_event = 'WaitForStandbyConfirmation'),
                   'A large transaction takes a while.  If the lag keeps growing, capture fewer tables or columns.')),
         (retained_log_bytes > least(pg_size_bytes(current_setting('max_wal_size')), safe_wal_size), 'warning', 'slot ' || slot_name,
-         concat(format('It holds back %s of log.', pg_size_pretty(retained_log_bytes)),
+         concat(format('It holds back %s of WAL.', pg_size_pretty(retained_log_bytes)),
                 '  It is lost after ' || pg_size_pretty(safe_wal_size) || ' more.'),
          CASE WHEN unread_log_bytes > retained_log_bytes / 2 OR state <> 'running'
-              THEN 'The log is let go once the log reader has read it.  cdc.disable_db() frees it at once, and drops all history.'
-              ELSE coalesce((SELECT format('The log is kept from the start of the oldest transaction that has written.  End %s.', who)
+              THEN 'The WAL is let go once the log reader has read it.  cdc.disable_db() frees it at once, and drops all history.'
+              ELSE coalesce((SELECT format('The WAL is kept from the start of the oldest transaction that has written.  End %s.', who)
                              FROM (SELECT format('that of process %s', pid), backend_xid FROM pg_stat_activity
                                    UNION ALL
                                    SELECT format('prepared transaction %L', gid), transaction FROM pg_prepared_xacts) open(who, xid)

@@ -1,7 +1,7 @@
 /*
  * Going on after changes were lost.
  *
- * Where the log after our position cannot be had, every instance gets a gap, and publication and slot are made
+ * Where the WAL after our position cannot be had, every instance gets a gap, and publication and slot are made
  * anew.  Like enable_db, that takes several transactions; is_restarting keeps all else inert between them, and
  * makes the next call start over.  Where the log reader is well, only the instances that stopped by themselves
  * are started again.  Either way a gap ends where the log reader meets the route that "resumes".

@@ -146,7 +146,7 @@ impl Article {
         }
     }
 
-    /// What a subscriber needs of an old row to find it. Capture makes the log hold more than that.
+    /// What a subscriber needs of an old row to find it. Capture makes the WAL hold more than that.
     fn identity<'a>(&self, old: Row<'a>, buffer: &'a mut Vec<u8>) -> Row<'a> {
         if self.key.is_empty() {
             return old;

@@ -9,7 +9,7 @@
 //! passed over when the transaction is decoded again. Readers do not see them before its end, since
 //! `max_lsn` moves only at a commit.
 //!
-//! Nothing here knows where batches come from, or reads today's catalog to interpret yesterday's log.
+//! Nothing here knows where batches come from, or reads today's catalog to interpret yesterday's WAL.
 
 mod article;
 mod control;
@@ -64,7 +64,7 @@ pub struct Ingest {
 }
 
 impl Ingest {
-    /// Reads the stored state. Raises an error where the log that follows it cannot be had.
+    /// Reads the stored state. Raises an error where the WAL that follows it cannot be had.
     pub fn load() -> Self {
         let State { is_remote, position, lsn_offsets, tables, routes, heads } = store::load();
         let mut ingest = Self {

@@ -11,7 +11,7 @@ use serde::Deserialize;
 use super::article::{Article, Bound, StoredArticle};
 use super::store;
 
-/// The version of a route's JSON, which is kept in the log and in `cdc_internal.routes`.
+/// The version of a route's JSON, which is kept in the WAL and in `cdc_internal.routes`.
 const FORMAT: u8 = 1;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Deserialize)]

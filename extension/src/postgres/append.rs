@@ -1,4 +1,4 @@
-//! Bulk inserts into a table of ours, as COPY makes them: many rows to a page and a log record, and no
+//! Bulk inserts into a table of ours, as COPY makes them: many rows to a page and a WAL record, and no
 //! planner. Indexes are kept up, and AFTER INSERT row triggers fire, by which a tool such as pg_repack follows a table.
 //! Other triggers, constraints and defaults are not looked at.
 

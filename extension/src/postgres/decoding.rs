@@ -55,7 +55,7 @@ impl Decoding {
             let slot = &(*pg_sys::MyReplicationSlot).data;
             // PostgreSQL would skip forward without a word. Only now that we hold the slot is this certain.
             if slot.confirmed_flush > start.0 || slot.restart_lsn == 0 {
-                let message = "the replication slot no longer has the log at our position";
+                let message = "the replication slot no longer has the WAL at our position";
                 Failure::new(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, message).raise();
             }
             let restart_lsn = slot.restart_lsn;
@@ -107,7 +107,7 @@ impl Decoding {
             let mut problem = std::ptr::null_mut();
             if pg_sys::XLogReadRecord(reader, &mut problem).is_null() {
                 let problem = if problem.is_null() { c"no record" } else { CStr::from_ptr(problem) };
-                let message = format!("could not read the log at {}: {}", self.position(), problem.to_string_lossy());
+                let message = format!("could not read the WAL at {}: {}", self.position(), problem.to_string_lossy());
                 Failure::new(ERRCODE_DATA_CORRUPTED, message).raise();
             }
             if self.position() > self.awaited {
@@ -150,7 +150,7 @@ impl Decoding {
         }
     }
 
-    /// The server keeps the log from here.
+    /// The server keeps the WAL from here.
     pub fn restart_lsn(&self) -> Lsn {
         // SAFETY: as above.
         Lsn(unsafe { (*pg_sys::MyReplicationSlot).data.restart_lsn })
@@ -163,7 +163,7 @@ impl Decoding {
     }
 }
 
-/// The flushed log can end inside a record. Flush the rest rather than wait for someone else to.
+/// The flushed WAL can end inside a record. Flush the rest rather than wait for someone else to.
 #[pg_guard]
 unsafe extern "C-unwind" fn read_page(
     reader: *mut pg_sys::XLogReaderState,

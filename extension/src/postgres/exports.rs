@@ -176,7 +176,7 @@ fn first_value(query: &str, before: Option<pg_sys::CommandId>) -> Option<String>
     (!value.is_empty()).then(|| String::from_utf8_lossy(&value).into_owned())
 }
 
-/// Flushes all that is in the log, has the log reader read it, and returns where it ends.
+/// Flushes all that is in the WAL, has the log reader read it, and returns where it ends.
 #[pg_extern]
 fn flush_log() -> i64 {
     let end = wal::inserted();

@@ -44,7 +44,7 @@ pub(super) unsafe fn mark_for_failover(name: &CStr, failover: bool) {
     }
 }
 
-/// If our slot has that mark, waits until the standbys of `synchronized_standby_slots` have the log up to `end`.
+/// If our slot has that mark, waits until the standbys of `synchronized_standby_slots` have the WAL up to `end`.
 #[allow(unused_variables, unused_unsafe, reason = "before 17")]
 pub(super) unsafe fn await_standbys(end: Lsn) {
     // SAFETY: see above.

@@ -13,7 +13,7 @@ pub fn flushed() -> Lsn {
     Lsn(unsafe { pg_sys::GetFlushRecPtr(std::ptr::null_mut()) })
 }
 
-/// Makes the log durable up to `end`, which must be the end of a record. It mostly is already.
+/// Makes the WAL durable up to `end`, which must be the end of a record. It mostly is already.
 pub fn flush(end: Lsn) {
     // SAFETY: any position up to the end of the last record may be asked for.
     unsafe { pg_sys::XLogFlush(end.0) };

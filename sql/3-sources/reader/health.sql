@@ -14,7 +14,7 @@ CREATE VIEW cdc_internal.here AS
 
 /*
  * Enabled, and in the very database, cluster and timeline where that was done.  A promoted standby counts too if it has
- * kept a copy of the slot: it has our position by the same log that it has the changes by, so nothing lies between the two.
+ * kept a copy of the slot: it has our position by the same WAL that it has the changes by, so nothing lies between the two.
  */
 CREATE FUNCTION cdc_internal.is_original() RETURNS boolean
 LANGUAGE sql STABLE
@@ -30,7 +30,7 @@ BEGIN
     RETURN cdc_internal.is_original() AND NOT (SELECT is_restarting FROM cdc_internal.log_reader);
 END $$;
 
-/* Why the log after our position cannot be had, or NULL.  None of these conditions mends itself. */
+/* Why the WAL after our position cannot be had, or NULL.  None of these conditions mends itself. */
 CREATE FUNCTION cdc_internal.fault() RETURNS text
 LANGUAGE plpgsql AS $$
 DECLARE

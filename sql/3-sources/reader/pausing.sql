@@ -20,7 +20,7 @@ CREATE PROCEDURE cdc.pause_capture()
 BEGIN ATOMIC
     SELECT cdc_internal.set_paused(cdc_internal.caller(), true);
 END;
-COMMENT ON PROCEDURE cdc.pause_capture IS 'stops the log reader; the server keeps the log until it is resumed';
+COMMENT ON PROCEDURE cdc.pause_capture IS 'stops the log reader; the server keeps the WAL until it is resumed';
 
 CREATE PROCEDURE cdc.resume_capture()
 BEGIN ATOMIC

@@ -12,7 +12,7 @@ BEGIN
         RAISE object_not_in_prerequisite_state USING
             MESSAGE = format('the pg_cdc library that is loaded is %s, and the extension is %s', library, installed),
             HINT = CASE WHEN is_older THEN format('Install the library of %s, and restart the server.', installed)
-                        ELSE 'Run ALTER EXTENSION pg_cdc UPDATE.  The log is kept meanwhile.' END;
+                        ELSE 'Run ALTER EXTENSION pg_cdc UPDATE.  The WAL is kept meanwhile.' END;
     END IF;
 END $$;
 SELECT cdc_internal.require_library();

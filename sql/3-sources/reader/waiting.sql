@@ -1,6 +1,6 @@
 /*
  * Waiting for a remote publisher.  The waiter cannot commit, so it puts its question in shared memory.  The log reader
- * then carries out the requests, looks at the catalog, has the publisher flush its log, and answers once it has read that far.
+ * then carries out the requests, looks at the catalog, has the publisher flush its WAL, and answers once it has read that far.
  */
 
 CREATE FUNCTION cdc_internal.put_question() RETURNS bigint
@@ -19,7 +19,7 @@ LANGUAGE sql STRICT
 RETURN EXISTS (SELECT FROM cdc_internal.remote_reader WHERE answered BETWEEN question AND cdc_internal.last_question());
 
 /*
- * False where a remote publisher has had no log reader for "grace".  The log's insert position is the target, because
+ * False where a remote publisher has had no log reader for "grace".  The WAL's insert position is the target, because
  * the write position misses asynchronous commits.
  */
 CREATE FUNCTION cdc_internal.await_capture(timeout interval, grace interval) RETURNS boolean

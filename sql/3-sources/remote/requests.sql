@@ -71,7 +71,7 @@ END $$;
 
 CREATE FUNCTION cdc_internal.leftovers_on(former cdc_internal.former_publishers, OUT problem text, OUT advice text)
 LANGUAGE sql STABLE AS $$
-    SELECT format('Replication slot %s, which holds back its log, publication pg_cdc, schemas cdc and cdc_internal, and any event triggers and '
+    SELECT format('Replication slot %s, which holds back its WAL, publication pg_cdc, schemas cdc and cdc_internal, and any event triggers and '
                   'replica identities that we set are still on the publisher (%s).  %s', former.slot_name, former.address,
                   coalesce('The log reader failed: ' || former.problem || '.', 'No log reader has removed them yet.')),
            format('Run pgcdc log-reader --once --dbname=%s.  Or run CALL cdc.remove_pg_cdc() on the publisher, and here '

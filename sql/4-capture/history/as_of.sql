@@ -28,7 +28,7 @@ BEGIN
     IF FOUND THEN
         RAISE SQLSTATE 'ZC003' USING
             MESSAGE = format('capture instance "%s" has a marker at %s: %s', instance.name, marker.lsn, marker.reason),
-            DETAIL = 'The log does not list the rows that this changed, so no earlier state can be derived.',
+            DETAIL = 'The WAL does not list the rows that this changed, so no earlier state can be derived.',
             HINT = 'Ask for that LSN or a later one.  A consumer calls cdc.next_window() again.';
     END IF;
 END $$;

@@ -3,7 +3,7 @@
  * of the calling query.
  *
  * Operations: 1 delete, 2 insert, 3 an update's old row, 4 its new row, 5 insert or update, 6 truncate,
- * 7 changes that the log does not itemise.
+ * 7 changes that the WAL does not itemise.
  */
 
 /* Raises an error unless the instance holds every change in the range. */
@@ -152,7 +152,7 @@ BEGIN
     IF FOUND AND NOT markers THEN
         RAISE SQLSTATE 'ZC003' USING
             MESSAGE = format('capture instance "%s" has a marker at %s: %s', instance.name, marker.lsn, marker.reason),
-            DETAIL = 'The log does not list the rows that this changed.',
+            DETAIL = 'The WAL does not list the rows that this changed.',
             HINT = format('Pass markers => true to get a row with operation %s in that place.', marker.operation);
     ELSIF FOUND AND is_net THEN
         from_lsn := marker.lsn;

@@ -37,7 +37,7 @@ RETURN format('(lsn, seqval) >= (%L, %s) AND (lsn, seqval) <= (%L, %s) AND %s',
               cdc_internal.has_key(instance, change_table, (span).key));
 
 /*
- * The log has a move between partitions as a delete and an insert, and does not say that they are one row.  They
+ * The WAL has a move between partitions as a delete and an insert, and does not say that they are one row.  They
  * are taken for one where they agree in these columns: the rest of the key, or else the rest of the row.
  */
 CREATE FUNCTION cdc_internal.kept_by_a_move(source regclass, key_columns name[]) RETURNS name[]

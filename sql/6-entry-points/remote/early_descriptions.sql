@@ -7,7 +7,7 @@
  * far as it lets more rows in.  The report itself does the rest, and leaves any marker again, where it is safe.
  */
 
-/* The columns whose values may have changed between two full descriptions with no row in the log, going by their traces. */
+/* The columns whose values may have changed between two full descriptions with no row in the WAL, going by their traces. */
 CREATE FUNCTION cdc_internal.unseen_rewrite(old jsonb, new jsonb) RETURNS name[]
 LANGUAGE sql STABLE AS $$
     WITH columns AS (

@@ -33,7 +33,7 @@ CREATE TABLE cdc_internal.identities (
 
 CREATE TYPE cdc_internal.column_type AS (id regtype, typmod integer);
 
-/* The way into the stream: a row is written and deleted at once, and the log keeps it. */
+/* The way into the stream: a row is written and deleted at once, and the WAL keeps it. */
 CREATE TABLE cdc_internal.control (
     id      uuid PRIMARY KEY DEFAULT gen_random_uuid(),
     kind    text NOT NULL,

@@ -12,7 +12,7 @@ BEGIN
     RAISE feature_not_supported USING MESSAGE = format('pg_cdc cannot follow %s', relation), DETAIL = reason, HINT = advice;
 END $$;
 
-/* Raises an error unless the table can be a source, with or without whole old rows in the log. */
+/* Raises an error unless the table can be a source, with or without whole old rows in the WAL. */
 CREATE FUNCTION cdc_internal.check_table(source regclass, needs_old_rows boolean) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -29,16 +29,16 @@ BEGIN
     END IF;
     PERFORM cdc_internal.refuse_table(source, CASE
         WHEN t.relkind NOT IN ('r', 'p') THEN 'It is not a table.'
-        WHEN t.relpersistence <> 'p' THEN 'It is temporary or unlogged, so its changes are not in the log.'
+        WHEN t.relpersistence <> 'p' THEN 'It is temporary or unlogged, so its changes are not in the WAL.'
         WHEN (SELECT nspname FROM pg_namespace WHERE oid = t.relnamespace)
              IN ('pg_catalog', 'information_schema', 'cdc', 'cdc_internal') THEN 'It is a system table.'
         WHEN NOT EXISTS (SELECT FROM pg_attribute
                          WHERE attrelid = source AND attnum > 0 AND NOT attisdropped AND attgenerated = '')
-            THEN 'It has no column that is in the log.'
+            THEN 'It has no column that is in the WAL.'
     END, 'Only ordinary and partitioned tables that are logged are supported.');
 
     PERFORM cdc_internal.refuse_table(source,
-        format('Its partition %s is foreign or unlogged, so its changes are not in the log.', oid::regclass),
+        format('Its partition %s is foreign or unlogged, so its changes are not in the WAL.', oid::regclass),
         'Make that partition an ordinary, logged table.')
     FROM pg_class WHERE oid = ANY (tree) AND (relkind = 'f' OR relkind = 'r' AND relpersistence <> 'p');
 
@@ -75,7 +75,7 @@ CREATE FUNCTION cdc_internal.check_key(source regclass, key smallint[]) RETURNS 
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     PERFORM cdc_internal.refuse_table(source,
-        format('Its key includes the generated column %I, which is not in the log.', attname),
+        format('Its key includes the generated column %I, which is not in the WAL.', attname),
         'Give it a key of ordinary columns.')
     FROM pg_attribute WHERE attrelid = source AND attnum = ANY (key) AND attgenerated <> '';
 END $$;
@@ -107,7 +107,7 @@ BEGIN
         END) INTO problem
     FROM pg_attribute LEFT JOIN pg_attrdef d ON (adrelid, adnum) = (attrelid, attnum) WHERE attrelid = source.relation;
     IF NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = source.relation AND attnum = ANY (numbers) AND attgenerated = '') THEN
-        problem := 'It has no column that is in the log.';
+        problem := 'It has no column that is in the WAL.';
     END IF;
     IF problem IS NOT NULL THEN
         RAISE invalid_column_reference USING

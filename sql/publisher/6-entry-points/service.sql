@@ -141,7 +141,7 @@ BEGIN
     DELETE FROM cdc_internal.own_ddl;
 END $$;
 
-/* Returns an LSN that is past every commit so far.  The caller's own commit then flushes the log that far. */
+/* Returns an LSN that is past every commit so far.  The caller's own commit then flushes the WAL that far. */
 CREATE FUNCTION cdc_internal.flush_log() RETURNS pg_lsn
 LANGUAGE sql AS $$
     INSERT INTO cdc_internal.own_ddl DEFAULT VALUES;
