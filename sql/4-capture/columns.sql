@@ -43,7 +43,7 @@ LANGUAGE sql STABLE AS $$
         WHEN o.number IS NULL AND n.name = ANY (source.rewrite) THEN format('column %I was added by a rewrite', n.name)
         WHEN o.is_generated THEN format('column %I is no longer generated', n.name)
         WHEN n.name = ANY (source.rewrite)
-          OR o.number IS NOT NULL AND NOT cdc_internal.is_widening(cdc_internal.base_type(o.type), cdc_internal.base_type(n.type))
+          OR o.number IS NOT NULL AND NOT cdc_internal.keeps_values(o.type, n.type)
             THEN format('column %I was converted to %s', n.name, n.type_name)
         WHEN NOT n.forms @> o.forms THEN format('the type of column %I was altered', n.name)
     END)

@@ -56,7 +56,7 @@ LANGUAGE sql STABLE AS $$
         WHEN o.is_generated AND NOT n.is_generated THEN format('column %I is no longer generated', n.name)
         WHEN n.name = ANY (was.rewrite) THEN format('column %I got new values in a rewrite', n.name)
         WHEN o.type <> n.type AND (number = ANY (cdc_internal.filter_columns(article.filter_tree))
-                                   OR NOT cdc_internal.is_widening(cdc_internal.base_type(o.type), cdc_internal.base_type(n.type)))
+                                   OR NOT cdc_internal.keeps_values(o.type, n.type))
             THEN format('column %I was converted to %s', n.name, n.type_name)
     END)
     FROM cdc_internal.columns_of(source.description) n LEFT JOIN cdc_internal.columns_of(was.description) o USING (number)

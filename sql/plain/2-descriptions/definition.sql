@@ -8,24 +8,6 @@
  * or not valid.  Everything is named in full, because search_path is pinned.
  */
 
-/* The types that these are made of, each after its parts. */
-CREATE FUNCTION cdc_internal.type_closure(roots oid[]) RETURNS oid[]
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    RETURN ARRAY(
-        WITH RECURSIVE used(oid, depth) AS (
-            SELECT unnest(roots), 0
-            UNION
-            SELECT part, depth + 1
-            FROM used, LATERAL (SELECT * FROM pg_type WHERE oid = used.oid AND oid >= 16384 OFFSET 0) t,
-                 LATERAL (SELECT t.typbasetype
-                          UNION ALL SELECT t.typelem
-                          UNION ALL SELECT atttypid FROM pg_attribute WHERE attrelid = t.typrelid AND attnum > 0
-                          UNION ALL SELECT CASE t.oid WHEN rngtypid THEN rngsubtype ELSE rngtypid END
-                                    FROM pg_range WHERE t.oid IN (rngtypid, rngmultitypid)) parts(part))
-        SELECT oid FROM used WHERE oid >= 16384 GROUP BY oid ORDER BY max(depth) DESC, oid);  -- initdb's are below
-END $$;
-
 CREATE FUNCTION cdc_internal.extension_of(class regclass, object oid) RETURNS oid
 LANGUAGE sql STABLE
 RETURN (SELECT refobjid FROM pg_depend WHERE (classid, objid) = (class, object) AND deptype = 'e');

@@ -11,12 +11,7 @@ BEGIN
     WITH RECURSIVE used(attnum, oid) AS (
         SELECT attnum, atttypid FROM pg_attribute WHERE attrelid = relation AND attnum > 0
         UNION
-        SELECT used.attnum, part
-        FROM used JOIN pg_type t USING (oid),
-             LATERAL (SELECT t.typbasetype
-                      UNION ALL SELECT t.typelem
-                      UNION ALL SELECT atttypid FROM pg_attribute a WHERE attrelid = t.typrelid AND a.attnum > 0
-                      UNION ALL SELECT rngsubtype FROM pg_range WHERE t.oid IN (rngtypid, rngmultitypid)) parts(part)
+        SELECT used.attnum, part FROM used JOIN pg_type t USING (oid), cdc_internal.type_parts(t) part
         WHERE t.typnamespace <> 'pg_catalog'::regnamespace
     )
     -- OFFSET keeps the planner, which expects many more rows, from scanning all of pg_type.

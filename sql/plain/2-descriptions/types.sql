@@ -75,6 +75,11 @@ BEGIN
     END, false);
 END $$;
 
+/* Whether a column's values stay as they were when it goes from one type to another, under any domains. */
+CREATE FUNCTION cdc_internal.keeps_values(old cdc_internal.column_type, new cdc_internal.column_type) RETURNS boolean
+LANGUAGE sql STABLE
+RETURN cdc_internal.is_widening(cdc_internal.base_type(old), cdc_internal.base_type(new));
+
 /* What decides how this database orders text and changes its case.  Each version has only some of the fields. */
 CREATE FUNCTION cdc_internal.default_collation() RETURNS text
 LANGUAGE sql STABLE AS $$
@@ -82,3 +87,27 @@ LANGUAGE sql STABLE AS $$
                                    fields->>'datlocale', fields->>'daticurules')), '-', '')
     FROM pg_database d, to_jsonb(d) fields WHERE datname = current_database()
 $$;
+
+/* The types that one is directly made of, among zeros: its base, its element, its attributes, its range or subtype. */
+CREATE FUNCTION cdc_internal.type_parts(t pg_type) RETURNS SETOF oid
+LANGUAGE sql STABLE AS $$
+    SELECT t.typbasetype
+    UNION ALL SELECT t.typelem
+    UNION ALL SELECT atttypid FROM pg_attribute WHERE attrelid = t.typrelid AND attnum > 0
+    UNION ALL SELECT CASE t.oid WHEN rngtypid THEN rngsubtype ELSE rngtypid END
+              FROM pg_range WHERE t.oid IN (rngtypid, rngmultitypid)
+$$;
+
+/* The types that these are made of, each after its parts. */
+CREATE FUNCTION cdc_internal.type_closure(roots oid[]) RETURNS oid[]
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN ARRAY(
+        WITH RECURSIVE used(oid, depth) AS (
+            SELECT unnest(roots), 0
+            UNION
+            SELECT part, depth + 1
+            FROM used, LATERAL (SELECT * FROM pg_type WHERE oid = used.oid AND oid >= 16384 OFFSET 0) t,
+                 cdc_internal.type_parts(t) part)
+        SELECT oid FROM used WHERE oid >= 16384 GROUP BY oid ORDER BY max(depth) DESC, oid);  -- initdb's are below
+END $$;
