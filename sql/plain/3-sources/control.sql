@@ -42,15 +42,24 @@ BEGIN
     END IF;
 END $$;
 
+/*
+ * Finishes a new publication of ours.  Its comment tells it from a user's in a restored copy.  From 18 on it must
+ * publish generated columns: otherwise no table that has one could be updated under REPLICA IDENTITY FULL, and a
+ * walsender refuses a table on which its publications disagree.
+ */
+CREATE FUNCTION cdc_internal.finish_publication(name name) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    EXECUTE format('COMMENT ON PUBLICATION %I IS %L', name, 'private to pg_cdc');
+    IF current_setting('server_version_num')::integer >= 180000 THEN
+        EXECUTE format('ALTER PUBLICATION %I SET (publish_generated_columns = stored)', name);
+    END IF;
+END $$;
+
 CREATE FUNCTION cdc_internal.create_own_publication() RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM cdc_internal.require_version(current_setting('server_version_num')::integer);
     CREATE PUBLICATION pg_cdc FOR TABLE cdc_internal.control WITH (publish_via_partition_root = false);
-    -- This tells it from a user's in a restored copy.
-    COMMENT ON PUBLICATION pg_cdc IS 'private to pg_cdc';
-    -- Otherwise no table with such a column could be updated under REPLICA IDENTITY FULL.
-    IF current_setting('server_version_num')::integer >= 180000 THEN
-        ALTER PUBLICATION pg_cdc SET (publish_generated_columns = stored);
-    END IF;
+    PERFORM cdc_internal.finish_publication('pg_cdc');
 END $$;

@@ -162,15 +162,19 @@ BEGIN
     PERFORM cdc_internal.check_table(source.relation, is_captured OR cdc_internal.needs_old_rows(source.relation));
 END $$;
 
+CREATE FUNCTION cdc_internal.refuse_publication_change(name name) RETURNS void
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RAISE dependent_objects_still_exist USING
+        MESSAGE = format('cannot change or drop publication %I', name),
+        DETAIL = 'The log reader depends on it as it is.',
+        HINT = 'cdc.disable_db() removes it.';
+END $$;
+
 CREATE FUNCTION cdc_internal.check_own_publication() RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    IF NOT cdc_internal.is_decoded('cdc_internal.control') THEN
-        RAISE dependent_objects_still_exist USING
-            MESSAGE = 'cannot change or drop publication pg_cdc',
-            DETAIL = 'The log reader depends on it as it is.',
-            HINT = 'cdc.disable_db() removes it.';
-    END IF;
+    PERFORM cdc_internal.refuse_publication_change('pg_cdc') WHERE NOT cdc_internal.is_decoded('cdc_internal.control');
 END $$;
 
 /*

@@ -7,6 +7,12 @@
 CREATE FUNCTION cdc_internal.omits_generated(publication anyelement) RETURNS boolean
 LANGUAGE sql STABLE AS $$ SELECT to_jsonb(publication) @> '{"pubgencols": "n"}' $$;
 
+/* A table's row of pg_publication_rel in publication pg_cdc, or NULL. */
+CREATE FUNCTION cdc_internal.membership_of(relation oid) RETURNS oid
+LANGUAGE sql STABLE
+RETURN (SELECT r.oid FROM pg_publication_rel r JOIN pg_publication p ON p.oid = prpubid
+        WHERE pubname = 'pg_cdc' AND prrelid = relation);
+
 /* Whether all of a table's changes reach the log reader.  A shadow has none. */
 CREATE FUNCTION cdc_internal.is_decoded(relation regclass) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
@@ -119,8 +125,7 @@ BEGIN
         RETURN;
     END IF;
     IF NOT is_used THEN
-        PERFORM cdc_internal.stop_decoding(r.oid) FROM pg_publication_rel r JOIN pg_publication p ON p.oid = prpubid
-        WHERE pubname = 'pg_cdc' AND prrelid = leaf;
+        PERFORM cdc_internal.stop_decoding(cdc_internal.membership_of(leaf));
     ELSIF NOT cdc_internal.is_decoded(leaf) THEN
         PERFORM cdc_internal.start_decoding(leaf);
     END IF;

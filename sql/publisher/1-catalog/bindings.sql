@@ -22,17 +22,3 @@ LANGUAGE sql AS $$
     SELECT CASE WHEN is_exclusive THEN pg_advisory_xact_lock(key) ELSE pg_advisory_xact_lock_shared(key) END
     FROM (SELECT (x'70636463'::bigint << 32) + id::bigint) lock(key)
 $$;
-
-CREATE FUNCTION cdc_internal.start_decoding(relation oid) RETURNS void
-LANGUAGE plpgsql AS $$
-BEGIN
-    PERFORM cdc_internal.stop_decoding(r.oid) FROM pg_publication_rel r JOIN pg_publication p ON p.oid = prpubid
-    WHERE pubname = 'pg_cdc' AND prrelid = relation;
-    EXECUTE format('ALTER PUBLICATION pg_cdc ADD TABLE ONLY %s', relation::regclass);
-END $$;
-
-CREATE FUNCTION cdc_internal.stop_decoding(membership oid) RETURNS void
-LANGUAGE plpgsql AS $$
-BEGIN
-    EXECUTE (SELECT format('ALTER PUBLICATION pg_cdc DROP TABLE ONLY %s', prrelid::regclass) FROM pg_publication_rel WHERE oid = membership);
-END $$;

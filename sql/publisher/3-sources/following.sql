@@ -1,5 +1,18 @@
 /* Keeping the sources fit for their uses, and reporting the tables that have changed.  sql/6-entry-points/remote/mirror.sql reads the reports. */
 
+CREATE FUNCTION cdc_internal.start_decoding(relation oid) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM cdc_internal.stop_decoding(cdc_internal.membership_of(relation));
+    EXECUTE format('ALTER PUBLICATION pg_cdc ADD TABLE ONLY %s', relation::regclass);
+END $$;
+
+CREATE FUNCTION cdc_internal.stop_decoding(membership oid) RETURNS void
+LANGUAGE plpgsql STRICT AS $$
+BEGIN
+    EXECUTE (SELECT format('ALTER PUBLICATION pg_cdc DROP TABLE ONLY %s', prrelid::regclass) FROM pg_publication_rel WHERE oid = membership);
+END $$;
+
 /* Its argument names the instance.  Our tables would not under an old snapshot. */
 CREATE FUNCTION cdc_internal.refuse_truncate() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
@@ -61,8 +74,8 @@ EXCEPTION WHEN insufficient_privilege THEN
     DELETE FROM cdc_internal.leaves WHERE source_id = source.id;
     DELETE FROM cdc_internal.sources WHERE id = source.id;
     PERFORM cdc_internal.fit_parent(source.relation);
-    PERFORM cdc_internal.stop_decoding(r.oid) FROM pg_publication_rel r JOIN pg_publication p ON p.oid = prpubid
-    WHERE pubname = 'pg_cdc' AND prrelid = ANY (source.watched) AND prrelid NOT IN (SELECT relation FROM cdc_internal.leaves);
+    PERFORM cdc_internal.stop_decoding(cdc_internal.membership_of(part)) FROM unnest(source.watched) part
+    WHERE part NOT IN (SELECT relation FROM cdc_internal.leaves);
 END $$;
 
 /*

@@ -85,8 +85,7 @@ LANGUAGE sql STABLE AS $$
                         FROM cdc_internal.tree(source.relation) t JOIN pg_inherits i ON inhrelid = t.relation::oid
                         WHERE t.relation <> source.relation),
         'versions', coalesce(jsonb_object_agg(c.oid, c.xmin::text), '{}'), 'files', coalesce(jsonb_object_agg(c.oid, relfilenode), '{}'),
-        'memberships', coalesce(jsonb_object_agg(c.oid, (SELECT r.oid FROM pg_publication_rel r JOIN pg_publication p ON p.oid = prpubid
-                                                         WHERE pubname = 'pg_cdc' AND prrelid = c.oid)), '{}'))
+        'memberships', coalesce(jsonb_object_agg(c.oid, cdc_internal.membership_of(c.oid)), '{}'))
     FROM cdc_internal.leaves l JOIN pg_class c ON c.oid = l.relation WHERE source_id = source.id
 $$;
 

@@ -9,34 +9,12 @@
  * into one that the distributor does not know makes it leave a marker: see note_unknown_partition() in sql/6-entry-points/remote/early_descriptions.sql.
  */
 
-CREATE FUNCTION cdc_internal.create_parents_publication() RETURNS void
-LANGUAGE plpgsql AS $$
-BEGIN
-    CREATE PUBLICATION pg_cdc_parents WITH (publish = 'insert', publish_via_partition_root = false);
-    COMMENT ON PUBLICATION pg_cdc_parents IS 'private to pg_cdc';
-    -- A walsender refuses a table on which its publications disagree.
-    IF current_setting('server_version_num')::integer >= 180000 THEN
-        ALTER PUBLICATION pg_cdc_parents SET (publish_generated_columns = stored);
-    END IF;
-END $$;
-
 /* NULL where it is gone, or no longer does its job. */
 CREATE FUNCTION cdc_internal.parents_publication() RETURNS oid
 LANGUAGE sql STABLE
 RETURN (SELECT oid FROM pg_publication p
         WHERE pubname = 'pg_cdc_parents' AND pubinsert AND NOT (pubupdate OR pubdelete OR pubviaroot)
           AND NOT cdc_internal.omits_generated(p));
-
-CREATE FUNCTION cdc_internal.check_parents_publication() RETURNS void
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    IF cdc_internal.parents_publication() IS NULL THEN
-        RAISE dependent_objects_still_exist USING
-            MESSAGE = 'cannot change or drop publication pg_cdc_parents',
-            DETAIL = 'The log reader depends on it as it is.',
-            HINT = 'cdc.disable_db() removes it.';
-    END IF;
-END $$;
 
 /* Has a partitioned table in that publication for as long as it is a source. */
 CREATE FUNCTION cdc_internal.fit_parent(parent regclass) RETURNS void

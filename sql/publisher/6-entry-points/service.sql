@@ -72,7 +72,9 @@ BEGIN
         DROP PUBLICATION IF EXISTS pg_cdc;
     END IF;
     DROP PUBLICATION IF EXISTS pg_cdc_parents;
-    PERFORM cdc_internal.create_own_publication(), cdc_internal.create_parents_publication();
+    PERFORM cdc_internal.create_own_publication();
+    CREATE PUBLICATION pg_cdc_parents WITH (publish = 'insert', publish_via_partition_root = false);
+    PERFORM cdc_internal.finish_publication('pg_cdc_parents');
     INSERT INTO cdc_internal.service (slot_name, has_triggers) VALUES (slot, cdc_internal.create_triggers());
     UPDATE cdc_internal.service SET publication = cdc_internal.publication_stamp();
 END $$;

@@ -117,7 +117,8 @@ BEGIN
         PERFORM cdc_internal.let_go_of_keyless();
         RETURN;
     END IF;
-    PERFORM cdc_internal.check_own_publication(), cdc_internal.check_parents_publication();
+    PERFORM cdc_internal.check_own_publication();
+    PERFORM cdc_internal.refuse_publication_change('pg_cdc_parents') WHERE cdc_internal.parents_publication() IS NULL;
     PERFORM cdc_internal.check_other_publications() WHERE TG_TAG IN ('CREATE PUBLICATION', 'ALTER PUBLICATION');
     PERFORM cdc_internal.lock_altered_types() WHERE TG_TAG IN ('ALTER TYPE', 'ALTER DOMAIN');
 
