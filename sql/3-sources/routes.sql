@@ -54,8 +54,7 @@ DECLARE
         'source', source.id,
         'is_partitioned', EXISTS (SELECT FROM pg_class WHERE oid = source.relation AND relkind = 'p'),
         'leaves', to_jsonb(ARRAY(SELECT relation::oid::bigint FROM cdc_internal.leaves WHERE source_id = source.id)),
-        'bounds', (SELECT coalesce(jsonb_object_agg(relation::oid, bound), '{}') FROM cdc_internal.leaves
-                   WHERE source_id = source.id AND bound IS NOT NULL),
+        'bounds', cdc_internal.recorded_bounds(source.id),
         'table', source.description - '{generated,forms,origin}'::text[]
                  || jsonb_build_object('relation', source.relation::oid::bigint, 'key', source.key),
         'generated', source.description->'generated',

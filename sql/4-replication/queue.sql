@@ -51,9 +51,7 @@ BEGIN
         RETURN cdc_internal.meeting_at(publication, cdc.get_max_lsn()) || '{"visibility": {"xmax": 0, "running": [], "horizon_lsn": "0/0"}}';
     END IF;
     RETURN cdc_internal.meeting_at(publication, cdc_internal.settled_lsn(publication)) || jsonb_build_object(
-        'visibility', jsonb_build_object(
-            'xmax', pg_snapshot_xmax(seen)::text::numeric,
-            'running', ARRAY(SELECT pg_snapshot_xip(seen)::text::numeric),
+        'visibility', cdc_internal.visibility_of(seen) || jsonb_build_object(
             'horizon_lsn', '0/0'::pg_lsn + cdc_internal.current_offset() + cdc_internal.flush_wal()::numeric));
 END $$;
 

@@ -71,14 +71,7 @@ BEGIN
                                         'marker', coalesce(f.marker, moved_rows)))
     INTO affected FROM cdc_internal.instances i, cdc_internal.follow_columns(i, source, now) f WHERE i.source_id = source.id;
 
-    UPDATE cdc_internal.sources
-    SET description = now, watched = cdc_internal.watched(relation), rewrite = NULL, fills = NULL,
-        key = CASE WHEN cdc_internal.is_published(id) THEN cdc_internal.natural_key(relation) ELSE key END
-    WHERE id = source.id RETURNING * INTO source;
-    IF source.key <> was.key THEN
-        PERFORM cdc_internal.check_table(source.relation, cdc_internal.needs_old_rows(source.relation));
-        PERFORM cdc_internal.fit_leaf(relation) FROM cdc_internal.leaves l WHERE l.source_id = source.id;
-    END IF;
+    source := cdc_internal.record_description(was, now, refits => true);
     -- A branch of partitions without leaves is no change to speak of, but it moves a default partition's bound.
     is_moved := changes <> '{}' OR source.watched <> was.watched OR now->'origin' IS DISTINCT FROM was.description->'origin';
     IF is_moved THEN
@@ -152,9 +145,8 @@ END $$;
 CREATE FUNCTION cdc_internal.on_ddl() RETURNS event_trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 DECLARE
-    command text := cdc_internal.last_ddl_command();
-    -- These commands can reach a table without locking it.
-    everything boolean := TG_TAG ~ '^(ALTER|DROP) (TYPE|DOMAIN|SCHEMA|EXTENSION|OWNED)$|PUBLICATION$';
+    command    text := cdc_internal.last_ddl_command();
+    everything boolean := cdc_internal.may_reach_any_table(TG_TAG);
     named      oid[];
     has_table  boolean;
     outdated   integer[];

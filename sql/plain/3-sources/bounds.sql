@@ -32,3 +32,9 @@ BEGIN
                OR EXISTS (SELECT FROM pg_partition_ancestors(relation) JOIN pg_partitioned_table ON partdefid = relid));
     END IF;
 END $$;
+
+/* A source's recorded bounds, by the OID of each leaf that has one. */
+CREATE FUNCTION cdc_internal.recorded_bounds(source integer) RETURNS jsonb
+LANGUAGE sql STABLE
+RETURN (SELECT coalesce(jsonb_object_agg(relation::oid, bound), '{}') FROM cdc_internal.leaves
+        WHERE source_id = source AND bound IS NOT NULL);

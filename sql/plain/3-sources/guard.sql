@@ -139,6 +139,11 @@ BEGIN
     WHERE source_id = source.id AND key IS NOT NULL AND key NOT IN (SELECT columns FROM cdc_internal.keys(source.relation));
 END $$;
 
+/* Whether a command can reach a table without locking it, so that every source must be checked after it. */
+CREATE FUNCTION cdc_internal.may_reach_any_table(tag text) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN tag ~ '^(ALTER|DROP) (TYPE|DOMAIN|SCHEMA|EXTENSION|OWNED)$|PUBLICATION$';
+
 CREATE FUNCTION cdc_internal.check_source(source cdc_internal.sources) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 DECLARE

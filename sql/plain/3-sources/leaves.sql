@@ -161,6 +161,27 @@ BEGIN
     PERFORM cdc_internal.fit_leaf(leaf) FROM unnest(changed) leaf;
 END $$;
 
+/*
+ * Records a locked source's new description.  With "refits", a new key also gets its leaves the replica identity that
+ * it needs.  The caller updates the leaves afterwards.
+ */
+CREATE FUNCTION cdc_internal.record_description(was cdc_internal.sources, now jsonb, refits boolean)
+RETURNS cdc_internal.sources
+LANGUAGE plpgsql AS $$
+DECLARE
+    source cdc_internal.sources;
+BEGIN
+    UPDATE cdc_internal.sources
+    SET description = now, watched = cdc_internal.watched(relation), rewrite = NULL, fills = NULL,
+        key = CASE WHEN cdc_internal.is_published(id) THEN cdc_internal.natural_key(relation) ELSE '{}' END
+    WHERE id = was.id RETURNING * INTO source;
+    IF source.key <> was.key AND refits THEN
+        PERFORM cdc_internal.check_table(source.relation, cdc_internal.needs_old_rows(source.relation));
+        PERFORM cdc_internal.fit_leaf(relation) FROM cdc_internal.leaves WHERE source_id = source.id;
+    END IF;
+    RETURN source;
+END $$;
+
 /* The partitions that have come or gone since we recorded them.  One that has never held a page brings or takes no row. */
 CREATE FUNCTION cdc_internal.partition_changes(source cdc_internal.sources)
 RETURNS TABLE (change text, moves_rows boolean, is_removal boolean, bound jsonb)

@@ -8,3 +8,9 @@ BEGIN
         WHEN slot.confirmed_flush_lsn > read_lsn THEN 'has been moved past changes that were not captured.'
     END;
 END $$;
+
+/* Which transactions a snapshot sees, as an agent takes it. */
+CREATE FUNCTION cdc_internal.visibility_of(seen pg_snapshot) RETURNS jsonb
+LANGUAGE sql STABLE
+RETURN jsonb_build_object('xmax', pg_snapshot_xmax(seen)::text::numeric,
+                          'running', ARRAY(SELECT pg_snapshot_xip(seen)::text::numeric));

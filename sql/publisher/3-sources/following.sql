@@ -101,14 +101,7 @@ BEGIN
     SELECT coalesce(jsonb_agg(to_jsonb(p) - CASE WHEN is_late THEN 'bound' ELSE '' END), '[]') INTO partitions
     FROM cdc_internal.partition_changes(was) p;
 
-    UPDATE cdc_internal.sources
-    SET description = now, watched = cdc_internal.watched(relation), rewrite = NULL, fills = NULL,
-        key = CASE WHEN cdc_internal.is_published(id) THEN cdc_internal.natural_key(relation) ELSE '{}' END
-    WHERE id = was.id RETURNING * INTO source;
-    IF source.key <> was.key AND (SELECT has_triggers FROM cdc_internal.service) THEN
-        PERFORM cdc_internal.check_table(source.relation, cdc_internal.needs_old_rows(source.relation));
-        PERFORM cdc_internal.fit_leaf(relation) FROM cdc_internal.leaves JOIN pg_class ON oid = relation WHERE source_id = source.id;
-    END IF;
+    source := cdc_internal.record_description(was, now, refits => (SELECT has_triggers FROM cdc_internal.service));
     PERFORM cdc_internal.update_leaves(source, is_used => true);
     PERFORM cdc_internal.record_bounds(source, everything => is_late OR now <> was.description);
     PERFORM cdc_internal.fit_parent(source.relation) WHERE is_late;

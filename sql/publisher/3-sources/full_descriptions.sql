@@ -117,7 +117,7 @@ BEGIN
 
     RETURN result || jsonb_strip_nulls(jsonb_build_object('hazard', cdc_internal.objection(described, false, source))) || jsonb_build_object(
         'leaves', leaves::oid[]::bigint[],
-        'bounds', (SELECT coalesce(jsonb_object_agg(relation::oid, bound), '{}') FROM cdc_internal.leaves WHERE source_id = source.id AND bound IS NOT NULL),
+        'bounds', cdc_internal.recorded_bounds(source.id),
         'definitions', (SELECT coalesce(jsonb_object_agg(numbers::text, cdc_internal.define_table(described, numbers)), '{}')
                         FROM (SELECT DISTINCT cdc_internal.present_columns(described, columns) FROM cdc_internal.uses
                               WHERE source_id = source.id AND use = 'published') lists(numbers)),

@@ -161,8 +161,7 @@ DECLARE
     seen pg_snapshot := pg_current_snapshot();
 BEGIN
     PERFORM cdc_internal.refuse_detaching(s) FROM cdc_internal.sources s WHERE relation = ANY (wanted);
-    RETURN jsonb_build_object(
-        'xmax', pg_snapshot_xmax(seen)::text::numeric, 'running', ARRAY(SELECT pg_snapshot_xip(seen)::text::numeric),
+    RETURN cdc_internal.visibility_of(seen) || jsonb_build_object(
         'serials', (SELECT coalesce(jsonb_object_agg(relation::oid, serial), '{}') FROM cdc_internal.tables
                     WHERE relation = ANY (articles) OR portrait#>>'{description,schema}' = ANY (schemas)),
         'outdated', ARRAY(SELECT relation::oid::bigint FROM cdc_internal.tables

@@ -70,7 +70,7 @@ DECLARE
         LEFT JOIN pg_depend d ON object_type = 'sequence' AND (d.classid, d.objid, d.refclassid) = (c.classid, c.objid, c.classid)
         WHERE c.classid = 'pg_class'::regclass);
     locked oid[] := ARRAY(SELECT relation FROM pg_locks WHERE pid = pg_backend_pid() AND mode ~ 'Exclusive|^ShareLock' AND mode <> 'RowExclusiveLock');
-    everything boolean := tag ~ '^(ALTER|DROP) (TYPE|DOMAIN|SCHEMA|EXTENSION|OWNED)$|PUBLICATION$';
+    everything boolean := cdc_internal.may_reach_any_table(tag);
 BEGIN
     RETURN ARRAY(
         SELECT relation FROM (
