@@ -16,6 +16,26 @@ BEGIN
     END IF;
 END $$;
 
+/* Raises an error unless an option has one of its few values. */
+CREATE FUNCTION cdc_internal.require_choice(name text, value text, choices text[]) RETURNS void
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF (value = ANY (choices)) IS NOT TRUE THEN
+        RAISE invalid_parameter_value USING MESSAGE = format(
+            '%s must be ''%s'' or %L', name, array_to_string(trim_array(choices, 1), ''', '''),
+            choices[cardinality(choices)]);
+    END IF;
+END $$;
+
+/* The error for a new consumer, publication or subscription whose name is taken. */
+CREATE FUNCTION cdc_internal.refuse_duplicate(kind text, name text) RETURNS void
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RAISE duplicate_object USING
+        MESSAGE = format('%s "%s" already exists', kind, name),
+        HINT = format('Choose another name, or call cdc.drop_%s() first.', kind);
+END $$;
+
 /* Intervals compare by their sums.  One with a million years, and about as many days taken off, overflows where it is used. */
 CREATE FUNCTION cdc_internal.has_negative_part(span interval) RETURNS boolean
 LANGUAGE sql IMMUTABLE

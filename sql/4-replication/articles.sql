@@ -41,7 +41,7 @@ BEGIN
         parts := (cdc_internal.describe(source)->>'schema') || parts;
     END IF;
     IF cardinality(parts) > 2 OR octet_length(parts[1]) > 63 OR octet_length(parts[2]) > 63
-       OR parts[1] ~ '^(pg_|(information_schema|pgcdc|cdc|cdc_internal)$)' THEN
+       OR cdc_internal.is_system_schema(parts[1]) THEN
         RAISE invalid_name USING
             MESSAGE = format('destination "%s" cannot name a table on a subscriber', destination),
             HINT = 'Give a table or schema.table, each of at most 63 bytes, outside the schemas of PostgreSQL and pg_cdc.';

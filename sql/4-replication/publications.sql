@@ -29,11 +29,7 @@ BEGIN
     END IF;
 
     INSERT INTO cdc_internal.publications (name) VALUES (new_name) ON CONFLICT DO NOTHING RETURNING id INTO publication;
-    IF NOT FOUND THEN
-        RAISE duplicate_object USING
-            MESSAGE = format('publication "%s" already exists', new_name),
-            HINT = 'Choose another name, or call cdc.drop_publication() first.';
-    END IF;
+    PERFORM cdc_internal.refuse_duplicate('publication', new_name) WHERE NOT FOUND;
     PERFORM cdc_internal.set_queue_limits(publication, age, size);
 
     PERFORM cdc_internal.lock_for_use(tables, needs_old_rows => false) WHERE coalesce(schemas, '{}') = '{}';

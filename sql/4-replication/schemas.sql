@@ -39,7 +39,7 @@ CREATE FUNCTION cdc_internal.set_schemas(publication integer, schemas name[], ot
 LANGUAGE plpgsql AS $$
 DECLARE
     refused text := (SELECT min(coalesce(s, 'NULL')) FROM unnest(schemas) s LEFT JOIN pg_namespace ON nspname = s
-                     WHERE oid IS NULL OR s ~ '^(pg_|(information_schema|pgcdc|cdc|cdc_internal)$)');
+                     WHERE oid IS NULL OR cdc_internal.is_system_schema(s));
 BEGIN
     IF refused IS NOT NULL THEN
         RAISE invalid_schema_name USING

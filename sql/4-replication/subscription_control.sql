@@ -112,9 +112,7 @@ LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     delivery cdc_internal.deliveries := cdc_internal.interrupt_agent(caller, subscription);
 BEGIN
-    IF (on_conflict IN ('error', 'overwrite')) IS NOT TRUE THEN
-        RAISE invalid_parameter_value USING MESSAGE = 'on_conflict must be ''error'' or ''overwrite''';
-    END IF;
+    PERFORM cdc_internal.require_choice('on_conflict', on_conflict, '{error, overwrite}');
     PERFORM cdc_internal.refuse_expired(subscription, delivery);
     PERFORM cdc_internal.decide(subscription, delivery, 'overwrite') WHERE on_conflict = 'overwrite';
     UPDATE cdc_internal.subscriptions SET is_paused = false WHERE id = delivery.subscription_id;

@@ -26,13 +26,11 @@ BEGIN
         RAISE invalid_parameter_value USING
             MESSAGE = 'subscriber must be a database''s name, keywords or a URL as psql takes them, and hold no password',
             HINT = 'The agent finds a password as psql would: put it in the password file where the agent runs.';
-    ELSIF (if_not_empty IN ('error', 'truncate')) IS NOT TRUE THEN
-        RAISE invalid_parameter_value USING MESSAGE = 'if_not_empty must be ''error'' or ''truncate''';
-    ELSIF (apply_mode IN ('auto', 'ordered')) IS NOT TRUE THEN
-        RAISE invalid_parameter_value USING MESSAGE = 'apply_mode must be ''auto'' or ''ordered''';
-    ELSIF (fast_copy IN ('auto', 'require', 'off')) IS NOT TRUE THEN
-        RAISE invalid_parameter_value USING MESSAGE = 'fast_copy must be ''auto'', ''require'' or ''off''';
-    ELSIF copy_jobs NOT BETWEEN 1 AND 64 THEN
+    END IF;
+    PERFORM cdc_internal.require_choice('if_not_empty', if_not_empty, '{error, truncate}');
+    PERFORM cdc_internal.require_choice('apply_mode', apply_mode, '{auto, ordered}');
+    PERFORM cdc_internal.require_choice('fast_copy', fast_copy, '{auto, require, off}');
+    IF copy_jobs NOT BETWEEN 1 AND 64 THEN
         RAISE invalid_parameter_value USING MESSAGE = 'copy_jobs must be from 1 to 64';
     END IF;
 END $$;
@@ -71,11 +69,7 @@ BEGIN
     INSERT INTO cdc_internal.subscriptions (name, publication_id, subscriber, if_not_empty, read_only, apply_mode, fast_copy, copy_jobs)
     VALUES (new_name, cdc_internal.publication_id(publication), address, if_not_empty, read_only, apply_mode, fast_copy, copy_jobs)
     ON CONFLICT DO NOTHING RETURNING * INTO subscription;
-    IF NOT FOUND THEN
-        RAISE duplicate_object USING
-            MESSAGE = format('subscription "%s" already exists', new_name),
-            HINT = 'Choose another name, or call cdc.drop_subscription() first.';
-    END IF;
+    PERFORM cdc_internal.refuse_duplicate('subscription', new_name) WHERE NOT FOUND;
     INSERT INTO cdc_internal.deliveries (subscription_id, kept_lsn)
     VALUES (subscription.id, cdc_internal.present_lsn(subscription.publication_id));
 

@@ -60,11 +60,7 @@ BEGIN
     INSERT INTO cdc_internal.consumers (name, owner, instances, instance_ids, max_hold, next_lsn)
     VALUES (new_name, caller::oid, instance_names, cdc_internal.check_start(caller, instance_names, from_lsn), max_hold, from_lsn)
     ON CONFLICT DO NOTHING;
-    IF NOT FOUND THEN
-        RAISE duplicate_object USING
-            MESSAGE = format('consumer "%s" already exists', new_name),
-            HINT = 'Choose another name, or call cdc.drop_consumer() first.';
-    END IF;
+    PERFORM cdc_internal.refuse_duplicate('consumer', new_name) WHERE NOT FOUND;
 END $$;
 
 CREATE PROCEDURE cdc.create_consumer(

@@ -71,6 +71,11 @@ CREATE FUNCTION cdc_internal.name_in(description jsonb) RETURNS text
 LANGUAGE sql STABLE
 RETURN format('%I.%I', description->>'schema', description->>'name');
 
+/* Whether a schema belongs to PostgreSQL or to pg_cdc, on a publisher or on a subscriber. */
+CREATE FUNCTION cdc_internal.is_system_schema(name text) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN name ~ '^(pg_|(information_schema|pgcdc|cdc|cdc_internal)$)';
+
 /* A table and its partitions, parents first.  Unlike pg_partition_tree(), it locks nothing. */
 CREATE FUNCTION cdc_internal.tree(root regclass) RETURNS TABLE (relation regclass, is_leaf boolean)
 LANGUAGE plpgsql STABLE AS $$

@@ -22,7 +22,7 @@ END $$;
 CREATE FUNCTION cdc_internal.is_users(class regclass, object oid, schema oid) RETURNS boolean
 LANGUAGE sql STABLE
 RETURN object >= 16384 AND cdc_internal.extension_of(class, object) IS NULL
-   AND (SELECT nspname !~ '^(pg_|(information_schema|pgcdc|cdc|cdc_internal)$)' FROM pg_namespace WHERE oid = schema);
+   AND (SELECT NOT cdc_internal.is_system_schema(nspname) FROM pg_namespace WHERE oid = schema);
 
 /*
  * What the catalog alone does not tell: where each sequence stands and which published column it serves, which tables
