@@ -45,6 +45,13 @@ BEGIN
     RETURN source;
 END $$;
 
+/* By column name, the values that a source's existing rows got in the command that is being followed. */
+CREATE FUNCTION cdc_internal.pending_fills(source cdc_internal.sources) RETURNS jsonb
+LANGUAGE sql STABLE AS $$
+    SELECT coalesce(source.fills, (SELECT cdc_internal.fills_of(relation) FROM cdc_internal.leaves
+                                   WHERE source_id = source.id LIMIT 1), '{}')
+$$;
+
 /* Sends a source's whole route, with any news for adopt_route(); extension/src/ingest/route.rs reads it. */
 CREATE FUNCTION cdc_internal.announce(source cdc_internal.sources, news jsonb DEFAULT NULL) RETURNS void
 LANGUAGE plpgsql AS $$

@@ -69,5 +69,5 @@ BEGIN
                    (SELECT to_regclass(cdc_internal.change_table_name(id))::oid::bigint FROM cdc_internal.change_tables
                     WHERE instance_id = (i->'id')::integer AND last_lsn IS NULL), 0))
         FROM jsonb_array_elements(route->'instances') i
-        WHERE NOT EXISTS (SELECT FROM cdc_internal.gaps WHERE instance_id = (i->'id')::integer AND to_lsn IS NULL))));
+        WHERE NOT cdc_internal.is_in_gap((i->'id')::integer))));
 END $$;

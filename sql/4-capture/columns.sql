@@ -104,8 +104,7 @@ BEGIN
                      AND n.number NOT IN (SELECT number FROM unnest(before) WHERE number IS NOT NULL));
     PERFORM cdc_internal.add_columns(instance.id, source.relation, now, added);
     UPDATE cdc_internal.instance_columns
-    SET fill = coalesce(source.fills, (SELECT cdc_internal.fills_of(relation) FROM cdc_internal.leaves
-                                       WHERE source_id = source.id LIMIT 1))->>name, fill_type = type
+    SET fill = cdc_internal.pending_fills(source)->>name, fill_type = type
     WHERE instance_id = instance.id AND ordinal > cardinality(before);
 
     PERFORM cdc_internal.refuse_metadata_name(source.relation, name)

@@ -14,6 +14,14 @@ BEGIN
     RETURN found_id;
 END $$;
 
+/* A publication's articles, each with its table. */
+CREATE FUNCTION cdc_internal.published_tables(publication integer)
+RETURNS TABLE (article integer, relation regclass, is_of_schema boolean)
+LANGUAGE sql STABLE AS $$
+    SELECT a.id, s.relation, a.is_of_schema
+    FROM cdc_internal.articles a JOIN cdc_internal.sources s ON s.id = a.source_id WHERE a.publication_id = publication
+$$;
+
 CREATE FUNCTION cdc_internal.article_of(publication integer, source regclass) RETURNS cdc_internal.articles
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -114,9 +122,8 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     children text := (SELECT string_agg(DISTINCT inhrelid::regclass::text, ', ')
                       FROM pg_inherits JOIN pg_class c ON c.oid = inhrelid
-                      WHERE inhparent = ANY (parents::oid[]) AND NOT relispartition AND NOT EXISTS (
-                          SELECT FROM cdc_internal.articles JOIN cdc_internal.sources s ON s.id = source_id
-                          WHERE publication_id = publication AND relation = inhrelid));
+                      WHERE inhparent = ANY (parents::oid[]) AND NOT relispartition
+                        AND inhrelid NOT IN (SELECT relation FROM cdc_internal.published_tables(publication)));
 BEGIN
     IF children IS NOT NULL THEN
         RAISE NOTICE 'tables that inherit from a published one are not published with it: %', children
@@ -199,8 +206,7 @@ BEGIN
     PERFORM cdc_internal.require_superuser(caller, 'drop an article');
     holder := cdc_internal.publication_id(publication);
     DELETE FROM cdc_internal.former_names WHERE publication_id = holder AND to_regclass(name) = source;
-    IF if_exists AND NOT EXISTS (SELECT FROM cdc_internal.articles JOIN cdc_internal.sources s ON s.id = source_id
-                                 WHERE publication_id = holder AND relation = source) THEN
+    IF if_exists AND NOT EXISTS (SELECT FROM cdc_internal.published_tables(holder) WHERE relation = source) THEN
         RAISE NOTICE 'table % is not in publication "%", skipping', source, publication;
         RETURN;
     END IF;

@@ -116,11 +116,18 @@ BEGIN
         article.filter_tree := tree;
         article.filter := cdc_internal.print_filter(source.relation, tree);
 
-        news := news || cdc_internal.redefine(article, source, advice, reason, coalesce(
-            was.fills, (SELECT cdc_internal.fills_of(relation) FROM cdc_internal.leaves WHERE source_id = source.id LIMIT 1), '{}'));
+        news := news || cdc_internal.redefine(article, source, advice, reason, cdc_internal.pending_fills(was));
     END LOOP;
     RETURN nullif(to_jsonb(array_remove(news, NULL)), '[]');
 END $$;
+
+/* Has every subscriber of a source copy it again. */
+CREATE FUNCTION cdc_internal.call_for_copies(source cdc_internal.sources, reason text) RETURNS void
+LANGUAGE sql AS $$
+    SELECT cdc_internal.announce(source, jsonb_build_object('articles', ARRAY(
+        SELECT jsonb_build_object('id', id, 'publication', publication_id, 'copy', reason)
+        FROM cdc_internal.articles WHERE source_id = source.id)))
+$$;
 
 /* Deletes articles, and returns the news of it. */
 CREATE FUNCTION cdc_internal.remove_articles(ids integer[]) RETURNS jsonb

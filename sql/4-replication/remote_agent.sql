@@ -36,14 +36,13 @@ BEGIN
        OR cdc_internal.pending_offset_start() IS NOT NULL THEN
         RETURN NULL;
     END IF;
-    PERFORM cdc_internal.require_on_publisher(relation) FROM cdc_internal.articles a JOIN cdc_internal.sources s ON s.id = source_id
-    WHERE publication_id = publication AND coalesce(wanted @> to_jsonb(a.id), true);
+    PERFORM cdc_internal.require_on_publisher(relation) FROM cdc_internal.published_tables(publication)
+    WHERE coalesce(wanted @> to_jsonb(article), true);
     RETURN cdc_internal.meeting_at(publication, cdc_internal.settled_lsn(publication)) || jsonb_build_object(
         'articles', cdc_internal.articles_of(publication),
         'lsn_offset', cdc_internal.latest_offset(),
         'schemas', schemas,
         'serials', (SELECT coalesce(jsonb_object_agg(origin, serial), '{}') FROM cdc_internal.shadows
-                    WHERE serial > 0 AND (full_description#>>'{description,schema}' = ANY (schemas) OR relation IN (
-                        SELECT relation FROM cdc_internal.articles JOIN cdc_internal.sources s ON s.id = source_id
-                        WHERE publication_id = publication))));
+                    WHERE serial > 0 AND (full_description#>>'{description,schema}' = ANY (schemas)
+                                          OR relation IN (SELECT relation FROM cdc_internal.published_tables(publication)))));
 END $$;

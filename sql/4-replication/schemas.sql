@@ -18,19 +18,17 @@ LANGUAGE sql STABLE AS $$
       AND EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped AND attgenerated = '')
       AND NOT EXISTS (
           SELECT FROM cdc_internal.ancestors(oid) above
-          WHERE above IN (SELECT oid FROM present) OR above IN (
-              SELECT relation FROM cdc_internal.articles JOIN cdc_internal.sources s ON s.id = source_id
-              WHERE publication_id = publication AND NOT is_of_schema))
+          WHERE above IN (SELECT oid FROM present)
+             OR above IN (SELECT relation FROM cdc_internal.published_tables(publication) WHERE NOT is_of_schema))
 $$;
 
 /* The tables that must join, with no article, and the articles that must leave. */
 CREATE FUNCTION cdc_internal.schema_changes(publication integer) RETURNS TABLE (relation regclass, article integer)
 LANGUAGE sql STABLE AS $$
-    SELECT coalesce(wanted, had.relation), had.id
+    SELECT coalesce(wanted, had.relation), had.article
     FROM cdc_internal.schema_tables(publication) wanted
-    FULL JOIN (SELECT a.id, s.relation, is_of_schema FROM cdc_internal.articles a JOIN cdc_internal.sources s ON s.id = source_id
-               WHERE publication_id = publication) had ON had.relation::oid = wanted::oid
-    WHERE had.id IS NULL OR wanted IS NULL AND is_of_schema
+    FULL JOIN cdc_internal.published_tables(publication) had ON had.relation::oid = wanted::oid
+    WHERE had.article IS NULL OR wanted IS NULL AND is_of_schema
     ORDER BY 1
 $$;
 
@@ -60,8 +58,7 @@ BEGIN
     PERFORM cdc_internal.lock_for_use(ARRAY[admitted], needs_old_rows => false);
     -- Someone else may have admitted it while we waited.
     PERFORM cdc_internal.publish(publication, admitted, arrival, true)
-    WHERE NOT EXISTS (SELECT FROM cdc_internal.articles JOIN cdc_internal.sources s ON s.id = source_id
-                      WHERE publication_id = publication AND relation = admitted);
+    WHERE NOT EXISTS (SELECT FROM cdc_internal.published_tables(publication) WHERE relation = admitted);
 END $$;
 
 /* DDL on a remote publisher can no longer be refused.  A table that cannot join is left for diagnose() to name. */

@@ -16,9 +16,7 @@ LANGUAGE sql AS $$
                   'If not, CALL cdc.drop_article(%1$L, %2$L, if_exists => true).', p.name, f.name, f.options)
     FROM cdc_internal.former_names f JOIN cdc_internal.publications p ON p.id = f.publication_id
     WHERE (SELECT relkind IN ('r', 'p') AND NOT EXISTS (SELECT FROM cdc_internal.ancestors(oid)) FROM pg_class WHERE oid = to_regclass(f.name))
-      AND NOT EXISTS (
-        SELECT FROM cdc_internal.articles a JOIN cdc_internal.sources s ON s.id = a.source_id
-        WHERE a.publication_id = p.id AND s.relation = to_regclass(f.name))
+      AND NOT EXISTS (SELECT FROM cdc_internal.published_tables(p.id) WHERE relation = to_regclass(f.name))
 $$;
 
 /* Without max_lag, a running agent may be a minute behind, and one that is run with --once not at all. */

@@ -87,7 +87,6 @@ LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     start pg_lsn := (SELECT confirmed_flush_lsn FROM pg_replication_slots WHERE slot_name = cdc_internal.slot_name());
     was   cdc_internal.log_reader;
-    here  cdc_internal.here := (SELECT h FROM cdc_internal.here h);
 BEGIN
     LOCK TABLE cdc_internal.log_reader IN EXCLUSIVE MODE;
     PERFORM cdc_internal.hold_reader();
@@ -96,13 +95,8 @@ BEGIN
         RETURN;
     END IF;
 
-    UPDATE cdc_internal.positions
-    SET id = id + 1, read_lsn = start, partial_lsn = NULL, partial_changes = NULL,
-        lsn_offset = cdc_internal.next_offset(cdc_internal.latest_offset(), read_lsn, start);
-    DELETE FROM cdc_internal.lsn_offsets;
-    UPDATE cdc_internal.log_reader
-    SET is_restarting = false, (system_identifier, timeline, database, installation) = (SELECT (here).*);
-    IF was.installation <> here.installation THEN
+    PERFORM cdc_internal.start_at_new_slot(start);
+    IF was.installation <> (SELECT installation FROM cdc_internal.here) THEN
         PERFORM cdc_internal.renumber_columns(s) FROM cdc_internal.sources s;
     END IF;
 
@@ -122,10 +116,8 @@ BEGIN
     IF stopped = '{}' THEN
         RAISE NOTICE 'capture is running, and no capture instance has stopped';
     END IF;
-    PERFORM cdc_internal.announce(cdc_internal.hold_source(s.id), jsonb_build_object('articles', ARRAY(
-        SELECT jsonb_build_object('id', id, 'publication', publication_id,
-                                  'copy', 'it was changed while pg_cdc''s event triggers did not fire')
-        FROM cdc_internal.articles WHERE source_id = s.id)))
+    PERFORM cdc_internal.call_for_copies(cdc_internal.hold_source(s.id),
+                                         'it was changed while pg_cdc''s event triggers did not fire')
     FROM cdc_internal.sources s WHERE s.id = ANY (stopped) AND cdc_internal.is_published(s.id) AND cdc_internal.is_outdated(s);
     PERFORM cdc_internal.resume_sources(stopped);
     PERFORM cdc_internal.follow_schemas();

@@ -42,6 +42,20 @@ BEGIN
     END IF;
 END $$;
 
+/* Ends a restart: reading goes on at the start of a new slot, in this database.  The very first slot needs no offset. */
+CREATE FUNCTION cdc_internal.start_at_new_slot(start pg_lsn) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE cdc_internal.positions
+    SET id = id + 1, read_lsn = start, partial_lsn = NULL, partial_changes = NULL,
+        max_lsn = CASE WHEN max_lsn = '0/0' THEN start - 1 ELSE max_lsn END,
+        lsn_offset = CASE WHEN max_lsn = '0/0' THEN lsn_offset
+                          ELSE cdc_internal.next_offset(cdc_internal.latest_offset(), read_lsn, start) END;
+    DELETE FROM cdc_internal.lsn_offsets;
+    UPDATE cdc_internal.log_reader
+    SET is_restarting = false, (system_identifier, timeline, database, installation) = (TABLE cdc_internal.here);
+END $$;
+
 /* The offset for what commits from now on.  Just after a start, that takes a wait for the log reader. */
 CREATE FUNCTION cdc_internal.current_offset() RETURNS numeric
 LANGUAGE plpgsql AS $$

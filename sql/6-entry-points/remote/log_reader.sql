@@ -67,13 +67,7 @@ BEGIN
     PERFORM cdc_internal.reader_hold(slot);
     SELECT identity = new_identity AND read_lsn <= start AND cdc_internal.is_original() INTO is_same
     FROM cdc_internal.publisher, cdc_internal.position;
-    UPDATE cdc_internal.positions
-    SET id = id + 1, read_lsn = start, partial_lsn = NULL, partial_changes = NULL,
-        max_lsn = CASE WHEN max_lsn = '0/0' THEN start - 1 ELSE max_lsn END,
-        lsn_offset = CASE WHEN max_lsn = '0/0' THEN lsn_offset ELSE cdc_internal.next_offset(cdc_internal.latest_offset(), read_lsn, start) END;
-    DELETE FROM cdc_internal.lsn_offsets;
-    UPDATE cdc_internal.log_reader
-    SET is_restarting = false, (system_identifier, timeline, database, installation) = (SELECT * FROM cdc_internal.here);
+    PERFORM cdc_internal.start_at_new_slot(start);
     UPDATE cdc_internal.publisher
     SET identity = new_identity, default_collation = new_collation, is_mirrored = false, fault = NULL,
         offset_raised_for = pg_postmaster_start_time(), schemas = CASE WHEN is_same THEN schemas ELSE '{}' END;

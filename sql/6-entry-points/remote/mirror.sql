@@ -29,9 +29,7 @@ BEGIN
     WHERE relation = source.relation;
     PERFORM cdc_internal.open_gap(id, lsn, problem) FROM cdc_internal.instances JOIN cdc_internal.low_marks ON instance_id = id
     WHERE source_id = source.id AND min_lsn <= lsn AND NOT cdc_internal.is_in_gap(id);
-    PERFORM cdc_internal.announce(source, jsonb_build_object('articles', ARRAY(
-        SELECT jsonb_build_object('id', id, 'publication', publication_id, 'copy', 'a change to it could not be followed')
-        FROM cdc_internal.articles WHERE source_id = source.id)));
+    PERFORM cdc_internal.call_for_copies(source, 'a change to it could not be followed');
 END $$;
 
 /* Takes a locked shadow's uses from the full description that it had to the one that it has. */
