@@ -61,7 +61,7 @@ struct Outbox {
     read_lsn: Lsn,
     /// `read_lsn` and the time, at the last batch.
     sent: (Lsn, Instant),
-    /// The same at the last batch that the log reader will store.
+    /// `read_lsn` and the time, at the last batch that the log reader will store.
     stored: (Lsn, Instant),
     records: u32,
 }
@@ -73,14 +73,14 @@ impl Outbox {
     }
 
     fn push(&mut self, message: &[u8]) {
-        // Before rather than after, so that a batch never waits to be sent for want of a Commit.
+        // We cut before a message rather than after it, so that a batch never waits to be sent for want of a Commit.
         if self.batch.size() >= batch::FULL {
             self.send(false);
         }
         self.batch.push(message);
     }
 
-    /// Asked between two records. Ending a batch at half its size here spares small transactions a cut.
+    /// It is asked between two records. Ending a batch at half its size here spares small transactions a cut.
     fn is_due(&mut self) -> bool {
         self.records = self.records.wrapping_add(1);
         self.batch.size() >= batch::FULL / 2 || self.records.is_multiple_of(256) && self.sent.1.elapsed() >= LINGER

@@ -1,6 +1,6 @@
 //! A database's log reader: the worker that takes batches from a decoder and stores them.
 //!
-//! It does not try to mend anything. On any error it ends, its transaction rolls back, its decoder
+//! It does not try to recover by itself. On any error it ends, its transaction rolls back, its decoder
 //! ends with it, and the launcher starts another at the stored position.
 
 use std::sync::atomic::Ordering::SeqCst;

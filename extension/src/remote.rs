@@ -17,7 +17,8 @@ const LONGEST_WAIT: Duration = Duration::from_secs(1);
 const NAP: Duration = Duration::from_millis(10);
 
 thread_local! {
-    /// Out of its cell while it is used, so that an error drops it. After a failed commit, the position's key refuses it.
+    /// We take the state out while it is used, so that an error drops it. After a failed commit it is stale, and the
+    /// position's key refuses its next batch.
     static STATE: Cell<Option<(Ingest, Cleanup)>> = const { Cell::new(None) };
 }
 

@@ -36,7 +36,10 @@ BEGIN
         HINT = format('Choose another name, or call cdc.drop_%s() first.', kind);
 END $$;
 
-/* Intervals compare by their sums.  One with a million years, and about as many days taken off, overflows where it is used. */
+/*
+ * Intervals compare by their sums.  So one with a million years, less about as many days, passes for small, and
+ * overflows where it is used.
+ */
 CREATE FUNCTION cdc_internal.has_negative_part(span interval) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 RETURN date_trunc('month', span) < '0' OR extract(day FROM span) < 0 OR span - date_trunc('day', span) < '0';

@@ -10,7 +10,7 @@ CREATE TABLE cdc_internal.log_reader (
     system_identifier bigint NOT NULL,
     timeline          text NOT NULL,
     database          oid NOT NULL,
-    installation      oid NOT NULL,                -- the extension's, which a restored dump does not keep
+    installation      oid NOT NULL,                -- the extension's OID, which a restore does not keep
     failover          boolean NOT NULL DEFAULT false,  -- standbys are to keep a copy of the slot
     is_paused         boolean NOT NULL DEFAULT false,
     is_restarting     boolean NOT NULL DEFAULT false,
@@ -30,8 +30,8 @@ CREATE TABLE cdc_internal.instances (
     retention           interval,
     on_truncate         text NOT NULL,
     created_at          timestamptz NOT NULL DEFAULT clock_timestamp(),
-    needs_refresh       boolean NOT NULL DEFAULT false,    -- of its query functions
-    has_past            boolean NOT NULL DEFAULT true      -- the table may have been written before it was enabled
+    needs_refresh       boolean NOT NULL DEFAULT false,    -- its query functions are yet to be remade
+    has_past            boolean NOT NULL DEFAULT true      -- the table may have been written before
 );
 CREATE INDEX ON cdc_internal.instances (source_id);
 CREATE UNIQUE INDEX ON cdc_internal.instances (lower(name COLLATE "C"));
@@ -49,8 +49,8 @@ CREATE TABLE cdc_internal.instance_columns (
 );
 
 /*
- * A role that may since have been dropped.  As a regrole it would fail the restore of a dump, or stand for another role there.
- * So it goes by OID in its own cluster, and by name in any other.  PUBLIC has OID 0.
+ * A role that may since have been dropped.  A regrole would fail the restore of a dump, or stand for another role
+ * there.  So we go by OID in the role's own cluster, and by name in any other.  PUBLIC has OID 0.
  */
 CREATE TYPE cdc_internal.kept_role AS (system_identifier bigint, id oid, name name);
 
@@ -73,7 +73,7 @@ CREATE TABLE cdc_internal.dropped_tables (
     dropped_at  timestamptz NOT NULL DEFAULT clock_timestamp()
 );
 
-/* To read such an instance takes, for each of its rows here, the rights of one of the roles. */
+/* Who may read a dropped table's instance: a reader needs, for each row, the rights of one of its roles. */
 CREATE TABLE cdc_internal.former_rights (
     instance_id integer NOT NULL REFERENCES cdc_internal.instances ON DELETE CASCADE,
     privilege   text NOT NULL,  -- USAGE, SELECT or BYPASSRLS
@@ -91,12 +91,12 @@ CREATE VIEW cdc_internal.instance_tables AS
     SELECT instance_id, source_id, NULL, schema, name, cdc_internal.role_of(owner)::regrole, dropped_at
     FROM cdc_internal.dropped_tables;
 
-/* Instances go by name here, so that one which is disabled and enabled again asks for a reload. */
+/* A consumer names its instances, so that it is told to reload one that is disabled and enabled again. */
 CREATE TABLE cdc_internal.consumers (
     name            text PRIMARY KEY,
     owner           regrole NOT NULL,
     instances       text[] NOT NULL,
-    instance_ids    integer[] NOT NULL,  -- those that had the names when it last got a window
+    instance_ids    integer[] NOT NULL,  -- the instances that had those names at its last window
     max_hold        interval NOT NULL,
     next_lsn        pg_lsn,  -- the first that it has not acknowledged; NULL before its first load
     window_end      pg_lsn,  -- of the window that it has been given
@@ -104,7 +104,7 @@ CREATE TABLE cdc_internal.consumers (
     acknowledged_at timestamptz
 );
 
-/* That a row's past was erased, but not which row it was. */
+/* A record of each erasure.  It does not say which row was erased, since the key may be the secret. */
 CREATE TABLE cdc_internal.erasures (
     instance_id integer REFERENCES cdc_internal.instances ON DELETE CASCADE,
     number      bigint,

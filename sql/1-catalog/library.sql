@@ -1,4 +1,4 @@
-/* What SQL cannot say.  Each is described where it is written, in extension/src/postgres/exports.rs. */
+/* The functions of the shared library, which do what SQL cannot.  extension/src/postgres/exports.rs describes each. */
 
 /* The library itself. */
 CREATE FUNCTION cdc_internal.is_preloaded() RETURNS boolean
@@ -83,7 +83,7 @@ CREATE FUNCTION cdc_internal.segment_commands(segment bytea) RETURNS SETOF text
 CREATE FUNCTION cdc_internal.check_expression(expression text) RETURNS void
     LANGUAGE c STABLE STRICT AS 'MODULE_PATHNAME', 'check_expression_wrapper';
 
-/* For a tree that the server made, and that we kept as text because a pg_node_tree cannot be restored. */
+/* Prints a parse tree that the server made.  We keep those as text, because a pg_node_tree cannot be restored. */
 CREATE FUNCTION cdc_internal.print_tree(tree text, relation oid) RETURNS text
     LANGUAGE internal STABLE STRICT AS 'pg_get_expr';
 

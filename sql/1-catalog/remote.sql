@@ -1,4 +1,4 @@
-/* What a distributor knows of its remote publisher.  sql/6-entry-points/remote/mirror.sql says how these work together. */
+/* What a distributor knows of its remote publisher.  See sql/6-entry-points/remote/mirror.sql. */
 
 /* One row where the publisher is remote. */
 CREATE TABLE cdc_internal.publisher (
@@ -6,12 +6,12 @@ CREATE TABLE cdc_internal.publisher (
     address           text NOT NULL,
     slot_name         name NOT NULL DEFAULT 'pg_cdc_' || replace(gen_random_uuid()::text, '-', ''),
     is_visited        boolean NOT NULL DEFAULT false,  -- a log reader may have made objects there
-    identity          text,                            -- its system identifier, timeline and database; NULL before it has a slot
+    identity          text,                            -- system identifier, timeline, database; NULL before a slot
     default_collation text,
     schemas           jsonb NOT NULL DEFAULT '{}',     -- their names by OID
     is_mirrored       boolean NOT NULL DEFAULT false,  -- every table has been reported since the slot was made
-    fault             text,                            -- why its WAL after our position cannot be had
-    offset_raised_for         timestamptz                      -- the start of this server for which LSNs have last leapt
+    fault             text,                            -- why its WAL after our position is not available
+    offset_raised_for         timestamptz                      -- the start of this server that last raised the LSN offset
 );
 
 /* The publishers that disable_db() has given up, until a log reader has removed what we have there. */
@@ -22,7 +22,7 @@ CREATE TABLE cdc_internal.former_publishers (
     problem   text
 );
 
-/* Who is the log reader, and what it last said. */
+/* Which connection is the remote log reader's, and what that last reported. */
 CREATE TABLE cdc_internal.remote_reader (
     is_only_row  boolean PRIMARY KEY DEFAULT true CHECK (is_only_row),
     reader_pid   integer,
@@ -30,8 +30,8 @@ CREATE TABLE cdc_internal.remote_reader (
     reported_at  timestamptz,
     is_decoding  boolean NOT NULL DEFAULT false,
     has_triggers boolean,      -- NULL where the publisher was given no event triggers, and false if they do not fire
-    seen         pg_snapshot,  -- one of the publisher's
-    neighbours   jsonb NOT NULL DEFAULT '{}',  -- of the stored position; see client/src/log_reader/overlap.rs
+    seen         pg_snapshot,  -- a recent snapshot of the publisher
+    neighbours   jsonb NOT NULL DEFAULT '{}',  -- the commits beside the stored position; see crate log-reader
     log_end      pg_lsn,
     restart_lsn  pg_lsn,
     caught_up_at timestamptz,  -- all that had committed by then is stored
@@ -41,16 +41,19 @@ CREATE TABLE cdc_internal.remote_reader (
     advice       text
 );
 
-/* An empty table for each of the publisher's, with its full description (sql/publisher/3-sources/full_descriptions.sql) as of the stored position. */
+/*
+ * An empty table for each of the publisher's, with its full description (sql/publisher/3-sources/full_descriptions.sql)
+ * as of the stored position.
+ */
 CREATE TABLE cdc_internal.shadows (
     relation   regclass PRIMARY KEY,
-    origin     oid UNIQUE,                      -- on the publisher; NULL where that has become another cluster
-    serial     bigint NOT NULL DEFAULT 0,       -- of the full description; 0 until there is one since the slot was made
+    origin     oid UNIQUE,                      -- on the publisher; NULL once that is another cluster
+    serial     bigint NOT NULL DEFAULT 0,       -- of its description; 0 until this slot has brought one
     full_description   jsonb NOT NULL,
     shape      text,                            -- tells whether someone else has altered it
     is_aside   boolean NOT NULL DEFAULT true,   -- it is in cdc_internal, because its name is taken
-    early_description   jsonb,                           -- a later full description, which the stream has yet to bring
-    has_missed boolean NOT NULL DEFAULT false,  -- news of partitions, by taking that one early
+    early_description   jsonb,                           -- a later one, whose report is yet to come
+    has_missed boolean NOT NULL DEFAULT false,  -- a change of partitions may have gone unreported
     trouble    text,                            -- why its uses cannot follow the full description
     advice     text
 );
@@ -86,7 +89,7 @@ LANGUAGE sql AS $$
                    WHERE pid = reader_pid AND backend_start <= reader_since);
 $$;
 
-/* NULL for any table but a shadow. */
+/* What a remote publisher last reported of a table.  NULL for any table but a shadow. */
 CREATE FUNCTION cdc_internal.full_description_of(shadow regclass) RETURNS jsonb
 LANGUAGE plpgsql STABLE AS $$
 BEGIN

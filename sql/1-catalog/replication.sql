@@ -1,4 +1,4 @@
-/* What users have declared for replication, and what agents report.  Ingest never reads these tables either. */
+/* What users have declared for replication, and what agents report.  Ingest never reads these tables. */
 
 CREATE TABLE cdc_internal.publications (
     id             integer PRIMARY KEY GENERATED ALWAYS AS IDENTITY,
@@ -12,7 +12,7 @@ CREATE TABLE cdc_internal.published_schemas (
     id             integer PRIMARY KEY GENERATED ALWAYS AS IDENTITY,
     publication_id integer NOT NULL REFERENCES cdc_internal.publications ON DELETE CASCADE,
     name           name NOT NULL,
-    schema         oid  -- NULL once it is dropped, until another takes its name.  pg_upgrade would refuse a regnamespace.
+    schema         oid  -- NULL while no schema has that name.  pg_upgrade would refuse a regnamespace.
 );
 
 CREATE TABLE cdc_internal.exclusions (
@@ -29,14 +29,17 @@ CREATE TABLE cdc_internal.articles (
     destination    name[],            -- schema and name; NULL for the source's own, whatever they become
     columns        name[],            -- NULL for all, present and future
     filter         text,
-    filter_tree    text,              -- the same, parsed
+    filter_tree    text,              -- the filter's parse tree
     definition     jsonb,             -- see sql/plain/2-descriptions/definition.sql
     version        integer NOT NULL DEFAULT 0,  -- counts the changes that subscribers were sent
     UNIQUE (source_id, publication_id)
 );
 CREATE UNIQUE INDEX ON cdc_internal.articles (publication_id, (definition->>'schema'), (definition->>'name'));
 
-/* The names that published tables had before a rename or a drop.  A table that takes one is probably meant to be published. */
+/*
+ * The names that published tables had before a rename or a drop.  A table that takes one is probably meant to be
+ * published.
+ */
 CREATE TABLE cdc_internal.former_names (
     publication_id integer REFERENCES cdc_internal.publications ON DELETE CASCADE,
     name           text,
@@ -44,7 +47,7 @@ CREATE TABLE cdc_internal.former_names (
     PRIMARY KEY (publication_id, name)
 );
 
-/* The id is random, so that a subscriber never takes one subscription's position for another's. */
+/* A subscription's id is random, so that a subscriber never takes one's position for another's. */
 CREATE TABLE cdc_internal.subscriptions (
     id             uuid PRIMARY KEY DEFAULT gen_random_uuid(),
     name           text NOT NULL UNIQUE,
@@ -113,7 +116,7 @@ CREATE TABLE cdc_internal.events (
     PRIMARY KEY (subscription_id, id)
 );
 
-/* An error's message is not kept, since it may quote a value. */
+/* A row for each bulk copy.  An error's message is not kept, since it may quote a value. */
 CREATE TABLE cdc_internal.copy_runs (
     id             bigint PRIMARY KEY GENERATED ALWAYS AS IDENTITY,
     copied_by      regrole NOT NULL,

@@ -139,7 +139,7 @@ BEGIN
     RETURN instance;
 END $$;
 
-/* The same for a typed function, which is bound to one instance and not to whichever has its name. */
+/* A typed query function names its instance by id, so that it never reads another that has taken the name. */
 CREATE FUNCTION cdc_internal.readable_instance(caller cdc_internal.caller, instance_id integer)
 RETURNS cdc_internal.instances
 LANGUAGE plpgsql STABLE AS $$

@@ -4,9 +4,9 @@
  * Schema cdc holds what users call, and cdc_internal the rest.
  *
  * A public routine runs with its caller's rights and does little more than pass cdc_internal.caller()
- * to an entry point in cdc_internal.  Entry points are SECURITY DEFINER, pin search_path, and check
- * that caller first.  All other internal functions are reached only from them or from the log reader,
- * and inherit that search_path.  grants.sql lists who may execute what.
+ * to a function in cdc_internal.  Such a function is SECURITY DEFINER, pins search_path, and checks
+ * that caller first.  All other internal functions are reached only from those or from the log reader,
+ * and inherit that search_path.  sql/6-entry-points/grants.sql lists who may execute what.
  */
 CREATE SCHEMA cdc;
 CREATE SCHEMA cdc_internal;

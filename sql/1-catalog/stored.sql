@@ -4,11 +4,11 @@
  */
 
 /*
- * That point.  Each batch replaces the row with one that has the next id.  The key then refuses a second
+ * The log reader's position.  Each batch replaces the row with one that has the next id.  The key then refuses a second
  * writer, and the row is found at once however many dead ones an old snapshot keeps alive.
  *
- * read_lsn and partial_lsn are the WAL's own.  Every other LSN that we store has lsn_offset added, which
- * lets ours keep rising on a cluster whose own are lower, or the offset of the last leap before it.
+ * read_lsn and partial_lsn are the WAL's own.  Every other LSN that we store has an offset added, which lets ours keep
+ * rising on a cluster whose own are lower: that of the last row of lsn_offsets before it, or else lsn_offset.
  */
 CREATE TABLE cdc_internal.positions (
     id              bigint PRIMARY KEY,
@@ -23,11 +23,11 @@ CREATE TABLE cdc_internal.positions (
 CREATE VIEW cdc_internal.position AS
     SELECT * FROM cdc_internal.positions ORDER BY id DESC LIMIT 1;
 
-/* The server's starts since the slot was made, each of which has raised that offset.  See sql/3-sources/reader/lsn_offsets.sql. */
+/* A row for each start of the server since the slot was made.  See sql/3-sources/reader/lsn_offsets.sql. */
 CREATE TABLE cdc_internal.lsn_offsets (
     wal_lsn  pg_lsn PRIMARY KEY,  -- where the WAL ended when it started
-    from_lsn pg_lsn NOT NULL,     -- that with the former offset
-    to_lsn   pg_lsn NOT NULL      -- and with the new one
+    from_lsn pg_lsn NOT NULL,     -- wal_lsn plus the former offset
+    to_lsn   pg_lsn NOT NULL      -- wal_lsn plus the new offset
 );
 
 /* When the server's clock was set, and when the server started.  See sql/3-sources/reader/clock.sql. */
@@ -41,7 +41,7 @@ CREATE TABLE cdc_internal.clock_steps (
     PRIMARY KEY (server_started, shown)
 );
 
-/* Where each source's changes go, at that point. */
+/* Where each source's changes go, as of the log reader's position. */
 CREATE TABLE cdc_internal.routes (
     source_id integer PRIMARY KEY,
     route     jsonb NOT NULL
@@ -84,7 +84,7 @@ CREATE TABLE cdc_internal.low_marks (
     instance_id integer PRIMARY KEY,
     min_lsn     pg_lsn NOT NULL,
     min_time    timestamptz NOT NULL,            -- from when on the table's state is known
-    is_raised   boolean NOT NULL DEFAULT false,  -- by cleanup
+    is_raised   boolean NOT NULL DEFAULT false,  -- cleanup has raised min_lsn
     expired_lsn pg_lsn NOT NULL,                 -- nothing below it is readable
     swept_lsn   pg_lsn NOT NULL                  -- how far its rows of "transactions" have followed
 );
@@ -130,7 +130,7 @@ CREATE TABLE cdc_internal.ddl_history (
 );
 
 /*
- * The queues: a row per segment, in the format of protocol/src/segment.  Cleanup empties a queue's last
+ * The queues: a row per segment, in the format that crate protocol defines.  Cleanup empties a queue's last
  * row rather than delete it, so that row always tells where the queue ends.
  */
 CREATE TABLE cdc_internal.queue (
@@ -138,12 +138,12 @@ CREATE TABLE cdc_internal.queue (
     last_lsn       pg_lsn,           -- the last transaction that it touches
     segments       bigint,           -- its number
     transactions   bigint NOT NULL,  -- how many have ended, here and before
-    commands       bigint NOT NULL,  -- likewise
+    commands       bigint NOT NULL,  -- how many changes are queued, here and before
     complete_lsn   pg_lsn NOT NULL,  -- the last transaction that has ended
     mark           bigint NOT NULL,  -- the commit time of last_lsn
     after_lsn      pg_lsn NOT NULL,  -- complete_lsn before this segment
     bytes_before   bigint NOT NULL,  -- the size of all earlier segments
-    bytes          bigint NOT NULL,  -- and of this one too
+    bytes          bigint NOT NULL,  -- the same, with this segment
     stored_at      timestamptz NOT NULL,
     unsettled_xids xid8[],           -- its transactions that were logged but not yet visible
     segment        bytea,

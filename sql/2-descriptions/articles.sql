@@ -6,7 +6,10 @@ RETURN ARRAY(SELECT attnum FROM pg_attribute
              WHERE attrelid = source AND attnum > 0 AND NOT attisdropped AND coalesce(attname = ANY ((article).columns), true)
              ORDER BY attnum);
 
-/* A definition with no constraint that "former" lacks. */
+/*
+ * A definition less the constraints that "former" lacks.  An early description may be applied before rows that do not
+ * meet them yet.
+ */
 CREATE FUNCTION cdc_internal.without_new_constraints(definition jsonb, former jsonb) RETURNS jsonb
 LANGUAGE sql STABLE AS $$
     SELECT definition || jsonb_build_object(
@@ -27,8 +30,8 @@ LANGUAGE sql STABLE AS $$
 $$;
 
 /*
- * The publisher defines a table for each list of columns that is published.  Until it has heard of a list, the shadow
- * stands in, and no subscriber is shown that.
+ * A shadow's definition.  The publisher reports one for each list of columns that is published.  Until it has heard of
+ * a new list, we define the shadow itself as a stand-in, which no subscriber is shown.
  */
 CREATE FUNCTION cdc_internal.reported_definition(shadow regclass, numbers smallint[], former jsonb) RETURNS jsonb
 LANGUAGE plpgsql STABLE AS $$

@@ -8,7 +8,10 @@ CREATE FUNCTION cdc_internal.filter_columns(tree text) RETURNS smallint[]
 LANGUAGE sql IMMUTABLE
 RETURN ARRAY(SELECT DISTINCT found[1]::smallint FROM regexp_matches(tree, ' :varattno (-?\d+)', 'g') found ORDER BY 1);
 
-/* Why a filter could pick other rows here, from the stream, than on the publisher, for a copy.  NULL where it cannot. */
+/*
+ * Why a filter could pick other rows on a distributor, which runs it on the stream, than on the remote publisher, which
+ * runs it for a copy.  NULL where it cannot.
+ */
 CREATE FUNCTION cdc_internal.filter_obstacle(shadow regclass, tree text) RETURNS text
 LANGUAGE sql STABLE AS $$
     SELECT coalesce(
@@ -24,7 +27,7 @@ LANGUAGE sql STABLE AS $$
            AND regexp_replace(tree, format(':(op)?funcid (%s) [^{}]*:inputcollid 100', ids), '', 'g') ~ ':inputcollids? (\([^)]* )?100\M'))
 $$;
 
-/* So the server judges it, as the filter of a publication that is rolled back. */
+/* Returns a filter's tree.  We create a publication with it and roll that back, so the server's own rules judge it. */
 CREATE FUNCTION cdc_internal.parse_filter(source regclass, filter text, advice text) RETURNS text
 LANGUAGE plpgsql STRICT SET pg_cdc.is_own_ddl = on SET client_min_messages = error AS $$
 DECLARE
@@ -65,7 +68,7 @@ BEGIN
     RETURN tree;
 END $$;
 
-/* With today's column names, and constants that mean the same to everyone. */
+/* Prints a filter with today's column names, and with constants that do not depend on a session's settings. */
 CREATE FUNCTION cdc_internal.print_filter(source regclass, tree text) RETURNS text
 LANGUAGE sql STABLE STRICT
 RETURN cdc_internal.print_tree(tree, source);

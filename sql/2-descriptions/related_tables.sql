@@ -1,6 +1,6 @@
 /* How tables are related, whether they are this database's own or shadows, which are all plain tables. */
 
-/* The partitioned tables that one is a part of. */
+/* The partitioned tables above a partition. */
 CREATE FUNCTION cdc_internal.ancestors(part regclass) RETURNS SETOF regclass
 LANGUAGE plpgsql STABLE ROWS 1 AS $$
 BEGIN
@@ -19,7 +19,7 @@ LANGUAGE sql STABLE AS $$
     SELECT relation FROM cdc_internal.shadows WHERE full_description->'ancestors' @> (cdc_internal.full_description_of(root)->'relation')
 $$;
 
-/* False only where no row can ever have been in it. */
+/* False only for a table that is certain to be empty: it has no page, or a remote publisher has only just made it. */
 CREATE FUNCTION cdc_internal.may_hold_rows(root regclass) RETURNS boolean
 LANGUAGE sql
 RETURN coalesce(NOT cdc_internal.full_description_of(root) ? 'is_newborn',

@@ -3,7 +3,10 @@
  * here serves both, so that its callers need not ask which it is.  reader/ does the same for the log reader.
  */
 
-/* No snapshot that is taken on the publisher from now on sees less.  A remote log reader brings one with each batch. */
+/*
+ * A recent snapshot of the publisher: none that is taken there from now on sees less.  A remote log reader brings one
+ * with each batch.
+ */
 CREATE FUNCTION cdc_internal.publishers_snapshot() RETURNS pg_snapshot
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -23,7 +26,9 @@ BEGIN
                 ELSE cdc_internal.extension_of('pg_class', relation) IS NULL END;
 END $$;
 
-/* Raises an error for a table that is not the publisher's, or whose last change on a remote one could not be followed. */
+/*
+ * Raises an error for a table that is not the publisher's, or whose last change on a remote one could not be followed.
+ */
 CREATE FUNCTION cdc_internal.require_on_publisher(wanted regclass) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -88,7 +93,7 @@ BEGIN
     END IF;
 END $$;
 
-/* NULL leaves it as it is. */
+/* Sets whether standbys keep a copy of the slot.  NULL changes nothing. */
 CREATE FUNCTION cdc_internal.set_failover(wanted boolean) RETURNS void
 LANGUAGE plpgsql STRICT SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
@@ -101,7 +106,10 @@ BEGIN
     PERFORM cdc_internal.fit_slot();
 END $$;
 
-/* Where this start of the server is to leap, or NULL if it has.  A distributor does so after what it has stored, in part or whole. */
+/*
+ * Where the LSN offset for this start of the server is to begin, or NULL if it has been raised.  On a distributor it
+ * begins after all that is stored, in part or whole.
+ */
 CREATE FUNCTION cdc_internal.pending_offset_start() RETURNS pg_lsn
 LANGUAGE plpgsql STABLE AS $$
 DECLARE

@@ -1,8 +1,8 @@
 /*
  * Making a table a source, and telling the log reader where its changes go.
  *
- * A declaration locks the table (lock_for_use), takes it (use_source), adds its instance or article, and
- * settles it, which announces the table's new route.  The route travels in the WAL, so it takes effect at
+ * A declaration locks the table (lock_for_use), makes it a source (use_source), adds its instance or article, and
+ * calls settle(), which announces the table's new route.  The route travels in the WAL, so it takes effect at
  * exactly that point of the transaction, however far behind the log reader is, and not at all if the
  * transaction rolls back.
  */
@@ -94,7 +94,7 @@ BEGIN
     END IF;
 END $$;
 
-/* To be called for a locked source that has gained or lost an instance or an article. */
+/* Fits a locked source's tables and announces its route, after it has gained or lost an instance or an article. */
 CREATE FUNCTION cdc_internal.settle(settled integer, news jsonb DEFAULT NULL) RETURNS void
 LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
@@ -112,7 +112,7 @@ BEGIN
     DELETE FROM cdc_internal.sources WHERE id = settled AND NOT is_used;
 END $$;
 
-/* The same after a gain, which must not rest on a description that was read under an old snapshot. */
+/* settle() for a source that has gained a use.  It fails if the description was read under an outdated snapshot. */
 CREATE FUNCTION cdc_internal.settle_new_use(settled integer, news jsonb DEFAULT NULL) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN

@@ -30,7 +30,10 @@ BEGIN
     FROM cdc_internal.columns_of(description) WHERE name = ANY (names);
 END $$;
 
-/* The type in which to keep what a column held of its former one.  An extension's type may go with the column. */
+/*
+ * The type in which to keep values whose column is dropped or retyped.  An extension's type may be dropped next, so
+ * those become text.
+ */
 CREATE FUNCTION cdc_internal.durable_type(type cdc_internal.column_type) RETURNS cdc_internal.column_type
 LANGUAGE sql STABLE
 RETURN coalesce((SELECT type FROM pg_type WHERE oid = (type).id AND typnamespace = 'pg_catalog'::regnamespace),
@@ -52,7 +55,10 @@ LANGUAGE sql STABLE AS $$
     WHERE c.instance_id = instance
 $$;
 
-/* The columns in which a row's value may no longer be found by what it was.  A cast from an integer or a string to a string keeps it. */
+/*
+ * The columns whose values a command may have changed, so that a row is no longer found by its old value.  A cast from
+ * an integer or a string to a string changes none.
+ */
 CREATE FUNCTION cdc_internal.converted_columns(instance integer, source cdc_internal.sources, now jsonb) RETURNS smallint[]
 LANGUAGE sql STABLE AS $$
     SELECT array_agg(ordinal) FROM cdc_internal.instance_columns c JOIN cdc_internal.columns_of(now) n USING (number)

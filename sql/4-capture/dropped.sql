@@ -1,7 +1,7 @@
 /*
- * The instances of a table that has been dropped.  They lose their source and end in a marker, and can be read until their
- * retention is over.  Those who could read them still can: the grants that counted are kept, and are checked against the
- * memberships of the day.  They are kept as lists of roles, which unlike a grant hold up no DROP ROLE.
+ * The instances of a table that has been dropped.  They lose their source and end in a marker, and can be read until
+ * their retention is over.  Those who could read them still can: the grants that counted are kept, and are checked
+ * against the memberships of the day.  They are kept as lists of roles, which unlike a grant hold up no DROP ROLE.
  */
 
 /* The roles that an ACL gives a privilege to, with 0 for PUBLIC. */
@@ -31,7 +31,10 @@ LANGUAGE sql STABLE AS $$
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = relation
 $$;
 
-/* Records who may read a source's instances.  Where an earlier transaction dropped its table unseen, only superusers may. */
+/*
+ * Records who may read a source's instances.  Where an earlier transaction dropped its table unseen, only superusers
+ * may.
+ */
 CREATE FUNCTION cdc_internal.keep_rights(source cdc_internal.sources) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -74,8 +77,8 @@ BEGIN
 END $$;
 
 /*
- * Frees a dropped table's instance name for a new instance.  A view on its functions was meant for whatever has that name,
- * so they are first bound to no instance: the view fails, and does not show a table that has gone quiet.
+ * Frees a dropped table's instance name for a new instance.  A view on its functions was meant for whatever has that
+ * name, so they are first bound to no instance: the view fails, and does not show a table that has gone quiet.
  */
 CREATE FUNCTION cdc_internal.free_instance_name(instance cdc_internal.instances) RETURNS void
 LANGUAGE plpgsql SET pg_cdc.is_own_ddl = on AS $$
@@ -95,7 +98,9 @@ BEGIN
     RAISE NOTICE 'capture instance "%", whose table was dropped, is now named "%"', instance.name, stem || suffix;
 END $$;
 
-/* Drops such instances.  A view on their functions does not hold that up: it fails when it is next read. */
+/*
+ * Drops the instances of dropped tables.  A view on their functions does not hold that up, and fails when it is read.
+ */
 CREATE FUNCTION cdc_internal.forget_instances(instance_ids integer[]) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -109,7 +114,10 @@ BEGIN
     END IF;
 END $$;
 
-/* For cleanup: drops a few whose retention has ended, and whose last marker no consumer holds.  True if there may be more. */
+/*
+ * Drops a few instances of dropped tables whose retention has ended, and whose last marker no consumer holds.  It
+ * returns true if there may be more.
+ */
 CREATE FUNCTION cdc_internal.expire_dropped_tables() RETURNS boolean
 LANGUAGE plpgsql SET lock_timeout = '10ms' AS $$
 DECLARE

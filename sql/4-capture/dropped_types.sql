@@ -1,6 +1,7 @@
 /*
- * History outlives the extension whose type it is stored in.  Left alone, a change table would hold up DROP EXTENSION long
- * after the application has stopped using that type, and CASCADE would take its values.  So they become text first.
+ * History outlives the extension whose type it is stored in.  Left alone, a change table would hold up DROP EXTENSION
+ * long after the application has stopped using that type, and CASCADE would take its values.  So they become text
+ * first.
  */
 
 /* Called from extension/src/postgres/hooks.rs, before an extension or a schema is dropped. */

@@ -94,7 +94,7 @@ BEGIN ATOMIC
 END;
 COMMENT ON PROCEDURE cdc.enable_table IS 'starts to capture a table''s changes, and makes its query functions';
 
-/* Returns whether tables are left.  All are checked before the first is enabled. */
+/* Enables a schema's tables, or the next 100, and returns whether some are left.  It first checks them all. */
 CREATE FUNCTION cdc_internal.enable_schema(
     caller cdc_internal.caller, schema regnamespace, gate regrole, tablespace name, retention interval, on_truncate text,
     in_steps boolean) RETURNS boolean
@@ -127,7 +127,10 @@ BEGIN
     RETURN false;
 END $$;
 
-/* Hundreds of tables in one transaction would run out of locks, and keep the first ones locked for long. */
+/*
+ * It commits between steps: hundreds of tables in one transaction would run out of locks, and keep the first ones
+ * locked for long.
+ */
 CREATE PROCEDURE cdc.enable_schema(
     schema regnamespace, role_name name DEFAULT NULL, tablespace name DEFAULT NULL,
     retention interval DEFAULT '3 days', on_truncate text DEFAULT 'record')
@@ -141,7 +144,7 @@ BEGIN
 END $$;
 COMMENT ON PROCEDURE cdc.enable_schema IS 'calls cdc.enable_table() for each table of a schema that is not captured yet';
 
-/* The log reader drops the change tables when it comes to this point. */
+/* Drops instances.  The log reader drops their change tables when it comes to this point. */
 CREATE FUNCTION cdc_internal.drop_instances(instance_ids integer[]) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE

@@ -22,7 +22,7 @@ BEGIN
     END IF;
 END $$;
 
-/* Runs with the caller's rights, so that only one who may create roles does. */
+/* Finds or creates a gating role.  It runs with the caller's rights, so that only one who may create roles does. */
 CREATE FUNCTION cdc_internal.gating_role(role_name name) RETURNS regrole
 LANGUAGE plpgsql STRICT SET search_path = pg_catalog, pg_temp AS $$
 BEGIN

@@ -1,6 +1,6 @@
-/* Our own tables, beside tools that go through all tables, and objects that others build on them. */
+/* Guarding our own tables against tools that go through all tables, and against objects that others build on them. */
 
-/* A shadow can be in our schema too. */
+/* Our tables.  A shadow that is put aside is in our schema too, and does not count. */
 CREATE VIEW cdc_internal.own_tables AS
     SELECT oid::regclass AS relation, relname, relpersistence, relowner FROM pg_class
     WHERE relnamespace = 'cdc_internal'::regnamespace AND relkind = 'r' AND relname !~ '^shadow_';
@@ -13,7 +13,10 @@ BEGIN
         HINT = 'Leave out schema cdc_internal.';
 END $$;
 
-/* After DDL.  Ingest keeps up every index and fires AFTER INSERT row triggers, which is what pg_repack needs. */
+/*
+ * Refuses DDL on our tables that would lose or leak history.  Ingest keeps up every index and fires AFTER INSERT row
+ * triggers, so those pass, which is what pg_repack needs.
+ */
 CREATE FUNCTION cdc_internal.check_own_tables() RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -48,7 +51,10 @@ BEGIN
     END IF;
 END $$;
 
-/* Called from extension/src/postgres/hooks.rs.  Row security hides a table from pg_read_all_data, but not its TOAST table. */
+/*
+ * Called from extension/src/postgres/hooks.rs.  Row security hides a table from pg_read_all_data, but not its TOAST
+ * table.
+ */
 CREATE FUNCTION cdc_internal.check_toast_read(toast oid) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
@@ -62,7 +68,7 @@ BEGIN
     END IF;
 END $$;
 
-/* Whether DROP TABLE would need CASCADE.  To try it would wait for the locks of those objects. */
+/* Whether DROP TABLE would need CASCADE.  We ask the catalog, since a trial would wait for those objects' locks. */
 CREATE FUNCTION cdc_internal.has_dependents(relation regclass) RETURNS boolean
 LANGUAGE sql STABLE AS $$
     SELECT EXISTS (

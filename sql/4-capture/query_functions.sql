@@ -2,8 +2,8 @@
  * An instance's typed functions, and the composite types that they return.  They hold no logic: each passes its
  * instance and its column types to read_changes() or read_as_of().
  *
- * They change with the table, in place.  At a retype, or where a user's object forbids it, the old ones are retired: moved
- * out of the way, still serving that object in their old shape, and dropped when nothing depends on them.
+ * They change with the table, in place.  At a retype, or where a user's object forbids it, the old ones are retired:
+ * moved out of the way, still serving that object in their old shape, and dropped when nothing depends on them.
  */
 
 CREATE FUNCTION cdc_internal.kinds() RETURNS SETOF text
@@ -13,7 +13,7 @@ CREATE FUNCTION cdc_internal.row_type(instance cdc_internal.instances, kind text
 LANGUAGE sql STABLE
 RETURN format('cdc.%I', CASE kind WHEN 'rows' THEN 'rows_' ELSE kind || '_changes_' END || (instance).name);
 
-/* Those of ours that return a row type. */
+/* Our functions that return a row type. */
 CREATE FUNCTION cdc_internal.functions_of(row_type regtype) RETURNS regprocedure[]
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -90,8 +90,9 @@ LANGUAGE sql STABLE AS $$
 $$;
 
 /*
- * False where a user's object is in the way, a DROP ... CASCADE has taken an attribute, or the type is a leftover.  And for
- * a retype: ALTER ATTRIBUTE would evaluate, with our rights, the checks of anyone's domain over this type.
+ * Alters a row type in place.  It returns false where a user's object is in the way, a DROP ... CASCADE has taken an
+ * attribute, or the type is a leftover.  It does so for a retype too, since ALTER ATTRIBUTE would evaluate, with our
+ * rights, the checks of anyone's domain over this type.
  */
 CREATE FUNCTION cdc_internal.alter_row_type(instance integer, kind text, row_type regtype) RETURNS boolean
 LANGUAGE plpgsql AS $$
@@ -124,7 +125,7 @@ CREATE FUNCTION cdc_internal.result_list(instance integer, kind text) RETURNS te
 LANGUAGE sql STABLE
 RETURN (SELECT string_agg(format('%I %s', name, type), ', ' ORDER BY place) FROM cdc_internal.result_columns(instance, kind));
 
-/* Functions that are not bound to their instance only raise an error. */
+/* Creates or replaces the query functions of one kind.  Without "is_bound" they name no instance, and only fail. */
 CREATE FUNCTION cdc_internal.define_functions(instance cdc_internal.instances, kind text, is_bound boolean) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE

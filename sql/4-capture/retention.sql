@@ -16,7 +16,10 @@ BEGIN
                      WHERE lsn < coalesce(first_after, 'FFFFFFFF/FFFFFFFF')), '0/0');
 END $$;
 
-/* Where an instance's history may start at "moment": by its retention, and by what those of its consumers hold back who may read it. */
+/*
+ * How far an instance's history may expire at "moment": up to "wanted", unless a consumer that may read it holds it
+ * back.
+ */
 CREATE FUNCTION cdc_internal.cutoff(instance cdc_internal.instances, wanted pg_lsn, moment timestamptz) RETURNS pg_lsn
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -52,7 +55,10 @@ BEGIN
     END IF;
 END $$;
 
-/* Time goes by in steps of a 24th of the retention, and at most an hour, so that marks are seldom written. */
+/*
+ * Raises the marks that are due.  We round the time to a 24th of the retention, and to at most an hour, so that marks
+ * are seldom written.
+ */
 CREATE FUNCTION cdc_internal.expire_history() RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -71,14 +77,14 @@ BEGIN
         WHERE CASE WHEN wanted > expired_lsn THEN cdc_internal.cutoff(i, wanted, moment) > expired_lsn END
         LIMIT at_once FOR UPDATE OF m SKIP LOCKED
     LOOP
-        -- Once more, now that no consumer can move back.
+        -- We compute the cutoff again, now that our lock keeps consumers from moving back.
         PERFORM cdc_internal.raise_mark((due.instance).id, cdc_internal.cutoff(due.instance, due.wanted, due.moment));
         raised := raised + 1;
     END LOOP;
     RETURN raised = at_once;
 END $$;
 
-/* All expires of an instance that is dropped, once the log reader has come to that point. */
+/* Lets all history of a dropped instance expire, once the log reader has come to the drop. */
 CREATE FUNCTION cdc_internal.expire_orphans() RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -126,7 +132,7 @@ BEGIN
             PERFORM cdc_internal.drop_change_table(expired.relation);
             DELETE FROM cdc_internal.change_tables WHERE id = expired.id;
             dropped := dropped + 1;
-        -- The last two take a superuser's object that is in the way of TRUNCATE too, or one that has only just been made.
+        -- The last two come from a superuser's object that is in the way of TRUNCATE too, or from one just made.
         EXCEPTION WHEN lock_not_available OR feature_not_supported OR dependent_objects_still_exist THEN
             CONTINUE;
         END;
@@ -181,7 +187,10 @@ BEGIN
                  JOIN cdc_internal.routes ON route->'instances' @> jsonb_build_array(jsonb_build_object('id', t.instance_id)));
 END $$;
 
-/* One round, for extension/src/cleanup.rs.  Tables are dropped first, which gives readers until the next to lock them. */
+/*
+ * One round of cleanup, for extension/src/cleanup.rs.  Tables are dropped first, so that readers have until the next
+ * round to lock those that expire in this one.
+ */
 CREATE FUNCTION cdc_internal.clean_history() RETURNS jsonb
 LANGUAGE plpgsql AS $$
 DECLARE

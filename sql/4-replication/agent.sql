@@ -1,4 +1,4 @@
-/* What an agent calls, from client/src/agent/distributor. */
+/* What an agent calls, through crate distributor. */
 
 /* An agent checks this first, and refuses a version that it does not know. */
 CREATE FUNCTION cdc_internal.agent_interface() RETURNS integer
@@ -15,7 +15,7 @@ BEGIN
         FROM cdc_internal.subscriptions s JOIN cdc_internal.deliveries ON subscription_id = id ORDER BY name));
 END $$;
 
-/* Makes this connection the sign that these subscriptions have an agent, unless another one is. */
+/* Records this connection as the agent of these subscriptions, unless another one is. */
 CREATE FUNCTION cdc_internal.agent_heartbeat(caller cdc_internal.caller, subscriptions uuid[], is_once boolean) RETURNS void
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT cdc_internal.require_replicator(caller);
@@ -28,7 +28,10 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
                               FOR UPDATE SKIP LOCKED);
 $$;
 
-/* The publication of a subscription that is still as the agent knows it.  So a pause holds from its commit on. */
+/*
+ * A subscription's publication, or an error if it has changed since the agent read it.  So a pause holds from its
+ * commit on.
+ */
 CREATE FUNCTION cdc_internal.agent_publication(caller cdc_internal.caller, subscription uuid, known_revision integer)
 RETURNS integer
 LANGUAGE plpgsql STABLE AS $$
@@ -48,7 +51,7 @@ BEGIN
     RETURN found_row.publication_id;
 END $$;
 
-/* A subscriber keeps this, to know a copy of its publisher.  Publisher in distributor/records.rs explains the parts. */
+/* A subscriber keeps this, to tell its publisher from a copy.  Crate distributor explains the parts. */
 CREATE FUNCTION cdc_internal.publisher_identity() RETURNS jsonb
 LANGUAGE sql STABLE AS $$
     SELECT jsonb_build_object(
@@ -60,7 +63,7 @@ LANGUAGE sql STABLE AS $$
     FROM cdc_internal.here h CROSS JOIN cdc_internal.log_reader r LEFT JOIN cdc_internal.publisher p ON true
 $$;
 
-/* What an agent needs to start on a subscription.  A copy of the distributor gives none of it away. */
+/* What an agent needs to start on a subscription.  In a copy of the database it fails, so that nothing is delivered. */
 CREATE FUNCTION cdc_internal.agent_start(caller cdc_internal.caller, subscription uuid, revision integer, applied pg_lsn)
 RETURNS jsonb
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
@@ -106,13 +109,16 @@ BEGIN
     RETURN to_jsonb(cdc_internal.snapshot_needs_capture());
 END $$;
 
-/* NULL while a remote publisher has yet to confirm them. */
+/* A subscription's articles, or NULL while a remote publisher has yet to confirm them. */
 CREATE FUNCTION cdc_internal.agent_articles(caller cdc_internal.caller, subscription uuid, revision integer) RETURNS jsonb
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp
 RETURN (SELECT cdc_internal.articles_of(publication) FROM cdc_internal.agent_publication(caller, subscription, revision) publication
         WHERE NOT cdc_internal.awaits_publisher(publication));
 
-/* For a transaction that is about to read these articles' tables, which must be what the stream describes. */
+/*
+ * Where the caller's snapshot meets the stream.  It fails unless these articles' tables, which the caller is about to
+ * read, are as the stream describes them.
+ */
 CREATE FUNCTION cdc_internal.agent_snapshot(caller cdc_internal.caller, subscription uuid, revision integer, articles integer[])
 RETURNS jsonb
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
@@ -159,8 +165,9 @@ END $$;
 
 /*
  * Records an agent's state.  The report's applied_lsn, if it has one, is a position that the subscriber has flushed.
- * That counts even from an agent that has not heard of the last steering, unless the subscription was reinitialized.
- * Delivery does not wait for a steering transaction that someone has left open: an idle agent repeats its position.
+ * That counts even from an agent that has not heard of the last revision, unless the subscription was reinitialized.
+ * Delivery does not wait for a change of the subscription that someone has left open: an idle agent repeats its
+ * position.
  */
 CREATE FUNCTION cdc_internal.agent_report(caller cdc_internal.caller, subscription uuid, known_revision integer, report jsonb)
 RETURNS void
@@ -174,7 +181,7 @@ BEGIN
     BEGIN
         SELECT * INTO STRICT was FROM cdc_internal.deliveries
         WHERE subscription_id = subscription AND epoch = (report->>'epoch')::uuid AND state <> 'expired'
-          AND (report->>'state' = 'idle' AND state = 'streaming' AND applied <= applied_lsn) IS NOT TRUE  -- which writes nothing
+          AND (report->>'state' = 'idle' AND state = 'streaming' AND applied <= applied_lsn) IS NOT TRUE  -- an idle repeat writes nothing
         FOR UPDATE;
     EXCEPTION WHEN no_data_found OR lock_not_available THEN
         RETURN;

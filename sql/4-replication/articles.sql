@@ -116,7 +116,9 @@ BEGIN
     PERFORM cdc_internal.settle(article.source_id, jsonb_build_object('articles', cdc_internal.remove_articles(ARRAY[article.id])));
 END $$;
 
-/* Whoever names a parent may well expect its children's rows, as a query would give them. */
+/*
+ * Says which inheriting tables are not published.  Whoever names a parent may expect their rows, as a query gives them.
+ */
 CREATE FUNCTION cdc_internal.mention_children(publication integer, parents regclass[]) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -153,7 +155,10 @@ BEGIN ATOMIC
 END;
 COMMENT ON PROCEDURE cdc.add_article IS 'adds a table to a publication; subscribers get a copy of that table alone';
 
-/* An empty value is one that was not given.  With another destination it is another article, and the former copy stays. */
+/*
+ * An empty argument is one that was not given.  A new destination makes a new article, and subscribers keep the former
+ * copy.
+ */
 CREATE FUNCTION cdc_internal.alter_article(
     caller cdc_internal.caller, publication text, source regclass, destination text, columns name[], filter text) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$

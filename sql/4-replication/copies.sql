@@ -1,6 +1,6 @@
 /* The record of bulk copies: those of pgcdc copy -d, and subscriptions' snapshots. */
 
-/* Keeps each role's last ten thousand, so that nobody can push out another's. */
+/* Records a copy.  We keep the last ten thousand of each role, so that nobody can push out another's. */
 CREATE FUNCTION cdc_internal.log_copy(caller cdc_internal.caller, subscription text, report jsonb) RETURNS void
 LANGUAGE sql AS $$
     INSERT INTO cdc_internal.copy_runs (copied_by, subscription, source, destination, mode, engine, reason,

@@ -1,4 +1,4 @@
-/* What pgcdc cutover asks of the publisher, from client/src/cutover.rs. */
+/* What pgcdc cutover asks of the publisher, through crate distributor. */
 
 /* How many commands the queue has ever had. */
 CREATE FUNCTION cdc_internal.cutover_commands(caller cdc_internal.caller, subscription uuid, revision integer) RETURNS jsonb

@@ -1,6 +1,9 @@
 /* What has happened to each subscription. */
 
-/* Keeps the last thousand, and all that tell of rows that were forced through, left out or set aside. */
+/*
+ * Records an event.  We keep the last thousand, and all that tell of rows that were forced through, left out or set
+ * aside.
+ */
 CREATE FUNCTION cdc_internal.log_event(subscription uuid, what text, words text, details jsonb DEFAULT '{}') RETURNS void
 LANGUAGE sql AS $$
     INSERT INTO cdc_internal.events (subscription_id, epoch, event, message, lsn, sqlstate, table_name, key, transactions, commands)
@@ -15,7 +18,10 @@ LANGUAGE sql AS $$
         FOR UPDATE SKIP LOCKED));
 $$;
 
-/* When a subscription's agent last showed itself, or NULL if it is gone.  An idle one writes nothing: its connection tells. */
+/*
+ * When a subscription's agent last showed itself, or NULL if it is gone.  An idle one writes nothing: its connection
+ * tells.
+ */
 CREATE FUNCTION cdc_internal.agent_seen(delivery cdc_internal.deliveries) RETURNS timestamptz
 LANGUAGE sql AS $$
     SELECT pg_stat_clear_snapshot();

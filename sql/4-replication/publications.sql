@@ -1,6 +1,6 @@
 /* Publications: sets of tables whose changes share a queue. */
 
-/* A number of bytes, or a size with a unit. */
+/* "size" is a number of bytes, or a size with a unit. */
 CREATE FUNCTION cdc_internal.set_queue_limits(publication integer, age interval, size text) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -74,7 +74,7 @@ LANGUAGE sql AS $$
 $$;
 COMMENT ON PROCEDURE cdc.alter_publication IS 'changes the options that are named, with NULL for none';
 
-/* The log reader removes the queue when it comes to this point. */
+/* Drops a publication.  The log reader removes its queue when it comes to this point. */
 CREATE FUNCTION cdc_internal.drop_publication(caller cdc_internal.caller, dropped text, if_exists boolean) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE

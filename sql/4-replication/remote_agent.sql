@@ -1,6 +1,8 @@
-/* What an agent asks of a distributor whose publisher is remote.  client/src/agent/snapshot/remote.rs has the argument. */
+/*
+ * What an agent asks of a distributor whose publisher is remote.  Crate sink-postgres argues why its snapshot is right.
+ */
 
-/* NULL where it is not. */
+/* How to reach the remote publisher, or NULL where the publisher is this database. */
 CREATE FUNCTION cdc_internal.agent_publisher(caller cdc_internal.caller) RETURNS jsonb
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT cdc_internal.require_replicator(caller);
@@ -9,7 +11,10 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     FROM cdc_internal.publisher;
 $$;
 
-/* As cdc.wait_for_capture(), but other tables' refusals do not count, and it gives NULL at once if no log reader is running. */
+/*
+ * As cdc.wait_for_capture(), but other tables' refusals do not count, and it gives NULL at once if no log reader is
+ * running.
+ */
 CREATE FUNCTION cdc_internal.agent_wait(caller cdc_internal.caller) RETURNS jsonb
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
@@ -21,8 +26,8 @@ BEGIN
 END $$;
 
 /*
- * Where the stream starts for a snapshot that is yet to be taken, and the full descriptions that this snapshot must find:
- * those of the articles, and of whatever is in a published schema.  "wanted" is NULL for all articles.
+ * Where the stream starts for a snapshot that is yet to be taken, and the full descriptions that this snapshot must
+ * find: those of the articles, and of whatever is in a published schema.  "wanted" is NULL for all articles.
  */
 CREATE FUNCTION cdc_internal.agent_meeting(caller cdc_internal.caller, subscription uuid, revision integer, wanted jsonb) RETURNS jsonb
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
@@ -31,7 +36,8 @@ DECLARE
     schemas     name[] := ARRAY(SELECT name FROM cdc_internal.published_schemas WHERE publication_id = publication);
 BEGIN
     PERFORM cdc_internal.require_capture();
-    -- While capture is paused, what was read could not be committed.  Before a leap, the horizon would be too low.
+    -- While capture is paused, what was read could not be committed.  Until the LSN offset is raised, the horizon would
+    -- be too low.
     IF cdc_internal.awaits_publisher(publication) OR (SELECT is_paused FROM cdc_internal.log_reader)
        OR cdc_internal.pending_offset_start() IS NOT NULL THEN
         RETURN NULL;

@@ -5,7 +5,9 @@
  * That DDL and set_schemas() lock cdc_internal.published_schemas against each other, so neither misses the other.
  */
 
-/* The tables that a publication should have for the sake of its schemas.  An extension makes its own on the subscriber. */
+/*
+ * The tables that a publication should have for the sake of its schemas.  An extension makes its own on the subscriber.
+ */
 CREATE FUNCTION cdc_internal.schema_tables(publication integer) RETURNS SETOF regclass
 LANGUAGE sql STABLE AS $$
     WITH present AS (
@@ -61,7 +63,10 @@ BEGIN
     WHERE NOT EXISTS (SELECT FROM cdc_internal.published_tables(publication) WHERE relation = admitted);
 END $$;
 
-/* DDL on a remote publisher can no longer be refused.  A table that cannot join is left for diagnose() to name. */
+/*
+ * Brings a publication's articles in line with its schemas.  DDL on a remote publisher can no longer be refused, so
+ * there a table that cannot join is left for diagnose() to name.
+ */
 CREATE FUNCTION cdc_internal.admit_tables(publication integer, arrival text) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE

@@ -1,4 +1,7 @@
-/* Steering a subscription.  Each call raises its revision, at which a running agent drops what it is doing and starts afresh. */
+/*
+ * Altering, pausing and resuming a subscription.  Each call raises its revision, at which a running agent drops what it
+ * is doing and starts afresh.
+ */
 
 CREATE FUNCTION cdc_internal.interrupt_agent(caller cdc_internal.caller, subscription text) RETURNS cdc_internal.deliveries
 LANGUAGE plpgsql AS $$
@@ -14,7 +17,7 @@ BEGIN
     RETURN delivery;
 END $$;
 
-/* Takes an error off show, since an agent is about to try again. */
+/* Clears a subscription's error, since an agent is about to try again. */
 CREATE FUNCTION cdc_internal.clear_error(subscription uuid) RETURNS void
 LANGUAGE sql AS $$
     UPDATE cdc_internal.deliveries SET state = CASE WHEN applied_lsn IS NULL THEN 'new' ELSE 'streaming' END, error = NULL
@@ -180,7 +183,10 @@ BEGIN ATOMIC
 END;
 COMMENT ON PROCEDURE cdc.reinitialize_subscription IS 'has the agent replace the subscriber''s copy of one table, or of all';
 
-/* The permission is for this epoch's snapshot alone, so a copy of the database, which needs a new epoch, lacks it. */
+/*
+ * Lets a subscription replace another publisher.  The permission holds for this epoch's snapshot alone, so a copy of
+ * the database, which needs a new epoch, lacks it.
+ */
 CREATE FUNCTION cdc_internal.take_over_subscriber(caller cdc_internal.caller, subscription text) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE

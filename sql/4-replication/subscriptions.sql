@@ -48,7 +48,10 @@ RETURN to_jsonb(ARRAY(
     FROM cdc_internal.articles a JOIN cdc_internal.sources s ON s.id = a.source_id
     WHERE a.publication_id = publication ORDER BY a.id));
 
-/* For a transaction that has written to cdc_internal.subscriptions, which keeps cleanup from going past it. */
+/*
+ * Where a subscription that starts now meets the queue.  The caller has written to cdc_internal.subscriptions, which
+ * keeps cleanup from going past that point.
+ */
 CREATE FUNCTION cdc_internal.present_lsn(publication integer) RETURNS pg_lsn
 LANGUAGE sql
 RETURN cdc_internal.run_at_latest_snapshot(format('SELECT cdc_internal.settled_lsn(%s)', publication))::pg_lsn;

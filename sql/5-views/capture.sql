@@ -40,7 +40,9 @@ CREATE VIEW cdc.captured_columns WITH (security_barrier) AS
     ORDER BY i.name, ordinal;
 COMMENT ON VIEW cdc.captured_columns IS 'each capture instance''s columns; the ordinal is the bit in the update mask';
 
-/* A command can quote values of any column.  The row of a DROP TABLE outlives its instance, and is then for superusers. */
+/*
+ * A command can quote values of any column.  The row of a DROP TABLE outlives its instance, and is then for superusers.
+ */
 CREATE VIEW cdc.ddl_history WITH (security_barrier) AS
     SELECT coalesce(i.name, instance_name) AS capture_instance, h.source_schema, h.source_table, lsn AS ddl_lsn, commit_time AS ddl_time,
            CASE WHEN is_drop OR is_superuser OR has_table_privilege(relation, 'SELECT') THEN command END AS ddl_command,
@@ -69,7 +71,7 @@ CREATE VIEW cdc.gaps WITH (security_barrier) AS
     ORDER BY from_lsn, name;
 COMMENT ON VIEW cdc.gaps IS 'where history is missing; to_lsn is NULL until cdc.restart_capture() is called';
 
-/* The first transaction that a consumer has not acknowledged is found in its change tables, without a scan. */
+/* The rows of cdc.consumers.  A consumer's first pending transaction is found in its change tables, without a scan. */
 CREATE FUNCTION cdc_internal.consumer_status(caller cdc_internal.caller)
 RETURNS TABLE (consumer text, owner regrole, capture_instances text[], acknowledged_lsn pg_lsn, acknowledged_at timestamptz,
                window_to_lsn pg_lsn, oldest_pending_lsn pg_lsn, lag interval, reload text[], max_hold interval)

@@ -125,7 +125,7 @@ LANGUAGE sql AS $$
     WHERE holds
 $$;
 
-/* The legs are in the order of a change's way, so that a cause comes before its effects. */
+/* All findings.  They are sorted by the way that a change takes, so that a cause comes before its effects. */
 CREATE FUNCTION cdc_internal.diagnose(caller cdc_internal.caller, max_lag interval DEFAULT NULL) RETURNS SETOF cdc.finding
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 DECLARE

@@ -84,7 +84,7 @@ LANGUAGE sql AS $$
     WHERE holds
 $$;
 
-/* All that pgcdc status and the metrics show, from client/src/status/mod.rs.  Times are in seconds. */
+/* All that pgcdc status and the metrics show, for crate monitor.  Times are in seconds. */
 CREATE FUNCTION cdc_internal.status(caller cdc_internal.caller, max_lag interval) RETURNS jsonb
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
     SELECT cdc_internal.require_replicator(caller);

@@ -37,7 +37,10 @@ BEGIN
         'command', command, 'change', 'table dropped', 'instances', cdc_internal.close_instances(source), 'articles', departed));
 END $$;
 
-/* "partitions" are the rows of partition_changes() that a remote publisher has found. */
+/*
+ * Takes a source, its instances and its articles to the table's present shape.  "partitions" are the rows of
+ * partition_changes() that a remote publisher has found.
+ */
 CREATE FUNCTION cdc_internal.follow_source(source_id integer, command text, partitions jsonb DEFAULT '[]') RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -72,7 +75,7 @@ BEGIN
     INTO affected FROM cdc_internal.instances i, cdc_internal.follow_columns(i, source, now) f WHERE i.source_id = source.id;
 
     source := cdc_internal.record_description(was, now, refits => true);
-    -- A branch of partitions without leaves is no change to speak of, but it moves a default partition's bound.
+    -- A new branch of partitions that has no leaves is not among the changes, but moves a default partition's bound.
     is_moved := changes <> '{}' OR source.watched <> was.watched OR now->'origin' IS DISTINCT FROM was.description->'origin';
     IF is_moved THEN
         PERFORM cdc_internal.update_leaves(source, is_used => true);

@@ -4,7 +4,10 @@
  * is_disabling keeps anything new from being declared.
  */
 
-/* Releases 50 tables and 50 dropped ones, unless no more than that are left.  The first step makes sure that no later one is refused. */
+/*
+ * Releases 50 tables and 50 dropped ones, unless no more than that are left.  The first step makes sure that no later
+ * one is refused.
+ */
 CREATE FUNCTION cdc_internal.release_some_sources(is_first boolean) RETURNS boolean
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -81,8 +84,8 @@ BEGIN
 END $$;
 
 /*
- * Drops up to 200 change tables, row types and shadows that the catalog does not know of, and tells whether there may be
- * more.  A dump of the schema alone brings such too.  What a user's object needs stays, for its instance to take up.
+ * Drops up to 200 change tables, row types and shadows that the catalog does not know of, and tells whether there may
+ * be more.  A dump of the schema alone brings such too.  What a user's object needs stays, for its instance to take up.
  */
 CREATE FUNCTION cdc_internal.drop_leftovers() RETURNS boolean
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET pg_cdc.is_own_ddl = on AS $$

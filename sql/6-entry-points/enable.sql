@@ -1,9 +1,9 @@
 /*
  * Enabling a database.
  *
- * A slot cannot be made in a transaction that has written, must be younger than the publication that it
- * decodes, and outlives a rollback.  So enable_db commits between steps, and undoes by hand.  A
- * procedure that commits can have no SET clause; hence it only calls functions, of this file and of sql/3-sources/reader/slot.sql.
+ * A slot cannot be made in a transaction that has written, must be younger than the publication that it decodes, and
+ * outlives a rollback.  So enable_db commits between steps, and undoes by hand.  A procedure that commits can have no
+ * SET clause; hence it only calls functions, of this file and of sql/3-sources/reader/slot.sql.
  */
 
 CREATE FUNCTION cdc_internal.require_alone(procedure text, may_commit boolean) RETURNS void
@@ -16,7 +16,7 @@ BEGIN
     END IF;
 END $$;
 
-/* An upgrade asks that of an enabled database too. */
+/* An upgrade of an enabled database fails where a publication carries our tables, as enable_db does. */
 SELECT cdc_internal.check_other_publications() FROM cdc_internal.log_reader;
 
 /*
@@ -40,7 +40,7 @@ BEGIN
 END $$;
 SELECT cdc_internal.check_references(false) WHERE NOT EXISTS (SELECT FROM cdc_internal.log_reader);
 
-/* The first step.  What an earlier attempt left is taken over. */
+/* The first step of enable_db.  It takes over what an earlier attempt left. */
 CREATE FUNCTION cdc_internal.declare_database(publisher text, failover boolean) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET pg_cdc.is_own_ddl = on AS $$
 BEGIN

@@ -53,7 +53,9 @@ END $$;
 
 SELECT cdc_internal.open_new_members('pg_cdc');
 
-/* The internal routines that anyone may execute.  Each checks its caller, unless it neither changes nor shows anything. */
+/*
+ * The internal routines that anyone may execute.  Each checks its caller, unless it neither changes nor shows anything.
+ */
 GRANT EXECUTE ON FUNCTION
     -- What public routines, views and generated queries call with their caller's rights.
     cdc_internal.caller, cdc_internal.may_commit, cdc_internal.require_superuser, cdc_internal.not_yet,
@@ -92,7 +94,7 @@ GRANT EXECUTE ON FUNCTION
     cdc_internal.agent_meeting, cdc_internal.agent_wait, cdc_internal.record_copy, cdc_internal.status
 TO PUBLIC;
 
-/* Last, so that they do not fire for the commands above. */
+/* The event triggers come last, so that they do not fire for the commands above. */
 CREATE EVENT TRIGGER pg_cdc_ddl ON ddl_command_end EXECUTE FUNCTION cdc_internal.on_ddl();
 CREATE EVENT TRIGGER pg_cdc_rewrite ON table_rewrite EXECUTE FUNCTION cdc_internal.on_rewrite();
 ALTER EVENT TRIGGER pg_cdc_ddl ENABLE ALWAYS;

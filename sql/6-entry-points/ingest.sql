@@ -1,8 +1,8 @@
 /* The log reader's side of the catalog.  It calls these from extension/src/ingest/store.rs. */
 
 /*
- * Opens each of its transactions, and says what it should be doing: 'reading', 'paused' or 'disabled'.
- * No reader can hold a lock that conflicts with this one; hold_reader() does.
+ * Opens each of the log reader's transactions, and says what it should be doing: 'reading', 'paused' or 'disabled'.  No
+ * reader of history can hold a lock that conflicts with this one; hold_reader() does.
  */
 CREATE FUNCTION cdc_internal.reader_mode() RETURNS text
 LANGUAGE plpgsql AS $$
@@ -84,7 +84,10 @@ BEGIN
     RETURN cdc_internal.resolve(announced - 'news');
 END $$;
 
-/* A commit is logged a moment before it is visible, or long before where it waits for a standby. */
+/*
+ * Appends a segment to a queue, and notes which of its transactions are not visible yet.  A commit is in the WAL a
+ * moment before it is visible, or long before where it waits for a standby.
+ */
 CREATE FUNCTION cdc_internal.store_segment(
     publication integer, last_lsn pg_lsn, segments bigint, transactions bigint, commands bigint,
     complete_lsn pg_lsn, mark bigint, after_lsn pg_lsn, xids xid8[], segment bytea) RETURNS void

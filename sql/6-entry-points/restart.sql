@@ -1,13 +1,13 @@
 /*
  * Going on after changes were lost.
  *
- * Where the WAL after our position cannot be had, every instance gets a gap, and publication and slot are made
- * anew.  Like enable_db, that takes several transactions; is_restarting keeps all else inert between them, and
+ * Where the WAL after our position is not available, every instance gets a gap, and publication and slot are made
+ * anew.  Like enable_db, that takes several transactions; is_restarting keeps all else idle between them, and
  * makes the next call start over.  Where the log reader is well, only the instances that stopped by themselves
  * are started again.  Either way a gap ends where the log reader meets the route that "resumes".
  */
 
-/* The first step.  False, having done nothing, where there is no fault. */
+/* The first step of a restart.  Where there is no fault, it does nothing and returns false. */
 CREATE FUNCTION cdc_internal.abandon_stream() RETURNS boolean
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET pg_cdc.is_own_ddl = on AS $$
 DECLARE

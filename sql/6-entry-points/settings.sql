@@ -1,7 +1,10 @@
 SELECT cdc_internal.pin_settings('{follow_source, note_rewrite, read_changes, read_as_of, changes_to_undo, audit, erase_history,
                                   define, record_bounds, print_filter, on_ddl, check_truncate, check_index_drop}');
 
-/* Only a superuser may attach these, so sql/plain cannot.  The deadlock check is also what makes autovacuum give way. */
+/*
+ * Only a superuser may attach these settings, so sql/plain cannot.  Autovacuum gives way to a waiter at its deadlock
+ * check, so we have that come early.
+ */
 ALTER FUNCTION cdc_internal.fit_leaf SET pg_cdc.is_own_ddl = on;
 ALTER FUNCTION cdc_internal.lock_tables SET deadlock_timeout = '20ms';
 

@@ -12,7 +12,7 @@ use crate::postgres::clock;
 /// In microseconds. Commits take their time a moment before their place in the WAL, so that two can be out of order.
 const DISORDER: i64 = 1_000_000;
 
-/// The same where we cannot watch the clock, and so have to be sure that it was no stalled commit.
+/// The wider margin for a remote clock. We cannot watch that one, so we must rule out a stalled commit.
 const REMOTE_DISORDER: i64 = 60 * DISORDER;
 
 /// In seconds. A smaller step of the clock is not looked into.

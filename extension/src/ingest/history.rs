@@ -30,10 +30,10 @@ enum Operation {
 /// What is waiting to be written. It borrows its rows from the batch.
 pub struct History<'a> {
     tables: Tables,
-    /// Then the ids of transactions are another server's.
+    /// With a remote publisher, the ids of transactions are another server's.
     is_remote: bool,
     changes: BTreeMap<InstanceId, Pending<'a>>,
-    /// With whether all of the table was emptied.
+    /// Each truncation, with whether it emptied all of the table.
     truncates: Vec<(InstanceId, Lsn, i64, bool)>,
     transactions: Vec<Current>,
     /// At least as many tables as the earlier flushes and new routes of this transaction have locked.

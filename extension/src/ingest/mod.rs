@@ -51,7 +51,8 @@ const LOCK_TABLE_SHARE: usize = 6;
 /// What is kept between batches. It is of no use after an error: load it again.
 pub struct Ingest {
     is_remote: bool,
-    /// While full descriptions are ahead of their reports (`sql/6-entry-points/remote/early_descriptions.sql`): the tables that were held against them.
+    /// While there are early descriptions, the tables whose rows have been compared with them. See
+    /// `sql/6-entry-points/remote/early_descriptions.sql`.
     compared: Option<HashSet<RelationId>>,
     position: Position,
     /// See `sql/3-sources/reader/lsn_offsets.sql`.
@@ -64,7 +65,7 @@ pub struct Ingest {
 }
 
 impl Ingest {
-    /// Reads the stored state. Raises an error where the WAL that follows it cannot be had.
+    /// Reads the stored state. Raises an error where the WAL that follows it is not available.
     pub fn load() -> Self {
         let State { is_remote, position, lsn_offsets, tables, routes, heads } = store::load();
         let mut ingest = Self {
@@ -99,7 +100,7 @@ impl Ingest {
         batch::FULL * (self.router.sources() / 100).clamp(1, 8)
     }
 
-    /// Says whether a remote publisher's full descriptions are ahead of the next batches.
+    /// Says whether the next batches may have rows that only an early description fits.
     pub fn expect_early_descriptions(&mut self, has_early_descriptions: bool) {
         self.compared = has_early_descriptions.then(HashSet::new);
     }
@@ -188,7 +189,7 @@ impl Ingest {
         let current = self.current.as_mut().ok_or_else(outside_transaction)?;
         let is_new = current.count_change(&mut self.position);
         if is_new && self.compared.as_mut().is_some_and(|compared| compared.insert(relation)) {
-            // Its marker goes before this change.
+            // An early description's marker must sort before this change.
             let (transaction, seqval) = (current.dated(), current.seqval - 1);
             history.flush();
             for route in self
@@ -224,7 +225,7 @@ impl Ingest {
     fn control(&mut self, row: Row, history: &mut History) -> Result<(), FormatError> {
         let current = self.current.as_mut().ok_or_else(outside_transaction)?;
         match Control::parse(row)? {
-            // It is stored at the commit, so it is not among the changes that are counted.
+            // A context is stored at the commit, so it is not among the changes that are counted.
             Control::Context(context) => current.context = Some(context),
             Control::Tracer(publication, token) => {
                 if current.count_change(&mut self.position) {
@@ -252,7 +253,7 @@ impl Ingest {
                 }
                 store::altered_instances(current.transaction).into_iter().for_each(|id| current.touch_instance(id));
             }
-            // A route holds a filter's tree, which is run here. Another server's word for one is not taken.
+            // A route holds a filter's tree, which is run here. So we take none from another server.
             Control::Route(..) | Control::Report(_) => {
                 return Err(FormatError::Malformed("a control row is not for this kind of publisher".into()));
             }

@@ -80,10 +80,10 @@ pub struct Route {
     pub is_partitioned: bool,
     /// The tables that hold its rows, and under whose ids its changes are logged.
     pub leaves: Vec<RelationId>,
-    /// Of the partitions whose rows a subscriber can tell from the others'.
+    /// The bounds of the partitions whose rows a subscriber can tell from the others'.
     pub bounds: HashMap<RelationId, Bound>,
     pub table: Table,
-    /// PostgreSQL 18 sends them, and we pass them over.
+    /// PostgreSQL 18 sends generated columns, and we pass them over.
     pub generated: Vec<Column>,
     pub instances: Vec<Rc<Instance>>,
     pub articles: Vec<Article>,

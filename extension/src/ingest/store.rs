@@ -46,7 +46,7 @@ pub struct Position {
 /// Times in microseconds since 2000.
 #[derive(Default, Deserialize)]
 pub struct ClockState {
-    /// Of the last transaction.
+    /// The commit time of the last transaction.
     pub last: Option<i64>,
     /// The most that the clock showed before it was set back.
     pub set_back_from: Option<i64>,
@@ -67,12 +67,12 @@ pub fn is_installed() -> bool {
     fetch(c"SELECT to_json(EXISTS (SELECT FROM pg_extension WHERE extname = 'pg_cdc'))", &[])
 }
 
-/// Holds until the transaction ends.
+/// What the log reader should be doing. A lock keeps that from changing until the transaction ends.
 pub fn mode() -> Mode {
     fetch(c"SELECT to_json(cdc_internal.reader_mode())", &[])
 }
 
-/// Fails with the way out where the extension's SQL is of another release.
+/// Raises the LSN offset for this start of the server. It fails, with advice, where the SQL is of another release.
 pub fn raise_offset_at_start() {
     query(c"SELECT cdc_internal.require_library()", &[]);
     query(c"SELECT cdc_internal.raise_offset_at_start()", &[]);
@@ -106,7 +106,7 @@ pub fn mirror(transaction: Transaction, report: &[u8]) -> Vec<String> {
     )
 }
 
-/// The same for a full description that has come ahead of its report, if there is one that fits the relation.
+/// As [`mirror`], for a description that has come ahead of its report, if there is one that fits the relation.
 pub fn adopt_early_description(transaction: Transaction, relation: &Relation) -> Vec<String> {
     let column = |(name, type_oid, typmod)| json!({"name": String::from_utf8_lossy(name), "type_oid": type_oid, "typmod": typmod});
     let columns = relation.columns().map(column).collect::<Value>().to_string();

@@ -40,7 +40,7 @@ type Sink<'a> = &'a mut dyn FnMut(&[u8]);
 /// The process must write nothing: other backends leave it out of their snapshots.
 pub struct Decoding {
     context: *mut LogicalDecodingContext,
-    /// The latest transactions of log readers, whose commit records do not say so. One that is forgotten costs a write.
+    /// The latest transactions of log readers, whose commit records do not say so. Forgetting one only costs a write.
     own: VecDeque<TransactionId>,
     awaited: Lsn,
 }

@@ -165,7 +165,7 @@ fn run_at_latest_snapshot(query: &str) -> Option<String> {
     first_value(query, None)
 }
 
-/// The same, as things stood just before this transaction dropped the relation, if it has.
+/// Runs a query under a snapshot from just before this transaction dropped the relation, if it has.
 #[pg_extern]
 fn run_before_drop(relation: Oid, query: &str) -> Option<String> {
     first_value(query, ddl::dropping_command(relation))

@@ -200,7 +200,7 @@ unsafe fn before_drop(drop: &pg_sys::DropStmt) {
     // SAFETY: an extension is named by a String, and an index by a list of them.
     unsafe {
         if drop.removeType == pg_sys::ObjectType::OBJECT_EXTENSION {
-            // It would take its locks in the wrong order, and deadlock with a batch that is being stored.
+            // DROP EXTENSION would take its locks in the wrong order, and deadlock with a batch that is being stored.
             let names = PgList::<pg_sys::String>::from_pg(drop.objects);
             let is_ours = names.iter_ptr().any(|name| CStr::from_ptr((*name).sval) == c"pg_cdc");
             if is_ours && pg_sys::superuser() && is_installed() {
@@ -215,7 +215,7 @@ unsafe fn before_drop(drop: &pg_sys::DropStmt) {
     }
 }
 
-/// Nor would one at the end of CREATE INDEX CONCURRENTLY.
+/// Checks CREATE INDEX CONCURRENTLY before it starts, since an error at its end would undo nothing.
 unsafe fn before_index(index: &pg_sys::IndexStmt) {
     if index.concurrent && is_installed() {
         // SAFETY: the statement names its table.

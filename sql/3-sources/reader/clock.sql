@@ -1,5 +1,5 @@
 /*
- * Steps of the server's clock.  They are told from the passing of time by the system's monotonic clock.
+ * Steps of the server's clock.  The system's monotonic clock tells them from the passing of time.
  *
  * Commit times in history never fall (extension/src/ingest/dating.rs), so that a time names one point of it.  While the
  * clock is set back they stand still.  When it is set forward they follow, but the step does not count towards the age
@@ -15,7 +15,10 @@ LANGUAGE sql STABLE AS $$
           FROM cdc_internal.clock_steps WHERE server_started = pg_postmaster_start_time()) since(step)
 $$;
 
-/* For a moment that is some interval before now: a time below which all that was stored is really that old. */
+/*
+ * Takes a moment that is some interval before now, and moves it back by the clock's forward steps since.  All that was
+ * stored before the result is then really that old.
+ */
 CREATE FUNCTION cdc_internal.discount_clock_steps(moment timestamptz) RETURNS timestamptz
 LANGUAGE sql STABLE AS $$
     SELECT moment - greatest(unrecorded, '0')

@@ -13,8 +13,9 @@ CREATE VIEW cdc_internal.here AS
     FROM pg_database WHERE datname = current_database();
 
 /*
- * Enabled, and in the very database, cluster and timeline where that was done.  A promoted standby counts too if it has
- * kept a copy of the slot: it has our position by the same WAL that it has the changes by, so nothing lies between the two.
+ * Whether we are enabled, and in the very database, cluster and timeline where that was done.  A promoted standby
+ * counts too if it has kept a copy of the slot: it has our position by the same WAL that it has the changes by, so
+ * nothing lies between the two.
  */
 CREATE FUNCTION cdc_internal.is_original() RETURNS boolean
 LANGUAGE sql STABLE
@@ -23,14 +24,14 @@ RETURN EXISTS (
     WHERE r.timeline = h.timeline OR h.timeline IS NOT NULL AND EXISTS (
         SELECT FROM pg_replication_slots s WHERE slot_name = cdc_internal.slot_name() AND to_jsonb(s) @> '{"synced": true}'));
 
-/* Elsewhere, and in the midst of a restart, we stay inert. */
+/* Whether we follow DDL and capture here.  In a copy of the database, and in the midst of a restart, we do nothing. */
 CREATE FUNCTION cdc_internal.is_at_home() RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN cdc_internal.is_original() AND NOT (SELECT is_restarting FROM cdc_internal.log_reader);
 END $$;
 
-/* Why the WAL after our position cannot be had, or NULL.  None of these conditions mends itself. */
+/* Why the WAL after our position is not available, or NULL.  None of these conditions passes by itself. */
 CREATE FUNCTION cdc_internal.fault() RETURNS text
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -67,7 +68,7 @@ LANGUAGE sql AS $$
     FROM cdc_internal.remote_reader, cdc_internal.has_remote_reader() is_there WHERE cdc_internal.is_remote()
 $$;
 
-/* The reason why a log reader is not getting anywhere.  Its own error can hold a user's value. */
+/* Why the log reader makes no progress.  Its own error can hold a user's value, so only a superuser is shown that. */
 CREATE FUNCTION cdc_internal.why_not_reading(OUT detail text, OUT hint text)
 LANGUAGE plpgsql AS $$
 DECLARE

@@ -1,18 +1,18 @@
 /*
- * Our LSNs leap forward at every start of the server, and with every new slot.
+ * Our LSNs are the WAL's plus an offset, which we raise at every start of the server, and with every new slot.
  *
  * A server cannot tell a restart from having had its files put back to a copy, nor a promoted standby whether its
  * primary got further.  Either then writes other transactions at WAL positions that the original has used, and a poller
  * that kept such a position would pass over them.  So each run of the server numbers its commits from a value that
- * rises with the clock, and faster than any WAL.  A position from a history that was lost then lies in a stretch that
- * we have leapt over, where reading is an error.  A position that we gave out ourselves lies outside, and reads across
- * the leap.
+ * rises with the clock, and faster than any WAL.  A position from a history that was lost then lies in a range that the
+ * new offset has skipped, where reading is an error.  A position that we gave out ourselves lies outside, and reads
+ * across that range.
  *
- * The leap is at the end of the WAL as the server found it, and not at the stored position.  What committed before
- * keeps the LSN that a snapshot, a new instance or a former primary has already reckoned with.
+ * The new offset starts at the end of the WAL as the server found it, and not at the stored position.  What committed
+ * before keeps the LSN that a snapshot, a new instance or a former primary has already reckoned with.
  */
 
-/* Our offset for the WAL from "start" on.  The clock counts 2 GB a second.  Where it is behind, we leap by 16 TB. */
+/* The offset for the WAL from "start" on.  The clock counts 2 GB a second.  Where it is behind, we skip 16 TB. */
 CREATE FUNCTION cdc_internal.next_offset(former_offset numeric, read_lsn pg_lsn, start pg_lsn) RETURNS numeric
 LANGUAGE sql
 RETURN (SELECT CASE WHEN clock > reached THEN clock ELSE reached + (1::bigint << 44) END - (start - '0/0')
@@ -26,7 +26,7 @@ LANGUAGE sql STABLE
 RETURN coalesce((SELECT to_lsn - wal_lsn FROM cdc_internal.lsn_offsets ORDER BY wal_lsn DESC LIMIT 1),
                 (SELECT lsn_offset FROM cdc_internal.position));
 
-/* The log reader does this first of all, even while it is paused. */
+/* Raises the offset for this start of the server.  The log reader does so first of all, even while it is paused. */
 CREATE FUNCTION cdc_internal.raise_offset_at_start() RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -42,7 +42,9 @@ BEGIN
     END IF;
 END $$;
 
-/* Ends a restart: reading goes on at the start of a new slot, in this database.  The very first slot needs no offset. */
+/*
+ * Ends a restart: reading goes on at the start of a new slot, in this database.  The very first slot needs no offset.
+ */
 CREATE FUNCTION cdc_internal.start_at_new_slot(start pg_lsn) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -73,7 +75,7 @@ BEGIN
     PERFORM cdc_internal.refuse_not_running();
 END $$;
 
-/* Raises an error for a bound of a range that lies inside a leap.  Those just beside a commit are ours. */
+/* Raises an error for an LSN that an offset has skipped.  The LSNs next to a commit pass, since we give those out. */
 CREATE FUNCTION cdc_internal.check_bound(instance_name text, bound pg_lsn) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 DECLARE

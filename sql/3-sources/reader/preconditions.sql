@@ -1,6 +1,9 @@
 /* What a call needs of the server and of capture.  Each returns, or raises an error that names the way out. */
 
-/* The library and the SQL must be of one release.  An upgrade script calls this first, and may lead to an earlier one than the library's. */
+/*
+ * The library and the SQL must be of one release.  An upgrade script calls this first, and may lead to an earlier one
+ * than the library's.
+ */
 CREATE FUNCTION cdc_internal.require_library() RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -58,7 +61,7 @@ BEGIN
     END IF;
 END $$;
 
-/* What is written from now on can be captured. */
+/* Raises an error unless what is written from now on can be captured. */
 CREATE FUNCTION cdc_internal.require_capture() RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -83,7 +86,7 @@ BEGIN
     END IF;
 END $$;
 
-/* The same for a transaction that declares something, which disable_db() must then wait for. */
+/* require_capture() for a transaction that declares something.  Its lock makes disable_db() wait for it. */
 CREATE FUNCTION cdc_internal.begin_declaration() RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN

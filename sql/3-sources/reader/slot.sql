@@ -1,9 +1,10 @@
 /*
  * The slot: making it, marking it for failover, dropping it, and going on in another.
  *
- * With that mark, a standby keeps a copy of the slot, and is_original() holds once it is promoted.  The copy must not be
- * ahead of the standby's stored position, and no one should have been given what the standby lacks.  So the decoder waits for the
- * standbys of synchronized_standby_slots before it decodes and before it confirms (extension/src/postgres/decoding.rs).
+ * With that mark, a standby keeps a copy of the slot, and is_original() holds once it is promoted.  The copy must not
+ * be ahead of the standby's stored position, and no one should have been given what the standby lacks.  So the decoder
+ * waits for the standbys of synchronized_standby_slots before it decodes and before it confirms
+ * (extension/src/postgres/decoding.rs).
  */
 
 /* Gives the slot the mark that has been asked for, if there is a slot.  A remote log reader does that for its own. */
@@ -22,7 +23,7 @@ BEGIN
     END LOOP;
 END $$;
 
-/* A new slot waits for every transaction that has written, in any database. */
+/* Makes the slot.  That waits for every transaction that has written, in any database, so we name those. */
 CREATE FUNCTION cdc_internal.create_slot() RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -49,7 +50,7 @@ BEGIN
     PERFORM cdc_internal.fit_slot();
 END $$;
 
-/* The log reader's first act is to store its position, which makes the database enabled. */
+/* Waits until the log reader has started.  Its first act is to store its position, which makes the database enabled. */
 CREATE FUNCTION cdc_internal.await_reader() RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE

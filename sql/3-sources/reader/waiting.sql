@@ -1,6 +1,9 @@
 /*
- * Waiting for a remote publisher.  The waiter cannot commit, so it puts its question in shared memory.  The log reader
- * then carries out the requests, looks at the catalog, has the publisher flush its WAL, and answers once it has read that far.
+ * Waiting until capture has caught up.
+ *
+ * For a local publisher we flush the WAL, and wait until the log reader is that far.  For a remote one, the waiter
+ * cannot commit a request, so it puts a numbered question in shared memory.  The log reader then carries out the
+ * requests, looks at the catalog, has the publisher flush its WAL, and answers once it has read that far.
  */
 
 CREATE FUNCTION cdc_internal.put_question() RETURNS bigint
@@ -19,8 +22,8 @@ LANGUAGE sql STRICT
 RETURN EXISTS (SELECT FROM cdc_internal.remote_reader WHERE answered BETWEEN question AND cdc_internal.last_question());
 
 /*
- * False where a remote publisher has had no log reader for "grace".  The WAL's insert position is the target, because
- * the write position misses asynchronous commits.
+ * Waits until all that has committed is captured.  It returns false where a remote publisher has had no log reader for
+ * "grace".  The target is the WAL's insert position, because the write position misses asynchronous commits.
  */
 CREATE FUNCTION cdc_internal.await_capture(timeout interval, grace interval) RETURNS boolean
 LANGUAGE plpgsql AS $$

@@ -1,6 +1,6 @@
 /* Keeping users from changing a shadow. */
 
-/* All that we have made of a shadow.  Its owner, grants and comments are its administrator's. */
+/* A hash of all that only we may change in a shadow.  Its owner, grants and comments are its administrator's. */
 CREATE FUNCTION cdc_internal.shape_of(shadow regclass) RETURNS text
 LANGUAGE sql STABLE AS $$
     SELECT md5(ROW(relname, relnamespace, relkind, relpersistence, relreplident, relchecks, relhasindex, relhasrules, relhastriggers,
@@ -21,7 +21,7 @@ BEGIN
         HINT = 'Make the change on the publisher.  Here it takes only grants, an owner and comments.';
 END $$;
 
-/* After DDL. */
+/* Refuses a DDL command that has changed a shadow. */
 CREATE FUNCTION cdc_internal.check_shadows(everything boolean) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -30,7 +30,10 @@ BEGIN
       AND serial > 0 AND cdc_internal.is_at_home();
 END $$;
 
-/* Called from extension/src/postgres/hooks.rs before CREATE INDEX CONCURRENTLY, which an error at its end would not undo. */
+/*
+ * Called from extension/src/postgres/hooks.rs before CREATE INDEX CONCURRENTLY, which an error at its end would not
+ * undo.
+ */
 CREATE FUNCTION cdc_internal.check_index_build(indexed oid) RETURNS void
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT cdc_internal.refuse_shadow_change(relation::text) FROM cdc_internal.shadows WHERE relation = indexed

@@ -10,8 +10,8 @@ LANGUAGE sql STABLE AS $$
 $$;
 
 /*
- * Gives up the routes that take effect at this point of the stream, in order.  "carried" has, by table, the last request
- * that the publisher has carried out.
+ * Removes and returns the routes that take effect at this point of the stream, in order.  "carried" has, by table, the
+ * last request that the publisher has carried out.
  *
  * A route that ingest has just made must take effect too, or the rows that follow would not fit.  It takes all earlier
  * ones of its table along, ready or not.  That loses nothing: an instance is left out until it has started, and an
@@ -51,7 +51,10 @@ BEGIN
         MESSAGE = 'the publisher has refused a call', DETAIL = request.problem, HINT = request.advice;
 END $$;
 
-/* Whether a publication's articles may yet change without any further call or DDL.  One that is dropped has left no trace. */
+/*
+ * Whether a publication's articles may yet change without any further call or DDL.  Any open request counts, since one
+ * for a dropped article no longer shows which publication it was for.
+ */
 CREATE FUNCTION cdc_internal.awaits_publisher(publication integer) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 DECLARE

@@ -69,7 +69,7 @@ BEGIN
     UPDATE cdc_internal.publisher SET schemas = now;
 END $$;
 
-/* Drops so many shadows that stand for nothing and serve no use, and tells whether there may be more. */
+/* Drops some of the shadows whose table is gone and that are no source, and tells whether there may be more. */
 CREATE FUNCTION cdc_internal.drop_former_shadows(at_most integer) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE

@@ -1,7 +1,7 @@
 /*
  * Shadows.  Each gives a publisher's table a name and grants here, and columns for a filter to be parsed against.  They
- * have the publisher's numbers, and the types in which history keeps them.  All else is in the full description, so nothing that
- * the publisher sends is run here, and no type, function or extension of its users is needed.
+ * have the publisher's numbers, and the types in which history keeps them.  All else is in the full description, so
+ * nothing that the publisher sends is run here, and no type, function or extension of its users is needed.
  */
 
 /* A shadow's columns.  A type that this server lacks is kept as text.  A filter may read those that are "exact". */
@@ -20,7 +20,9 @@ LANGUAGE sql STABLE AS $$
                                     ELSE cdc_internal.stored_type((t.oid, s.typmod)) END OFFSET 0) k(kept)
 $$;
 
-/* A full description whose description has this server's types, and under "origin" what announce() needs of the publisher's. */
+/*
+ * Rewrites a full description with this server's types.  What announce() needs of the publisher's goes under "origin".
+ */
 CREATE FUNCTION cdc_internal.localize(full_description jsonb) RETURNS jsonb
 LANGUAGE sql STABLE AS $$
     WITH kept AS MATERIALIZED (SELECT * FROM cdc_internal.shadow_columns(full_description))
@@ -59,8 +61,9 @@ BEGIN
 END $$;
 
 /*
- * It fails where the columns cannot get the publisher's numbers, as in a shadow that was restored from a dump, or its types:
- * ALTER COLUMN would evaluate, with our rights, the checks of anyone's domain over the shadow.
+ * Gives a shadow the columns of a full description.  It fails where they cannot get the publisher's numbers, as in a
+ * shadow that was restored from a dump.  It also fails at a retype, since ALTER COLUMN would evaluate, with our rights,
+ * the checks of anyone's domain over the shadow.
  */
 CREATE FUNCTION cdc_internal.shape_shadow(shadow regclass, full_description jsonb) RETURNS void
 LANGUAGE plpgsql AS $$
@@ -103,6 +106,7 @@ BEGIN
     END IF;
 END $$;
 
+/* Moves a shadow into cdc_internal, which frees its name. */
 CREATE FUNCTION cdc_internal.put_aside(shadow regclass) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -111,7 +115,7 @@ BEGIN
     UPDATE cdc_internal.shadows SET is_aside = true, shape = cdc_internal.shape_of(shadow) WHERE relation = shadow;
 END $$;
 
-/* One that a user's view needs is left, out of the way. */
+/* Drops a shadow.  One that a user's view needs is put aside instead. */
 CREATE FUNCTION cdc_internal.drop_shadow(shadow regclass) RETURNS void
 LANGUAGE plpgsql SET pg_cdc.is_own_ddl = on AS $$
 BEGIN

@@ -33,7 +33,7 @@ BEGIN
     END IF;
 END $$;
 
-/* The last transaction at or before a time.  Capture has caught up. */
+/* The last transaction at or before a time.  The caller has waited for capture. */
 CREATE FUNCTION cdc_internal.point_at(instance cdc_internal.instances, moment timestamptz) RETURNS pg_lsn
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -61,7 +61,10 @@ BEGIN
     RETURN QUERY SELECT * FROM cdc_internal.weigh_changes(cdc_internal.readable_instance(caller, instance_id), seen, point);
 END $$;
 
-/* A transaction at or before the point may not have been visible yet.  That one is done rather than undone. */
+/*
+ * The row images that lead from the snapshot "seen" back to the point, with their weights.  A transaction at or before
+ * the point may not have been visible to the snapshot yet, and is then redone rather than undone.
+ */
 CREATE FUNCTION cdc_internal.weigh_changes(instance cdc_internal.instances, seen pg_snapshot, point pg_lsn)
 RETURNS TABLE (image text[], weight integer)
 LANGUAGE plpgsql STABLE AS $$
@@ -86,6 +89,7 @@ BEGIN
     END LOOP;
 END $$;
 
+/* How often a row is returned.  A negative sum of weights is an error. */
 CREATE FUNCTION cdc_internal.copies(weight bigint) RETURNS bigint
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN

@@ -34,8 +34,8 @@ BEGIN
 END $$;
 
 /*
- * All else that can have changed a row or hidden a change.  None of it names a row.  "has_past" says that the table may have
- * changed before this history starts, and that no other instance tells of that.
+ * The events that name no row, but can have changed one or hidden a change: markers, gaps and erasures.  "has_past"
+ * says that the table may have changed before this history starts, and that no other instance tells of that.
  */
 CREATE FUNCTION cdc_internal.table_events(
     mark cdc_internal.low_marks, since timestamptz, until timestamptz, fault text, has_past boolean)
@@ -61,7 +61,7 @@ LANGUAGE sql STABLE AS $$
                               'to_lsn', mark.min_lsn - 1, 'to_time', mark.min_time)
     WHERE (mark.is_raised OR has_past) AND since <= mark.min_time
     UNION ALL
-    -- After that transaction's own changes, and alike for the instances that one call has erased.
+    -- This seqval sorts after the transaction's own changes, and is equal for the instances that one call has erased.
     SELECT lsn, (1::bigint << 62) + number, erased_at, 'erase', erased_by, jsonb_build_object('changes', changes)
     FROM cdc_internal.erasures WHERE instance_id = mark.instance_id
 $$;
@@ -99,7 +99,7 @@ CREATE FUNCTION cdc_internal.append_new(known text[], more text[]) RETURNS text[
 LANGUAGE sql IMMUTABLE STRICT
 RETURN known || ARRAY(SELECT name FROM unnest(more) name WHERE name <> ALL (known));
 
-/* A null gives way: it may be that of a dropped column, whose name another has now. */
+/* A known null is replaced, since it may be that of a dropped column whose name another has now. */
 CREATE FUNCTION cdc_internal.append_new(known jsonb, more jsonb) RETURNS jsonb
 LANGUAGE sql IMMUTABLE STRICT
 RETURN known || more || (SELECT coalesce(jsonb_object_agg(key, value), '{}') FROM jsonb_each(known) WHERE value <> 'null');

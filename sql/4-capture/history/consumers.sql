@@ -99,7 +99,10 @@ BEGIN
         OR EXISTS (SELECT FROM cdc_internal.erasures WHERE instance_id = instance AND last_lsn >= range_start);
 END $$;
 
-/* Whether a consumer must read a table whole, and not its changes up to an LSN.  A later retype can spoil those. */
+/*
+ * Whether a consumer must read a table whole, and not its changes up to an LSN.  A later retype counts too, since the
+ * old values may not fit the new type.
+ */
 CREATE FUNCTION cdc_internal.must_reload(consumer cdc_internal.consumers, instance cdc_internal.instances, range_end pg_lsn)
 RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
@@ -194,7 +197,7 @@ BEGIN
             HINT = format('Enable another table under that name, or drop the consumer.  To go on without the table, '
                           'read up to there with markers => true, and CALL cdc.seek_consumer(%L, %L).', consumer_name, dropped.lsn);
     ELSIF consumer.window_end IS NULL THEN
-        PERFORM cdc_internal.require_capture();  -- no row must not hide that nothing is being captured
+        PERFORM cdc_internal.require_capture();  -- an empty result must not hide that capture has stopped
         RETURN;
     END IF;
     UPDATE cdc_internal.consumers c
@@ -211,7 +214,9 @@ BEGIN ATOMIC
 END;
 COMMENT ON FUNCTION cdc.next_window IS 'what a consumer reads next, if anything: the same until it is acknowledged';
 
-/* Acknowledging twice is an error, so that it rolls back the work which was done twice. */
+/*
+ * Acknowledges a window, or seeks.  Acknowledging twice is an error, so that the work which was done twice rolls back.
+ */
 CREATE FUNCTION cdc_internal.move_consumer(caller cdc_internal.caller, consumer_name text, lsn pg_lsn, is_ack boolean)
 RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$

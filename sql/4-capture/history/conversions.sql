@@ -1,9 +1,13 @@
 /*
- * Following a row backwards through an ALTER TABLE that gave its key new values.  The WAL has no row for that.  So the row's
- * first image after the command is matched with the last images before it, in the columns that no command has converted.
+ * Following a row backwards through an ALTER TABLE that gave its key new values.  The WAL has no row for that.  So the
+ * row's first image after the command is matched with the last images before it, in the columns that no command has
+ * converted.
  */
 
-/* SQL for an instance's changes, or those of one key: the instance's key, the columns that are not converted, and all, as text. */
+/*
+ * SQL for an instance's row images, or those of one key, as text in three forms: the instance's key, the columns that
+ * no command has converted, and the whole row.
+ */
 CREATE FUNCTION cdc_internal.comparable_images(instance cdc_internal.instances, tables regclass[], key jsonb) RETURNS text
 LANGUAGE sql STABLE AS $$
     SELECT string_agg(format('SELECT lsn, seqval, operation, jsonb_object(ARRAY[%s]::text[]) AS key, ARRAY[%s]::text[] AS rest, '
@@ -54,13 +58,14 @@ BEGIN
             cdc_internal.comparable_images(instance, tables, NULL), cdc_internal.comparable_images(instance, tables, span.key))
         INTO keys, alike, same USING command.lsn, command.seqval;
         alike := greatest(alike, cardinality(keys));
-        -- A remote publisher only tells that a rewrite may have changed any column.  A row that is there as before shows otherwise.
+        -- A remote publisher only tells that a rewrite may have changed any column.  A row that is equal on both sides
+        -- of it was not changed.
         IF same IS NOT NULL AND cdc_internal.is_remote() THEN
             keys := ARRAY[same];
             alike := 1;
         END IF;
 
-        -- Expired history is nobody's loss.
+        -- Where the history before the command has expired, erasing the wrong row's does no harm.
         IF keys <> '{}' AND alike > 1 AND command.lsn >= (SELECT min_lsn FROM cdc_internal.low_marks WHERE instance_id = instance.id) THEN
             RAISE object_not_in_prerequisite_state USING
                 MESSAGE = format('cannot tell which key this row had before %s', command.lsn),

@@ -1,6 +1,9 @@
 /* Erasing one row's past, under every key that it had, from history and queues. */
 
-/* The texts in a segment's column that equal a value.  Where one is of an earlier type and cannot be compared, any may. */
+/*
+ * The texts in a segment's column that equal a value.  If one is of an earlier type and cannot be compared, we return
+ * them all, since any may be the value.
+ */
 CREATE FUNCTION cdc_internal.spellings_in(segment bytea, relation oid, number smallint, equality text, value text) RETURNS SETOF text
 LANGUAGE plpgsql STABLE STRICT AS $$
 DECLARE
@@ -56,8 +59,9 @@ BEGIN
 END $$;
 
 /*
- * An error can quote the row, in a form that cannot be searched, and under another table's name.  So its words go for each
- * subscription that has the table, or has failed at it before it left the publication, and for each gap in its history.
+ * Erases the text of errors.  An error can quote the row, in a form that cannot be searched, and under another table's
+ * name.  So we erase it for each subscription that has the table, or has failed at it before it left the publication,
+ * and for each gap in the table's history.
  */
 CREATE FUNCTION cdc_internal.erase_from_errors(root regclass) RETURNS void
 LANGUAGE plpgsql AS $$
@@ -78,7 +82,7 @@ BEGIN
     WHERE instance_id IN (SELECT id FROM cdc_internal.instances_under(root)) AND starts_with(reason, 'A change could not be stored: ');
 END $$;
 
-/* False for the failures of a connection or a server, which know of no row. */
+/* Whether an error may quote a row.  The failures of a connection or a server cannot. */
 CREATE FUNCTION cdc_internal.may_quote_values(sqlstate text, key text) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 RETURN key IS NOT NULL OR left(sqlstate, 2) NOT IN ('08', '28', '3D', '53', '57', '58');
@@ -136,7 +140,9 @@ BEGIN
     FROM cdc_internal.family(erased) JOIN cdc_internal.sources USING (relation);
 END $$;
 
-/* Where a row went on under another key, what is left of that update is its insert. */
+/*
+ * Deletes a row's changes from one change table.  An update that gave it a key which is not erased becomes an insert.
+ */
 CREATE FUNCTION cdc_internal.erase_from_table(
     instance integer, t regclass, spans cdc_internal.key_span[], OUT changes bigint, OUT last_lsn pg_lsn)
 LANGUAGE plpgsql AS $$
@@ -170,8 +176,8 @@ BEGIN
 END $$;
 
 /*
- * A detached partition's rows are in its former parent's history too.  They are erased there where the key tells them from
- * the rows of other partitions.  Otherwise only the user can say what they are known by there.
+ * A detached partition's rows are in its former parent's history too.  They are erased there where the key tells them
+ * from the rows of other partitions.  Otherwise only the user can say what they are known by there.
  */
 CREATE FUNCTION cdc_internal.erase_from_former_parents(caller cdc_internal.caller, erased regclass, key jsonb) RETURNS void
 LANGUAGE plpgsql AS $$
@@ -211,7 +217,7 @@ BEGIN
     PERFORM cdc_internal.require_owner(caller, relation) FROM cdc_internal.family(erased) JOIN cdc_internal.sources USING (relation);
     PERFORM cdc_internal.owned_instance(caller, name) FROM cdc_internal.instances_under(erased);
     PERFORM cdc_internal.check_erasure(erased, key);
-    -- Where capture cannot go on, nothing is on its way.
+    -- We wait for the row's last changes to be stored, unless capture cannot go on and none will be.
     PERFORM cdc.wait_for_capture() WHERE cdc_internal.fault() IS NULL;
 
     -- A partition's own history does not tell where a row came from.

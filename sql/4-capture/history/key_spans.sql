@@ -4,7 +4,10 @@
  * one that has been unique all along, or else the whole former row.
  */
 
-/* Where a row had a key: from one change to another, both included.  A former key's values are text. */
+/*
+ * The span of history in which a row had a key: from one change to another, both included.  A former key's values are
+ * text.
+ */
 CREATE TYPE cdc_internal.key_span AS (key jsonb, from_lsn pg_lsn, from_seqval bigint, to_lsn pg_lsn, to_seqval bigint);
 
 CREATE FUNCTION cdc_internal.all_time(key jsonb) RETURNS cdc_internal.key_span
@@ -79,7 +82,7 @@ BEGIN
     USING at_most;
 END $$;
 
-/* The span of a key that ended at a change.  It began with the last arrival before, or with this history. */
+/* The span of a key that a row lost at a change.  It began when the row last got that key, or with this history. */
 CREATE FUNCTION cdc_internal.key_span_before(instance cdc_internal.instances, tables regclass[], key jsonb, lsn pg_lsn, seqval bigint)
 RETURNS cdc_internal.key_span
 LANGUAGE sql STABLE AS $$

@@ -15,7 +15,10 @@ LANGUAGE sql STABLE
 RETURN NOT EXISTS (SELECT jsonb_object_keys(key)
                    EXCEPT SELECT name::text FROM cdc_internal.instance_columns WHERE instance_id = instance);
 
-/* A value as its column prints it, and as jsonb: the user may have spelt it otherwise.  Or why it does not fit. */
+/*
+ * A key's value as its column prints it, and as jsonb, since the user may have spelt it otherwise.  "mismatch" says why
+ * it is no value of that type.
+ */
 CREATE FUNCTION cdc_internal.parse_value(
     type cdc_internal.column_type, value jsonb, OUT as_text text, OUT as_json jsonb, OUT mismatch text)
 LANGUAGE plpgsql STABLE AS $body$
@@ -30,7 +33,7 @@ EXCEPTION WHEN OTHERS THEN  -- an extension's type may raise any
     mismatch := SQLERRM;
 END $body$;
 
-/* Why no row of a source can have had a key, or NULL.  Before a conversion, it can have had any. */
+/* Why no row of a source can have had a key, or NULL.  A table that has been converted may have had any key before. */
 CREATE FUNCTION cdc_internal.key_mismatch(source integer, wanted jsonb) RETURNS text
 LANGUAGE sql STABLE AS $$
     SELECT min(format('column "%s" of table %s: %s', name, relation, mismatch))
@@ -48,9 +51,9 @@ BEGIN
 END $$;
 
 /*
- * A format() string for whether two values are equal as a column's index has it.  NULL where equal values also print alike,
- * unlike those of citext, numeric or a collation that ignores case, and where the type has no equality.  Arrays are compared
- * by their elements' operator class, which only a superuser can make.
+ * A format() string for whether two values are equal as a column's index has it.  NULL where equal values also print
+ * alike, unlike those of citext, numeric or a collation that ignores case, and where the type has no equality.  Arrays
+ * are compared by their elements' operator class, which only a superuser can make.
  */
 CREATE FUNCTION cdc_internal.equality(type cdc_internal.column_type, relation regclass, number smallint) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
@@ -76,7 +79,7 @@ EXCEPTION WHEN undefined_function THEN
     RETURN NULL;
 END $$;
 
-/* SQL for whether a row of a change table has a key.  Any of its forms may be the one that a retype has kept. */
+/* SQL for whether a row of a change table has a key.  We try each form of a value, since a retype may have kept any. */
 CREATE FUNCTION cdc_internal.has_key(instance integer, change_table regclass, key jsonb) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN

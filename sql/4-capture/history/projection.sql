@@ -57,7 +57,7 @@ BEGIN
                value, source, measure, cdc_internal.type_name(type)) END;
 END $$;
 
-/* SQL for a value in another type, unchanged or not at all.  Neither type has a user's code. */
+/* SQL for a value in another type, which fails where the value would change.  Neither type has a user's code. */
 CREATE FUNCTION cdc_internal.converted(value text, stored cdc_internal.column_type, wanted cdc_internal.column_type)
 RETURNS text
 LANGUAGE plpgsql STABLE AS $$
@@ -122,7 +122,10 @@ BEGIN
             FROM cdc_internal.stored_columns(instance, change_table) WHERE is_stored OR with_later_columns);
 END $$;
 
-/* The types that a typed function passes can be made up, and they can be newer than the snapshot. */
+/*
+ * Checks the types that a typed query function passes.  A caller can make them up, and they can be newer than the
+ * snapshot.
+ */
 CREATE FUNCTION cdc_internal.check_types(instance integer, types cdc_internal.column_type[]) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 DECLARE

@@ -1,13 +1,17 @@
 /*
- * Following a publisher that has no event triggers.  There the log reader finds a change in the catalog, and so its report
- * comes late: rows of the new shape can be ahead of it in the stream.
+ * Following a publisher that has no event triggers.  There the log reader finds a change in the catalog, and so its
+ * report comes late: rows of the new shape can be ahead of it in the stream.
  *
- * The log reader therefore looks at the catalog before it hands over a batch with a Relation message, and brings what it
- * finds as "early_description".  That is taken up at the first row which fits it.  This may be too early, so it counts only as
- * far as it lets more rows in.  The report itself does the rest, and leaves any marker again, where it is safe.
+ * The log reader therefore looks at the catalog before it hands over a batch with a Relation message, and brings what
+ * it finds as an early description.  We adopt that at the first row which fits it.  Rows from before the change may
+ * still follow, so we take from it only what lets more rows in, and no new constraint, key or name.  The report itself
+ * does the rest, and leaves any marker again, at a point where that is safe.
  */
 
-/* The columns whose values may have changed between two full descriptions with no row in the WAL, going by their traces. */
+/*
+ * The columns whose values may have changed between two full descriptions with no row in the WAL, going by their
+ * traces.
+ */
 CREATE FUNCTION cdc_internal.unseen_rewrite(old jsonb, new jsonb) RETURNS name[]
 LANGUAGE sql STABLE AS $$
     WITH columns AS (
@@ -57,10 +61,12 @@ LANGUAGE sql STABLE AS $$
 $$;
 
 /*
- * Called by ingest at a row that no route takes.  sql/publisher/3-sources/parents.sql says how it comes to be in the stream.
+ * Called by ingest at a row that no route takes.  sql/publisher/3-sources/parents.sql says how it comes to be in the
+ * stream.
  *
  * Its table's next report leaves the marker.  A report is on its way if a look has found the partition.  Otherwise the
- * partition may be gone, and the stream does not name its parent.  So we ask for a report of each table that it could have been in.
+ * partition may be gone, and the stream does not name its parent.  So we ask for a report of each table that it could
+ * have been in.
  */
 CREATE FUNCTION cdc_internal.note_unknown_partition(leaf bigint, sent jsonb) RETURNS void
 LANGUAGE plpgsql AS $$

@@ -1,4 +1,7 @@
-/* The distributor's part in enable_db, restart_capture and disable_db.  What they need of the publisher, a log reader does. */
+/*
+ * The distributor's part in enable_db, restart_capture and disable_db.  What they need of the publisher, a log reader
+ * does.
+ */
 
 CREATE FUNCTION cdc_internal.declare_publisher(new_address text) RETURNS void
 LANGUAGE plpgsql AS $$
@@ -24,7 +27,9 @@ BEGIN
         USING HINT = format('Start one: pgcdc log-reader --dbname=%s', cdc_internal.shell_word(current_database()));
 END $$;
 
-/* A copy of a distributor must not take its original's slot. */
+/*
+ * The first step of a restart.  A copy of a distributor gets a new slot name, so that it leaves its original's alone.
+ */
 CREATE FUNCTION cdc_internal.abandon_publisher() RETURNS void
 LANGUAGE sql AS $$
     DELETE FROM cdc_internal.requests;
@@ -32,7 +37,7 @@ LANGUAGE sql AS $$
     UPDATE cdc_internal.remote_reader SET failures = 0;
 $$;
 
-/* The publisher fits a table at each request, and its report ends a gap. */
+/* Makes a request for each table that has stopped.  The publisher then fits it, and its report ends the gap. */
 CREATE FUNCTION cdc_internal.request_resumption() RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN

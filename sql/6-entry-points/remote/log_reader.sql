@@ -1,6 +1,9 @@
-/* What pgcdc log-reader calls, as a superuser, from client/src/log_reader/distributor.rs. */
+/* What pgcdc log-reader calls, as a superuser, through crate distributor. */
 
-/* Makes this connection the log reader's, unless another is.  That spares work; the position's key is what keeps a second out. */
+/*
+ * Makes this connection the log reader's, unless another is.  That only spares work: the position's key is what keeps a
+ * second log reader from storing anything.
+ */
 CREATE FUNCTION cdc_internal.reader_claim() RETURNS boolean
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -20,7 +23,7 @@ LANGUAGE sql AS $$
     UPDATE cdc_internal.remote_reader SET reader_pid = NULL, is_decoding = false WHERE reader_pid = pg_backend_pid()
 $$;
 
-/* All that there is to do.  A table's uses are read under the same snapshot as its last request. */
+/* All that the log reader has to do.  A table's uses are read under the same snapshot as its last request. */
 CREATE FUNCTION cdc_internal.reader_requests() RETURNS jsonb
 LANGUAGE sql AS $$
     SELECT jsonb_build_object(
@@ -38,7 +41,7 @@ LANGUAGE sql AS $$
         'schemas', ARRAY(SELECT DISTINCT name FROM cdc_internal.published_schemas ORDER BY 1))
 $$;
 
-/* Holds off disable_db() and restart_capture(), and makes sure that neither has come since the errands were read. */
+/* Holds off disable_db() and restart_capture(), and makes sure that neither has come since the requests were read. */
 CREATE FUNCTION cdc_internal.reader_hold(slot name) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -48,7 +51,7 @@ BEGIN
     END IF;
 END $$;
 
-/* Before anything is made on the publisher. */
+/* Records that the log reader is about to make objects on the publisher, so that disable_db() has them removed. */
 CREATE FUNCTION cdc_internal.reader_visit(slot name) RETURNS void
 LANGUAGE sql AS $$
     SELECT cdc_internal.reader_hold(slot);
@@ -78,7 +81,10 @@ BEGIN
         advice = 'If it is gone, call cdc.disable_table() and cdc.drop_article() for it.';
 END $$;
 
-/* Another log reader's last batch may be on its way, or not flushed yet. */
+/*
+ * Starts ingest, and returns where the stream goes on.  We wait and flush first, since another log reader's last batch
+ * may be on its way, or not flushed yet.
+ */
 CREATE FUNCTION cdc_internal.reader_start() RETURNS jsonb
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -87,7 +93,9 @@ BEGIN
     RETURN (SELECT jsonb_build_array(read_lsn, neighbours) FROM cdc_internal.position, cdc_internal.remote_reader);
 END $$;
 
-/* Stores batches, unless capture has been paused.  "seen" is a snapshot of the publisher that is younger than they are. */
+/*
+ * Stores batches, unless capture has been paused.  "seen" is a snapshot of the publisher that is younger than they are.
+ */
 CREATE FUNCTION cdc_internal.reader_store(slot name, batches bytea, new_neighbours jsonb, seen pg_snapshot, early_descriptions text) RETURNS void
 LANGUAGE plpgsql SET session_replication_role = replica SET enable_seqscan = off AS $$
 BEGIN
@@ -95,7 +103,8 @@ BEGIN
     IF cdc_internal.reader_mode() <> 'reading' THEN
         RAISE transaction_rollback USING MESSAGE = 'capture has been paused or restarted';
     END IF;
-    -- The session's own setting is for reports, which may be lost.  store_position() raises it where the server's is off.
+    -- The session's own setting is for reports, which may be lost.  store_position() raises it where the server's is
+    -- off.
     RESET synchronous_commit;
     PERFORM set_config('pgcdc.seen', seen::text, true);
     UPDATE cdc_internal.shadows SET early_description = later
@@ -116,7 +125,7 @@ BEGIN
     RETURN cdc_internal.clean_between_batches(is_due);
 END $$;
 
-/* The sign of life.  A fault may have been mended, as when an address leads to the right server again. */
+/* Records that the log reader is alive.  A fault can pass, as when an address leads to the right server again. */
 CREATE FUNCTION cdc_internal.reader_heartbeat(slot name, report jsonb) RETURNS void
 LANGUAGE sql AS $$
     SELECT cdc_internal.reader_hold(slot);
@@ -137,7 +146,7 @@ LANGUAGE sql AS $$
     UPDATE cdc_internal.publisher SET fault = new_fault WHERE new_fault IS NOT NULL;
 $$;
 
-/* Why the publisher has not carried out a table's requests. */
+/* Records why the publisher has not carried out a table's requests. */
 CREATE FUNCTION cdc_internal.reader_defer(table_origin oid, number bigint, failure jsonb, will_pass boolean) RETURNS void
 LANGUAGE sql AS $$
     UPDATE cdc_internal.requests
@@ -150,7 +159,7 @@ $$;
 CREATE FUNCTION cdc_internal.reader_sent_tracer(sent bigint) RETURNS void
 LANGUAGE sql AS $$ DELETE FROM cdc_internal.unsent_tracers WHERE id = sent $$;
 
-/* "failure" is NULL once nothing of ours is left there. */
+/* Records an attempt to remove our objects from a former publisher.  "failure" is NULL once none is left. */
 CREATE FUNCTION cdc_internal.reader_left(slot name, failure text) RETURNS void
 LANGUAGE sql AS $$
     UPDATE cdc_internal.former_publishers SET problem = failure WHERE slot_name = slot;

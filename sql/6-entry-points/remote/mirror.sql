@@ -1,18 +1,23 @@
 /*
  * Mirroring a remote publisher's tables.
  *
- * The publisher puts a "report" in the stream whenever a table has changed: its full description, and news of what no catalog
- * shows afterwards.  Ingest calls mirror() at that point.  It alters the shadow, and then does what an event trigger does
- * here after DDL, with the same follow_source().  So all that is declared on a distributor is as of its stored position.
+ * The publisher puts a "report" in the stream whenever a table has changed: its full description, and news of what no
+ * catalog shows afterwards.  Ingest calls mirror() at that point.  It alters the shadow, and then does what an event
+ * trigger does here after DDL, with the same follow_source().  So all that is declared on a distributor is as of its
+ * stored position.
  *
- * A user's declaration takes the other way.  Its route waits as a request.  The log reader tells the publisher the table's
- * uses; the publisher locks and fits it, and reports it with the request's number; and there the route takes effect.
+ * A user's declaration takes the other way.  Its route waits as a request.  The log reader tells the publisher the
+ * table's uses; the publisher locks and fits it, and reports it with the request's number; and there the route takes
+ * effect.
  *
- * Nothing can be refused any more at that point.  Where follow_source() fails, the table is "in trouble": its instances have a
- * gap and its articles cannot be copied, until a later report can be followed.
+ * Nothing can be refused any more at that point.  Where follow_source() fails, the table is "in trouble": its instances
+ * have a gap and its articles cannot be copied, until a later report can be followed.
  */
 
-/* Shadows keep many types as text, so follow_source() would not see these change. */
+/*
+ * The columns whose type has changed on the publisher, though a shadow keeps them as text.  follow_source() would not
+ * see that.
+ */
 CREATE FUNCTION cdc_internal.hidden_conversions(old jsonb, new jsonb) RETURNS name[]
 LANGUAGE sql STABLE AS $$
     SELECT ARRAY(
@@ -22,6 +27,7 @@ LANGUAGE sql STABLE AS $$
                               OR (n.type).id = 'text'::regtype AND (now->>0)::oid <> 'text'::regtype))
 $$;
 
+/* Puts a table "in trouble": its instances get a gap, and its subscribers must copy it again. */
 CREATE FUNCTION cdc_internal.lose_track(lsn pg_lsn, source cdc_internal.sources, problem text, cure text) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -104,7 +110,7 @@ BEGIN
     RETURN shadow;
 END $$;
 
-/* What a report that came late may not know of, as the publisher's news would put it. */
+/* The news of a report that came late, with what the publisher may have missed but the catalog's traces show. */
 CREATE FUNCTION cdc_internal.late_news(was cdc_internal.shadows, now jsonb, news jsonb) RETURNS jsonb
 LANGUAGE sql STABLE
 RETURN news || jsonb_build_object(
@@ -156,7 +162,8 @@ BEGIN
                 WHEN report ? 'command' AND NOT was.full_description ? 'is_provisional' AND NOT was.has_missed
                      AND NOT entry.news @> '{"is_late": true}' THEN entry.news
                 ELSE cdc_internal.late_news(was, entry.full_description, entry.news) END);
-            -- While a later report is known to come, this one may be older than what was missed.
+            -- We keep has_missed while a later report is known to come, since this one may be older than what was
+            -- missed.
             UPDATE cdc_internal.shadows SET has_missed = false
             WHERE relation = shadow AND has_missed AND early_description IS NULL AND NOT EXISTS (
                 SELECT FROM cdc_internal.requests r WHERE r.origin = entry.relation AND r.id > (entry.full_description->'request')::bigint);

@@ -1,4 +1,7 @@
-/* Has functions print and parse users' values as the log reader does (protocol/src/settings.rs), whatever their caller has set. */
+/*
+ * Has functions print and parse users' values as the log reader does, whatever their caller has set.  Crate protocol
+ * has the same list.
+ */
 CREATE FUNCTION cdc_internal.pin_settings(functions name[]) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE

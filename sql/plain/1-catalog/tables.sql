@@ -1,7 +1,7 @@
 /*
  * The files of sql/plain need no library.  They are part of the extension, and pgcdc installs them on a remote
- * publisher too.  Each side gives them the view "uses", full_description_of(), is_at_home(), lock_type(), start_decoding()
- * and stop_decoding().
+ * publisher too.  Each side gives them the view "uses", full_description_of(), is_at_home(), lock_type(),
+ * start_decoding() and stop_decoding().
  */
 
 /* The tables that are captured, published, or both. */
@@ -10,9 +10,9 @@ CREATE TABLE cdc_internal.sources (
     relation    regclass NOT NULL UNIQUE,
     description jsonb NOT NULL,
     watched     oid[] NOT NULL,                    -- the relations by whose DDL it can change
-    key         smallint[] NOT NULL DEFAULT '{}',  -- what finds a row on a subscriber; empty for the whole row
-    rewrite     name[],                            -- while a command rewrites it: the columns that get new values
-    fills       jsonb                              -- and by name the defaults that the rewrite is about to write out
+    key         smallint[] NOT NULL DEFAULT '{}',  -- finds a row on a subscriber; empty for the whole row
+    rewrite     name[],                            -- during a rewrite: the columns that get new values
+    fills       jsonb                              -- by column name, the defaults that this rewrite will write out
 );
 
 /* The tables that hold a source's rows: itself, or its partitions. */
@@ -33,7 +33,7 @@ CREATE TABLE cdc_internal.identities (
 
 CREATE TYPE cdc_internal.column_type AS (id regtype, typmod integer);
 
-/* The way into the stream: a row is written and deleted at once, and the WAL keeps it. */
+/* How a transaction tells the log reader something: it inserts a row and deletes it at once, and the WAL keeps it. */
 CREATE TABLE cdc_internal.control (
     id      uuid PRIMARY KEY DEFAULT gen_random_uuid(),
     kind    text NOT NULL,

@@ -1,7 +1,7 @@
 /*
- * An article's definition: all that a subscriber needs to make its table, as client/src/agent/schema/definition.rs
+ * An article's definition: all that a subscriber needs to make its table, as crate sink-postgres
  * reads it.  The agent turns the difference between two definitions into DDL, so each part has an identity that a
- * rename keeps: a column its number, a type or label its OID, an index or constraint a print of its structure.
+ * rename keeps: a column its number, a type or label its OID, an index or constraint a fingerprint of its structure.
  *
  * No function of a user's travels: it would run with the agent's rights.  A default, check or index that needs
  * one stays behind.  So does a check that could refuse a row which the publisher has: one that is not immutable,
@@ -62,7 +62,7 @@ LANGUAGE sql STABLE AS $$
     ORDER BY objid
 $$;
 
-/* The same for as long as a parse tree's structure is, whatever is renamed. */
+/* A hash of a parse tree's structure, which no rename changes. */
 CREATE FUNCTION cdc_internal.fingerprint(tree text) RETURNS text
 LANGUAGE sql STABLE
 RETURN encode(sha256(textsend(regexp_replace(tree, ':location -?\d+', '', 'g'))), 'hex');
@@ -117,7 +117,7 @@ BEGIN
         ORDER BY coalesce(conname, relname)));
 END $$;
 
-/* The agent makes those whose target is an article too. */
+/* A table's foreign keys.  The agent makes those whose target is an article too. */
 CREATE FUNCTION cdc_internal.define_foreign_keys(source regclass, numbers smallint[]) RETURNS jsonb
 LANGUAGE plpgsql STABLE AS $$
 DECLARE

@@ -1,6 +1,6 @@
 /*
- * What the catalog says of a table.  A table travels as this description, never as its owner's SQL.  Of a shadow, these
- * functions say what its full description does (sql/3-sources/remote/shadows.sql).
+ * What the catalog says of a table.  A table travels as this description, never as its owner's SQL.  For a shadow,
+ * these functions answer from its full description, which a remote publisher has reported.
  */
 
 /* The enums and composites that each column's values are made of. */
@@ -57,7 +57,7 @@ BEGIN
     RETURN result;
 END $$;
 
-/* A description, read back. */
+/* The columns of a description, as rows. */
 CREATE FUNCTION cdc_internal.columns_of(description jsonb)
 RETURNS TABLE (number smallint, name name, type cdc_internal.column_type, type_name text, forms jsonb, is_generated boolean)
 LANGUAGE sql IMMUTABLE AS $$
@@ -90,6 +90,7 @@ BEGIN
     SELECT id::regclass, kind <> 'p' FROM tree ORDER BY depth, id;
 END $$;
 
+/* The relations whose DDL can change a source: itself, its partitions, and the composite types of its columns. */
 CREATE FUNCTION cdc_internal.watched(source regclass) RETURNS oid[]
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -124,12 +125,15 @@ LANGUAGE sql STABLE AS $$
         AS (index name, columns smallint[], in_index_order smallint[], is_primary boolean, is_identity boolean)
 $$;
 
-/* Columns by name, by which a partition's compare with its parent's. */
+/* The names of some columns.  A partition's columns have other numbers than its parent's, so they compare by name. */
 CREATE FUNCTION cdc_internal.names_of(relation regclass, numbers smallint[]) RETURNS name[]
 LANGUAGE sql STABLE
 RETURN ARRAY(SELECT attname FROM pg_attribute WHERE attrelid = relation AND attnum = ANY (numbers) ORDER BY attname);
 
-/* By column name, the value that existing rows got.  The expression may have been now(), and may be gone again. */
+/*
+ * By column name, the value that existing rows got when the column was added.  Its default cannot tell, since that may
+ * have been now(), and may be gone again.
+ */
 CREATE FUNCTION cdc_internal.fills_of(leaf regclass) RETURNS jsonb
 LANGUAGE sql STABLE
 RETURN (SELECT coalesce(cdc_internal.full_description_of(leaf)->'fills', jsonb_object_agg(attname, array_to_string(attmissingval, '')), '{}')

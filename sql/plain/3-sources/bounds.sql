@@ -18,7 +18,10 @@ LANGUAGE sql STABLE AS $$
     LEFT JOIN pg_attribute ON (attrelid, attnum) = (partrelid, number)
 $$;
 
-/* Unless the table's columns have changed, only a default partition's bound can have: it is whatever the others leave. */
+/*
+ * Records the bounds of a published table's partitions.  Unless its columns have changed ("everything"), only new ones
+ * and default ones need that: a default partition's bound is whatever the others leave.
+ */
 CREATE FUNCTION cdc_internal.record_bounds(source cdc_internal.sources, everything boolean) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE

@@ -25,9 +25,9 @@ END $$;
 COMMENT ON FUNCTION cdc.set_context IS 'records the session user and this value with the current transaction';
 
 /*
- * Before the releases of May 2025, a transaction that was open when a table joined a publication could lose its changes to it.
- * Those releases mended that by handing invalidations on from one decoded transaction to the next, which could multiply
- * until decoding failed for good.  The ones of August 2025 have neither fault.
+ * Before the releases of May 2025, a transaction that was open when a table joined a publication could lose its changes
+ * to it.  Those releases fixed that by handing invalidations on from one decoded transaction to the next, which could
+ * multiply until decoding failed for good.  The ones of August 2025 have neither fault.
  */
 CREATE FUNCTION cdc_internal.require_version(number integer) RETURNS void
 LANGUAGE plpgsql AS $$

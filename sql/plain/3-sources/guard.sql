@@ -156,7 +156,7 @@ BEGIN
     PERFORM cdc_internal.check_captured_keys(source);
 
     PERFORM cdc_internal.refuse_change(source, CASE WHEN is_captured THEN 'captured' ELSE 'published' END, CASE
-        -- With a new key, follow() is about to fit the identity.
+        -- A published table whose key has changed is about to be given the identity that it needs.
         WHEN c.relreplident <> 'f' AND cdc_internal.needs_old_rows(l.relation) AND (is_captured OR NOT EXISTS (
             SELECT FROM cdc_internal.leaves o JOIN cdc_internal.sources s ON s.id = o.source_id
             WHERE o.relation = l.relation AND cdc_internal.is_rekeyed(s))) THEN 'its replica identity'
@@ -220,14 +220,15 @@ BEGIN
 END $$;
 
 /*
- * In a copy of the database nothing is checked or fitted, but our publication is there, and would make updates fail
- * on a table that loses its key.  A restart makes that publication anew, so such a table can leave it.
+ * Takes the tables that have lost their key out of our publication, in a copy of the database.  Nothing is checked or
+ * fitted there, so the publication would make their updates fail.  No change is lost, since a restart makes it anew.
  */
 CREATE FUNCTION cdc_internal.let_go_of_keyless() RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
     LOOP
-        -- Only one that this transaction has locked: the jobs of a restore would otherwise meet at a table whose key is yet to come.
+        -- We take only a table that this transaction has locked.  The jobs of a restore would otherwise meet at one
+        -- whose key is yet to come.
         PERFORM cdc_internal.stop_decoding(membership) FROM (
             SELECT r.oid FROM pg_publication p JOIN pg_publication_rel r ON prpubid = p.oid JOIN pg_class c ON c.oid = prrelid
             WHERE pubname = 'pg_cdc' AND obj_description(p.oid, 'pg_publication') = 'private to pg_cdc' AND relreplident <> 'f'
@@ -264,7 +265,10 @@ BEGIN
     END LOOP;
 END $$;
 
-/* Called before DROP INDEX CONCURRENTLY, which commits as it goes. */
+/*
+ * Refuses to drop the index of a key that we rely on.  It is called before DROP INDEX CONCURRENTLY, which commits as it
+ * goes, so that an error at its end would undo nothing.
+ */
 CREATE FUNCTION cdc_internal.check_index_drop(dropped oid) RETURNS void
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN

@@ -3,7 +3,10 @@
  * identity.  A partition can serve several sources, so both follow from all its uses together.
  */
 
-/* From PostgreSQL 18 on, such a publication makes updates fail where a generated column is in the replica identity. */
+/*
+ * Whether a publication leaves out generated columns.  From PostgreSQL 18 on, that makes updates fail where one is in
+ * the replica identity.
+ */
 CREATE FUNCTION cdc_internal.omits_generated(publication anyelement) RETURNS boolean
 LANGUAGE sql STABLE AS $$ SELECT to_jsonb(publication) @> '{"pubgencols": "n"}' $$;
 
@@ -13,7 +16,7 @@ LANGUAGE sql STABLE
 RETURN (SELECT r.oid FROM pg_publication_rel r JOIN pg_publication p ON p.oid = prpubid
         WHERE pubname = 'pg_cdc' AND prrelid = relation);
 
-/* Whether all of a table's changes reach the log reader.  A shadow has none. */
+/* Whether all of a table's changes reach the log reader.  That holds for a shadow, which has no changes. */
 CREATE FUNCTION cdc_internal.is_decoded(relation regclass) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -77,7 +80,7 @@ BEGIN
                                           <> cdc_internal.names_of(leaf, cdc_internal.identity_key(leaf))));
 END $$;
 
-/* Whether a source has lost that, as it can only while our event triggers do not fire. */
+/* Whether a source has lost the REPLICA IDENTITY FULL that we rely on.  Only DDL that fired no trigger can do that. */
 CREATE FUNCTION cdc_internal.lacks_old_rows(source integer) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -110,7 +113,7 @@ BEGIN
                             AND (NOT has_key OR t.qual IS NOT NULL)));
 END $$;
 
-/* Makes a locked table what its present uses need, and no more. */
+/* Gives a locked table the place in our publication and the replica identity that its uses need, and no more. */
 CREATE FUNCTION cdc_internal.fit_leaf(leaf regclass) RETURNS void
 LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
@@ -182,7 +185,7 @@ BEGIN
     RETURN source;
 END $$;
 
-/* The partitions that have come or gone since we recorded them.  One that has never held a page brings or takes no row. */
+/* The partitions that have come or gone since we recorded them.  One that has never held a page moves no row. */
 CREATE FUNCTION cdc_internal.partition_changes(source cdc_internal.sources)
 RETURNS TABLE (change text, moves_rows boolean, is_removal boolean, bound jsonb)
 LANGUAGE sql AS $$

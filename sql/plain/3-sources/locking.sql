@@ -1,7 +1,7 @@
 /*
- * Between two attempts we still have the locks that our transaction took before.  So we give up when the table's holder
- * waits for one of those, which the server cannot see as a deadlock while we sleep, or when we have kept a query waiting for one.
- * That is before the default deadlock_timeout could make the application the victim.
+ * Between two attempts of lock_tables() we still have the locks that our transaction took before.  So we give up when
+ * the table's holder waits for one of those, which the server cannot see as a deadlock while we sleep, or when we have
+ * kept a query waiting for one.  We do so before the default deadlock_timeout could make the application the victim.
  */
 CREATE FUNCTION cdc_internal.refuse_to_hold_up(wanted regclass, is_exclusive boolean, started timestamptz) RETURNS void
 LANGUAGE plpgsql AS $$
@@ -80,8 +80,8 @@ BEGIN
 END $$;
 
 /*
- * To be called before a table is described.  ALTER TYPE finds the tables to follow among those that it can see, and
- * locks none, so it would miss one that is just coming to use the type.  lock_altered_types() conflicts with this.
+ * Locks a table's types, before it is described.  ALTER TYPE finds the tables to follow among those that it can see,
+ * and locks none, so it would miss one that is just coming to use the type.  lock_altered_types() conflicts with this.
  */
 CREATE FUNCTION cdc_internal.lock_types(relation regclass) RETURNS void
 LANGUAGE plpgsql AS $$
@@ -90,7 +90,7 @@ BEGIN
     FROM unnest(cdc_internal.type_closure(ARRAY(SELECT atttypid FROM pg_attribute WHERE attrelid = relation AND atttypid >= 16384))) id;
 END $$;
 
-/* In an event trigger. */
+/* Locks the types that the current command has altered.  Only an event trigger can call it. */
 CREATE FUNCTION cdc_internal.lock_altered_types() RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -100,8 +100,9 @@ BEGIN
 END $$;
 
 /*
- * ALTER TYPE locks no table.  Without this, a row that has the old form could commit after the marker.  The sources
- * of one command are best locked together, since the application may write to them in any order.
+ * Locks the sources whose values print otherwise since an ALTER TYPE, which locks no table.  Without this, a row that
+ * has the old form could commit after the marker.  The sources of one command are best locked together, since the
+ * application may write to them in any order.
  */
 CREATE FUNCTION cdc_internal.lock_for_new_forms(source_ids integer[]) RETURNS void
 LANGUAGE plpgsql AS $$

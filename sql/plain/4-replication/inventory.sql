@@ -27,7 +27,7 @@ RETURN object >= 16384 AND cdc_internal.extension_of(class, object) IS NULL
 /*
  * What the catalog alone does not tell: where each sequence stands and which published column it serves, which tables
  * have other names on a subscriber, what replica identities we have replaced, and what contents are never published.
- * Each of those names the object that holds it, as client/src/cutover/catalog does.
+ * Each of those names the object that holds it, as pgcdc cutover does when it compares the catalogs.
  */
 CREATE FUNCTION cdc_internal.inventory(articles jsonb) RETURNS jsonb
 LANGUAGE sql SET jit = off AS $$

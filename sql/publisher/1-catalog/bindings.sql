@@ -7,11 +7,12 @@ CREATE VIEW cdc_internal.uses AS
          jsonb_to_recordset(uses) AS u(use text, id integer, name text, needs_old_rows boolean, refuses_truncate boolean,
                                        key smallint[], columns smallint[], filter_columns smallint[]);
 
+/* A publisher has no shadows. */
 CREATE FUNCTION cdc_internal.full_description_of(shadow regclass) RETURNS jsonb
 LANGUAGE sql IMMUTABLE
 RETURN NULL::jsonb;
 
-/* A copy of the database has no slot, and there we stay inert. */
+/* Whether we follow DDL here.  A copy of the database has no slot, and there we do nothing. */
 CREATE FUNCTION cdc_internal.is_at_home() RETURNS boolean
 LANGUAGE sql STABLE AS $$
     SELECT EXISTS (SELECT FROM cdc_internal.service JOIN pg_replication_slots USING (slot_name) WHERE database = current_database())

@@ -1,11 +1,11 @@
 /*
- * What pgcdc log-reader installs on a remote publisher, together with sql/plain (see client/src/log_reader/publisher).
+ * What pgcdc log-reader installs on a remote publisher, together with sql/plain (see crate log-reader).
  * It all belongs to the log reader's role, and needs no superuser but for the event triggers.
  *
  * A change to a table here or in sql/plain/1-catalog/tables.sql needs a script in upgrades/.
  */
 
-/* One row. */
+/* One row, about the distributor that this publisher serves. */
 CREATE TABLE cdc_internal.service (
     is_only_row  boolean PRIMARY KEY DEFAULT true CHECK (is_only_row),
     format       integer NOT NULL DEFAULT 2,    -- of all our objects here
@@ -18,24 +18,34 @@ CREATE TABLE cdc_internal.service (
     parents_lsn  pg_lsn DEFAULT '0/0'           -- from here on publication pg_cdc_parents exists; NULL until take_turn() knows
 );
 
-/* Each table, as it was last reported.  Whoever reports it holds this row, so reports commit in the order of their serials. */
+/*
+ * Each table, as it was last reported.  Whoever reports it holds this row, so reports commit in the order of their
+ * serials.
+ */
 CREATE TABLE cdc_internal.tables (
     relation regclass PRIMARY KEY,
     request  bigint NOT NULL DEFAULT 0,
     uses     jsonb NOT NULL DEFAULT '[]',  -- rows of the distributor's cdc_internal.uses, as of that request
     serial   bigint NOT NULL DEFAULT 0,
-    -- The full description.  Its name stays that of 0.1.0, whose trigger may be waiting for an upgrade and then read it.
+    -- The full description.  Its name stays that of 0.1.0, whose trigger may be waiting for an upgrade and then read
+    -- it.
     portrait jsonb
 );
 CREATE SEQUENCE cdc_internal.serials;
 
-/* When the log reader last looked at each.  Apart, so that a look never makes a user's DDL fail to serialize. */
+/*
+ * Each table's stamp when the log reader last looked.  It is a table of its own, so that a look never makes a user's
+ * DDL fail to serialize.
+ */
 CREATE TABLE cdc_internal.stamps (
     relation regclass PRIMARY KEY,
     stamp    numeric NOT NULL
 );
 
-/* A row that no other transaction ever sees, while we run DDL of our own.  Anyone could set a parameter. */
+/*
+ * It has a row, which no other transaction ever sees, while we run DDL of our own.  A parameter would not do, since
+ * anyone could set that.
+ */
 CREATE TABLE cdc_internal.own_ddl (
     id uuid PRIMARY KEY DEFAULT gen_random_uuid()
 );

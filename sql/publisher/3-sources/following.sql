@@ -1,4 +1,7 @@
-/* Keeping the sources fit for their uses, and reporting the tables that have changed.  sql/6-entry-points/remote/mirror.sql reads the reports. */
+/*
+ * Keeping the sources fit for their uses, and reporting the tables that have changed.
+ * sql/6-entry-points/remote/mirror.sql reads the reports.
+ */
 
 CREATE FUNCTION cdc_internal.start_decoding(relation oid) RETURNS void
 LANGUAGE plpgsql AS $$
@@ -13,7 +16,7 @@ BEGIN
     EXECUTE (SELECT format('ALTER PUBLICATION pg_cdc DROP TABLE ONLY %s', prrelid::regclass) FROM pg_publication_rel WHERE oid = membership);
 END $$;
 
-/* Its argument names the instance.  Our tables would not under an old snapshot. */
+/* The trigger's argument names the instance, because our tables might not show it to an old snapshot. */
 CREATE FUNCTION cdc_internal.refuse_truncate() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
@@ -52,7 +55,7 @@ LANGUAGE sql AS $$
     SELECT * FROM cdc_internal.tables WHERE relation = held FOR UPDATE;
 $$;
 
-/* Gives a locked source what it had before we came. */
+/* Gives a locked source's tables the settings that they had before we used them. */
 CREATE FUNCTION cdc_internal.release(source cdc_internal.sources) RETURNS void
 LANGUAGE sql AS $$
     UPDATE cdc_internal.tables SET uses = '[]' WHERE relation = source.relation;
@@ -80,7 +83,8 @@ END $$;
 
 /*
  * Records a source as it is, fits what has changed, and returns the news.  One that is found late may have had writers
- * meanwhile: a new partition is locked before its size is believed, and a former one's bound may pick others' rows by now.
+ * meanwhile: a new partition is locked before its size is believed, and a former one's bound may pick others' rows by
+ * now.
  */
 CREATE FUNCTION cdc_internal.follow(was cdc_internal.sources, is_late boolean) RETURNS jsonb
 LANGUAGE plpgsql AS $$
@@ -109,7 +113,10 @@ BEGIN
     RETURN jsonb_build_object('rewrite', was.rewrite, 'fills', was.fills, 'partitions', partitions);
 END $$;
 
-/* Gives a table these uses.  Once it returns, all that wrote to it before are visible, and all that write later are decoded as they need. */
+/*
+ * Gives a table these uses.  Once it returns, all that wrote to it before are visible, and all that write later are
+ * decoded as they need.
+ */
 CREATE FUNCTION cdc_internal.set_uses(used regclass, new_uses jsonb) RETURNS jsonb
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -160,7 +167,10 @@ BEGIN
     RETURN now;
 END $$;
 
-/* The distributor takes a few locks for each table of a report, and may commit between two. */
+/*
+ * Sends entries in reports of at most 100.  The distributor takes a few locks for each table, and may commit between
+ * two reports.
+ */
 CREATE FUNCTION cdc_internal.report(entries jsonb[], more jsonb DEFAULT '{}') RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN

@@ -1,4 +1,6 @@
-/* A table's full description: all that a distributor needs of this catalog.  sql/3-sources/remote/shadows.sql reads it. */
+/*
+ * A table's full description: all that a distributor needs of this catalog.  sql/3-sources/remote/shadows.sql reads it.
+ */
 
 CREATE VIEW cdc_internal.user_schemas AS
     SELECT oid, nspname FROM pg_namespace WHERE nspname !~ '^(pg_|(information_schema|pgcdc|cdc|cdc_internal)$)';
@@ -20,7 +22,7 @@ BEGIN
     FROM cdc_internal.tree(check_usable.relation) t JOIN pg_class ON oid = t.relation WHERE NOT pg_has_role(relowner, 'USAGE');
 END $$;
 
-/* What the distributor would refuse if it could still do so. */
+/* Refuses a change that the source's articles cannot follow.  The distributor hears of it too late to do so. */
 CREATE FUNCTION cdc_internal.check_uses(source cdc_internal.sources) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -44,7 +46,7 @@ LANGUAGE sql STABLE
 RETURN ARRAY(SELECT attnum FROM pg_attribute
              WHERE attrelid = relation AND attnum > 0 AND NOT attisdropped AND coalesce(attnum = ANY (numbers), true) ORDER BY attnum);
 
-/* What is said against a use of a table, or against the uses of a source.  NULL for nothing. */
+/* The error that a use of a table would get, or that the uses of a source do, as JSON.  NULL for none. */
 CREATE FUNCTION cdc_internal.objection(relation regclass, needs_old_rows boolean, source cdc_internal.sources DEFAULT NULL) RETURNS jsonb
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -74,7 +76,10 @@ LANGUAGE sql STABLE AS $$
     WHERE attrelid = relation AND attnum > 0 AND NOT attisdropped AND t.oid = kept.id
 $$;
 
-/* What even a change that was undone leaves in the catalog.  By column: its name unless it is dropped, and its row's version. */
+/*
+ * What even a change that was undone leaves in the catalog.  By column: its name unless it is dropped, and its row's
+ * version.
+ */
 CREATE FUNCTION cdc_internal.traces_of(source cdc_internal.sources) RETURNS jsonb
 LANGUAGE sql STABLE AS $$
     SELECT jsonb_build_object(
@@ -89,7 +94,7 @@ LANGUAGE sql STABLE AS $$
     FROM cdc_internal.leaves l JOIN pg_class c ON c.oid = l.relation WHERE source_id = source.id
 $$;
 
-/* NULL for a table that is gone. */
+/* A table's full description, or NULL if it is gone. */
 CREATE FUNCTION cdc_internal.describe_fully(described regclass) RETURNS jsonb
 LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan AS $$
 DECLARE

@@ -1,12 +1,13 @@
 /*
  * Seeing the partitions that no event trigger has told us of.
  *
- * Publication pg_cdc lists each partition by itself.  With the partitioned table in it, a new partition would be published
- * before we had given it a replica identity, and its updates would fail.  But a partition that comes and goes between two
- * looks leaves nothing in the catalog, so only the stream can tell of it.
+ * Publication pg_cdc lists each partition by itself.  With the partitioned table in it, a new partition would be
+ * published before we had given it a replica identity, and its updates would fail.  But a partition that comes and goes
+ * between two looks leaves nothing in the catalog, so only the stream can tell of it.
  *
- * Partitioned sources are therefore in a second publication, of inserts alone, which asks nothing of a partition.  An insert
- * into one that the distributor does not know makes it leave a marker: see note_unknown_partition() in sql/6-entry-points/remote/early_descriptions.sql.
+ * Partitioned sources are therefore in a second publication, of inserts alone, which asks nothing of a partition.  An
+ * insert into one that the distributor does not know makes it leave a marker: see note_unknown_partition() in
+ * sql/6-entry-points/remote/early_descriptions.sql.
  */
 
 /* NULL where it is gone, or no longer does its job. */

@@ -1,4 +1,6 @@
-/* Nobody but the owner changes or runs any of it, whatever ALTER DEFAULT PRIVILEGES and pg_write_all_data would give. */
+/*
+ * Nobody but the owner changes or runs any of it, whatever ALTER DEFAULT PRIVILEGES and pg_write_all_data would give.
+ */
 
 SELECT cdc_internal.pin_settings('{on_ddl, on_rewrite, poll, carry_out, visibility, check_index_drop}');
 
@@ -35,6 +37,8 @@ END $$;
 GRANT USAGE ON SCHEMA cdc, cdc_internal TO PUBLIC;
 GRANT EXECUTE ON FUNCTION cdc.set_context, cdc_internal.check_index_drop TO PUBLIC;
 
-/* Otherwise pg_dump would fail for the database's owner.  They hold what the catalog shows anyway, and the uses' names. */
+/*
+ * Otherwise pg_dump would fail for the database's owner.  They hold what the catalog shows anyway, and the uses' names.
+ */
 GRANT SELECT ON ALL TABLES IN SCHEMA cdc_internal TO PUBLIC;
 GRANT SELECT ON ALL SEQUENCES IN SCHEMA cdc_internal TO PUBLIC;

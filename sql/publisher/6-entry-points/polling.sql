@@ -1,10 +1,15 @@
-/* Finding the changes that no event trigger has reported.  A stamp sums the versions of catalog rows, which is cheap to do for all tables. */
+/*
+ * Finding the changes that no event trigger has reported.  A stamp sums the versions of catalog rows, which is cheap to
+ * do for all tables.
+ */
 
 CREATE FUNCTION cdc_internal.version_of(version xid, place tid) RETURNS bigint
 LANGUAGE sql STABLE
 RETURN hashtidextended(place, version::text::bigint);
 
-/* A new label or attribute brings no Relation message. */
+/*
+ * The stamp of all users' types.  The log reader watches it, since a new label or attribute brings no Relation message.
+ */
 CREATE FUNCTION cdc_internal.types_stamp() RETURNS numeric
 LANGUAGE sql STABLE
 RETURN (SELECT coalesce(sum(cdc_internal.version_of(version, place)), 0) FROM (
@@ -14,7 +19,7 @@ RETURN (SELECT coalesce(sum(cdc_internal.version_of(version, place)), 0) FROM (
     UNION ALL SELECT a.xmin, a.ctid FROM pg_class c JOIN pg_attribute a ON attrelid = c.oid
               WHERE c.oid >= 16384 AND relkind = 'c' AND attnum > 0) versions(version, place));
 
-/* Those that differ from the recorded ones.  A table that is gone has none. */
+/* The stamps that differ from the recorded ones.  That of a table that is gone is NULL. */
 CREATE FUNCTION cdc_internal.new_stamps(sources_only boolean) RETURNS TABLE (relation regclass, stamp numeric)
 LANGUAGE sql STABLE AS $$
     WITH own AS (
@@ -92,7 +97,10 @@ BEGIN
     RETURN outcome;
 END $$;
 
-/* The sources' full descriptions that are later than a serial, and the last serial.  In SQL_ASCII they are any bytes, so they go as hex. */
+/*
+ * The sources' full descriptions that are later than a serial, and the last serial.  In SQL_ASCII they are any bytes,
+ * so they go as hex.
+ */
 CREATE FUNCTION cdc_internal.latest(known bigint) RETURNS jsonb
 LANGUAGE sql STABLE AS $$
     SELECT jsonb_build_array(

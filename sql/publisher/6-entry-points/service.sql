@@ -1,6 +1,6 @@
 /* What the log reader and the agents call on the publisher. */
 
-/* Each change to our publications, or to the control table's place in them, gives another. */
+/* A value that changes with our publications, and with the control table's place in them. */
 CREATE FUNCTION cdc_internal.publication_stamp() RETURNS text
 LANGUAGE sql STABLE
 RETURN (SELECT concat_ws(' ', r.oid, p.oid, CASE WHEN cdc_internal.triggers_fire() IS NULL THEN p.xmin::text END,
@@ -8,7 +8,10 @@ RETURN (SELECT concat_ws(' ', r.oid, p.oid, CASE WHEN cdc_internal.triggers_fire
         FROM pg_publication p JOIN pg_publication_rel r ON prpubid = p.oid
         WHERE pubname = 'pg_cdc' AND prrelid = 'cdc_internal.control'::regclass AND cdc_internal.is_decoded(prrelid));
 
-/* Releases one source, and tells whether there was one.  A transaction holds no table's lock while it waits for another's. */
+/*
+ * Releases one source, and tells whether there was one.  We take one in each transaction, so that we hold no table's
+ * lock while we wait for another's.
+ */
 CREATE FUNCTION cdc_internal.release_one() RETURNS boolean
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -18,7 +21,7 @@ BEGIN
     RETURN source.id IS NOT NULL;
 END $$;
 
-/* From then on the event triggers are inert. */
+/* Drops the slot, after which the event triggers do nothing. */
 CREATE FUNCTION cdc_internal.drop_distributors_slot() RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -64,7 +67,8 @@ CREATE FUNCTION cdc_internal.prepare(slot name) RETURNS void
 LANGUAGE plpgsql SET client_min_messages = warning AS $$
 BEGIN
     DELETE FROM cdc_internal.service;
-    -- At a restart our tables are there already, so a refusal would only prolong the gap.  diagnose() goes on naming it.
+    -- At a restart our tables are there already, so a refusal would only prolong the gap.  diagnose() goes on naming
+    -- it.
     PERFORM cdc_internal.check_other_publications() WHERE NOT FOUND;
     DELETE FROM cdc_internal.tables;
     DELETE FROM cdc_internal.stamps;
@@ -79,7 +83,7 @@ BEGIN
     UPDATE cdc_internal.service SET publication = cdc_internal.publication_stamp();
 END $$;
 
-/* How things stand for a log reader that has stored all below an LSN. */
+/* The state of the publisher, for a log reader that has stored all below an LSN. */
 CREATE FUNCTION cdc_internal.look(slot name, stored pg_lsn) RETURNS jsonb
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -105,7 +109,10 @@ BEGIN
              cdc_internal.slot_fault(slot, r, stored));
 END $$;
 
-/* A log reader that has been replaced may still have a call on its way, with uses that no longer hold. */
+/*
+ * Makes the caller the one log reader that may change uses.  One that has been replaced may still have a call on its
+ * way, with uses that no longer hold.
+ */
 CREATE FUNCTION cdc_internal.take_turn(slot name, new_turn text) RETURNS void
 LANGUAGE sql AS $$
     UPDATE cdc_internal.service SET turn = new_turn, parents_lsn = coalesce(parents_lsn, pg_current_wal_insert_lsn())
@@ -116,8 +123,9 @@ CREATE FUNCTION cdc_internal.set_published(schemas name[]) RETURNS void
 LANGUAGE sql AS $$ UPDATE cdc_internal.service SET published = $1 WHERE published <> $1 $$;
 
 /*
- * Carries out a table's requests, or fails with 55P03.  Autovacuum gives way only to one who has waited for deadlock_timeout,
- * which takes a superuser to shorten.  So the first lock is one whose waiter holds up no reader or writer.
+ * Carries out a table's requests, or fails with 55P03.  Autovacuum gives way only to one who has waited for
+ * deadlock_timeout, which takes a superuser to shorten.  So the first lock is one whose waiter holds up no reader or
+ * writer.
  */
 CREATE FUNCTION cdc_internal.carry_out(own_turn text, used oid, number bigint, uses jsonb) RETURNS void
 LANGUAGE plpgsql SET lock_timeout = '1500ms' AS $$
@@ -152,8 +160,9 @@ LANGUAGE sql AS $$
 $$;
 
 /*
- * What the caller's snapshot sees, for client/src/agent/snapshot/remote.rs: of transactions, and of the full descriptions of the
- * articles and of the tables in some schemas.  Those of "wanted" that no longer show their tables are "outdated".
+ * What the caller's snapshot sees, for an agent that copies under it: which transactions, and which full descriptions
+ * of the articles and of the tables in some schemas.  The tables of "wanted" that have changed since theirs are
+ * "outdated".
  */
 CREATE FUNCTION cdc_internal.visibility(articles oid[], wanted oid[], schemas name[]) RETURNS jsonb
 LANGUAGE plpgsql STABLE AS $$

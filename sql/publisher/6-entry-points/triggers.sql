@@ -1,13 +1,17 @@
-/* The event triggers, where the role may have them.  They refuse and follow DDL in its own transaction, as the extension's do. */
+/*
+ * The event triggers, where the role may have them.  They refuse and follow DDL in its own transaction, as the
+ * extension's do.
+ */
 
-/* A query string with several statements may hold users' values. */
+/* The text of the current command, or only its tag where the query string has several, which may hold users' values. */
 CREATE FUNCTION cdc_internal.ddl_command(tag text) RETURNS text
 LANGUAGE sql STABLE
 RETURN coalesce(substring(current_query() FROM '(?i)^\s*(' || split_part(tag, ' ', 1) || '\s[^;]*[^;\s])[;\s]*$'), tag);
 
 /*
- * Whether a source is no longer as it was reported.  One that still is need not be held, so DDL on other objects neither
- * waits for its table nor fails to serialize.  Only a whole full description takes a lock, and few commands need that.
+ * Whether a source is no longer as it was reported.  One that still is need not be held, so DDL on other objects
+ * neither waits for its table nor fails to serialize.  Only a whole full description takes a lock, and few commands
+ * need that.
  */
 CREATE FUNCTION cdc_internal.has_changed(source cdc_internal.sources, is_locked boolean) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
@@ -55,7 +59,8 @@ BEGIN
             WHERE (o.key IS NULL OR n.key IS NULL OR o.value <> n.value)
               AND key::oid NOT IN (SELECT relation FROM pg_locks WHERE pid = pg_backend_pid() AND mode = 'AccessExclusiveLock'
                                                                    AND relation IS NOT NULL))
-        -- Our command may have overwritten a column's trace.  A new file alone proves nothing, since TRUNCATE makes one too.
+        -- Our command may have overwritten a column's trace.  A new file alone proves nothing, since TRUNCATE makes one
+        -- too.
         OR source.rewrite IS NULL AND cdc_internal.triggers_may_be_skipped()
            AND EXISTS (SELECT FROM jsonb_each(now->'files') WHERE value <> was->'files'->key));
 END $$;
@@ -108,7 +113,7 @@ DECLARE
     news    jsonb;
     entries jsonb[] := '{}';
 BEGIN
-    -- The last command of remove() drops the table that we would look at.
+    -- The last command of remove_pg_cdc() drops the table that we would look at.
     IF to_regclass('cdc_internal.own_ddl') IS NULL THEN
         RETURN;
     ELSIF EXISTS (SELECT FROM cdc_internal.own_ddl) THEN
@@ -147,7 +152,8 @@ END $$;
 
 /*
  * Only the parse tree tells a plain change of type from USING, and SQL cannot see it.  So USING is assumed, unless all
- * the text that led here is at hand and has none but "USING column::new_type", which migration tools write for every retype.
+ * the text that led here is at hand and has none but "USING column::new_type", which migration tools write for every
+ * retype.
  */
 CREATE FUNCTION cdc_internal.on_rewrite() RETURNS event_trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
@@ -178,7 +184,10 @@ BEGIN
     WHERE t.relation = s.relation AND id IN (SELECT source_id FROM cdc_internal.leaves WHERE relation = rewritten);
 END $$;
 
-/* It resolves the index's name as the command will, and so has its caller's rights and search_path. */
+/*
+ * Checks DROP INDEX CONCURRENTLY before it starts.  It must resolve the index's name as the command will, so it runs
+ * with its caller's rights and search_path.
+ */
 CREATE FUNCTION cdc_internal.on_index_drop() RETURNS event_trigger
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -186,7 +195,7 @@ BEGIN
         E'(?i)\\mDROP\\s+INDEX\\s+CONCURRENTLY\\s+(?:IF\\s+EXISTS\\s+)?((?:"[^"]+"|\\w+)(?:\\.(?:"[^"]+"|\\w+))?)')));
 END $$;
 
-/* False where the role may not. */
+/* Creates the event triggers, and returns false where the role may not. */
 CREATE FUNCTION cdc_internal.create_triggers() RETURNS boolean
 LANGUAGE plpgsql SET client_min_messages = warning AS $$
 BEGIN
@@ -202,7 +211,7 @@ EXCEPTION WHEN insufficient_privilege THEN
     RETURN false;
 END $$;
 
-/* NULL where there are none. */
+/* Whether our event triggers always fire, or NULL where we have none. */
 CREATE FUNCTION cdc_internal.triggers_fire() RETURNS boolean
 LANGUAGE sql STABLE
 RETURN (SELECT (SELECT count(*) = 2 FROM pg_event_trigger WHERE evtname IN ('pg_cdc_ddl', 'pg_cdc_rewrite') AND evtenabled = 'A')

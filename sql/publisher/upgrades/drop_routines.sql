@@ -1,6 +1,7 @@
 /*
  * Routines are dropped, since a new release may lack one, or give it other parameters.  Those that the application's
- * sessions enter are replaced in place: triggers and users' views depend on them, and a session may be about to call one.
+ * sessions enter are replaced in place: triggers and users' views depend on them, and a session may be about to call
+ * one.
  */
 DO $$
 BEGIN
