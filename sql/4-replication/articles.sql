@@ -166,6 +166,7 @@ DECLARE
     held    cdc_internal.sources;
     was     cdc_internal.articles;
     article cdc_internal.articles;
+    news    jsonb;
 BEGIN
     PERFORM cdc_internal.require_superuser(caller, 'alter an article');
     PERFORM cdc_internal.begin_declaration();
@@ -188,11 +189,12 @@ BEGIN
         RETURN;
     END IF;
     UPDATE cdc_internal.articles SET destination = article.destination WHERE id = article.id;
-    PERFORM cdc_internal.settle_new_use(held.id, jsonb_build_object('articles', array_remove(ARRAY[cdc_internal.redefine(
+    news := cdc_internal.redefine(
         article, held, 'Add what is lacking to columns.',
         CASE WHEN (cdc_internal.published_columns(article, source), article.filter)
                   IS DISTINCT FROM (cdc_internal.published_columns(was, source), was.filter)
-             THEN 'its column list or filter was changed' END)], NULL)));
+             THEN 'its column list or filter was changed' END);
+    PERFORM cdc_internal.settle_new_use(held.id, jsonb_build_object('articles', array_remove(ARRAY[news], NULL)));
 END $$;
 
 CREATE PROCEDURE cdc.alter_article(

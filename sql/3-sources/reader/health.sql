@@ -73,18 +73,18 @@ CREATE FUNCTION cdc_internal.why_not_reading(OUT detail text, OUT hint text)
 LANGUAGE plpgsql AS $$
 DECLARE
     reader record := cdc_internal.reader();
+    shown  boolean := (SELECT rolsuper FROM pg_roles WHERE rolname = session_user);
 BEGIN
     IF (SELECT is_paused FROM cdc_internal.log_reader) THEN
         detail := 'Capture is paused.';
         hint := 'CALL cdc.resume_capture() resumes it.';
     ELSIF cdc_internal.is_remote() AND NOT cdc_internal.has_remote_reader() THEN
-        detail := 'No log reader is running.' || coalesce('  The last one failed: ' || CASE
-            WHEN reader.failures > 0 AND (SELECT rolsuper FROM pg_roles WHERE rolname = session_user) THEN reader.last_failure END || '.', '');
+        detail := concat('No log reader is running.', CASE
+            WHEN reader.failures > 0 AND shown THEN '  The last one failed: ' || reader.last_failure || '.' END);
         hint := format('Start one: pgcdc log-reader --dbname=%s', cdc_internal.shell_word(current_database()));
     ELSIF reader.failures > 0 THEN
-        detail := format('The log reader has failed: %s.', CASE
-            WHEN (SELECT rolsuper FROM pg_roles WHERE rolname = session_user) THEN reader.last_failure
-            ELSE 'a superuser is shown why' END);
+        detail := format('The log reader has failed: %s.',
+                         CASE WHEN shown THEN reader.last_failure ELSE 'a superuser is shown why' END);
         hint := coalesce(reader.advice, 'It is restarted by itself; the server''s log has the details.');
     ELSIF EXISTS (SELECT FROM cdc_internal.requests WHERE problem IS NOT NULL) THEN
         SELECT problem, advice INTO detail, hint FROM cdc_internal.requests WHERE problem IS NOT NULL ORDER BY id LIMIT 1;

@@ -29,25 +29,35 @@ LANGUAGE sql STABLE AS $$
             OR name IS DISTINCT FROM former_name AND name IN (SELECT former_name FROM columns)))
 $$;
 
+/* As much of an early description as is safe to adopt: its columns, with the former name, keys, partitions and uses. */
+CREATE FUNCTION cdc_internal.provisional(former jsonb, early jsonb) RETURNS jsonb
+LANGUAGE sql STABLE AS $$
+    SELECT early || jsonb_build_object(
+        'is_provisional', true, 'bounds', '{}'::jsonb, 'early_leaves', early->'leaves',
+        'description', early->'description' || jsonb_build_object('schema', former#>'{description,schema}',
+                                                                  'name', former#>'{description,name}'),
+        'keys', ARRAY(SELECT k FROM jsonb_array_elements(early->'keys') k
+                      WHERE k->'columns' IN (SELECT o->'columns' FROM jsonb_array_elements(former->'keys') o))
+    ) || (SELECT jsonb_object_agg(key, former->key) FROM unnest('{leaves, uses, request, traces, is_lost}'::text[]) key)
+$$;
+
 /* Called by ingest before a row of a leaf whose columns are "sent".  It returns routes, as mirror() does. */
 CREATE FUNCTION cdc_internal.adopt_early_description(lsn pg_lsn, commit_time timestamptz, leaf bigint, sent jsonb) RETURNS jsonb
 LANGUAGE plpgsql AS $$
 DECLARE
-    was cdc_internal.shadows;
-    new jsonb;
+    was    cdc_internal.shadows;
+    new    jsonb;
+    shadow regclass;
 BEGIN
     FOR was IN SELECT * FROM cdc_internal.shadows WHERE early_description IS NOT NULL AND full_description->'leaves' @> to_jsonb(leaf) LOOP
         new := was.early_description;
         CONTINUE WHEN NOT (new#>'{description,columns}' || (new#>'{description,generated}')) @> sent
                    OR EXISTS (SELECT FROM jsonb_array_elements(new#>'{description,columns}') c WHERE NOT sent @> jsonb_build_array(c - '{number,type}'::text[]));
         EXECUTE format('LOCK TABLE %s IN SHARE UPDATE EXCLUSIVE MODE', was.relation);
-        PERFORM cdc_internal.follow_shadow(lsn, commit_time, was, cdc_internal.update_shadow(was.relation, new || jsonb_build_object(
-            'is_provisional', true, 'bounds', '{}'::jsonb, 'early_leaves', new->'leaves',
-            'description', new->'description' || jsonb_build_object('schema', was.full_description#>'{description,schema}', 'name', was.full_description#>'{description,name}'),
-            'keys', ARRAY(SELECT k FROM jsonb_array_elements(new->'keys') k
-                          WHERE k->'columns' IN (SELECT o->'columns' FROM jsonb_array_elements(was.full_description->'keys') o))
-        ) || (SELECT jsonb_object_agg(key, was.full_description->key) FROM unnest('{leaves, uses, request, traces, is_lost}'::text[]) key)),
-        jsonb_build_object('rewrite', cdc_internal.unseen_rewrite(was.full_description, new)));
+        shadow := cdc_internal.update_shadow(was.relation, cdc_internal.provisional(was.full_description, new));
+        PERFORM cdc_internal.follow_shadow(
+            lsn, commit_time, was, shadow,
+            jsonb_build_object('rewrite', cdc_internal.unseen_rewrite(was.full_description, new)));
         PERFORM cdc_internal.place_shadows();
     END LOOP;
     RETURN CASE WHEN new IS NULL THEN '[]' ELSE cdc_internal.release_routes('{}') END;
