@@ -47,7 +47,8 @@ RETURN date_trunc('month', span) < '0' OR extract(day FROM span) < 0 OR span - d
 /* A name in a command that someone is to paste into a shell. */
 CREATE FUNCTION cdc_internal.shell_word(word text) RETURNS text
 LANGUAGE sql IMMUTABLE
-RETURN CASE WHEN word ~ '^[[:alnum:]_][[:alnum:]_.-]*$' THEN word ELSE '''' || replace(word, '''', $$'\''$$) || '''' END;
+RETURN CASE WHEN word ~ '^[[:alnum:]_][[:alnum:]_.-]*$' THEN word
+            ELSE '''' || replace(word, '''', $$'\''$$) || '''' END;
 
 /*
  * An address is shown and logged, so it must be free of secrets.  Only what has the form of a connection string, with
@@ -57,12 +58,14 @@ CREATE FUNCTION cdc_internal.is_plain_address(address text) RETURNS boolean
 LANGUAGE sql IMMUTABLE AS $body$
     SELECT CASE
         WHEN address ~ '^\s*postgres(ql)?://'
-            THEN address ~ format('^[^/]*//([^/@:?=]*@)?(,?(\[[^]@]*\]|[^/@:?=,]*)(:\d*)?)*(/[^?@=]*)?([?]|([?&]%s=[^&=]*)*)$', keyword)
+            THEN address ~ format(
+                '^[^/]*//([^/@:?=]*@)?(,?(\[[^]@]*\]|[^/@:?=,]*)(:\d*)?)*(/[^?@=]*)?([?]|([?&]%s=[^&=]*)*)$', keyword)
         ELSE address !~ '='
              OR address ~ format($re$^\s*(%s\s*=\s*('(\\.|[^\\'])*'\s*|(\\.|[^\\'\s=])(\\.|[^\\\s])*(\s+|$)|\Z))*\Z$re$,
                                  keyword)
                 AND address !~* '(ssl)?password\s*=|://[^/@]*:[^@]*@' END
-    FROM (SELECT '(host|hostaddr|port|dbname|user|passfile|service|options|connect_timeout|client_encoding|channel_binding'
-                 '|(fallback_)?application_name|keepalives\w*|tcp_user_timeout|target_session_attrs|load_balance_hosts|require\w+'
+    FROM (SELECT '(host|hostaddr|port|dbname|user|passfile|service|options|connect_timeout|client_encoding'
+                 '|channel_binding|(fallback_)?application_name|keepalives\w*|tcp_user_timeout'
+                 '|target_session_attrs|load_balance_hosts|require\w+'
                  '|ssl(?!password)\w+|gss\w+|krbsrvname|m(in|ax)_protocol_version)') known(keyword)
 $body$;

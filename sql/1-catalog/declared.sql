@@ -56,7 +56,8 @@ CREATE TYPE cdc_internal.kept_role AS (system_identifier bigint, id oid, name na
 
 CREATE FUNCTION cdc_internal.keep_role(role oid) RETURNS cdc_internal.kept_role
 LANGUAGE sql STABLE
-RETURN ((pg_control_system()).system_identifier, role, (SELECT rolname FROM pg_roles WHERE oid = role))::cdc_internal.kept_role;
+RETURN ((pg_control_system()).system_identifier, role,
+        (SELECT rolname FROM pg_roles WHERE oid = role))::cdc_internal.kept_role;
 
 CREATE FUNCTION cdc_internal.role_of(kept cdc_internal.kept_role) RETURNS oid
 LANGUAGE sql STABLE
@@ -84,8 +85,8 @@ CREATE INDEX ON cdc_internal.former_rights (instance_id);
 /* Each instance's table, whether or not that still exists. */
 CREATE VIEW cdc_internal.instance_tables AS
     SELECT i.id AS instance_id, s.id AS source_id, relation, (description->>'schema')::name COLLATE "C" AS schema,
-           (description->>'name')::name COLLATE "C" AS name, (SELECT relowner::regrole FROM pg_class WHERE oid = relation) AS owner,
-           NULL::timestamptz AS dropped_at
+           (description->>'name')::name COLLATE "C" AS name,
+           (SELECT relowner::regrole FROM pg_class WHERE oid = relation) AS owner, NULL::timestamptz AS dropped_at
     FROM cdc_internal.instances i JOIN cdc_internal.sources s ON s.id = i.source_id
     UNION ALL
     SELECT instance_id, source_id, NULL, schema, name, cdc_internal.role_of(owner)::regrole, dropped_at

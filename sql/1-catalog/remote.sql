@@ -11,7 +11,7 @@ CREATE TABLE cdc_internal.publisher (
     schemas           jsonb NOT NULL DEFAULT '{}',     -- their names by OID
     is_mirrored       boolean NOT NULL DEFAULT false,  -- every table has been reported since the slot was made
     fault             text,                            -- why its WAL after our position is not available
-    offset_raised_for         timestamptz                      -- the start of this server that last raised the LSN offset
+    offset_raised_for timestamptz                      -- the start of this server that last raised the LSN offset
 );
 
 /* The publishers that disable_db() has given up, until a log reader has removed what we have there. */
@@ -46,16 +46,16 @@ CREATE TABLE cdc_internal.remote_reader (
  * as of the stored position.
  */
 CREATE TABLE cdc_internal.shadows (
-    relation   regclass PRIMARY KEY,
-    origin     oid UNIQUE,                      -- on the publisher; NULL once that is another cluster
-    serial     bigint NOT NULL DEFAULT 0,       -- of its description; 0 until this slot has brought one
-    full_description   jsonb NOT NULL,
-    shape      text,                            -- tells whether someone else has altered it
-    is_aside   boolean NOT NULL DEFAULT true,   -- it is in cdc_internal, because its name is taken
-    early_description   jsonb,                           -- a later one, whose report is yet to come
-    has_missed boolean NOT NULL DEFAULT false,  -- a change of partitions may have gone unreported
-    trouble    text,                            -- why its uses cannot follow the full description
-    advice     text
+    relation          regclass PRIMARY KEY,
+    origin            oid UNIQUE,                      -- on the publisher; NULL once that is another cluster
+    serial            bigint NOT NULL DEFAULT 0,       -- of its description; 0 until this slot has brought one
+    full_description  jsonb NOT NULL,
+    shape             text,                            -- tells whether someone else has altered it
+    is_aside          boolean NOT NULL DEFAULT true,   -- it is in cdc_internal, because its name is taken
+    early_description jsonb,                           -- a later one, whose report is yet to come
+    has_missed        boolean NOT NULL DEFAULT false,  -- a change of partitions may have gone unreported
+    trouble           text,                            -- why its uses cannot follow the full description
+    advice            text
 );
 CREATE INDEX ON cdc_internal.shadows (relation) WHERE is_aside OR serial = 0;
 CREATE INDEX ON cdc_internal.shadows (relation) WHERE early_description IS NOT NULL;

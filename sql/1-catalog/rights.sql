@@ -68,7 +68,8 @@ RETURNS cdc_internal.instances
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     instance cdc_internal.instances := cdc_internal.instance_named(instance_name);
-    t        cdc_internal.instance_tables := (SELECT t FROM cdc_internal.instance_tables t WHERE instance_id = instance.id);
+    t        cdc_internal.instance_tables :=
+        (SELECT t FROM cdc_internal.instance_tables t WHERE instance_id = instance.id);
 BEGIN
     IF NOT cdc_internal.acts_as(caller, t.owner) THEN
         RAISE insufficient_privilege USING
@@ -92,10 +93,12 @@ BEGIN
     WHERE s.id = instance.source_id;
     RETURN CASE
         WHEN role.oid IS NULL THEN 'a role that has not been dropped'
-        WHEN instance.source_id IS NULL AND NOT EXISTS (SELECT FROM cdc_internal.former_rights WHERE instance_id = instance.id)
+        WHEN instance.source_id IS NULL
+             AND NOT EXISTS (SELECT FROM cdc_internal.former_rights WHERE instance_id = instance.id)
             THEN 'a superuser, since the grants on its dropped table are not known'
         WHEN instance.source_id IS NULL THEN coalesce(
-            (SELECT format('%s as it was granted when its table was dropped', min(privilege)) FROM cdc_internal.former_rights
+            (SELECT format('%s as it was granted when its table was dropped', min(privilege))
+             FROM cdc_internal.former_rights
              WHERE instance_id = instance.id AND NOT (privilege = 'BYPASSRLS' AND role.rolbypassrls)
                AND NOT EXISTS (SELECT FROM unnest(roles) kept, cdc_internal.role_of(kept) r
                                WHERE r = 0::oid OR pg_has_role(reader, r, 'USAGE'))

@@ -176,7 +176,8 @@ LANGUAGE sql STABLE AS $$
     WITH RECURSIVE found(id) AS (
         SELECT min(publication_id) FROM cdc_internal.queue
         UNION ALL
-        SELECT (SELECT min(publication_id) FROM cdc_internal.queue WHERE publication_id > id) FROM found WHERE id IS NOT NULL
+        SELECT (SELECT min(publication_id) FROM cdc_internal.queue WHERE publication_id > id)
+        FROM found WHERE id IS NOT NULL
     )
     SELECT id FROM found WHERE id IS NOT NULL
 $$;

@@ -3,7 +3,8 @@
 CREATE FUNCTION cdc_internal.published_columns(article cdc_internal.articles, source regclass) RETURNS smallint[]
 LANGUAGE sql STABLE
 RETURN ARRAY(SELECT attnum FROM pg_attribute
-             WHERE attrelid = source AND attnum > 0 AND NOT attisdropped AND coalesce(attname = ANY ((article).columns), true)
+             WHERE attrelid = source AND attnum > 0 AND NOT attisdropped
+               AND coalesce(attname = ANY ((article).columns), true)
              ORDER BY attnum);
 
 /*
@@ -14,16 +15,19 @@ CREATE FUNCTION cdc_internal.without_new_constraints(definition jsonb, former js
 LANGUAGE sql STABLE AS $$
     SELECT definition || jsonb_build_object(
         'columns', ARRAY(
-            SELECT CASE WHEN former->'columns' @> jsonb_build_array(jsonb_build_object('number', c->'number', 'is_not_null', true))
+            SELECT CASE WHEN former->'columns'
+                             @> jsonb_build_array(jsonb_build_object('number', c->'number', 'is_not_null', true))
                         THEN c ELSE c || '{"is_not_null": false, "identity": null}' END
             FROM jsonb_array_elements(definition->'columns') c),
         'parts', ARRAY(SELECT p FROM jsonb_array_elements(definition->'parts') p
                        WHERE former->'parts' @> jsonb_build_array(jsonb_build_object('print', p->'print'))),
-        'foreign_keys', ARRAY(SELECT k FROM jsonb_array_elements(definition->'foreign_keys') k WHERE former->'foreign_keys' @> jsonb_build_array(k)),
+        'foreign_keys', ARRAY(SELECT k FROM jsonb_array_elements(definition->'foreign_keys') k
+                              WHERE former->'foreign_keys' @> jsonb_build_array(k)),
         'types', ARRAY(
             SELECT t || CASE WHEN t->>'kind' <> 'domain' THEN '{}' ELSE jsonb_build_object(
                        'is_not_null', t @> '{"is_not_null": true}' AND was @> '{"is_not_null": true}' IS TRUE,
-                       'checks', (SELECT coalesce(jsonb_object_agg(key, value), '{}') FROM jsonb_each(t->'checks') WHERE was->'checks'->key = value)) END
+                       'checks', (SELECT coalesce(jsonb_object_agg(key, value), '{}') FROM jsonb_each(t->'checks')
+                                  WHERE was->'checks'->key = value)) END
             FROM jsonb_array_elements(definition->'types') WITH ORDINALITY types(t, place),
                  jsonb_path_query_first(former, '$.types[*] ? (@.id == $id)', jsonb_build_object('id', t->'id')) was
             ORDER BY place))
@@ -36,8 +40,8 @@ $$;
 CREATE FUNCTION cdc_internal.reported_definition(shadow regclass, numbers smallint[], former jsonb) RETURNS jsonb
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    full_description   jsonb := cdc_internal.full_description_of(shadow);
-    definition jsonb := full_description->'definitions'->numbers::text;
+    full_description jsonb := cdc_internal.full_description_of(shadow);
+    definition       jsonb := full_description->'definitions'->numbers::text;
 BEGIN
     RETURN CASE WHEN definition IS NULL THEN cdc_internal.define_table(shadow, numbers) || '{"is_stand_in": true}'
                 WHEN full_description ? 'is_provisional' THEN cdc_internal.without_new_constraints(definition, former)
@@ -52,11 +56,13 @@ BEGIN
     RETURN jsonb_build_object(
         -- OIDs and column numbers mean something within one installation only.
         'installation', coalesce((SELECT identity FROM cdc_internal.publisher),
-                                 (SELECT concat(system_identifier, '/', database, '/', installation) FROM cdc_internal.log_reader)),
+                                 (SELECT concat(system_identifier, '/', database, '/', installation)
+                                  FROM cdc_internal.log_reader)),
         'schema', coalesce(article.destination[1], source.description->>'schema'),
         'name', coalesce(article.destination[2], source.description->>'name'),
         'is_filtered', article.filter IS NOT NULL,
         'key', source.key
-    ) || CASE WHEN source.description ? 'origin' THEN cdc_internal.reported_definition(source.relation, numbers, article.definition)
+    ) || CASE WHEN source.description ? 'origin'
+              THEN cdc_internal.reported_definition(source.relation, numbers, article.definition)
               ELSE cdc_internal.define_table(source.relation, numbers) END;
 END $$;

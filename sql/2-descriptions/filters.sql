@@ -15,16 +15,21 @@ RETURN ARRAY(SELECT DISTINCT found[1]::smallint FROM regexp_matches(tree, ' :var
 CREATE FUNCTION cdc_internal.filter_obstacle(shadow regclass, tree text) RETURNS text
 LANGUAGE sql STABLE AS $$
     SELECT coalesce(
-        (SELECT min(format('Column %I has a type or collation that is not built into both servers.', attname)) FROM pg_attribute
+        (SELECT min(format('Column %I has a type or collation that is not built into both servers.', attname))
+         FROM pg_attribute
          WHERE attrelid = shadow AND attnum = ANY (cdc_internal.filter_columns(tree))
            AND NOT cdc_internal.full_description_of(shadow)->'exact' @> to_jsonb(attnum)),
-        (SELECT format('It orders text or changes its case, and the publisher''s locale (%s) is not this database''s (%s).',
+        (SELECT format('It orders text or changes its case, '
+                       'and the publisher''s locale (%s) is not this database''s (%s).',
                        default_collation, cdc_internal.default_collation())
          FROM cdc_internal.publisher,
               (SELECT string_agg(oid::text, '|') FROM pg_proc
-               WHERE oid < 16384 AND proname ~ '^((text|bpchar|name)(eq|ne|n?like|cat|len)|starts_with|length|substr(ing)?|left|right)$') blind(ids)
+               WHERE oid < 16384
+                 AND proname ~ '^((text|bpchar|name)(eq|ne|n?like|cat|len)|starts_with|length|substr(ing)?|left|right)$'
+              ) blind(ids)
          WHERE default_collation <> cdc_internal.default_collation()
-           AND regexp_replace(tree, format(':(op)?funcid (%s) [^{}]*:inputcollid 100', ids), '', 'g') ~ ':inputcollids? (\([^)]* )?100\M'))
+           AND regexp_replace(tree, format(':(op)?funcid (%s) [^{}]*:inputcollid 100', ids), '', 'g')
+               ~ ':inputcollids? (\([^)]* )?100\M'))
 $$;
 
 /* Returns a filter's tree.  We create a publication with it and roll that back, so the server's own rules judge it. */
@@ -45,7 +50,8 @@ BEGIN
     EXCEPTION
         WHEN no_data_found THEN
             NULL;
-        WHEN syntax_error_or_access_rule_violation OR data_exception OR feature_not_supported OR invalid_schema_name THEN
+        WHEN syntax_error_or_access_rule_violation OR data_exception OR feature_not_supported
+             OR invalid_schema_name THEN
             GET STACKED DIAGNOSTICS detail = PG_EXCEPTION_DETAIL;
             RAISE USING
                 ERRCODE = SQLSTATE,

@@ -16,7 +16,8 @@ CREATE FUNCTION cdc_internal.family(root regclass) RETURNS TABLE (relation regcl
 LANGUAGE sql STABLE AS $$
     SELECT relation FROM cdc_internal.tree(root)
     UNION ALL
-    SELECT relation FROM cdc_internal.shadows WHERE full_description->'ancestors' @> (cdc_internal.full_description_of(root)->'relation')
+    SELECT relation FROM cdc_internal.shadows
+    WHERE full_description->'ancestors' @> (cdc_internal.full_description_of(root)->'relation')
 $$;
 
 /* False only for a table that is certain to be empty: it has no page, or a remote publisher has only just made it. */

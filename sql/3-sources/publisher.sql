@@ -13,7 +13,8 @@ BEGIN
     IF NOT cdc_internal.is_remote() THEN
         RETURN pg_current_snapshot();
     END IF;
-    RETURN (SELECT coalesce(CASE WHEN reader_pid = pg_backend_pid() THEN nullif(current_setting('pgcdc.seen', true), '')::pg_snapshot END,
+    RETURN (SELECT coalesce(CASE WHEN reader_pid = pg_backend_pid()
+                                 THEN nullif(current_setting('pgcdc.seen', true), '')::pg_snapshot END,
                             seen, '1:1:')
             FROM cdc_internal.remote_reader);
 END $$;
@@ -22,7 +23,8 @@ END $$;
 CREATE FUNCTION cdc_internal.goes_with_schema(relation regclass) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN CASE WHEN cdc_internal.is_remote() THEN cdc_internal.full_description_of(relation) @> '{"is_of_extension": false}' IS TRUE
+    RETURN CASE WHEN cdc_internal.is_remote()
+                THEN cdc_internal.full_description_of(relation) @> '{"is_of_extension": false}' IS TRUE
                 ELSE cdc_internal.extension_of('pg_class', relation) IS NULL END;
 END $$;
 
@@ -39,10 +41,12 @@ BEGIN
     ELSIF shadow.relation IS NULL THEN
         RAISE wrong_object_type USING
             MESSAGE = format('%s is a table of this distributor, and not of its publisher', wanted),
-            HINT = 'If the publisher has one of that name, drop this one: the log reader then puts a shadow in its place.';
+            HINT = 'If the publisher has one of that name, drop this one: '
+                   'the log reader then puts a shadow in its place.';
     ELSIF shadow.trouble IS NOT NULL THEN
         RAISE object_not_in_prerequisite_state USING
-            MESSAGE = format('pg_cdc has lost track of table %s', wanted), DETAIL = shadow.trouble, HINT = shadow.advice;
+            MESSAGE = format('pg_cdc has lost track of table %s', wanted), DETAIL = shadow.trouble,
+            HINT = shadow.advice;
     END IF;
 END $$;
 
@@ -53,7 +57,8 @@ BEGIN
         RAISE feature_not_supported USING
             MESSAGE = 'a distributor cannot show the past of a remote publisher''s table',
             DETAIL = 'That is derived from the table''s rows, which are not here.',
-            HINT = 'To reload, read the table on the publisher, then apply all changes after the window''s to_lsn as upserts and deletes.';
+            HINT = 'To reload, read the table on the publisher, '
+                   'then apply all changes after the window''s to_lsn as upserts and deletes.';
     END IF;
 END $$;
 
@@ -117,10 +122,12 @@ DECLARE
 BEGIN
     IF cdc_internal.is_remote() THEN
         RETURN (SELECT coalesce(partial_lsn + 1, read_lsn) FROM cdc_internal.position, cdc_internal.publisher
-                WHERE identity IS NOT NULL AND offset_raised_for IS DISTINCT FROM pg_postmaster_start_time() AND cdc_internal.is_original());
+                WHERE identity IS NOT NULL AND offset_raised_for IS DISTINCT FROM pg_postmaster_start_time()
+                  AND cdc_internal.is_original());
     END IF;
     RETURN (SELECT start FROM cdc_internal.position
-            WHERE read_lsn <= start AND NOT EXISTS (SELECT FROM cdc_internal.lsn_offsets WHERE wal_lsn >= start) AND cdc_internal.is_at_home());
+            WHERE read_lsn <= start AND NOT EXISTS (SELECT FROM cdc_internal.lsn_offsets WHERE wal_lsn >= start)
+              AND cdc_internal.is_at_home());
 END $$;
 
 /* Whether capture must pass a snapshot before a subscriber commits it: on a remote publisher, or to reach a standby. */

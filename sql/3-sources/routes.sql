@@ -56,7 +56,7 @@ $$;
 CREATE FUNCTION cdc_internal.announce(source cdc_internal.sources, news jsonb DEFAULT NULL) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
-    route jsonb := jsonb_build_object(
+    route  jsonb := jsonb_build_object(
         'format', 1,
         'source', source.id,
         'is_partitioned', EXISTS (SELECT FROM pg_class WHERE oid = source.relation AND relkind = 'p'),
@@ -68,13 +68,15 @@ DECLARE
         'instances', to_jsonb(ARRAY(
             SELECT jsonb_build_object(
                        'id', i.id, 'key', i.key, 'columns', array_agg(c.number ORDER BY c.ordinal),
-                       'shape', jsonb_build_object('types', array_agg(cdc_internal.type_name(c.type) ORDER BY c.ordinal),
-                                                   'tablespace', i.tablespace))
+                       'shape', jsonb_build_object(
+                           'types', array_agg(cdc_internal.type_name(c.type) ORDER BY c.ordinal),
+                           'tablespace', i.tablespace))
             FROM cdc_internal.instances i JOIN cdc_internal.instance_columns c ON c.instance_id = i.id
             WHERE i.source_id = source.id GROUP BY i.id)),
         'articles', to_jsonb(ARRAY(
             SELECT jsonb_build_object(
-                       'id', id, 'publication', publication_id, 'schema', definition->'schema', 'name', definition->'name',
+                       'id', id, 'publication', publication_id, 'schema', definition->'schema',
+                       'name', definition->'name',
                        'columns', jsonb_path_query_array(definition, '$.columns[*] ? (@.generated == null).number'),
                        'filter', filter_tree, 'filter_columns', cdc_internal.filter_columns(filter_tree))
             FROM cdc_internal.articles WHERE source_id = source.id)),
@@ -122,7 +124,8 @@ BEGIN
         'THEN cdc_internal.refuse_outdated(relation) END FROM cdc_internal.sources s WHERE id = %s', settled));
     IF current_setting('transaction_isolation') <> 'read committed' THEN
         PERFORM cdc_internal.run_at_latest_snapshot(format(
-            'SELECT cdc_internal.refuse_old_snapshot() FROM cdc_internal.articles a JOIN cdc_internal.sources s ON s.id = source_id '
+            'SELECT cdc_internal.refuse_old_snapshot() '
+            'FROM cdc_internal.articles a JOIN cdc_internal.sources s ON s.id = source_id '
             'WHERE s.id = %s AND definition <> cdc_internal.define(a, s)', settled));
     END IF;
 END $$;

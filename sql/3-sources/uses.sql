@@ -11,11 +11,13 @@ RETURN ARRAY(SELECT number FROM cdc_internal.instance_columns
  */
 CREATE VIEW cdc_internal.uses AS
     SELECT source_id, 'captured' AS use, id, name, true AS needs_old_rows, on_truncate = 'refuse' AS refuses_truncate,
-           CASE WHEN key <> '{}' THEN cdc_internal.key_numbers(i) END AS key, NULL::smallint[] AS columns, '{}'::smallint[] AS filter_columns
+           CASE WHEN key <> '{}' THEN cdc_internal.key_numbers(i) END AS key, NULL::smallint[] AS columns,
+           '{}'::smallint[] AS filter_columns
     FROM cdc_internal.instances i WHERE source_id IS NOT NULL
     UNION ALL
-    SELECT source_id, 'published', id, (SELECT name FROM cdc_internal.publications WHERE id = publication_id), filter IS NOT NULL, false,
-           NULL, (SELECT array_agg(number ORDER BY number) FROM cdc_internal.sources s, cdc_internal.columns_of(description)
-                  WHERE s.id = source_id AND name = ANY (columns)),
+    SELECT source_id, 'published', id, (SELECT name FROM cdc_internal.publications WHERE id = publication_id),
+           filter IS NOT NULL, false, NULL,
+           (SELECT array_agg(number ORDER BY number) FROM cdc_internal.sources s, cdc_internal.columns_of(description)
+            WHERE s.id = source_id AND name = ANY (columns)),
            cdc_internal.filter_columns(filter_tree)
     FROM cdc_internal.articles;

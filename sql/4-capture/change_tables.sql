@@ -49,7 +49,8 @@ BEGIN
     EXECUTE (SELECT format('CREATE TABLE %1$s (lsn pg_lsn, seqval bigint, operation integer, mask bytea, %2$s, '
                            'PRIMARY KEY (lsn, seqval, operation) %4$s) USING heap %5$s; ALTER TABLE %1$s %3$s',
                            name, string_agg(format('c%s %s', ordinal, type), ', ' ORDER BY ordinal),
-                           string_agg(format('ALTER c%s SET STATISTICS 0', ordinal), ', '), 'USING INDEX ' || place, place)
+                           string_agg(format('ALTER c%s SET STATISTICS 0', ordinal), ', '),
+                           'USING INDEX ' || place, place)
              FROM jsonb_array_elements_text(shape->'types') WITH ORDINALITY c(type, ordinal));
     PERFORM cdc_internal.protect(name::regclass, holds_values => true);
     IF EXISTS (SELECT FROM pg_attribute WHERE attrelid = name::regclass AND attnum > 0

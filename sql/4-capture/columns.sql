@@ -11,7 +11,8 @@ BEGIN
 END $$;
 
 /* Appends the columns of a description that have these names, in the table's order. */
-CREATE FUNCTION cdc_internal.add_columns(instance integer, source regclass, description jsonb, names name[]) RETURNS void
+CREATE FUNCTION cdc_internal.add_columns(instance integer, source regclass, description jsonb, names name[])
+RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     existing integer := (SELECT count(*) FROM cdc_internal.instance_columns WHERE instance_id = instance);
@@ -59,7 +60,8 @@ $$;
  * The columns whose values a command may have changed, so that a row is no longer found by its old value.  A cast from
  * an integer or a string to a string changes none.
  */
-CREATE FUNCTION cdc_internal.converted_columns(instance integer, source cdc_internal.sources, now jsonb) RETURNS smallint[]
+CREATE FUNCTION cdc_internal.converted_columns(instance integer, source cdc_internal.sources, now jsonb)
+RETURNS smallint[]
 LANGUAGE sql STABLE AS $$
     SELECT array_agg(ordinal) FROM cdc_internal.instance_columns c JOIN cdc_internal.columns_of(now) n USING (number)
     LEFT JOIN cdc_internal.columns_of(source.description) o USING (number), cdc_internal.stored_type(o.type) was
@@ -97,7 +99,8 @@ BEGIN
     UPDATE cdc_internal.instance_columns
     SET number = NULL, type = cdc_internal.durable_type(type), fill_type = cdc_internal.durable_type(fill_type)
     WHERE instance_id = instance.id
-      AND number NOT IN (SELECT number FROM cdc_internal.columns_of(now) n WHERE NOT is_generated AND n.name <> ALL (barred));
+      AND number NOT IN (SELECT number FROM cdc_internal.columns_of(now) n
+                         WHERE NOT is_generated AND n.name <> ALL (barred));
 
     UPDATE cdc_internal.instance_columns c
     SET name = n.name, type = n.stored,
@@ -106,7 +109,8 @@ BEGIN
     WHERE c.instance_id = instance.id AND c.number = n.number AND (c.name, c.type) <> (n.name, n.stored);
 
     added := ARRAY(SELECT n.name FROM cdc_internal.columns_of(now) n, cdc_internal.instances i
-                   WHERE i.id = instance.id AND i.follows_new_columns AND NOT n.is_generated AND n.name <> ALL (i.excluded)
+                   WHERE i.id = instance.id AND i.follows_new_columns AND NOT n.is_generated
+                     AND n.name <> ALL (i.excluded)
                      AND n.number NOT IN (SELECT number FROM unnest(before) WHERE number IS NOT NULL));
     PERFORM cdc_internal.add_columns(instance.id, source.relation, now, added);
     UPDATE cdc_internal.instance_columns
@@ -118,13 +122,15 @@ BEGIN
     UPDATE cdc_internal.instance_columns c
     SET name = format('%s__dropped_%s', CASE WHEN octet_length(name) > 44 THEN left(name, 11) ELSE name END, ordinal)
     WHERE instance_id = instance.id AND number IS NULL
-      AND name IN (SELECT name FROM cdc_internal.instance_columns WHERE instance_id = instance.id AND number IS NOT NULL);
+      AND name IN (SELECT name FROM cdc_internal.instance_columns
+                   WHERE instance_id = instance.id AND number IS NOT NULL);
 
     marker := cdc_internal.unlogged_change(instance.id, source, now);
     converted := cdc_internal.converted_columns(instance.id, source, now);
     is_retype := EXISTS (SELECT FROM cdc_internal.instance_columns c JOIN unnest(before) b USING (instance_id, ordinal)
                          WHERE c.number IS NOT NULL AND c.type <> b.type);
-    IF before <> ARRAY(SELECT c FROM cdc_internal.instance_columns c WHERE instance_id = instance.id ORDER BY ordinal) THEN
+    IF before <> ARRAY(SELECT c FROM cdc_internal.instance_columns c WHERE instance_id = instance.id ORDER BY ordinal)
+    THEN
         PERFORM cdc_internal.refresh_query_functions(instance.id);
     END IF;
 END $$;

@@ -23,10 +23,11 @@ LANGUAGE sql STABLE AS $$
             UNION ALL
             SELECT 'SELECT', cdc_internal.grantees(coalesce(relacl, acldefault('r', relowner)) || attacl, 'SELECT')
                              || 'pg_read_all_data'::regrole::oid
-            FROM cdc_internal.instance_columns k LEFT JOIN pg_attribute ON (attrelid, attnum, attname) = (relation, number, k.name)
-            WHERE instance_id = i.id
+            FROM cdc_internal.instance_columns k
+            LEFT JOIN pg_attribute ON (attrelid, attnum, attname) = (relation, number, k.name) WHERE instance_id = i.id
             UNION ALL
-            SELECT 'BYPASSRLS', ARRAY(SELECT relowner WHERE NOT relforcerowsecurity) WHERE relrowsecurity) needed(privilege, roles)
+            SELECT 'BYPASSRLS', ARRAY(SELECT relowner WHERE NOT relforcerowsecurity)
+            WHERE relrowsecurity) needed(privilege, roles)
         WHERE i.source_id = source))
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = relation
 $$;
@@ -45,8 +46,8 @@ BEGIN
     IF instances = '{}' THEN
         RETURN;
     END IF;
-    kept := cdc_internal.run_before_drop(source.relation::oid,
-                                         format('SELECT cdc_internal.rights_on(%s, %s)', source.relation::oid, source.id));
+    kept := cdc_internal.run_before_drop(
+        source.relation::oid, format('SELECT cdc_internal.rights_on(%s, %s)', source.relation::oid, source.id));
     INSERT INTO cdc_internal.dropped_tables (instance_id, source_id, schema, name, owner)
     SELECT unnest(instances), source.id, source.description->>'schema', source.description->>'name',
            cdc_internal.keep_role((kept->>'owner')::oid);
@@ -66,12 +67,14 @@ BEGIN
     FOR instance IN UPDATE cdc_internal.instances SET source_id = NULL WHERE source_id = source.id RETURNING * LOOP
         RAISE NOTICE 'capture instance "%" keeps its history until its retention ends', instance.name
             USING HINT = format('CALL cdc.disable_table(capture_instance => %L) drops it.', instance.name);
-        UPDATE cdc_internal.instance_columns SET type = cdc_internal.durable_type(type), fill_type = cdc_internal.durable_type(fill_type)
+        UPDATE cdc_internal.instance_columns
+        SET type = cdc_internal.durable_type(type), fill_type = cdc_internal.durable_type(fill_type)
         WHERE instance_id = instance.id AND type <> cdc_internal.durable_type(type);
         IF FOUND THEN
             PERFORM cdc_internal.refresh_query_functions(instance.id);
         END IF;
-        news := news || jsonb_build_object('id', instance.id, 'name', instance.name, 'is_drop', true, 'marker', 'the table was dropped');
+        news := news || jsonb_build_object('id', instance.id, 'name', instance.name, 'is_drop', true,
+                                           'marker', 'the table was dropped');
     END LOOP;
     RETURN news;
 END $$;
@@ -106,7 +109,9 @@ LANGUAGE plpgsql AS $$
 DECLARE
     instance cdc_internal.instances;
 BEGIN
-    FOR instance IN DELETE FROM cdc_internal.instances WHERE id = ANY (instance_ids) AND source_id IS NULL RETURNING * LOOP
+    FOR instance IN
+        DELETE FROM cdc_internal.instances WHERE id = ANY (instance_ids) AND source_id IS NULL RETURNING *
+    LOOP
         PERFORM cdc_internal.retire(instance, kind) FROM cdc_internal.kinds() kind;
     END LOOP;
     IF FOUND THEN

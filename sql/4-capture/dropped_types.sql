@@ -5,8 +5,10 @@
  */
 
 /* Called from extension/src/postgres/hooks.rs, before an extension or a schema is dropped. */
-CREATE FUNCTION cdc_internal.keep_values_as_text(caller cdc_internal.caller, kind text, dropped text, cascades boolean) RETURNS void
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET pg_cdc.is_own_ddl = on SET extra_float_digits = 3 AS $$
+CREATE FUNCTION cdc_internal.keep_values_as_text(caller cdc_internal.caller, kind text, dropped text, cascades boolean)
+RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET pg_cdc.is_own_ddl = on
+SET extra_float_digits = 3 AS $$
 DECLARE
     types     oid[] := ARRAY(
         SELECT unnest(ARRAY[t.oid, typarray]) FROM pg_extension e JOIN pg_namespace n ON n.oid = extnamespace
@@ -17,13 +19,16 @@ DECLARE
     statement text;
 BEGIN
     -- The command is about to fail for a table that still has such a column.
-    IF types = '{}' OR NOT cascades AND EXISTS (SELECT FROM cdc_internal.instance_columns WHERE (type).id = ANY (types)) THEN
+    IF types = '{}' OR NOT cascades AND EXISTS (SELECT FROM cdc_internal.instance_columns WHERE (type).id = ANY (types))
+    THEN
         RETURN;
     END IF;
     FOR statement IN
-        SELECT format('ALTER TABLE %s %s', relation, string_agg(format('ALTER %I TYPE text USING %s', attname, cdc_internal.text_of(attname)), ', '))
+        SELECT format('ALTER TABLE %s %s', relation,
+                      string_agg(format('ALTER %I TYPE text USING %s', attname, cdc_internal.text_of(attname)), ', '))
         FROM cdc_internal.own_tables JOIN pg_attribute ON attrelid = relation
-        WHERE relname ~ '^changes_' AND atttypid = ANY (types) AND NOT cdc_internal.has_dependents(relation) GROUP BY relation
+        WHERE relname ~ '^changes_' AND atttypid = ANY (types) AND NOT cdc_internal.has_dependents(relation)
+        GROUP BY relation
     LOOP
         EXECUTE statement;
     END LOOP;

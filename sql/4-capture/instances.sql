@@ -50,12 +50,16 @@ BEGIN
     source := cdc_internal.use_source(captured);
 
     capture_instance := coalesce(capture_instance, cdc_internal.default_instance_name(source));
-    SELECT * INTO instance FROM cdc_internal.instances WHERE lower(name COLLATE "C") = lower(capture_instance COLLATE "C");
+    SELECT * INTO instance FROM cdc_internal.instances
+    WHERE lower(name COLLATE "C") = lower(capture_instance COLLATE "C");
     IF FOUND AND if_not_exists AND instance.source_id = source.id THEN
         RAISE NOTICE 'capture instance "%" already exists, skipping', instance.name;
         RETURN;
-    ELSIF FOUND AND EXISTS (SELECT FROM cdc_internal.instance_tables t WHERE instance_id = instance.id AND dropped_at IS NOT NULL
-                            AND (cdc_internal.acts_as(caller, t.owner) OR format('%I.%I', t.schema, t.name) = captured::text)) THEN
+    ELSIF FOUND AND EXISTS (
+        SELECT FROM cdc_internal.instance_tables t
+        WHERE instance_id = instance.id AND dropped_at IS NOT NULL
+          AND (cdc_internal.acts_as(caller, t.owner) OR format('%I.%I', t.schema, t.name) = captured::text))
+    THEN
         PERFORM cdc_internal.free_instance_name(instance);
     ELSIF FOUND THEN
         RAISE duplicate_object USING
@@ -63,7 +67,8 @@ BEGIN
             HINT = 'Pass another capture_instance.';
     END IF;
 
-    INSERT INTO cdc_internal.instances (name, source_id, gate, follows_new_columns, excluded, tablespace, retention, on_truncate, has_past)
+    INSERT INTO cdc_internal.instances (
+        name, source_id, gate, follows_new_columns, excluded, tablespace, retention, on_truncate, has_past)
     VALUES (capture_instance, source.id, gate, captured_columns IS NULL, coalesce(excluded_columns, '{}'),
             tablespace, retention, on_truncate, cdc_internal.may_have_been_written(captured))
     RETURNING * INTO instance;
@@ -76,7 +81,8 @@ BEGIN
     PERFORM cdc_internal.start_history(instance.id);
     PERFORM cdc_internal.settle_new_use(source.id);
     PERFORM cdc_internal.refresh_query_functions(instance.id);
-    IF EXISTS (SELECT FROM pg_inherits JOIN pg_class ON oid = inhparent WHERE inhparent = captured AND relkind = 'r') THEN
+    IF EXISTS (SELECT FROM pg_inherits JOIN pg_class ON oid = inhparent WHERE inhparent = captured AND relkind = 'r')
+    THEN
         RAISE NOTICE 'the tables that inherit from % are not captured with it', captured
             USING HINT = 'Enable each of them by itself.';
     END IF;
@@ -96,8 +102,8 @@ COMMENT ON PROCEDURE cdc.enable_table IS 'starts to capture a table''s changes, 
 
 /* Enables a schema's tables, or the next 100, and returns whether some are left.  It first checks them all. */
 CREATE FUNCTION cdc_internal.enable_schema(
-    caller cdc_internal.caller, schema regnamespace, gate regrole, tablespace name, retention interval, on_truncate text,
-    in_steps boolean) RETURNS boolean
+    caller cdc_internal.caller, schema regnamespace, gate regrole, tablespace name, retention interval,
+    on_truncate text, in_steps boolean) RETURNS boolean
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     tables   regclass[];
@@ -106,10 +112,12 @@ DECLARE
 BEGIN
     PERFORM cdc_internal.require_argument('schema', schema), cdc_internal.require_capture();
     PERFORM cdc_internal.check_options(caller, tablespace, retention, on_truncate);
-    SELECT array_agg(oid ORDER BY oid) FILTER (WHERE relpersistence <> 'u'), array_agg(oid) FILTER (WHERE relpersistence = 'u')
+    SELECT array_agg(oid ORDER BY oid) FILTER (WHERE relpersistence <> 'u'),
+           array_agg(oid) FILTER (WHERE relpersistence = 'u')
     INTO tables, unlogged FROM pg_class c
     WHERE relnamespace = schema AND relkind IN ('r', 'p')
-      AND NOT EXISTS (SELECT FROM cdc_internal.ancestors(c.oid) above JOIN pg_class ON oid = above WHERE relnamespace = schema)
+      AND NOT EXISTS (SELECT FROM cdc_internal.ancestors(c.oid) above JOIN pg_class ON oid = above
+                      WHERE relnamespace = schema)
       AND cdc_internal.goes_with_schema(c.oid)
       AND c.oid NOT IN (SELECT relation FROM cdc_internal.sources s JOIN cdc_internal.instances ON source_id = s.id);
     PERFORM cdc_internal.require_owner(caller, t), cdc_internal.check_table(t, true) FROM unnest(tables) t;
@@ -117,7 +125,8 @@ BEGIN
     PERFORM cdc_internal.begin_declaration() WHERE tables <> '{}';
     step := CASE WHEN in_steps THEN tables[:100] ELSE tables END;
     PERFORM cdc_internal.lock_for_use(step, needs_old_rows => true) WHERE step <> '{}';
-    PERFORM cdc_internal.enable_table(caller, t, NULL, gate, NULL, NULL, NULL, NULL, tablespace, retention, on_truncate, false)
+    PERFORM cdc_internal.enable_table(caller, t, NULL, gate, NULL, NULL, NULL, NULL, tablespace, retention,
+                                      on_truncate, false)
     FROM unnest(step) t;
     IF step <> tables THEN
         RETURN true;
@@ -142,7 +151,8 @@ BEGIN
         COMMIT;
     END LOOP;
 END $$;
-COMMENT ON PROCEDURE cdc.enable_schema IS 'calls cdc.enable_table() for each table of a schema that is not captured yet';
+COMMENT ON PROCEDURE cdc.enable_schema IS
+    'calls cdc.enable_table() for each table of a schema that is not captured yet';
 
 /* Drops instances.  The log reader drops their change tables when it comes to this point. */
 CREATE FUNCTION cdc_internal.drop_instances(instance_ids integer[]) RETURNS void
@@ -162,7 +172,8 @@ LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     ids     integer[];
     missing text := CASE WHEN captured IS NULL THEN format('capture instance "%s" does not exist', capture_instance)
-                         ELSE format('table %s has no capture instance%s', captured, ' "' || capture_instance || '"') END;
+                         ELSE format('table %s has no capture instance%s',
+                                     captured, ' "' || capture_instance || '"') END;
 BEGIN
     PERFORM cdc_internal.require_owner(caller, captured) WHERE captured IS NOT NULL OR capture_instance IS NULL;
     SELECT array_agg((cdc_internal.owned_instance(caller, i.name)).id) INTO ids
@@ -179,7 +190,8 @@ BEGIN
     END IF;
 END $$;
 
-CREATE PROCEDURE cdc.disable_table(source regclass DEFAULT NULL, capture_instance text DEFAULT NULL, if_exists boolean DEFAULT false)
+CREATE PROCEDURE cdc.disable_table(
+    source regclass DEFAULT NULL, capture_instance text DEFAULT NULL, if_exists boolean DEFAULT false)
 BEGIN ATOMIC
     SELECT cdc_internal.disable_table(cdc_internal.caller(), source, capture_instance, if_exists);
 END;

@@ -1,7 +1,7 @@
 /* What can be chosen for a capture instance, at first and with alter_capture. */
 
-CREATE FUNCTION cdc_internal.check_options(caller cdc_internal.caller, tablespace name, retention interval, on_truncate text)
-RETURNS void
+CREATE FUNCTION cdc_internal.check_options(
+    caller cdc_internal.caller, tablespace name, retention interval, on_truncate text) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF (on_truncate IN ('record', 'refuse')) IS NOT TRUE THEN
@@ -9,7 +9,8 @@ BEGIN
             MESSAGE = format('unknown on_truncate %L', on_truncate), HINT = 'Use ''record'' or ''refuse''.';
     ELSIF retention <= '0' OR retention > '102 years' OR cdc_internal.has_negative_part(retention) THEN
         RAISE invalid_parameter_value USING
-            MESSAGE = format('retention must be above zero and at most a century, with no negative part, not %s', retention),
+            MESSAGE = format(
+                'retention must be above zero and at most a century, with no negative part, not %s', retention),
             HINT = 'Pass NULL to keep all history.';
     ELSIF tablespace NOT IN (SELECT spcname FROM pg_tablespace WHERE spcname <> 'pg_global') THEN
         RAISE invalid_parameter_value USING
@@ -36,7 +37,8 @@ BEGIN
 END $$;
 
 /* The names of the columns to capture. */
-CREATE FUNCTION cdc_internal.choose_columns(source cdc_internal.sources, captured name[], excluded name[]) RETURNS name[]
+CREATE FUNCTION cdc_internal.choose_columns(source cdc_internal.sources, captured name[], excluded name[])
+RETURNS name[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     logged    name[] := ARRAY(SELECT name FROM cdc_internal.columns_of(source.description) WHERE NOT is_generated);
@@ -66,19 +68,21 @@ BEGIN
 END $$;
 
 /* The ordinals of an instance's key: the named index, else the primary key, else the replica identity. */
-CREATE FUNCTION cdc_internal.choose_key(instance integer, source regclass, index_name name, supports_net_changes boolean)
-RETURNS smallint[]
+CREATE FUNCTION cdc_internal.choose_key(
+    instance integer, source regclass, index_name name, supports_net_changes boolean) RETURNS smallint[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     numbers smallint[] := (SELECT in_index_order FROM cdc_internal.keys(source)
                            WHERE coalesce(index = index_name, is_primary OR columns = cdc_internal.natural_key(source))
                            ORDER BY is_primary DESC LIMIT 1);
     key     smallint[] := ARRAY(SELECT ordinal FROM unnest(numbers) WITH ORDINALITY k(number, place)
-                                JOIN cdc_internal.instance_columns USING (number) WHERE instance_id = instance ORDER BY place);
+                                JOIN cdc_internal.instance_columns USING (number)
+                                WHERE instance_id = instance ORDER BY place);
 BEGIN
     IF numbers IS NULL AND index_name IS NOT NULL THEN
         RAISE invalid_parameter_value USING
-            MESSAGE = format('index_name "%s" is not an index that identifies the rows of table %s', index_name, source),
+            MESSAGE = format('index_name "%s" is not an index that identifies the rows of table %s',
+                             index_name, source),
             HINT = 'It must be valid and unique, on NOT NULL columns, and neither partial nor deferrable.';
     ELSIF numbers IS NULL AND supports_net_changes THEN
         RAISE invalid_parameter_value USING
@@ -92,7 +96,8 @@ BEGIN
         RAISE invalid_parameter_value USING
             MESSAGE = format('the captured columns must include the key of table %s', source),
             DETAIL = format('The key is %s.', ARRAY(SELECT attname FROM pg_attribute
-                                                    WHERE attrelid = source AND attnum = ANY (numbers) ORDER BY attnum)),
+                                                    WHERE attrelid = source AND attnum = ANY (numbers)
+                                                    ORDER BY attnum)),
             HINT = 'Capture those columns, or pass supports_net_changes => false and no index_name.';
     END IF;
     RETURN key;
@@ -108,7 +113,8 @@ DECLARE
     instance        cdc_internal.instances := cdc_internal.owned_instance(caller, instance_name);
     source          cdc_internal.sources;
 BEGIN
-    PERFORM cdc_internal.check_options(caller, nullif(new_tablespace, ''), CASE WHEN NOT keeps_retention THEN new_retention END,
+    PERFORM cdc_internal.check_options(caller, nullif(new_tablespace, ''),
+                                       CASE WHEN NOT keeps_retention THEN new_retention END,
                                        coalesce(new_on_truncate, 'record'));
     IF supports_net_changes AND instance.key = '{}' THEN
         RAISE invalid_parameter_value USING

@@ -41,8 +41,10 @@ DECLARE
         'SELECT name FROM cdc_internal.leaves JOIN cdc_internal.instances USING (source_id) '
         'WHERE relation = %s::oid AND on_truncate = ''refuse'' AND cdc_internal.is_at_home() LIMIT 1', truncated));
 BEGIN
-    PERFORM cdc_internal.refuse_own_table(relation, 'History would be lost with no trace.  cdc.cleanup() and cdc.disable_db() remove it.')
-    FROM cdc_internal.own_tables WHERE relation = truncated AND NOT cdc_internal.is_own_ddl() AND cdc_internal.is_at_home();
+    PERFORM cdc_internal.refuse_own_table(
+        relation, 'History would be lost with no trace.  cdc.cleanup() and cdc.disable_db() remove it.')
+    FROM cdc_internal.own_tables
+    WHERE relation = truncated AND NOT cdc_internal.is_own_ddl() AND cdc_internal.is_at_home();
     IF instance_name IS NOT NULL THEN
         RAISE feature_not_supported USING
             MESSAGE = format('cannot truncate table %s', truncated::regclass),
@@ -59,7 +61,8 @@ CREATE FUNCTION cdc_internal.check_toast_read(toast oid) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     IF cdc_internal.run_at_latest_snapshot(format(
-        'SELECT true FROM pg_class JOIN cdc_internal.own_tables ON relation = oid WHERE reltoastrelid = %s::oid', toast))::boolean
+        'SELECT true FROM pg_class JOIN cdc_internal.own_tables ON relation = oid WHERE reltoastrelid = %s::oid',
+        toast))::boolean
     THEN
         RAISE insufficient_privilege USING
             MESSAGE = format('permission denied for table %s', toast::regclass),
@@ -72,7 +75,9 @@ END $$;
 CREATE FUNCTION cdc_internal.has_dependents(relation regclass) RETURNS boolean
 LANGUAGE sql STABLE AS $$
     SELECT EXISTS (
-        SELECT FROM pg_type t, LATERAL (VALUES ('pg_class'::regclass, typrelid), (t.tableoid, t.oid), (t.tableoid, typarray)) own(class, id)
+        SELECT FROM pg_type t,
+             LATERAL (VALUES ('pg_class'::regclass, typrelid),
+                             (t.tableoid, t.oid), (t.tableoid, typarray)) own(class, id)
         JOIN pg_depend d ON (refclassid, refobjid, deptype) = (class, id, 'n')
         WHERE t.oid = (SELECT reltype FROM pg_class WHERE oid = relation)
           AND NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid, refclassid, refobjid, deptype)
@@ -87,7 +92,8 @@ CREATE FUNCTION cdc_internal.drop_change_table(relation regclass) RETURNS void
 LANGUAGE plpgsql STRICT SET pg_cdc.is_own_ddl = on AS $$
 BEGIN
     IF cdc_internal.has_dependents(relation) THEN
-        EXECUTE format('TRUNCATE ONLY %1$s; ALTER TABLE %1$s RENAME TO emptied_%2$s', relation, replace(gen_random_uuid()::text, '-', ''));
+        EXECUTE format('TRUNCATE ONLY %1$s; ALTER TABLE %1$s RENAME TO emptied_%2$s',
+                       relation, replace(gen_random_uuid()::text, '-', ''));
     ELSE
         EXECUTE format('DROP TABLE %s', relation);
     END IF;
@@ -95,6 +101,7 @@ END $$;
 
 CREATE FUNCTION cdc_internal.freed_change_tables() RETURNS SETOF regclass
 LANGUAGE sql STABLE AS $$
-    SELECT relation FROM unnest(ARRAY(SELECT relation FROM cdc_internal.own_tables WHERE relname ~ '^emptied_')) relation
+    SELECT relation
+    FROM unnest(ARRAY(SELECT relation FROM cdc_internal.own_tables WHERE relname ~ '^emptied_')) relation
     WHERE NOT cdc_internal.has_dependents(relation)
 $$;

@@ -19,7 +19,8 @@ LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN ARRAY(SELECT p.oid FROM pg_depend d, LATERAL (SELECT * FROM pg_proc WHERE oid = d.objid OFFSET 0) p
                  WHERE (d.refclassid, d.refobjid, d.classid) = ('pg_type'::regclass, row_type, 'pg_proc'::regclass)
-                   AND p.prorettype = row_type AND p.pronamespace IN ('cdc'::regnamespace, 'cdc_internal'::regnamespace));
+                   AND p.prorettype = row_type
+                   AND p.pronamespace IN ('cdc'::regnamespace, 'cdc_internal'::regnamespace));
 END $$;
 
 CREATE FUNCTION cdc_internal.drop_row_type(row_type regtype) RETURNS void
@@ -39,7 +40,8 @@ BEGIN
         RETURN;
     END IF;
     FOREACH function IN ARRAY cdc_internal.functions_of(row_type) LOOP
-        EXECUTE format('ALTER FUNCTION %s RENAME TO %I', function, format('retired_%s_%s', instance.name, function::oid));
+        EXECUTE format('ALTER FUNCTION %s RENAME TO %I',
+                       function, format('retired_%s_%s', instance.name, function::oid));
         EXECUTE format('ALTER FUNCTION %s SET SCHEMA cdc_internal', function);
     END LOOP;
     EXECUTE format('ALTER TYPE %s RENAME TO %I', row_type, format('retired_%s_%s', instance.name, row_type::oid));
@@ -62,7 +64,8 @@ END $$;
 CREATE FUNCTION cdc_internal.drop_retired() RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM cdc_internal.drop_if_unused(row_type) FROM unnest(ARRAY(SELECT row_type FROM cdc_internal.retired)) row_type;
+    PERFORM cdc_internal.drop_if_unused(row_type)
+    FROM unnest(ARRAY(SELECT row_type FROM cdc_internal.retired)) row_type;
 END $$;
 
 /* Whether a view or function takes whole rows of ours.  It would show an attribute that is added later as NULL. */
@@ -73,7 +76,8 @@ BEGIN
         SELECT FROM unnest(cdc_internal.functions_of(row_type)) f
         JOIN pg_depend ON (refclassid, refobjid) = ('pg_proc'::regclass, f)
         WHERE strpos(CASE classid WHEN 'pg_rewrite'::regclass THEN (SELECT ev_action FROM pg_rewrite WHERE oid = objid)
-                                  WHEN 'pg_proc'::regclass THEN (SELECT prosqlbody FROM pg_proc WHERE oid = objid) END::text,
+                                  WHEN 'pg_proc'::regclass
+                                      THEN (SELECT prosqlbody FROM pg_proc WHERE oid = objid) END::text,
                      format(':varattno 0 :vartype %s ', row_type::oid)) > 0);
 END $$;
 
@@ -83,10 +87,12 @@ RETURNS TABLE (place bigint, name name, type text)
 LANGUAGE sql STABLE AS $$
     SELECT row_number() OVER (ORDER BY ordinal), name, type FROM (
         SELECT * FROM (VALUES (-4, '__$start_lsn'::name, 'pg_lsn'), (-3, '__$seqval', 'bigint'),
-                              (-2, '__$operation', 'integer'), (-1, '__$update_mask', 'bytea')) metadata(ordinal, name, type)
+                              (-2, '__$operation', 'integer'), (-1, '__$update_mask', 'bytea')
+                      ) metadata(ordinal, name, type)
         WHERE kind = 'all' OR kind = 'net' AND ordinal <> -3
         UNION ALL
-        SELECT ordinal, name, cdc_internal.type_name(type) FROM cdc_internal.instance_columns WHERE instance_id = instance) c
+        SELECT ordinal, name, cdc_internal.type_name(type) FROM cdc_internal.instance_columns
+        WHERE instance_id = instance) c
 $$;
 
 /*
@@ -111,7 +117,8 @@ BEGIN
         SELECT s.clause FROM cdc_internal.result_columns(instance, kind) c
         LEFT JOIN pg_attribute a ON a.attrelid = relation AND a.attnum = c.place,
         LATERAL (VALUES (1, a.attnum IS NULL, format('ADD ATTRIBUTE %I %s', c.name, c.type)),
-                        (2, a.attname <> c.name, format('RENAME ATTRIBUTE %s TO %I', quote_ident(a.attname), c.name))) s(turn, is_needed, clause)
+                        (2, a.attname <> c.name, format('RENAME ATTRIBUTE %s TO %I', quote_ident(a.attname), c.name))
+                ) s(turn, is_needed, clause)
         WHERE s.is_needed ORDER BY c.place, s.turn)
     LOOP
         EXECUTE format('ALTER TYPE %s %s', row_type, step);
@@ -123,7 +130,8 @@ END $$;
 
 CREATE FUNCTION cdc_internal.result_list(instance integer, kind text) RETURNS text
 LANGUAGE sql STABLE
-RETURN (SELECT string_agg(format('%I %s', name, type), ', ' ORDER BY place) FROM cdc_internal.result_columns(instance, kind));
+RETURN (SELECT string_agg(format('%I %s', name, type), ', ' ORDER BY place)
+        FROM cdc_internal.result_columns(instance, kind));
 
 /* Creates or replaces the query functions of one kind.  Without "is_bound" they name no instance, and only fail. */
 CREATE FUNCTION cdc_internal.define_functions(instance cdc_internal.instances, kind text, is_bound boolean) RETURNS void
@@ -131,7 +139,8 @@ LANGUAGE plpgsql AS $$
 DECLARE
     columns text := cdc_internal.result_list(instance.id, kind);
     subject text := format('%s, %L', CASE WHEN is_bound THEN instance.id ELSE 0 END,
-                           ARRAY(SELECT type FROM cdc_internal.instance_columns WHERE instance_id = instance.id ORDER BY ordinal));
+                           ARRAY(SELECT type FROM cdc_internal.instance_columns
+                                 WHERE instance_id = instance.id ORDER BY ordinal));
     changes text := format('read_changes(cdc_internal.caller(), %s, %L, $1, $2, $3, ', subject, kind = 'net');
     f       record;
     is_new  boolean;
@@ -144,14 +153,16 @@ BEGIN
         WHERE kind <> 'rows'
         UNION ALL
         SELECT format('cdc.%I', 'fn_cdc_get_' || kind || '_changes_' || lower(instance.name COLLATE "C")),
-               'from_lsn pg_lsn, to_lsn pg_lsn, row_filter_option text', 'pg_lsn, pg_lsn, text', changes || 'false)', true
+               'from_lsn pg_lsn, to_lsn pg_lsn, row_filter_option text', 'pg_lsn, pg_lsn, text',
+               changes || 'false)', true
         FROM pg_extension WHERE kind <> 'rows' AND extname = 'pg_cdc_sqlserver'
         UNION ALL
         -- A literal of no type goes to the one that takes text, which tells an LSN from a time.
         SELECT format('cdc.%I', 'get_rows_as_of_' || instance.name), parameter || ' ' || type, type,
                format('read_as_of(%s, %s)', subject, point), false
         FROM (VALUES ('lsn', 'pg_lsn', '$1, NULL'), ('moment', 'timestamptz', 'NULL, $1'),
-                     ('lsn_or_moment', 'text', 'cdc_internal.as_lsn($1), cdc_internal.as_moment($1)')) o(parameter, type, point)
+                     ('lsn_or_moment', 'text', 'cdc_internal.as_lsn($1), cdc_internal.as_moment($1)')
+             ) o(parameter, type, point)
         WHERE kind = 'rows'
     LOOP
         is_new := to_regprocedure(format('%s(%s)', f.name, f.signature)) IS NULL;
@@ -183,9 +194,12 @@ BEGIN
     UPDATE cdc_internal.instances SET needs_refresh = cdc_internal.is_in_extension_script() WHERE id = refreshed
     RETURNING * INTO instance;
 
-    FOR kind IN SELECT k FROM cdc_internal.kinds() k WHERE NOT instance.needs_refresh AND (k <> 'net' OR instance.has_net) LOOP
+    FOR kind IN
+        SELECT k FROM cdc_internal.kinds() k WHERE NOT instance.needs_refresh AND (k <> 'net' OR instance.has_net)
+    LOOP
         row_type := cdc_internal.row_type(instance, kind);
-        IF to_regtype(row_type) IS NOT NULL AND NOT cdc_internal.alter_row_type(instance.id, kind, to_regtype(row_type)) THEN
+        IF to_regtype(row_type) IS NOT NULL AND NOT cdc_internal.alter_row_type(instance.id, kind, to_regtype(row_type))
+        THEN
             PERFORM cdc_internal.retire(instance, kind);
             PERFORM cdc_internal.drop_retired();
             IF EXISTS (SELECT FROM cdc_internal.retired WHERE instance_name = instance.name) THEN
@@ -195,7 +209,8 @@ BEGIN
         END IF;
         IF to_regtype(row_type) IS NULL THEN
             EXECUTE format('CREATE TYPE %1$s AS (%2$s); COMMENT ON TYPE %1$s IS %3$L',
-                           row_type, cdc_internal.result_list(instance.id, kind), 'a row of a capture instance''s query functions');
+                           row_type, cdc_internal.result_list(instance.id, kind),
+                           'a row of a capture instance''s query functions');
         END IF;
         PERFORM cdc_internal.define_functions(instance, kind, is_bound => true);
     END LOOP;
@@ -206,7 +221,8 @@ LANGUAGE plpgsql AS $$
 DECLARE
     dependents text;
 BEGIN
-    PERFORM cdc_internal.drop_row_type(to_regtype(cdc_internal.row_type(instance, kind))) FROM cdc_internal.kinds() kind;
+    PERFORM cdc_internal.drop_row_type(to_regtype(cdc_internal.row_type(instance, kind)))
+    FROM cdc_internal.kinds() kind;
 EXCEPTION WHEN dependent_objects_still_exist THEN
     GET STACKED DIAGNOSTICS dependents = PG_EXCEPTION_DETAIL;
     RAISE dependent_objects_still_exist USING

@@ -27,7 +27,8 @@ BEGIN
         wanted,
         (SELECT min(greatest(coalesce(next_lsn, window_end + 1),
                              cdc_internal.lsn_before(moment - coalesce(instance.retention, '0') - max_hold)))
-         FROM cdc_internal.consumers WHERE instance.name = ANY (instances) AND coalesce(next_lsn, window_end) IS NOT NULL
+         FROM cdc_internal.consumers
+         WHERE instance.name = ANY (instances) AND coalesce(next_lsn, window_end) IS NOT NULL
            AND cdc_internal.lacking_right(owner::oid, instance) IS NULL),
         -- get_rows_as_of needs a transaction until it is visible.
         (SELECT min(lsn) FROM cdc_internal.transactions
@@ -49,7 +50,8 @@ BEGIN
             (SELECT max(to_lsn) FROM cdc_internal.gaps WHERE instance_id = instance AND to_lsn < cutoff),
             (SELECT max(last_lsn) FROM cdc_internal.erasures WHERE instance_id = instance AND last_lsn < cutoff));
         UPDATE cdc_internal.low_marks
-        SET expired_lsn = cutoff, min_lsn = greatest(min_lsn, last + 1), is_raised = is_raised OR last >= min_lsn IS TRUE,
+        SET expired_lsn = cutoff, min_lsn = greatest(min_lsn, last + 1),
+            is_raised = is_raised OR last >= min_lsn IS TRUE,
             min_time = greatest(min_time, (SELECT commit_time FROM cdc_internal.transactions WHERE lsn = last))
         WHERE instance_id = instance;
     END IF;
@@ -73,7 +75,8 @@ BEGIN
                  date_bin(make_interval(secs => greatest(least(extract(epoch FROM retention) / 24, 3600), 0.1)),
                           now(), 'epoch') moment)
         SELECT i AS instance, wanted, moment
-        FROM retentions JOIN cdc_internal.instances i USING (retention) JOIN cdc_internal.low_marks m ON m.instance_id = i.id
+        FROM retentions JOIN cdc_internal.instances i USING (retention)
+        JOIN cdc_internal.low_marks m ON m.instance_id = i.id
         WHERE CASE WHEN wanted > expired_lsn THEN cdc_internal.cutoff(i, wanted, moment) > expired_lsn END
         LIMIT at_once FOR UPDATE OF m SKIP LOCKED
     LOOP
@@ -89,7 +92,8 @@ CREATE FUNCTION cdc_internal.expire_orphans() RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
     for_ever constant pg_lsn := 'FFFFFFFF/FFFFFFFF';
-    orphans  integer[] := ARRAY(SELECT instance_id FROM cdc_internal.low_marks EXCEPT SELECT id FROM cdc_internal.instances);
+    orphans  integer[] := ARRAY(SELECT instance_id FROM cdc_internal.low_marks
+                                EXCEPT SELECT id FROM cdc_internal.instances);
 BEGIN
     IF orphans = '{}' THEN
         RETURN false;
@@ -99,7 +103,8 @@ BEGIN
         WHERE instance_id = ANY (orphans) AND expired_lsn < for_ever
           AND (EXISTS (SELECT FROM cdc_internal.change_tables WHERE instance_id = m.instance_id)
                OR EXISTS (SELECT FROM cdc_internal.gaps WHERE instance_id = m.instance_id))
-          AND instance_id NOT IN (SELECT (i->'id')::integer FROM cdc_internal.routes, jsonb_array_elements(route->'instances') i)
+          AND instance_id NOT IN (SELECT (i->'id')::integer
+                                  FROM cdc_internal.routes, jsonb_array_elements(route->'instances') i)
         FOR UPDATE SKIP LOCKED);
     UPDATE cdc_internal.low_marks SET expired_lsn = for_ever WHERE instance_id = ANY (orphans);
     UPDATE cdc_internal.change_tables SET last_lsn = '0/0' WHERE instance_id = ANY (orphans);
@@ -107,7 +112,8 @@ BEGIN
     DELETE FROM cdc_internal.ddl_history WHERE instance_id = ANY (orphans) AND NOT is_drop;
     DELETE FROM cdc_internal.low_marks WHERE instance_id IN (
         SELECT instance_id FROM cdc_internal.low_marks m
-        WHERE swept_lsn = for_ever AND NOT EXISTS (SELECT FROM cdc_internal.change_tables WHERE instance_id = m.instance_id)
+        WHERE swept_lsn = for_ever
+          AND NOT EXISTS (SELECT FROM cdc_internal.change_tables WHERE instance_id = m.instance_id)
         FOR UPDATE SKIP LOCKED);
     RETURN orphans <> '{}';
 END $$;
@@ -156,7 +162,8 @@ BEGIN
     IF marks IS NULL THEN
         RETURN false;
     END IF;
-    stop := least(goal, (SELECT lsn FROM cdc_internal.transactions WHERE lsn >= start ORDER BY lsn OFFSET at_once LIMIT 1));
+    stop := least(goal, (SELECT lsn FROM cdc_internal.transactions
+                         WHERE lsn >= start ORDER BY lsn OFFSET at_once LIMIT 1));
 
     DELETE FROM cdc_internal.transactions t WHERE lsn >= start AND lsn < stop AND NOT EXISTS (
         SELECT FROM unnest(instances) id JOIN cdc_internal.low_marks ON instance_id = id WHERE expired_lsn <= t.lsn);
@@ -164,7 +171,8 @@ BEGIN
     WHERE m.instance_id = ANY (marks) AND k.instance_id = m.instance_id AND k.lsn < m.expired_lsn;
     DELETE FROM cdc_internal.gaps g USING cdc_internal.low_marks m
     WHERE m.instance_id = ANY (marks) AND g.instance_id = m.instance_id AND g.to_lsn < m.expired_lsn;
-    UPDATE cdc_internal.low_marks SET swept_lsn = least(expired_lsn, stop) WHERE instance_id = ANY (marks) AND swept_lsn < stop;
+    UPDATE cdc_internal.low_marks SET swept_lsn = least(expired_lsn, stop)
+    WHERE instance_id = ANY (marks) AND swept_lsn < stop;
     RETURN stop < goal;
 END $$;
 
@@ -172,19 +180,22 @@ END $$;
 CREATE FUNCTION cdc_internal.rotate_change_tables() RETURNS jsonb[]
 LANGUAGE plpgsql AS $$
 DECLARE
-    busy    integer[] := ARRAY(SELECT DISTINCT unnest(instances)
-                               FROM (SELECT instances FROM cdc_internal.transactions ORDER BY lsn DESC LIMIT 100) latest);
+    busy    integer[] := ARRAY(
+        SELECT DISTINCT unnest(instances)
+        FROM (SELECT instances FROM cdc_internal.transactions ORDER BY lsn DESC LIMIT 100) latest);
     rotated cdc_internal.change_tables[] := ARRAY(
         SELECT t FROM cdc_internal.change_tables t JOIN cdc_internal.low_marks USING (instance_id)
         WHERE last_lsn IS NULL AND NOT cdc_internal.is_in_gap(instance_id)
-          AND (first_lsn < min_lsn OR CASE WHEN instance_id = ANY (busy)
-                                           THEN pg_table_size(to_regclass(cdc_internal.change_table_name(id))) > 2 ^ 30 END)
+          AND (first_lsn < min_lsn
+               OR CASE WHEN instance_id = ANY (busy)
+                       THEN pg_table_size(to_regclass(cdc_internal.change_table_name(id))) > 2 ^ 30 END)
         LIMIT 20);
 BEGIN
     PERFORM cdc_internal.start_change_table(instance_id, shape, (SELECT max_lsn + 1 FROM cdc_internal.position))
     FROM unnest(rotated);
     RETURN ARRAY(SELECT cdc_internal.resolve(route) FROM unnest(rotated) t
-                 JOIN cdc_internal.routes ON route->'instances' @> jsonb_build_array(jsonb_build_object('id', t.instance_id)));
+                 JOIN cdc_internal.routes
+                     ON route->'instances' @> jsonb_build_array(jsonb_build_object('id', t.instance_id)));
 END $$;
 
 /*
@@ -205,7 +216,8 @@ BEGIN
     RETURN jsonb_build_object('has_more', has_more OR routes <> '{}', 'routes', routes);
 END $$;
 
-CREATE FUNCTION cdc_internal.cleanup(caller cdc_internal.caller, capture_instance text, low_water_mark pg_lsn) RETURNS void
+CREATE FUNCTION cdc_internal.cleanup(caller cdc_internal.caller, capture_instance text, low_water_mark pg_lsn)
+RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     instance cdc_internal.instances;
@@ -247,4 +259,5 @@ BEGIN ATOMIC
     SELECT cdc_internal.cleanup(cdc_internal.caller(), capture_instance, low_water_mark);
 END;
 COMMENT ON PROCEDURE cdc.cleanup IS
-    'lets history expire now, by its retention or below an LSN: of one capture instance, or of all that the caller owns';
+    'lets history expire now, by its retention or below an LSN: of one capture instance, '
+    'or of all that the caller owns';

@@ -16,12 +16,14 @@ BEGIN
 END $$;
 
 /* Records this connection as the agent of these subscriptions, unless another one is. */
-CREATE FUNCTION cdc_internal.agent_heartbeat(caller cdc_internal.caller, subscriptions uuid[], is_once boolean) RETURNS void
+CREATE FUNCTION cdc_internal.agent_heartbeat(caller cdc_internal.caller, subscriptions uuid[], is_once boolean)
+RETURNS void
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT cdc_internal.require_replicator(caller);
 
     UPDATE cdc_internal.deliveries
-    SET agent_pid = pg_backend_pid(), agent_since = clock_timestamp(), agent_is_once = is_once, reported_at = now(), blocked_by = NULL
+    SET agent_pid = pg_backend_pid(), agent_since = clock_timestamp(), agent_is_once = is_once, reported_at = now(),
+        blocked_by = NULL
     WHERE subscription_id IN (SELECT subscription_id FROM cdc_internal.deliveries d
                               WHERE subscription_id = ANY (subscriptions)
                                 AND (cdc_internal.agent_seen(d) IS NULL OR agent_is_once AND NOT is_once)
@@ -64,12 +66,13 @@ LANGUAGE sql STABLE AS $$
 $$;
 
 /* What an agent needs to start on a subscription.  In a copy of the database it fails, so that nothing is delivered. */
-CREATE FUNCTION cdc_internal.agent_start(caller cdc_internal.caller, subscription uuid, revision integer, applied pg_lsn)
-RETURNS jsonb
+CREATE FUNCTION cdc_internal.agent_start(
+    caller cdc_internal.caller, subscription uuid, revision integer, applied pg_lsn) RETURNS jsonb
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     publication integer := cdc_internal.agent_publication(caller, subscription, revision);
-    delivery    cdc_internal.deliveries := (SELECT d FROM cdc_internal.deliveries d WHERE subscription_id = subscription);
+    delivery    cdc_internal.deliveries :=
+        (SELECT d FROM cdc_internal.deliveries d WHERE subscription_id = subscription);
 BEGIN
     IF NOT cdc_internal.is_at_home() THEN
         PERFORM cdc_internal.require_capture();
@@ -85,7 +88,8 @@ BEGIN
         'max_lsn', cdc.get_max_lsn(),
         'snapshot_ids', delivery.snapshot_ids,
         'mark', (SELECT mark FROM cdc_internal.queue_at(publication, applied)),
-        'origin', (SELECT origin FROM cdc_internal.subscriptions WHERE id = subscription AND delivery.applied_lsn IS NULL),
+        'origin', (SELECT origin FROM cdc_internal.subscriptions
+                   WHERE id = subscription AND delivery.applied_lsn IS NULL),
         'requests', (SELECT coalesce(jsonb_object_agg(article_id, request), '{}') FROM cdc_internal.article_deliveries
                      WHERE subscription_id = subscription AND request IS NOT NULL),
         'decisions', ARRAY(SELECT jsonb_build_array(lsn, event) FROM cdc_internal.events
@@ -104,30 +108,34 @@ LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     PERFORM cdc_internal.agent_publication(caller, subscription, revision);
     -- An agent that has lost its subscriber can come late, so it does not replace another's.
-    UPDATE cdc_internal.deliveries SET snapshot_ids = snapshot_id || snapshot_ids[:9] WHERE subscription_id = subscription;
+    UPDATE cdc_internal.deliveries SET snapshot_ids = snapshot_id || snapshot_ids[:9]
+    WHERE subscription_id = subscription;
     SET LOCAL synchronous_commit = local;
     RETURN to_jsonb(cdc_internal.snapshot_needs_capture());
 END $$;
 
 /* A subscription's articles, or NULL while a remote publisher has yet to confirm them. */
-CREATE FUNCTION cdc_internal.agent_articles(caller cdc_internal.caller, subscription uuid, revision integer) RETURNS jsonb
+CREATE FUNCTION cdc_internal.agent_articles(caller cdc_internal.caller, subscription uuid, revision integer)
+RETURNS jsonb
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp
-RETURN (SELECT cdc_internal.articles_of(publication) FROM cdc_internal.agent_publication(caller, subscription, revision) publication
+RETURN (SELECT cdc_internal.articles_of(publication)
+        FROM cdc_internal.agent_publication(caller, subscription, revision) publication
         WHERE NOT cdc_internal.awaits_publisher(publication));
 
 /*
  * Where the caller's snapshot meets the stream.  It fails unless these articles' tables, which the caller is about to
  * read, are as the stream describes them.
  */
-CREATE FUNCTION cdc_internal.agent_snapshot(caller cdc_internal.caller, subscription uuid, revision integer, articles integer[])
-RETURNS jsonb
+CREATE FUNCTION cdc_internal.agent_snapshot(
+    caller cdc_internal.caller, subscription uuid, revision integer, articles integer[]) RETURNS jsonb
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     publication integer := cdc_internal.agent_publication(caller, subscription, revision);
     source      cdc_internal.sources;
 BEGIN
     PERFORM cdc_internal.require_capture();
-    FOR source IN SELECT s.* FROM cdc_internal.sources s JOIN cdc_internal.articles a ON a.source_id = s.id WHERE a.id = ANY (articles) LOOP
+    FOR source IN SELECT s.* FROM cdc_internal.sources s JOIN cdc_internal.articles a ON a.source_id = s.id
+                  WHERE a.id = ANY (articles) LOOP
         IF cdc_internal.lacks_old_rows(source.id) THEN
             PERFORM cdc_internal.refuse_unseen_change(source.relation);
         END IF;
@@ -137,19 +145,21 @@ BEGIN
             -- Functions that print names see a later catalog than our snapshot does.
             PERFORM cdc_internal.refuse_old_snapshot()
             WHERE cdc_internal.run_at_latest_snapshot(format(
-                'SELECT cdc_internal.is_outdated(s) FROM cdc_internal.sources s WHERE id = %s', source.id)) IS DISTINCT FROM 't';
+                'SELECT cdc_internal.is_outdated(s) FROM cdc_internal.sources s WHERE id = %s', source.id
+            )) IS DISTINCT FROM 't';
             PERFORM cdc_internal.refuse_unseen_change(source.relation);
         END IF;
     END LOOP;
-    RETURN jsonb_build_object('meeting', cdc_internal.meeting(publication), 'articles', cdc_internal.articles_of(publication));
+    RETURN jsonb_build_object('meeting', cdc_internal.meeting(publication),
+                              'articles', cdc_internal.articles_of(publication));
 END $$;
 
 /*
  * The segments that follow a point, up to about two megabytes.  A NULL stands for one that has been
  * cleaned up; the agent finds any other that is missing by the heads that segments carry.
  */
-CREATE FUNCTION cdc_internal.agent_read(caller cdc_internal.caller, subscription uuid, revision integer, lsn pg_lsn, number bigint)
-RETURNS SETOF bytea
+CREATE FUNCTION cdc_internal.agent_read(
+    caller cdc_internal.caller, subscription uuid, revision integer, lsn pg_lsn, number bigint) RETURNS SETOF bytea
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS $$
 DECLARE
     publication integer := cdc_internal.agent_publication(caller, subscription, revision);
@@ -169,8 +179,8 @@ END $$;
  * Delivery does not wait for a change of the subscription that someone has left open: an idle agent repeats its
  * position.
  */
-CREATE FUNCTION cdc_internal.agent_report(caller cdc_internal.caller, subscription uuid, known_revision integer, report jsonb)
-RETURNS void
+CREATE FUNCTION cdc_internal.agent_report(
+    caller cdc_internal.caller, subscription uuid, known_revision integer, report jsonb) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET lock_timeout = '1s' AS $$
 DECLARE
     applied pg_lsn := report->>'applied_lsn';
@@ -181,7 +191,8 @@ BEGIN
     BEGIN
         SELECT * INTO STRICT was FROM cdc_internal.deliveries
         WHERE subscription_id = subscription AND epoch = (report->>'epoch')::uuid AND state <> 'expired'
-          AND (report->>'state' = 'idle' AND state = 'streaming' AND applied <= applied_lsn) IS NOT TRUE  -- an idle repeat writes nothing
+          -- An idle agent that repeats its position writes nothing.
+          AND (report->>'state' = 'idle' AND state = 'streaming' AND applied <= applied_lsn) IS NOT TRUE
         FOR UPDATE;
     EXCEPTION WHEN no_data_found OR lock_not_available THEN
         RETURN;
@@ -190,9 +201,12 @@ BEGIN
     UPDATE cdc_internal.deliveries
     SET state = CASE WHEN revision = known_revision THEN replace(report->>'state', 'idle', 'streaming') ELSE state END,
         error = CASE WHEN revision = known_revision THEN failure ELSE error END,
-        applied_lsn = greatest(applied_lsn, applied), blocked_by = NULL, copied_rows = NULL, copied_percent = NULL, reported_at = now(),
-        last_sync_time = CASE WHEN applied IS NULL OR failure IS NOT NULL AND applied <= applied_lsn THEN last_sync_time ELSE now() END,
-        transactions = transactions + (report->'transactions')::bigint, commands = commands + (report->'commands')::bigint
+        applied_lsn = greatest(applied_lsn, applied), blocked_by = NULL, copied_rows = NULL, copied_percent = NULL,
+        reported_at = now(),
+        last_sync_time = CASE WHEN applied IS NULL OR failure IS NOT NULL AND applied <= applied_lsn
+                              THEN last_sync_time ELSE now() END,
+        transactions = transactions + (report->'transactions')::bigint,
+        commands = commands + (report->'commands')::bigint
     WHERE subscription_id = subscription;
     IF applied > coalesce(was.applied_lsn, '0/0') THEN
         PERFORM cdc_internal.deliver_tracers(subscription, was.applied_lsn, applied);
@@ -207,46 +221,54 @@ BEGIN
         SELECT happened_at < now() - interval '1 min' OR event <> 'progress' FROM cdc_internal.events
         WHERE subscription_id = subscription ORDER BY id DESC LIMIT 1))
     THEN
-        PERFORM cdc_internal.log_event(subscription, 'progress', format('Delivered up to %s.', greatest(was.applied_lsn, applied)));
+        PERFORM cdc_internal.log_event(
+            subscription, 'progress', format('Delivered up to %s.', greatest(was.applied_lsn, applied)));
     END IF;
 END $$;
 
-CREATE FUNCTION cdc_internal.agent_report_block(caller cdc_internal.caller, subscription uuid, blocker text) RETURNS void
+CREATE FUNCTION cdc_internal.agent_report_block(caller cdc_internal.caller, subscription uuid, blocker text)
+RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET lock_timeout = '1s' AS $$
 BEGIN
     PERFORM cdc_internal.require_replicator(caller);
-    UPDATE cdc_internal.deliveries SET blocked_by = blocker WHERE subscription_id = subscription AND blocked_by IS DISTINCT FROM blocker;
+    UPDATE cdc_internal.deliveries SET blocked_by = blocker
+    WHERE subscription_id = subscription AND blocked_by IS DISTINCT FROM blocker;
 EXCEPTION WHEN lock_not_available THEN
     RETURN;
 END $$;
 
-CREATE FUNCTION cdc_internal.agent_report_progress(caller cdc_internal.caller, subscription uuid, row_count bigint, percent integer)
-RETURNS void
+CREATE FUNCTION cdc_internal.agent_report_progress(
+    caller cdc_internal.caller, subscription uuid, row_count bigint, percent integer) RETURNS void
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT cdc_internal.require_replicator(caller);
 
     UPDATE cdc_internal.deliveries SET copied_rows = row_count, copied_percent = percent
-    WHERE subscription_id = (SELECT subscription_id FROM cdc_internal.deliveries WHERE subscription_id = subscription FOR UPDATE SKIP LOCKED);
+    WHERE subscription_id = (SELECT subscription_id FROM cdc_internal.deliveries
+                             WHERE subscription_id = subscription FOR UPDATE SKIP LOCKED);
 $$;
 
 /* Each report gives an article's id, and those of its columns in article_deliveries that are known. */
-CREATE FUNCTION cdc_internal.agent_report_articles(caller cdc_internal.caller, subscription uuid, known_epoch uuid, reports jsonb)
-RETURNS void
+CREATE FUNCTION cdc_internal.agent_report_articles(
+    caller cdc_internal.caller, subscription uuid, known_epoch uuid, reports jsonb) RETURNS void
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT cdc_internal.require_replicator(caller);
 
     INSERT INTO cdc_internal.article_deliveries AS old
-    SELECT subscription, a.id, NULL, r.fulfilled, r.state, r.rows_copied, timestamptz 'epoch' + r.copied_at * interval '1 ms',
+    SELECT subscription, a.id, NULL, r.fulfilled, r.state, r.rows_copied,
+           timestamptz 'epoch' + r.copied_at * interval '1 ms',
            CASE WHEN r.differences IS NOT NULL THEN now() END, r.differences
-    FROM jsonb_to_recordset(reports) AS r(id integer, fulfilled uuid, state text, rows_copied bigint, copied_at bigint, differences bigint)
+    FROM jsonb_to_recordset(reports)
+        AS r(id integer, fulfilled uuid, state text, rows_copied bigint, copied_at bigint, differences bigint)
     JOIN cdc_internal.articles a ON a.id = r.id
     WHERE EXISTS (SELECT FROM cdc_internal.deliveries WHERE (subscription_id, epoch) = (subscription, known_epoch))
     FOR KEY SHARE OF a SKIP LOCKED
     ON CONFLICT (subscription_id, article_id) DO UPDATE
     SET state = excluded.state, fulfilled = coalesce(excluded.fulfilled, old.fulfilled),
-        rows_copied = coalesce(excluded.rows_copied, old.rows_copied), copied_at = coalesce(excluded.copied_at, old.copied_at),
+        rows_copied = coalesce(excluded.rows_copied, old.rows_copied),
+        copied_at = coalesce(excluded.copied_at, old.copied_at),
         validated_at = coalesce(excluded.validated_at, old.validated_at),
-        differences = CASE WHEN excluded.copied_at IS DISTINCT FROM old.copied_at AND excluded.copied_at IS NOT NULL THEN NULL
+        differences = CASE WHEN excluded.copied_at IS DISTINCT FROM old.copied_at AND excluded.copied_at IS NOT NULL
+                           THEN NULL
                            ELSE coalesce(excluded.differences, old.differences) END;
 $$;
 
@@ -255,9 +277,10 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT cdc_internal.require_replicator(caller);
 
     -- An agent's note must not pass for a person's decision, which other agents would obey.
-    SELECT cdc_internal.log_event(subscription, note->>'event', note->>'message', note) FROM jsonb_array_elements(notes) note
-    WHERE note->>'event' NOT IN ('skip', 'overwrite', 'take over');
+    SELECT cdc_internal.log_event(subscription, note->>'event', note->>'message', note)
+    FROM jsonb_array_elements(notes) note WHERE note->>'event' NOT IN ('skip', 'overwrite', 'take over');
 
-    SELECT cdc_internal.log_copy(caller, name, note->'copy') FROM jsonb_array_elements(notes) note, cdc_internal.subscriptions
+    SELECT cdc_internal.log_copy(caller, name, note->'copy')
+    FROM jsonb_array_elements(notes) note, cdc_internal.subscriptions
     WHERE id = subscription AND note->'copy' <> 'null';
 $$;

@@ -8,8 +8,9 @@ BEGIN
     IF found_id IS NULL THEN
         RAISE undefined_object USING
             MESSAGE = format('publication "%s" does not exist', publication),
-            HINT = coalesce((SELECT 'There are: ' || string_agg(name, ', ' ORDER BY name) || '.' FROM cdc_internal.publications),
-                            'cdc.create_publication() makes one.');
+            HINT = coalesce(
+                (SELECT 'There are: ' || string_agg(name, ', ' ORDER BY name) || '.' FROM cdc_internal.publications),
+                'cdc.create_publication() makes one.');
     END IF;
     RETURN found_id;
 END $$;
@@ -52,7 +53,8 @@ BEGIN
        OR cdc_internal.is_system_schema(parts[1]) THEN
         RAISE invalid_name USING
             MESSAGE = format('destination "%s" cannot name a table on a subscriber', destination),
-            HINT = 'Give a table or schema.table, each of at most 63 bytes, outside the schemas of PostgreSQL and pg_cdc.';
+            HINT = 'Give a table or schema.table, each of at most 63 bytes, '
+                   'outside the schemas of PostgreSQL and pg_cdc.';
     END IF;
     RETURN parts;
 END $$;
@@ -70,9 +72,11 @@ BEGIN
             MESSAGE = format('column "%s" of table %s does not exist', unknown, source),
             HINT = format('Its columns are %s.', names);
     END IF;
-    article.columns := CASE WHEN columns IS NOT NULL THEN ARRAY(SELECT n FROM unnest(names) n WHERE n = ANY (columns)) END;
+    article.columns :=
+        CASE WHEN columns IS NOT NULL THEN ARRAY(SELECT n FROM unnest(names) n WHERE n = ANY (columns)) END;
     article.filter_tree := cdc_internal.parse_filter(source, filter,
-        'Give a condition without the word WHERE, on columns of built-in types, with built-in immutable functions only.');
+        'Give a condition without the word WHERE, on columns of built-in types, '
+        'with built-in immutable functions only.');
     article.filter := cdc_internal.print_filter(source, article.filter_tree);
     RETURN article;
 END $$;
@@ -90,7 +94,8 @@ DECLARE
     article cdc_internal.articles;
     news    jsonb;
 BEGIN
-    UPDATE cdc_internal.sources SET key = cdc_internal.natural_key(published) WHERE id = source.id RETURNING * INTO source;
+    UPDATE cdc_internal.sources SET key = cdc_internal.natural_key(published)
+    WHERE id = source.id RETURNING * INTO source;
     INSERT INTO cdc_internal.articles (publication_id, source_id, is_of_schema, destination)
     VALUES (publication, source.id, of_schema, destination) ON CONFLICT DO NOTHING RETURNING * INTO article;
     IF NOT FOUND THEN
@@ -99,7 +104,8 @@ BEGIN
             HINT = 'cdc.alter_article() changes it.';
     END IF;
     DELETE FROM cdc_internal.exclusions WHERE (publication_id, relation) = (publication, published);
-    DELETE FROM cdc_internal.former_names WHERE (publication_id, name) = (publication, cdc_internal.name_in(source.description));
+    DELETE FROM cdc_internal.former_names
+    WHERE (publication_id, name) = (publication, cdc_internal.name_in(source.description));
 
     news := cdc_internal.redefine(
         cdc_internal.with_options(article, published, columns, filter), source, 'Add what is lacking to columns.',
@@ -113,7 +119,8 @@ LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM cdc_internal.lock_sources(ARRAY[article.source_id]);
     PERFORM cdc_internal.hold_source(article.source_id);
-    PERFORM cdc_internal.settle(article.source_id, jsonb_build_object('articles', cdc_internal.remove_articles(ARRAY[article.id])));
+    PERFORM cdc_internal.settle(
+        article.source_id, jsonb_build_object('articles', cdc_internal.remove_articles(ARRAY[article.id])));
 END $$;
 
 /*
@@ -134,7 +141,8 @@ BEGIN
 END $$;
 
 CREATE FUNCTION cdc_internal.add_article(
-    caller cdc_internal.caller, publication text, source regclass, destination text, columns name[], filter text) RETURNS void
+    caller cdc_internal.caller, publication text, source regclass, destination text, columns name[], filter text)
+RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     id integer;
@@ -144,12 +152,14 @@ BEGIN
     PERFORM cdc_internal.require_argument('source', source);
     id := cdc_internal.publication_id(publication);
     PERFORM cdc_internal.lock_for_use(ARRAY[source], needs_old_rows => filter IS NOT NULL);
-    PERFORM cdc_internal.publish(id, source, 'copy', false, cdc_internal.parse_destination(source, destination), columns, filter);
+    PERFORM cdc_internal.publish(id, source, 'copy', false, cdc_internal.parse_destination(source, destination),
+                                 columns, filter);
     PERFORM cdc_internal.mention_children(id, ARRAY[source]);
 END $$;
 
 CREATE PROCEDURE cdc.add_article(
-    publication text, source regclass, destination text DEFAULT NULL, columns name[] DEFAULT NULL, where_clause text DEFAULT NULL)
+    publication text, source regclass, destination text DEFAULT NULL, columns name[] DEFAULT NULL,
+    where_clause text DEFAULT NULL)
 BEGIN ATOMIC
     SELECT cdc_internal.add_article(cdc_internal.caller(), publication, source, destination, columns, where_clause);
 END;
@@ -160,7 +170,8 @@ COMMENT ON PROCEDURE cdc.add_article IS 'adds a table to a publication; subscrib
  * copy.
  */
 CREATE FUNCTION cdc_internal.alter_article(
-    caller cdc_internal.caller, publication text, source regclass, destination text, columns name[], filter text) RETURNS void
+    caller cdc_internal.caller, publication text, source regclass, destination text, columns name[], filter text)
+RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     held    cdc_internal.sources;
@@ -198,14 +209,16 @@ BEGIN
 END $$;
 
 CREATE PROCEDURE cdc.alter_article(
-    publication text, source regclass, destination text DEFAULT '', columns name[] DEFAULT '{""}', where_clause text DEFAULT '')
+    publication text, source regclass, destination text DEFAULT '', columns name[] DEFAULT '{""}',
+    where_clause text DEFAULT '')
 BEGIN ATOMIC
     SELECT cdc_internal.alter_article(cdc_internal.caller(), publication, source, destination, columns, where_clause);
 END;
-COMMENT ON PROCEDURE cdc.alter_article IS 'changes the options that are named, with NULL for the default, and has that table copied again';
+COMMENT ON PROCEDURE cdc.alter_article IS
+    'changes the options that are named, with NULL for the default, and has that table copied again';
 
-CREATE FUNCTION cdc_internal.drop_article(caller cdc_internal.caller, publication text, source regclass, if_exists boolean)
-RETURNS void
+CREATE FUNCTION cdc_internal.drop_article(
+    caller cdc_internal.caller, publication text, source regclass, if_exists boolean) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     holder integer;

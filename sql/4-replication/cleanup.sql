@@ -77,6 +77,7 @@ BEGIN
     END;
     PERFORM cdc_internal.expire_laggards();
     DELETE FROM cdc_internal.queued_tracers
-    WHERE id = ANY (ARRAY(SELECT id FROM cdc_internal.queued_tracers ORDER BY id LIMIT 100)) AND queued_at < now() - interval '7 days';
+    WHERE id = ANY (ARRAY(SELECT id FROM cdc_internal.queued_tracers ORDER BY id LIMIT 100))
+      AND queued_at < now() - interval '7 days';
     RETURN (SELECT coalesce(bool_or(cdc_internal.clean_queue(id)), false) FROM cdc_internal.queue_ids() id);
 END $$;

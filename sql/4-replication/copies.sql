@@ -5,8 +5,9 @@ CREATE FUNCTION cdc_internal.log_copy(caller cdc_internal.caller, subscription t
 LANGUAGE sql AS $$
     INSERT INTO cdc_internal.copy_runs (copied_by, subscription, source, destination, mode, engine, reason,
                                         parts, rows, rejected, bytes, duration, error_sqlstate)
-    SELECT caller::oid, log_copy.subscription, left(source, 1000), left(destination, 1000), left(mode, 10), left(engine, 10),
-           left(reason, 1000), parts, rows, rejected, bytes, make_interval(secs => least(greatest(seconds, 0), 1e9)), left(sqlstate, 5)
+    SELECT caller::oid, log_copy.subscription, left(source, 1000), left(destination, 1000), left(mode, 10),
+           left(engine, 10), left(reason, 1000), parts, rows, rejected, bytes,
+           make_interval(secs => least(greatest(seconds, 0), 1e9)), left(sqlstate, 5)
     FROM jsonb_to_record(report) AS r(source text, destination text, mode text, engine text, reason text, parts bigint,
                                       rows bigint, rejected bigint, bytes bigint, seconds float8, sqlstate text);
 

@@ -13,7 +13,8 @@ BEGIN
     PERFORM cdc_internal.check_columns(source, cdc_internal.published_columns(article, source.relation), advice);
     SELECT relation INTO other FROM cdc_internal.articles a JOIN cdc_internal.sources s ON s.id = source_id
     WHERE a.publication_id = article.publication_id AND a.id <> article.id
-      AND (a.definition->>'schema', a.definition->>'name') = (article.definition->>'schema', article.definition->>'name');
+      AND (a.definition->>'schema', a.definition->>'name')
+          = (article.definition->>'schema', article.definition->>'name');
     IF FOUND THEN
         RAISE duplicate_object USING
             MESSAGE = format('tables %s and %s would have the same destination, %s',
@@ -48,8 +49,8 @@ BEGIN
 END $$;
 
 /* Why a subscriber cannot get an article's values right by altering its table, or NULL. */
-CREATE FUNCTION cdc_internal.copy_reason(article cdc_internal.articles, was cdc_internal.sources, source cdc_internal.sources)
-RETURNS text
+CREATE FUNCTION cdc_internal.copy_reason(
+    article cdc_internal.articles, was cdc_internal.sources, source cdc_internal.sources) RETURNS text
 LANGUAGE sql STABLE AS $$
     SELECT min(CASE
         WHEN n.is_generated AND coalesce(o.type = n.type, true) THEN NULL
@@ -59,15 +60,19 @@ LANGUAGE sql STABLE AS $$
                                    OR NOT cdc_internal.keeps_values(o.type, n.type))
             THEN format('column %I was converted to %s', n.name, n.type_name)
     END)
-    FROM cdc_internal.columns_of(source.description) n LEFT JOIN cdc_internal.columns_of(was.description) o USING (number)
-    WHERE number = ANY (cdc_internal.published_columns(article, source.relation) || cdc_internal.filter_columns(article.filter_tree))
+    FROM cdc_internal.columns_of(source.description) n
+    LEFT JOIN cdc_internal.columns_of(was.description) o USING (number)
+    WHERE number = ANY (cdc_internal.published_columns(article, source.relation)
+                        || cdc_internal.filter_columns(article.filter_tree))
 $$;
 
 /* An article's options as further arguments of cdc.add_article(). */
 CREATE FUNCTION cdc_internal.options_of(article cdc_internal.articles) RETURNS text
 LANGUAGE sql STABLE
-RETURN concat(', destination => ' || quote_literal(quote_ident((article).destination[1]) || '.' || quote_ident((article).destination[2])),
-              ', columns => ' || quote_literal((article).columns::text), ', where_clause => ' || quote_literal((article).filter));
+RETURN concat(', destination => '
+              || quote_literal(quote_ident((article).destination[1]) || '.' || quote_ident((article).destination[2])),
+              ', columns => ' || quote_literal((article).columns::text),
+              ', where_clause => ' || quote_literal((article).filter));
 
 CREATE FUNCTION cdc_internal.note_former_name(article cdc_internal.articles, was cdc_internal.sources) RETURNS void
 LANGUAGE sql AS $$
@@ -101,15 +106,18 @@ BEGIN
         END IF;
         reason := coalesce(added_rows, cdc_internal.copy_reason(article, was, source));
 
-        IF NOT cdc_internal.filter_columns(article.filter_tree) <@ ARRAY(SELECT number FROM cdc_internal.columns_of(source.description)) THEN
+        IF NOT cdc_internal.filter_columns(article.filter_tree)
+               <@ ARRAY(SELECT number FROM cdc_internal.columns_of(source.description)) THEN
             RAISE dependent_objects_still_exist USING
                 MESSAGE = format('cannot drop a column of table %s that a row filter reads', source.relation),
                 DETAIL = format('The filter is %s.', article.filter), HINT = advice;
         END IF;
         tree := cdc_internal.parse_filter(
-            source.relation, coalesce(cdc_internal.print_filter(source.relation, article.filter_tree), article.filter), advice);
+            source.relation,
+            coalesce(cdc_internal.print_filter(source.relation, article.filter_tree), article.filter), advice);
         IF ARRAY(SELECT DISTINCT regexp_matches(tree, ':varattno \d+|:varcollid \d+', 'g') ORDER BY 1)
-           <> ARRAY(SELECT DISTINCT regexp_matches(coalesce(article.filter_tree, tree), ':varattno \d+|:varcollid \d+', 'g') ORDER BY 1)
+           <> ARRAY(SELECT DISTINCT regexp_matches(coalesce(article.filter_tree, tree),
+                                                   ':varattno \d+|:varcollid \d+', 'g') ORDER BY 1)
         THEN
             reason := 'a column of its filter has another collation';
         END IF;

@@ -6,10 +6,12 @@ LANGUAGE plpgsql AS $$
 BEGIN
     IF age <= '0' OR pg_size_bytes(size) <= 0 THEN
         RAISE invalid_parameter_value USING
-            MESSAGE = format('%s must be more than zero', CASE WHEN age <= '0' THEN 'max_queue_age' ELSE 'max_queue_size' END),
+            MESSAGE = format('%s must be more than zero',
+                             CASE WHEN age <= '0' THEN 'max_queue_age' ELSE 'max_queue_size' END),
             HINT = 'NULL sets no limit.';
     END IF;
-    UPDATE cdc_internal.publications SET max_queue_age = age, max_queue_size = pg_size_bytes(size) WHERE id = publication;
+    UPDATE cdc_internal.publications SET max_queue_age = age, max_queue_size = pg_size_bytes(size)
+    WHERE id = publication;
 END $$;
 
 CREATE FUNCTION cdc_internal.create_publication(
@@ -70,7 +72,8 @@ CREATE PROCEDURE cdc.alter_publication(
     name text, schemas name[] DEFAULT '{""}',
     max_queue_age interval DEFAULT '-1 microsecond', max_queue_size anycompatible DEFAULT ''::text)
 LANGUAGE sql AS $$
-    SELECT cdc_internal.alter_publication(cdc_internal.caller(), name, schemas, max_queue_age, max_queue_size::pg_catalog.text)
+    SELECT cdc_internal.alter_publication(cdc_internal.caller(), name, schemas, max_queue_age,
+                                          max_queue_size::pg_catalog.text)
 $$;
 COMMENT ON PROCEDURE cdc.alter_publication IS 'changes the options that are named, with NULL for none';
 

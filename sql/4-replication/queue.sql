@@ -22,15 +22,18 @@ END $$;
  * queue no longer reaches back that far.
  */
 CREATE FUNCTION cdc_internal.queue_at(publication integer, applied_lsn pg_lsn)
-RETURNS TABLE (pending_lsn pg_lsn, pending_since timestamptz, pending_transactions bigint, pending_commands bigint, mark bigint)
+RETURNS TABLE (
+    pending_lsn pg_lsn, pending_since timestamptz, pending_transactions bigint, pending_commands bigint, mark bigint)
 LANGUAGE sql STABLE AS $$
     SELECT first.lsn, timestamptz '2000-01-01 UTC' + first.since_2000,
-           coalesce(head.transactions - first.transactions_before, 0), coalesce(head.commands - first.commands_before, 0),
+           coalesce(head.transactions - first.transactions_before, 0),
+           coalesce(head.commands - first.commands_before, 0),
            CASE WHEN head.last_lsn > applied_lsn THEN first.mark ELSE coalesce(head.mark, 0) END
     FROM (SELECT (SELECT segment FROM cdc_internal.queue WHERE publication_id = publication AND last_lsn > applied_lsn
                   ORDER BY last_lsn, segments LIMIT 1)) next(segment)
     LEFT JOIN json_to_record(cdc_internal.first_pending(next.segment, applied_lsn::text)::json)
-        AS first(lsn pg_lsn, since_2000 interval, transactions_before bigint, commands_before bigint, mark bigint) ON true
+        AS first(lsn pg_lsn, since_2000 interval, transactions_before bigint, commands_before bigint, mark bigint)
+        ON true
     LEFT JOIN cdc_internal.queue_head(publication) head ON true
 $$;
 
@@ -48,7 +51,8 @@ DECLARE
 BEGIN
     -- A distributor's snapshot holds what has been ingested, and nothing else.
     IF cdc_internal.is_remote() THEN
-        RETURN cdc_internal.meeting_at(publication, cdc.get_max_lsn()) || '{"visibility": {"xmax": 0, "running": [], "horizon_lsn": "0/0"}}';
+        RETURN cdc_internal.meeting_at(publication, cdc.get_max_lsn())
+            || '{"visibility": {"xmax": 0, "running": [], "horizon_lsn": "0/0"}}';
     END IF;
     RETURN cdc_internal.meeting_at(publication, cdc_internal.settled_lsn(publication)) || jsonb_build_object(
         'visibility', cdc_internal.visibility_of(seen) || jsonb_build_object(
@@ -64,5 +68,6 @@ RETURN (SELECT jsonb_build_object('start_lsn', start_lsn, 'mark', mark, 'next_ls
 CREATE FUNCTION cdc_internal.backlog(publication integer, applied_lsn pg_lsn) RETURNS TABLE (bytes bigint, age interval)
 LANGUAGE sql AS $$
     SELECT (SELECT h.bytes FROM cdc_internal.queue_head(publication) h) - bytes_before, clock_timestamp() - stored_at
-    FROM cdc_internal.queue WHERE publication_id = publication AND last_lsn > applied_lsn ORDER BY last_lsn, segments LIMIT 1
+    FROM cdc_internal.queue
+    WHERE publication_id = publication AND last_lsn > applied_lsn ORDER BY last_lsn, segments LIMIT 1
 $$;

@@ -29,7 +29,8 @@ END $$;
  * Where the stream starts for a snapshot that is yet to be taken, and the full descriptions that this snapshot must
  * find: those of the articles, and of whatever is in a published schema.  "wanted" is NULL for all articles.
  */
-CREATE FUNCTION cdc_internal.agent_meeting(caller cdc_internal.caller, subscription uuid, revision integer, wanted jsonb) RETURNS jsonb
+CREATE FUNCTION cdc_internal.agent_meeting(
+    caller cdc_internal.caller, subscription uuid, revision integer, wanted jsonb) RETURNS jsonb
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     publication integer := cdc_internal.agent_publication(caller, subscription, revision);
@@ -49,6 +50,7 @@ BEGIN
         'lsn_offset', cdc_internal.latest_offset(),
         'schemas', schemas,
         'serials', (SELECT coalesce(jsonb_object_agg(origin, serial), '{}') FROM cdc_internal.shadows
-                    WHERE serial > 0 AND (full_description#>>'{description,schema}' = ANY (schemas)
-                                          OR relation IN (SELECT relation FROM cdc_internal.published_tables(publication)))));
+                    WHERE serial > 0
+                      AND (full_description#>>'{description,schema}' = ANY (schemas)
+                           OR relation IN (SELECT relation FROM cdc_internal.published_tables(publication)))));
 END $$;

@@ -17,7 +17,8 @@ LANGUAGE sql STABLE AS $$
     SELECT oid FROM present c
     WHERE oid NOT IN (SELECT relation FROM cdc_internal.exclusions WHERE publication_id = publication)
       AND cdc_internal.goes_with_schema(oid)
-      AND EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped AND attgenerated = '')
+      AND EXISTS (SELECT FROM pg_attribute
+                  WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped AND attgenerated = '')
       AND NOT EXISTS (
           SELECT FROM cdc_internal.ancestors(oid) above
           WHERE above IN (SELECT oid FROM present)
@@ -77,7 +78,8 @@ BEGIN
         IF change.article IS NULL AND is_too_late THEN
             BEGIN
                 PERFORM cdc_internal.admit(publication, change.relation, arrival);
-            EXCEPTION WHEN syntax_error_or_access_rule_violation OR feature_not_supported OR object_not_in_prerequisite_state THEN
+            EXCEPTION WHEN syntax_error_or_access_rule_violation OR feature_not_supported
+                           OR object_not_in_prerequisite_state THEN
                 CONTINUE;
             END;
         ELSIF change.article IS NULL THEN
@@ -87,7 +89,8 @@ BEGIN
         END IF;
     END LOOP;
     IF NOT is_too_late
-       AND cdc_internal.run_at_latest_snapshot(format('SELECT 1 FROM cdc_internal.schema_changes(%s)', publication)) IS NOT NULL
+       AND cdc_internal.run_at_latest_snapshot(
+           format('SELECT 1 FROM cdc_internal.schema_changes(%s)', publication)) IS NOT NULL
     THEN
         PERFORM cdc_internal.refuse_old_snapshot();
     END IF;
@@ -104,6 +107,7 @@ BEGIN
           LEFT JOIN pg_namespace own ON own.oid = schema LEFT JOIN pg_namespace heir ON heir.nspname = name) now
     WHERE p.id = now.id AND (p.name, p.schema) IS DISTINCT FROM (now.name, now.schema) AND cdc_internal.is_original();
     PERFORM cdc_internal.admit_tables(id, 'stream') FROM unnest(cdc_internal.run_at_latest_snapshot(
-        'SELECT ARRAY(SELECT DISTINCT publication_id FROM cdc_internal.published_schemas WHERE cdc_internal.is_at_home())'
+        'SELECT ARRAY(SELECT DISTINCT publication_id FROM cdc_internal.published_schemas '
+        'WHERE cdc_internal.is_at_home())'
     )::integer[]) id;
 END $$;

@@ -3,7 +3,8 @@
  * is doing and starts afresh.
  */
 
-CREATE FUNCTION cdc_internal.interrupt_agent(caller cdc_internal.caller, subscription text) RETURNS cdc_internal.deliveries
+CREATE FUNCTION cdc_internal.interrupt_agent(caller cdc_internal.caller, subscription text)
+RETURNS cdc_internal.deliveries
 LANGUAGE plpgsql AS $$
 DECLARE
     delivery cdc_internal.deliveries;
@@ -20,7 +21,8 @@ END $$;
 /* Clears a subscription's error, since an agent is about to try again. */
 CREATE FUNCTION cdc_internal.clear_error(subscription uuid) RETURNS void
 LANGUAGE sql AS $$
-    UPDATE cdc_internal.deliveries SET state = CASE WHEN applied_lsn IS NULL THEN 'new' ELSE 'streaming' END, error = NULL
+    UPDATE cdc_internal.deliveries
+    SET state = CASE WHEN applied_lsn IS NULL THEN 'new' ELSE 'streaming' END, error = NULL
     WHERE subscription_id = subscription AND state IN ('retrying', 'stopped')
 $$;
 
@@ -58,7 +60,8 @@ DECLARE
     altered cdc_internal.subscriptions;
 BEGIN
     altered.id := (cdc_internal.interrupt_agent(caller, subscription)).subscription_id;
-    PERFORM cdc_internal.check_subscription(nullif(address, ''), coalesce(new_if_not_empty, 'error'), coalesce(new_apply_mode, 'auto'),
+    PERFORM cdc_internal.check_subscription(nullif(address, ''), coalesce(new_if_not_empty, 'error'),
+                                            coalesce(new_apply_mode, 'auto'),
                                             coalesce(new_fast_copy, 'auto'), new_copy_jobs);
     UPDATE cdc_internal.subscriptions
     SET subscriber = CASE WHEN address = '' THEN subscriber ELSE address END,
@@ -79,7 +82,8 @@ BEGIN ATOMIC
     SELECT cdc_internal.alter_subscription(cdc_internal.caller(), name, subscriber, if_not_empty, read_only, apply_mode,
                                            fast_copy, copy_jobs);
 END;
-COMMENT ON PROCEDURE cdc.alter_subscription IS 'changes the options that are named, and has a stopped subscription tried again';
+COMMENT ON PROCEDURE cdc.alter_subscription IS
+    'changes the options that are named, and has a stopped subscription tried again';
 
 CREATE FUNCTION cdc_internal.pause_subscription(caller cdc_internal.caller, subscription text) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
@@ -94,7 +98,8 @@ CREATE PROCEDURE cdc.pause_subscription(name text)
 BEGIN ATOMIC
     SELECT cdc_internal.pause_subscription(cdc_internal.caller(), name);
 END;
-COMMENT ON PROCEDURE cdc.pause_subscription IS 'delivers nothing that commits from now on; the queue keeps it, up to its limits';
+COMMENT ON PROCEDURE cdc.pause_subscription IS
+    'delivers nothing that commits from now on; the queue keeps it, up to its limits';
 
 /* Records what is to become of the transaction that a subscription is stopped at. */
 CREATE FUNCTION cdc_internal.decide(subscription text, delivery cdc_internal.deliveries, decision text) RETURNS void
@@ -102,15 +107,18 @@ LANGUAGE plpgsql AS $$
 BEGIN
     IF delivery.state <> 'stopped' OR delivery.error->'is_of_transaction' IS DISTINCT FROM 'true' THEN
         RAISE object_not_in_prerequisite_state USING
-            MESSAGE = format('subscription "%s" is not stopped at a transaction, so there is none to %s', subscription, decision),
+            MESSAGE = format('subscription "%s" is not stopped at a transaction, so there is none to %s',
+                             subscription, decision),
             HINT = coalesce(delivery.error->>'hint', 'cdc.subscription_status shows its state.');
     END IF;
     PERFORM cdc_internal.log_event(delivery.subscription_id, decision,
         format('Transaction %s is %s.  It had failed: %s', delivery.error->>'lsn',
-               CASE decision WHEN 'skip' THEN 'skipped' ELSE 'forced through' END, delivery.error->>'message'), delivery.error);
+               CASE decision WHEN 'skip' THEN 'skipped' ELSE 'forced through' END, delivery.error->>'message'),
+        delivery.error);
 END $$;
 
-CREATE FUNCTION cdc_internal.resume_subscription(caller cdc_internal.caller, subscription text, on_conflict text) RETURNS void
+CREATE FUNCTION cdc_internal.resume_subscription(caller cdc_internal.caller, subscription text, on_conflict text)
+RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     delivery cdc_internal.deliveries := cdc_internal.interrupt_agent(caller, subscription);
@@ -128,7 +136,8 @@ BEGIN ATOMIC
     SELECT cdc_internal.resume_subscription(cdc_internal.caller(), name, on_conflict);
 END;
 COMMENT ON PROCEDURE cdc.resume_subscription IS
-    'lets a paused or stopped subscription go on; with on_conflict => ''overwrite'', the publisher''s rows win in that one transaction';
+    'lets a paused or stopped subscription go on; '
+    'with on_conflict => ''overwrite'', the publisher''s rows win in that one transaction';
 
 CREATE FUNCTION cdc_internal.skip_transaction(caller cdc_internal.caller, subscription text, lsn pg_lsn) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
@@ -139,7 +148,8 @@ BEGIN
     PERFORM cdc_internal.decide(subscription, delivery, 'skip');
     IF lsn <> (delivery.error->>'lsn')::pg_lsn THEN
         RAISE invalid_parameter_value USING
-            MESSAGE = format('subscription "%s" is stopped at transaction %s, not %s', subscription, delivery.error->>'lsn', lsn),
+            MESSAGE = format('subscription "%s" is stopped at transaction %s, not %s',
+                             subscription, delivery.error->>'lsn', lsn),
             HINT = 'Only that one can be skipped.  cdc.browse_commands() shows what it holds.';
     END IF;
     PERFORM cdc_internal.clear_error(delivery.subscription_id);
@@ -149,7 +159,8 @@ CREATE PROCEDURE cdc.skip_transaction(subscription text, lsn pg_lsn)
 BEGIN ATOMIC
     SELECT cdc_internal.skip_transaction(cdc_internal.caller(), subscription, lsn);
 END;
-COMMENT ON PROCEDURE cdc.skip_transaction IS 'leaves out the rows of the transaction that a subscription is stopped at, and records that';
+COMMENT ON PROCEDURE cdc.skip_transaction IS
+    'leaves out the rows of the transaction that a subscription is stopped at, and records that';
 
 CREATE FUNCTION cdc_internal.reinitialize_subscription(caller cdc_internal.caller, subscription text, article regclass)
 RETURNS void
@@ -162,7 +173,8 @@ BEGIN
     IF article IS NULL THEN
         UPDATE cdc_internal.subscriptions SET origin = NULL WHERE id = delivery.subscription_id;
         UPDATE cdc_internal.deliveries
-        SET epoch = DEFAULT, state = DEFAULT, error = NULL, applied_lsn = NULL, kept_lsn = cdc_internal.present_lsn(publication)
+        SET epoch = DEFAULT, state = DEFAULT, error = NULL, applied_lsn = NULL,
+            kept_lsn = cdc_internal.present_lsn(publication)
         WHERE subscription_id = delivery.subscription_id;
         DELETE FROM cdc_internal.article_deliveries WHERE subscription_id = delivery.subscription_id;
     ELSE
@@ -181,7 +193,8 @@ CREATE PROCEDURE cdc.reinitialize_subscription(name text, article regclass DEFAU
 BEGIN ATOMIC
     SELECT cdc_internal.reinitialize_subscription(cdc_internal.caller(), name, article);
 END;
-COMMENT ON PROCEDURE cdc.reinitialize_subscription IS 'has the agent replace the subscriber''s copy of one table, or of all';
+COMMENT ON PROCEDURE cdc.reinitialize_subscription IS
+    'has the agent replace the subscriber''s copy of one table, or of all';
 
 /*
  * Lets a subscription replace another publisher.  The permission holds for this epoch's snapshot alone, so a copy of

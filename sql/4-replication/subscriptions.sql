@@ -14,8 +14,8 @@ BEGIN
     RETURN result;
 END $$;
 
-CREATE FUNCTION cdc_internal.check_subscription(address text, if_not_empty text, apply_mode text, fast_copy text, copy_jobs integer)
-RETURNS void
+CREATE FUNCTION cdc_internal.check_subscription(
+    address text, if_not_empty text, apply_mode text, fast_copy text, copy_jobs integer) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF trim(address) = '' THEN
@@ -24,7 +24,8 @@ BEGIN
             HINT = 'Leave it out for a subscription whose agent is given --subscriber.';
     ELSIF NOT cdc_internal.is_plain_address(address) THEN
         RAISE invalid_parameter_value USING
-            MESSAGE = 'subscriber must be a database''s name, keywords or a URL as psql takes them, and hold no password',
+            MESSAGE = 'subscriber must be a database''s name, keywords or a URL as psql takes them, '
+                      'and hold no password',
             HINT = 'The agent finds a password as psql would: put it in the password file where the agent runs.';
     END IF;
     PERFORM cdc_internal.require_choice('if_not_empty', if_not_empty, '{error, truncate}');
@@ -42,7 +43,8 @@ RETURN to_jsonb(ARRAY(
     SELECT jsonb_build_object(
                'id', a.id, 'version', a.version, 'definition', a.definition, 'filter', a.filter,
                'schema', s.description->'schema', 'name', s.description->'name',
-               'leaves', CASE WHEN s.description @> '{"origin": {"is_partitioned": true}}' THEN s.description#>'{origin,leaves}'
+               'leaves', CASE WHEN s.description @> '{"origin": {"is_partitioned": true}}'
+                              THEN s.description#>'{origin,leaves}'
                               WHEN (SELECT relkind = 'p' FROM pg_class WHERE oid = s.relation) THEN to_jsonb(ARRAY(
                                   SELECT relation::oid::bigint FROM cdc_internal.leaves WHERE source_id = s.id)) END)
     FROM cdc_internal.articles a JOIN cdc_internal.sources s ON s.id = a.source_id
@@ -65,22 +67,27 @@ DECLARE
 BEGIN
     PERFORM cdc_internal.require_superuser(caller, 'create a subscription');
     PERFORM cdc_internal.begin_declaration();
-    PERFORM cdc_internal.require_name(new_name), cdc_internal.check_subscription(address, if_not_empty, apply_mode, fast_copy, copy_jobs),
+    PERFORM cdc_internal.require_name(new_name),
+            cdc_internal.check_subscription(address, if_not_empty, apply_mode, fast_copy, copy_jobs),
             cdc_internal.require_argument('snapshot', snapshot), cdc_internal.require_argument('read_only', read_only);
 
     PERFORM cdc_internal.catch_up_for_origin() WHERE NOT snapshot;
-    INSERT INTO cdc_internal.subscriptions (name, publication_id, subscriber, if_not_empty, read_only, apply_mode, fast_copy, copy_jobs)
-    VALUES (new_name, cdc_internal.publication_id(publication), address, if_not_empty, read_only, apply_mode, fast_copy, copy_jobs)
+    INSERT INTO cdc_internal.subscriptions (
+        name, publication_id, subscriber, if_not_empty, read_only, apply_mode, fast_copy, copy_jobs)
+    VALUES (new_name, cdc_internal.publication_id(publication), address, if_not_empty, read_only, apply_mode,
+            fast_copy, copy_jobs)
     ON CONFLICT DO NOTHING RETURNING * INTO subscription;
     PERFORM cdc_internal.refuse_duplicate('subscription', new_name) WHERE NOT FOUND;
     INSERT INTO cdc_internal.deliveries (subscription_id, kept_lsn)
     VALUES (subscription.id, cdc_internal.present_lsn(subscription.publication_id));
 
     UPDATE cdc_internal.subscriptions SET origin = cdc_internal.run_at_latest_snapshot(format(
-        $query$SELECT jsonb_build_object('meeting', cdc_internal.meeting(%1$s), 'articles', cdc_internal.articles_of(%1$s))$query$,
+        $query$SELECT jsonb_build_object('meeting', cdc_internal.meeting(%1$s),
+                                         'articles', cdc_internal.articles_of(%1$s))$query$,
         publication_id))::jsonb
     WHERE id = subscription.id AND NOT snapshot;
-    PERFORM cdc_internal.log_event(subscription.id, 'create', format('It was created for publication "%s".', publication));
+    PERFORM cdc_internal.log_event(subscription.id, 'create',
+                                   format('It was created for publication "%s".', publication));
     PERFORM cdc_internal.wake_agents();
 END $$;
 
@@ -89,8 +96,8 @@ CREATE PROCEDURE cdc.create_subscription(
     if_not_empty text DEFAULT 'error', read_only boolean DEFAULT false, apply_mode text DEFAULT 'auto',
     fast_copy text DEFAULT 'auto', copy_jobs integer DEFAULT NULL)
 BEGIN ATOMIC
-    SELECT cdc_internal.create_subscription(cdc_internal.caller(), name, publication, subscriber, snapshot, if_not_empty, read_only,
-                                            apply_mode, fast_copy, copy_jobs);
+    SELECT cdc_internal.create_subscription(cdc_internal.caller(), name, publication, subscriber, snapshot,
+                                            if_not_empty, read_only, apply_mode, fast_copy, copy_jobs);
 END;
 COMMENT ON PROCEDURE cdc.create_subscription IS
     'keeps a publication''s queue for one more database, which pgcdc agent fills and feeds';

@@ -9,7 +9,8 @@ BEGIN
     PERFORM cdc_internal.begin_declaration();
     DELETE FROM cdc_internal.tracers WHERE id IN (
         SELECT id FROM cdc_internal.tracers WHERE posted_at < now() - interval '7 days' FOR UPDATE SKIP LOCKED);
-    INSERT INTO cdc_internal.tracers (publication_id) VALUES (cdc_internal.publication_id(publication)) RETURNING * INTO tracer;
+    INSERT INTO cdc_internal.tracers (publication_id) VALUES (cdc_internal.publication_id(publication))
+    RETURNING * INTO tracer;
     INSERT INTO cdc_internal.tracer_deliveries
     SELECT id, tracer.id FROM cdc_internal.subscriptions WHERE publication_id = tracer.publication_id;
     PERFORM cdc_internal.send_tracer(tracer);
@@ -19,7 +20,8 @@ END $$;
 CREATE FUNCTION cdc.post_tracer_token(publication text) RETURNS bigint
 LANGUAGE sql
 RETURN cdc_internal.post_tracer_token(cdc_internal.caller(), publication);
-COMMENT ON FUNCTION cdc.post_tracer_token IS 'sends a marker to a publication''s subscribers, and returns its id in cdc.tracer_tokens';
+COMMENT ON FUNCTION cdc.post_tracer_token IS
+    'sends a marker to a publication''s subscribers, and returns its id in cdc.tracer_tokens';
 
 CREATE FUNCTION cdc_internal.deliver_tracers(subscription uuid, after pg_lsn, applied pg_lsn) RETURNS void
 LANGUAGE plpgsql AS $$

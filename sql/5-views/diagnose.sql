@@ -5,7 +5,8 @@ COMMENT ON TYPE cdc.finding IS 'a row of cdc.diagnose()';
 
 CREATE FUNCTION cdc_internal.diagnose_reader(caller cdc_internal.caller, max_lag interval) RETURNS SETOF cdc.finding
 LANGUAGE sql AS $$
-    SELECT finding.severity, CASE WHEN finding.object = 'log reader' AND NOT cdc_internal.is_remote() THEN 'queue' ELSE 'log' END,
+    SELECT finding.severity,
+           CASE WHEN finding.object = 'log reader' AND NOT cdc_internal.is_remote() THEN 'queue' ELSE 'log' END,
            finding.object, finding.problem, finding.advice
     FROM cdc_internal.capture_status(caller) status
     LEFT JOIN pg_replication_slots USING (slot_name)
@@ -16,36 +17,48 @@ LANGUAGE sql AS $$
         ((SELECT is_disabling FROM cdc_internal.log_reader), 'error', 'database ' || current_database(),
          'It is being disabled, and some of its tables have been released.',
          'If that was interrupted, CALL cdc.disable_db() finishes it.'),
-        (state = 'standby', 'warning', 'database ' || current_database(), 'This server is a standby, where history can only be read.',
+        (state = 'standby', 'warning', 'database ' || current_database(),
+         'This server is a standby, where history can only be read.',
          'Ask the primary how capture and replication are doing.'),
         (state = 'paused', 'warning', 'log reader', why.detail || '  The server keeps the WAL meanwhile.', why.hint),
         (state = 'failing', 'error', 'log reader', why.detail, why.hint),
         (state = 'stopped', 'error', 'log reader', why.detail || '  The publisher keeps its WAL meanwhile.', why.hint),
-        (state = 'starting' AND cdc_internal.is_remote(), 'warning', 'log reader', 'The log reader is preparing the publisher.',
+        (state = 'starting' AND cdc_internal.is_remote(), 'warning', 'log reader',
+         'The log reader is preparing the publisher.',
          'A new slot waits there for the transactions that have written.'),
         (state = 'starting' AND NOT cdc_internal.is_remote(), 'warning', 'log reader', 'The log reader is not running.',
-         'It starts within seconds where pg_cdc is in shared_preload_libraries and max_worker_processes leaves it room.'),
+         'It starts within seconds where pg_cdc is in shared_preload_libraries '
+         'and max_worker_processes leaves it room.'),
         (state = 'running' AND lag > coalesce(max_lag, '10 s'), 'warning', 'log reader',
          format('The log reader has been behind for %s, and has %s of WAL to read.',
                 date_trunc('second', lag), pg_size_pretty(unread_log_bytes)),
          coalesce((SELECT format('It waits for a lock of process %s: end that transaction.', (pg_blocking_pids(pid))[1])
-                   FROM pg_stat_activity WHERE (backend_type = 'pg_cdc log reader' OR pid = (SELECT reader_pid FROM cdc_internal.remote_reader))
+                   FROM pg_stat_activity
+                   WHERE (backend_type = 'pg_cdc log reader'
+                          OR pid = (SELECT reader_pid FROM cdc_internal.remote_reader))
                      AND datname = current_database() AND wait_event_type = 'Lock'),
-                  (SELECT 'It waits for a standby of synchronized_standby_slots: start that one, or take it off the list.'
+                  (SELECT 'It waits for a standby of synchronized_standby_slots: start that one, '
+                          'or take it off the list.'
                    FROM pg_stat_activity WHERE backend_type = 'pg_cdc decoder' AND datname = current_database()
                      AND wait_event = 'WaitForStandbyConfirmation'),
                   'A large transaction takes a while.  If the lag keeps growing, capture fewer tables or columns.')),
-        (retained_log_bytes > least(pg_size_bytes(current_setting('max_wal_size')), safe_wal_size), 'warning', 'slot ' || slot_name,
+        (retained_log_bytes > least(pg_size_bytes(current_setting('max_wal_size')), safe_wal_size),
+         'warning', 'slot ' || slot_name,
          concat(format('It holds back %s of WAL.', pg_size_pretty(retained_log_bytes)),
                 '  It is lost after ' || pg_size_pretty(safe_wal_size) || ' more.'),
          CASE WHEN unread_log_bytes > retained_log_bytes / 2 OR state <> 'running'
-              THEN 'The WAL is let go once the log reader has read it.  cdc.disable_db() frees it at once, and drops all history.'
-              ELSE coalesce((SELECT format('The WAL is kept from the start of the oldest transaction that has written.  End %s.', who)
-                             FROM (SELECT format('that of process %s', pid), backend_xid FROM pg_stat_activity
-                                   UNION ALL
-                                   SELECT format('prepared transaction %L', gid), transaction FROM pg_prepared_xacts) open(who, xid)
-                             WHERE xid IS NOT NULL AND NOT cdc_internal.is_remote() ORDER BY age(xid) DESC LIMIT 1),
-                            'It has been read, and is let go within a minute of the end of the oldest transaction that has written.') END)
+              THEN 'The WAL is let go once the log reader has read it.  '
+                   'cdc.disable_db() frees it at once, and drops all history.'
+              ELSE coalesce(
+                  (SELECT format('The WAL is kept from the start of the oldest transaction that has written.  End %s.',
+                                 who)
+                   FROM (SELECT format('that of process %s', pid), backend_xid FROM pg_stat_activity
+                         UNION ALL
+                         SELECT format('prepared transaction %L', gid), transaction FROM pg_prepared_xacts
+                        ) open(who, xid)
+                   WHERE xid IS NOT NULL AND NOT cdc_internal.is_remote() ORDER BY age(xid) DESC LIMIT 1),
+                  'It has been read, and is let go within a minute of the end of the oldest transaction '
+                  'that has written.') END)
     ) finding(holds, severity, object, problem, advice)
     WHERE holds
     UNION ALL
@@ -53,7 +66,8 @@ LANGUAGE sql AS $$
            format('Run ALTER EVENT TRIGGER %I ENABLE ALWAYS, and then CALL cdc.restart_capture().', evtname)
     FROM pg_event_trigger WHERE evtname IN ('pg_cdc_ddl', 'pg_cdc_rewrite') AND evtenabled <> 'A'
     UNION ALL
-    SELECT 'error', 'log', 'publication ' || name::text, 'It publishes the tables of pg_cdc, which hold history and queues.', advice
+    SELECT 'error', 'log', 'publication ' || name::text,
+           'It publishes the tables of pg_cdc, which hold history and queues.', advice
     FROM cdc_internal.publications_of_own_tables() WHERE cdc.is_enabled()
     UNION ALL
     SELECT 'error', 'log', 'setting event_triggers', 'It is off, so schema changes go unseen.',
@@ -63,7 +77,8 @@ $$;
 
 CREATE FUNCTION cdc_internal.diagnose_history(caller cdc_internal.caller) RETURNS SETOF cdc.finding
 LANGUAGE sql AS $$
-    SELECT 'error', 'history', 'capture instance ' || name, format('Nothing has been captured since %s.  %s', from_lsn, reason),
+    SELECT 'error', 'history', 'capture instance ' || name,
+           format('Nothing has been captured since %s.  %s', from_lsn, reason),
            'CALL cdc.restart_capture() ends the gap.  Consumers are then told to reload.'
     FROM cdc_internal.readable_instances(caller) JOIN cdc_internal.gaps ON instance_id = id
     WHERE to_lsn IS NULL AND source_id IS NOT NULL
@@ -75,8 +90,10 @@ LANGUAGE sql AS $$
     WHERE cdc_internal.is_at_home() AND NOT cdc_internal.is_decoded(relation)
     UNION ALL
     SELECT 'warning', 'history', 'capture instance ' || name,
-           format('Partition %s is being detached.  Its rows have left the table, and history has no marker for that yet.', leaving), advice
-    FROM cdc_internal.readable_instances(caller) JOIN cdc_internal.sources s ON s.id = source_id, cdc_internal.detaching(s)
+           format('Partition %s is being detached.  '
+                  'Its rows have left the table, and history has no marker for that yet.', leaving), advice
+    FROM cdc_internal.readable_instances(caller)
+    JOIN cdc_internal.sources s ON s.id = source_id, cdc_internal.detaching(s)
     UNION ALL
     SELECT DISTINCT 'warning', 'history', 'capture instance ' || i.name,
            format('Its table was %s.  The table that is now called %s is not captured.',
@@ -90,7 +107,8 @@ LANGUAGE sql AS $$
     SELECT DISTINCT 'warning', 'history', dependent,
            format('It depends on the query functions of capture instance "%s" as they were before its table was %s.',
                   r.instance_name, CASE WHEN i.id IS NULL THEN 'dropped' ELSE 'altered or replaced' END),
-           CASE WHEN i.id IS NULL THEN 'Drop it.' ELSE 'It does not follow that change.  Drop it and create it again.' END
+           CASE WHEN i.id IS NULL THEN 'Drop it.'
+                ELSE 'It does not follow that change.  Drop it and create it again.' END
     FROM cdc_internal.retired r
     CROSS JOIN cdc_internal.functions_of(r.row_type) functions
     JOIN pg_depend d ON d.deptype = 'n' AND (d.refclassid = 'pg_proc'::regclass AND d.refobjid = ANY (functions::oid[])
@@ -119,14 +137,16 @@ LANGUAGE sql AS $$
               'Run its job: cdc.next_window() tells it to reload.  If it is of no more use, call cdc.drop_consumer().'),
              (expired IS NULL AND lag > least(retention, '1 day'), 'warning',
               concat(format('It has stalled: a change has waited for %s.', date_trunc('second', lag)),
-                     '  Cleanup keeps it for another ' || date_trunc('second', retention + max_hold - lag)::text || '.'),
+                     '  Cleanup keeps it for another '
+                     || date_trunc('second', retention + max_hold - lag)::text || '.'),
               'Run its job.  If it is of no more use, call cdc.drop_consumer().')
          ) finding(holds, severity, problem, advice)
     WHERE holds
 $$;
 
 /* All findings.  They are sorted by the way that a change takes, so that a cause comes before its effects. */
-CREATE FUNCTION cdc_internal.diagnose(caller cdc_internal.caller, max_lag interval DEFAULT NULL) RETURNS SETOF cdc.finding
+CREATE FUNCTION cdc_internal.diagnose(caller cdc_internal.caller, max_lag interval DEFAULT NULL)
+RETURNS SETOF cdc.finding
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 DECLARE
     findings cdc.finding[] := ARRAY(

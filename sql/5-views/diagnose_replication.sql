@@ -11,16 +11,19 @@ LANGUAGE sql AS $$
     WHERE cdc_internal.is_at_home() AND NOT cdc_internal.is_decoded(l.relation)
     UNION ALL
     SELECT 'warning', 'log', 'publication ' || p.name,
-           format('Table %s is not published.  It has the name of a published table that was renamed or dropped.', f.name),
+           format('Table %s is not published.  It has the name of a published table that was renamed or dropped.',
+                  f.name),
            format('If it has taken that one''s place, CALL cdc.add_article(%1$L, %2$L%3$s).  '
                   'If not, CALL cdc.drop_article(%1$L, %2$L, if_exists => true).', p.name, f.name, f.options)
     FROM cdc_internal.former_names f JOIN cdc_internal.publications p ON p.id = f.publication_id
-    WHERE (SELECT relkind IN ('r', 'p') AND NOT EXISTS (SELECT FROM cdc_internal.ancestors(oid)) FROM pg_class WHERE oid = to_regclass(f.name))
+    WHERE (SELECT relkind IN ('r', 'p') AND NOT EXISTS (SELECT FROM cdc_internal.ancestors(oid)) FROM pg_class
+           WHERE oid = to_regclass(f.name))
       AND NOT EXISTS (SELECT FROM cdc_internal.published_tables(p.id) WHERE relation = to_regclass(f.name))
 $$;
 
 /* Without max_lag, a running agent may be a minute behind, and one that is run with --once not at all. */
-CREATE FUNCTION cdc_internal.diagnose_subscriptions(caller cdc_internal.caller, max_lag interval) RETURNS SETOF cdc.finding
+CREATE FUNCTION cdc_internal.diagnose_subscriptions(caller cdc_internal.caller, max_lag interval)
+RETURNS SETOF cdc.finding
 LANGUAGE sql AS $$
     SELECT finding.severity, finding.leg, 'subscription ' || subscription, finding.problem, finding.advice
     FROM cdc_internal.subscription_status(caller) s
@@ -48,7 +51,8 @@ LANGUAGE sql AS $$
     CROSS JOIN LATERAL (VALUES
         (s.state = 'expired', 'error', 'queue', 'It has expired.  ' || error_message, error_hint),
         (b.age > p.max_queue_age * 0.75 OR b.bytes > p.max_queue_size * 0.75, 'warning', 'queue',
-         format('It will soon expire: the queue keeps %s for it, since %s ago, and may keep %s.', pg_size_pretty(b.bytes),
+         format('It will soon expire: the queue keeps %s for it, since %s ago, and may keep %s.',
+                pg_size_pretty(b.bytes),
                 date_trunc('second', b.age), concat_ws(' or ', pg_size_pretty(p.max_queue_size), p.max_queue_age)),
          format('Get it delivered, or raise the limit with cdc.alter_publication(%L, ...).', p.name)),
         (s.state = 'stopped', 'error', 'subscriber', 'It has stopped: ' || failure, error_hint),
@@ -56,17 +60,21 @@ LANGUAGE sql AS $$
          concat(error_hint || '  ', 'A running agent keeps trying.')),
         (s.state = 'paused', 'warning', 'subscriber', 'It is paused.  ' || waiting,
          format('CALL cdc.resume_subscription(%L).', subscription)),
-        (s.blocked_by IS NOT NULL, 'error', 'subscriber', format('The agent waits for a lock that is held by %s.', s.blocked_by),
+        (s.blocked_by IS NOT NULL, 'error', 'subscriber',
+         format('The agent waits for a lock that is held by %s.', s.blocked_by),
          'Let that transaction finish, or end it there with SELECT pg_terminate_backend(pid).'),
         (NOT agent_is_running AND (is_well OR s.state = 'retrying')
-         AND (d.agent_is_once IS NOT TRUE OR s.applied_lsn IS NULL OR lag > coalesce(max_lag, '0')), 'error', 'subscriber',
+         AND (d.agent_is_once IS NOT TRUE OR s.applied_lsn IS NULL OR lag > coalesce(max_lag, '0')),
+         'error', 'subscriber',
          format('No agent is running: %s.  %s',
                 coalesce('one was last seen at ' || date_trunc('second', agent_last_seen)::text, 'none has been seen'),
                 waiting),
          concat_ws(' ', 'Start one: pgcdc agent', here, CASE WHEN s.subscriber IS NULL THEN there END)),
         (is_well AND s.applied_lsn IS NULL, 'warning', 'subscriber',
-         concat('Its snapshot has not been applied yet.', '  The agent is copying ' || CASE WHEN agent_is_running THEN copying END || '.'),
-         CASE WHEN agent_is_running THEN 'Wait: the subscriber shows it all at once, at the end.  cdc.article_status lists the tables.'
+         concat('Its snapshot has not been applied yet.',
+                '  The agent is copying ' || CASE WHEN agent_is_running THEN copying END || '.'),
+         CASE WHEN agent_is_running
+              THEN 'Wait: the subscriber shows it all at once, at the end.  cdc.article_status lists the tables.'
               ELSE 'An agent applies it.' END),
         (is_well AND agent_is_running AND s.applied_lsn IS NOT NULL AND copying IS NOT NULL, 'warning', 'subscriber',
          format('The agent is copying %s again, and later transactions wait for that.', copying),

@@ -12,8 +12,9 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
            (SELECT count(*) FROM cdc_internal.subscriptions WHERE publication_id = p.id),
            p.max_queue_age, p.max_queue_size, coalesce(b.age, '0'), coalesce(b.bytes, 0)
     FROM cdc_internal.publications p
-    LEFT JOIN cdc_internal.backlog(p.id, (SELECT last_lsn - 1 FROM cdc_internal.queue WHERE publication_id = p.id AND segment IS NOT NULL
-                                          ORDER BY last_lsn, segments LIMIT 1)) b ON true
+    LEFT JOIN cdc_internal.backlog(
+        p.id, (SELECT last_lsn - 1 FROM cdc_internal.queue WHERE publication_id = p.id AND segment IS NOT NULL
+               ORDER BY last_lsn, segments LIMIT 1)) b ON true
     ORDER BY p.name;
 $$;
 
@@ -21,7 +22,8 @@ CREATE VIEW cdc.publications AS SELECT * FROM cdc_internal.publication_status(cd
 COMMENT ON VIEW cdc.publications IS 'each publication, and the limits and size of its queue';
 
 CREATE FUNCTION cdc_internal.article_list(caller cdc_internal.caller)
-RETURNS TABLE (publication text, source regclass, destination text, columns name[], where_clause text, key_columns name[])
+RETURNS TABLE (
+    publication text, source regclass, destination text, columns name[], where_clause text, key_columns name[])
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT cdc_internal.require_replicator(caller);
 
@@ -47,10 +49,13 @@ RETURNS TABLE (
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
     SELECT cdc_internal.require_replicator(caller);
 
-    SELECT s.name, p.name, s.subscriber, CASE WHEN s.is_paused AND d.state <> 'expired' THEN 'paused' ELSE d.state END, d.applied_lsn,
-           CASE WHEN d.applied_lsn IS NOT NULL AND d.state <> 'expired' THEN greatest(clock_timestamp() - q.pending_since, '0') END,
-           d.last_sync_time, seen IS NOT NULL, greatest(seen, d.reported_at), CASE WHEN seen IS NOT NULL THEN d.blocked_by END,
-           q.pending_transactions, q.pending_commands, CASE WHEN d.state <> 'expired' THEN coalesce(b.bytes, 0) END, q.pending_lsn,
+    SELECT s.name, p.name, s.subscriber,
+           CASE WHEN s.is_paused AND d.state <> 'expired' THEN 'paused' ELSE d.state END, d.applied_lsn,
+           CASE WHEN d.applied_lsn IS NOT NULL AND d.state <> 'expired'
+                THEN greatest(clock_timestamp() - q.pending_since, '0') END,
+           d.last_sync_time, seen IS NOT NULL, greatest(seen, d.reported_at),
+           CASE WHEN seen IS NOT NULL THEN d.blocked_by END, q.pending_transactions, q.pending_commands,
+           CASE WHEN d.state <> 'expired' THEN coalesce(b.bytes, 0) END, q.pending_lsn,
            d.transactions, d.commands, s.if_not_empty, s.read_only, s.apply_mode, s.fast_copy, s.copy_jobs,
            CASE WHEN seen IS NOT NULL THEN d.copied_rows END, CASE WHEN seen IS NOT NULL THEN d.copied_percent END,
            (d.error->>'lsn')::pg_lsn, d.error->>'sqlstate', d.error->>'table', d.error->>'key',
@@ -65,7 +70,8 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = of
 $$;
 
 CREATE VIEW cdc.subscription_status AS SELECT * FROM cdc_internal.subscription_status(cdc_internal.caller());
-COMMENT ON VIEW cdc.subscription_status IS 'each subscription''s state, its position, what it still lacks, and its error';
+COMMENT ON VIEW cdc.subscription_status IS
+    'each subscription''s state, its position, what it still lacks, and its error';
 
 CREATE FUNCTION cdc_internal.article_status(caller cdc_internal.caller)
 RETURNS TABLE (subscription text, publication text, source regclass, destination text, state text,
@@ -75,7 +81,8 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 
     SELECT s.name, p.name, o.relation, cdc_internal.name_in(a.definition),
            CASE WHEN d.state = 'copying' AND whole.error IS NULL THEN 'copying'
-                WHEN d.state = 'streaming' AND coalesce(d.request, d.fulfilled) IS NOT DISTINCT FROM d.fulfilled THEN 'streaming'
+                WHEN d.state = 'streaming' AND coalesce(d.request, d.fulfilled) IS NOT DISTINCT FROM d.fulfilled
+                    THEN 'streaming'
                 ELSE 'pending' END,
            d.rows_copied, d.copied_at, d.validated_at, d.differences
     FROM cdc_internal.subscriptions s JOIN cdc_internal.deliveries whole ON whole.subscription_id = s.id
@@ -86,7 +93,8 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 $$;
 
 CREATE VIEW cdc.article_status AS SELECT * FROM cdc_internal.article_status(cdc_internal.caller());
-COMMENT ON VIEW cdc.article_status IS 'whether each subscriber has each table, when it was copied, and what validation last found';
+COMMENT ON VIEW cdc.article_status IS
+    'whether each subscriber has each table, when it was copied, and what validation last found';
 
 CREATE FUNCTION cdc_internal.agent_history(caller cdc_internal.caller)
 RETURNS TABLE (subscription text, event_time timestamptz, event text, message text, lsn pg_lsn, sqlstate text,
@@ -99,12 +107,13 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 $$;
 
 CREATE VIEW cdc.agent_history AS SELECT * FROM cdc_internal.agent_history(cdc_internal.caller());
-COMMENT ON VIEW cdc.agent_history IS 'each subscription''s copies, schema changes, errors and progress, and what people did to it';
+COMMENT ON VIEW cdc.agent_history IS
+    'each subscription''s copies, schema changes, errors and progress, and what people did to it';
 
 CREATE FUNCTION cdc_internal.copy_history(caller cdc_internal.caller)
 RETURNS TABLE (started_at timestamptz, finished_at timestamptz, duration interval, subscription text, source text,
-               destination text, mode text, engine text, reason text, parts bigint, rows bigint, rejected bigint, bytes bigint,
-               error_sqlstate text, role_name name)
+               destination text, mode text, engine text, reason text, parts bigint, rows bigint,
+               rejected bigint, bytes bigint, error_sqlstate text, role_name name)
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT finished_at - duration, finished_at, duration, subscription, source, destination, mode, engine, reason,
            parts, rows, rejected, bytes, error_sqlstate, (SELECT rolname FROM pg_roles WHERE oid = copied_by)
@@ -112,7 +121,8 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 $$;
 
 CREATE VIEW cdc.copy_history AS SELECT * FROM cdc_internal.copy_history(cdc_internal.caller());
-COMMENT ON VIEW cdc.copy_history IS 'each bulk copy and snapshot: which engine ran and why, and its parts, rows, bytes and time';
+COMMENT ON VIEW cdc.copy_history IS
+    'each bulk copy and snapshot: which engine ran and why, and its parts, rows, bytes and time';
 
 CREATE FUNCTION cdc_internal.tracer_status(caller cdc_internal.caller)
 RETURNS TABLE (token bigint, publication text, subscription text, lsn pg_lsn,
@@ -132,4 +142,5 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 $$;
 
 CREATE VIEW cdc.tracer_tokens AS SELECT * FROM cdc_internal.tracer_status(cdc_internal.caller());
-COMMENT ON VIEW cdc.tracer_tokens IS 'how long each token took from its commit to the queue, and from there to each subscriber';
+COMMENT ON VIEW cdc.tracer_tokens IS
+    'how long each token took from its commit to the queue, and from there to each subscriber';

@@ -15,13 +15,15 @@ LANGUAGE sql STABLE AS $$
             WHEN n.number IS NULL THEN format('column %I dropped', o.name)
             WHEN o.number IS NULL THEN format('column %I %s added', n.name, n.type_name)
             WHEN n.name <> o.name THEN format('column %I renamed to %I', o.name, n.name)
-            WHEN n.type_name <> o.type_name THEN format('column %I changed from %s to %s', n.name, o.type_name, n.type_name)
+            WHEN n.type_name <> o.type_name
+                THEN format('column %I changed from %s to %s', n.name, o.type_name, n.type_name)
             WHEN n.is_generated <> o.is_generated THEN format('column %I no longer generated', n.name)
             WHEN n.name = ANY (source.rewrite) THEN format('column %I rewritten', n.name)
             ELSE format('type %s of column %I altered', n.type_name, n.name)
         END
         FROM cdc_internal.columns_of(source.description) o FULL JOIN cdc_internal.columns_of(now) n USING (number)
-        WHERE (o.name, o.type, o.type_name, o.is_generated) IS DISTINCT FROM (n.name, n.type, n.type_name, n.is_generated)
+        WHERE (o.name, o.type, o.type_name, o.is_generated)
+              IS DISTINCT FROM (n.name, n.type, n.type_name, n.is_generated)
            OR n.name = ANY (source.rewrite) OR NOT n.forms @> o.forms
         ORDER BY number)
 $$;
@@ -34,7 +36,8 @@ BEGIN
     PERFORM cdc_internal.note_former_name(a, source) FROM cdc_internal.articles a WHERE source_id = source.id;
     departed := cdc_internal.remove_articles(ARRAY(SELECT id FROM cdc_internal.articles WHERE source_id = source.id));
     PERFORM cdc_internal.settle(source.id, jsonb_build_object(
-        'command', command, 'change', 'table dropped', 'instances', cdc_internal.close_instances(source), 'articles', departed));
+        'command', command, 'change', 'table dropped', 'instances', cdc_internal.close_instances(source),
+        'articles', departed));
 END $$;
 
 /*
@@ -63,20 +66,24 @@ BEGIN
     END IF;
 
     SELECT cdc_internal.list_changes(source, now) || array_agg(DISTINCT change), min(change) FILTER (WHERE moves_rows),
-           min(change) FILTER (WHERE moves_rows AND NOT is_removal), jsonb_agg(bound) FILTER (WHERE moves_rows AND is_removal)
+           min(change) FILTER (WHERE moves_rows AND NOT is_removal),
+           jsonb_agg(bound) FILTER (WHERE moves_rows AND is_removal)
     INTO changes, moved_rows, added_rows, removed
     FROM (SELECT * FROM cdc_internal.partition_changes(source)
           UNION ALL
-          SELECT * FROM jsonb_to_recordset(partitions) AS (change text, moves_rows boolean, is_removal boolean, bound jsonb)) p;
+          SELECT * FROM jsonb_to_recordset(partitions)
+              AS (change text, moves_rows boolean, is_removal boolean, bound jsonb)) p;
     PERFORM cdc_internal.lock_for_new_forms(ARRAY[source.id]);
 
     SELECT jsonb_agg(jsonb_build_object('id', i.id, 'name', i.name, 'is_retype', f.is_retype, 'converted', f.converted,
                                         'marker', coalesce(f.marker, moved_rows)))
-    INTO affected FROM cdc_internal.instances i, cdc_internal.follow_columns(i, source, now) f WHERE i.source_id = source.id;
+    INTO affected FROM cdc_internal.instances i, cdc_internal.follow_columns(i, source, now) f
+    WHERE i.source_id = source.id;
 
     source := cdc_internal.record_description(was, now, refits => true);
     -- A new branch of partitions that has no leaves is not among the changes, but moves a default partition's bound.
-    is_moved := changes <> '{}' OR source.watched <> was.watched OR now->'origin' IS DISTINCT FROM was.description->'origin';
+    is_moved :=
+        changes <> '{}' OR source.watched <> was.watched OR now->'origin' IS DISTINCT FROM was.description->'origin';
     IF is_moved THEN
         PERFORM cdc_internal.update_leaves(source, is_used => true);
         PERFORM cdc_internal.record_bounds(source, everything => now <> was.description);
@@ -100,7 +107,8 @@ DECLARE
     source      cdc_internal.sources;
 BEGIN
     FOREACH source_id IN ARRAY cdc_internal.run_at_latest_snapshot(format(
-        'SELECT ARRAY(SELECT source_id FROM cdc_internal.leaves WHERE relation = %s::oid AND cdc_internal.is_at_home())',
+        'SELECT ARRAY(SELECT source_id FROM cdc_internal.leaves '
+        'WHERE relation = %s::oid AND cdc_internal.is_at_home())',
         rewritten))::integer[]
     LOOP
         source := cdc_internal.hold_source(source_id);
@@ -129,15 +137,18 @@ BEGIN
     PERFORM cdc_internal.check_own_publication();
     FOR source IN
         SELECT * FROM cdc_internal.sources
-        WHERE everything OR watched && named OR EXISTS (SELECT FROM unnest(watched) w WHERE cdc_internal.may_be_altered(w))
+        WHERE everything OR watched && named
+           OR EXISTS (SELECT FROM unnest(watched) w WHERE cdc_internal.may_be_altered(w))
         ORDER BY id
     LOOP
         PERFORM cdc_internal.check_source(source);
-        altered := source.watched && named OR EXISTS (SELECT FROM unnest(source.watched) w WHERE cdc_internal.may_be_altered(w));
+        altered := source.watched && named OR EXISTS (SELECT FROM unnest(source.watched) w
+                                                      WHERE cdc_internal.may_be_altered(w));
         IF cdc_internal.is_outdated(source) OR EXISTS (
             SELECT FROM cdc_internal.articles a
             WHERE source_id = source.id
-              AND CASE WHEN altered OR definition->'types' <> '[]' THEN definition <> cdc_internal.define(a, source) END)
+              AND CASE WHEN altered OR definition->'types' <> '[]'
+                       THEN definition <> cdc_internal.define(a, source) END)
         THEN
             outdated := outdated || source.id;
         END IF;
@@ -163,22 +174,26 @@ BEGIN
     END IF;
     PERFORM cdc_internal.check_own_tables() WHERE TG_TAG IN ('ALTER TABLE', 'CREATE TRIGGER');
     -- A command that names only an index or a sequence can reach its table without locking it, too.
-    SELECT coalesce(array_agg(coalesce(i.indrelid, d.refobjid)) FILTER (WHERE object_type IN ('index', 'sequence')), '{}'),
+    SELECT coalesce(array_agg(coalesce(i.indrelid, d.refobjid)) FILTER (WHERE object_type IN ('index', 'sequence')),
+                    '{}'),
            bool_or(object_type = 'table' AND schema_name <> 'pg_temp')
     INTO named, has_table
     FROM pg_event_trigger_ddl_commands() c LEFT JOIN pg_index i ON i.indexrelid = c.objid
-    LEFT JOIN pg_depend d ON object_type = 'sequence' AND (d.classid, d.objid, d.refclassid) = (c.classid, c.objid, c.classid);
+    LEFT JOIN pg_depend d ON object_type = 'sequence'
+                             AND (d.classid, d.objid, d.refclassid) = (c.classid, c.objid, c.classid);
 
     PERFORM cdc_internal.lock_altered_types() WHERE TG_TAG IN ('ALTER TYPE', 'ALTER DOMAIN');
 
     -- Under REPEATABLE READ the transaction's own snapshot would miss a table that was enabled after it.
-    outdated := cdc_internal.run_at_latest_snapshot(format('SELECT cdc_internal.check_sources(%L, %L)', everything, named));
+    outdated :=
+        cdc_internal.run_at_latest_snapshot(format('SELECT cdc_internal.check_sources(%L, %L)', everything, named));
     IF TG_TAG IN ('CREATE PUBLICATION', 'ALTER PUBLICATION') AND cdc_internal.is_at_home() THEN
         PERFORM cdc_internal.check_other_publications();
     END IF;
     PERFORM cdc_internal.lock_for_new_forms(outdated) WHERE cardinality(outdated) > 1;
     PERFORM cdc_internal.follow_source(id, command) FROM unnest(outdated) id;
-    IF (has_table OR TG_TAG LIKE 'DROP %') AND NOT cdc_internal.run_at_latest_snapshot('SELECT cdc_internal.is_at_home()')::boolean THEN
+    IF (has_table OR TG_TAG LIKE 'DROP %')
+       AND NOT cdc_internal.run_at_latest_snapshot('SELECT cdc_internal.is_at_home()')::boolean THEN
         PERFORM cdc_internal.let_go_of_keyless();
     END IF;
     IF has_table OR TG_TAG IN ('ALTER SCHEMA', 'DROP SCHEMA', 'DROP OWNED') THEN

@@ -11,7 +11,7 @@
 CREATE FUNCTION cdc_internal.release_some_sources(is_first boolean) RETURNS boolean
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    released     integer[] := ARRAY(SELECT id FROM cdc_internal.sources ORDER BY id OFFSET 50 LIMIT 50);
+    released integer[] := ARRAY(SELECT id FROM cdc_internal.sources ORDER BY id OFFSET 50 LIMIT 50);
     dropped  integer[] := ARRAY(SELECT instance_id FROM cdc_internal.dropped_tables OFFSET 50 LIMIT 50);
     instance cdc_internal.instances;
 BEGIN
@@ -95,7 +95,8 @@ DECLARE
 BEGIN
     FOR leftover IN
         SELECT * FROM pg_class
-        WHERE (relnamespace = 'cdc_internal'::regnamespace AND relname ~ '^changes_\d+$' OR oid IN (SELECT cdc_internal.freed_change_tables())
+        WHERE (relnamespace = 'cdc_internal'::regnamespace AND relname ~ '^changes_\d+$'
+               OR oid IN (SELECT cdc_internal.freed_change_tables())
                OR relnamespace = 'cdc'::regnamespace AND relname ~ '^(all_changes|net_changes|rows)_' AND relkind = 'c')
           AND NOT EXISTS (SELECT FROM cdc_internal.log_reader)
     LOOP

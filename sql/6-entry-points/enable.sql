@@ -30,9 +30,11 @@ DECLARE
 BEGIN
     FOR statement IN
         SELECT format('ALTER TABLE %s %s', tgrelid::regclass,
-                      string_agg(format('%s TRIGGER %I', CASE WHEN is_on THEN 'ENABLE' ELSE 'DISABLE' END, tgname), ', '))
+                      string_agg(format('%s TRIGGER %I', CASE WHEN is_on THEN 'ENABLE' ELSE 'DISABLE' END, tgname),
+                                 ', '))
         FROM pg_trigger JOIN pg_class c ON c.oid = tgrelid
-        WHERE relnamespace = 'cdc_internal'::regnamespace AND tgfoid = '"RI_FKey_check_ins"'::regproc AND (tgenabled = 'D') = is_on
+        WHERE relnamespace = 'cdc_internal'::regnamespace AND tgfoid = '"RI_FKey_check_ins"'::regproc
+          AND (tgenabled = 'D') = is_on
         GROUP BY tgrelid
     LOOP
         EXECUTE statement;
@@ -57,11 +59,13 @@ BEGIN
     END IF;
     PERFORM cdc_internal.drop_slot(), cdc_internal.check_references(true);
     -- A query function that drop_leftovers() had to leave must not come to read another instance.
-    PERFORM setval('cdc_internal.instances_id_seq', greatest(max(bound[1]::integer), nextval('cdc_internal.instances_id_seq')))
+    PERFORM setval('cdc_internal.instances_id_seq',
+                   greatest(max(bound[1]::integer), nextval('cdc_internal.instances_id_seq')))
     FROM pg_proc, regexp_match(pg_get_function_sqlbody(oid), 'read_\w+\((?:cdc_internal\.caller\(\), )?(\d+),') bound
     WHERE pronamespace IN ('cdc'::regnamespace, 'cdc_internal'::regnamespace) HAVING count(bound) > 0;
     PERFORM cdc_internal.create_own_publication() WHERE publisher IS NULL;
-    INSERT INTO cdc_internal.log_reader (system_identifier, timeline, database, installation) SELECT * FROM cdc_internal.here;
+    INSERT INTO cdc_internal.log_reader (system_identifier, timeline, database, installation)
+    SELECT * FROM cdc_internal.here;
     PERFORM cdc_internal.set_failover(failover);
 END $$;
 
@@ -78,7 +82,8 @@ BEGIN
         PERFORM cdc_internal.begin_declaration();
         PERFORM cdc_internal.set_failover(failover);
         RAISE NOTICE 'pg_cdc is already enabled in this database%',
-            CASE WHEN failover THEN ', and failover is now on' WHEN NOT failover THEN ', and failover is now off' ELSE '' END;
+            CASE WHEN failover THEN ', and failover is now on'
+                 WHEN NOT failover THEN ', and failover is now off' ELSE '' END;
         RETURN;
     END IF;
 
@@ -99,7 +104,9 @@ BEGIN
     END;
     CALL cdc.disable_db();
     RAISE USING ERRCODE = code, MESSAGE = message, DETAIL = 'The database has been left as it was.',
-        HINT = CASE WHEN hint OPERATOR(pg_catalog.=) '' THEN 'Call cdc.enable_db() again when the cause is gone.' ELSE hint END;
+        HINT = CASE WHEN hint OPERATOR(pg_catalog.=) '' THEN 'Call cdc.enable_db() again when the cause is gone.'
+                    ELSE hint END;
 END $$;
 COMMENT ON PROCEDURE cdc.enable_db IS
-    'makes this database''s replication slot and starts its log reader, or makes it the distributor of a remote publisher';
+    'makes this database''s replication slot and starts its log reader, '
+    'or makes it the distributor of a remote publisher';

@@ -18,8 +18,8 @@ LANGUAGE plpgsql AS $$
 BEGIN
     EXECUTE coalesce((
         SELECT string_agg(format('GRANT %s %s TO PUBLIC', privilege, identity), '; ') FROM cdc_internal.members m
-        JOIN (VALUES ('schema', 'USAGE ON SCHEMA'), ('function', 'EXECUTE ON ROUTINE'), ('procedure', 'EXECUTE ON ROUTINE'),
-                     ('view', 'SELECT ON')) p(type, privilege) USING (type)
+        JOIN (VALUES ('schema', 'USAGE ON SCHEMA'), ('function', 'EXECUTE ON ROUTINE'),
+                     ('procedure', 'EXECUTE ON ROUTINE'), ('view', 'SELECT ON')) p(type, privilege) USING (type)
         WHERE m.extension = open_new_members.extension AND is_new AND schema IS DISTINCT FROM 'cdc_internal'), '');
 END $$;
 
@@ -31,14 +31,16 @@ DECLARE
 BEGIN
     FOR member IN SELECT * FROM cdc_internal.members WHERE extension = 'pg_cdc' ORDER BY id LOOP
         IF member.type = 'schema' AND member.is_new THEN
-            EXECUTE format('REVOKE ALL ON SCHEMA %1$s FROM %2$s; GRANT USAGE ON SCHEMA %1$s TO PUBLIC', member.identity, grantees);
+            EXECUTE format('REVOKE ALL ON SCHEMA %1$s FROM %2$s; GRANT USAGE ON SCHEMA %1$s TO PUBLIC',
+                           member.identity, grantees);
         END IF;
         CONTINUE WHEN member.schema IS DISTINCT FROM 'cdc_internal';
         IF member.type IN ('function', 'procedure', 'aggregate') THEN
             EXECUTE format('REVOKE ALL ON ROUTINE %s FROM %s', member.identity, grantees);
         ELSIF member.type IN ('table', 'view', 'sequence') THEN
             PERFORM cdc_internal.protect(member.id, holds_values => member.name IN (
-                'queue', 'deliveries', 'events', 'transactions', 'gaps', 'ddl_history', 'copy_runs', 'shadows', 'requests', 'remote_reader'));
+                'queue', 'deliveries', 'events', 'transactions', 'gaps', 'ddl_history', 'copy_runs', 'shadows',
+                'requests', 'remote_reader'));
             PERFORM pg_extension_config_dump(member.id, '') WHERE member.type <> 'view';
         END IF;
     END LOOP;
@@ -46,7 +48,8 @@ BEGIN
     EXECUTE (SELECT string_agg(format('ALTER TABLE %s ALTER %I SET STATISTICS 0', id::regclass, attname), '; ')
              FROM cdc_internal.members JOIN pg_class c ON c.oid = id JOIN pg_attribute ON attrelid = id
              WHERE extension = 'pg_cdc' AND type = 'table' AND relrowsecurity
-               AND attname IN ('segment', 'error', 'message', 'key', 'context', 'reason', 'command', 'problem', 'last_failure'));
+               AND attname IN (
+                   'segment', 'error', 'message', 'key', 'context', 'reason', 'command', 'problem', 'last_failure'));
     -- Nobody may keep a caller in a table, to use once the role is no longer theirs.
     EXECUTE format('REVOKE ALL ON TYPE cdc_internal.caller FROM %s', grantees);
 END $$;

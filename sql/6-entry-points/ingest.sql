@@ -23,7 +23,8 @@ BEGIN
     PERFORM cdc_internal.require_capture() WHERE NOT cdc_internal.is_remote();
     PERFORM cdc_internal.raise_offset_at_start();
     -- Only a promoted standby with a copy of the slot gets here on another timeline.
-    IF EXISTS (SELECT FROM cdc_internal.log_reader r, cdc_internal.here h WHERE r.timeline <> h.timeline AND cdc_internal.is_original()) THEN
+    IF EXISTS (SELECT FROM cdc_internal.log_reader r, cdc_internal.here h
+               WHERE r.timeline <> h.timeline AND cdc_internal.is_original()) THEN
         UPDATE cdc_internal.log_reader SET timeline = (SELECT timeline FROM cdc_internal.here);
     END IF;
 
@@ -74,12 +75,12 @@ BEGIN
         UPDATE cdc_internal.gaps SET to_lsn = lsn, to_time = commit_time
         WHERE instance_id = instance.id AND to_lsn IS NULL AND instance.is_drop;
         INSERT INTO cdc_internal.ddl_history
-        VALUES (instance.id, lsn, seqval, commit_time, instance.name, announced#>>'{table,schema}', announced#>>'{table,name}',
-                was, news->>'command', news->>'change', instance.is_retype IS TRUE, instance.is_drop IS TRUE,
-                instance.marker IS NOT NULL, instance.converted)
+        VALUES (instance.id, lsn, seqval, commit_time, instance.name, announced#>>'{table,schema}',
+                announced#>>'{table,name}', was, news->>'command', news->>'change', instance.is_retype IS TRUE,
+                instance.is_drop IS TRUE, instance.marker IS NOT NULL, instance.converted)
         ON CONFLICT DO NOTHING;
-        INSERT INTO cdc_internal.markers SELECT instance.id, lsn, seqval, 7, instance.marker WHERE instance.marker IS NOT NULL
-        ON CONFLICT DO NOTHING;
+        INSERT INTO cdc_internal.markers
+        SELECT instance.id, lsn, seqval, 7, instance.marker WHERE instance.marker IS NOT NULL ON CONFLICT DO NOTHING;
     END LOOP;
     RETURN cdc_internal.resolve(announced - 'news');
 END $$;

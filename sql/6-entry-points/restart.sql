@@ -22,7 +22,8 @@ BEGIN
     LOCK TABLE cdc_internal.log_reader IN EXCLUSIVE MODE;
     PERFORM cdc_internal.hold_reader(), cdc_internal.check_references(true);
 
-    UPDATE cdc_internal.published_schemas SET schema = (SELECT oid FROM pg_namespace WHERE nspname = name) WHERE NOT cdc_internal.is_original();
+    UPDATE cdc_internal.published_schemas SET schema = (SELECT oid FROM pg_namespace WHERE nspname = name)
+    WHERE NOT cdc_internal.is_original();
     UPDATE cdc_internal.log_reader SET is_restarting = true, is_paused = false;
     INSERT INTO cdc_internal.gaps (instance_id, from_lsn, from_time, reason)
     SELECT instance_id, greatest(max_lsn + 1, min_lsn), greatest(max_commit_time, min_time), fault
@@ -49,24 +50,30 @@ END $$;
  */
 CREATE FUNCTION cdc_internal.renumber_columns(source cdc_internal.sources) RETURNS void
 LANGUAGE sql AS $$
-    WITH was AS (SELECT *, row_number() OVER (ORDER BY number) AS place FROM cdc_internal.columns_of(source.description)),
+    WITH was AS (SELECT *, row_number() OVER (ORDER BY number) AS place
+                 FROM cdc_internal.columns_of(source.description)),
     now AS (SELECT * FROM cdc_internal.columns_of(cdc_internal.describe(source.relation))),
     found AS (
         SELECT was.name AS former_name, now.name, now.number FROM was JOIN now
-        ON now.name = was.name OR (now.number, now.type_name) = (was.place, was.type_name)
-                                  AND now.name NOT IN (SELECT name FROM was) AND was.name NOT IN (SELECT name FROM now)),
+        ON now.name = was.name
+           OR (now.number, now.type_name) = (was.place, was.type_name)
+              AND now.name NOT IN (SELECT name FROM was) AND was.name NOT IN (SELECT name FROM now)),
     articles AS (
         UPDATE cdc_internal.articles
         SET filter_tree = NULL,
-            columns = CASE WHEN columns IS NOT NULL THEN ARRAY(SELECT name FROM found WHERE former_name = ANY (columns)) END
+            columns = CASE WHEN columns IS NOT NULL
+                           THEN ARRAY(SELECT name FROM found WHERE former_name = ANY (columns)) END
         WHERE source_id = source.id),
     instances AS (
         UPDATE cdc_internal.instances
-        SET excluded = excluded || ARRAY(SELECT name FROM found WHERE former_name = ANY (excluded) AND name <> ALL (excluded))
+        SET excluded = excluded || ARRAY(SELECT name FROM found
+                                         WHERE former_name = ANY (excluded) AND name <> ALL (excluded))
         WHERE source_id = source.id RETURNING id)
-    UPDATE cdc_internal.instance_columns c SET number = coalesce((SELECT number FROM found WHERE former_name = c.name), -1)
+    UPDATE cdc_internal.instance_columns c
+    SET number = coalesce((SELECT number FROM found WHERE former_name = c.name), -1)
     WHERE instance_id IN (TABLE instances) AND number IS NOT NULL;
-    UPDATE cdc_internal.sources SET description = coalesce(cdc_internal.describe(relation), description) WHERE id = source.id;
+    UPDATE cdc_internal.sources SET description = coalesce(cdc_internal.describe(relation), description)
+    WHERE id = source.id;
 $$;
 
 CREATE FUNCTION cdc_internal.resume_sources(source_ids integer[]) RETURNS void
@@ -110,15 +117,17 @@ DECLARE
     stopped integer[];
 BEGIN
     PERFORM cdc.wait_for_capture();
-    stopped := ARRAY(SELECT id FROM cdc_internal.sources s WHERE cdc_internal.is_outdated(s) OR cdc_internal.lacks_old_rows(id)
-                     UNION SELECT source_id FROM cdc_internal.instances
-                           WHERE source_id IS NOT NULL AND cdc_internal.is_in_gap(id));
+    stopped :=
+        ARRAY(SELECT id FROM cdc_internal.sources s WHERE cdc_internal.is_outdated(s) OR cdc_internal.lacks_old_rows(id)
+              UNION SELECT source_id FROM cdc_internal.instances
+                    WHERE source_id IS NOT NULL AND cdc_internal.is_in_gap(id));
     IF stopped = '{}' THEN
         RAISE NOTICE 'capture is running, and no capture instance has stopped';
     END IF;
     PERFORM cdc_internal.call_for_copies(cdc_internal.hold_source(s.id),
                                          'it was changed while pg_cdc''s event triggers did not fire')
-    FROM cdc_internal.sources s WHERE s.id = ANY (stopped) AND cdc_internal.is_published(s.id) AND cdc_internal.is_outdated(s);
+    FROM cdc_internal.sources s
+    WHERE s.id = ANY (stopped) AND cdc_internal.is_published(s.id) AND cdc_internal.is_outdated(s);
     PERFORM cdc_internal.resume_sources(stopped);
     PERFORM cdc_internal.follow_schemas();
 END $$;

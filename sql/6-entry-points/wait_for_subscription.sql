@@ -1,5 +1,6 @@
 /* Waiting for a subscriber.  A stop gets two seconds' grace, since an agent may just have been started to try again. */
-CREATE FUNCTION cdc_internal.wait_for_subscription(caller cdc_internal.caller, waited_for text, timeout interval) RETURNS pg_lsn
+CREATE FUNCTION cdc_internal.wait_for_subscription(caller cdc_internal.caller, waited_for text, timeout interval)
+RETURNS pg_lsn
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     started  timestamptz := clock_timestamp();
@@ -27,12 +28,14 @@ BEGIN
             WHERE subscription_id = declared.id AND request IS NOT NULL AND request IS DISTINCT FROM fulfilled);
 
         IF clock_timestamp() - started >= timeout
-           OR clock_timestamp() - started >= '2 s' AND (delivery.state = 'stopped' OR declared.is_paused AND timeout IS NULL) THEN
+           OR clock_timestamp() - started >= '2 s'
+              AND (delivery.state = 'stopped' OR declared.is_paused AND timeout IS NULL) THEN
             SELECT * INTO why FROM cdc_internal.diagnose_subscriptions(caller, interval '0')
             WHERE object = 'subscription ' || waited_for ORDER BY severity LIMIT 1;
             RAISE USING
                 ERRCODE = CASE WHEN clock_timestamp() - started >= timeout THEN '57014' ELSE '55000' END,
-                MESSAGE = format(CASE WHEN clock_timestamp() - started >= timeout THEN 'timed out waiting for subscription "%s"'
+                MESSAGE = format(CASE WHEN clock_timestamp() - started >= timeout
+                                      THEN 'timed out waiting for subscription "%s"'
                                       ELSE 'subscription "%s" is not being delivered' END, waited_for),
                 DETAIL = coalesce(why.problem, 'It is behind.'), HINT = coalesce(why.advice, 'Allow it more time.');
         END IF;

@@ -20,7 +20,8 @@ COMMENT ON PROCEDURE sys.sp_cdc_disable_db IS 'as cdc.disable_db()';
 COMMENT ON PROCEDURE sys.sp_cdc_enable_table IS 'captures a table with fixed columns, and refuses its TRUNCATE';
 COMMENT ON PROCEDURE sys.sp_cdc_disable_table IS 'drops one capture instance of a table, or all';
 COMMENT ON PROCEDURE sys.sp_cdc_cleanup_change_table(text, pg_lsn, bigint) IS 'lets history below an LSN expire';
-COMMENT ON PROCEDURE sys.sp_cdc_cleanup_change_table(text, pg_lsn, bigint, integer) IS 'lets history below an LSN expire, and gives 0';
+COMMENT ON PROCEDURE sys.sp_cdc_cleanup_change_table(text, pg_lsn, bigint, integer) IS
+    'lets history below an LSN expire, and gives 0';
 COMMENT ON PROCEDURE sys.sp_cdc_change_job IS 'sets the cleanup job''s retention';
 COMMENT ON PROCEDURE sys.sp_cdc_start_job IS 'resumes capture, or cleans up';
 COMMENT ON PROCEDURE sys.sp_cdc_stop_job IS 'pauses capture';

@@ -26,17 +26,19 @@ RETURN (SELECT array_position(captured_columns::text[], sys.cdc_spelling($2, cap
 CREATE FUNCTION sys.fn_cdc_is_bit_set("position" integer, update_mask bytea) RETURNS integer
 LANGUAGE sql IMMUTABLE RETURN cdc.is_bit_set($1, update_mask)::integer;
 
-CREATE FUNCTION sys.fn_cdc_has_column_changed(capture_instance text, column_name text, update_mask bytea) RETURNS integer
-LANGUAGE sql STABLE RETURN sys.fn_cdc_is_bit_set(sys.fn_cdc_get_column_ordinal(capture_instance, column_name), update_mask);
+CREATE FUNCTION sys.fn_cdc_has_column_changed(capture_instance text, column_name text, update_mask bytea)
+RETURNS integer
+LANGUAGE sql STABLE
+RETURN sys.fn_cdc_is_bit_set(sys.fn_cdc_get_column_ordinal(capture_instance, column_name), update_mask);
 
 CREATE FUNCTION sys.cdc_bracketed(names name[]) RETURNS text
 LANGUAGE sql IMMUTABLE RETURN (SELECT string_agg('[' || replace(n, ']', ']]') || ']', ', ') FROM unnest(names) n);
 
 CREATE FUNCTION sys.sp_cdc_help_change_data_capture(source_schema text DEFAULT NULL, source_name text DEFAULT NULL)
 RETURNS TABLE (
-    source_schema name, source_table name, capture_instance text, object_id integer, source_object_id oid, start_lsn pg_lsn,
-    end_lsn pg_lsn, supports_net_changes integer, has_drop_pending integer, role_name name, index_name name,
-    filegroup_name name, create_date timestamptz, index_column_list text, captured_column_list text)
+    source_schema name, source_table name, capture_instance text, object_id integer, source_object_id oid,
+    start_lsn pg_lsn, end_lsn pg_lsn, supports_net_changes integer, has_drop_pending integer, role_name name,
+    index_name name, filegroup_name name, create_date timestamptz, index_column_list text, captured_column_list text)
 LANGUAGE sql STABLE
 BEGIN ATOMIC
     SELECT i.source_schema, source_table, capture_instance, object_id, source::oid, min_lsn, NULL::pg_lsn,
@@ -48,9 +50,9 @@ END;
 
 CREATE FUNCTION sys.sp_cdc_get_captured_columns(capture_instance text)
 RETURNS TABLE (
-    source_schema name, source_table name, capture_instance text, column_name name, column_id integer, column_ordinal integer,
-    data_type text, character_maximum_length integer, numeric_precision integer, numeric_precision_radix integer,
-    numeric_scale integer, datetime_precision integer)
+    source_schema name, source_table name, capture_instance text, column_name name, column_id integer,
+    column_ordinal integer, data_type text, character_maximum_length integer, numeric_precision integer,
+    numeric_precision_radix integer, numeric_scale integer, datetime_precision integer)
 LANGUAGE sql STABLE
 BEGIN ATOMIC
     SELECT sys.cdc_readable_instance($1);
@@ -69,6 +71,7 @@ RETURNS TABLE (source_schema name, source_table name, capture_instance text, req
 LANGUAGE sql STABLE
 BEGIN ATOMIC
     SELECT sys.cdc_readable_instance($1);
-    SELECT source_schema, source_table, h.capture_instance, required_column_update::integer, ddl_command, ddl_lsn, ddl_time
+    SELECT source_schema, source_table, h.capture_instance, required_column_update::integer, ddl_command,
+           ddl_lsn, ddl_time
     FROM cdc.ddl_history h WHERE h.capture_instance = sys.cdc_instance($1) AND source_object_id IS NOT NULL;
 END;

@@ -5,7 +5,8 @@ CREATE TABLE sys.cdc_cleanup_job (is_only_row boolean PRIMARY KEY DEFAULT true C
 SELECT pg_extension_config_dump('sys.cdc_cleanup_job', '');
 
 CREATE VIEW cdc.cdc_jobs AS
-    SELECT oid AS database_id, job_type, md5(oid::text || job_type)::uuid AS job_id, NULL::integer AS maxtrans, NULL::integer AS maxscans,
+    SELECT oid AS database_id, job_type, md5(oid::text || job_type)::uuid AS job_id,
+           NULL::integer AS maxtrans, NULL::integer AS maxscans,
            (job_type = 'capture')::integer AS continuous, 0::bigint AS pollinginterval,
            CASE WHEN job_type = 'capture' THEN NULL WHEN is_only_row THEN retention ELSE 4320 END AS retention,
            NULL::bigint AS threshold
@@ -38,7 +39,8 @@ DECLARE
     instance text;
 BEGIN
     IF minutes NOT BETWEEN 1 AND 52594800 THEN
-        RAISE invalid_parameter_value USING MESSAGE = format('retention must be 1 to 52594800 minutes, not %s', minutes);
+        RAISE invalid_parameter_value USING
+            MESSAGE = format('retention must be 1 to 52594800 minutes, not %s', minutes);
     END IF;
     INSERT INTO sys.cdc_cleanup_job VALUES (true, minutes) ON CONFLICT (is_only_row) DO UPDATE SET retention = minutes;
     FOR instance IN SELECT capture_instance FROM cdc.capture_instances LOOP
@@ -47,13 +49,15 @@ BEGIN
 END $$;
 
 CREATE PROCEDURE sys.sp_cdc_change_job(
-    job_type text DEFAULT 'capture', maxtrans integer DEFAULT NULL, maxscans integer DEFAULT NULL, continuous integer DEFAULT NULL,
+    job_type text DEFAULT 'capture', maxtrans integer DEFAULT NULL, maxscans integer DEFAULT NULL,
+    continuous integer DEFAULT NULL,
     pollinginterval bigint DEFAULT NULL, retention bigint DEFAULT NULL, threshold bigint DEFAULT NULL)
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     scan_settings integer := num_nonnulls(maxtrans, maxscans, continuous, pollinginterval);
 BEGIN
-    IF (CASE WHEN sys.cdc_is_capture_job(job_type) THEN num_nonnulls(retention, threshold) ELSE scan_settings END) > 0 THEN
+    IF (CASE WHEN sys.cdc_is_capture_job(job_type) THEN num_nonnulls(retention, threshold) ELSE scan_settings END) > 0
+    THEN
         RAISE invalid_parameter_value USING
             MESSAGE = format('a setting does not belong to job_type %L', job_type),
             HINT = 'retention and threshold belong to ''cleanup'', and the others to ''capture''.';
@@ -93,7 +97,8 @@ CREATE PROCEDURE sys.sp_cdc_add_job(
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     CALL sys.sp_cdc_change_job(job_type, maxtrans, maxscans, continuous, pollinginterval,
-                               CASE WHEN sys.cdc_is_capture_job(job_type) THEN retention ELSE coalesce(retention, 4320) END, threshold);
+                               CASE WHEN sys.cdc_is_capture_job(job_type) THEN retention
+                                    ELSE coalesce(retention, 4320) END, threshold);
     IF sys.cdc_bit('start_job', start_job) THEN
         CALL sys.sp_cdc_start_job(job_type);
     END IF;
@@ -111,7 +116,8 @@ END $$;
 
 /* Captures all that has committed, also while the capture job is stopped.  That takes commits, and so no SET clause. */
 CREATE PROCEDURE sys.sp_cdc_scan(
-    maxtrans integer DEFAULT 500, maxscans integer DEFAULT 10, continuous integer DEFAULT 0, pollinginterval bigint DEFAULT 0)
+    maxtrans integer DEFAULT 500, maxscans integer DEFAULT 10, continuous integer DEFAULT 0,
+    pollinginterval bigint DEFAULT 0)
 LANGUAGE plpgsql AS $$
 DECLARE
     was_paused boolean := (SELECT state OPERATOR(pg_catalog.=) 'paused' FROM cdc.capture_status);

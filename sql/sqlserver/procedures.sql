@@ -29,20 +29,24 @@ BEGIN
         source, rtrim(capture_instance), sys.cdc_spelling(rtrim(role_name), roles),
         sys.cdc_bit('supports_net_changes', supports_net_changes), sys.cdc_spelling(index_name, indexes),
         captured_columns => coalesce(sys.cdc_column_list(captured_column_list, columns), columns::name[]),
-        tablespace => sys.cdc_spelling(filegroup_name, places), retention => minutes * interval '1 minute', on_truncate => 'refuse');
+        tablespace => sys.cdc_spelling(filegroup_name, places), retention => minutes * interval '1 minute',
+        on_truncate => 'refuse');
 END $$;
 
 CREATE PROCEDURE sys.sp_cdc_disable_table(source_schema text, source_name text, capture_instance text)
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     IF capture_instance IS NULL THEN
-        RAISE invalid_parameter_value USING MESSAGE = 'capture_instance must not be null', HINT = 'Name one, or pass ''all''.';
+        RAISE invalid_parameter_value USING
+            MESSAGE = 'capture_instance must not be null', HINT = 'Name one, or pass ''all''.';
     END IF;
     CALL cdc.disable_table(sys.cdc_table(source_schema, source_name),
-                           CASE WHEN lower(rtrim(capture_instance)) <> 'all' THEN sys.cdc_instance(capture_instance) END);
+                           CASE WHEN lower(rtrim(capture_instance)) <> 'all'
+                                THEN sys.cdc_instance(capture_instance) END);
 END $$;
 
-CREATE PROCEDURE sys.sp_cdc_cleanup_change_table(capture_instance text, low_water_mark pg_lsn, threshold bigint DEFAULT 5000)
+CREATE PROCEDURE sys.sp_cdc_cleanup_change_table(
+    capture_instance text, low_water_mark pg_lsn, threshold bigint DEFAULT 5000)
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     CALL cdc.cleanup(sys.cdc_readable_instance(capture_instance), coalesce(low_water_mark, '0/1'));
@@ -63,8 +67,10 @@ CREATE PROCEDURE sys.sp_cdc_disable_db_change_data_capture() LANGUAGE plpgsql AS
 
 CREATE PROCEDURE sys.sp_cdc_enable_table_change_data_capture(
     source_schema text, source_name text, capture_instance text DEFAULT NULL, supports_net_changes integer DEFAULT NULL,
-    role_name text DEFAULT '', index_name text DEFAULT NULL, captured_column_list text DEFAULT NULL, filegroup_name text DEFAULT NULL)
+    role_name text DEFAULT '', index_name text DEFAULT NULL, captured_column_list text DEFAULT NULL,
+    filegroup_name text DEFAULT NULL)
 LANGUAGE plpgsql AS $$ BEGIN CALL sys.sp_cdc_enable_table($1, $2, $3, $4, $5, $6, $7, $8); END $$;
 
-CREATE PROCEDURE sys.sp_cdc_disable_table_change_data_capture(source_schema text, source_name text, capture_instance text)
+CREATE PROCEDURE sys.sp_cdc_disable_table_change_data_capture(
+    source_schema text, source_name text, capture_instance text)
 LANGUAGE plpgsql AS $$ BEGIN CALL sys.sp_cdc_disable_table($1, $2, $3); END $$;

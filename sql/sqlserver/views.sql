@@ -3,20 +3,21 @@
 CREATE VIEW sys.databases AS
     SELECT datname AS name, oid AS database_id,
            CASE WHEN datname = current_database() THEN cdc.is_enabled()
-                ELSE EXISTS (SELECT FROM pg_replication_slots WHERE slot_name = 'pg_cdc_' || d.oid::text) END::integer AS is_cdc_enabled
+                ELSE EXISTS (SELECT FROM pg_replication_slots WHERE slot_name = 'pg_cdc_' || d.oid::text) END::integer
+               AS is_cdc_enabled
     FROM pg_database d;
 
 CREATE VIEW sys.tables AS
     SELECT relname AS name, c.oid AS object_id, relnamespace AS schema_id, nspname AS schema_name,
-           (c.oid IN (SELECT relation FROM cdc_internal.sources s JOIN cdc_internal.instances ON source_id = s.id))::integer
-               AS is_tracked_by_cdc
+           (c.oid IN (SELECT relation FROM cdc_internal.sources s JOIN cdc_internal.instances ON source_id = s.id))
+               ::integer AS is_tracked_by_cdc
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
     WHERE relkind IN ('r', 'p') AND nspname !~ '^(pg_.*|information_schema|cdc_internal|sys)$';
 
 CREATE VIEW cdc.change_tables AS
     SELECT object_id, 0 AS version, source::oid AS source_object_id, capture_instance, min_lsn AS start_lsn,
-           NULL::pg_lsn AS end_lsn, supports_net_changes::integer, (dropped_at IS NOT NULL)::integer AS has_drop_pending,
-           role_name, index_name,
+           NULL::pg_lsn AS end_lsn, supports_net_changes::integer,
+           (dropped_at IS NOT NULL)::integer AS has_drop_pending, role_name, index_name,
            tablespace AS filegroup_name, created_at AS create_date, 1 AS partition_switch
     FROM cdc.capture_instances;
 

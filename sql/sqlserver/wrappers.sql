@@ -13,16 +13,19 @@ BEGIN
             DETAIL = format('The readable range is %s to now.', known), HINT = 'Pass NULL to start there.';
     ELSIF end_time > clock_timestamp() THEN
         RAISE SQLSTATE 'ZC002' USING
-            MESSAGE = format('end_time %s is in the future', end_time), HINT = 'Pass NULL for all that has been captured.';
+            MESSAGE = format('end_time %s is in the future', end_time),
+            HINT = 'Pass NULL for all that has been captured.';
     ELSIF end_time >= coalesce(cdc.map_lsn_to_time(cdc.get_max_lsn()), '-infinity') THEN
         PERFORM cdc.wait_for_capture();
     END IF;
 
     -- No transaction in a gap is known, so both ends would map to the last one before it.
-    SELECT * INTO gap FROM cdc.gaps WHERE capture_instance = instance AND (to_time < start_time OR from_time >= end_time) IS NOT TRUE;
+    SELECT * INTO gap FROM cdc.gaps
+    WHERE capture_instance = instance AND (to_time < start_time OR from_time >= end_time) IS NOT TRUE;
     IF FOUND THEN
         RAISE SQLSTATE 'ZC001' USING
-            MESSAGE = format('capture instance "%s" has a gap from %s%s', instance, gap.from_time, ' to ' || gap.to_time::text),
+            MESSAGE = format('capture instance "%s" has a gap from %s%s',
+                             instance, gap.from_time, ' to ' || gap.to_time::text),
             DETAIL = gap.reason, HINT = 'Reload what you had derived from this table, and go on after the gap.';
     END IF;
 END $$;
@@ -33,7 +36,8 @@ LANGUAGE sql STABLE
 RETURN greatest(cdc.get_min_lsn(instance) - 1,
                 cdc.map_time_to_lsn('largest less than' || CASE WHEN is_closed THEN ' or equal' ELSE '' END, moment));
 
-CREATE FUNCTION sys.cdc_wrapper_script(instance text, kind text, is_closed boolean, columns name[], flags name[]) RETURNS text
+CREATE FUNCTION sys.cdc_wrapper_script(instance text, kind text, is_closed boolean, columns name[], flags name[])
+RETURNS text
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $script$
     WITH captured AS (SELECT * FROM cdc.captured_columns WHERE capture_instance = instance),
     result(part, ordinal, name, type, value) AS (
@@ -46,13 +50,15 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $script$
         SELECT 3, 1, '__CDC_OPERATION', 'text', $$('{D,I,UO,UN,M}'::text[])[c."__$operation"]$$
         UNION ALL
         SELECT 4, column_ordinal, column_name || '_uflag', 'integer',
-               format('CASE c."__$operation" WHEN 4 THEN sys.fn_cdc_is_bit_set(%s, c."__$update_mask") END', column_ordinal)
+               format('CASE c."__$operation" WHEN 4 THEN sys.fn_cdc_is_bit_set(%s, c."__$update_mask") END',
+                      column_ordinal)
         FROM captured WHERE column_name = ANY (flags))
     SELECT format(E'CREATE FUNCTION %I(start_time timestamptz, end_time timestamptz, row_filter_option text)\n'
                   'RETURNS TABLE (%s) LANGUAGE sql AS\n%L',
                   lower(format('fn_%s_changes_%s', kind, instance) COLLATE "C"),
                   string_agg(format('%I %s', name, type), ', ' ORDER BY part, ordinal),
-                  format(E'SELECT sys.cdc_await_times(%1$L, $1, $2);\nSELECT %2$s\nFROM cdc.%3$I(sys.cdc_cut(%1$L, $1, %4$s) + 1, '
+                  format(E'SELECT sys.cdc_await_times(%1$L, $1, $2);\nSELECT %2$s\n'
+                         'FROM cdc.%3$I(sys.cdc_cut(%1$L, $1, %4$s) + 1, '
                          'CASE WHEN $2 IS NULL THEN cdc.get_max_lsn() ELSE sys.cdc_cut(%1$L, $2, %4$s) END, $3) c',
                          instance, string_agg(value, ', ' ORDER BY part, ordinal),
                          format('get_%s_changes_%s', kind, instance), is_closed::text))
@@ -73,8 +79,11 @@ BEGIN
     IF wanted IS NULL AND concat(column_list, update_flag_list) <> '' THEN
         RAISE invalid_parameter_value USING MESSAGE = 'column_list and update_flag_list need a capture_instance';
     END IF;
-    FOR instance IN SELECT * FROM cdc.capture_instances i WHERE i.capture_instance = coalesce(wanted, i.capture_instance) LOOP
-        columns := coalesce(nullif(sys.cdc_column_list(column_list, instance.captured_columns::text[]), '{}'), instance.captured_columns);
+    FOR instance IN
+        SELECT * FROM cdc.capture_instances i WHERE i.capture_instance = coalesce(wanted, i.capture_instance)
+    LOOP
+        columns := coalesce(nullif(sys.cdc_column_list(column_list, instance.captured_columns::text[]), '{}'),
+                            instance.captured_columns);
         flags := sys.cdc_column_list(update_flag_list, instance.captured_columns::text[]);
         IF NOT columns || flags <@ instance.captured_columns THEN
             RAISE invalid_parameter_value USING
@@ -84,7 +93,8 @@ BEGIN
         RETURN QUERY
         SELECT lower(format('fn_%s_changes_%s', kind, instance.capture_instance) COLLATE "C"),
                sys.cdc_wrapper_script(instance.capture_instance, kind,
-                                      sys.cdc_bit('closed_high_end_point', closed_high_end_point) IS NOT FALSE, columns, flags)
+                                      sys.cdc_bit('closed_high_end_point', closed_high_end_point) IS NOT FALSE,
+                                      columns, flags)
         FROM unnest('{all, net}'::text[]) kind WHERE kind = 'all' OR instance.supports_net_changes;
     END LOOP;
 END $$;

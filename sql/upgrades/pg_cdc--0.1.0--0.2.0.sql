@@ -44,7 +44,8 @@ CREATE TABLE cdc_internal.clock_steps (
 
 /* 0.1.0 stored commit times as they were logged, also those of a replication origin.  Now they never fall. */
 UPDATE cdc_internal.transactions t SET commit_time = ordered
-FROM (SELECT lsn, coalesce(max(commit_time) FILTER (WHERE commit_time <= now()) OVER (ORDER BY lsn), least(min(commit_time) OVER (), now()))
+FROM (SELECT lsn, coalesce(max(commit_time) FILTER (WHERE commit_time <= now()) OVER (ORDER BY lsn),
+                           least(min(commit_time) OVER (), now()))
       FROM cdc_internal.transactions) o(lsn, ordered)
 WHERE o.lsn = t.lsn AND ordered <> commit_time;
 UPDATE cdc_internal.positions
@@ -80,7 +81,8 @@ BEGIN
                       WHERE relnamespace = 'cdc_internal'::regnamespace AND relkind = 'r' AND relpersistence = 'u'
                         AND relname ~ '^changes_'), '');
 END $$;
-DELETE FROM pg_statistic USING pg_class c WHERE starelid = c.oid AND relnamespace = 'cdc_internal'::regnamespace AND relrowsecurity;
+DELETE FROM pg_statistic USING pg_class c
+WHERE starelid = c.oid AND relnamespace = 'cdc_internal'::regnamespace AND relrowsecurity;
 
 /* The routines that are gone, or whose arguments or results have changed. */
 DROP ROUTINE IF EXISTS

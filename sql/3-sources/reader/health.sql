@@ -22,7 +22,8 @@ LANGUAGE sql STABLE
 RETURN EXISTS (
     SELECT FROM cdc_internal.log_reader r JOIN cdc_internal.here h USING (system_identifier, database, installation)
     WHERE r.timeline = h.timeline OR h.timeline IS NOT NULL AND EXISTS (
-        SELECT FROM pg_replication_slots s WHERE slot_name = cdc_internal.slot_name() AND to_jsonb(s) @> '{"synced": true}'));
+        SELECT FROM pg_replication_slots s
+        WHERE slot_name = cdc_internal.slot_name() AND to_jsonb(s) @> '{"synced": true}'));
 
 /* Whether we follow DDL and capture here.  In a copy of the database, and in the midst of a restart, we do nothing. */
 CREATE FUNCTION cdc_internal.is_at_home() RETURNS boolean
@@ -63,7 +64,8 @@ LANGUAGE sql AS $$
         failures integer, last_failure text, advice text)
     WHERE NOT cdc_internal.is_remote()
     UNION ALL
-    SELECT is_decoding AND is_there, NULL, CASE WHEN clock_timestamp() - caught_up_at > '2 s' THEN clock_timestamp() - caught_up_at ELSE '0' END,
+    SELECT is_decoding AND is_there, NULL,
+           CASE WHEN clock_timestamp() - caught_up_at > '2 s' THEN clock_timestamp() - caught_up_at ELSE '0' END,
            failures, last_failure, advice
     FROM cdc_internal.remote_reader, cdc_internal.has_remote_reader() is_there WHERE cdc_internal.is_remote()
 $$;
@@ -87,7 +89,8 @@ BEGIN
                          CASE WHEN shown THEN reader.last_failure ELSE 'a superuser is shown why' END);
         hint := coalesce(reader.advice, 'It is restarted by itself; the server''s log has the details.');
     ELSIF EXISTS (SELECT FROM cdc_internal.requests WHERE problem IS NOT NULL) THEN
-        SELECT problem, advice INTO detail, hint FROM cdc_internal.requests WHERE problem IS NOT NULL ORDER BY id LIMIT 1;
+        SELECT problem, advice INTO detail, hint FROM cdc_internal.requests
+        WHERE problem IS NOT NULL ORDER BY id LIMIT 1;
     ELSE
         detail := 'The log reader is behind.';
         hint := 'Allow it more time.';
@@ -99,5 +102,6 @@ LANGUAGE plpgsql AS $$
 DECLARE
     why record := cdc_internal.why_not_reading();
 BEGIN
-    RAISE object_not_in_prerequisite_state USING MESSAGE = 'capture is not running', DETAIL = why.detail, HINT = why.hint;
+    RAISE object_not_in_prerequisite_state USING
+        MESSAGE = 'capture is not running', DETAIL = why.detail, HINT = why.hint;
 END $$;

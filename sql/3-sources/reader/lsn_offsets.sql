@@ -36,7 +36,8 @@ BEGIN
         -- It is flushed before anything is decoded, so a standby that has a later commit has this one.
         SET LOCAL synchronous_commit = local;
         INSERT INTO cdc_internal.lsn_offsets
-        SELECT start, start + former, start + cdc_internal.next_offset(former, start, start) FROM cdc_internal.latest_offset() former
+        SELECT start, start + former, start + cdc_internal.next_offset(former, start, start)
+        FROM cdc_internal.latest_offset() former
         ON CONFLICT (wal_lsn) DO UPDATE SET to_lsn = excluded.to_lsn;
         UPDATE cdc_internal.publisher SET offset_raised_for = pg_postmaster_start_time();
     END IF;

@@ -74,7 +74,8 @@ BEGIN
     WHERE NOT cdc_internal.is_remote();
     IF pg_is_in_recovery() THEN
         RAISE object_not_in_prerequisite_state USING
-            MESSAGE = 'capture does not run on a standby', HINT = 'History can be read here.  For all else, connect to the primary.';
+            MESSAGE = 'capture does not run on a standby',
+            HINT = 'History can be read here.  For all else, connect to the primary.';
     END IF;
     fault := cdc_internal.fault();
     IF fault IS NOT NULL THEN

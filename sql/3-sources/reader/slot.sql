@@ -13,7 +13,8 @@ LANGUAGE plpgsql AS $$
 DECLARE
     wanted boolean := (SELECT failover FROM cdc_internal.log_reader);
 BEGIN
-    WHILE (SELECT (to_jsonb(s)->'failover')::boolean <> wanted FROM pg_replication_slots s WHERE slot_name = cdc_internal.slot_name()) LOOP
+    WHILE (SELECT (to_jsonb(s)->'failover')::boolean <> wanted FROM pg_replication_slots s
+           WHERE slot_name = cdc_internal.slot_name()) LOOP
         PERFORM cdc_internal.stop_reader();
         BEGIN
             PERFORM cdc_internal.mark_for_failover(wanted);

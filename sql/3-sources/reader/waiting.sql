@@ -70,7 +70,8 @@ BEGIN
             why := cdc_internal.why_not_reading();
             RAISE query_canceled USING MESSAGE = 'timed out waiting for capture', DETAIL = why.detail, HINT = why.hint;
         -- With no timeout, do not wait for what may never come.  One failure can be a passing one.
-        ELSIF timeout IS NULL AND (reader.failures > failures + 2 OR (SELECT is_paused FROM cdc_internal.log_reader)) THEN
+        ELSIF timeout IS NULL AND (reader.failures > failures + 2 OR (SELECT is_paused FROM cdc_internal.log_reader))
+        THEN
             PERFORM cdc_internal.refuse_not_running();
         END IF;
         PERFORM pg_sleep(least(0.001 * round, 0.02));

@@ -3,8 +3,9 @@
 /* A hash of all that only we may change in a shadow.  Its owner, grants and comments are its administrator's. */
 CREATE FUNCTION cdc_internal.shape_of(shadow regclass) RETURNS text
 LANGUAGE sql STABLE AS $$
-    SELECT md5(ROW(relname, relnamespace, relkind, relpersistence, relreplident, relchecks, relhasindex, relhasrules, relhastriggers,
-                   relhassubclass, relispartition, relrowsecurity, relforcerowsecurity, EXISTS (SELECT FROM pg_policy WHERE polrelid = c.oid),
+    SELECT md5(ROW(relname, relnamespace, relkind, relpersistence, relreplident, relchecks, relhasindex, relhasrules,
+                   relhastriggers, relhassubclass, relispartition, relrowsecurity, relforcerowsecurity,
+                   EXISTS (SELECT FROM pg_policy WHERE polrelid = c.oid),
                    ARRAY(SELECT (attname, atttypid, atttypmod, attcollation, atthasdef, attinhcount) FROM pg_attribute
                          WHERE attrelid = c.oid AND attnum > 0 ORDER BY attnum),
                    ARRAY(SELECT oid FROM pg_constraint WHERE conrelid = c.oid AND contype <> 'n' ORDER BY oid),
@@ -25,8 +26,10 @@ END $$;
 CREATE FUNCTION cdc_internal.check_shadows(everything boolean) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    PERFORM cdc_internal.refuse_shadow_change(cdc_internal.name_in(full_description->'description')) FROM cdc_internal.shadows
-    WHERE CASE WHEN everything OR cdc_internal.may_be_altered(relation) THEN shape IS DISTINCT FROM cdc_internal.shape_of(relation) END
+    PERFORM cdc_internal.refuse_shadow_change(cdc_internal.name_in(full_description->'description'))
+    FROM cdc_internal.shadows
+    WHERE CASE WHEN everything OR cdc_internal.may_be_altered(relation)
+               THEN shape IS DISTINCT FROM cdc_internal.shape_of(relation) END
       AND serial > 0 AND cdc_internal.is_at_home();
 END $$;
 

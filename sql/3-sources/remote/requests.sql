@@ -25,9 +25,11 @@ DECLARE
     routes  jsonb := to_jsonb(ARRAY(
         SELECT jsonb_set(route, '{instances}', to_jsonb(ARRAY(
                    SELECT i FROM jsonb_array_elements(route->'instances') i
-                   JOIN cdc_internal.low_marks ON instance_id = (i->'id')::integer AND min_lsn <> cdc_internal.not_yet())))
+                   JOIN cdc_internal.low_marks ON instance_id = (i->'id')::integer
+                                                  AND min_lsn <> cdc_internal.not_yet())))
         FROM cdc_internal.requests
-        WHERE origin = ANY (heard) AND route IS NOT NULL AND (origin = ANY (changed) OR id <= (carried->origin::text)::bigint)
+        WHERE origin = ANY (heard) AND route IS NOT NULL
+          AND (origin = ANY (changed) OR id <= (carried->origin::text)::bigint)
         ORDER BY id));
 BEGIN
     DELETE FROM cdc_internal.requests
@@ -74,9 +76,11 @@ END $$;
 
 CREATE FUNCTION cdc_internal.leftovers_on(former cdc_internal.former_publishers, OUT problem text, OUT advice text)
 LANGUAGE sql STABLE AS $$
-    SELECT format('Replication slot %s, which holds back its WAL, publication pg_cdc, schemas cdc and cdc_internal, and any event triggers and '
-                  'replica identities that we set are still on the publisher (%s).  %s', former.slot_name, former.address,
+    SELECT format('Replication slot %s, which holds back its WAL, publication pg_cdc, schemas cdc and cdc_internal, '
+                  'and any event triggers and replica identities that we set are still on the publisher (%s).  %s',
+                  former.slot_name, former.address,
                   coalesce('The log reader failed: ' || former.problem || '.', 'No log reader has removed them yet.')),
-           format('Run pgcdc log-reader --once --dbname=%s.  Or run CALL cdc.remove_pg_cdc() on the publisher, and here '
-                  'CALL cdc.forget_publishers().', cdc_internal.shell_word(current_database()))
+           format('Run pgcdc log-reader --once --dbname=%s.  '
+                  'Or run CALL cdc.remove_pg_cdc() on the publisher, and here CALL cdc.forget_publishers().',
+                  cdc_internal.shell_word(current_database()))
 $$;

@@ -19,13 +19,17 @@ DECLARE
     shadow record;
 BEGIN
     FOR shadow IN
-        SELECT relation, full_description#>>'{description,schema}' AS schema, full_description#>>'{description,name}' AS name
-        FROM cdc_internal.shadows WHERE is_aside AND to_regclass(cdc_internal.name_in(full_description->'description')) IS NULL
+        SELECT relation, full_description#>>'{description,schema}' AS schema,
+               full_description#>>'{description,name}' AS name
+        FROM cdc_internal.shadows
+        WHERE is_aside AND to_regclass(cdc_internal.name_in(full_description->'description')) IS NULL
     LOOP
         BEGIN
             PERFORM cdc_internal.provide_schema(shadow.schema::name);
-            PERFORM cdc_internal.alter_shadow(shadow.relation, ARRAY[format('SET SCHEMA %I', shadow.schema), format('RENAME TO %I', shadow.name)]);
-            UPDATE cdc_internal.shadows SET is_aside = false, shape = cdc_internal.shape_of(relation) WHERE relation = shadow.relation;
+            PERFORM cdc_internal.alter_shadow(
+                shadow.relation, ARRAY[format('SET SCHEMA %I', shadow.schema), format('RENAME TO %I', shadow.name)]);
+            UPDATE cdc_internal.shadows SET is_aside = false, shape = cdc_internal.shape_of(relation)
+            WHERE relation = shadow.relation;
         EXCEPTION WHEN duplicate_object OR duplicate_table THEN
             CONTINUE;
         END;
@@ -55,7 +59,8 @@ DECLARE
     renamed record;
 BEGIN
     FOR renamed IN
-        SELECT value::name AS old, (now->>key)::name AS new FROM cdc_internal.publisher, jsonb_each_text(schemas) WHERE value <> now->>key
+        SELECT value::name AS old, (now->>key)::name AS new FROM cdc_internal.publisher, jsonb_each_text(schemas)
+        WHERE value <> now->>key
     LOOP
         IF obj_description(to_regnamespace(quote_ident(renamed.old)), 'pg_namespace') = cdc_internal.schema_comment()
            AND to_regnamespace(quote_ident(renamed.new)) IS NULL

@@ -6,14 +6,18 @@
 
 /* A shadow's columns.  A type that this server lacks is kept as text.  A filter may read those that are "exact". */
 CREATE FUNCTION cdc_internal.shadow_columns(full_description jsonb)
-RETURNS TABLE (number smallint, name name, type cdc_internal.column_type, collation_id oid, is_generated boolean, is_exact boolean)
+RETURNS TABLE (
+    number smallint, name name, type cdc_internal.column_type, collation_id oid, is_generated boolean, is_exact boolean)
 LANGUAGE sql STABLE AS $$
-    SELECT number, c.name, kept, CASE WHEN (SELECT typcollation <> 0 FROM pg_type WHERE oid = (kept).id) THEN coalesce(o.oid, 100) ELSE 0 END,
+    SELECT number, c.name, kept,
+           CASE WHEN (SELECT typcollation <> 0 FROM pg_type WHERE oid = (kept).id) THEN coalesce(o.oid, 100) ELSE 0 END,
            is_generated, kept = type AND (kept).id::oid < 10000 AND (s.collation_name IS NULL OR o.oid IS NOT NULL)
     FROM cdc_internal.columns_of(full_description->'description') c
-    CROSS JOIN jsonb_to_record(full_description->'storage'->number::text) AS s(extension name, type_name name, typmod integer, collation_name name)
+    CROSS JOIN jsonb_to_record(full_description->'storage'->number::text)
+              AS s(extension name, type_name name, typmod integer, collation_name name)
     LEFT JOIN pg_type t ON t.typname = s.type_name AND t.typnamespace = CASE
-        WHEN s.extension IS NULL THEN 'pg_catalog'::regnamespace ELSE (SELECT extnamespace FROM pg_extension WHERE extname = s.extension) END
+        WHEN s.extension IS NULL THEN 'pg_catalog'::regnamespace
+        ELSE (SELECT extnamespace FROM pg_extension WHERE extname = s.extension) END
     LEFT JOIN LATERAL (SELECT oid FROM pg_collation WHERE collname = s.collation_name AND oid < 16384
                          AND collencoding IN (-1, pg_char_to_encoding(getdatabaseencoding())) LIMIT 1) o ON true
     CROSS JOIN LATERAL (SELECT CASE WHEN t.oid IS NULL THEN ('text'::regtype, -1)::cdc_internal.column_type
@@ -31,13 +35,16 @@ LANGUAGE sql STABLE AS $$
         'description', (full_description->'description')
             || (SELECT jsonb_object_agg(list, ARRAY(
                            SELECT c || jsonb_build_object('type_oid', (type).id::oid::bigint, 'typmod', (type).typmod)
-                           FROM jsonb_array_elements(full_description->'description'->list) c JOIN kept ON number = (c->'number')::smallint
-                           ORDER BY number))
+                           FROM jsonb_array_elements(full_description->'description'->list) c
+                           JOIN kept ON number = (c->'number')::smallint ORDER BY number))
                 FROM unnest('{columns, generated}'::text[]) list)
             || jsonb_build_object('origin', jsonb_build_object(
-                   'table', jsonb_build_object('relation', full_description->'relation', 'columns', full_description#>'{description,columns}'),
-                   'generated', full_description#>'{description,generated}', 'is_partitioned', full_description->'is_partitioned',
-                   'leaves', coalesce(full_description->'leaves', '[]'), 'bounds', coalesce(full_description->'bounds', '{}'))))
+                   'table', jsonb_build_object('relation', full_description->'relation',
+                                               'columns', full_description#>'{description,columns}'),
+                   'generated', full_description#>'{description,generated}',
+                   'is_partitioned', full_description->'is_partitioned',
+                   'leaves', coalesce(full_description->'leaves', '[]'),
+                   'bounds', coalesce(full_description->'bounds', '{}'))))
 $$;
 
 CREATE FUNCTION cdc_internal.new_shadow() RETURNS regclass
@@ -77,7 +84,8 @@ BEGIN
             FROM (SELECT * FROM pg_attribute WHERE attrelid = shadow AND attnum > 0 AND NOT attisdropped) had
             FULL JOIN cdc_internal.shadow_columns(full_description) ON number = attnum
         ), holes AS (
-            SELECT generate_series(relnatts + 1, (SELECT max(number) FROM both_sides)) AS place FROM pg_class WHERE oid = shadow
+            SELECT generate_series(relnatts + 1, (SELECT max(number) FROM both_sides)) AS place FROM pg_class
+            WHERE oid = shadow
             EXCEPT SELECT number FROM both_sides
         )
         SELECT action FROM (
@@ -87,21 +95,27 @@ BEGIN
                 (3, attname <> name, format('RENAME %I TO %I', filler || place::text, coalesce(name, ''))),
                 (4, attgenerated <> '' AND NOT is_generated, format('ALTER %I DROP EXPRESSION', coalesce(name, ''))),
                 (5, attnum IS NULL,
-                 format('ADD %I %s%s', coalesce(name, ''), declared, CASE WHEN is_generated THEN ' GENERATED ALWAYS AS (NULL) STORED' END))
+                 format('ADD %I %s%s', coalesce(name, ''), declared,
+                        CASE WHEN is_generated THEN ' GENERATED ALWAYS AS (NULL) STORED' END))
             ) steps(step, is_needed, action) WHERE is_needed
             UNION ALL SELECT 5, place, format('ADD %I boolean', filler || place::text) FROM holes
             UNION ALL SELECT 6, place, format('DROP %I', filler || place::text) FROM holes
         ) actions ORDER BY step, place));
 
     PERFORM cdc_internal.alter_shadow(shadow, ARRAY[
-        CASE WHEN (relpersistence = 'p') <> is_logged THEN CASE WHEN is_logged THEN 'SET LOGGED' ELSE 'SET UNLOGGED' END END,
-        CASE WHEN relrowsecurity <> has_policies THEN CASE WHEN has_policies THEN 'ENABLE' ELSE 'DISABLE' END || ' ROW LEVEL SECURITY' END,
-        CASE WHEN relforcerowsecurity <> forces_policies THEN CASE WHEN forces_policies THEN '' ELSE 'NO ' END || 'FORCE ROW LEVEL SECURITY' END])
+        CASE WHEN (relpersistence = 'p') <> is_logged
+             THEN CASE WHEN is_logged THEN 'SET LOGGED' ELSE 'SET UNLOGGED' END END,
+        CASE WHEN relrowsecurity <> has_policies
+             THEN CASE WHEN has_policies THEN 'ENABLE' ELSE 'DISABLE' END || ' ROW LEVEL SECURITY' END,
+        CASE WHEN relforcerowsecurity <> forces_policies
+             THEN CASE WHEN forces_policies THEN '' ELSE 'NO ' END || 'FORCE ROW LEVEL SECURITY' END])
     FROM (SELECT * FROM pg_class WHERE oid = shadow OFFSET 0) c,
          jsonb_to_record(full_description) AS (is_logged boolean, has_policies boolean, forces_policies boolean);
 
-    IF EXISTS (SELECT number, name, is_generated, (type).id::oid, (type).typmod, collation_id FROM cdc_internal.shadow_columns(full_description)
-               EXCEPT SELECT attnum, attname, attgenerated <> '', atttypid, atttypmod, attcollation FROM pg_attribute WHERE attrelid = shadow) THEN
+    IF EXISTS (SELECT number, name, is_generated, (type).id::oid, (type).typmod, collation_id
+               FROM cdc_internal.shadow_columns(full_description)
+               EXCEPT SELECT attnum, attname, attgenerated <> '', atttypid, atttypmod, attcollation FROM pg_attribute
+                      WHERE attrelid = shadow) THEN
         RAISE invalid_table_definition USING MESSAGE = format('the columns of %s are not as on the publisher', shadow);
     END IF;
 END $$;
@@ -110,7 +124,8 @@ END $$;
 CREATE FUNCTION cdc_internal.put_aside(shadow regclass) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM cdc_internal.alter_shadow(shadow, ARRAY['RENAME TO shadow_' || replace(gen_random_uuid()::text, '-', ''), 'SET SCHEMA cdc_internal'])
+    PERFORM cdc_internal.alter_shadow(
+        shadow, ARRAY['RENAME TO shadow_' || replace(gen_random_uuid()::text, '-', ''), 'SET SCHEMA cdc_internal'])
     FROM pg_class WHERE oid = shadow AND relnamespace <> 'cdc_internal'::regnamespace;
     UPDATE cdc_internal.shadows SET is_aside = true, shape = cdc_internal.shape_of(shadow) WHERE relation = shadow;
 END $$;
@@ -137,13 +152,15 @@ DECLARE
     new regclass := cdc_internal.new_shadow();
 BEGIN
     PERFORM cdc_internal.shape_shadow(new, full_description);
-    PERFORM cdc_internal.alter_shadow(new, ARRAY(SELECT 'OWNER TO ' || relowner::regrole::text FROM pg_class WHERE oid = old));
+    PERFORM cdc_internal.alter_shadow(
+        new, ARRAY(SELECT 'OWNER TO ' || relowner::regrole::text FROM pg_class WHERE oid = old));
     EXECUTE coalesce((
         SELECT string_agg(format('GRANT SELECT %s ON %s TO %s', '(' || quote_ident(attname) || ')', new,
                                  CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END), '; ')
         FROM (SELECT NULL, relacl FROM pg_class WHERE oid = old
               UNION ALL SELECT attname, o.attacl FROM pg_attribute o JOIN pg_attribute n USING (attname)
-                        WHERE (o.attrelid, n.attrelid) = (old, new) AND NOT o.attisdropped) held(attname, acl), aclexplode(acl)
+                        WHERE (o.attrelid, n.attrelid) = (old, new) AND NOT o.attisdropped) held(attname, acl),
+             aclexplode(acl)
         WHERE privilege_type = 'SELECT'), '');
     UPDATE cdc_internal.shadows SET relation = new, is_aside = true WHERE relation = old;
     UPDATE cdc_internal.sources SET relation = new, watched = ARRAY[new] WHERE relation = old;
@@ -162,14 +179,17 @@ BEGIN
         PERFORM cdc_internal.refuse_shadow_change(shadow::text) FROM cdc_internal.shadows
         WHERE relation = shadow AND shape <> cdc_internal.shape_of(shadow);
         PERFORM cdc_internal.shape_shadow(shadow, new);
-    EXCEPTION WHEN syntax_error_or_access_rule_violation OR feature_not_supported OR dependent_objects_still_exist OR program_limit_exceeded THEN
+    EXCEPTION WHEN syntax_error_or_access_rule_violation OR feature_not_supported OR dependent_objects_still_exist
+                   OR program_limit_exceeded THEN
         shadow := cdc_internal.replace_shadow(shadow, new);
     END;
     UPDATE cdc_internal.shadows
-    SET origin = (new->>'relation')::oid, serial = (new->'serial')::bigint, full_description = cdc_internal.localize(new),
-        shape = cdc_internal.shape_of(shadow), early_description = CASE WHEN early_description->'serial' > new->'serial' THEN early_description END
+    SET origin = (new->>'relation')::oid, serial = (new->'serial')::bigint,
+        full_description = cdc_internal.localize(new), shape = cdc_internal.shape_of(shadow),
+        early_description = CASE WHEN early_description->'serial' > new->'serial' THEN early_description END
     WHERE relation = shadow;
     PERFORM cdc_internal.put_aside(shadow) FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
-    WHERE c.oid = shadow AND (nspname, relname) <> ((new#>>'{description,schema}')::name, (new#>>'{description,name}')::name);
+    WHERE c.oid = shadow
+      AND (nspname, relname) <> ((new#>>'{description,schema}')::name, (new#>>'{description,name}')::name);
     RETURN shadow;
 END $$;

@@ -24,7 +24,8 @@ DECLARE
     marker cdc_internal.markers;
 BEGIN
     PERFORM cdc_internal.check_range(instance, least(point, cdc.get_max_lsn()) + 1, greatest(point, cdc.get_max_lsn()));
-    SELECT * INTO marker FROM cdc_internal.markers WHERE instance_id = instance.id AND lsn > point ORDER BY lsn DESC LIMIT 1;
+    SELECT * INTO marker FROM cdc_internal.markers
+    WHERE instance_id = instance.id AND lsn > point ORDER BY lsn DESC LIMIT 1;
     IF FOUND THEN
         RAISE SQLSTATE 'ZC003' USING
             MESSAGE = format('capture instance "%s" has a marker at %s: %s', instance.name, marker.lsn, marker.reason),
@@ -57,8 +58,10 @@ CREATE FUNCTION cdc_internal.changes_to_undo(
 RETURNS TABLE (image text[], weight integer)
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    PERFORM cdc_internal.readable_instance(caller, instance_id), cdc_internal.refuse_remote_as_of(), cdc.wait_for_capture();
-    RETURN QUERY SELECT * FROM cdc_internal.weigh_changes(cdc_internal.readable_instance(caller, instance_id), seen, point);
+    PERFORM cdc_internal.readable_instance(caller, instance_id), cdc_internal.refuse_remote_as_of(),
+            cdc.wait_for_capture();
+    RETURN QUERY
+    SELECT * FROM cdc_internal.weigh_changes(cdc_internal.readable_instance(caller, instance_id), seen, point);
 END $$;
 
 /*
@@ -113,7 +116,8 @@ BEGIN
             MESSAGE = format('cannot read the past of table %s in a transaction that has changed it', held),
             DETAIL = 'Changes that have not committed are not in its history.',
             HINT = 'Read first, or commit first.  To restore rows, read them into a temporary table.';
-    ELSIF EXISTS (SELECT FROM cdc_internal.tree(held) JOIN pg_inherits ON inhparent = relation WHERE inhdetachpending) THEN
+    ELSIF EXISTS (SELECT FROM cdc_internal.tree(held) JOIN pg_inherits ON inhparent = relation WHERE inhdetachpending)
+    THEN
         RAISE object_not_in_prerequisite_state USING
             MESSAGE = format('a partition of table %s is being detached', held),
             HINT = 'Wait for that to end, or end it with ALTER TABLE ... DETACH PARTITION ... FINALIZE.';
@@ -154,7 +158,8 @@ BEGIN
                 UNION ALL
                 SELECT * FROM cdc_internal.changes_to_undo(cdc_internal.caller(), %s, pg_current_snapshot(), %L)
             ) images(image, weight) GROUP BY image) sums, generate_series(1, cdc_internal.copies(weight))$query$,
-            string_agg(cdc_internal.converted(format('image[%s]::%s', ordinal, cdc_internal.type_name(type)), type, types[ordinal]),
+            string_agg(cdc_internal.converted(format('image[%s]::%s', ordinal, cdc_internal.type_name(type)), type,
+                                              types[ordinal]),
                        ', ' ORDER BY ordinal) FILTER (WHERE ordinal <= cardinality(types)),
             string_agg(CASE WHEN number IS NULL THEN 'NULL' ELSE cdc_internal.text_of(format('live.%I', name)) END,
                        ', ' ORDER BY ordinal),
@@ -162,8 +167,8 @@ BEGIN
         FROM cdc_internal.instance_columns c WHERE c.instance_id = instance.id);
 END $$;
 
-CREATE FUNCTION cdc_internal.read_as_of(instance_id integer, types cdc_internal.column_type[], point pg_lsn, moment timestamptz)
-RETURNS SETOF record
+CREATE FUNCTION cdc_internal.read_as_of(
+    instance_id integer, types cdc_internal.column_type[], point pg_lsn, moment timestamptz) RETURNS SETOF record
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET row_security = off AS $$
 BEGIN
     RETURN QUERY EXECUTE cdc_internal.as_of_query(cdc_internal.caller(), instance_id, types, point, moment);

@@ -9,7 +9,8 @@ CREATE FUNCTION cdc_internal.row_events(instance cdc_internal.instances, from_ls
 RETURNS SETOF cdc_internal.event
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    names text[] := ARRAY(SELECT name FROM cdc_internal.instance_columns WHERE instance_id = instance.id ORDER BY ordinal);
+    names text[] :=
+        ARRAY(SELECT name FROM cdc_internal.instance_columns WHERE instance_id = instance.id ORDER BY ordinal);
     t     regclass;
 BEGIN
     FOREACH t IN ARRAY cdc_internal.change_tables_in(instance, from_lsn, to_lsn) LOOP
@@ -23,7 +24,8 @@ BEGIN
             FROM (SELECT lsn, seqval, (array_agg(image) FILTER (WHERE operation IN (1, 3)))[1] AS old,
                          (array_agg(image) FILTER (WHERE operation IN (2, 4)))[1] AS new,
                          cdc_internal.mask_union(mask) FILTER (WHERE operation > 2) AS mask
-                  FROM (SELECT lsn, seqval, operation, mask, %s AS image FROM %s WHERE lsn BETWEEN $1 AND $2 AND %s) images
+                  FROM (SELECT lsn, seqval, operation, mask, %s AS image FROM %s
+                        WHERE lsn BETWEEN $1 AND $2 AND %s) images
                   GROUP BY lsn, seqval) changes$query$,
             cdc_internal.json_row(instance.id, t, with_later_columns => false), t,
             CASE WHEN key IS NULL THEN 'true'
@@ -41,8 +43,8 @@ CREATE FUNCTION cdc_internal.table_events(
     mark cdc_internal.low_marks, since timestamptz, until timestamptz, fault text, has_past boolean)
 RETURNS TABLE (lsn pg_lsn, seqval bigint, commit_time timestamptz, operation text, changed_by name, context jsonb)
 LANGUAGE sql STABLE AS $$
-    SELECT lsn, seqval, NULL::timestamptz, CASE WHEN operation = 6 THEN 'truncate' WHEN is_drop THEN 'drop' ELSE 'rewrite' END,
-           NULL::name, NULL::jsonb
+    SELECT lsn, seqval, NULL::timestamptz,
+           CASE WHEN operation = 6 THEN 'truncate' WHEN is_drop THEN 'drop' ELSE 'rewrite' END, NULL::name, NULL::jsonb
     FROM cdc_internal.markers LEFT JOIN cdc_internal.ddl_history USING (instance_id, lsn, seqval)
     WHERE instance_id = mark.instance_id AND lsn BETWEEN mark.min_lsn AND cdc.get_max_lsn()
     UNION ALL
@@ -57,8 +59,9 @@ LANGUAGE sql STABLE AS $$
     FROM cdc_internal.position WHERE fault IS NOT NULL AND NOT cdc_internal.is_in_gap(mark.instance_id)
     UNION ALL
     SELECT mark.min_lsn - 1, 0, since, 'gap', NULL,
-           jsonb_build_object('reason', CASE WHEN mark.is_raised THEN 'History has expired.' ELSE 'The table was enabled later.' END,
-                              'to_lsn', mark.min_lsn - 1, 'to_time', mark.min_time)
+           jsonb_build_object(
+               'reason', CASE WHEN mark.is_raised THEN 'History has expired.' ELSE 'The table was enabled later.' END,
+               'to_lsn', mark.min_lsn - 1, 'to_time', mark.min_time)
     WHERE (mark.is_raised OR has_past) AND since <= mark.min_time
     UNION ALL
     -- This seqval sorts after the transaction's own changes, and is equal for the instances that one call has erased.
@@ -76,13 +79,16 @@ DECLARE
         WHERE audited IS NULL OR relation = audited);
     readable cdc_internal.instances[] :=
         ARRAY(SELECT i FROM unnest(captured) i WHERE cdc_internal.lacking_right(caller::oid, i) IS NULL);
-    keyed    cdc_internal.instances[] := ARRAY(SELECT i FROM unnest(readable) i WHERE cdc_internal.captures_key(i.id, wanted));
+    keyed    cdc_internal.instances[] :=
+        ARRAY(SELECT i FROM unnest(readable) i WHERE cdc_internal.captures_key(i.id, wanted));
     fitting  cdc_internal.instances[] :=
-        ARRAY(SELECT i FROM unnest(keyed) i WHERE wanted IS NULL OR cdc_internal.key_mismatch(i.source_id, wanted) IS NULL);
+        ARRAY(SELECT i FROM unnest(keyed) i
+              WHERE wanted IS NULL OR cdc_internal.key_mismatch(i.source_id, wanted) IS NULL);
 BEGIN
     IF audited IS NOT NULL AND captured = '{}' THEN
         RAISE invalid_parameter_value USING
-            MESSAGE = format('source %s is not captured', audited), HINT = 'cdc.capture_instances lists the tables that are.';
+            MESSAGE = format('source %s is not captured', audited),
+            HINT = 'cdc.capture_instances lists the tables that are.';
     ELSIF audited IS NOT NULL AND readable = '{}' THEN
         RAISE WARNING 'permission denied for the history of table %', audited
             USING DETAIL = format('Reading it takes %s.', cdc_internal.lacking_right(caller::oid, captured[1]));
@@ -102,15 +108,18 @@ RETURN known || ARRAY(SELECT name FROM unnest(more) name WHERE name <> ALL (know
 /* A known null is replaced, since it may be that of a dropped column whose name another has now. */
 CREATE FUNCTION cdc_internal.append_new(known jsonb, more jsonb) RETURNS jsonb
 LANGUAGE sql IMMUTABLE STRICT
-RETURN known || more || (SELECT coalesce(jsonb_object_agg(key, value), '{}') FROM jsonb_each(known) WHERE value <> 'null');
+RETURN known || more || (SELECT coalesce(jsonb_object_agg(key, value), '{}') FROM jsonb_each(known)
+                         WHERE value <> 'null');
 
 CREATE AGGREGATE cdc_internal.merged(text[]) (SFUNC = cdc_internal.append_new, STYPE = text[]);
 CREATE AGGREGATE cdc_internal.merged(jsonb) (SFUNC = cdc_internal.append_new, STYPE = jsonb);
 
 /* Where a table has several instances, a change has the columns of all that hold it. */
-CREATE FUNCTION cdc_internal.audit(caller cdc_internal.caller, since timestamptz, until timestamptz, source regclass, key jsonb)
-RETURNS TABLE (lsn pg_lsn, commit_time timestamptz, xid xid8, table_name text, operation text, old_row jsonb, new_row jsonb,
-               changed_columns text[], changed_by name, context jsonb)
+CREATE FUNCTION cdc_internal.audit(
+    caller cdc_internal.caller, since timestamptz, until timestamptz, source regclass, key jsonb)
+RETURNS TABLE (
+    lsn pg_lsn, commit_time timestamptz, xid xid8, table_name text, operation text, old_row jsonb, new_row jsonb,
+    changed_columns text[], changed_by name, context jsonb)
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_column
 DECLARE
@@ -131,16 +140,19 @@ BEGIN
            cdc_internal.merged(e.old_row ORDER BY NOT i.follows_new_columns, i.id),
            cdc_internal.merged(e.new_row ORDER BY NOT i.follows_new_columns, i.id),
            cdc_internal.merged(e.changed_columns ORDER BY i.id),
-           min(coalesce(e.changed_by, t.changed_by))::name, (array_agg(coalesce(e.context, t.context::jsonb) ORDER BY i.id))[1]
+           min(coalesce(e.changed_by, t.changed_by))::name,
+           (array_agg(coalesce(e.context, t.context::jsonb) ORDER BY i.id))[1]
     FROM unnest(audited) i
-    JOIN (SELECT *, instance_id = min(instance_id) OVER (PARTITION BY source_id) AS is_oldest FROM cdc_internal.instance_tables
+    JOIN (SELECT *, instance_id = min(instance_id) OVER (PARTITION BY source_id) AS is_oldest
+          FROM cdc_internal.instance_tables
           WHERE instance_id IN (SELECT id FROM unnest(audited))) s ON s.instance_id = i.id
     JOIN cdc_internal.low_marks m ON m.instance_id = i.id
     CROSS JOIN LATERAL (
         SELECT * FROM cdc_internal.row_events(i, greatest(first, m.min_lsn), last, audit.key)
         UNION ALL
         SELECT lsn, seqval, commit_time, operation, NULL, NULL, NULL, changed_by, context
-        FROM cdc_internal.table_events(m, since, until, CASE WHEN s.dropped_at IS NULL THEN fault END, i.has_past AND is_oldest)) e
+        FROM cdc_internal.table_events(m, since, until, CASE WHEN s.dropped_at IS NULL THEN fault END,
+                                       i.has_past AND is_oldest)) e
     LEFT JOIN cdc_internal.transactions t ON t.lsn = e.lsn AND e.commit_time IS NULL
     CROSS JOIN coalesce(e.commit_time, t.commit_time) moment
     WHERE moment BETWEEN coalesce(since, '-infinity') AND coalesce(until, 'infinity')
@@ -148,9 +160,11 @@ BEGIN
 END $$;
 
 CREATE FUNCTION cdc.audit(
-    since timestamptz DEFAULT NULL, until timestamptz DEFAULT NULL, source regclass DEFAULT NULL, key jsonb DEFAULT NULL)
-RETURNS TABLE (lsn pg_lsn, commit_time timestamptz, xid xid8, table_name text, operation text, old_row jsonb, new_row jsonb,
-               changed_columns text[], changed_by name, context jsonb)
+    since timestamptz DEFAULT NULL, until timestamptz DEFAULT NULL, source regclass DEFAULT NULL,
+    key jsonb DEFAULT NULL)
+RETURNS TABLE (
+    lsn pg_lsn, commit_time timestamptz, xid xid8, table_name text, operation text, old_row jsonb, new_row jsonb,
+    changed_columns text[], changed_by name, context jsonb)
 LANGUAGE sql STABLE
 BEGIN ATOMIC
     SELECT * FROM cdc_internal.audit(cdc_internal.caller(), since, until, source, key);

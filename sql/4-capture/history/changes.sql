@@ -33,7 +33,8 @@ BEGIN
     ORDER BY from_lsn DESC LIMIT 1;
     IF FOUND THEN
         RAISE SQLSTATE 'ZC001' USING
-            MESSAGE = format('capture instance "%s" has a gap from %s%s', instance.name, gap.from_lsn, ' to ' || gap.to_lsn::text),
+            MESSAGE = format('capture instance "%s" has a gap from %s%s',
+                             instance.name, gap.from_lsn, ' to ' || gap.to_lsn::text),
             DETAIL = format('The readable range is %s to %s%s.  %s', min_lsn, gap.from_lsn - 1,
                             ', and ' || (gap.to_lsn + 1)::text || ' to ' || max_lsn::text, gap.reason),
             HINT = concat(CASE WHEN gap.to_lsn IS NULL THEN 'CALL cdc.restart_capture() ends the gap.  ' END,
@@ -80,7 +81,8 @@ DECLARE
     query    text;
 BEGIN
     IF NOT as_json THEN
-        SELECT string_agg('c' || n::text, ', '), string_agg(format('NULL::%s AS c%s', cdc_internal.type_name(types[n]), n), ', ')
+        SELECT string_agg('c' || n::text, ', '),
+               string_agg(format('NULL::%s AS c%s', cdc_internal.type_name(types[n]), n), ', ')
         INTO columns, nulls FROM generate_subscripts(types, 1) n;
     ELSIF is_net THEN
         -- Only the key needs a type.  With no marker between them, the last table's holds what all have.
@@ -89,7 +91,8 @@ BEGIN
     END IF;
 
     SELECT string_agg(format('SELECT lsn, seqval, operation, mask, %s FROM %s WHERE %s AND %s',
-                             concat_ws(', ', CASE WHEN as_json THEN cdc_internal.json_row(instance.id, t, true) || ' AS data' END,
+                             concat_ws(', ', CASE WHEN as_json
+                                                  THEN cdc_internal.json_row(instance.id, t, true) || ' AS data' END,
                                        cdc_internal.typed_list(instance.id, t, types)),
                              t, in_range, CASE row_filter WHEN 'all update old' THEN 'true' ELSE 'operation <> 3' END),
                       ' UNION ALL ')
@@ -99,7 +102,8 @@ BEGIN
     END IF;
     IF has_markers THEN
         query := concat(query || ' UNION ALL ', format(
-            'SELECT lsn, seqval, operation, NULL::bytea AS mask, %s FROM cdc_internal.markers WHERE instance_id = %s AND %s',
+            'SELECT lsn, seqval, operation, NULL::bytea AS mask, %s FROM cdc_internal.markers '
+            'WHERE instance_id = %s AND %s',
             nulls, instance.id, in_range));
     END IF;
     RETURN format('SELECT lsn, %s operation, mask, %s FROM (', CASE WHEN NOT is_net THEN 'seqval,' END, columns)
@@ -169,7 +173,8 @@ EXCEPTION WHEN data_exception THEN
         RAISE;
     END IF;
     RAISE USING ERRCODE = SQLSTATE,
-        MESSAGE = format('a value in the history of capture instance "%s" does not fit its column''s type', instance.name),
+        MESSAGE = format('a value in the history of capture instance "%s" does not fit its column''s type',
+                         instance.name),
         DETAIL = format('The column has been retyped: %s.', SQLERRM),
         HINT = 'cdc.get_all_changes() and cdc.audit() give each value in the type that it had.  See cdc.ddl_history.';
 END $$;
@@ -191,7 +196,8 @@ BEGIN
         FROM cdc_internal.read_changes(caller, id, NULL, true, from_lsn, to_lsn, row_filter, markers)
             AS (l pg_lsn, o integer, m bytea, d jsonb);
     ELSE
-        RETURN QUERY SELECT * FROM cdc_internal.read_changes(caller, id, NULL, false, from_lsn, to_lsn, row_filter, markers)
+        RETURN QUERY SELECT *
+        FROM cdc_internal.read_changes(caller, id, NULL, false, from_lsn, to_lsn, row_filter, markers)
             AS (l pg_lsn, s bigint, o integer, m bytea, d jsonb);
     END IF;
 END $$;
@@ -204,7 +210,8 @@ LANGUAGE sql STABLE
 BEGIN ATOMIC
     SELECT * FROM cdc_internal.read_json_changes(cdc_internal.caller(), $1, false, $2, $3, $4, $5);
 END;
-COMMENT ON FUNCTION cdc.get_all_changes IS 'every change between two commit LSNs, both included, with the columns as jsonb';
+COMMENT ON FUNCTION cdc.get_all_changes IS
+    'every change between two commit LSNs, both included, with the columns as jsonb';
 
 CREATE FUNCTION cdc.get_net_changes(
     capture_instance text, from_lsn pg_lsn DEFAULT 'FFFFFFFF/FFFFFFFF', to_lsn pg_lsn DEFAULT cdc.get_max_lsn(),
@@ -212,6 +219,8 @@ CREATE FUNCTION cdc.get_net_changes(
 RETURNS TABLE ("__$start_lsn" pg_lsn, "__$operation" integer, "__$update_mask" bytea, data jsonb)
 LANGUAGE sql STABLE
 BEGIN ATOMIC
-    SELECT lsn, operation, mask, data FROM cdc_internal.read_json_changes(cdc_internal.caller(), $1, true, $2, $3, $4, $5);
+    SELECT lsn, operation, mask, data
+    FROM cdc_internal.read_json_changes(cdc_internal.caller(), $1, true, $2, $3, $4, $5);
 END;
-COMMENT ON FUNCTION cdc.get_net_changes IS 'the net change to each key between two commit LSNs, with the columns as jsonb';
+COMMENT ON FUNCTION cdc.get_net_changes IS
+    'the net change to each key between two commit LSNs, with the columns as jsonb';

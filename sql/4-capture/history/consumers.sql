@@ -23,16 +23,20 @@ BEGIN
 END $$;
 
 /* Gives the instances' ids if all can be read from an LSN on, and keeps cleanup from passing it. */
-CREATE FUNCTION cdc_internal.check_start(caller cdc_internal.caller, instance_names text[], start pg_lsn) RETURNS integer[]
+CREATE FUNCTION cdc_internal.check_start(caller cdc_internal.caller, instance_names text[], start pg_lsn)
+RETURNS integer[]
 LANGUAGE plpgsql AS $$
 DECLARE
-    instances cdc_internal.instances[] := ARRAY(SELECT cdc_internal.readable_instance(caller, n) FROM unnest(instance_names) n);
+    instances cdc_internal.instances[] :=
+        ARRAY(SELECT cdc_internal.readable_instance(caller, n) FROM unnest(instance_names) n);
     newest    pg_lsn;
 BEGIN
     SELECT max(min_lsn) INTO newest FROM (
-        SELECT * FROM cdc_internal.low_marks WHERE instance_id IN (SELECT id FROM unnest(instances)) ORDER BY instance_id FOR SHARE) m;
+        SELECT * FROM cdc_internal.low_marks
+        WHERE instance_id IN (SELECT id FROM unnest(instances)) ORDER BY instance_id FOR SHARE) m;
     -- The start of a table that has just been enabled is not captured yet.
-    PERFORM cdc_internal.check_range(i, start, least(greatest(start, '0/1') - 1, CASE WHEN start <= newest THEN cdc.get_max_lsn() END))
+    PERFORM cdc_internal.check_range(
+        i, start, least(greatest(start, '0/1') - 1, CASE WHEN start <= newest THEN cdc.get_max_lsn() END))
     FROM unnest(instances) i WHERE start IS NOT NULL;
     RETURN ARRAY(SELECT id FROM unnest(instances));
 END $$;
@@ -55,10 +59,12 @@ BEGIN
             MESSAGE = format('role %s has 1000 consumers, which is the limit', caller::oid::regrole),
             HINT = 'Drop those that are of no more use.  One consumer can read many capture instances.';
     END IF;
-    instance_names := ARRAY(SELECT n FROM unnest(instance_names) WITH ORDINALITY u(n, place) GROUP BY n ORDER BY min(place));
+    instance_names :=
+        ARRAY(SELECT n FROM unnest(instance_names) WITH ORDINALITY u(n, place) GROUP BY n ORDER BY min(place));
 
     INSERT INTO cdc_internal.consumers (name, owner, instances, instance_ids, max_hold, next_lsn)
-    VALUES (new_name, caller::oid, instance_names, cdc_internal.check_start(caller, instance_names, from_lsn), max_hold, from_lsn)
+    VALUES (new_name, caller::oid, instance_names, cdc_internal.check_start(caller, instance_names, from_lsn),
+            max_hold, from_lsn)
     ON CONFLICT DO NOTHING;
     PERFORM cdc_internal.refuse_duplicate('consumer', new_name) WHERE NOT FOUND;
 END $$;
@@ -93,7 +99,8 @@ LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN range_start IS NULL
         OR range_start < (SELECT min_lsn FROM cdc_internal.low_marks WHERE instance_id = instance)
-        OR EXISTS (SELECT FROM cdc_internal.markers WHERE instance_id = instance AND lsn BETWEEN range_start AND range_end)
+        OR EXISTS (SELECT FROM cdc_internal.markers
+                   WHERE instance_id = instance AND lsn BETWEEN range_start AND range_end)
         OR EXISTS (SELECT FROM cdc_internal.gaps
                    WHERE instance_id = instance AND from_lsn <= range_end AND coalesce(to_lsn >= range_start, true))
         OR EXISTS (SELECT FROM cdc_internal.erasures WHERE instance_id = instance AND last_lsn >= range_start);
@@ -103,8 +110,8 @@ END $$;
  * Whether a consumer must read a table whole, and not its changes up to an LSN.  A later retype counts too, since the
  * old values may not fit the new type.
  */
-CREATE FUNCTION cdc_internal.must_reload(consumer cdc_internal.consumers, instance cdc_internal.instances, range_end pg_lsn)
-RETURNS boolean
+CREATE FUNCTION cdc_internal.must_reload(
+    consumer cdc_internal.consumers, instance cdc_internal.instances, range_end pg_lsn) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN instance.id <> ALL (consumer.instance_ids) OR instance.name = ANY (coalesce(consumer.window_reload, '{}'))
@@ -135,7 +142,8 @@ CREATE FUNCTION cdc_internal.drop_ahead(consumer cdc_internal.consumers, instanc
 RETURNS cdc_internal.ddl_history
 LANGUAGE sql STABLE AS $$
     SELECT h FROM unnest(instances) i JOIN cdc_internal.ddl_history h ON instance_id = i.id
-    WHERE i.source_id IS NULL AND is_drop AND lsn BETWEEN coalesce(consumer.next_lsn, '0/0') AND cdc.get_max_lsn() ORDER BY lsn LIMIT 1
+    WHERE i.source_id IS NULL AND is_drop AND lsn BETWEEN coalesce(consumer.next_lsn, '0/0') AND cdc.get_max_lsn()
+    ORDER BY lsn LIMIT 1
 $$;
 
 /*
@@ -143,7 +151,8 @@ $$;
  * only as of a point after its last marker, so a window with a reload reaches to the end of history.  A dropped
  * table cannot be read whole at all, so windows end before the drop.
  */
-CREATE FUNCTION cdc_internal.with_window(consumer cdc_internal.consumers, instances cdc_internal.instances[], max_changes bigint)
+CREATE FUNCTION cdc_internal.with_window(
+    consumer cdc_internal.consumers, instances cdc_internal.instances[], max_changes bigint)
 RETURNS cdc_internal.consumers
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -158,9 +167,11 @@ BEGIN
         RETURN consumer;
     END IF;
 
-    consumer.window_reload := ARRAY(SELECT name FROM unnest(instances) i WHERE cdc_internal.must_reload(consumer, i, max_lsn));
+    consumer.window_reload :=
+        ARRAY(SELECT name FROM unnest(instances) i WHERE cdc_internal.must_reload(consumer, i, max_lsn));
     consumer.instance_ids := ARRAY(SELECT id FROM unnest(instances));
-    PERFORM cdc_internal.check_range(i, max_lsn + 1, max_lsn) FROM unnest(instances) i WHERE name = ANY (consumer.window_reload);
+    PERFORM cdc_internal.check_range(i, max_lsn + 1, max_lsn) FROM unnest(instances) i
+    WHERE name = ANY (consumer.window_reload);
     consumer.window_end := CASE
         WHEN consumer.window_reload <> '{}' THEN max_lsn
         WHEN (cdc_internal.nth_change(instances, consumer.next_lsn, 1) <= max_lsn) IS NOT TRUE THEN NULL
@@ -181,7 +192,8 @@ DECLARE
 BEGIN
     IF max_changes < 1 THEN
         RAISE invalid_parameter_value USING
-            MESSAGE = format('max_changes must be at least 1, not %s', max_changes), HINT = 'Leave it out for no limit.';
+            MESSAGE = format('max_changes must be at least 1, not %s', max_changes),
+            HINT = 'Leave it out for no limit.';
     END IF;
     -- A table that has just been enabled has no state to start from yet.
     IF EXISTS (SELECT FROM unnest(instances) i JOIN cdc_internal.low_marks ON instance_id = i.id
@@ -191,11 +203,14 @@ BEGIN
 
     consumer := cdc_internal.with_window(consumer, instances, max_changes);
     dropped := cdc_internal.drop_ahead(consumer, instances);
-    IF dropped.lsn IS NOT NULL AND (consumer.window_end IS NULL OR dropped.instance_name = ANY (consumer.window_reload)) THEN
+    IF dropped.lsn IS NOT NULL AND (consumer.window_end IS NULL OR dropped.instance_name = ANY (consumer.window_reload))
+    THEN
         RAISE SQLSTATE 'ZC003' USING
-            MESSAGE = format('the table of capture instance "%s" was dropped at %s', dropped.instance_name, dropped.lsn),
+            MESSAGE = format('the table of capture instance "%s" was dropped at %s',
+                             dropped.instance_name, dropped.lsn),
             HINT = format('Enable another table under that name, or drop the consumer.  To go on without the table, '
-                          'read up to there with markers => true, and CALL cdc.seek_consumer(%L, %L).', consumer_name, dropped.lsn);
+                          'read up to there with markers => true, and CALL cdc.seek_consumer(%L, %L).',
+                          consumer_name, dropped.lsn);
     ELSIF consumer.window_end IS NULL THEN
         PERFORM cdc_internal.require_capture();  -- an empty result must not hide that capture has stopped
         RETURN;
@@ -203,7 +218,8 @@ BEGIN
     UPDATE cdc_internal.consumers c
     SET window_end = consumer.window_end, window_reload = consumer.window_reload, instance_ids = consumer.instance_ids
     WHERE name = consumer.name AND c IS DISTINCT FROM consumer;
-    RETURN QUERY SELECT coalesce(consumer.next_lsn, consumer.window_end + 1), consumer.window_end, consumer.window_reload;
+    RETURN QUERY SELECT coalesce(consumer.next_lsn, consumer.window_end + 1), consumer.window_end,
+                        consumer.window_reload;
 END $$;
 
 CREATE FUNCTION cdc.next_window(consumer text, max_changes bigint DEFAULT NULL)
@@ -231,14 +247,17 @@ BEGIN
             SELECT array_agg(n ORDER BY place) FROM unnest(consumer.instances) WITH ORDINALITY u(n, place)
             WHERE NOT EXISTS (SELECT FROM cdc_internal.instances i JOIN cdc_internal.ddl_history h ON instance_id = i.id
                               WHERE i.name = n AND is_drop AND h.lsn <= move_consumer.lsn)), consumer.instances);
-        consumer.instance_ids := cdc_internal.check_start(caller, consumer.instances, least(lsn, 'FFFFFFFF/FFFFFFFE') + 1);
+        consumer.instance_ids :=
+            cdc_internal.check_start(caller, consumer.instances, least(lsn, 'FFFFFFFF/FFFFFFFE') + 1);
     ELSIF (lsn BETWEEN lowest AND consumer.window_end) IS NOT TRUE THEN
         RAISE invalid_parameter_value USING
             MESSAGE = format('lsn %s does not end a window that consumer "%s" has been given', lsn, consumer_name),
-            DETAIL = coalesce('Its window ends at ' || consumer.window_end::text || '.', 'It has no window that is not acknowledged.'),
+            DETAIL = coalesce('Its window ends at ' || consumer.window_end::text || '.',
+                              'It has no window that is not acknowledged.'),
             HINT = 'Pass the to_lsn of cdc.next_window(), once.  cdc.seek_consumer() moves a consumer anywhere.';
     ELSIF EXISTS (SELECT FROM cdc_internal.instances JOIN cdc_internal.erasures ON instance_id = id
-                  WHERE name = ANY (consumer.instances) AND name <> ALL (consumer.window_reload) AND last_lsn >= consumer.next_lsn)
+                  WHERE name = ANY (consumer.instances) AND name <> ALL (consumer.window_reload)
+                    AND last_lsn >= consumer.next_lsn)
     THEN
         RAISE serialization_failure USING
             MESSAGE = format('changes have been erased since consumer "%s" was given its window', consumer_name),

@@ -4,7 +4,8 @@
  * The texts in a segment's column that equal a value.  If one is of an earlier type and cannot be compared, we return
  * them all, since any may be the value.
  */
-CREATE FUNCTION cdc_internal.spellings_in(segment bytea, relation oid, number smallint, equality text, value text) RETURNS SETOF text
+CREATE FUNCTION cdc_internal.spellings_in(segment bytea, relation oid, number smallint, equality text, value text)
+RETURNS SETOF text
 LANGUAGE plpgsql STABLE STRICT AS $$
 DECLARE
     spellings text[] := ARRAY(SELECT cdc_internal.segment_values(segment, relation, number));
@@ -32,8 +33,8 @@ BEGIN
             SELECT w || jsonb_build_object(c.number, spelling) FROM unnest(wanted) w, (
                 SELECT c.value
                 UNION
-                SELECT cdc_internal.spellings_in(segment, relation, c.number, c.equality, c.value) FROM cdc_internal.queue
-                WHERE c.equality IS NOT NULL) spellings(spelling));
+                SELECT cdc_internal.spellings_in(segment, relation, c.number, c.equality, c.value)
+                FROM cdc_internal.queue WHERE c.equality IS NOT NULL) spellings(spelling));
     END LOOP;
     RETURN QUERY SELECT jsonb_build_object('relation', relation::bigint, 'values', w)::text FROM unnest(wanted) w;
 END $$;
@@ -49,11 +50,13 @@ BEGIN
         WHERE EXISTS (SELECT FROM unnest(wanted) w WHERE cdc_internal.segment_mentions(segment, w))
         RETURNING publication_id, last_lsn)
     SELECT string_agg(DISTINCT format('"%s"', s.name), ', ') INTO waiting
-    FROM emptied JOIN cdc_internal.subscriptions s USING (publication_id) JOIN cdc_internal.deliveries d ON d.subscription_id = s.id
+    FROM emptied JOIN cdc_internal.subscriptions s USING (publication_id)
+    JOIN cdc_internal.deliveries d ON d.subscription_id = s.id
     WHERE d.state <> 'expired' AND coalesce(d.applied_lsn, d.kept_lsn) < emptied.last_lsn;
     IF waiting IS NOT NULL THEN
         RAISE object_in_use USING
-            MESSAGE = format('cannot erase this row of table %s, because subscription %s still needs its changes', erased, waiting),
+            MESSAGE = format('cannot erase this row of table %s, because subscription %s still needs its changes',
+                             erased, waiting),
             HINT = 'Let the agent deliver them, or drop the subscription.';
     END IF;
 END $$;
@@ -76,10 +79,13 @@ BEGIN
     UPDATE cdc_internal.events SET message = erased, key = NULL
     WHERE subscription_id = ANY (subscriptions) AND message <> erased AND cdc_internal.may_quote_values(sqlstate, key);
     UPDATE cdc_internal.deliveries
-    SET error = error || jsonb_build_object('message', erased, 'key', NULL, 'hint', 'The agent''s next attempt reports it anew.')
-    WHERE subscription_id = ANY (subscriptions) AND state <> 'expired' AND cdc_internal.may_quote_values(error->>'sqlstate', error->>'key');
+    SET error = error
+        || jsonb_build_object('message', erased, 'key', NULL, 'hint', 'The agent''s next attempt reports it anew.')
+    WHERE subscription_id = ANY (subscriptions) AND state <> 'expired'
+      AND cdc_internal.may_quote_values(error->>'sqlstate', error->>'key');
     UPDATE cdc_internal.gaps SET reason = 'A change could not be stored.  ' || erased
-    WHERE instance_id IN (SELECT id FROM cdc_internal.instances_under(root)) AND starts_with(reason, 'A change could not be stored: ');
+    WHERE instance_id IN (SELECT id FROM cdc_internal.instances_under(root))
+      AND starts_with(reason, 'A change could not be stored: ');
 END $$;
 
 /* Whether an error may quote a row.  The failures of a connection or a server cannot. */
@@ -91,21 +97,26 @@ RETURN key IS NOT NULL OR left(sqlstate, 2) NOT IN ('08', '28', '3D', '53', '57'
 CREATE FUNCTION cdc_internal.instances_under(root regclass) RETURNS SETOF cdc_internal.instances
 LANGUAGE sql STABLE AS $$
     SELECT i.* FROM cdc_internal.instances i JOIN cdc_internal.instance_tables t ON instance_id = i.id
-    WHERE coalesce(t.relation, (SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE (nspname, relname) = (t.schema, t.name)))
+    WHERE coalesce(t.relation, (SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+                                WHERE (nspname, relname) = (t.schema, t.name)))
           IN (SELECT relation FROM cdc_internal.family(root))
-       OR dropped_at IS NOT NULL AND EXISTS (SELECT FROM cdc_internal.ddl_history WHERE instance_id = i.id AND former_name = root::text)
+       OR dropped_at IS NOT NULL AND EXISTS (SELECT FROM cdc_internal.ddl_history
+                                             WHERE instance_id = i.id AND former_name = root::text)
 $$;
 
 CREATE FUNCTION cdc_internal.check_erasure(erased regclass, key jsonb) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     numbers smallint[] := ARRAY(SELECT number FROM jsonb_object_keys(key) k
-                                LEFT JOIN cdc_internal.columns_of(cdc_internal.describe(erased)) c ON c.name = k AND NOT is_generated
+                                LEFT JOIN cdc_internal.columns_of(cdc_internal.describe(erased)) c
+                                    ON c.name = k AND NOT is_generated
                                 ORDER BY number);
-    above   regclass := (SELECT relation FROM cdc_internal.sources WHERE relation IN (SELECT cdc_internal.ancestors(erased)) LIMIT 1);
+    above   regclass :=
+        (SELECT relation FROM cdc_internal.sources WHERE relation IN (SELECT cdc_internal.ancestors(erased)) LIMIT 1);
     blind   text := (SELECT min(name) FROM cdc_internal.instances_under(erased)
                      WHERE NOT ARRAY(SELECT jsonb_object_keys(check_erasure.key)::name)
-                               <@ ARRAY(SELECT name FROM cdc_internal.instance_columns WHERE instance_id = id AND number IS NOT NULL));
+                               <@ ARRAY(SELECT name FROM cdc_internal.instance_columns
+                                        WHERE instance_id = id AND number IS NOT NULL));
     keys    text := (SELECT string_agg(ARRAY(SELECT attname FROM pg_attribute WHERE attrelid = erased
                                              AND attnum = ANY (columns) ORDER BY attnum)::text, ' or ')
                      FROM cdc_internal.keys(erased));
@@ -128,7 +139,8 @@ BEGIN
         RAISE invalid_parameter_value USING MESSAGE = 'key must not have a null, which names no one row';
     ELSIF blind IS NOT NULL THEN
         RAISE invalid_parameter_value USING
-            MESSAGE = format('capture instance "%s" does not capture the columns of key, so the row cannot be found in it', blind),
+            MESSAGE = format(
+                'capture instance "%s" does not capture the columns of key, so the row cannot be found in it', blind),
             HINT = 'Name another key, or drop that instance with cdc.disable_table() first.';
     ELSIF EXISTS (SELECT FROM cdc_internal.family(erased) WHERE cdc_internal.is_locked_for_writing(relation)) THEN
         RAISE active_sql_transaction USING
@@ -152,7 +164,8 @@ BEGIN
     EXECUTE format($query$
         WITH gone AS (DELETE FROM %1$s WHERE %2$s RETURNING lsn, seqval, operation),
              rest AS (UPDATE %1$s SET operation = 2, mask = $1
-                      WHERE operation = 4 AND (lsn, seqval) IN (SELECT lsn, seqval FROM gone GROUP BY 1, 2 HAVING max(operation) = 3))
+                      WHERE operation = 4
+                        AND (lsn, seqval) IN (SELECT lsn, seqval FROM gone GROUP BY 1, 2 HAVING max(operation) = 3))
         SELECT count(DISTINCT (lsn, seqval)), max(lsn) FROM gone$query$,
         t, (SELECT string_agg(cdc_internal.is_in_span(instance, t, n), ' OR ') FROM unnest(spans) n))
     INTO changes, last_lsn USING set_byte(decode(repeat('ff', last_bit / 8 + 1), 'hex'), 0, (2 << last_bit % 8) - 1);
@@ -179,7 +192,8 @@ END $$;
  * A detached partition's rows are in its former parent's history too.  They are erased there where the key tells them
  * from the rows of other partitions.  Otherwise only the user can say what they are known by there.
  */
-CREATE FUNCTION cdc_internal.erase_from_former_parents(caller cdc_internal.caller, erased regclass, key jsonb) RETURNS void
+CREATE FUNCTION cdc_internal.erase_from_former_parents(caller cdc_internal.caller, erased regclass, key jsonb)
+RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     parent record;
@@ -191,7 +205,8 @@ BEGIN
         JOIN cdc_internal.sources s ON s.id = source_id, cdc_internal.family(erased) own
         WHERE strpos(change, format('partition %s detached', own.relation)) > 0
           AND s.relation NOT IN (SELECT relation FROM cdc_internal.family(erased))
-          AND NOT EXISTS (SELECT FROM cdc_internal.sources WHERE relation IN (SELECT cdc_internal.ancestors(s.relation)))
+          AND NOT EXISTS (SELECT FROM cdc_internal.sources
+                          WHERE relation IN (SELECT cdc_internal.ancestors(s.relation)))
     LOOP
         IF key ?& ARRAY(SELECT cdc_internal.routing_columns(parent.relation)::text)
            AND coalesce((SELECT bool_or(columns = parent.numbers) FROM cdc_internal.keys(parent.relation)), true) THEN
@@ -209,12 +224,13 @@ DECLARE
     source   cdc_internal.sources := (SELECT s FROM cdc_internal.sources s WHERE relation = erased);
     instance cdc_internal.instances;
     above    cdc_internal.key_span[];
-    spans  cdc_internal.key_span[];
+    spans    cdc_internal.key_span[];
     erasure  bigint;
 BEGIN
     PERFORM cdc_internal.require_owner(caller, erased), cdc_internal.require_argument('key', key),
             cdc_internal.check_key_argument(key);
-    PERFORM cdc_internal.require_owner(caller, relation) FROM cdc_internal.family(erased) JOIN cdc_internal.sources USING (relation);
+    PERFORM cdc_internal.require_owner(caller, relation)
+    FROM cdc_internal.family(erased) JOIN cdc_internal.sources USING (relation);
     PERFORM cdc_internal.owned_instance(caller, name) FROM cdc_internal.instances_under(erased);
     PERFORM cdc_internal.check_erasure(erased, key);
     -- We wait for the row's last changes to be stored, unless capture cannot go on and none will be.
@@ -234,7 +250,8 @@ BEGIN
         spans := cdc_internal.all_time(key) || ARRAY(
             SELECT n FROM cdc_internal.former_key_spans(instance, key) n
             UNION
-            SELECT n FROM unnest(above) n WHERE instance.source_id <> source.id AND cdc_internal.captures_key(instance.id, n.key));
+            SELECT n FROM unnest(above) n
+            WHERE instance.source_id <> source.id AND cdc_internal.captures_key(instance.id, n.key));
         INSERT INTO cdc_internal.erasures (instance_id, number, last_lsn, changes, lsn)
         SELECT instance.id, erasure, max(last_lsn), coalesce(sum(changes), 0), cdc.get_max_lsn()
         FROM unnest(cdc_internal.all_change_tables(instance.id)) t,

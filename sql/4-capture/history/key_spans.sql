@@ -21,7 +21,9 @@ DECLARE
     name   text;
     tables regclass[] := '{}';
 BEGIN
-    FOR name IN SELECT cdc_internal.change_table_name(id) FROM cdc_internal.change_tables WHERE instance_id = instance LOOP
+    FOR name IN
+        SELECT cdc_internal.change_table_name(id) FROM cdc_internal.change_tables WHERE instance_id = instance
+    LOOP
         BEGIN
             EXECUTE format('SELECT FROM %s WHERE false', name);
             tables := tables || name::regclass;
@@ -33,7 +35,8 @@ BEGIN
 END $$;
 
 /* SQL for whether a row of a change table lies in a span. */
-CREATE FUNCTION cdc_internal.is_in_span(instance integer, change_table regclass, span cdc_internal.key_span) RETURNS text
+CREATE FUNCTION cdc_internal.is_in_span(instance integer, change_table regclass, span cdc_internal.key_span)
+RETURNS text
 LANGUAGE sql STABLE
 RETURN format('(lsn, seqval) >= (%L, %s) AND (lsn, seqval) <= (%L, %s) AND %s',
               (span).from_lsn, (span).from_seqval, (span).to_lsn, (span).to_seqval,
@@ -51,28 +54,33 @@ LANGUAGE sql STABLE AS $$
 $$;
 
 /* The last changes in a span that gave a row its key.  For an update, also the key that it took away, and where. */
-CREATE FUNCTION cdc_internal.key_assignments(instance cdc_internal.instances, t regclass, span cdc_internal.key_span, at_most bigint)
+CREATE FUNCTION cdc_internal.key_assignments(
+    instance cdc_internal.instances, t regclass, span cdc_internal.key_span, at_most bigint)
 RETURNS TABLE (lsn pg_lsn, seqval bigint, former_key jsonb, former_seqval bigint)
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     named name[] := ARRAY(SELECT name FROM cdc_internal.instance_columns
                           WHERE instance_id = instance.id AND number IS NOT NULL
                             AND (ordinal = ANY (instance.key) OR instance.key = '{}'));
-    kept  name[] := (SELECT cdc_internal.kept_by_a_move(relation, named) FROM cdc_internal.sources WHERE id = instance.source_id);
+    kept  name[] :=
+        (SELECT cdc_internal.kept_by_a_move(relation, named) FROM cdc_internal.sources WHERE id = instance.source_id);
     lists record;
 BEGIN
     SELECT string_agg(format('%L, %s', name, text), ', ') FILTER (WHERE name = ANY (named)) AS key,
            coalesce('ARRAY[' || string_agg(text, ', ') FILTER (WHERE name = ANY (kept)) || ']', 'NULL::text[]') AS kept
     INTO lists
     FROM cdc_internal.stored_columns(instance.id, t) s, cdc_internal.text_of(value) text
-    WHERE ordinal IN (SELECT ordinal FROM cdc_internal.instance_columns WHERE instance_id = instance.id AND number IS NOT NULL);
+    WHERE ordinal IN (SELECT ordinal FROM cdc_internal.instance_columns
+                      WHERE instance_id = instance.id AND number IS NOT NULL);
 
     RETURN QUERY EXECUTE format($query$
         SELECT new.lsn, new.seqval,
-               CASE WHEN NOT has_key AND (old.seqval = new.seqval OR old.operation = 1 AND old.kept = new.kept) THEN key END,
+               CASE WHEN NOT has_key AND (old.seqval = new.seqval OR old.operation = 1 AND old.kept = new.kept)
+                    THEN key END,
                old.seqval
         FROM (SELECT lsn, seqval, operation, %2$s AS kept FROM %1$s WHERE operation IN (2, 4) AND %3$s) new
-        LEFT JOIN LATERAL (SELECT seqval, operation, %2$s AS kept, (%4$s) IS TRUE AS has_key, jsonb_object(ARRAY[%5$s]) AS key
+        LEFT JOIN LATERAL (SELECT seqval, operation, %2$s AS kept, (%4$s) IS TRUE AS has_key,
+                                  jsonb_object(ARRAY[%5$s]) AS key
                            FROM %1$s WHERE lsn = new.lsn AND (seqval, operation) < (new.seqval, new.operation)
                            ORDER BY seqval DESC, operation DESC LIMIT 1) old ON true
         WHERE (old.seqval = new.seqval AND has_key) IS NOT TRUE
@@ -83,18 +91,21 @@ BEGIN
 END $$;
 
 /* The span of a key that a row lost at a change.  It began when the row last got that key, or with this history. */
-CREATE FUNCTION cdc_internal.key_span_before(instance cdc_internal.instances, tables regclass[], key jsonb, lsn pg_lsn, seqval bigint)
+CREATE FUNCTION cdc_internal.key_span_before(
+    instance cdc_internal.instances, tables regclass[], key jsonb, lsn pg_lsn, seqval bigint)
 RETURNS cdc_internal.key_span
 LANGUAGE sql STABLE AS $$
     SELECT key, starts.*, $4, $5 FROM (
-        SELECT a.lsn, a.seqval FROM unnest(tables) t, cdc_internal.key_assignments(instance, t, (key, '0/0', 0, $4, $5 - 1), 1) a
+        SELECT a.lsn, a.seqval
+        FROM unnest(tables) t, cdc_internal.key_assignments(instance, t, (key, '0/0', 0, $4, $5 - 1), 1) a
         UNION ALL
         SELECT min(first_lsn), 0 FROM cdc_internal.change_tables WHERE instance_id = instance.id
         ORDER BY 1 DESC, 2 DESC LIMIT 1) starts
 $$;
 
 /* The spans of the keys that a row had before this one. */
-CREATE FUNCTION cdc_internal.former_key_spans(instance cdc_internal.instances, key jsonb) RETURNS SETOF cdc_internal.key_span
+CREATE FUNCTION cdc_internal.former_key_spans(instance cdc_internal.instances, key jsonb)
+RETURNS SETOF cdc_internal.key_span
 LANGUAGE sql STABLE AS $$
     WITH RECURSIVE history(tables) AS (SELECT cdc_internal.all_change_tables(instance.id)),
     found AS (
@@ -102,7 +113,8 @@ LANGUAGE sql STABLE AS $$
         UNION
         SELECT cdc_internal.key_span_before(instance, tables, former_key, lsn, former_seqval)
         FROM found, history, LATERAL (
-            SELECT lsn, former_key, former_seqval FROM unnest(tables) t, cdc_internal.key_assignments(instance, t, span, NULL)
+            SELECT lsn, former_key, former_seqval
+            FROM unnest(tables) t, cdc_internal.key_assignments(instance, t, span, NULL)
             UNION ALL
             SELECT * FROM cdc_internal.conversions(instance, tables, span)) changes
         WHERE former_key IS NOT NULL

@@ -26,7 +26,8 @@ BEGIN
     EXECUTE format('SELECT %s, to_jsonb(v) FROM (SELECT %s) k(v)', cdc_internal.text_of('v'), CASE
         WHEN type.id = 'jsonb'::regtype THEN '$1'
         WHEN jsonb_typeof(value) = 'array'
-            THEN format($v$v FROM jsonb_to_record(jsonb_build_object('v', $1)) AS (v %s)$v$, cdc_internal.type_name(type))
+            THEN format($v$v FROM jsonb_to_record(jsonb_build_object('v', $1)) AS (v %s)$v$,
+                        cdc_internal.type_name(type))
         ELSE cdc_internal.parsed($v$$1 #>> '{}'$v$, type) END)
     INTO as_text, as_json USING value;
 EXCEPTION WHEN OTHERS THEN  -- an extension's type may raise any
@@ -38,7 +39,8 @@ CREATE FUNCTION cdc_internal.key_mismatch(source integer, wanted jsonb) RETURNS 
 LANGUAGE sql STABLE AS $$
     SELECT min(format('column "%s" of table %s: %s', name, relation, mismatch))
     FROM cdc_internal.sources s, cdc_internal.columns_of(description),
-         LATERAL (SELECT * FROM cdc_internal.parse_value(cdc_internal.stored_type(type), wanted->name) WHERE wanted ? name) parsed
+         LATERAL (SELECT * FROM cdc_internal.parse_value(cdc_internal.stored_type(type), wanted->name)
+                  WHERE wanted ? name) parsed
     WHERE s.id = source AND mismatch IS NOT NULL
       AND NOT EXISTS (SELECT FROM cdc_internal.instances i JOIN cdc_internal.ddl_history ON instance_id = i.id
                       WHERE source_id = source AND is_retype AND left_marker)
@@ -58,19 +60,24 @@ END $$;
 CREATE FUNCTION cdc_internal.equality(type cdc_internal.column_type, relation regclass, number smallint) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    loose    text := (SELECT ' COLLATE ' || c.oid::regcollation::text FROM pg_attribute JOIN pg_collation c ON c.oid = attcollation
-                      WHERE (attrelid, attnum) = (relation, number) AND NOT collisdeterministic);
-    template text := format('ARRAY[(%%s)::%1$s%2$s] = ARRAY[%%L::%1$s]', replace(format_type(type.id, -1), '%', '%%'), replace(loose, '%', '%%'));
+    loose    text :=
+        (SELECT ' COLLATE ' || c.oid::regcollation::text FROM pg_attribute JOIN pg_collation c ON c.oid = attcollation
+         WHERE (attrelid, attnum) = (relation, number) AND NOT collisdeterministic);
+    template text := format('ARRAY[(%%s)::%1$s%2$s] = ARRAY[%%L::%1$s]',
+                            replace(format_type(type.id, -1), '%', '%%'), replace(loose, '%', '%%'));
 BEGIN
     -- A distributor that lacks citext keeps it as text.
     IF EXISTS (SELECT FROM cdc_internal.shadows s
-               WHERE s.relation = equality.relation AND full_description->'storage'->number::text->>'type_name' = 'citext') THEN
+               WHERE s.relation = equality.relation
+                 AND full_description->'storage'->number::text->>'type_name' = 'citext') THEN
         RETURN 'lower((%s) COLLATE "default") = lower(%L)';
     END IF;
     -- Support function 4 of a btree says that equal values have one image.
-    IF loose IS NULL AND EXISTS (SELECT FROM pg_amproc JOIN pg_opfamily f ON f.oid = amprocfamily JOIN pg_am m ON m.oid = opfmethod
-                                 WHERE amname = 'btree' AND amprocnum = 4
-                                   AND amproclefttype = CASE type.id WHEN 'varchar'::regtype THEN 'text'::regtype ELSE type.id END) THEN
+    IF loose IS NULL AND EXISTS (
+        SELECT FROM pg_amproc JOIN pg_opfamily f ON f.oid = amprocfamily JOIN pg_am m ON m.oid = opfmethod
+        WHERE amname = 'btree' AND amprocnum = 4
+          AND amproclefttype = CASE type.id WHEN 'varchar'::regtype THEN 'text'::regtype ELSE type.id END)
+    THEN
         RETURN NULL;
     END IF;
     EXECUTE format('SELECT NULL::%s GROUP BY 1', cdc_internal.type_name(type));
@@ -91,7 +98,8 @@ BEGIN
                                      CASE WHEN as_text IS NOT NULL AND ((s.type).id = (c.type).id OR typcategory = 'S')
                                           THEN ' OR ' || format(cdc_internal.equality(c.type, t.relation, c.number),
                                                                 cdc_internal.text_of(value), as_text) END), ' AND ')
-            FROM cdc_internal.instance_columns c JOIN cdc_internal.stored_columns(instance, change_table) s USING (ordinal)
+            FROM cdc_internal.instance_columns c
+            JOIN cdc_internal.stored_columns(instance, change_table) s USING (ordinal)
             JOIN cdc_internal.instance_tables t USING (instance_id) JOIN pg_type ON oid = (c.type).id,
                  LATERAL (SELECT * FROM cdc_internal.parse_value(c.type, key->c.name) WHERE key ? c.name) parsed
             WHERE c.instance_id = instance);

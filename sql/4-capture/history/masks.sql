@@ -12,7 +12,8 @@ CREATE FUNCTION cdc_internal.column_names(caller cdc_internal.caller, instance_n
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     instance integer := (cdc_internal.readable_instance(caller, instance_name)).id;
-    names    name[] := ARRAY(SELECT name FROM cdc_internal.instance_columns WHERE instance_id = instance ORDER BY ordinal);
+    names    name[] :=
+        ARRAY(SELECT name FROM cdc_internal.instance_columns WHERE instance_id = instance ORDER BY ordinal);
 BEGIN
     IF NOT wanted <@ names THEN
         RAISE invalid_parameter_value USING
@@ -27,7 +28,8 @@ LANGUAGE sql STABLE
 RETURN (SELECT CASE WHEN bool_and(update_mask IS NOT NULL)
                     THEN coalesce(array_agg(name::text COLLATE "default" ORDER BY ordinal)
                                       FILTER (WHERE cdc.is_bit_set(ordinal::integer, update_mask)), '{}') END
-        FROM unnest(cdc_internal.column_names(cdc_internal.caller(), capture_instance, '{}')) WITH ORDINALITY c(name, ordinal));
+        FROM unnest(cdc_internal.column_names(cdc_internal.caller(), capture_instance, '{}'))
+             WITH ORDINALITY c(name, ordinal));
 COMMENT ON FUNCTION cdc.changed_columns IS 'the names of the columns that a mask has';
 
 CREATE FUNCTION cdc.has_column_changed(capture_instance text, column_name name, update_mask bytea) RETURNS boolean

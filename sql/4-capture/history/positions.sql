@@ -48,7 +48,7 @@ DECLARE
         WHEN 'smallest greater than' THEN '>'
         WHEN 'smallest greater than or equal' THEN '>='
     END;
-    lsn pg_lsn;
+    lsn        pg_lsn;
 BEGIN
     IF comparison IS NULL THEN
         RAISE invalid_parameter_value USING

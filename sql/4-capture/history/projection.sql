@@ -4,7 +4,8 @@ CREATE FUNCTION cdc_internal.refuse_cleaned(instance_name text) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RAISE SQLSTATE 'ZC001' USING
-        MESSAGE = format('history of capture instance "%s" has been removed since this transaction''s snapshot', instance_name),
+        MESSAGE = format('history of capture instance "%s" has been removed since this transaction''s snapshot',
+                         instance_name),
         HINT = 'Read again in a new transaction, from cdc.get_min_lsn().';
 END $$;
 
@@ -22,7 +23,8 @@ BEGIN
     LOOP
         EXECUTE format('SELECT FROM %s WHERE false', name);
         -- A table that has been rewritten, as by pg_repack, looks empty to an earlier snapshot.
-        PERFORM cdc_internal.refuse_old_snapshot() FROM pg_class WHERE oid = name::regclass AND relfilenode <> pg_relation_filenode(oid);
+        PERFORM cdc_internal.refuse_old_snapshot() FROM pg_class
+        WHERE oid = name::regclass AND relfilenode <> pg_relation_filenode(oid);
         tables := tables || name::regclass;
     END LOOP;
     RETURN tables;
@@ -137,7 +139,8 @@ BEGIN
     ELSIF cardinality(types) > cardinality(own) THEN
         PERFORM cdc_internal.refuse_old_snapshot();
     ELSIF (array_dims(types) = format('[1:%s]', cardinality(types))) IS NOT TRUE
-       OR EXISTS (SELECT FROM generate_subscripts(types, 1) n WHERE cdc_internal.stored_type(types[n]) IS DISTINCT FROM types[n])
+       OR EXISTS (SELECT FROM generate_subscripts(types, 1) n
+                  WHERE cdc_internal.stored_type(types[n]) IS DISTINCT FROM types[n])
     THEN
         RAISE invalid_parameter_value USING MESSAGE = 'history cannot be read in these types';
     END IF;

@@ -15,7 +15,8 @@
 CREATE FUNCTION cdc_internal.unseen_rewrite(old jsonb, new jsonb) RETURNS name[]
 LANGUAGE sql STABLE AS $$
     WITH columns AS (
-        SELECT n.value->>0 AS name, o.value->>0 AS former_name, o.value IS NULL AS is_new, n.value IS DISTINCT FROM o.value AS is_touched,
+        SELECT n.value->>0 AS name, o.value->>0 AS former_name, o.value IS NULL AS is_new,
+               n.value IS DISTINCT FROM o.value AS is_touched,
                -- A new label may have been used under another name.
                new#>'{traces,forms}'->key <> old#>'{traces,forms}'->key AS has_new_forms
         FROM jsonb_each(new#>'{traces,columns}') n LEFT JOIN jsonb_each(old#>'{traces,columns}') o USING (key)
@@ -42,17 +43,20 @@ LANGUAGE sql STABLE AS $$
 $$;
 
 /* Called by ingest before a row of a leaf whose columns are "sent".  It returns routes, as mirror() does. */
-CREATE FUNCTION cdc_internal.adopt_early_description(lsn pg_lsn, commit_time timestamptz, leaf bigint, sent jsonb) RETURNS jsonb
+CREATE FUNCTION cdc_internal.adopt_early_description(lsn pg_lsn, commit_time timestamptz, leaf bigint, sent jsonb)
+RETURNS jsonb
 LANGUAGE plpgsql AS $$
 DECLARE
     was    cdc_internal.shadows;
     new    jsonb;
     shadow regclass;
 BEGIN
-    FOR was IN SELECT * FROM cdc_internal.shadows WHERE early_description IS NOT NULL AND full_description->'leaves' @> to_jsonb(leaf) LOOP
+    FOR was IN SELECT * FROM cdc_internal.shadows
+               WHERE early_description IS NOT NULL AND full_description->'leaves' @> to_jsonb(leaf) LOOP
         new := was.early_description;
         CONTINUE WHEN NOT (new#>'{description,columns}' || (new#>'{description,generated}')) @> sent
-                   OR EXISTS (SELECT FROM jsonb_array_elements(new#>'{description,columns}') c WHERE NOT sent @> jsonb_build_array(c - '{number,type}'::text[]));
+                   OR EXISTS (SELECT FROM jsonb_array_elements(new#>'{description,columns}') c
+                              WHERE NOT sent @> jsonb_build_array(c - '{number,type}'::text[]));
         EXECUTE format('LOCK TABLE %s IN SHARE UPDATE EXCLUSIVE MODE', was.relation);
         shadow := cdc_internal.update_shadow(was.relation, cdc_internal.provisional(was.full_description, new));
         PERFORM cdc_internal.follow_shadow(
@@ -66,8 +70,10 @@ END $$;
 /* Whether rows with the "sent" columns can be those of a table's partition.  Only its names must be the table's. */
 CREATE FUNCTION cdc_internal.has_columns(full_description jsonb, sent jsonb) RETURNS boolean
 LANGUAGE sql STABLE AS $$
-    SELECT names @> stored AND names <@ (stored || jsonb_path_query_array(full_description, '$.description.generated[*].name'))
-    FROM jsonb_path_query_array(sent, '$[*].name') names, jsonb_path_query_array(full_description, '$.description.columns[*].name') stored
+    SELECT names @> stored
+           AND names <@ (stored || jsonb_path_query_array(full_description, '$.description.generated[*].name'))
+    FROM jsonb_path_query_array(sent, '$[*].name') names,
+         jsonb_path_query_array(full_description, '$.description.columns[*].name') stored
 $$;
 
 /*
@@ -91,11 +97,15 @@ BEGIN
     END IF;
 
     WITH parents AS (
-        SELECT origin, cdc_internal.has_columns(full_description, sent) OR cdc_internal.has_columns(early_description, sent) IS TRUE AS fits
-        FROM cdc_internal.shadows WHERE serial > 0 AND full_description @> '{"is_partitioned": true}' AND full_description ? 'leaves'
+        SELECT origin,
+               cdc_internal.has_columns(full_description, sent)
+               OR cdc_internal.has_columns(early_description, sent) IS TRUE AS fits
+        FROM cdc_internal.shadows
+        WHERE serial > 0 AND full_description @> '{"is_partitioned": true}' AND full_description ? 'leaves'
     ), suspects AS (
         UPDATE cdc_internal.shadows SET has_missed = true
-        WHERE origin IN (SELECT origin FROM parents WHERE fits OR NOT EXISTS (SELECT FROM parents WHERE fits)) RETURNING origin
+        WHERE origin IN (SELECT origin FROM parents WHERE fits OR NOT EXISTS (SELECT FROM parents WHERE fits))
+        RETURNING origin
     )
     INSERT INTO cdc_internal.requests (origin, made_by) SELECT origin, NULL FROM suspects;
 END $$;

@@ -12,7 +12,8 @@ BEGIN
     IF NOT FOUND OR cdc_internal.has_remote_reader() THEN
         RETURN false;
     END IF;
-    UPDATE cdc_internal.remote_reader SET reader_pid = pg_backend_pid(), reader_since = clock_timestamp(), is_decoding = false;
+    UPDATE cdc_internal.remote_reader
+    SET reader_pid = pg_backend_pid(), reader_since = clock_timestamp(), is_decoding = false;
     -- Otherwise each call of reader_store() would change it twice, and have every statement planned anew.
     SET session_replication_role = replica;
     RETURN true;
@@ -30,14 +31,18 @@ LANGUAGE sql AS $$
         'former', ARRAY(SELECT to_jsonb(f) FROM cdc_internal.former_publishers f),
         'publisher', (
             SELECT jsonb_build_object(
-                'address', address, 'slot_name', slot_name, 'identity', identity, 'failover', failover, 'encoding', getdatabaseencoding(),
+                'address', address, 'slot_name', slot_name, 'identity', identity, 'failover', failover,
+                'encoding', getdatabaseencoding(),
                 'mode', CASE WHEN is_restarting OR identity IS NULL AND cdc_internal.is_original() THEN 'starting'
-                             WHEN NOT cdc_internal.is_original() THEN 'copied' WHEN is_paused THEN 'paused' ELSE 'reading' END)
+                             WHEN NOT cdc_internal.is_original() THEN 'copied' WHEN is_paused THEN 'paused'
+                             ELSE 'reading' END)
             FROM cdc_internal.publisher, cdc_internal.log_reader),
-        'requests', ARRAY(SELECT jsonb_build_object('relation', origin::bigint, 'number', max(id), 'is_refused', bool_and(is_refused),
-                                                    'uses', cdc_internal.uses_of(origin))
-                          FROM cdc_internal.requests GROUP BY origin ORDER BY min(id)),
-        'tracers', ARRAY(SELECT jsonb_build_array(publication_id, id) FROM cdc_internal.unsent_tracers JOIN cdc_internal.tracers USING (id) ORDER BY id),
+        'requests', ARRAY(
+            SELECT jsonb_build_object('relation', origin::bigint, 'number', max(id), 'is_refused', bool_and(is_refused),
+                                      'uses', cdc_internal.uses_of(origin))
+            FROM cdc_internal.requests GROUP BY origin ORDER BY min(id)),
+        'tracers', ARRAY(SELECT jsonb_build_array(publication_id, id)
+                         FROM cdc_internal.unsent_tracers JOIN cdc_internal.tracers USING (id) ORDER BY id),
         'schemas', ARRAY(SELECT DISTINCT name FROM cdc_internal.published_schemas ORDER BY 1))
 $$;
 
@@ -76,7 +81,8 @@ BEGIN
         offset_raised_for = pg_postmaster_start_time(), schemas = CASE WHEN is_same THEN schemas ELSE '{}' END;
     UPDATE cdc_internal.remote_reader SET seen = NULL, neighbours = '{}';
     UPDATE cdc_internal.shadows
-    SET serial = 0, origin = CASE WHEN is_same THEN origin END, early_description = NULL, full_description = full_description - '{traces, is_provisional}'::text[],
+    SET serial = 0, origin = CASE WHEN is_same THEN origin END, early_description = NULL,
+        full_description = full_description - '{traces, is_provisional}'::text[],
         trouble = 'The publisher has not shown this table since capture was restarted.',
         advice = 'If it is gone, call cdc.disable_table() and cdc.drop_article() for it.';
 END $$;
@@ -96,7 +102,8 @@ END $$;
 /*
  * Stores batches, unless capture has been paused.  "seen" is a snapshot of the publisher that is younger than they are.
  */
-CREATE FUNCTION cdc_internal.reader_store(slot name, batches bytea, new_neighbours jsonb, seen pg_snapshot, early_descriptions text) RETURNS void
+CREATE FUNCTION cdc_internal.reader_store(
+    slot name, batches bytea, new_neighbours jsonb, seen pg_snapshot, early_descriptions text) RETURNS void
 LANGUAGE plpgsql SET session_replication_role = replica SET enable_seqscan = off AS $$
 BEGIN
     PERFORM cdc_internal.reader_hold(slot);
@@ -132,7 +139,8 @@ LANGUAGE sql AS $$
     UPDATE cdc_internal.remote_reader p
     SET reported_at = clock_timestamp(), is_decoding = true, failures = CASE WHEN r.is_well THEN 0 ELSE failures END,
         (has_triggers, seen, log_end, restart_lsn) = (r.has_triggers, r.seen, r.log_end, r.restart_lsn),
-        caught_up_at = coalesce(clock_timestamp() - make_interval(secs => r.lag), caught_up_at), answered = coalesce(r.answered, p.answered)
+        caught_up_at = coalesce(clock_timestamp() - make_interval(secs => r.lag), caught_up_at),
+        answered = coalesce(r.answered, p.answered)
     FROM jsonb_to_record(report) AS r(is_well boolean, has_triggers boolean, seen pg_snapshot, log_end pg_lsn,
                                       restart_lsn pg_lsn, lag float8, answered bigint);
     UPDATE cdc_internal.publisher SET fault = NULL WHERE fault IS NOT NULL AND report @> '{"is_well": true}';
@@ -142,17 +150,20 @@ CREATE FUNCTION cdc_internal.reader_fail(slot name, failure jsonb, new_fault tex
 LANGUAGE sql AS $$
     SELECT cdc_internal.reader_hold(slot);
     UPDATE cdc_internal.remote_reader
-    SET reported_at = clock_timestamp(), is_decoding = false, failures = failures + 1, last_failure = failure->>'message', advice = failure->>'hint';
+    SET reported_at = clock_timestamp(), is_decoding = false, failures = failures + 1,
+        last_failure = failure->>'message', advice = failure->>'hint';
     UPDATE cdc_internal.publisher SET fault = new_fault WHERE new_fault IS NOT NULL;
 $$;
 
 /* Records why the publisher has not carried out a table's requests. */
-CREATE FUNCTION cdc_internal.reader_defer(table_origin oid, number bigint, failure jsonb, will_pass boolean) RETURNS void
+CREATE FUNCTION cdc_internal.reader_defer(table_origin oid, number bigint, failure jsonb, will_pass boolean)
+RETURNS void
 LANGUAGE sql AS $$
     UPDATE cdc_internal.requests
     SET is_refused = NOT will_pass, problem = format('On the publisher: %s', rtrim(failure->>'message', '.') || '.'),
         advice = CASE WHEN will_pass THEN 'The log reader tries again every second.  Let that transaction finish.'
-                      ELSE concat_ws('  ', failure->>'hint', 'Or take the call back here, with cdc.disable_table() or cdc.drop_article().') END
+                      ELSE concat_ws('  ', failure->>'hint',
+                                     'Or take the call back here, with cdc.disable_table() or cdc.drop_article().') END
     WHERE origin = table_origin AND id <= number
 $$;
 

@@ -10,9 +10,10 @@ BEGIN
     FOREACH function IN ARRAY functions LOOP
         EXECUTE format($alter$
             ALTER FUNCTION cdc_internal.%I
-                SET DateStyle = 'ISO, MDY' SET IntervalStyle = 'postgres' SET TimeZone = 'UTC' SET extra_float_digits = 3
-                SET bytea_output = 'hex' SET lc_monetary = 'C' SET array_nulls = on SET xmloption = 'content'
-                SET quote_all_identifiers = off SET standard_conforming_strings = on SET jit = off$alter$, function);
+                SET DateStyle = 'ISO, MDY' SET IntervalStyle = 'postgres' SET TimeZone = 'UTC'
+                SET extra_float_digits = 3 SET bytea_output = 'hex' SET lc_monetary = 'C' SET array_nulls = on
+                SET xmloption = 'content' SET quote_all_identifiers = off SET standard_conforming_strings = on
+                SET jit = off$alter$, function);
         IF current_setting('restrict_nonsystem_relation_kind', true) IS NOT NULL THEN
             EXECUTE format('ALTER FUNCTION cdc_internal.%I SET restrict_nonsystem_relation_kind = %L', function, '');
         END IF;

@@ -21,9 +21,11 @@ BEGIN
         WHERE (classid, objid) = (class, object) AND deptype = 'n' AND refobjid >= 16384
           AND cdc_internal.extension_of(refclassid, refobjid) IS NULL
           AND NOT CASE refclassid
-              WHEN 'pg_type'::regclass THEN refobjid = ANY (types) OR (SELECT typelem = ANY (types) FROM pg_type WHERE oid = refobjid)
+              WHEN 'pg_type'::regclass
+                  THEN refobjid = ANY (types) OR (SELECT typelem = ANY (types) FROM pg_type WHERE oid = refobjid)
               WHEN 'pg_class'::regclass
-                  THEN (SELECT oid = source OR relkind = 'S' OR reltype = ANY (types) FROM pg_class WHERE oid = refobjid)
+                  THEN (SELECT oid = source OR relkind = 'S' OR reltype = ANY (types) FROM pg_class
+                        WHERE oid = refobjid)
               ELSE refclassid IN ('pg_namespace'::regclass, 'pg_collation'::regclass) END);
 END $$;
 
@@ -40,8 +42,9 @@ END $$;
 /* Whether an object reads no column of the table but these. */
 CREATE FUNCTION cdc_internal.reads_only(class regclass, object oid, source regclass, numbers smallint[]) RETURNS boolean
 LANGUAGE sql STABLE
-RETURN NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid, refclassid, refobjid) = (class, object, 'pg_class'::regclass, source)
-                                           AND refobjsubid > 0 AND refobjsubid <> ALL (numbers));
+RETURN NOT EXISTS (SELECT FROM pg_depend
+                   WHERE (classid, objid, refclassid, refobjid) = (class, object, 'pg_class'::regclass, source)
+                     AND refobjsubid > 0 AND refobjsubid <> ALL (numbers));
 
 CREATE FUNCTION cdc_internal.collate_clause(id oid) RETURNS text
 LANGUAGE sql STABLE
@@ -50,15 +53,17 @@ RETURN coalesce((SELECT format(' COLLATE %s.%I', collnamespace::regnamespace, co
 
 CREATE FUNCTION cdc_internal.sequence_options(id oid) RETURNS text
 LANGUAGE sql STABLE
-RETURN (SELECT format('INCREMENT %s MINVALUE %s MAXVALUE %s START %s CACHE %s %s', seqincrement, seqmin, seqmax, seqstart,
-                      seqcache, CASE WHEN seqcycle THEN 'CYCLE' ELSE 'NO CYCLE' END)
-        FROM pg_sequence WHERE seqrelid = id);
+RETURN (
+    SELECT format('INCREMENT %s MINVALUE %s MAXVALUE %s START %s CACHE %s %s', seqincrement, seqmin, seqmax, seqstart,
+                  seqcache, CASE WHEN seqcycle THEN 'CYCLE' ELSE 'NO CYCLE' END)
+    FROM pg_sequence WHERE seqrelid = id);
 
 /* The sequences that a column owns: 'i' for its identity, 'a' for a serial's. */
 CREATE FUNCTION cdc_internal.owned_sequences(source regclass, number smallint, kind "char") RETURNS SETOF regclass
 LANGUAGE sql STABLE AS $$
     SELECT objid FROM pg_depend JOIN pg_sequence ON seqrelid = objid
-    WHERE (refclassid, refobjid, refobjsubid, classid, deptype) = ('pg_class'::regclass, source, number, 'pg_class'::regclass, kind)
+    WHERE (refclassid, refobjid, refobjsubid, classid, deptype)
+          = ('pg_class'::regclass, source, number, 'pg_class'::regclass, kind)
     ORDER BY objid
 $$;
 
@@ -73,7 +78,8 @@ BEGIN
     RETURN to_jsonb(ARRAY(
         SELECT jsonb_build_object(
             'number', attnum, 'name', attname, 'type', format_type(atttypid, atttypmod),
-            'type_id', jsonb_build_array(atttypid::bigint, atttypmod), 'collate', cdc_internal.collate_clause(attcollation),
+            'type_id', jsonb_build_array(atttypid::bigint, atttypmod),
+            'collate', cdc_internal.collate_clause(attcollation),
             'is_not_null', attnotnull AND cdc_internal.is_validated(attrelid, attnum),
             'generated', CASE WHEN attgenerated <> '' THEN pg_get_expr(adbin, adrelid) END,
             'generated_print', CASE WHEN attgenerated <> '' THEN cdc_internal.fingerprint(adbin::text) END,
@@ -98,16 +104,20 @@ BEGIN
             'kind', CASE WHEN c.oid IS NULL THEN 'index' WHEN contype = 'c' THEN 'check'
                          WHEN contype = 'p' THEN 'primary key' ELSE 'key' END,
             'print', cdc_internal.fingerprint(
-                ROW(contype, condeferrable, condeferred, connoinherit, conexclop, conbin, relam, indisunique, indnullsnotdistinct,
-                    indnkeyatts, indkey, indcollation, indclass, indoption, indexprs, indpred)::text),
+                ROW(contype, condeferrable, condeferred, connoinherit, conexclop, conbin, relam, indisunique,
+                    indnullsnotdistinct, indnkeyatts, indkey, indcollation, indclass, indoption, indexprs,
+                    indpred)::text),
             'body', CASE
                 WHEN c.oid IS NOT NULL
-                    THEN CASE WHEN cdc_internal.constraint_travels(c, source, types) THEN pg_get_constraintdef(c.oid) END
+                    THEN CASE WHEN cdc_internal.constraint_travels(c, source, types)
+                              THEN pg_get_constraintdef(c.oid) END
                 WHEN cdc_internal.can_travel('pg_class', indexrelid, source, types)
                     -- It prints the latest names, which may not be those of our snapshot.
                     THEN substring(pg_get_indexdef(indexrelid)
-                                   FROM '^CREATE (?:UNIQUE )?INDEX (?:[^" ]|"[^"]*")+ ON (?:ONLY )?(?:[^" ]|"[^"]*")+ (USING .*)$') END)
-        FROM (SELECT oid, conindid FROM pg_constraint WHERE conrelid = source AND contype IN ('p', 'u', 'x', 'c')) own(id, index)
+                                   FROM '^CREATE (?:UNIQUE )?INDEX (?:[^" ]|"[^"]*")+ '
+                                        'ON (?:ONLY )?(?:[^" ]|"[^"]*")+ (USING .*)$') END)
+        FROM (SELECT oid, conindid FROM pg_constraint
+              WHERE conrelid = source AND contype IN ('p', 'u', 'x', 'c')) own(id, index)
         FULL JOIN (SELECT * FROM pg_index WHERE indrelid = source AND indisvalid) i ON indexrelid = own.index
         LEFT JOIN LATERAL (SELECT * FROM pg_class WHERE oid = indexrelid OFFSET 0) r ON true
         LEFT JOIN pg_constraint c ON c.oid = own.id
@@ -121,7 +131,8 @@ END $$;
 CREATE FUNCTION cdc_internal.define_foreign_keys(source regclass, numbers smallint[]) RETURNS jsonb
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    actions constant jsonb := '{"a": "NO ACTION", "r": "RESTRICT", "c": "CASCADE", "n": "SET NULL", "d": "SET DEFAULT"}';
+    actions constant jsonb :=
+        '{"a": "NO ACTION", "r": "RESTRICT", "c": "CASCADE", "n": "SET NULL", "d": "SET DEFAULT"}';
 BEGIN
     RETURN to_jsonb(ARRAY(
         SELECT jsonb_build_object(
@@ -130,7 +141,8 @@ BEGIN
             'options', concat(
                 CASE WHEN confmatchtype = 'f' THEN 'MATCH FULL ' END,
                 'ON UPDATE ', actions->>confupdtype::text, ' ON DELETE ', actions->>confdeltype::text,
-                (SELECT ' (' || string_agg(quote_ident(n), ', ') || ')' FROM unnest(cdc_internal.names_of(source, confdelsetcols)) n),
+                (SELECT ' (' || string_agg(quote_ident(n), ', ') || ')'
+                 FROM unnest(cdc_internal.names_of(source, confdelsetcols)) n),
                 CASE WHEN condeferrable THEN ' DEFERRABLE' END, CASE WHEN condeferred THEN ' INITIALLY DEFERRED' END,
                 CASE WHEN to_jsonb(c) @> '{"conenforced": false}' THEN ' NOT ENFORCED' END))
         FROM pg_constraint c
@@ -160,14 +172,18 @@ BEGIN
                      WHERE oid = rngsubopc AND NOT opcdefault)))
                 FROM pg_range WHERE rngtypid = t.oid)
             ELSE jsonb_build_object(
-                'kind', 'domain', 'base', format_type(typbasetype, typtypmod), 'collate', cdc_internal.collate_clause(typcollation),
-                'is_not_null', typnotnull,
-                'default', CASE WHEN cdc_internal.can_travel('pg_type', t.oid, source, types) THEN pg_get_expr(typdefaultbin, 0) END,
-                'checks', (SELECT coalesce(jsonb_object_agg(conname, CASE WHEN cdc_internal.constraint_travels(c, source, types)
-                                                                          THEN pg_get_constraintdef(c.oid) END), '{}')
-                           FROM pg_constraint c WHERE conrelid = 0 AND contypid = t.oid AND contype = 'c'))
+                'kind', 'domain', 'base', format_type(typbasetype, typtypmod),
+                'collate', cdc_internal.collate_clause(typcollation), 'is_not_null', typnotnull,
+                'default', CASE WHEN cdc_internal.can_travel('pg_type', t.oid, source, types)
+                                THEN pg_get_expr(typdefaultbin, 0) END,
+                'checks', (
+                    SELECT coalesce(jsonb_object_agg(
+                               conname, CASE WHEN cdc_internal.constraint_travels(c, source, types)
+                                             THEN pg_get_constraintdef(c.oid) END), '{}')
+                    FROM pg_constraint c WHERE conrelid = 0 AND contypid = t.oid AND contype = 'c'))
             END
-        FROM unnest(types) WITH ORDINALITY u(id, place) JOIN pg_type t ON t.oid = id JOIN pg_namespace n ON n.oid = typnamespace
+        FROM unnest(types) WITH ORDINALITY u(id, place) JOIN pg_type t ON t.oid = id
+        JOIN pg_namespace n ON n.oid = typnamespace
         WHERE typtype IN ('e', 'c', 'r', 'd') AND cdc_internal.extension_of('pg_type', t.oid) IS NULL ORDER BY place));
 END $$;
 
@@ -181,14 +197,18 @@ BEGIN
             UNION ALL SELECT tableoid, oid FROM pg_constraint WHERE conrelid = source AND contype <> 'f'
             UNION ALL SELECT tableoid, oid FROM pg_constraint WHERE conrelid = 0 AND contypid = ANY (types)
             UNION ALL SELECT 'pg_class'::regclass, indexrelid FROM pg_index WHERE indrelid = source
-            UNION ALL SELECT tableoid, oid FROM pg_type WHERE oid = ANY (types) AND cdc_internal.extension_of(tableoid, oid) IS NULL
+            UNION ALL SELECT tableoid, oid FROM pg_type
+                      WHERE oid = ANY (types) AND cdc_internal.extension_of(tableoid, oid) IS NULL
         ), used(class, id) AS (
             SELECT refclassid, refobjid
-            FROM holders, LATERAL (SELECT * FROM pg_depend WHERE (classid, objid) = (class, id) AND deptype = 'n' OFFSET 0) d
+            FROM holders,
+                 LATERAL (SELECT * FROM pg_depend WHERE (classid, objid) = (class, id) AND deptype = 'n' OFFSET 0) d
             WHERE cdc_internal.reads_only(class, id, source, numbers)
             UNION SELECT 'pg_type'::regclass, unnest(types)
-            UNION SELECT 'pg_class'::regclass, cdc_internal.owned_sequences(source, number, 'a') FROM unnest(numbers) number
-            UNION SELECT 'pg_collation'::regclass, attcollation FROM pg_attribute WHERE attrelid = source AND attnum = ANY (numbers)
+            UNION SELECT 'pg_class'::regclass, cdc_internal.owned_sequences(source, number, 'a')
+                  FROM unnest(numbers) number
+            UNION SELECT 'pg_collation'::regclass, attcollation FROM pg_attribute
+                  WHERE attrelid = source AND attnum = ANY (numbers)
             UNION SELECT 'pg_collation'::regclass, attcollation FROM pg_attribute
                   WHERE attrelid = ANY (ARRAY(SELECT typrelid FROM pg_type WHERE oid = ANY (types)))
         ), owned AS (
@@ -200,18 +220,22 @@ BEGIN
             UNION ALL
             SELECT 2, collnamespace, 'collation', oid::regcollation::text,
                    format('CREATE COLLATION %s (%s, deterministic = %L)', oid::regcollation,
-                          CASE collprovider WHEN 'i' THEN format('provider = icu, locale = %L', coalesce(fields->>'colllocale', fields->>'colliculocale'))
-                                                          || coalesce(', rules = ' || quote_literal(fields->>'collicurules'), '')
-                                            WHEN 'b' THEN format('provider = builtin, locale = %L', fields->>'colllocale')
-                                            ELSE format('lc_collate = %L, lc_ctype = %L', collcollate, collctype) END,
+                          CASE collprovider
+                              WHEN 'i' THEN format('provider = icu, locale = %L',
+                                                   coalesce(fields->>'colllocale', fields->>'colliculocale'))
+                                            || coalesce(', rules = ' || quote_literal(fields->>'collicurules'), '')
+                              WHEN 'b' THEN format('provider = builtin, locale = %L', fields->>'colllocale')
+                              ELSE format('lc_collate = %L, lc_ctype = %L', collcollate, collctype) END,
                           collisdeterministic::text)
             -- Each version has only some of the fields.
             FROM pg_collation c, to_jsonb(c) fields
             WHERE oid = ANY (ARRAY(SELECT id FROM owned WHERE class = 'pg_collation'::regclass AND extension IS NULL))
             UNION ALL
             SELECT 3, (SELECT relnamespace FROM pg_class WHERE oid = seqrelid), 'sequence', seqrelid::regclass::text,
-                   format('CREATE SEQUENCE %s AS %s %s', seqrelid::regclass, seqtypid::regtype, cdc_internal.sequence_options(seqrelid))
-            FROM pg_sequence WHERE seqrelid = ANY (ARRAY(SELECT id FROM owned WHERE class = 'pg_class'::regclass AND extension IS NULL))
+                   format('CREATE SEQUENCE %s AS %s %s',
+                          seqrelid::regclass, seqtypid::regtype, cdc_internal.sequence_options(seqrelid))
+            FROM pg_sequence
+            WHERE seqrelid = ANY (ARRAY(SELECT id FROM owned WHERE class = 'pg_class'::regclass AND extension IS NULL))
         )
         SELECT jsonb_build_object('schema', nspname, 'kind', kind, 'name', name, 'statement', statement)
         FROM needs JOIN pg_namespace n ON n.oid = schema ORDER BY stage, name));
@@ -221,7 +245,8 @@ END $$;
 CREATE FUNCTION cdc_internal.define_table(relation regclass, numbers smallint[]) RETURNS jsonb
 LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
-    types oid[] := cdc_internal.type_closure(ARRAY(SELECT atttypid FROM pg_attribute WHERE attrelid = relation AND attnum = ANY (numbers)));
+    types oid[] := cdc_internal.type_closure(
+        ARRAY(SELECT atttypid FROM pg_attribute WHERE attrelid = relation AND attnum = ANY (numbers)));
 BEGIN
     RETURN jsonb_build_object(
         'relation', relation::oid::bigint,
@@ -229,7 +254,8 @@ BEGIN
         'parts', cdc_internal.define_parts(relation, numbers, types),
         'foreign_keys', cdc_internal.define_foreign_keys(relation, numbers),
         'parents', ARRAY(SELECT inhparent::bigint FROM pg_inherits
-                         WHERE inhrelid = relation AND (SELECT relkind = 'r' FROM pg_class WHERE oid = inhparent) ORDER BY inhseqno),
+                         WHERE inhrelid = relation AND (SELECT relkind = 'r' FROM pg_class WHERE oid = inhparent)
+                         ORDER BY inhseqno),
         'types', cdc_internal.define_types(relation, types),
         'needs', cdc_internal.define_needs(relation, numbers, types));
 END $$;

@@ -59,7 +59,8 @@ END $$;
 
 /* The columns of a description, as rows. */
 CREATE FUNCTION cdc_internal.columns_of(description jsonb)
-RETURNS TABLE (number smallint, name name, type cdc_internal.column_type, type_name text, forms jsonb, is_generated boolean)
+RETURNS TABLE (
+    number smallint, name name, type cdc_internal.column_type, type_name text, forms jsonb, is_generated boolean)
 LANGUAGE sql IMMUTABLE AS $$
     SELECT c.number, c.name, (c.type_oid, c.typmod)::cdc_internal.column_type, c.type,
            coalesce(description->'forms'->c.number::text, '{}'), list = 'generated'
@@ -102,7 +103,8 @@ END $$;
 CREATE FUNCTION cdc_internal.is_validated(relation oid, number smallint) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN NOT EXISTS (SELECT FROM pg_constraint WHERE conrelid = relation AND contype = 'n' AND conkey = ARRAY[number] AND NOT convalidated);
+    RETURN NOT EXISTS (SELECT FROM pg_constraint
+                       WHERE conrelid = relation AND contype = 'n' AND conkey = ARRAY[number] AND NOT convalidated);
 END $$;
 
 /*
@@ -136,7 +138,8 @@ RETURN ARRAY(SELECT attname FROM pg_attribute WHERE attrelid = relation AND attn
  */
 CREATE FUNCTION cdc_internal.fills_of(leaf regclass) RETURNS jsonb
 LANGUAGE sql STABLE
-RETURN (SELECT coalesce(cdc_internal.full_description_of(leaf)->'fills', jsonb_object_agg(attname, array_to_string(attmissingval, '')), '{}')
+RETURN (SELECT coalesce(cdc_internal.full_description_of(leaf)->'fills',
+                        jsonb_object_agg(attname, array_to_string(attmissingval, '')), '{}')
         FROM pg_attribute WHERE attrelid = leaf AND atthasmissing AND NOT attisdropped);
 
 /* The columns that decide which partition a row is in. */

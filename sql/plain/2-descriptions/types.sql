@@ -38,7 +38,8 @@ BEGIN
             RETURN base;
         END IF;
     ELSIF t.typnamespace = 'pg_catalog'::regnamespace THEN
-        IF t.typtype NOT IN ('c', 'p') AND t.typcategory <> 'Z' AND t.typname !~ '^(reg|aclitem$)' OR t.typname = 'char' THEN
+        IF t.typtype NOT IN ('c', 'p') AND t.typcategory <> 'Z' AND t.typname !~ '^(reg|aclitem$)'
+           OR t.typname = 'char' THEN
             RETURN base;
         END IF;
     ELSIF t.typtype = 'b' AND EXISTS (SELECT FROM pg_depend

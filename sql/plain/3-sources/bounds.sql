@@ -29,7 +29,8 @@ DECLARE
 BEGIN
     IF root.relkind = 'p' AND cdc_internal.is_published(source.id) THEN
         -- The bounds of a source that is a partition itself would stop holding when it is detached.
-        UPDATE cdc_internal.leaves SET bound = CASE WHEN NOT root.relispartition THEN cdc_internal.bound_of(relation) END
+        UPDATE cdc_internal.leaves
+        SET bound = CASE WHEN NOT root.relispartition THEN cdc_internal.bound_of(relation) END
         WHERE source_id = source.id
           AND (everything OR bound IS NULL
                OR EXISTS (SELECT FROM pg_partition_ancestors(relation) JOIN pg_partitioned_table ON partdefid = relid));

@@ -20,7 +20,8 @@ BEGIN
             HINT = 'Keep the rest in a table of your own, and pass its key.';
     END IF;
     -- A transaction that cannot write has no history to explain.
-    PERFORM cdc_internal.send('context', session_user, context::text) WHERE current_setting('transaction_read_only') = 'off';
+    PERFORM cdc_internal.send('context', session_user, context::text)
+    WHERE current_setting('transaction_read_only') = 'off';
 END $$;
 COMMENT ON FUNCTION cdc.set_context IS 'records the session user and this value with the current transaction';
 
@@ -37,7 +38,8 @@ DECLARE
 BEGIN
     IF number % 10000 < needed THEN
         RAISE object_not_in_prerequisite_state USING
-            MESSAGE = format('logical decoding can lose changes or fail for good in PostgreSQL %s.%s', major, number % 10000),
+            MESSAGE = format('logical decoding can lose changes or fail for good in PostgreSQL %s.%s',
+                             major, number % 10000),
             HINT = format('Update the server to %s.%s or later.', major, needed);
     END IF;
 END $$;

@@ -9,7 +9,8 @@
 CREATE FUNCTION cdc_internal.refuse_table(relation regclass, reason text, advice text) RETURNS void
 LANGUAGE plpgsql STABLE STRICT AS $$
 BEGIN
-    RAISE feature_not_supported USING MESSAGE = format('pg_cdc cannot follow %s', relation), DETAIL = reason, HINT = advice;
+    RAISE feature_not_supported USING
+        MESSAGE = format('pg_cdc cannot follow %s', relation), DETAIL = reason, HINT = advice;
 END $$;
 
 /* Raises an error unless the table can be a source, with or without whole old rows in the WAL. */
@@ -43,10 +44,12 @@ BEGIN
     FROM pg_class WHERE oid = ANY (tree) AND (relkind = 'f' OR relkind = 'r' AND relpersistence <> 'p');
 
     PERFORM cdc_internal.refuse_table(source,
-        format('Column %I is generated in only one of the table and its partition %s.', own.attname, part.attrelid::regclass),
+        format('Column %I is generated in only one of the table and its partition %s.',
+               own.attname, part.attrelid::regclass),
         'Generate it in both or in neither.')
     FROM pg_attribute own JOIN pg_attribute part USING (attname)
-    WHERE t.relkind = 'p' AND own.attrelid = source AND part.attrelid = ANY (tree) AND own.attgenerated <> part.attgenerated;
+    WHERE t.relkind = 'p' AND own.attrelid = source AND part.attrelid = ANY (tree)
+      AND own.attgenerated <> part.attgenerated;
 
     PERFORM cdc_internal.refuse_table(source,
         format('It needs REPLICA IDENTITY FULL, under which the column list of publication %I '
@@ -58,10 +61,13 @@ BEGIN
 
     PERFORM cdc_internal.refuse_table(source,
         format('Under REPLICA IDENTITY FULL, %s makes every UPDATE and DELETE fail.', coalesce(
-            'publication ' || quote_ident(p.pubname) || ', which leaves out generated columns,', 'its virtual column ' || quote_ident(attname))),
-        CASE WHEN p.oid IS NULL THEN 'Make that column STORED.' ELSE 'Give that publication publish_generated_columns = stored.' END)
+            'publication ' || quote_ident(p.pubname) || ', which leaves out generated columns,',
+            'its virtual column ' || quote_ident(attname))),
+        CASE WHEN p.oid IS NULL THEN 'Make that column STORED.'
+             ELSE 'Give that publication publish_generated_columns = stored.' END)
     FROM pg_attribute JOIN pg_class c ON c.oid = attrelid
-    LEFT JOIN pg_publication p ON attgenerated = 's' AND (p.pubupdate OR p.pubdelete) AND cdc_internal.omits_generated(p) AND (
+    LEFT JOIN pg_publication p
+      ON attgenerated = 's' AND (p.pubupdate OR p.pubdelete) AND cdc_internal.omits_generated(p) AND (
         SELECT p.puballtables
                OR EXISTS (SELECT FROM pg_publication_rel WHERE prpubid = p.oid AND prrelid = ANY (line))
                OR EXISTS (SELECT FROM pg_publication_namespace JOIN pg_class member ON member.relnamespace = pnnspid
@@ -88,30 +94,37 @@ DECLARE
 BEGIN
     PERFORM cdc_internal.check_key(source.relation, source.key);
     PERFORM cdc_internal.refuse_table(source.relation,
-        format('Its partition %s generates column %I in a way of its own, and subscribers have one table.', t.relation, attname),
+        format('Its partition %s generates column %I in a way of its own, and subscribers have one table.',
+               t.relation, attname),
         'Give the partition the table''s expression, or leave that column out of the article.')
     FROM pg_attribute own JOIN pg_attrdef d ON (d.adrelid, d.adnum) = (own.attrelid, own.attnum)
     CROSS JOIN cdc_internal.tree(source.relation) t
-    WHERE own.attrelid = source.relation AND own.attnum = ANY (numbers) AND own.attgenerated <> '' AND pg_get_expr(d.adbin, d.adrelid) <> (
+    WHERE own.attrelid = source.relation AND own.attnum = ANY (numbers) AND own.attgenerated <> ''
+      AND pg_get_expr(d.adbin, d.adrelid) <> (
         SELECT pg_get_expr(adbin, adrelid) FROM pg_attribute JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
         WHERE attrelid = t.relation AND attname = own.attname);
     PERFORM cdc_internal.refuse_table(source.relation,
-        'This server prints the name of its column system_user without quotes, and later versions read that as a function.',
+        'This server prints the name of its column system_user without quotes, '
+        'and later versions read that as a function.',
         'Rename that column, or leave it out of the article.')
-    FROM pg_attribute WHERE attrelid = source.relation AND attnum = ANY (numbers) AND quote_ident(attname) = 'system_user';
+    FROM pg_attribute
+    WHERE attrelid = source.relation AND attnum = ANY (numbers) AND quote_ident(attname) = 'system_user';
     SELECT min(CASE
         WHEN attnum = ANY (source.key) AND attnum <> ALL (numbers)
             THEN format('It lacks %I, which is in the key by which subscribers find a row.', attname)
-        WHEN attnum = ANY (numbers) AND attgenerated <> '' AND NOT cdc_internal.reads_only(d.tableoid, d.oid, source.relation, numbers)
+        WHEN attnum = ANY (numbers) AND attgenerated <> ''
+             AND NOT cdc_internal.reads_only(d.tableoid, d.oid, source.relation, numbers)
             THEN format('It has %I, but not all the columns from which subscribers would generate that.', attname)
         END) INTO problem
     FROM pg_attribute LEFT JOIN pg_attrdef d ON (adrelid, adnum) = (attrelid, attnum) WHERE attrelid = source.relation;
-    IF NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = source.relation AND attnum = ANY (numbers) AND attgenerated = '') THEN
+    IF NOT EXISTS (SELECT FROM pg_attribute
+                   WHERE attrelid = source.relation AND attnum = ANY (numbers) AND attgenerated = '') THEN
         problem := 'It has no column that is in the WAL.';
     END IF;
     IF problem IS NOT NULL THEN
         RAISE invalid_column_reference USING
-            MESSAGE = format('cannot publish table %s with this column list', source.relation), DETAIL = problem, HINT = advice;
+            MESSAGE = format('cannot publish table %s with this column list', source.relation), DETAIL = problem,
+            HINT = advice;
     END IF;
 END $$;
 
@@ -136,7 +149,8 @@ CREATE FUNCTION cdc_internal.check_captured_keys(source cdc_internal.sources) RE
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     PERFORM cdc_internal.refuse_change(source, 'captured', 'its key') FROM cdc_internal.uses
-    WHERE source_id = source.id AND key IS NOT NULL AND key NOT IN (SELECT columns FROM cdc_internal.keys(source.relation));
+    WHERE source_id = source.id AND key IS NOT NULL
+      AND key NOT IN (SELECT columns FROM cdc_internal.keys(source.relation));
 END $$;
 
 /* Whether a command can reach a table without locking it, so that every source must be checked after it. */
@@ -192,16 +206,19 @@ LANGUAGE sql STABLE AS $$
                'Let it name your schemas, in one transaction: DROP PUBLICATION IF EXISTS %1$I; '
                'CREATE PUBLICATION %1$I%2$s WITH (publish = %3$L, publish_via_partition_root = %4$s%5$s);  '
                'For Debezium, set publication.autocreate.mode to filtered.', pubname,
-               (SELECT ' FOR TABLES IN SCHEMA ' || string_agg(quote_ident(nspname), ', ' ORDER BY nspname) FROM pg_namespace n
+               (SELECT ' FOR TABLES IN SCHEMA ' || string_agg(quote_ident(nspname), ', ' ORDER BY nspname)
+                FROM pg_namespace n
                 WHERE nspname !~ '^(pg_.*|information_schema|cdc|cdc_internal)$'
                   AND NOT EXISTS (SELECT FROM pg_class WHERE (relname, relnamespace) = ('cdc_cleanup_job', n.oid))),
                concat_ws(', ', CASE WHEN pubinsert THEN 'insert' END, CASE WHEN pubupdate THEN 'update' END,
                          CASE WHEN pubdelete THEN 'delete' END, CASE WHEN pubtruncate THEN 'truncate' END),
-               pubviaroot::text, CASE WHEN to_jsonb(p) @> '{"pubgencols": "s"}' THEN ', publish_generated_columns = stored' END) END
+               pubviaroot::text,
+               CASE WHEN to_jsonb(p) @> '{"pubgencols": "s"}' THEN ', publish_generated_columns = stored' END) END
     FROM pg_publication p
     WHERE pubname <> 'pg_cdc' AND (
         puballtables
-        OR EXISTS (SELECT FROM pg_publication_namespace WHERE pnpubid = p.oid AND pnnspid = 'cdc_internal'::regnamespace)
+        OR EXISTS (SELECT FROM pg_publication_namespace
+                   WHERE pnpubid = p.oid AND pnnspid = 'cdc_internal'::regnamespace)
         OR EXISTS (SELECT FROM pg_publication_rel JOIN pg_class c ON c.oid = prrelid
                    WHERE prpubid = p.oid AND relnamespace = 'cdc_internal'::regnamespace))
 $$;
@@ -214,7 +231,8 @@ BEGIN
     FOR other IN SELECT * FROM cdc_internal.publications_of_own_tables() ORDER BY name LOOP
         RAISE feature_not_supported USING
             MESSAGE = format('publication %I would publish the tables of pg_cdc', other.name),
-            DETAIL = 'Its readers would be sent what those hold, and a subscription to it would stop at the first of them.',
+            DETAIL = 'Its readers would be sent what those hold, '
+                     'and a subscription to it would stop at the first of them.',
             HINT = other.advice;
     END LOOP;
 END $$;
@@ -230,12 +248,16 @@ BEGIN
         -- We take only a table that this transaction has locked.  The jobs of a restore would otherwise meet at one
         -- whose key is yet to come.
         PERFORM cdc_internal.stop_decoding(membership) FROM (
-            SELECT r.oid FROM pg_publication p JOIN pg_publication_rel r ON prpubid = p.oid JOIN pg_class c ON c.oid = prrelid
-            WHERE pubname = 'pg_cdc' AND obj_description(p.oid, 'pg_publication') = 'private to pg_cdc' AND relreplident <> 'f'
+            SELECT r.oid
+            FROM pg_publication p JOIN pg_publication_rel r ON prpubid = p.oid JOIN pg_class c ON c.oid = prrelid
+            WHERE pubname = 'pg_cdc' AND obj_description(p.oid, 'pg_publication') = 'private to pg_cdc'
+              AND relreplident <> 'f'
               AND c.oid = ANY (ARRAY(SELECT relation FROM pg_locks
-                                     WHERE pid = pg_backend_pid() AND mode IN ('AccessExclusiveLock', 'ShareUpdateExclusiveLock')))
-              AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indisvalid AND indimmediate
-                                                     AND CASE relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END)
+                                     WHERE pid = pg_backend_pid()
+                                       AND mode IN ('AccessExclusiveLock', 'ShareUpdateExclusiveLock')))
+              AND NOT EXISTS (SELECT FROM pg_index
+                              WHERE indrelid = c.oid AND indisvalid AND indimmediate
+                                AND CASE relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END)
             LIMIT 1) keyless(membership);
         EXIT WHEN NOT FOUND;
     END LOOP;
@@ -247,7 +269,8 @@ LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN QUERY
     SELECT inhrelid::regclass::text,
-           format('If that command was interrupted, run ALTER TABLE %s DETACH PARTITION %s FINALIZE.', inhparent::regclass, inhrelid::regclass)
+           format('If that command was interrupted, run ALTER TABLE %s DETACH PARTITION %s FINALIZE.',
+                  inhparent::regclass, inhrelid::regclass)
     FROM pg_inherits WHERE inhdetachpending AND inhparent = ANY (source.watched)
     UNION ALL
     SELECT * FROM jsonb_each_text(cdc_internal.full_description_of(source.relation)->'detaching');
@@ -260,7 +283,8 @@ DECLARE
 BEGIN
     FOR detaching IN SELECT * FROM cdc_internal.detaching(source) LOOP
         RAISE lock_not_available USING
-            MESSAGE = format('cannot read table %s while its partition %s is being detached', source.relation, detaching.leaving),
+            MESSAGE = format('cannot read table %s while its partition %s is being detached',
+                             source.relation, detaching.leaving),
             HINT = detaching.advice;
     END LOOP;
 END $$;
@@ -276,12 +300,14 @@ BEGIN
     FROM pg_index i JOIN pg_class c ON c.oid = i.indexrelid JOIN cdc_internal.sources s ON s.relation = i.indrelid
     JOIN LATERAL cdc_internal.keys(s.relation) k ON k.index = c.relname
     JOIN LATERAL (SELECT 'published', s.key
-                  UNION SELECT use, u.key FROM cdc_internal.uses u WHERE source_id = s.id) held(use, key) ON held.key = k.columns
+                  UNION SELECT use, u.key FROM cdc_internal.uses u WHERE source_id = s.id) held(use, key)
+        ON held.key = k.columns
     WHERE i.indexrelid = dropped AND cdc_internal.is_at_home()
       AND (k.is_identity
            OR NOT EXISTS (SELECT FROM cdc_internal.keys(s.relation) WHERE columns = k.columns AND index <> k.index));
 
     PERFORM cdc_internal.refuse_change(s, 'published', format('the key of its partition %s', l.relation))
-    FROM pg_index i JOIN cdc_internal.leaves l ON l.relation = i.indrelid JOIN cdc_internal.sources s ON s.id = l.source_id
+    FROM pg_index i JOIN cdc_internal.leaves l ON l.relation = i.indrelid
+    JOIN cdc_internal.sources s ON s.id = l.source_id
     WHERE i.indexrelid = dropped AND i.indisreplident AND cdc_internal.is_at_home();
 END $$;

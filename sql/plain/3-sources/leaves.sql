@@ -73,7 +73,8 @@ END $$;
 CREATE FUNCTION cdc_internal.needs_old_rows(leaf regclass) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN EXISTS (SELECT FROM cdc_internal.leaves JOIN cdc_internal.uses u USING (source_id) WHERE relation = leaf AND u.needs_old_rows)
+    RETURN EXISTS (SELECT FROM cdc_internal.leaves JOIN cdc_internal.uses u USING (source_id)
+                   WHERE relation = leaf AND u.needs_old_rows)
         OR EXISTS (SELECT FROM cdc_internal.leaves l JOIN cdc_internal.sources s ON s.id = source_id
                    WHERE l.relation = leaf AND cdc_internal.is_published(l.source_id)
                      AND (s.key = '{}' OR cdc_internal.names_of(s.relation, s.key)
@@ -156,8 +157,10 @@ DECLARE
     wanted  regclass[] := ARRAY(SELECT relation FROM cdc_internal.tree(source.relation) WHERE is_leaf AND is_used);
     changed regclass[];
 BEGIN
-    WITH went AS (DELETE FROM cdc_internal.leaves WHERE source_id = source.id AND relation <> ALL (wanted) RETURNING relation),
-         came AS (INSERT INTO cdc_internal.leaves SELECT unnest(wanted), source.id ON CONFLICT DO NOTHING RETURNING relation)
+    WITH went AS (DELETE FROM cdc_internal.leaves
+                  WHERE source_id = source.id AND relation <> ALL (wanted) RETURNING relation),
+         came AS (INSERT INTO cdc_internal.leaves SELECT unnest(wanted), source.id
+                  ON CONFLICT DO NOTHING RETURNING relation)
     SELECT array_agg(relation) INTO changed FROM (TABLE went UNION ALL TABLE came) l;
 
     PERFORM cdc_internal.lock_tables(ARRAY(SELECT oid FROM pg_class WHERE oid = ANY (changed)), '{}');

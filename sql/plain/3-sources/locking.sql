@@ -9,11 +9,13 @@ DECLARE
     waiter integer;
 BEGIN
     WITH locks AS MATERIALIZED (
-        SELECT * FROM pg_locks WHERE database IS NULL OR database = (SELECT oid FROM pg_database WHERE datname = current_database()))
+        SELECT * FROM pg_locks
+        WHERE database IS NULL OR database = (SELECT oid FROM pg_database WHERE datname = current_database()))
     SELECT pid INTO waiter FROM locks w
     WHERE CASE WHEN granted THEN false
-               WHEN pid IN (SELECT pid FROM locks WHERE granted AND relation = wanted
-                                                    AND (is_exclusive OR mode NOT IN ('AccessShareLock', 'RowShareLock')))
+               WHEN pid IN (SELECT pid FROM locks
+                            WHERE granted AND relation = wanted
+                              AND (is_exclusive OR mode NOT IN ('AccessShareLock', 'RowShareLock')))
                     OR mode IN ('AccessShareLock', 'RowShareLock', 'RowExclusiveLock')
                        AND clock_timestamp() - '400 ms'::interval > ALL (ARRAY[waitstart, started])
                        AND relation IN (SELECT oid FROM pg_class WHERE relnamespace <> 'cdc_internal'::regnamespace)
@@ -49,7 +51,8 @@ BEGIN
             deadline := clock_timestamp() + interval '100 ms';
             FOREACH wanted IN ARRAY tables LOOP
                 PERFORM set_config('lock_timeout',
-                                   greatest(ceil(1000 * extract(epoch FROM deadline - clock_timestamp())), 1)::text, true);
+                                   greatest(ceil(1000 * extract(epoch FROM deadline - clock_timestamp())), 1)::text,
+                                   true);
                 EXECUTE format('LOCK TABLE ONLY %s IN %s MODE', wanted,
                                CASE WHEN wanted = ANY (altered) THEN 'ACCESS EXCLUSIVE' ELSE 'SHARE ROW EXCLUSIVE' END);
             END LOOP;
@@ -59,9 +62,9 @@ BEGIN
             tables := wanted || array_remove(tables, wanted);
         END;
 
-        holders := (SELECT format('It is locked by %s.',
-                                  coalesce(string_agg(DISTINCT coalesce('process ' || l.pid::text, 'a prepared transaction'), ', '),
-                                           'short transactions'))
+        holders := (SELECT format('It is locked by %s.', coalesce(
+                               string_agg(DISTINCT coalesce('process ' || l.pid::text, 'a prepared transaction'), ', '),
+                               'short transactions'))
                     FROM pg_locks l JOIN pg_database d ON d.oid = l.database
                     WHERE d.datname = current_database() AND l.relation = wanted AND l.granted
                       AND l.pid IS DISTINCT FROM pg_backend_pid());
@@ -74,7 +77,8 @@ BEGIN
             RAISE NOTICE 'waiting for a lock on table %', wanted USING DETAIL = holders;
         END IF;
         FOR nap IN 1 .. least((attempt + 4) / 5, 4) LOOP
-            PERFORM cdc_internal.refuse_to_hold_up(wanted, wanted = ANY (altered), started), pg_sleep(least(0.05 * attempt, 0.25));
+            PERFORM cdc_internal.refuse_to_hold_up(wanted, wanted = ANY (altered), started),
+                    pg_sleep(least(0.05 * attempt, 0.25));
         END LOOP;
     END LOOP;
 END $$;
@@ -87,7 +91,8 @@ CREATE FUNCTION cdc_internal.lock_types(relation regclass) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM cdc_internal.lock_type(id, is_exclusive => false)
-    FROM unnest(cdc_internal.type_closure(ARRAY(SELECT atttypid FROM pg_attribute WHERE attrelid = relation AND atttypid >= 16384))) id;
+    FROM unnest(cdc_internal.type_closure(ARRAY(SELECT atttypid FROM pg_attribute
+                                                WHERE attrelid = relation AND atttypid >= 16384))) id;
 END $$;
 
 /* Locks the types that the current command has altered.  Only an event trigger can call it. */
@@ -111,7 +116,8 @@ BEGIN
     FROM (SELECT relation FROM cdc_internal.sources s
           WHERE id = ANY (source_ids) AND EXISTS (
               SELECT FROM cdc_internal.columns_of(s.description) o
-              JOIN cdc_internal.columns_of(cdc_internal.describe(s.relation)) n USING (number) WHERE NOT n.forms @> o.forms)
+              JOIN cdc_internal.columns_of(cdc_internal.describe(s.relation)) n USING (number)
+              WHERE NOT n.forms @> o.forms)
           OFFSET 0) altered, cdc_internal.tree(altered.relation) t
     HAVING count(*) > 0;
 END $$;

@@ -4,7 +4,8 @@ LANGUAGE plpgsql AS $$
 BEGIN
     RETURN format('Replication slot %s ', name) || CASE
         WHEN slot.slot_name IS NULL THEN 'has been dropped.'
-        WHEN slot.wal_status = 'lost' THEN 'has lost WAL that it needs; see max_slot_wal_keep_size and idle_replication_slot_timeout.'
+        WHEN slot.wal_status = 'lost'
+            THEN 'has lost WAL that it needs; see max_slot_wal_keep_size and idle_replication_slot_timeout.'
         WHEN slot.confirmed_flush_lsn > read_lsn THEN 'has been moved past changes that were not captured.'
     END;
 END $$;

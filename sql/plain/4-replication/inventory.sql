@@ -4,13 +4,18 @@
 CREATE FUNCTION cdc_internal.writers(articles jsonb) RETURNS jsonb
 LANGUAGE sql AS $$
     SELECT to_jsonb(ARRAY(
-        SELECT DISTINCT format('%s is writing to %s', CASE WHEN l.pid IS NULL THEN 'a prepared transaction' ELSE
-                               format('process %s (%s)', l.pid, concat_ws(', ', v.usename, nullif(v.application_name, ''))) END, root)
+        SELECT DISTINCT format(
+            '%s is writing to %s',
+            CASE WHEN l.pid IS NULL THEN 'a prepared transaction'
+                 ELSE format('process %s (%s)', l.pid, concat_ws(', ', v.usename, nullif(v.application_name, ''))) END,
+            root)
         FROM (SELECT (a#>>'{definition,relation}')::oid::regclass FROM jsonb_array_elements(articles) a) published(root)
         CROSS JOIN cdc_internal.tree(root) t
-        JOIN pg_locks l ON l.relation = t.relation AND l.database = (SELECT oid FROM pg_database WHERE datname = current_database())
+        JOIN pg_locks l ON l.relation = t.relation
+                           AND l.database = (SELECT oid FROM pg_database WHERE datname = current_database())
         LEFT JOIN pg_stat_activity v USING (pid)
-        WHERE l.mode IN ('RowExclusiveLock', 'AccessExclusiveLock') AND v.backend_type IS DISTINCT FROM 'autovacuum worker'))
+        WHERE l.mode IN ('RowExclusiveLock', 'AccessExclusiveLock')
+          AND v.backend_type IS DISTINCT FROM 'autovacuum worker'))
 $$;
 
 CREATE FUNCTION cdc_internal.sequence_state(sequence regclass, OUT last_value bigint, OUT is_called boolean)

@@ -2,10 +2,12 @@
 
 /* Without event triggers nothing would fit a table's identity when its key changes, so it is FULL throughout. */
 CREATE VIEW cdc_internal.uses AS
-    SELECT s.id AS source_id, use, u.id, name, needs_old_rows OR NOT has_triggers AS needs_old_rows, refuses_truncate, u.key, columns, filter_columns
+    SELECT s.id AS source_id, use, u.id, name, needs_old_rows OR NOT has_triggers AS needs_old_rows, refuses_truncate,
+           u.key, columns, filter_columns
     FROM cdc_internal.sources s JOIN cdc_internal.tables USING (relation), cdc_internal.service,
-         jsonb_to_recordset(uses) AS u(use text, id integer, name text, needs_old_rows boolean, refuses_truncate boolean,
-                                       key smallint[], columns smallint[], filter_columns smallint[]);
+         jsonb_to_recordset(uses)
+             AS u(use text, id integer, name text, needs_old_rows boolean, refuses_truncate boolean,
+                  key smallint[], columns smallint[], filter_columns smallint[]);
 
 /* A publisher has no shadows. */
 CREATE FUNCTION cdc_internal.full_description_of(shadow regclass) RETURNS jsonb
@@ -15,7 +17,8 @@ RETURN NULL::jsonb;
 /* Whether we follow DDL here.  A copy of the database has no slot, and there we do nothing. */
 CREATE FUNCTION cdc_internal.is_at_home() RETURNS boolean
 LANGUAGE sql STABLE AS $$
-    SELECT EXISTS (SELECT FROM cdc_internal.service JOIN pg_replication_slots USING (slot_name) WHERE database = current_database())
+    SELECT EXISTS (SELECT FROM cdc_internal.service JOIN pg_replication_slots USING (slot_name)
+                   WHERE database = current_database())
 $$;
 
 CREATE FUNCTION cdc_internal.lock_type(id oid, is_exclusive boolean) RETURNS void

@@ -14,8 +14,8 @@ CREATE TABLE cdc_internal.service (
     has_triggers boolean NOT NULL DEFAULT false,
     publication  text,                          -- its stamp, when we made it
     published    name[] NOT NULL DEFAULT '{}',  -- the schemas whose new tables are sources from the start
-    schemas      jsonb,                         -- as the log reader last reported them; NULL until it has reported every table
-    parents_lsn  pg_lsn DEFAULT '0/0'           -- from here on publication pg_cdc_parents exists; NULL until take_turn() knows
+    schemas      jsonb,                         -- as last reported; NULL until every table has been
+    parents_lsn  pg_lsn DEFAULT '0/0'           -- pg_cdc_parents exists from here on; NULL until take_turn() knows
 );
 
 /*

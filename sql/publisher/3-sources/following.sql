@@ -13,7 +13,8 @@ END $$;
 CREATE FUNCTION cdc_internal.stop_decoding(membership oid) RETURNS void
 LANGUAGE plpgsql STRICT AS $$
 BEGIN
-    EXECUTE (SELECT format('ALTER PUBLICATION pg_cdc DROP TABLE ONLY %s', prrelid::regclass) FROM pg_publication_rel WHERE oid = membership);
+    EXECUTE (SELECT format('ALTER PUBLICATION pg_cdc DROP TABLE ONLY %s', prrelid::regclass) FROM pg_publication_rel
+             WHERE oid = membership);
 END $$;
 
 /* The trigger's argument names the instance, because our tables might not show it to an old snapshot. */
@@ -24,7 +25,8 @@ BEGIN
         RAISE feature_not_supported USING
             MESSAGE = format('cannot truncate table %s', TG_RELID::regclass),
             DETAIL = format('Capture instance "%s" has on_truncate => ''refuse''.', TG_ARGV[0]),
-            HINT = format('Use DELETE, or on the distributor CALL cdc.alter_capture(%L, on_truncate => ''record'').', TG_ARGV[0]);
+            HINT = format(
+                'Use DELETE, or on the distributor CALL cdc.alter_capture(%L, on_truncate => ''record'').', TG_ARGV[0]);
     END IF;
     RETURN NULL;
 END $$;
@@ -43,7 +45,8 @@ BEGIN
         WHERE c.oid = ANY (candidates) AND tgargs IS DISTINCT FROM convert_to(instance, getdatabaseencoding()) || '\x00'
     LOOP
         EXECUTE format(CASE WHEN leaf.instance IS NULL THEN 'DROP TRIGGER pg_cdc_refuse_truncate ON %s' ELSE
-            'CREATE OR REPLACE TRIGGER pg_cdc_refuse_truncate BEFORE TRUNCATE ON %1$s EXECUTE FUNCTION cdc_internal.refuse_truncate(%2$L); '
+            'CREATE OR REPLACE TRIGGER pg_cdc_refuse_truncate BEFORE TRUNCATE ON %1$s '
+            'EXECUTE FUNCTION cdc_internal.refuse_truncate(%2$L); '
             'ALTER TABLE %1$s ENABLE ALWAYS TRIGGER pg_cdc_refuse_truncate' END, leaf.name, leaf.instance);
     END LOOP;
 END $$;
@@ -72,7 +75,8 @@ BEGIN
     PERFORM cdc_internal.lock_sources(ARRAY[source.id]);
     PERFORM cdc_internal.hold_table(source.relation), cdc_internal.release(source);
 EXCEPTION WHEN insufficient_privilege THEN
-    RAISE WARNING 'table % keeps the replica identity that pg_cdc gave it, since role % no longer owns it', source.relation, current_user;
+    RAISE WARNING 'table % keeps the replica identity that pg_cdc gave it, since role % no longer owns it',
+        source.relation, current_user;
     UPDATE cdc_internal.tables SET uses = '[]' WHERE relation = source.relation;
     DELETE FROM cdc_internal.leaves WHERE source_id = source.id;
     DELETE FROM cdc_internal.sources WHERE id = source.id;
@@ -96,9 +100,11 @@ BEGIN
     PERFORM cdc_internal.lock_types(was.relation);
     now := cdc_internal.describe(was.relation);
     IF is_late THEN
-        PERFORM cdc_internal.check_usable(was.relation, false), cdc_internal.lock_for_use(array_agg(relation), needs_old_rows => true)
+        PERFORM cdc_internal.check_usable(was.relation, false),
+                cdc_internal.lock_for_use(array_agg(relation), needs_old_rows => true)
         FROM cdc_internal.tree(was.relation)
-        WHERE is_leaf AND relation NOT IN (SELECT relation FROM cdc_internal.leaves WHERE source_id = was.id) HAVING count(*) > 0;
+        WHERE is_leaf AND relation NOT IN (SELECT relation FROM cdc_internal.leaves WHERE source_id = was.id)
+        HAVING count(*) > 0;
     ELSE
         PERFORM cdc_internal.lock_for_new_forms(ARRAY[was.id]);
     END IF;
@@ -120,7 +126,8 @@ END $$;
 CREATE FUNCTION cdc_internal.set_uses(used regclass, new_uses jsonb) RETURNS jsonb
 LANGUAGE plpgsql AS $$
 DECLARE
-    needs_old_rows boolean := new_uses @> '[{"needs_old_rows": true}]' OR NOT (SELECT has_triggers FROM cdc_internal.service);
+    needs_old_rows boolean :=
+        new_uses @> '[{"needs_old_rows": true}]' OR NOT (SELECT has_triggers FROM cdc_internal.service);
     source         cdc_internal.sources := (SELECT s FROM cdc_internal.sources s WHERE relation = used);
     news           jsonb := '{}';
 BEGIN
@@ -136,10 +143,12 @@ BEGIN
     IF FOUND THEN
         news := cdc_internal.follow(source, is_late => true);
     ELSE
-        INSERT INTO cdc_internal.sources (relation, description, watched) VALUES (used, cdc_internal.describe(used), cdc_internal.watched(used));
+        INSERT INTO cdc_internal.sources (relation, description, watched)
+        VALUES (used, cdc_internal.describe(used), cdc_internal.watched(used));
     END IF;
     UPDATE cdc_internal.tables SET uses = new_uses WHERE relation = used;
-    UPDATE cdc_internal.sources SET key = CASE WHEN cdc_internal.is_published(id) THEN cdc_internal.natural_key(used) ELSE '{}' END
+    UPDATE cdc_internal.sources
+    SET key = CASE WHEN cdc_internal.is_published(id) THEN cdc_internal.natural_key(used) ELSE '{}' END
     WHERE relation = used RETURNING * INTO source;
     PERFORM cdc_internal.fit_leaf(relation) FROM cdc_internal.leaves WHERE source_id = source.id;
     PERFORM cdc_internal.update_leaves(source, is_used => true);
@@ -163,7 +172,8 @@ BEGIN
     END IF;
     UPDATE cdc_internal.tables SET portrait = now, serial = nextval('cdc_internal.serials')
     WHERE relation = held AND (is_forced OR portrait IS DISTINCT FROM now)
-    RETURNING jsonb_build_object('relation', held::oid::bigint, 'portrait', now || jsonb_build_object('serial', serial), 'news', news) INTO now;
+    RETURNING jsonb_build_object('relation', held::oid::bigint, 'portrait', now || jsonb_build_object('serial', serial),
+                                 'news', news) INTO now;
     RETURN now;
 END $$;
 
@@ -176,6 +186,7 @@ LANGUAGE plpgsql AS $$
 BEGIN
     entries := coalesce(array_remove(entries, NULL), '{}');
     FOR start IN 1 .. greatest(cardinality(entries), (more - 'command' <> '{}')::integer) BY 100 LOOP
-        PERFORM cdc_internal.send('report', '', (more || jsonb_build_object('format', 1, 'tables', entries[start : start + 99]))::text);
+        PERFORM cdc_internal.send(
+            'report', '', (more || jsonb_build_object('format', 1, 'tables', entries[start : start + 99]))::text);
     END LOOP;
 END $$;

@@ -19,17 +19,21 @@ DECLARE
 BEGIN
     FOR name IN
         SELECT 'PUBLIC' UNION
-        SELECT grantee::regrole::text FROM pg_default_acl, aclexplode(defaclacl) WHERE grantee NOT IN (0, quote_ident(current_user)::regrole)
+        SELECT grantee::regrole::text FROM pg_default_acl, aclexplode(defaclacl)
+        WHERE grantee NOT IN (0, quote_ident(current_user)::regrole)
     LOOP
-        EXECUTE format('REVOKE ALL ON SCHEMA cdc, cdc_internal FROM %1$s; REVOKE ALL ON ALL TABLES IN SCHEMA cdc_internal FROM %1$s; '
-                       'REVOKE ALL ON ALL SEQUENCES IN SCHEMA cdc_internal FROM %1$s; REVOKE ALL ON ALL ROUTINES IN SCHEMA cdc, cdc_internal FROM %1$s', name);
+        EXECUTE format('REVOKE ALL ON SCHEMA cdc, cdc_internal FROM %1$s; '
+                       'REVOKE ALL ON ALL TABLES IN SCHEMA cdc_internal FROM %1$s; '
+                       'REVOKE ALL ON ALL SEQUENCES IN SCHEMA cdc_internal FROM %1$s; '
+                       'REVOKE ALL ON ALL ROUTINES IN SCHEMA cdc, cdc_internal FROM %1$s', name);
     END LOOP;
     -- An upgrade runs this file again, and must not lock the table that the application's set_context() writes.
     FOR name IN
         SELECT oid::regclass FROM pg_class c WHERE relnamespace = 'cdc_internal'::regnamespace AND relkind = 'r'
         AND NOT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND tgname = 'refuse_outside_writer')
     LOOP
-        EXECUTE format('CREATE TRIGGER refuse_outside_writer BEFORE INSERT OR UPDATE OR DELETE ON %1$s EXECUTE FUNCTION cdc_internal.refuse_outside_writer(); '
+        EXECUTE format('CREATE TRIGGER refuse_outside_writer BEFORE INSERT OR UPDATE OR DELETE ON %1$s '
+                       'EXECUTE FUNCTION cdc_internal.refuse_outside_writer(); '
                        'ALTER TABLE %1$s ENABLE ALWAYS TRIGGER refuse_outside_writer', name);
     END LOOP;
 END $$;

@@ -34,18 +34,21 @@ LANGUAGE sql STABLE AS $$
             UNION ALL SELECT unnest(ARRAY[inhparent, inhrelid]), xmin, ctid FROM pg_inherits
             UNION ALL SELECT prrelid, xmin, ctid FROM pg_publication_rel
             UNION ALL SELECT refobjid, s.xmin, s.ctid FROM pg_sequence s
-                      JOIN pg_depend ON (classid, objid, refclassid) = ('pg_class'::regclass, seqrelid, 'pg_class'::regclass)
+                      JOIN pg_depend
+                          ON (classid, objid, refclassid) = ('pg_class'::regclass, seqrelid, 'pg_class'::regclass)
         ) versions(id, version, place) WHERE id >= 16384 GROUP BY id
     ), shared AS (
         SELECT cdc_internal.types_stamp() + coalesce(sum(cdc_internal.version_of(version, place)), 0) AS stamp FROM (
-            SELECT xmin, ctid FROM pg_publication UNION ALL SELECT xmin, ctid FROM pg_auth_members) versions(version, place)
+            SELECT xmin, ctid FROM pg_publication
+            UNION ALL SELECT xmin, ctid FROM pg_auth_members) versions(version, place)
     ), now AS (
         SELECT t.oid, sum(own.stamp) + (TABLE shared) AS stamp
         FROM cdc_internal.user_tables t LEFT JOIN cdc_internal.sources ON relation = t.oid
         CROSS JOIN unnest(coalesce(watched, ARRAY[t.oid])) part JOIN own ON own.id = part GROUP BY t.oid
     )
     SELECT coalesce(now.oid::regclass, known.relation), now.stamp
-    FROM now FULL JOIN (SELECT * FROM cdc_internal.tables LEFT JOIN cdc_internal.stamps USING (relation)) known ON known.relation::oid = now.oid
+    FROM now FULL JOIN (SELECT * FROM cdc_internal.tables LEFT JOIN cdc_internal.stamps USING (relation)) known
+        ON known.relation::oid = now.oid
     WHERE (now.stamp = known.stamp) IS NOT TRUE AND (NOT sources_only OR known.uses <> '[]')
 $$;
 
@@ -68,7 +71,8 @@ BEGIN
             INSERT INTO cdc_internal.own_ddl DEFAULT VALUES;
             PERFORM cdc_internal.hold_table(changed.relation);
             news := '{}';
-            FOR source IN SELECT s.* FROM cdc_internal.sources s JOIN cdc_internal.user_tables ON oid = relation WHERE relation = changed.relation LOOP
+            FOR source IN SELECT s.* FROM cdc_internal.sources s JOIN cdc_internal.user_tables ON oid = relation
+                          WHERE relation = changed.relation LOOP
                 BEGIN
                     EXECUTE format('LOCK TABLE %s IN ACCESS SHARE MODE', source.relation);
                     news := cdc_internal.follow(source, is_late => true);
@@ -82,7 +86,8 @@ BEGIN
             DELETE FROM cdc_internal.own_ddl;
         EXCEPTION WHEN lock_not_available OR deadlock_detected OR undefined_table THEN
             outcome := CASE WHEN cdc_internal.triggers_fire() AND NOT cdc_internal.triggers_may_be_skipped()
-                                 AND (SELECT schemas IS NOT NULL FROM cdc_internal.service) THEN outcome ELSE 'later' END;
+                                 AND (SELECT schemas IS NOT NULL FROM cdc_internal.service) THEN outcome
+                            ELSE 'later' END;
         END;
         IF cardinality(entries) = 100 THEN
             outcome := 'more';
@@ -90,7 +95,8 @@ BEGIN
         END IF;
     END LOOP;
 
-    SELECT jsonb_build_object('schemas', now) || CASE WHEN outcome = 'done' AND NOT sources_only THEN '{"is_complete": true}' ELSE '{}' END::jsonb
+    SELECT jsonb_build_object('schemas', now)
+        || CASE WHEN outcome = 'done' AND NOT sources_only THEN '{"is_complete": true}' ELSE '{}' END::jsonb
     INTO more FROM cdc_internal.service, cdc_internal.schema_names() now WHERE schemas IS DISTINCT FROM now;
     UPDATE cdc_internal.service SET schemas = more->'schemas' WHERE more ? 'is_complete';
     PERFORM cdc_internal.report(entries, coalesce(more, '{}'));
@@ -104,7 +110,8 @@ END $$;
 CREATE FUNCTION cdc_internal.latest(known bigint) RETURNS jsonb
 LANGUAGE sql STABLE AS $$
     SELECT jsonb_build_array(
-        encode(convert_to(coalesce(jsonb_agg(portrait || jsonb_build_object('serial', serial)), '[]')::text, getdatabaseencoding()), 'hex'),
+        encode(convert_to(coalesce(jsonb_agg(portrait || jsonb_build_object('serial', serial)), '[]')::text,
+                          getdatabaseencoding()), 'hex'),
         coalesce(max(serial), known))
     FROM cdc_internal.tables WHERE serial > known AND uses <> '[]'
 $$;

@@ -28,7 +28,8 @@ DECLARE
     slot record;
 BEGIN
     LOOP
-        SELECT slot_name, active_pid INTO slot FROM cdc_internal.service JOIN pg_replication_slots USING (slot_name) WHERE database = current_database();
+        SELECT slot_name, active_pid INTO slot FROM cdc_internal.service JOIN pg_replication_slots USING (slot_name)
+        WHERE database = current_database();
         EXIT WHEN NOT FOUND;
         IF slot.active_pid IS NULL THEN
             PERFORM pg_drop_replication_slot(slot.slot_name);
@@ -60,7 +61,8 @@ BEGIN
     DROP SCHEMA cdc;
     DROP SCHEMA cdc_internal CASCADE;
 END $$;
-COMMENT ON PROCEDURE cdc.remove_pg_cdc IS 'drops the slot and all else of pg_cdc, and gives tables their replica identity back';
+COMMENT ON PROCEDURE cdc.remove_pg_cdc IS
+    'drops the slot and all else of pg_cdc, and gives tables their replica identity back';
 
 /* Starts afresh for a distributor.  The slot must be made after this has committed. */
 CREATE FUNCTION cdc_internal.prepare(slot name) RETURNS void
@@ -90,13 +92,14 @@ BEGIN
     RETURN (
         SELECT jsonb_build_object(
             'seen', pg_current_snapshot(), 'next_xid', pg_snapshot_xmax(pg_current_snapshot())::text::numeric,
-            'log_end', pg_current_wal_flush_lsn(), 'restart_lsn', restart_lsn, 'confirmed_lsn', confirmed_flush_lsn, 'walsender', active_pid,
-            'failover', to_jsonb(r) @> '{"failover": true}' IS TRUE,
+            'log_end', pg_current_wal_flush_lsn(), 'restart_lsn', restart_lsn, 'confirmed_lsn', confirmed_flush_lsn,
+            'walsender', active_pid, 'failover', to_jsonb(r) @> '{"failover": true}' IS TRUE,
             -- A walsender fails on a publication that did not exist yet at the point that it decodes.
             'has_parents_publication', restart_lsn > parents_lsn IS TRUE,
             'has_triggers', fire, 'types', CASE WHEN fire IS NOT TRUE THEN cdc_internal.types_stamp()::text END,
             'is_synchronous', EXISTS (
-                SELECT FROM regexp_matches(current_setting('synchronous_standby_names'), '"([^"]*)"|([^ ,()]+)', 'g') name
+                SELECT FROM regexp_matches(current_setting('synchronous_standby_names'),
+                                           '"([^"]*)"|([^ ,()]+)', 'g') name
                 WHERE lower(coalesce(name[1], name[2])) IN ('*', lower(current_setting('application_name')))),
             'fault', CASE
                 WHEN s.slot_name <> slot THEN 'Another distributor has taken over the publisher.'
@@ -105,8 +108,8 @@ BEGIN
                 WHEN publication IS DISTINCT FROM cdc_internal.publication_stamp()
                     THEN 'Publication pg_cdc or pg_cdc_parents has been altered or dropped on the publisher.'
             END)
-        FROM cdc_internal.service s LEFT JOIN pg_replication_slots r USING (slot_name), cdc_internal.triggers_fire() fire,
-             cdc_internal.slot_fault(slot, r, stored));
+        FROM cdc_internal.service s LEFT JOIN pg_replication_slots r USING (slot_name),
+             cdc_internal.triggers_fire() fire, cdc_internal.slot_fault(slot, r, stored));
 END $$;
 
 /*
@@ -140,7 +143,8 @@ BEGIN
     IF EXISTS (SELECT FROM cdc_internal.user_tables WHERE oid = used) THEN
         IF uses <> '[]' THEN
             PERFORM cdc_internal.check_usable(used, false);
-            EXECUTE format('LOCK TABLE %s %s IN SHARE UPDATE EXCLUSIVE MODE', (SELECT 'ONLY' FROM pg_class WHERE oid = used AND relkind = 'r'), used::regclass);
+            EXECUTE format('LOCK TABLE %s %s IN SHARE UPDATE EXCLUSIVE MODE',
+                           (SELECT 'ONLY' FROM pg_class WHERE oid = used AND relkind = 'r'), used::regclass);
         END IF;
         SET LOCAL lock_timeout = '100ms';
         news := cdc_internal.set_uses(used, uses);
@@ -173,8 +177,10 @@ BEGIN
     RETURN cdc_internal.visibility_of(seen) || jsonb_build_object(
         'serials', (SELECT coalesce(jsonb_object_agg(relation::oid, serial), '{}') FROM cdc_internal.tables
                     WHERE relation = ANY (articles) OR portrait#>>'{description,schema}' = ANY (schemas)),
-        'outdated', ARRAY(SELECT relation::oid::bigint FROM cdc_internal.tables
-                          WHERE CASE WHEN relation = ANY (wanted) THEN portrait - 'traces' IS DISTINCT FROM cdc_internal.describe_fully(relation) - 'traces' END));
+        'outdated', ARRAY(
+            SELECT relation::oid::bigint FROM cdc_internal.tables
+            WHERE CASE WHEN relation = ANY (wanted)
+                       THEN portrait - 'traces' IS DISTINCT FROM cdc_internal.describe_fully(relation) - 'traces' END));
 END $$;
 
 /* Has the log reader look at these tables again, whatever their stamps say. */

@@ -23,7 +23,8 @@ BEGIN
     ELSIF is_locked OR reported @? '$.definitions.*.types[*]' THEN
         RETURN reported IS DISTINCT FROM cdc_internal.describe_fully(source.relation);
     END IF;
-    RETURN reported->'hazard' IS DISTINCT FROM jsonb_strip_nulls(cdc_internal.objection(source.relation, false, source));
+    RETURN reported->'hazard'
+           IS DISTINCT FROM jsonb_strip_nulls(cdc_internal.objection(source.relation, false, source));
 END $$;
 
 /*
@@ -55,10 +56,12 @@ BEGIN
                 WHERE CASE WHEN value->>1 IS DISTINCT FROM was->'columns'->key->>1
                            THEN NOT cdc_internal.is_own_xid((value->>1)::xid) END)
         OR was ? 'attachments' AND EXISTS (
-            SELECT FROM jsonb_each_text(was->'attachments') o FULL JOIN jsonb_each_text(now->'attachments') n USING (key)
+            SELECT FROM jsonb_each_text(was->'attachments') o
+            FULL JOIN jsonb_each_text(now->'attachments') n USING (key)
             WHERE (o.key IS NULL OR n.key IS NULL OR o.value <> n.value)
-              AND key::oid NOT IN (SELECT relation FROM pg_locks WHERE pid = pg_backend_pid() AND mode = 'AccessExclusiveLock'
-                                                                   AND relation IS NOT NULL))
+              AND key::oid NOT IN (
+                  SELECT relation FROM pg_locks
+                  WHERE pid = pg_backend_pid() AND mode = 'AccessExclusiveLock' AND relation IS NOT NULL))
         -- Our command may have overwritten a column's trace.  A new file alone proves nothing, since TRUNCATE makes one
         -- too.
         OR source.rewrite IS NULL AND cdc_internal.triggers_may_be_skipped()
@@ -69,23 +72,30 @@ END $$;
 CREATE FUNCTION cdc_internal.reached_tables(tag text) RETURNS regclass[]
 LANGUAGE plpgsql AS $$
 DECLARE
-    named oid[] := ARRAY(
+    named      oid[] := ARRAY(
         SELECT coalesce(i.indrelid, d.refobjid, c.objid)
         FROM pg_event_trigger_ddl_commands() c LEFT JOIN pg_index i ON i.indexrelid = c.objid
-        LEFT JOIN pg_depend d ON object_type = 'sequence' AND (d.classid, d.objid, d.refclassid) = (c.classid, c.objid, c.classid)
+        LEFT JOIN pg_depend d ON object_type = 'sequence'
+                                 AND (d.classid, d.objid, d.refclassid) = (c.classid, c.objid, c.classid)
         WHERE c.classid = 'pg_class'::regclass);
-    locked oid[] := ARRAY(SELECT relation FROM pg_locks WHERE pid = pg_backend_pid() AND mode ~ 'Exclusive|^ShareLock' AND mode <> 'RowExclusiveLock');
+    locked     oid[] :=
+        ARRAY(SELECT relation FROM pg_locks
+              WHERE pid = pg_backend_pid() AND mode ~ 'Exclusive|^ShareLock' AND mode <> 'RowExclusiveLock');
     everything boolean := cdc_internal.may_reach_any_table(tag);
 BEGIN
     RETURN ARRAY(
         SELECT relation FROM (
             SELECT relation FROM cdc_internal.sources s
-            WHERE CASE WHEN everything OR watched && (named || locked) THEN cdc_internal.has_changed(s, watched && (named || locked)) END
+            WHERE CASE WHEN everything OR watched && (named || locked)
+                       THEN cdc_internal.has_changed(s, watched && (named || locked)) END
             UNION SELECT oid FROM cdc_internal.user_tables WHERE oid = ANY (named)
             UNION SELECT relation FROM cdc_internal.tables LEFT JOIN cdc_internal.user_tables ON oid = relation
                   WHERE CASE WHEN tag = 'ALTER SCHEMA' THEN nspname IS DISTINCT FROM portrait#>>'{description,schema}'
-                             WHEN relation = ANY (locked) THEN oid IS NULL OR relation = ANY (named) OR tag = 'ALTER TABLE' AND portrait->'ancestors'
-                                  <> to_jsonb(ARRAY(SELECT relid::oid::bigint FROM pg_partition_ancestors(relation) WHERE relid <> relation)) END
+                             WHEN relation = ANY (locked)
+                                 THEN oid IS NULL OR relation = ANY (named)
+                                      OR tag = 'ALTER TABLE' AND portrait->'ancestors' <> to_jsonb(ARRAY(
+                                          SELECT relid::oid::bigint FROM pg_partition_ancestors(relation)
+                                          WHERE relid <> relation)) END
         ) reached ORDER BY relation);
 END $$;
 
@@ -128,7 +138,8 @@ BEGIN
     PERFORM cdc_internal.lock_altered_types() WHERE TG_TAG IN ('ALTER TYPE', 'ALTER DOMAIN');
 
     tables := cdc_internal.reached_tables(TG_TAG);
-    PERFORM cdc_internal.lock_for_new_forms(ARRAY(SELECT id FROM cdc_internal.sources WHERE relation = ANY (tables))) WHERE cardinality(tables) > 1;
+    PERFORM cdc_internal.lock_for_new_forms(ARRAY(SELECT id FROM cdc_internal.sources WHERE relation = ANY (tables)))
+    WHERE cardinality(tables) > 1;
     FOREACH reached IN ARRAY tables LOOP
         INSERT INTO cdc_internal.own_ddl DEFAULT VALUES;
         IF (cdc_internal.hold_table(reached)).portrait IS NULL AND TG_TAG = 'CREATE TABLE'
@@ -136,7 +147,8 @@ BEGIN
             entries := entries || cdc_internal.adopt_newborn(reached);
         END IF;
         news := '{}';
-        FOR source IN SELECT s.* FROM cdc_internal.sources s JOIN cdc_internal.user_tables ON oid = relation WHERE relation = reached LOOP
+        FOR source IN SELECT s.* FROM cdc_internal.sources s JOIN cdc_internal.user_tables ON oid = relation
+                      WHERE relation = reached LOOP
             PERFORM cdc_internal.check_source(source);
             is_late := cdc_internal.has_unseen_change(source);
             PERFORM cdc_internal.lock_for_new_forms(ARRAY[source.id]) WHERE is_late;
@@ -147,7 +159,8 @@ BEGIN
         DELETE FROM cdc_internal.own_ddl;
     END LOOP;
     PERFORM cdc_internal.report(entries, jsonb_build_object('command', cdc_internal.ddl_command(TG_TAG))
-        || CASE WHEN TG_TAG LIKE '% SCHEMA' THEN jsonb_build_object('schemas', cdc_internal.schema_names()) ELSE '{}' END);
+        || CASE WHEN TG_TAG LIKE '% SCHEMA' THEN jsonb_build_object('schemas', cdc_internal.schema_names())
+                ELSE '{}' END);
 END $$;
 
 /*
@@ -158,14 +171,17 @@ END $$;
 CREATE FUNCTION cdc_internal.on_rewrite() RETURNS event_trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    plain_cast  constant text := '\mALTER\s+(?:COLUMN\s+)?("[^"]+"|\w+)\s+(?:SET\s+DATA\s+)?TYPE\s+([\w ]+(?:\([\d, ]+\))?)\s+USING\s+("[^"]+"|\w+)\s*::\s*\2\s*(?=[,;]|$)';
+    plain_cast  constant text := '\mALTER\s+(?:COLUMN\s+)?("[^"]+"|\w+)\s+(?:SET\s+DATA\s+)?'
+                                 'TYPE\s+([\w ]+(?:\([\d, ]+\))?)\s+'
+                                 'USING\s+("[^"]+"|\w+)\s*::\s*\2\s*(?=[,;]|$)';
     for_default constant boolean := pg_event_trigger_table_rewrite_reason() & 2 <> 0;  -- AT_REWRITE_DEFAULT_VAL
     for_retype  constant boolean := pg_event_trigger_table_rewrite_reason() & 4 <> 0;  -- AT_REWRITE_COLUMN_REWRITE
     rewritten   constant oid := pg_event_trigger_table_rewrite_oid();
     context     text;
 BEGIN
     GET DIAGNOSTICS context = PG_CONTEXT;
-    PERFORM cdc_internal.hold_table(s.relation) FROM cdc_internal.leaves l JOIN cdc_internal.sources s ON s.id = source_id
+    PERFORM cdc_internal.hold_table(s.relation)
+    FROM cdc_internal.leaves l JOIN cdc_internal.sources s ON s.id = source_id
     WHERE l.relation = rewritten AND cdc_internal.is_at_home();
     IF NOT FOUND THEN
         RETURN;
@@ -173,12 +189,17 @@ BEGIN
     UPDATE cdc_internal.sources s
     SET fills = cdc_internal.fills_of(rewritten), rewrite = ARRAY(
         SELECT unnest(rewrite)
-        UNION SELECT (value->>0)::name FROM jsonb_each(cdc_internal.traces_of(s)->'columns'), jsonb_extract_path(portrait, 'traces', 'columns', key) was
-              WHERE value->>0 IS NOT NULL AND CASE WHEN was IS NULL THEN for_default ELSE for_retype AND value <> was AND may_convert END
-                 OR value->>0 IS NOT NULL AND value IS DISTINCT FROM was AND may_have_missed)
+        UNION
+        SELECT (value->>0)::name
+        FROM jsonb_each(cdc_internal.traces_of(s)->'columns'),
+             jsonb_extract_path(portrait, 'traces', 'columns', key) was
+        WHERE value->>0 IS NOT NULL
+              AND CASE WHEN was IS NULL THEN for_default ELSE for_retype AND value <> was AND may_convert END
+           OR value->>0 IS NOT NULL AND value IS DISTINCT FROM was AND may_have_missed)
     FROM cdc_internal.tables t,
          LATERAL (SELECT cdc_internal.triggers_may_be_skipped()
-                         AND to_jsonb(pg_relation_filenode(rewritten)) <> portrait#>'{traces,files}'->rewritten::text) m(may_have_missed),
+                         AND to_jsonb(pg_relation_filenode(rewritten))
+                             <> portrait#>'{traces,files}'->rewritten::text) m(may_have_missed),
          (SELECT context ~ '\mSQL function' OR regexp_count(context || current_query(), '\musing\M', 1, 'i') > count(*)
           FROM regexp_matches(current_query(), plain_cast, 'gi') part WHERE part[1] = part[3]) c(may_convert)
     WHERE t.relation = s.relation AND id IN (SELECT source_id FROM cdc_internal.leaves WHERE relation = rewritten);
@@ -202,7 +223,8 @@ BEGIN
     DROP EVENT TRIGGER IF EXISTS pg_cdc_ddl, pg_cdc_rewrite, pg_cdc_index;
     CREATE EVENT TRIGGER pg_cdc_ddl ON ddl_command_end EXECUTE FUNCTION cdc_internal.on_ddl();
     CREATE EVENT TRIGGER pg_cdc_rewrite ON table_rewrite EXECUTE FUNCTION cdc_internal.on_rewrite();
-    CREATE EVENT TRIGGER pg_cdc_index ON ddl_command_start WHEN TAG IN ('DROP INDEX') EXECUTE FUNCTION cdc_internal.on_index_drop();
+    CREATE EVENT TRIGGER pg_cdc_index ON ddl_command_start WHEN TAG IN ('DROP INDEX')
+        EXECUTE FUNCTION cdc_internal.on_index_drop();
     ALTER EVENT TRIGGER pg_cdc_ddl ENABLE ALWAYS;
     ALTER EVENT TRIGGER pg_cdc_rewrite ENABLE ALWAYS;
     ALTER EVENT TRIGGER pg_cdc_index ENABLE ALWAYS;
@@ -214,6 +236,7 @@ END $$;
 /* Whether our event triggers always fire, or NULL where we have none. */
 CREATE FUNCTION cdc_internal.triggers_fire() RETURNS boolean
 LANGUAGE sql STABLE
-RETURN (SELECT (SELECT count(*) = 2 FROM pg_event_trigger WHERE evtname IN ('pg_cdc_ddl', 'pg_cdc_rewrite') AND evtenabled = 'A')
+RETURN (SELECT (SELECT count(*) = 2 FROM pg_event_trigger
+                WHERE evtname IN ('pg_cdc_ddl', 'pg_cdc_rewrite') AND evtenabled = 'A')
                AND current_setting('event_triggers', true) IS DISTINCT FROM 'off'
         FROM cdc_internal.service WHERE has_triggers);
