@@ -80,8 +80,8 @@ BEGIN
     RETURN jsonb_build_object(
         'acknowledged_lsn', delivery.applied_lsn,
         'publisher', cdc_internal.publisher_identity(),
-        'is_own_position', applied <= cdc.get_max_lsn() AND NOT EXISTS (
-            SELECT FROM cdc_internal.lsn_offsets WHERE applied > from_lsn AND applied < to_lsn - 1),
+        'is_own_position', applied <= cdc.get_max_lsn()
+                           AND NOT EXISTS (SELECT FROM cdc_internal.offset_skipping(applied)),
         'may_take_over', delivery.applied_lsn IS NULL AND EXISTS (
             SELECT FROM cdc_internal.events
             WHERE subscription_id = subscription AND epoch = delivery.epoch AND event = 'take over'),

@@ -76,13 +76,17 @@ BEGIN
     PERFORM cdc_internal.refuse_not_running();
 END $$;
 
-/* Raises an error for an LSN that an offset has skipped.  The LSNs next to a commit pass, since we give those out. */
+/* The offset that has skipped an LSN, if one has.  The LSNs next to a commit do not count, since we give those out. */
+CREATE FUNCTION cdc_internal.offset_skipping(lsn pg_lsn) RETURNS SETOF cdc_internal.lsn_offsets
+LANGUAGE sql STABLE AS $$ SELECT * FROM cdc_internal.lsn_offsets WHERE lsn > from_lsn AND lsn < to_lsn - 1 $$;
+
+/* Raises an error for a bound of a range that an offset has skipped. */
 CREATE FUNCTION cdc_internal.check_bound(instance_name text, bound pg_lsn) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     skipped cdc_internal.lsn_offsets;
 BEGIN
-    SELECT * INTO skipped FROM cdc_internal.lsn_offsets WHERE bound > from_lsn AND bound < to_lsn - 1;
+    SELECT * INTO skipped FROM cdc_internal.offset_skipping(bound);
     IF FOUND THEN
         RAISE SQLSTATE 'ZC001' USING
             MESSAGE = format('capture instance "%s" has no history at %s', instance_name, bound),
