@@ -11,7 +11,8 @@ BEGIN
     WITH RECURSIVE used(attnum, oid) AS (
         SELECT attnum, atttypid FROM pg_attribute WHERE attrelid = relation AND attnum > 0
         UNION
-        SELECT used.attnum, part FROM used JOIN pg_type t USING (oid), cdc_internal.type_parts(t) part
+        SELECT used.attnum, part
+        FROM used JOIN pg_type t USING (oid), cdc_internal.type_parts(t.oid, t.typbasetype, t.typelem, t.typrelid) part
         WHERE t.typnamespace <> 'pg_catalog'::regnamespace
     )
     -- OFFSET keeps the planner, which expects many more rows, from scanning all of pg_type.

@@ -89,14 +89,17 @@ LANGUAGE sql STABLE AS $$
     FROM pg_database d, to_jsonb(d) fields WHERE datname = current_database()
 $$;
 
-/* The types that one is directly made of, among zeros: its base, its element, its attributes, its range or subtype. */
-CREATE FUNCTION cdc_internal.type_parts(t pg_type) RETURNS SETOF oid
+/*
+ * The types that one is directly made of, among zeros: its base, its element, its attributes, its range or subtype.
+ * It takes the columns of pg_type one by one, because the planner fails on a whole row here once it has inlined us.
+ */
+CREATE FUNCTION cdc_internal.type_parts(id oid, base oid, element oid, row_type oid) RETURNS SETOF oid
 LANGUAGE sql STABLE AS $$
-    SELECT t.typbasetype
-    UNION ALL SELECT t.typelem
-    UNION ALL SELECT atttypid FROM pg_attribute WHERE attrelid = t.typrelid AND attnum > 0
-    UNION ALL SELECT CASE t.oid WHEN rngtypid THEN rngsubtype ELSE rngtypid END
-              FROM pg_range WHERE t.oid IN (rngtypid, rngmultitypid)
+    SELECT base
+    UNION ALL SELECT element
+    UNION ALL SELECT atttypid FROM pg_attribute WHERE attrelid = row_type AND attnum > 0
+    UNION ALL SELECT CASE id WHEN rngtypid THEN rngsubtype ELSE rngtypid END
+              FROM pg_range WHERE id IN (rngtypid, rngmultitypid)
 $$;
 
 /* The types that these are made of, each after its parts. */
@@ -109,6 +112,6 @@ BEGIN
             UNION
             SELECT part, depth + 1
             FROM used, LATERAL (SELECT * FROM pg_type WHERE oid = used.oid AND oid >= 16384 OFFSET 0) t,
-                 cdc_internal.type_parts(t) part)
+                 cdc_internal.type_parts(t.oid, t.typbasetype, t.typelem, t.typrelid) part)
         SELECT oid FROM used WHERE oid >= 16384 GROUP BY oid ORDER BY max(depth) DESC, oid);  -- initdb's are below
 END $$;
