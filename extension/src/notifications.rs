@@ -1,6 +1,7 @@
 //! Notifications that the log reader sends on behalf of a transaction that has committed.
 //!
-//! `sql/3-sources/reader/notifications.sql` says why. Agents also look every few seconds, so one that is lost only delays them.
+//! `sql/3-sources/reader/notifications.sql` says why. Agents also look every few seconds, so one that is lost only
+//! delays them.
 
 use std::cell::RefCell;
 use std::sync::atomic::AtomicU64;

@@ -36,10 +36,7 @@ CREATE TABLE cdc_internal.articles (
 );
 CREATE UNIQUE INDEX ON cdc_internal.articles (publication_id, (definition->>'schema'), (definition->>'name'));
 
-/*
- * The names that published tables had before a rename or a drop.  A table that takes one is probably meant to be
- * published.
- */
+/* The former names of renamed or dropped articles.  A table that takes one is probably meant to be published. */
 CREATE TABLE cdc_internal.former_names (
     publication_id integer REFERENCES cdc_internal.publications ON DELETE CASCADE,
     name           text,

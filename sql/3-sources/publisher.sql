@@ -28,9 +28,7 @@ BEGIN
                 ELSE cdc_internal.extension_of('pg_class', relation) IS NULL END;
 END $$;
 
-/*
- * Raises an error for a table that is not the publisher's, or whose last change on a remote one could not be followed.
- */
+/* Raises an error for a table that is not the publisher's, or whose last remote change could not be followed. */
 CREATE FUNCTION cdc_internal.require_on_publisher(wanted regclass) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 DECLARE

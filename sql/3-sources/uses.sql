@@ -6,9 +6,7 @@ LANGUAGE sql STABLE
 RETURN ARRAY(SELECT number FROM cdc_internal.instance_columns
              WHERE instance_id = (instance).id AND ordinal = ANY ((instance).key) ORDER BY number);
 
-/*
- * A row for each instance and article.  A remote publisher is sent these, so they hold nothing that a rename changes.
- */
+/* A row for each instance and article.  A remote publisher is sent these, so no rename may change them. */
 CREATE VIEW cdc_internal.uses AS
     SELECT source_id, 'captured' AS use, id, name, true AS needs_old_rows, on_truncate = 'refuse' AS refuses_truncate,
            CASE WHEN key <> '{}' THEN cdc_internal.key_numbers(i) END AS key, NULL::smallint[] AS columns,

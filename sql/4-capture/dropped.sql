@@ -32,10 +32,7 @@ LANGUAGE sql STABLE AS $$
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = relation
 $$;
 
-/*
- * Records who may read a source's instances.  Where an earlier transaction dropped its table unseen, only superusers
- * may.
- */
+/* Records who may read a source's instances.  If its table was dropped earlier, unseen, only superusers may. */
 CREATE FUNCTION cdc_internal.keep_rights(source cdc_internal.sources) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -101,9 +98,7 @@ BEGIN
     RAISE NOTICE 'capture instance "%", whose table was dropped, is now named "%"', instance.name, stem || suffix;
 END $$;
 
-/*
- * Drops the instances of dropped tables.  A view on their functions does not hold that up, and fails when it is read.
- */
+/* Drops the instances of dropped tables.  A view on their functions does not prevent it, and fails when read. */
 CREATE FUNCTION cdc_internal.forget_instances(instance_ids integer[]) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE

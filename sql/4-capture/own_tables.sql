@@ -53,10 +53,7 @@ BEGIN
     END IF;
 END $$;
 
-/*
- * Called from extension/src/postgres/hooks.rs.  Row security hides a table from pg_read_all_data, but not its TOAST
- * table.
- */
+/* The library calls this before a TOAST table is read, since no row security hides that from pg_read_all_data. */
 CREATE FUNCTION cdc_internal.check_toast_read(toast oid) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN

@@ -16,10 +16,7 @@ BEGIN
                      WHERE lsn < coalesce(first_after, 'FFFFFFFF/FFFFFFFF')), '0/0');
 END $$;
 
-/*
- * How far an instance's history may expire at "moment": up to "wanted", unless a consumer that may read it holds it
- * back.
- */
+/* How far history may expire at "moment": up to "wanted", unless a consumer that may read it holds it back. */
 CREATE FUNCTION cdc_internal.cutoff(instance cdc_internal.instances, wanted pg_lsn, moment timestamptz) RETURNS pg_lsn
 LANGUAGE plpgsql STABLE AS $$
 BEGIN

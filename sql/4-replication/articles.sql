@@ -123,9 +123,7 @@ BEGIN
         article.source_id, jsonb_build_object('articles', cdc_internal.remove_articles(ARRAY[article.id])));
 END $$;
 
-/*
- * Says which inheriting tables are not published.  Whoever names a parent may expect their rows, as a query gives them.
- */
+/* Names the inheriting tables that are not published.  A query of the parent has their rows, so users expect them. */
 CREATE FUNCTION cdc_internal.mention_children(publication integer, parents regclass[]) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 DECLARE

@@ -1,9 +1,6 @@
 /* What has happened to each subscription. */
 
-/*
- * Records an event.  We keep the last thousand, and all that tell of rows that were forced through, left out or set
- * aside.
- */
+/* Records an event.  We keep the last thousand, and all about rows that were forced through, left out or set aside. */
 CREATE FUNCTION cdc_internal.log_event(subscription uuid, what text, words text, details jsonb DEFAULT '{}')
 RETURNS void
 LANGUAGE sql AS $$
@@ -21,10 +18,7 @@ LANGUAGE sql AS $$
         FOR UPDATE SKIP LOCKED));
 $$;
 
-/*
- * When a subscription's agent last showed itself, or NULL if it is gone.  An idle one writes nothing: its connection
- * tells.
- */
+/* When a subscription's agent was last seen, or NULL.  An idle one writes nothing, so we look at its connection. */
 CREATE FUNCTION cdc_internal.agent_seen(delivery cdc_internal.deliveries) RETURNS timestamptz
 LANGUAGE sql AS $$
     SELECT pg_stat_clear_snapshot();

@@ -5,9 +5,7 @@
  * That DDL and set_schemas() lock cdc_internal.published_schemas against each other, so neither misses the other.
  */
 
-/*
- * The tables that a publication should have for the sake of its schemas.  An extension makes its own on the subscriber.
- */
+/* The tables that a publication should have for its schemas.  An extension makes its own on the subscriber. */
 CREATE FUNCTION cdc_internal.schema_tables(publication integer) RETURNS SETOF regclass
 LANGUAGE sql STABLE AS $$
     WITH present AS (

@@ -43,9 +43,7 @@ CREATE VIEW cdc.captured_columns WITH (security_barrier) AS
     ORDER BY i.name, ordinal;
 COMMENT ON VIEW cdc.captured_columns IS 'each capture instance''s columns; the ordinal is the bit in the update mask';
 
-/*
- * A command can quote values of any column.  The row of a DROP TABLE outlives its instance, and is then for superusers.
- */
+/* A command can quote any column's values.  A DROP TABLE's row outlives its instance, and is then for superusers. */
 CREATE VIEW cdc.ddl_history WITH (security_barrier) AS
     SELECT coalesce(i.name, instance_name) AS capture_instance, h.source_schema, h.source_table, lsn AS ddl_lsn,
            commit_time AS ddl_time,

@@ -56,9 +56,7 @@ END $$;
 
 SELECT cdc_internal.open_new_members('pg_cdc');
 
-/*
- * The internal routines that anyone may execute.  Each checks its caller, unless it neither changes nor shows anything.
- */
+/* The internal routines that anyone may execute.  Each checks its caller, unless it changes and shows nothing. */
 GRANT EXECUTE ON FUNCTION
     -- What public routines, views and generated queries call with their caller's rights.
     cdc_internal.caller, cdc_internal.may_commit, cdc_internal.require_superuser, cdc_internal.not_yet,

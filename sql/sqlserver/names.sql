@@ -7,9 +7,7 @@
 CREATE SCHEMA sys;
 COMMENT ON SCHEMA sys IS 'SQL Server''s names for change data capture';
 
-/*
- * A name as SQL Server takes it: in any case, and with trailing blanks.  What matches none is passed on, to be refused.
- */
+/* A name as SQL Server takes it: in any case, and with trailing blanks.  One that matches none is refused later. */
 CREATE FUNCTION sys.cdc_spelling(given text, existing text[]) RETURNS text
 LANGUAGE sql IMMUTABLE
 RETURN coalesce((SELECT n FROM unnest(existing) n WHERE n = given LIMIT 1),

@@ -25,9 +25,7 @@ CREATE VIEW cdc.index_columns AS
     SELECT object_id, column_name, array_position(key_columns, column_name) AS index_ordinal, column_id
     FROM cdc.capture_instances JOIN cdc.captured_columns USING (object_id) WHERE is_key;
 
-/*
- * Like cdc.map_lsn_to_time(), it is open to all, and names no table.  The WAL does not tell when a transaction began.
- */
+/* Like cdc.map_lsn_to_time(), it is open to all, and names no table.  The WAL lacks a transaction's start time. */
 CREATE VIEW cdc.lsn_time_mapping AS
     SELECT lsn AS start_lsn, NULL::timestamptz AS tran_begin_time, c.commit_time AS tran_end_time, xid AS tran_id,
            NULL::pg_lsn AS tran_begin_lsn

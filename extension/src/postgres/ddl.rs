@@ -73,7 +73,8 @@ pub(super) fn command() -> Option<String> {
 /// The command by which this transaction has dropped a relation, if it has.
 pub(super) fn dropping_command(relation: Oid) -> Option<pg_sys::CommandId> {
     let lock = pg_sys::AccessShareLock as i32;
-    // SAFETY: inside a transaction. A row is read while the scan has its page pinned, and its cmax only where its xmax is ours.
+    // SAFETY: inside a transaction. A row is read while the scan has its page pinned, and its cmax only where its xmax
+    // is ours.
     unsafe {
         if !pg_sys::get_rel_name(relation).is_null() {
             return None;

@@ -1,6 +1,7 @@
 //! Every symbol that PostgreSQL looks up in the library. `sql/1-catalog/library.sql` declares the functions.
 //!
-//! A database runs the SQL of an earlier release until it is updated, so a function keeps its name and arguments for good.
+//! A database runs the SQL of an earlier release until it is updated, so a function keeps its name and arguments for
+//! good.
 
 #![allow(missing_docs, clippy::undocumented_unsafe_blocks, reason = "in what pgrx's macros generate")]
 

@@ -152,8 +152,8 @@ unsafe extern "C-unwind" fn before_toast_read(toast: Oid) {
     }
 }
 
-/// A restore or pg_upgrade makes our publication as an earlier server had it, and then gives it its comment. From 18 on it
-/// would make updates fail on the tables that have a generated column and the replica identity that we gave them.
+/// A restore or pg_upgrade makes our publication as an earlier server had it, and then gives it its comment. From 18 on
+/// it would make updates fail on the tables that have a generated column and the replica identity that we gave them.
 unsafe fn before_comment(comment: &pg_sys::CommentStmt) {
     // SAFETY: a publication is named by a String.
     let is_ours = comment.objtype == pg_sys::ObjectType::OBJECT_PUBLICATION

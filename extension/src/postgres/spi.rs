@@ -15,7 +15,8 @@ pub fn query(sql: &CStr, arguments: &[Field]) -> Vec<u8> {
 /// Runs a query, and the STABLE functions that it calls, under a snapshot of this very moment. That shows nothing of
 /// what this transaction has done from the command `before` on.
 pub(super) fn query_at_latest_snapshot(sql: &CStr, before: Option<pg_sys::CommandId>) -> Vec<u8> {
-    // SAFETY: the active snapshot is our own copy. A read-only statement uses it, and an error pops it with the transaction.
+    // SAFETY: the active snapshot is our own copy. A read-only statement uses it, and an error pops it with the
+    // transaction.
     unsafe {
         pg_sys::PushCopiedSnapshot(pg_sys::GetLatestSnapshot());
         if let Some(command) = before {

@@ -17,7 +17,8 @@ pub fn in_transaction<T>(body: impl FnOnce() -> T) -> T {
         pg_sys::PushActiveSnapshot(pg_sys::GetTransactionSnapshot());
         let result = body();
         pg_sys::PopActiveSnapshot();
-        // Our origin has no name. On a commit record it would have pglogical send a message that its subscribers stop at.
+        // Our origin has no name. On a commit record it would have pglogical send a message that its subscribers stop
+        // at.
         let origin = pg_sys::replorigin_session_origin;
         pg_sys::replorigin_session_origin = pg_sys::InvalidRepOriginId as pg_sys::RepOriginId;
         pg_sys::CommitTransactionCommand();

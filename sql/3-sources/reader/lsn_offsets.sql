@@ -43,9 +43,7 @@ BEGIN
     END IF;
 END $$;
 
-/*
- * Ends a restart: reading goes on at the start of a new slot, in this database.  The very first slot needs no offset.
- */
+/* Has reading go on here, at the start of a new slot.  The very first slot needs no new offset. */
 CREATE FUNCTION cdc_internal.start_at_new_slot(start pg_lsn) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN

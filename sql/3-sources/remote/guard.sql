@@ -33,10 +33,7 @@ BEGIN
       AND serial > 0 AND cdc_internal.is_at_home();
 END $$;
 
-/*
- * Called from extension/src/postgres/hooks.rs before CREATE INDEX CONCURRENTLY, which an error at its end would not
- * undo.
- */
+/* The library calls this before CREATE INDEX CONCURRENTLY, which an error at its end would not undo. */
 CREATE FUNCTION cdc_internal.check_index_build(indexed oid) RETURNS void
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT cdc_internal.refuse_shadow_change(relation::text) FROM cdc_internal.shadows WHERE relation = indexed

@@ -24,9 +24,7 @@ LANGUAGE sql STABLE AS $$
                                     ELSE cdc_internal.stored_type((t.oid, s.typmod)) END OFFSET 0) k(kept)
 $$;
 
-/*
- * Rewrites a full description with this server's types.  What announce() needs of the publisher's goes under "origin".
- */
+/* Gives a full description this server's types.  What announce() needs of the publisher's goes under "origin". */
 CREATE FUNCTION cdc_internal.localize(full_description jsonb) RETURNS jsonb
 LANGUAGE sql STABLE AS $$
     WITH kept AS MATERIALIZED (SELECT * FROM cdc_internal.shadow_columns(full_description))

@@ -230,9 +230,7 @@ BEGIN ATOMIC
 END;
 COMMENT ON FUNCTION cdc.next_window IS 'what a consumer reads next, if anything: the same until it is acknowledged';
 
-/*
- * Acknowledges a window, or seeks.  Acknowledging twice is an error, so that the work which was done twice rolls back.
- */
+/* Acknowledges a window, or seeks.  Acknowledging twice is an error, so that work done twice rolls back. */
 CREATE FUNCTION cdc_internal.move_consumer(caller cdc_internal.caller, consumer_name text, lsn pg_lsn, is_ack boolean)
 RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$

@@ -152,9 +152,7 @@ BEGIN
     FROM cdc_internal.family(erased) JOIN cdc_internal.sources USING (relation);
 END $$;
 
-/*
- * Deletes a row's changes from one change table.  An update that gave it a key which is not erased becomes an insert.
- */
+/* Deletes a row's changes from a change table.  An update to a key that is not erased becomes an insert. */
 CREATE FUNCTION cdc_internal.erase_from_table(
     instance integer, t regclass, spans cdc_internal.key_span[], OUT changes bigint, OUT last_lsn pg_lsn)
 LANGUAGE plpgsql AS $$

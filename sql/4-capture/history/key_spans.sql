@@ -4,10 +4,7 @@
  * one that has been unique all along, or else the whole former row.
  */
 
-/*
- * The span of history in which a row had a key: from one change to another, both included.  A former key's values are
- * text.
- */
+/* When a row had a key: from one change to another, both included.  A former key's values are text. */
 CREATE TYPE cdc_internal.key_span AS (key jsonb, from_lsn pg_lsn, from_seqval bigint, to_lsn pg_lsn, to_seqval bigint);
 
 CREATE FUNCTION cdc_internal.all_time(key jsonb) RETURNS cdc_internal.key_span

@@ -124,10 +124,7 @@ BEGIN
             FROM cdc_internal.stored_columns(instance, change_table) WHERE is_stored OR with_later_columns);
 END $$;
 
-/*
- * Checks the types that a typed query function passes.  A caller can make them up, and they can be newer than the
- * snapshot.
- */
+/* Checks a query function's types, since a caller can make them up, and they can be newer than the snapshot. */
 CREATE FUNCTION cdc_internal.check_types(instance integer, types cdc_internal.column_type[]) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 DECLARE

@@ -8,10 +8,7 @@
  * does the rest, and leaves any marker again, at a point where that is safe.
  */
 
-/*
- * The columns whose values may have changed between two full descriptions with no row in the WAL, going by their
- * traces.
- */
+/* The columns whose values may have changed with no row in the WAL, going by the traces in two full descriptions. */
 CREATE FUNCTION cdc_internal.unseen_rewrite(old jsonb, new jsonb) RETURNS name[]
 LANGUAGE sql STABLE AS $$
     WITH columns AS (

@@ -1,7 +1,4 @@
-/*
- * The distributor's part in enable_db, restart_capture and disable_db.  What they need of the publisher, a log reader
- * does.
- */
+/* The distributor's part in enable_db, restart_capture and disable_db.  A log reader does the publisher's. */
 
 CREATE FUNCTION cdc_internal.declare_publisher(new_address text) RETURNS void
 LANGUAGE plpgsql AS $$
@@ -32,9 +29,7 @@ BEGIN
         USING HINT = format('Start one: pgcdc log-reader --dbname=%s', cdc_internal.shell_word(current_database()));
 END $$;
 
-/*
- * The first step of a restart.  A copy of a distributor gets a new slot name, so that it leaves its original's alone.
- */
+/* Begins a restart.  A copy of a distributor gets a new slot name, so that it leaves its original's slot alone. */
 CREATE FUNCTION cdc_internal.abandon_publisher() RETURNS void
 LANGUAGE sql AS $$
     DELETE FROM cdc_internal.requests;

@@ -99,9 +99,7 @@ BEGIN
     RETURN (SELECT jsonb_build_array(read_lsn, neighbours) FROM cdc_internal.position, cdc_internal.remote_reader);
 END $$;
 
-/*
- * Stores batches, unless capture has been paused.  "seen" is a snapshot of the publisher that is younger than they are.
- */
+/* Stores batches, unless capture is paused.  "seen" is a snapshot of the publisher that is younger than they are. */
 CREATE FUNCTION cdc_internal.reader_store(
     slot name, batches bytea, new_neighbours jsonb, seen pg_snapshot, early_descriptions text) RETURNS void
 LANGUAGE plpgsql SET session_replication_role = replica SET enable_seqscan = off AS $$

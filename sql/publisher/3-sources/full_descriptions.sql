@@ -1,6 +1,4 @@
-/*
- * A table's full description: all that a distributor needs of this catalog.  sql/3-sources/remote/shadows.sql reads it.
- */
+/* A table's full description: all that a distributor needs of this catalog to make its shadow. */
 
 CREATE VIEW cdc_internal.user_schemas AS
     SELECT oid, nspname FROM pg_namespace WHERE nspname !~ '^(pg_|(information_schema|pgcdc|cdc|cdc_internal)$)';

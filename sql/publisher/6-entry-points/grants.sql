@@ -1,6 +1,4 @@
-/*
- * Nobody but the owner changes or runs any of it, whatever ALTER DEFAULT PRIVILEGES and pg_write_all_data would give.
- */
+/* Only the owner changes or runs any of it, whatever ALTER DEFAULT PRIVILEGES and pg_write_all_data would give. */
 
 SELECT cdc_internal.pin_settings('{on_ddl, on_rewrite, poll, carry_out, visibility, check_index_drop}');
 
@@ -41,8 +39,6 @@ END $$;
 GRANT USAGE ON SCHEMA cdc, cdc_internal TO PUBLIC;
 GRANT EXECUTE ON FUNCTION cdc.set_context, cdc_internal.check_index_drop TO PUBLIC;
 
-/*
- * Otherwise pg_dump would fail for the database's owner.  They hold what the catalog shows anyway, and the uses' names.
- */
+/* pg_dump by the database's owner needs these.  They show only what the catalog does, and the uses' names. */
 GRANT SELECT ON ALL TABLES IN SCHEMA cdc_internal TO PUBLIC;
 GRANT SELECT ON ALL SEQUENCES IN SCHEMA cdc_internal TO PUBLIC;

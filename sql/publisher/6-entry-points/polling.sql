@@ -7,9 +7,7 @@ CREATE FUNCTION cdc_internal.version_of(version xid, place tid) RETURNS bigint
 LANGUAGE sql STABLE
 RETURN hashtidextended(place, version::text::bigint);
 
-/*
- * The stamp of all users' types.  The log reader watches it, since a new label or attribute brings no Relation message.
- */
+/* The stamp of users' types.  The log reader watches it, since a new label or attribute brings no Relation message. */
 CREATE FUNCTION cdc_internal.types_stamp() RETURNS numeric
 LANGUAGE sql STABLE
 RETURN (SELECT coalesce(sum(cdc_internal.version_of(version, place)), 0) FROM (
