@@ -1,6 +1,6 @@
 //! A database's log reader: the worker that takes batches from a decoder and stores them.
 //!
-//! It does not try to mend anything. On any error it ends, its transaction rolls back, its decoder
+//! It does not try to recover by itself. On any error it ends, its transaction rolls back, its decoder
 //! ends with it, and the launcher starts another at the stored position.
 
 use std::sync::atomic::Ordering::SeqCst;
@@ -26,14 +26,14 @@ const PAUSED_NAP: Duration = Duration::from_millis(20);
 
 pub fn run(state: &ReaderState, assignment: Assignment) {
     worker::become_writer();
-    let (mut cleanup, mut has_leapt) = (Cleanup::new(true), false);
+    let (mut cleanup, mut has_raised_offset) = (Cleanup::new(true), false);
     loop {
         let committed = state.committed.get();
         match in_transaction(|| if store::is_installed() { store::mode() } else { Mode::Disabled }) {
             Mode::Reading => read(state, assignment, &mut cleanup),
             Mode::Paused => {
-                if !std::mem::replace(&mut has_leapt, true) {
-                    in_transaction(store::leap_at_start);
+                if !std::mem::replace(&mut has_raised_offset, true) {
+                    in_transaction(store::raise_offset_at_start);
                 }
                 // Any commit in the database may be the one that resumes us.
                 worker::report_activity(c"paused");
@@ -46,7 +46,7 @@ pub fn run(state: &ReaderState, assignment: Assignment) {
                 }
                 cleanup.note_activity();
             }
-            // The extension was dropped, or disable_db() was interrupted. The slot would hold log for ever.
+            // The extension was dropped, or disable_db() was interrupted. The slot would hold WAL for ever.
             Mode::Disabled => return slot::drop(assignment.database),
         }
     }
@@ -57,14 +57,14 @@ fn read(state: &ReaderState, assignment: Assignment, cleanup: &mut Cleanup) {
     Point::ReaderStarting.pass_with(latch::wait);
     let Some(mut ingest) = in_transaction(|| (store::mode() == Mode::Reading).then(Ingest::load)) else { return };
     let mut pipe = Receiver::start_decoder(Assignment { start: ingest.stored_lsn(), ..assignment });
-    worker::report_activity(c"reading the log");
+    worker::report_activity(c"reading the WAL");
 
     let mut batches = Vec::new();
     loop {
         let wait = clean(state, cleanup, Some(&mut ingest));
         notify(state);
         // Join what has piled up, so that a slow commit is shared by more changes.
-        while batches.len() < ingest.appetite() {
+        while batches.len() < ingest.batch_limit() {
             match pipe.receive() {
                 Received::Message(batch) => batches.extend_from_slice(batch),
                 Received::Nothing => break,
@@ -81,7 +81,7 @@ fn read(state: &ReaderState, assignment: Assignment, cleanup: &mut Cleanup) {
         }
         cleanup.note_activity();
         batches.clear();
-        batches.shrink_to(2 * ingest.appetite() + batch::FULL);
+        batches.shrink_to(2 * ingest.batch_limit() + batch::FULL);
     }
     state.is_decoding.store(false, SeqCst);
     pipe.stop_decoder();

@@ -17,7 +17,8 @@ const LONGEST_WAIT: Duration = Duration::from_secs(1);
 const NAP: Duration = Duration::from_millis(10);
 
 thread_local! {
-    /// Out of its cell while it is used, so that an error drops it. After a failed commit, the position's key refuses it.
+    /// We take the state out while it is used, so that an error drops it. After a failed commit it is stale, and the
+    /// position's key refuses its next batch.
     static STATE: Cell<Option<(Ingest, Cleanup)>> = const { Cell::new(None) };
 }
 
@@ -26,9 +27,9 @@ pub fn start() {
     STATE.set(Some((Ingest::load(), Cleanup::new(false))));
 }
 
-pub fn store(batches: &[u8], has_foresight: bool) {
+pub fn store(batches: &[u8], has_early_descriptions: bool) {
     with_state(|ingest, _| {
-        ingest.set_foresight(has_foresight);
+        ingest.expect_early_descriptions(has_early_descriptions);
         ingest.store(Batch::stream(batches));
     });
 }

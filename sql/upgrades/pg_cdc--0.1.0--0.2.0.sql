@@ -26,12 +26,12 @@ CREATE TABLE cdc_internal.former_rights (
 );
 CREATE INDEX ON cdc_internal.former_rights (instance_id);
 
-CREATE TABLE cdc_internal.leaps (
-    log_lsn  pg_lsn PRIMARY KEY,
+CREATE TABLE cdc_internal.lsn_offsets (
+    wal_lsn  pg_lsn PRIMARY KEY,
     from_lsn pg_lsn NOT NULL,
     to_lsn   pg_lsn NOT NULL
 );
-ALTER TABLE cdc_internal.publisher ADD leapt_for timestamptz;
+ALTER TABLE cdc_internal.publisher ADD offset_raised_for timestamptz;
 CREATE TABLE cdc_internal.clock_steps (
     server_started timestamptz,
     shown          timestamptz,
@@ -44,7 +44,8 @@ CREATE TABLE cdc_internal.clock_steps (
 
 /* 0.1.0 stored commit times as they were logged, also those of a replication origin.  Now they never fall. */
 UPDATE cdc_internal.transactions t SET commit_time = ordered
-FROM (SELECT lsn, coalesce(max(commit_time) FILTER (WHERE commit_time <= now()) OVER (ORDER BY lsn), least(min(commit_time) OVER (), now()))
+FROM (SELECT lsn, coalesce(max(commit_time) FILTER (WHERE commit_time <= now()) OVER (ORDER BY lsn),
+                           least(min(commit_time) OVER (), now()))
       FROM cdc_internal.transactions) o(lsn, ordered)
 WHERE o.lsn = t.lsn AND ordered <> commit_time;
 UPDATE cdc_internal.positions
@@ -59,6 +60,15 @@ UPDATE cdc_internal.ddl_history h SET converted = (
       AND strpos(change, format('column %I ', name)) > 0)
 WHERE left_marker;
 
+/* New names. */
+ALTER TABLE cdc_internal.shadows RENAME portrait TO full_description;
+ALTER TABLE cdc_internal.shadows RENAME foreseen TO early_description;
+ALTER TABLE cdc_internal.reader_post RENAME TO remote_reader;
+ALTER TABLE cdc_internal.remote_reader RENAME CONSTRAINT reader_post_pkey TO remote_reader_pkey;
+ALTER TABLE cdc_internal.remote_reader
+    RENAME CONSTRAINT reader_post_is_only_row_check TO remote_reader_is_only_row_check;
+ALTER TYPE cdc_internal.tenure RENAME TO key_span;
+ALTER FUNCTION cdc_internal.portrait_of RENAME TO full_description_of;
 ALTER TABLE cdc_internal.deliveries RENAME witnesses TO snapshot_ids;
 UPDATE cdc_internal.subscriptions
 SET origin = jsonb_set(origin #- '{meeting,sight}', '{meeting,visibility}', origin#>'{meeting,sight}')
@@ -71,7 +81,8 @@ BEGIN
                       WHERE relnamespace = 'cdc_internal'::regnamespace AND relkind = 'r' AND relpersistence = 'u'
                         AND relname ~ '^changes_'), '');
 END $$;
-DELETE FROM pg_statistic USING pg_class c WHERE starelid = c.oid AND relnamespace = 'cdc_internal'::regnamespace AND relrowsecurity;
+DELETE FROM pg_statistic USING pg_class c
+WHERE starelid = c.oid AND relnamespace = 'cdc_internal'::regnamespace AND relrowsecurity;
 
 /* The routines that are gone, or whose arguments or results have changed. */
 DROP ROUTINE IF EXISTS
@@ -83,4 +94,36 @@ DROP ROUTINE IF EXISTS
     cdc_internal.table_events(cdc_internal.low_marks, timestamptz, timestamptz, text),
     cdc_internal.erase_from_queues(cdc_internal.sources, text[]),
     cdc_internal.wanted_row(cdc_internal.sources, jsonb, boolean),
-    cdc_internal.warn_of_remains(regclass);
+    cdc_internal.warn_of_remains(regclass),
+    cdc_internal.portrayed_definition(regclass, smallint[], jsonb),
+    cdc_internal.shadow_columns(jsonb),
+    cdc_internal.localize(jsonb),
+    cdc_internal.shape_shadow(regclass, jsonb),
+    cdc_internal.replace_shadow(regclass, jsonb),
+    cdc_internal.require_shadow(regclass),
+    cdc_internal.foresee(pg_lsn, timestamptz, bigint, jsonb),
+    cdc_internal.ingest(bytea, boolean),
+    cdc_internal.reader_store(name, bytea, jsonb, pg_snapshot, text),
+    cdc_internal.is_within(integer, regclass, cdc_internal.key_span),
+    cdc_internal.arrivals(cdc_internal.instances, regclass, cdc_internal.key_span, bigint),
+    cdc_internal.tenure_before(cdc_internal.instances, regclass[], jsonb, pg_lsn, bigint),
+    cdc_internal.former_tenures(cdc_internal.instances, jsonb),
+    cdc_internal.erase_from_table(integer, regclass, cdc_internal.key_span[]),
+    cdc_internal.leap(numeric, pg_lsn, pg_lsn),
+    cdc_internal.follow(integer, text, jsonb),
+    cdc_internal.ddl_command(),
+    cdc_internal.flush_log(),
+    cdc_internal.recast_shadow(regclass, jsonb),
+    cdc_internal.refuse_misfit(text),
+    cdc_internal.misfit(integer, jsonb),
+    cdc_internal.parse_value(cdc_internal.column_type, jsonb),
+    cdc_internal.lasting(cdc_internal.column_type),
+    cdc_internal.steered(cdc_internal.caller, text),
+    cdc_internal.hold_still(integer),
+    cdc_internal.shed_sources(boolean),
+    cdc_internal.loosen(jsonb, jsonb),
+    cdc_internal.print_of(text),
+    cdc_internal.abandon_log(),
+    cdc_internal.resume_log(),
+    cdc_internal.diagnose_log(cdc_internal.caller, interval),
+    cdc_internal.what_is_left(cdc_internal.former_publishers);

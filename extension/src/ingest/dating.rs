@@ -1,5 +1,5 @@
 //! The commit times that history gets. They never fall, so that a time names one point of it, and what is older by
-//! its time is also earlier by its LSN. `sql/reader/clock.sql` has the rest.
+//! its time is also earlier by its LSN. `sql/3-sources/reader/clock.sql` has the rest.
 //!
 //! Where a transaction's own time cannot be right, it gets one that is not earlier than its commit: history may then
 //! expire late, but never early. The queue keeps the time as it was logged, which tells a transaction from any other.
@@ -12,7 +12,7 @@ use crate::postgres::clock;
 /// In microseconds. Commits take their time a moment before their place in the WAL, so that two can be out of order.
 const DISORDER: i64 = 1_000_000;
 
-/// The same where we cannot watch the clock, and so have to be sure that it was no stalled commit.
+/// The wider margin for a remote clock. We cannot watch that one, so we must rule out a stalled commit.
 const REMOTE_DISORDER: i64 = 60 * DISORDER;
 
 /// In seconds. A smaller step of the clock is not looked into.

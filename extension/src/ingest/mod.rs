@@ -9,7 +9,7 @@
 //! passed over when the transaction is decoded again. Readers do not see them before its end, since
 //! `max_lsn` moves only at a commit.
 //!
-//! Nothing here knows where batches come from, or reads today's catalog to interpret yesterday's log.
+//! Nothing here knows where batches come from, or reads today's catalog to interpret yesterday's WAL.
 
 mod article;
 mod control;
@@ -51,11 +51,12 @@ const LOCK_TABLE_SHARE: usize = 6;
 /// What is kept between batches. It is of no use after an error: load it again.
 pub struct Ingest {
     is_remote: bool,
-    /// While portraits are ahead of their reports (`sql/remote/foresight.sql`): the tables that were held against them.
+    /// While there are early descriptions, the tables whose rows have been compared with them. See
+    /// `sql/6-entry-points/remote/early_descriptions.sql`.
     compared: Option<HashSet<RelationId>>,
     position: Position,
-    /// See `sql/reader/leaps.sql`.
-    leaps: Vec<(Lsn, u64)>,
+    /// See `sql/3-sources/reader/lsn_offsets.sql`.
+    lsn_offsets: Vec<(Lsn, u64)>,
     tables: Tables,
     dating: Dating,
     router: Router,
@@ -64,14 +65,14 @@ pub struct Ingest {
 }
 
 impl Ingest {
-    /// Reads the stored state. Raises an error where the log that follows it cannot be had.
+    /// Reads the stored state. Raises an error where the WAL that follows it is not available.
     pub fn load() -> Self {
-        let State { is_remote, position, leaps, tables, routes, heads } = store::load();
+        let State { is_remote, position, lsn_offsets, tables, routes, heads } = store::load();
         let mut ingest = Self {
             is_remote,
             compared: None,
             position,
-            leaps,
+            lsn_offsets,
             tables,
             dating: Dating::new(is_remote),
             router: Router::default(),
@@ -95,13 +96,13 @@ impl Ingest {
     }
 
     /// How many bytes of batches are worth joining. Each table that they touch has a fixed cost to spread.
-    pub fn appetite(&self) -> usize {
+    pub fn batch_limit(&self) -> usize {
         batch::FULL * (self.router.sources() / 100).clamp(1, 8)
     }
 
-    /// Says whether a remote publisher's portraits are ahead of the next batches.
-    pub fn set_foresight(&mut self, has_foresight: bool) {
-        self.compared = has_foresight.then(HashSet::new);
+    /// Says whether the next batches may have rows that only an early description fits.
+    pub fn expect_early_descriptions(&mut self, has_early_descriptions: bool) {
+        self.compared = has_early_descriptions.then(HashSet::new);
     }
 
     /// Stores what `stream` brings, and returns the LSN below which all that committed is then readable.
@@ -147,7 +148,7 @@ impl Ingest {
                 Some(Message::Origin | Message::Aside) => {}
             }
             if let Some(current) = self.current.as_ref().filter(|_| history.tables_locked() >= most_tables) {
-                read_lsn = current.log_lsn;
+                read_lsn = current.wal_lsn;
                 break;
             }
         }
@@ -162,16 +163,17 @@ impl Ingest {
         Ok(read_lsn)
     }
 
-    fn begin(&mut self, log_lsn: Lsn, xid: Xid, commit_time: i64) -> Result<(), FormatError> {
+    fn begin(&mut self, wal_lsn: Lsn, xid: Xid, commit_time: i64) -> Result<(), FormatError> {
         let Position { read_lsn, partial_lsn, partial_changes, lsn_offset, .. } = self.position;
         // A commit that starts exactly where reading stopped is the next one, hence not `<=`.
-        if self.current.is_some() || log_lsn < read_lsn || partial_lsn.is_some_and(|partial| partial != log_lsn) {
-            return Err(FormatError::Malformed(format!("the transaction at {log_lsn} is out of order")));
+        if self.current.is_some() || wal_lsn < read_lsn || partial_lsn.is_some_and(|partial| partial != wal_lsn) {
+            return Err(FormatError::Malformed(format!("the transaction at {wal_lsn} is out of order")));
         }
-        let lsn_offset = self.leaps.iter().rfind(|&&(from, _)| from <= log_lsn).map_or(lsn_offset, |leap| leap.1);
-        let transaction = Transaction { lsn: Lsn(log_lsn.0 + lsn_offset), xid, commit_time };
+        let lsn_offset =
+            self.lsn_offsets.iter().rfind(|&&(from, _)| from <= wal_lsn).map_or(lsn_offset, |&(_, offset)| offset);
+        let transaction = Transaction { lsn: Lsn(wal_lsn.0 + lsn_offset), xid, commit_time };
         self.current =
-            Some(Current::new(transaction, log_lsn, self.dating.date(xid, commit_time), partial_changes.unwrap_or(0)));
+            Some(Current::new(transaction, wal_lsn, self.dating.date(xid, commit_time), partial_changes.unwrap_or(0)));
         Ok(())
     }
 
@@ -187,11 +189,14 @@ impl Ingest {
         let current = self.current.as_mut().ok_or_else(outside_transaction)?;
         let is_new = current.count_change(&mut self.position);
         if is_new && self.compared.as_mut().is_some_and(|compared| compared.insert(relation)) {
-            // Its marker goes before this change.
+            // An early description's marker must sort before this change.
             let (transaction, seqval) = (current.dated(), current.seqval - 1);
             history.flush();
-            for route in
-                self.router.relation(relation).map(|sent| store::foresee(transaction, sent)).unwrap_or_default()
+            for route in self
+                .router
+                .relation(relation)
+                .map(|sent| store::adopt_early_description(transaction, sent))
+                .unwrap_or_default()
             {
                 self.adopt(seqval, route.as_bytes())?;
             }
@@ -220,7 +225,7 @@ impl Ingest {
     fn control(&mut self, row: Row, history: &mut History) -> Result<(), FormatError> {
         let current = self.current.as_mut().ok_or_else(outside_transaction)?;
         match Control::parse(row)? {
-            // It is stored at the commit, so it is not among the changes that are counted.
+            // A context is stored at the commit, so it is not among the changes that are counted.
             Control::Context(context) => current.context = Some(context),
             Control::Tracer(publication, token) => {
                 if current.count_change(&mut self.position) {
@@ -248,7 +253,7 @@ impl Ingest {
                 }
                 store::altered_instances(current.transaction).into_iter().for_each(|id| current.touch_instance(id));
             }
-            // A route holds a filter's tree, which is run here. Another server's word for one is not taken.
+            // A route holds a filter's tree, which is run here. So we take none from another server.
             Control::Route(..) | Control::Report(_) => {
                 return Err(FormatError::Malformed("a control row is not for this kind of publisher".into()));
             }

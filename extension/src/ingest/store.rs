@@ -1,4 +1,4 @@
-//! The log reader's calls into SQL, which `sql/reader` answers. All need a transaction.
+//! The log reader's calls into SQL, most of which `sql/6-entry-points/ingest.sql` answers. All need a transaction.
 
 use pg_cdc_protocol::pgoutput::Relation;
 use pg_cdc_protocol::segment::{Head, Segment};
@@ -26,7 +26,7 @@ pub struct State {
     pub is_remote: bool,
     pub position: Position,
     /// In rising order: an LSN of the WAL, and the offset from there on.
-    pub leaps: Vec<(Lsn, u64)>,
+    pub lsn_offsets: Vec<(Lsn, u64)>,
     #[serde(flatten)]
     pub tables: Tables,
     pub routes: Vec<StoredRoute>,
@@ -46,7 +46,7 @@ pub struct Position {
 /// Times in microseconds since 2000.
 #[derive(Default, Deserialize)]
 pub struct ClockState {
-    /// Of the last transaction.
+    /// The commit time of the last transaction.
     pub last: Option<i64>,
     /// The most that the clock showed before it was set back.
     pub set_back_from: Option<i64>,
@@ -67,15 +67,15 @@ pub fn is_installed() -> bool {
     fetch(c"SELECT to_json(EXISTS (SELECT FROM pg_extension WHERE extname = 'pg_cdc'))", &[])
 }
 
-/// Holds until the transaction ends.
+/// What the log reader should be doing. A lock keeps that from changing until the transaction ends.
 pub fn mode() -> Mode {
     fetch(c"SELECT to_json(cdc_internal.reader_mode())", &[])
 }
 
-/// Fails with the way out where the extension's SQL is of another release.
-pub fn leap_at_start() {
+/// Raises the LSN offset for this start of the server. It fails, with advice, where the SQL is of another release.
+pub fn raise_offset_at_start() {
     query(c"SELECT cdc_internal.require_library()", &[]);
-    query(c"SELECT cdc_internal.leap_at_start()", &[]);
+    query(c"SELECT cdc_internal.raise_offset_at_start()", &[]);
 }
 
 pub fn clock_state() -> ClockState {
@@ -106,12 +106,13 @@ pub fn mirror(transaction: Transaction, report: &[u8]) -> Vec<String> {
     )
 }
 
-/// The same for a portrait that has come ahead of its report, if there is one that fits the relation.
-pub fn foresee(transaction: Transaction, relation: &Relation) -> Vec<String> {
+/// As [`mirror`], for a description that has come ahead of its report, if there is one that fits the relation.
+pub fn adopt_early_description(transaction: Transaction, relation: &Relation) -> Vec<String> {
     let column = |(name, type_oid, typmod)| json!({"name": String::from_utf8_lossy(name), "type_oid": type_oid, "typmod": typmod});
     let columns = relation.columns().map(column).collect::<Value>().to_string();
     fetch(
-        c"SELECT to_json(ARRAY(SELECT jsonb_array_elements_text(cdc_internal.foresee($1, $2, $3, $4::jsonb))))",
+        c"SELECT to_json(ARRAY(
+            SELECT jsonb_array_elements_text(cdc_internal.adopt_early_description($1, $2, $3, $4::jsonb))))",
         &[
             Field::Lsn(transaction.lsn),
             Field::Time(transaction.commit_time),

@@ -1,6 +1,7 @@
-//! Every symbol that PostgreSQL looks up in the library. `sql/library.sql` declares the functions.
+//! Every symbol that PostgreSQL looks up in the library. `sql/1-catalog/library.sql` declares the functions.
 //!
-//! A database runs the SQL of an earlier release until it is updated, so a function keeps its name and arguments for good.
+//! A database runs the SQL of an earlier release until it is updated, so a function keeps its name and arguments for
+//! good.
 
 #![allow(missing_docs, clippy::undocumented_unsafe_blocks, reason = "in what pgrx's macros generate")]
 
@@ -165,7 +166,7 @@ fn run_at_latest_snapshot(query: &str) -> Option<String> {
     first_value(query, None)
 }
 
-/// The same, as things stood just before this transaction dropped the relation, if it has.
+/// Runs a query under a snapshot from just before this transaction dropped the relation, if it has.
 #[pg_extern]
 fn run_before_drop(relation: Oid, query: &str) -> Option<String> {
     first_value(query, ddl::dropping_command(relation))
@@ -176,7 +177,7 @@ fn first_value(query: &str, before: Option<pg_sys::CommandId>) -> Option<String>
     (!value.is_empty()).then(|| String::from_utf8_lossy(&value).into_owned())
 }
 
-/// Flushes all that is in the log, has the log reader read it, and returns where it ends.
+/// Flushes all that is in the WAL, has the log reader read it, and returns where it ends.
 #[pg_extern]
 fn flush_log() -> i64 {
     let end = wal::inserted();
@@ -243,8 +244,8 @@ fn start_ingest() {
 }
 
 #[pg_extern]
-fn ingest(batches: &[u8], has_foresight: bool) {
-    remote::store(batches, has_foresight);
+fn ingest(batches: &[u8], has_early_descriptions: bool) {
+    remote::store(batches, has_early_descriptions);
 }
 
 #[pg_extern]

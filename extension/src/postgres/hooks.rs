@@ -152,8 +152,8 @@ unsafe extern "C-unwind" fn before_toast_read(toast: Oid) {
     }
 }
 
-/// A restore or pg_upgrade makes our publication as an earlier server had it, and then gives it its comment. From 18 on it
-/// would make updates fail on the tables that have a generated column and the replica identity that we gave them.
+/// A restore or pg_upgrade makes our publication as an earlier server had it, and then gives it its comment. From 18 on
+/// it would make updates fail on the tables that have a generated column and the replica identity that we gave them.
 unsafe fn before_comment(comment: &pg_sys::CommentStmt) {
     // SAFETY: a publication is named by a String.
     let is_ours = comment.objtype == pg_sys::ObjectType::OBJECT_PUBLICATION
@@ -172,7 +172,7 @@ fn is_installed() -> bool {
     unsafe { pg_sys::get_extension_oid(c"pg_cdc".as_ptr(), true) != Oid::INVALID }
 }
 
-/// See `sql/capture/dropped_types.sql`.
+/// See `sql/4-capture/dropped_types.sql`.
 unsafe fn before_types_go(drop: &pg_sys::DropStmt) {
     let kind: &[u8] = match drop.removeType {
         pg_sys::ObjectType::OBJECT_EXTENSION => b"extension",
@@ -200,7 +200,7 @@ unsafe fn before_drop(drop: &pg_sys::DropStmt) {
     // SAFETY: an extension is named by a String, and an index by a list of them.
     unsafe {
         if drop.removeType == pg_sys::ObjectType::OBJECT_EXTENSION {
-            // It would take its locks in the wrong order, and deadlock with a batch that is being stored.
+            // DROP EXTENSION would take its locks in the wrong order, and deadlock with a batch that is being stored.
             let names = PgList::<pg_sys::String>::from_pg(drop.objects);
             let is_ours = names.iter_ptr().any(|name| CStr::from_ptr((*name).sval) == c"pg_cdc");
             if is_ours && pg_sys::superuser() && is_installed() {
@@ -215,7 +215,7 @@ unsafe fn before_drop(drop: &pg_sys::DropStmt) {
     }
 }
 
-/// Nor would one at the end of CREATE INDEX CONCURRENTLY.
+/// Checks CREATE INDEX CONCURRENTLY before it starts, since an error at its end would undo nothing.
 unsafe fn before_index(index: &pg_sys::IndexStmt) {
     if index.concurrent && is_installed() {
         // SAFETY: the statement names its table.
