@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 
+use pg_cdc_protocol::documents::{Definition, SchemaChange};
+use pg_cdc_protocol::name::list;
 use pg_cdc_protocol::segment::{Command, Entry, Segment};
 use pg_cdc_protocol::{FormatError, Row, Table, Value};
 use pgrx::spi::{quote_identifier, quote_literal, quote_qualified_identifier};
@@ -108,21 +110,12 @@ fn statement(table: &Table, command: Command) -> (&'static str, String) {
 
 /// The statements depend on what the subscriber has, so only their outcome can be shown.
 fn schema_change(change: &str) -> Result<(Option<String>, &'static str, String), FormatError> {
-    let change: serde_json::Value =
-        serde_json::from_str(change).map_err(|error| FormatError::Malformed(error.to_string()))?;
-    if let Some(name) = change["departed"].as_str() {
-        return Ok((Some(name.into()), "schema", comment("the table leaves the publication")));
-    }
-    let (definition, text) =
-        (&change["definition"], |value: &serde_json::Value| value.as_str().unwrap_or("").to_owned());
-    let each = |list: &str| definition[list].as_array().into_iter().flatten();
-    let columns =
-        each("columns").map(|column| format!("{} {}", quote_identifier(text(&column["name"])), text(&column["type"])));
-    let parts = each("parts").map(|part| format!("{} {}", text(&part["kind"]), quote_identifier(text(&part["name"]))));
-    let name = quote_qualified_identifier(text(&definition["schema"]), text(&definition["name"]));
-    Ok((
-        Some(name),
-        "schema",
-        comment(&format!("the table is now ({})", columns.chain(parts).collect::<Vec<_>>().join(", "))),
-    ))
+    let SchemaChange { definition, departed, .. } = SchemaChange::decode(change)?;
+    let Some(Definition { schema, name, columns, parts, .. }) = definition else {
+        return Ok((departed, "schema", comment("the table leaves the publication")));
+    };
+    let columns = columns.iter().map(|column| format!("{} {}", quote_identifier(&column.name), column.type_name));
+    let parts = parts.iter().map(|part| format!("{} {}", part.kind, quote_identifier(&part.name)));
+    let words = format!("the table is now ({})", list(columns.chain(parts)));
+    Ok((Some(quote_qualified_identifier(schema, name)), "schema", comment(&words)))
 }

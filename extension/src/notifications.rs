@@ -4,22 +4,15 @@
 //! delays them.
 
 use std::cell::RefCell;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
 use crate::postgres::field::Field;
 use crate::postgres::{shared, spi, worker};
 
-const PLACES: usize = 256;
-
 thread_local! {
     /// The publications that this transaction has news of.
     static DEFERRED: RefCell<Vec<i32>> = const { RefCell::new(Vec::new()) };
 }
-
-/// In shared memory. A place holds a database and a publication, or zero. Each such pair has one place, which it
-/// shares with few others.
-pub struct Mailbox([AtomicU64; PLACES]);
 
 pub fn defer(publication: i32) {
     DEFERRED.with_borrow_mut(|deferred| {
@@ -33,10 +26,10 @@ pub fn defer(publication: i32) {
 pub fn end_transaction(is_committed: bool) -> bool {
     DEFERRED.with_borrow_mut(|deferred| {
         let mailbox = shared::mailbox().filter(|_| is_committed && !deferred.is_empty());
-        if let Some(Mailbox(places)) = mailbox {
+        if let Some(places) = mailbox {
             let database = worker::database().to_u32();
             for publication in deferred.iter().map(|id| id.cast_unsigned()) {
-                let place = database.wrapping_mul(37).wrapping_add(publication) as usize % PLACES;
+                let place = database.wrapping_mul(37).wrapping_add(publication) as usize % places.len();
                 places[place].store(u64::from(database) << 32 | u64::from(publication), SeqCst);
             }
         }
@@ -51,7 +44,7 @@ pub struct Posted(Vec<i32>);
 impl Posted {
     pub fn take() -> Option<Self> {
         let database = u64::from(worker::database().to_u32());
-        let own = shared::mailbox()?.0.iter().filter_map(|place| {
+        let own = shared::mailbox()?.iter().filter_map(|place| {
             place.fetch_update(SeqCst, SeqCst, |letter| (letter >> 32 == database).then_some(0)).ok()
         });
         let publications: Vec<_> = own.map(|letter| letter as i32).collect();

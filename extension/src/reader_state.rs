@@ -12,7 +12,6 @@ use pgrx::pg_sys::Oid;
 
 use crate::postgres::error::Failure;
 use crate::postgres::latch::Doorbell;
-use crate::postgres::shared;
 
 /// The state that goes with one replication slot.
 pub struct ReaderState {
@@ -47,11 +46,6 @@ pub struct ReaderState {
 }
 
 impl ReaderState {
-    /// The state of a database that the launcher knows to be enabled.
-    pub fn of(database: Oid) -> Option<&'static Self> {
-        shared::readers().iter().find(|state| state.database() == Some(database))
-    }
-
     pub fn database(&self) -> Option<Oid> {
         Some(Oid::from(self.database.load(SeqCst))).filter(|&database| database != Oid::INVALID)
     }

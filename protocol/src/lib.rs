@@ -4,7 +4,7 @@
 //! 2. [`batch`]: a run of those messages, as a log reader hands it to ingest;
 //! 3. [`segment`]: a row of a publication's queue, as ingest writes it and an agent reads it.
 //!
-//! Beside them are the JSON [`documents`] that the extension's SQL and `pgcdc` exchange.
+//! Beside them are the JSON [`documents`] that the SQL and the Rust exchange.
 //!
 //! Values stay the text that PostgreSQL printed under [`settings`]; nothing here looks inside one.
 //! There is no I/O, and no input makes a decoder panic.

@@ -87,8 +87,7 @@ impl<K: Sink> Applier<'_, K> {
 
     async fn alter(&mut self, id: ArticleId, change: &str) -> Result<()> {
         self.tracker.refuse_under_limit()?;
-        let change: SchemaChange =
-            serde_json::from_str(change).map_err(|error| FormatError::Malformed(error.to_string()))?;
+        let change = SchemaChange::decode(change)?;
         // Under snapshot => false, the subscriber can start with a definition that its first transaction made.
         if self.sink.articles().version(id).is_some_and(|version| version >= change.version) {
             return Ok(());

@@ -249,7 +249,7 @@ async fn follow(
     connections: &Connections,
     replica: &mut Replica,
     id: ArticleId,
-    SchemaChange { version, definition, fills }: &SchemaChange,
+    SchemaChange { version, definition, fills, .. }: &SchemaChange,
     is_stale: bool,
 ) -> Result<Altered> {
     match definition {

@@ -1,34 +1,12 @@
 //! An article: which of a source's rows and columns a publication takes, and under what name.
 
+use pg_cdc_protocol::documents::{Bound, PublicationId, StoredArticle};
 use pg_cdc_protocol::pgoutput::Change;
 use pg_cdc_protocol::segment::Command;
 use pg_cdc_protocol::{ArticleId, ColumnNumber, FormatError, Row, Table, Value};
-use serde::Deserialize;
 
 use crate::postgres::error::Failure;
 use crate::postgres::filter::Filter;
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
-pub struct PublicationId(pub i32);
-
-/// An article as `cdc_internal.announce()` gives it.
-#[derive(Deserialize)]
-pub struct StoredArticle {
-    id: ArticleId,
-    publication: PublicationId,
-    schema: String,
-    name: String,
-    columns: Vec<ColumnNumber>,
-    filter: Option<String>,
-    filter_columns: Vec<ColumnNumber>,
-}
-
-/// What picks a partition's rows out of its table's.
-#[derive(Deserialize)]
-pub struct Bound {
-    condition: String,
-    columns: Vec<String>,
-}
 
 pub struct Article {
     pub id: ArticleId,

@@ -1,9 +1,7 @@
 //! What users' transactions tell ingest, through rows of `cdc_internal.control`.
 
+use pg_cdc_protocol::documents::{PublicationId, SourceId};
 use pg_cdc_protocol::{FormatError, Row, Value};
-
-use super::article::PublicationId;
-use super::route::SourceId;
 
 pub enum Control<'a> {
     /// A source's new route, as JSON.

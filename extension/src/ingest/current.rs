@@ -1,9 +1,10 @@
 //! The source transaction that is being read.
 
+use pg_cdc_protocol::documents::InstanceId;
 use pg_cdc_protocol::{Lsn, Transaction};
 
 use super::control::Context;
-use super::route::{InstanceId, Route};
+use super::route::Route;
 use super::store::Position;
 
 pub struct Current {

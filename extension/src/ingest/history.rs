@@ -4,11 +4,12 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use pg_cdc_protocol::documents::InstanceId;
 use pg_cdc_protocol::pgoutput::Change;
 use pg_cdc_protocol::{Lsn, Value};
 
 use super::current::Current;
-use super::route::{Instance, InstanceId, Route};
+use super::route::{Instance, Route};
 use super::router::Layout;
 use super::store::Tables;
 use crate::mask;

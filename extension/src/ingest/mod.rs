@@ -25,6 +25,7 @@ use std::collections::HashSet;
 
 use pg_cdc_fail_points::Point;
 use pg_cdc_protocol::batch::{self, Item, TOO_LARGE};
+use pg_cdc_protocol::documents::StoredRoute;
 use pg_cdc_protocol::pgoutput::{Change, Message};
 use pg_cdc_protocol::{FormatError, Lsn, RelationId, Row, Transaction, Xid};
 
@@ -34,7 +35,6 @@ use self::dating::Dating;
 use self::history::History;
 use self::queue::Queues;
 use self::route::Route;
-pub use self::route::StoredRoute;
 use self::router::Router;
 use self::store::{Position, State, Tables};
 use crate::postgres::error::OrRaise;

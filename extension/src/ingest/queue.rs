@@ -2,36 +2,15 @@
 
 use std::collections::{BTreeMap, HashSet};
 
+use pg_cdc_protocol::documents::{Announced, ArticleNews, Bound, News, PublicationId};
 use pg_cdc_protocol::pgoutput::Change;
 use pg_cdc_protocol::segment::{Entry, Head, Segment};
 use pg_cdc_protocol::{ArticleId, FormatError, RelationId, Transaction, Xid};
-use serde::Deserialize;
 
-use super::article::{Article, Bound, Buffers, PublicationId};
+use super::article::{Article, Buffers};
 use super::route::Route;
 use super::router::Layout;
 use super::store;
-
-/// The part of an announced route that is meant for subscribers.
-#[derive(Deserialize)]
-struct Announced {
-    news: Option<News>,
-}
-
-#[derive(Deserialize)]
-struct News {
-    articles: Option<Vec<ArticleNews>>,
-    /// The partitions that took rows away.
-    removed: Option<Vec<Option<Bound>>>,
-}
-
-#[derive(Deserialize)]
-struct ArticleNews {
-    id: ArticleId,
-    publication: PublicationId,
-    copy: Option<String>,
-    change: Option<serde_json::Value>,
-}
 
 pub struct Queues {
     queues: BTreeMap<PublicationId, Queue>,

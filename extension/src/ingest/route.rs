@@ -4,45 +4,15 @@ use std::cell::Cell;
 use std::collections::HashMap;
 use std::rc::Rc;
 
+use pg_cdc_protocol::documents::{Bound, InstanceId, SourceId, StoredInstance, StoredRoute};
 use pg_cdc_protocol::pgoutput::Change;
-use pg_cdc_protocol::{Column, ColumnNumber, FormatError, Lsn, RelationId, Table};
-use serde::Deserialize;
+use pg_cdc_protocol::{Column, FormatError, Lsn, RelationId, Table};
 
-use super::article::{Article, Bound, StoredArticle};
+use super::article::Article;
 use super::store;
 
 /// The version of a route's JSON, which is kept in the WAL and in `cdc_internal.routes`.
 const FORMAT: u8 = 1;
-
-#[derive(Clone, Copy, PartialEq, Eq, Hash, Deserialize)]
-pub struct SourceId(pub i32);
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
-pub struct InstanceId(pub i32);
-
-/// A route as `cdc_internal.resolve()` gives it.
-#[derive(Deserialize)]
-pub struct StoredRoute {
-    format: u8,
-    source: SourceId,
-    is_partitioned: bool,
-    leaves: Vec<RelationId>,
-    bounds: HashMap<RelationId, Bound>,
-    table: Table,
-    generated: Vec<Column>,
-    instances: Vec<StoredInstance>,
-    articles: Vec<StoredArticle>,
-}
-
-#[derive(Deserialize)]
-struct StoredInstance {
-    id: InstanceId,
-    change_table: RelationId,
-    /// `None` for one that has been dropped.
-    columns: Vec<Option<ColumnNumber>>,
-    /// Places in `columns`, from 1.
-    key: Vec<usize>,
-}
 
 /// A capture instance, with its columns as positions in the source's rows.
 pub struct Instance {

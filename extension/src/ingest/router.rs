@@ -6,10 +6,11 @@ use std::cell::OnceCell;
 use std::collections::HashMap;
 use std::rc::Rc;
 
+use pg_cdc_protocol::documents::{SourceId, StoredRoute};
 use pg_cdc_protocol::pgoutput::Relation;
 use pg_cdc_protocol::{FormatError, RelationId};
 
-use super::route::{Route, SourceId, StoredRoute};
+use super::route::Route;
 
 /// For each column of a source, where it stands in the rows of one leaf. Generated ones come last, if they are sent.
 pub type Layout = Rc<[usize]>;

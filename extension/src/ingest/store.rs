@@ -1,5 +1,6 @@
 //! The log reader's calls into SQL, most of which `sql/6-entry-points/ingest.sql` answers. All need a transaction.
 
+use pg_cdc_protocol::documents::{InstanceId, PublicationId, StoredRoute};
 use pg_cdc_protocol::pgoutput::Relation;
 use pg_cdc_protocol::segment::{Head, Segment};
 use pg_cdc_protocol::{Lsn, RelationId, Transaction, Xid};
@@ -7,8 +8,6 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::article::PublicationId;
-use super::route::{InstanceId, StoredRoute};
 use crate::postgres::error::OrRaise;
 use crate::postgres::field::Field;
 use crate::postgres::spi::query;

@@ -5,9 +5,8 @@ use std::ffi::c_void;
 use pg_cdc_protocol::Lsn;
 use pgrx::pg_sys;
 
-use super::{wal, worker};
+use super::{shared, wal, worker};
 use crate::notifications;
-use crate::reader_state::ReaderState;
 
 /// Only while `shared_preload_libraries` is being loaded.
 pub(super) fn install() {
@@ -23,7 +22,7 @@ extern "C-unwind" fn after_transaction(event: pg_sys::XactEvent::Type, _: *mut c
     } else if event == XACT_EVENT_COMMIT {
         wal::note_start();
         let has_posted = notifications::end_transaction(true);
-        let Some(state) = ReaderState::of(worker::database()).filter(|_| !worker::is_writer()) else { return };
+        let Some(state) = shared::reader_of(worker::database()).filter(|_| !worker::is_writer()) else { return };
         // SAFETY: a plain global.
         state.announce(Lsn(unsafe { pg_sys::XactLastCommitEnd }));
         if has_posted {

@@ -59,7 +59,7 @@ pub extern "C-unwind" fn pg_cdc_decoder_main(_unused: Datum) {
 }
 
 fn own_reader() -> Option<&'static ReaderState> {
-    ReaderState::of(worker::database())
+    shared::reader_of(worker::database())
 }
 
 /// Whether the library is in `shared_preload_libraries`.

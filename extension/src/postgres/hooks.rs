@@ -10,8 +10,7 @@ use pgrx::pg_sys::{self, NodeTag, Oid};
 use pgrx::{PgList, pg_guard};
 
 use super::field::Field;
-use super::{ddl, spi, version, worker};
-use crate::reader_state::ReaderState;
+use super::{ddl, shared, spi, version, worker};
 
 static NEXT_UTILITY_HOOK: OnceLock<pg_sys::ProcessUtility_hook_type> = OnceLock::new();
 static NEXT_ACCESS_HOOK: OnceLock<pg_sys::object_access_hook_type> = OnceLock::new();
@@ -234,7 +233,7 @@ fn check_relation(check: &CStr, name: &pg_sys::RangeVar) {
 fn vacate(database: Oid, lock: u32) {
     // SAFETY: inside a transaction, whose end releases the lock.
     unsafe {
-        if let Some(state) = ReaderState::of(database)
+        if let Some(state) = shared::reader_of(database)
             && !pg_sys::IsTransactionBlock()
             && version::owns_database(database)
         {

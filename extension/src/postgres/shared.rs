@@ -6,8 +6,11 @@ use std::sync::atomic::{AtomicPtr, AtomicU64};
 use pgrx::{PgSharedMemoryInitialization, pg_guard, pg_shmem_init, pg_sys};
 
 use super::latch::Doorbell;
-use crate::notifications::Mailbox;
 use crate::reader_state::ReaderState;
+
+/// For `notifications`. A place holds a database and a publication, or zero. Each such pair has one place, which it
+/// shares with few others.
+type Mailbox = [AtomicU64; 256];
 
 #[repr(C)]
 struct Header {
@@ -96,4 +99,9 @@ pub fn mailbox() -> Option<&'static Mailbox> {
 pub fn questions() -> &'static AtomicU64 {
     static UNHEARD: AtomicU64 = AtomicU64::new(0);
     header().map_or(&UNHEARD, |header| &header.questions)
+}
+
+/// The state of a database that the launcher knows to be enabled.
+pub fn reader_of(database: pg_sys::Oid) -> Option<&'static ReaderState> {
+    readers().iter().find(|state| state.database() == Some(database))
 }

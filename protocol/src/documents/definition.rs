@@ -7,16 +7,24 @@ use std::collections::{BTreeMap, HashMap};
 use serde::{Deserialize, Serialize};
 
 use crate::name::Quoted;
-use crate::{ColumnNumber, RelationId, Table};
+use crate::{ColumnNumber, FormatError, RelationId, Table};
 
 /// An article's next definition, as the queue holds it.
-#[derive(Serialize, Deserialize)]
+#[derive(Deserialize)]
 pub struct SchemaChange {
     pub version: u32,
     /// `None` for an article that has left the publication.
     pub definition: Option<Definition>,
+    /// The name that such an article had.
+    pub departed: Option<String>,
     #[serde(default)]
     pub fills: Fills,
+}
+
+impl SchemaChange {
+    pub fn decode(json: &str) -> Result<Self, FormatError> {
+        serde_json::from_str(json).map_err(|error| FormatError::Malformed(error.to_string()))
+    }
 }
 
 /// By name, the values that the publisher's rows got in columns that were added with a default.

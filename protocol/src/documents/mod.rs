@@ -1,4 +1,4 @@
-//! The JSON documents that the extension's SQL and `pgcdc` exchange. A field has the name of its key in the SQL.
+//! The JSON documents that the SQL and the Rust exchange. A field has the name of its key in the SQL.
 
 #![expect(missing_docs, reason = "a field is explained only where its name does not do that")]
 
@@ -6,10 +6,12 @@ mod copy;
 mod definition;
 mod delivery;
 mod log_reader;
+mod route;
 mod status;
 
 pub use self::copy::*;
 pub use self::definition::*;
 pub use self::delivery::*;
 pub use self::log_reader::*;
+pub use self::route::*;
 pub use self::status::*;

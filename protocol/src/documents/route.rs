@@ -1,0 +1,80 @@
+//! A source table's route: where its changes go. It reaches ingest through the WAL.
+
+use std::collections::HashMap;
+
+use serde::Deserialize;
+
+use crate::{ArticleId, Column, ColumnNumber, RelationId, Table};
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Deserialize)]
+pub struct SourceId(pub i32);
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+pub struct InstanceId(pub i32);
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+pub struct PublicationId(pub i32);
+
+/// A route as `cdc_internal.resolve()` gives it.
+#[derive(Deserialize)]
+pub struct StoredRoute {
+    pub format: u8,
+    pub source: SourceId,
+    pub is_partitioned: bool,
+    pub leaves: Vec<RelationId>,
+    pub bounds: HashMap<RelationId, Bound>,
+    pub table: Table,
+    pub generated: Vec<Column>,
+    pub instances: Vec<StoredInstance>,
+    pub articles: Vec<StoredArticle>,
+}
+
+#[derive(Deserialize)]
+pub struct StoredInstance {
+    pub id: InstanceId,
+    pub change_table: RelationId,
+    /// `None` for one that has been dropped.
+    pub columns: Vec<Option<ColumnNumber>>,
+    /// Places in `columns`, from 1.
+    pub key: Vec<usize>,
+}
+
+/// An article as `cdc_internal.announce()` gives it.
+#[derive(Deserialize)]
+pub struct StoredArticle {
+    pub id: ArticleId,
+    pub publication: PublicationId,
+    pub schema: String,
+    pub name: String,
+    pub columns: Vec<ColumnNumber>,
+    pub filter: Option<String>,
+    pub filter_columns: Vec<ColumnNumber>,
+}
+
+/// What picks a partition's rows out of its table's.
+#[derive(Deserialize)]
+pub struct Bound {
+    pub condition: String,
+    pub columns: Vec<String>,
+}
+
+/// The part of an announced route that is meant for subscribers.
+#[derive(Deserialize)]
+pub struct Announced {
+    pub news: Option<News>,
+}
+
+#[derive(Deserialize)]
+pub struct News {
+    pub articles: Option<Vec<ArticleNews>>,
+    /// The partitions that took rows away.
+    pub removed: Option<Vec<Option<Bound>>>,
+}
+
+#[derive(Deserialize)]
+pub struct ArticleNews {
+    pub id: ArticleId,
+    pub publication: PublicationId,
+    pub copy: Option<String>,
+    pub change: Option<serde_json::Value>,
+}
