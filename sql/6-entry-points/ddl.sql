@@ -37,7 +37,7 @@ BEGIN
     departed := cdc_internal.remove_articles(ARRAY(SELECT id FROM cdc_internal.articles WHERE source_id = source.id));
     PERFORM cdc_internal.settle(source.id, jsonb_build_object(
         'command', command, 'change', 'table dropped', 'instances', cdc_internal.close_instances(source),
-        'articles', departed));
+        'articles', departed, 'is_drop', true));
 END $$;
 
 /*

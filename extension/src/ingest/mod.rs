@@ -25,7 +25,7 @@ use std::collections::HashSet;
 
 use pg_cdc_fail_points::Point;
 use pg_cdc_protocol::batch::{self, Item, TOO_LARGE};
-use pg_cdc_protocol::documents::StoredRoute;
+use pg_cdc_protocol::documents::{Announced, StoredRoute};
 use pg_cdc_protocol::pgoutput::{Change, Message};
 use pg_cdc_protocol::{FormatError, Lsn, RelationId, Row, Transaction, Xid};
 
@@ -86,7 +86,7 @@ impl Ingest {
     /// Takes up stored routes: at the start, and when cleanup has given their instances new change tables.
     pub fn reroute(&mut self, routes: Vec<StoredRoute>) {
         for route in routes {
-            self.router.adopt(route).or_raise("a stored route");
+            self.router.adopt(route, false).or_raise("a stored route");
         }
     }
 
@@ -264,14 +264,19 @@ impl Ingest {
     /// Takes up an announced route. History has been flushed.
     fn adopt(&mut self, seqval: i64, announced: &[u8]) -> Result<(), FormatError> {
         let current = self.current.as_mut().ok_or_else(outside_transaction)?;
-        let route = self.router.adopt(store::adopt_route(current.dated(), seqval, announced))?;
+        let Announced { news } =
+            serde_json::from_slice(announced).map_err(|error| FormatError::Malformed(error.to_string()))?;
+        // A remote publisher's publication lags behind our routes, but it cannot keep a table that was dropped.
+        let is_final = !self.is_remote || news.as_ref().is_some_and(|news| news.is_drop);
+        let route = self.router.adopt(store::adopt_route(current.dated(), seqval, announced), is_final)?;
         current.touch(&route);
         if route.instances.is_empty() {
             // A dropped table's last route has none, though each of them has got a marker.
             store::altered_instances(current.transaction).into_iter().for_each(|id| current.touch_instance(id));
         }
         Point::RouteAdopted.pass_with(latch::wait);
-        self.queues.add_news(&route, current.transaction, announced)
+        self.queues.add_news(&route, current.transaction, news);
+        Ok(())
     }
 
     fn too_large(&mut self, relation: RelationId) -> Result<(), FormatError> {
@@ -308,6 +313,7 @@ impl Ingest {
         }
         history.add_transaction(current);
         self.queues.commit(transaction);
+        self.router.forget_unused();
         (self.position.partial_lsn, self.position.partial_changes) = (None, None);
         Ok(dated)
     }

@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use pg_cdc_protocol::documents::{Announced, ArticleNews, Bound, News, PublicationId};
+use pg_cdc_protocol::documents::{ArticleNews, Bound, News, PublicationId};
 use pg_cdc_protocol::pgoutput::Change;
 use pg_cdc_protocol::segment::{Entry, Head, Segment};
-use pg_cdc_protocol::{ArticleId, FormatError, RelationId, Transaction, Xid};
+use pg_cdc_protocol::{ArticleId, RelationId, Transaction, Xid};
 
 use super::article::{Article, Buffers};
 use super::route::Route;
@@ -77,13 +77,11 @@ impl Queues {
     }
 
     /// Passes on what came with a source's new route. A gap goes first, so that a table is not altered in vain.
-    pub fn add_news(&mut self, route: &Route, transaction: Transaction, announced: &[u8]) -> Result<(), FormatError> {
+    pub fn add_news(&mut self, route: &Route, transaction: Transaction, news: Option<News>) {
         for article in &route.articles {
             self.queues.entry(article.publication).or_default().described.remove(&article.id);
         }
-        let announced: Announced =
-            serde_json::from_slice(announced).map_err(|error| FormatError::Malformed(error.to_string()))?;
-        let Some(News { articles, removed }) = announced.news else { return Ok(()) };
+        let Some(News { articles, removed, .. }) = news else { return };
 
         for bound in removed.iter().flatten() {
             self.add_removal(route, transaction, bound.as_ref());
@@ -96,7 +94,6 @@ impl Queues {
             }
             change.inspect(|change| queue.segment.push(&Entry::Alter(id, &change.to_string())));
         }
-        Ok(())
     }
 
     pub fn add_tracer(&mut self, publication: PublicationId, transaction: Transaction, token: u64) {

@@ -20,6 +20,8 @@ pub struct Router {
     routes: HashMap<SourceId, Rc<Route>>,
     leaves: HashMap<RelationId, Leaf>,
     control: Option<RelationId>,
+    /// The sources that the current transaction has given a new route, each with the leaves that may be forgotten.
+    replaced: Vec<(SourceId, Vec<RelationId>)>,
 }
 
 #[derive(Default)]
@@ -39,17 +41,35 @@ struct Feed {
 
 impl Router {
     /// Replaces a source's route.
-    pub fn adopt(&mut self, stored: StoredRoute) -> Result<Rc<Route>, FormatError> {
+    ///
+    /// `is_final` says that a leaf which then feeds no route has left our publication. The stream describes such a table
+    /// again if it comes back, so what it said before can be forgotten.
+    pub fn adopt(&mut self, stored: StoredRoute, is_final: bool) -> Result<Rc<Route>, FormatError> {
         let route = Rc::new(Route::new(stored)?);
         if let Some(former) = self.routes.insert(route.source, Rc::clone(&route)) {
             for &leaf in &former.leaves {
                 self.leaves.entry(leaf).or_default().feeds.retain(|feed| feed.route.source != route.source);
             }
+            self.replaced.push((route.source, if is_final { former.leaves.clone() } else { Vec::new() }));
         }
         for &leaf in &route.leaves {
             self.leaves.entry(leaf).or_default().feeds.push(Feed { route: Rc::clone(&route), layout: OnceCell::new() });
         }
         Ok(route)
+    }
+
+    /// At a commit, forgets the sources that nothing takes any more, and the leaves that have left the publication.
+    pub fn forget_unused(&mut self) {
+        for (source, leaves) in std::mem::take(&mut self.replaced) {
+            if self.routes.get(&source).is_some_and(|route| route.instances.is_empty() && route.articles.is_empty()) {
+                self.routes.remove(&source);
+            }
+            for id in leaves {
+                if self.leaves.get(&id).is_some_and(|leaf| leaf.feeds.is_empty()) {
+                    self.leaves.remove(&id);
+                }
+            }
+        }
     }
 
     /// Takes note of a Relation message.

@@ -66,6 +66,9 @@ pub struct Announced {
 
 #[derive(Deserialize)]
 pub struct News {
+    /// The table has been dropped.
+    #[serde(default)]
+    pub is_drop: bool,
     pub articles: Option<Vec<ArticleNews>>,
     /// The partitions that took rows away.
     pub removed: Option<Vec<Option<Bound>>>,
