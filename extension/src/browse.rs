@@ -23,7 +23,7 @@ pub fn commands(stored: &[u8]) -> Result<Vec<String>, FormatError> {
                 tables.insert(article, Table::decode(description)?);
                 continue;
             }
-            Entry::Commit => continue,
+            Entry::Commit | Entry::Origin(_) | Entry::Ordinal(_) | Entry::OldRow(_) | Entry::Author(_) => continue,
             Entry::Command(article, command) => {
                 let (operation, text) = statement(table(article)?, command);
                 (Some(name(table(article)?)), operation, text)

@@ -15,17 +15,19 @@ pub struct Wanted {
 
 /// Calls `visit` for each old and new row that a segment has of a table.
 fn visit_rows(stored: &[u8], relation: RelationId, mut visit: impl FnMut(&Table, Row)) -> Result<(), FormatError> {
-    let mut tables = HashMap::new();
+    let (mut tables, mut whole_old) = (HashMap::new(), None);
     for entry in Segment::decode(stored)?.entries() {
         match entry? {
             Entry::Table(article, description) => {
                 tables.insert(article, Table::decode(description)?);
             }
+            Entry::OldRow(row) => whole_old = Some(row),
             Entry::Command(article, command) => {
                 let (old, row) = match command {
                     Command::Insert(row) | Command::Delete(row) => (None, row),
                     Command::Update(old, new) => (old, new),
                 };
+                let old = whole_old.take().or(old);
                 if let Some(table) = tables.get(&article).filter(|table| table.relation == relation) {
                     old.into_iter().chain([row]).for_each(|row| visit(table, row));
                 }

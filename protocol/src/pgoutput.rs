@@ -30,8 +30,8 @@ pub enum Message<'a> {
     Truncate(Vec<RelationId>),
     /// Not pgoutput's own: our decoder sends it in place of a change that is too large to print.
     TooLarge(RelationId),
-    /// The transaction that has just begun was replayed from another server, and its commit time is that server's.
-    Origin,
+    /// The transaction that has just begun was replayed from the origin of this name, and has its commit time.
+    Origin(&'a [u8]),
     /// The name of a type, which we have no use for.
     Aside,
 }
@@ -145,7 +145,10 @@ impl<'a> Message<'a> {
                 Self::Truncate((0..count).map(|_| cursor.u32().map(RelationId)).collect::<Result<_, _>>()?)
             }
             b'!' => Self::TooLarge(RelationId(cursor.u32()?)),
-            b'O' => Self::Origin,
+            b'O' => {
+                let _lsn = cursor.u64()?;
+                Self::Origin(cursor.terminated()?)
+            }
             b'Y' => Self::Aside,
             tag => return Err(FormatError::UnknownTag { what: "pgoutput message", tag }),
         })

@@ -35,6 +35,10 @@ fn every_entry<'a>(old: Row<'a>, new: Row<'a>) -> Vec<Entry<'a>> {
         Entry::Gap(article, "why"),
         Entry::Alter(article, "{}"),
         Entry::Tracer(7),
+        Entry::Origin(b"pg_16384"),
+        Entry::Ordinal(1 << 40),
+        Entry::OldRow(old),
+        Entry::Author("{}"),
         Entry::Commit,
     ]
 }
@@ -134,8 +138,8 @@ proptest! {
 #[test]
 fn a_segment_of_a_later_release_is_named_as_such() {
     let mut stored = segment_of(&[Entry::Commit]).encode();
-    stored[0] = 2;
-    assert_eq!(Segment::decode(&stored), Err(FormatError::NewerVersion(2)));
+    stored[0] = 3;
+    assert_eq!(Segment::decode(&stored), Err(FormatError::NewerVersion(3)));
 }
 
 #[test]

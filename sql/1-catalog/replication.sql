@@ -4,7 +4,8 @@ CREATE TABLE cdc_internal.publications (
     id             integer PRIMARY KEY GENERATED ALWAYS AS IDENTITY,
     name           text NOT NULL UNIQUE,
     max_queue_age  interval,
-    max_queue_size bigint
+    max_queue_size bigint,
+    has_details    boolean  -- see require_details()
 );
 
 /* The schemas whose tables are all articles, but for those that were dropped by name. */

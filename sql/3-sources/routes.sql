@@ -76,7 +76,7 @@ DECLARE
         'articles', to_jsonb(ARRAY(
             SELECT jsonb_build_object(
                        'id', id, 'publication', publication_id, 'schema', definition->'schema',
-                       'name', definition->'name',
+                       'name', definition->'name', 'has_details', cdc_internal.has_details(publication_id),
                        'columns', jsonb_path_query_array(definition, '$.columns[*] ? (@.generated == null).number'),
                        'filter', filter_tree, 'filter_columns', cdc_internal.filter_columns(filter_tree))
             FROM cdc_internal.articles WHERE source_id = source.id)),

@@ -94,6 +94,8 @@ DECLARE
     article cdc_internal.articles;
     news    jsonb;
 BEGIN
+    PERFORM cdc_internal.lock_for_use(ARRAY[published], needs_old_rows => true)
+    WHERE cdc_internal.has_details(publication);
     UPDATE cdc_internal.sources SET key = cdc_internal.natural_key(published)
     WHERE id = source.id RETURNING * INTO source;
     INSERT INTO cdc_internal.articles (publication_id, source_id, is_of_schema, destination)

@@ -113,3 +113,18 @@ BEGIN ATOMIC
     SELECT cdc_internal.drop_publication(cdc_internal.caller(), name, if_exists);
 END;
 COMMENT ON PROCEDURE cdc.drop_publication IS 'drops a publication that has no subscription, and its queue';
+
+/*
+ * From this point of the stream on, a publication's queue has the details that protocol/src/segment describes.  They
+ * take whole old rows in the WAL, so this is only for a kind of subscriber that needs them.
+ */
+CREATE FUNCTION cdc_internal.require_details(publication integer) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    used integer[] := ARRAY(SELECT source_id FROM cdc_internal.articles WHERE publication_id = publication);
+BEGIN
+    PERFORM cdc_internal.lock_for_use(ARRAY(SELECT relation FROM cdc_internal.sources WHERE id = ANY (used)),
+                                      needs_old_rows => true);
+    UPDATE cdc_internal.publications SET has_details = true WHERE id = publication;
+    PERFORM cdc_internal.settle_new_use((cdc_internal.hold_source(id)).id) FROM unnest(used) id;
+END $$;

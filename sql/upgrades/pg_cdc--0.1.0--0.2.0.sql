@@ -69,6 +69,7 @@ ALTER TABLE cdc_internal.remote_reader
     RENAME CONSTRAINT reader_post_is_only_row_check TO remote_reader_is_only_row_check;
 ALTER TYPE cdc_internal.tenure RENAME TO key_span;
 ALTER FUNCTION cdc_internal.portrait_of RENAME TO full_description_of;
+ALTER TABLE cdc_internal.publications ADD has_details boolean;
 ALTER TABLE cdc_internal.deliveries RENAME witnesses TO snapshot_ids;
 UPDATE cdc_internal.subscriptions
 SET origin = jsonb_set(origin #- '{meeting,sight}', '{meeting,visibility}', origin#>'{meeting,sight}')

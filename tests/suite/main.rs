@@ -29,6 +29,7 @@ mod own_tables;
 mod partitions;
 mod pgbench;
 mod pooler;
+mod queue;
 mod random_histories;
 mod random_replicas;
 mod random_schemas;

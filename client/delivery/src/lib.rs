@@ -31,7 +31,7 @@ pub use self::advice::advise;
 pub use self::articles::{ArticleState, Articles};
 pub use self::delivery::{Delivery, Goal};
 pub use self::position::{Feeder, Position, overtaken};
-pub use self::run::{Change, Run};
+pub use self::run::{Change, Details, Run};
 pub use self::sink::{Altered, Loaded, Sink};
 pub use self::source::{Blocker, Source};
 pub use self::stream::{HEARTBEAT, Stream};

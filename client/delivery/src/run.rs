@@ -1,5 +1,6 @@
 //! A run: the changes that a sink is given in one call, picked out of the queue's entries as it asks for them.
 
+use pg_cdc_protocol::{Row, Transaction};
 use std::rc::Rc;
 
 use pg_cdc_protocol::documents::Decision;
@@ -21,6 +22,21 @@ pub enum Change<'s> {
     /// The publisher has removed rows, and the sink is not to: a copy covers that, or a person has skipped it.
     /// This is for a sink that must tell the publisher's rows from the subscriber's own.
     UnappliedRemoval(ArticleId),
+    /// Who made the transaction whose changes have just come, as an `Author` in JSON. It is one of the details.
+    Author(&'s str),
+}
+
+/// What else is known of a change. All but its transaction is there only if the publication's queue has details.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Details<'d, 's> {
+    /// Its transaction.
+    pub transaction: Option<Transaction>,
+    /// The name of the replication origin that this was replayed from, if any.
+    pub origin: Option<&'d [u8]>,
+    /// Its place in the transaction.
+    pub ordinal: Option<u64>,
+    /// The whole row before an update or a delete. A new row's `Value::Unchanged` is as in this.
+    pub old_row: Option<Row<'s>>,
 }
 
 /// Why a run has ended.
@@ -42,12 +58,25 @@ pub struct Run<'r, 's> {
     last_fetched: Lsn,
     /// What the last entry has left to be yielded.
     unapplied: Vec<ArticleId>,
+    /// Those of the last change.
+    ordinal: Option<u64>,
+    old_row: Option<Row<'s>>,
+    next_old_row: Option<Row<'s>>,
     pub(crate) end: Option<End<'s>>,
 }
 
 impl<'r, 's> Run<'r, 's> {
     pub(crate) fn new(entries: Entries<'r, 's>, tracker: &'r mut Tracker, last_fetched: Lsn) -> Self {
-        Self { entries, tracker, last_fetched, unapplied: Vec::new(), end: None }
+        Self {
+            entries,
+            tracker,
+            last_fetched,
+            unapplied: Vec::new(),
+            ordinal: None,
+            old_row: None,
+            next_old_row: None,
+            end: None,
+        }
     }
 
     /// The next change, or `None` at the end of the run.
@@ -73,6 +102,17 @@ impl<'r, 's> Run<'r, 's> {
         self.tracker.manner()
     }
 
+    /// The rest of what the queue says about the last change.
+    pub fn details(&self) -> Details<'_, 's> {
+        let Self { tracker, ordinal, old_row, .. } = self;
+        Details {
+            transaction: tracker.current,
+            origin: tracker.origin.as_deref(),
+            ordinal: *ordinal,
+            old_row: *old_row,
+        }
+    }
+
     /// The columns and key of the article's rows. It is the same `Rc` for as long as they are the same.
     pub fn table(&self, id: ArticleId) -> Result<&Rc<Table>, FormatError> {
         let described = self.tracker.tables.get(&id).map(|(_, table)| table);
@@ -91,9 +131,14 @@ impl<'r, 's> Run<'r, 's> {
 
     fn take(&mut self, entry: Entry<'s>) -> Result<Option<Change<'s>>> {
         let tracker = &mut *self.tracker;
+        if matches!(entry, Entry::Command(..) | Entry::Truncate(_) | Entry::Remove(..)) {
+            (self.ordinal, self.old_row) = (tracker.next_ordinal, self.next_old_row.take());
+            tracker.next_ordinal = self.ordinal.map(|ordinal| ordinal + 1);
+        }
         match entry {
             Entry::Transaction(transaction) => {
                 (tracker.current, tracker.is_inside) = (Some(transaction), true);
+                (tracker.origin, tracker.next_ordinal) = (None, None);
                 if tracker.open.is_none() && transaction.lsn > tracker.position.applied_lsn {
                     self.end = Some(End::Begin);
                 }
@@ -119,7 +164,13 @@ impl<'r, 's> Run<'r, 's> {
             Entry::Remove(id, condition) => return Ok(self.admit(id, true)?.then_some(Change::Remove(id, condition))),
             Entry::Gap(id, reason) if tracker.lacks(id)? => tracker.mark_stale(id, reason)?,
             Entry::Alter(id, change) if tracker.lacks(id)? => self.end = Some(End::Alter(id, change)),
-            Entry::Gap(..) | Entry::Alter(..) | Entry::Tracer(_) => {}
+            Entry::Origin(name) => tracker.origin = Some(name.into()),
+            Entry::Ordinal(ordinal) => tracker.next_ordinal = Some(ordinal),
+            Entry::OldRow(row) => self.next_old_row = Some(row),
+            Entry::Author(author) if tracker.current.is_some_and(|current| !tracker.position.has(current)) => {
+                return Ok(Some(Change::Author(author)));
+            }
+            Entry::Gap(..) | Entry::Alter(..) | Entry::Tracer(_) | Entry::Author(_) => {}
             Entry::Commit => self.end = tracker.end_transaction(self.last_fetched).then_some(End::Commit),
         }
         Ok(None)

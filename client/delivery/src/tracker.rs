@@ -62,6 +62,9 @@ pub struct Tracker {
     /// The transaction that is being read, or was last.
     pub current: Option<Transaction>,
     pub is_inside: bool,
+    /// Its details so far.
+    pub origin: Option<Vec<u8>>,
+    pub next_ordinal: Option<u64>,
     /// While the subscriber is in a transaction.
     pub open: Option<Open>,
     pub resync: Option<Resync>,

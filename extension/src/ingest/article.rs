@@ -11,6 +11,7 @@ use crate::postgres::filter::Filter;
 pub struct Article {
     pub id: ArticleId,
     pub publication: PublicationId,
+    pub has_details: bool,
     /// The destination, as a segment holds it.
     pub description: Vec<u8>,
     table: Table,
@@ -32,7 +33,7 @@ pub struct Buffers {
 
 impl Article {
     pub fn new(stored: StoredArticle, source: &Table) -> Result<Self, FormatError> {
-        let StoredArticle { id, publication, schema, name, columns, filter, filter_columns } = stored;
+        let StoredArticle { id, publication, schema, name, columns, filter, filter_columns, has_details } = stored;
         let find = |numbers: &[ColumnNumber]| {
             let positions: Option<Vec<_>> = numbers.iter().map(|&number| source.position(number)).collect();
             positions.ok_or_else(|| FormatError::Malformed("an article has a column that its table lacks".into()))
@@ -44,6 +45,7 @@ impl Article {
         Ok(Self {
             id,
             publication,
+            has_details,
             description: table.encode()?,
             positions: (positions.len() < source.columns.len()).then_some(positions),
             key: if table.key.is_empty() { Vec::new() } else { table.marks(&table.key) },
@@ -52,8 +54,8 @@ impl Article {
         })
     }
 
-    pub fn is_filtered(&self) -> bool {
-        self.filter.is_some()
+    pub fn needs_old_rows(&self) -> bool {
+        self.filter.is_some() || self.has_details
     }
 
     /// The bound's condition, if subscribers have the columns that it reads.
@@ -62,14 +64,15 @@ impl Article {
         bound.columns.iter().all(is_published).then_some(&bound.condition)
     }
 
-    /// What a change is to a subscriber, if anything. `layout` is where the source's columns stand in its rows.
+    /// What a change is to a subscriber, if anything, and as much of the old row as the WAL has.
+    /// `layout` is where the source's columns stand in its rows.
     pub fn command<'a>(
         &self,
         change: Change<'a>,
         layout: &[usize],
         may_be_reordered: bool,
         buffers: &'a mut Buffers,
-    ) -> Result<Option<Command<'a>>, Failure> {
+    ) -> Result<Option<(Command<'a>, Option<Row<'a>>)>, Failure> {
         let (old, mut new) = match change {
             Change::Insert(new) => (None, Some(new)),
             Change::Update(old, new) => (old, Some(new)),
@@ -103,14 +106,15 @@ impl Article {
             }
         }
 
-        Ok(match (old_row, new) {
+        let command = match (old_row, new) {
             (old, Some(new)) if is_update => {
                 let old = old.filter(|&old| !self.has_same_key(old, new));
                 Some(Command::Update(old.map(|old| self.identity(old, &mut buffers.key)), new))
             }
             (_, Some(new)) => Some(Command::Insert(new)),
             (old, None) => old.map(|old| Command::Delete(self.identity(old, &mut buffers.key))),
-        })
+        };
+        Ok(command.map(|command| (command, old_row)))
     }
 
     fn admits<'v>(&self, value: impl Fn(usize) -> Value<'v>) -> Result<bool, Failure> {

@@ -1,6 +1,6 @@
 //! What users' transactions tell ingest, through rows of `cdc_internal.control`.
 
-use pg_cdc_protocol::documents::{PublicationId, SourceId};
+use pg_cdc_protocol::documents::{Author, PublicationId, SourceId};
 use pg_cdc_protocol::{FormatError, Row, Value};
 
 pub enum Control<'a> {
@@ -18,6 +18,13 @@ pub enum Control<'a> {
 pub struct Context {
     pub user: Vec<u8>,
     pub json: Option<Vec<u8>>,
+}
+
+impl Context {
+    pub fn author(&self) -> Author {
+        let text = |bytes: &Vec<u8>| String::from_utf8_lossy(bytes).into_owned();
+        Author { changed_by: Some(text(&self.user)), context: self.json.as_ref().map(text) }
+    }
 }
 
 impl<'a> Control<'a> {

@@ -1,6 +1,8 @@
 //! The source transaction that is being read.
 
-use pg_cdc_protocol::documents::InstanceId;
+use std::collections::BTreeSet;
+
+use pg_cdc_protocol::documents::{InstanceId, PublicationId};
 use pg_cdc_protocol::{Lsn, Transaction};
 
 use super::control::Context;
@@ -19,11 +21,25 @@ pub struct Current {
     /// The capture instances whose tables it has touched, in order.
     pub instances: Vec<InstanceId>,
     pub context: Option<Context>,
+    /// The name of the replication origin that it was replayed from.
+    pub origin: Option<Vec<u8>>,
+    /// The publications that it has touched, of those whose queues take details.
+    pub detailed: BTreeSet<PublicationId>,
 }
 
 impl Current {
     pub fn new(transaction: Transaction, wal_lsn: Lsn, time: i64, already_stored: i64) -> Self {
-        Self { transaction, wal_lsn, time, seqval: 0, already_stored, instances: Vec::new(), context: None }
+        Self {
+            transaction,
+            wal_lsn,
+            time,
+            seqval: 0,
+            already_stored,
+            instances: Vec::new(),
+            context: None,
+            origin: None,
+            detailed: BTreeSet::new(),
+        }
     }
 
     /// The transaction as history has it.
@@ -48,6 +64,8 @@ impl Current {
 
     pub fn touch(&mut self, route: &Route) {
         route.instances.iter().for_each(|instance| self.touch_instance(instance.id));
+        self.detailed
+            .extend(route.articles.iter().filter(|article| article.has_details).map(|article| article.publication));
     }
 
     pub fn touch_instance(&mut self, id: InstanceId) {

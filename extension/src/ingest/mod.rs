@@ -141,11 +141,15 @@ impl Ingest {
                 Some(Message::Truncate(relations)) => self.truncate(&relations, &mut history)?,
                 Some(Message::TooLarge(relation)) => self.too_large(relation)?,
                 Some(Message::Commit) => last_commit = Some(self.commit(&mut history)?),
-                // Our own decoder has put the local time in place of the origin's. A walsender cannot.
-                Some(Message::Origin) if self.is_remote => {
-                    self.current.as_mut().ok_or_else(outside_transaction)?.time = self.dating.date_replayed();
+                Some(Message::Origin(name)) => {
+                    let current = self.current.as_mut().ok_or_else(outside_transaction)?;
+                    current.origin = Some(name.into());
+                    // Our own decoder has put the local time in place of the origin's. A walsender cannot.
+                    if self.is_remote {
+                        current.time = self.dating.date_replayed();
+                    }
                 }
-                Some(Message::Origin | Message::Aside) => {}
+                Some(Message::Aside) => {}
             }
             if let Some(current) = self.current.as_ref().filter(|_| history.tables_locked() >= most_tables) {
                 read_lsn = current.wal_lsn;
@@ -214,7 +218,7 @@ impl Ingest {
                 _ if !is_new => {}
                 Some(layout) if route.can_carry(&change, layout.len()) => {
                     history.add(route, current, layout, change);
-                    self.queues.add(route, current.transaction, layout, change);
+                    self.queues.add(route, current, layout, change);
                 }
                 _ => break_off(route, current.transaction, ALTERED, &mut self.queues),
             }
@@ -275,7 +279,7 @@ impl Ingest {
             store::altered_instances(current.transaction).into_iter().for_each(|id| current.touch_instance(id));
         }
         Point::RouteAdopted.pass_with(latch::wait);
-        self.queues.add_news(&route, current.transaction, news);
+        self.queues.add_news(&route, current, news);
         Ok(())
     }
 
@@ -300,7 +304,7 @@ impl Ingest {
             for route in &routes {
                 history.add_truncate(route, current, route.leaves.iter().all(|leaf| relations.contains(leaf)));
             }
-            self.queues.add_truncate(&routes, relations, current.transaction);
+            self.queues.add_truncate(&routes, relations, current);
         }
         Ok(())
     }
@@ -311,8 +315,8 @@ impl Ingest {
         if !current.has_caught_up() {
             return Err(FormatError::Malformed(format!("the transaction at {} has lost changes", transaction.lsn)));
         }
+        self.queues.commit(&current);
         history.add_transaction(current);
-        self.queues.commit(transaction);
         self.router.forget_unused();
         (self.position.partial_lsn, self.position.partial_changes) = (None, None);
         Ok(dated)

@@ -8,6 +8,8 @@ use pg_cdc_protocol::segment::{Entry, Head, Segment};
 use pg_cdc_protocol::{ArticleId, RelationId, Transaction, Xid};
 
 use super::article::{Article, Buffers};
+use super::current::Current;
+use super::current::Current;
 use super::route::Route;
 use super::router::Layout;
 use super::store;
@@ -23,49 +25,58 @@ impl Queues {
         Self { queues, buffers: Buffers::default() }
     }
 
-    pub fn add(&mut self, route: &Route, transaction: Transaction, layout: &Layout, change: Change) {
+    pub fn add(&mut self, route: &Route, current: &Current, layout: &Layout, change: Change) {
         let may_be_reordered = route.is_partitioned || layout.len() > route.table.columns.len();
         for article in &route.articles {
             let queue = self.queues.entry(article.publication).or_default();
             match article.command(change, layout, may_be_reordered, &mut self.buffers) {
-                Ok(Some(command)) => queue.push(article, transaction, &Entry::Command(article.id, command)),
+                Ok(Some((command, old))) => {
+                    queue.announce_change(article, current);
+                    if let Some(old) = old.filter(|_| article.has_details) {
+                        queue.segment.push(&Entry::OldRow(old));
+                    }
+                    queue.segment.push(&Entry::Command(article.id, command));
+                }
                 Ok(None) => {}
                 Err(failure) => {
                     let reason = format!("its filter failed on a row: {}", failure.message);
-                    queue.push(article, transaction, &Entry::Gap(article.id, &reason));
+                    queue.push(article, current.transaction, &Entry::Gap(article.id, &reason));
                 }
             }
         }
     }
 
     /// Tables that were truncated together stay together, since foreign keys may join them.
-    pub fn add_truncate(&mut self, routes: &[&Route], relations: &[RelationId], transaction: Transaction) {
+    pub fn add_truncate(&mut self, routes: &[&Route], relations: &[RelationId], current: &Current) {
         let mut truncated = BTreeMap::<_, Vec<_>>::new();
         for route in routes {
             let (emptied, others): (Vec<_>, Vec<_>) = route.leaves.iter().partition(|leaf| relations.contains(leaf));
             if !others.is_empty() {
-                emptied.iter().for_each(|leaf: &&_| self.add_removal(route, transaction, route.bounds.get(leaf)));
+                emptied.iter().for_each(|leaf: &&_| self.add_removal(route, current, route.bounds.get(leaf)));
                 continue;
             }
             for article in &route.articles {
-                self.queues.entry(article.publication).or_default().describe(article, transaction);
-                truncated.entry(article.publication).or_default().push(article.id);
+                self.queues.entry(article.publication).or_default().describe(article, current.transaction);
+                truncated.entry(article.publication).or_default().push(article);
             }
         }
         for (publication, articles) in truncated {
-            self.queues.entry(publication).or_default().segment.push(&Entry::Truncate(articles));
+            let queue = self.queues.entry(publication).or_default();
+            articles.first().inspect(|article| queue.announce_change(article, current));
+            queue.segment.push(&Entry::Truncate(articles.iter().map(|article| article.id).collect()));
         }
     }
 
-    fn add_removal(&mut self, route: &Route, transaction: Transaction, bound: Option<&Bound>) {
+    fn add_removal(&mut self, route: &Route, current: &Current, bound: Option<&Bound>) {
         for article in &route.articles {
-            let entry = match bound.and_then(|bound| article.condition(bound)) {
-                Some(condition) => Entry::Remove(article.id, condition),
-                None => {
-                    Entry::Gap(article.id, "a partition was emptied or removed, and its bound does not pick its rows")
-                }
-            };
-            self.queues.entry(article.publication).or_default().push(article, transaction, &entry);
+            let queue = self.queues.entry(article.publication).or_default();
+            if let Some(condition) = bound.and_then(|bound| article.condition(bound)) {
+                queue.announce_change(article, current);
+                queue.segment.push(&Entry::Remove(article.id, condition));
+            } else {
+                let reason = "a partition was emptied or removed, and its bound does not pick its rows";
+                queue.push(article, current.transaction, &Entry::Gap(article.id, reason));
+            }
         }
     }
 
@@ -77,20 +88,20 @@ impl Queues {
     }
 
     /// Passes on what came with a source's new route. A gap goes first, so that a table is not altered in vain.
-    pub fn add_news(&mut self, route: &Route, transaction: Transaction, news: Option<News>) {
+    pub fn add_news(&mut self, route: &Route, current: &Current, news: Option<News>) {
         for article in &route.articles {
             self.queues.entry(article.publication).or_default().described.remove(&article.id);
         }
         let Some(News { articles, removed, .. }) = news else { return };
 
         for bound in removed.iter().flatten() {
-            self.add_removal(route, transaction, bound.as_ref());
+            self.add_removal(route, current, bound.as_ref());
         }
         for ArticleNews { id, publication, copy, change } in articles.into_iter().flatten() {
             let queue = self.queues.entry(publication).or_default();
-            queue.enter(transaction);
+            queue.enter(current.transaction);
             if let Some((article, reason)) = route.articles.iter().find(|article| article.id == id).zip(copy) {
-                queue.push(article, transaction, &Entry::Gap(id, &reason));
+                queue.push(article, current.transaction, &Entry::Gap(id, &reason));
             }
             change.inspect(|change| queue.segment.push(&Entry::Alter(id, &change.to_string())));
         }
@@ -104,9 +115,12 @@ impl Queues {
     }
 
     /// Ends the transaction in the queues that have a part of it.
-    pub fn commit(&mut self, transaction: Transaction) {
-        for queue in self.queues.values_mut().filter(|queue| queue.segment.after.is_open()) {
-            queue.enter(transaction);
+    pub fn commit(&mut self, current: &Current) {
+        for (publication, queue) in self.queues.iter_mut().filter(|(_, queue)| queue.segment.after.is_open()) {
+            queue.enter(current.transaction);
+            if let Some(context) = current.context.as_ref().filter(|_| current.detailed.contains(publication)) {
+                queue.segment.push(&Entry::Author(&serde_json::json!(context.author()).to_string()));
+            }
             queue.segment.push(&Entry::Commit);
         }
     }
@@ -124,6 +138,8 @@ struct Queue {
     segment: Segment,
     xids: Vec<Xid>,
     described: HashSet<ArticleId>,
+    /// The ordinal that a reader gives the next change, once this segment has told it one for the transaction.
+    next_ordinal: Option<i64>,
 }
 
 impl Default for Queue {
@@ -134,13 +150,14 @@ impl Default for Queue {
 
 impl Queue {
     fn after(head: Head) -> Self {
-        Self { segment: Segment::following(head), xids: Vec::new(), described: HashSet::new() }
+        Self { segment: Segment::following(head), xids: Vec::new(), described: HashSet::new(), next_ordinal: None }
     }
 
     fn enter(&mut self, transaction: Transaction) {
         if self.segment.is_empty() || self.segment.after.last_lsn != transaction.lsn {
             self.segment.push(&Entry::Transaction(transaction));
             self.xids.push(transaction.xid);
+            self.next_ordinal = None;
         }
     }
 
@@ -149,6 +166,21 @@ impl Queue {
         self.enter(transaction);
         if self.described.insert(article.id) {
             self.segment.push(&Entry::Table(article.id, &article.description));
+        }
+    }
+
+    /// The same before a change to rows, which has details too. An ordinal that a reader can count for itself is left out.
+    fn announce_change(&mut self, article: &Article, current: &Current) {
+        self.describe(article, current.transaction);
+        if !article.has_details {
+            return;
+        }
+        let expected = self.next_ordinal.replace(current.seqval + 1);
+        if let Some(origin) = current.origin.as_ref().filter(|_| expected.is_none()) {
+            self.segment.push(&Entry::Origin(origin));
+        }
+        if expected != Some(current.seqval) {
+            self.segment.push(&Entry::Ordinal(current.seqval.unsigned_abs()));
         }
     }
 

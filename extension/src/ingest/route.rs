@@ -80,8 +80,9 @@ impl Route {
 
     /// Whether the change has every column, and as much of the old row as is needed.
     pub fn can_carry(&self, change: &Change, width: usize) -> bool {
-        let needs_whole =
-            !self.instances.is_empty() || self.table.key.is_empty() || self.articles.iter().any(Article::is_filtered);
+        let needs_whole = !self.instances.is_empty()
+            || self.table.key.is_empty()
+            || self.articles.iter().any(Article::needs_old_rows);
         match *change {
             Change::Insert(new) => new.width() == width,
             Change::Update(None, new) => new.width() == width && !needs_whole,

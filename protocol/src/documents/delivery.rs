@@ -190,6 +190,15 @@ impl Visibility {
     }
 }
 
+/// Who made a transaction. What is not known is left out, so a later release can add to it within the queue's format.
+#[derive(Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Author {
+    /// The session user.
+    pub changed_by: Option<String>,
+    /// The JSON that was given to `cdc.set_context()`.
+    pub context: Option<String>,
+}
+
 /// How far a delivery is.
 #[derive(Serialize)]
 pub struct DeliveryReport<'r> {

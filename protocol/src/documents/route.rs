@@ -49,6 +49,9 @@ pub struct StoredArticle {
     pub columns: Vec<ColumnNumber>,
     pub filter: Option<String>,
     pub filter_columns: Vec<ColumnNumber>,
+    /// Whether its queue takes the details of [`segment`](crate::segment).
+    #[serde(default)]
+    pub has_details: bool,
 }
 
 /// What picks a partition's rows out of its table's.

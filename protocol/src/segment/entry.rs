@@ -16,12 +16,20 @@ pub enum Entry<'a> {
     Truncate(Vec<ArticleId>),
     /// The article lost the rows that meet this SQL condition, with a partition.
     Remove(ArticleId, &'a str),
-    /// The log does not tell how the article's rows changed here, for this reason. It must be copied again.
+    /// The WAL does not tell how the article's rows changed here, for this reason. It must be copied again.
     Gap(ArticleId, &'a str),
-    /// The article has a new definition, or has left. This is JSON, from `sql/replication/following.sql`.
+    /// The article has a new definition, or has left. This is a [`SchemaChange`](crate::documents::SchemaChange) in JSON.
     Alter(ArticleId, &'a str),
     /// A tracer token, which changes nothing.
     Tracer(u64),
+    /// A detail: the transaction was replayed from the replication origin of this name. Each segment repeats it.
+    Origin(&'a [u8]),
+    /// A detail: the next change is at this place in its transaction, as `seqval` in history. Later ones count on from it.
+    Ordinal(u64),
+    /// A detail: the whole row that the next command updates or deletes. It has the large values that an update leaves alone.
+    OldRow(Row<'a>),
+    /// A detail: who made the transaction, as an [`Author`](crate::documents::Author) in JSON. Only its end follows.
+    Author(&'a str),
     /// The transaction ends.
     Commit,
 }
@@ -96,9 +104,21 @@ impl<'a> Entry<'a> {
                 start(tag, article.0);
                 put_counted(out, text.as_bytes());
             }
-            Self::Tracer(token) => {
-                out.push(b'M');
-                out.extend(token.to_be_bytes());
+            Self::Tracer(number) | Self::Ordinal(number) => {
+                out.push(if matches!(self, Self::Tracer(_)) { b'M' } else { b'N' });
+                out.extend(number.to_be_bytes());
+            }
+            Self::Origin(name) => {
+                out.push(b'O');
+                put_counted(out, name);
+            }
+            Self::OldRow(row) => {
+                out.push(b'W');
+                row.put(out);
+            }
+            Self::Author(author) => {
+                out.push(b'Y');
+                put_counted(out, author.as_bytes());
             }
             Self::Commit => out.push(b'C'),
         }
@@ -123,6 +143,10 @@ impl<'a> Entry<'a> {
             b'G' => Self::Gap(article(cursor)?, text(cursor)?),
             b'A' => Self::Alter(article(cursor)?, text(cursor)?),
             b'M' => Self::Tracer(cursor.u64()?),
+            b'O' => Self::Origin(cursor.counted()?),
+            b'N' => Self::Ordinal(cursor.u64()?),
+            b'W' => Self::OldRow(Row::parse(cursor)?),
+            b'Y' => Self::Author(text(cursor)?),
             b'C' => Self::Commit,
             tag => return Err(FormatError::UnknownTag { what: "queue entry", tag }),
         })

@@ -4,6 +4,10 @@
 //! segment before and its last may go on in the next. It describes every table that it mentions, so
 //! it can be read with no catalog and no earlier segment.
 //!
+//! A PostgreSQL subscriber needs only the changes. Other kinds need *details* too: ordinals, whole old rows, origins and
+//! authors. Those are entries of their own, which a queue has only if its publication asks for them, and which a reader may
+//! pass over. They are all that format 2 adds to format 1.
+//!
 //! ```text
 //! version (1 byte), the Head before it, the Head after it, the entries' size (4 bytes), the entries as an LZ4 block,
 //! the CRC-32 of all that (4 bytes)
@@ -17,7 +21,7 @@ use crate::wire::Cursor;
 use crate::{FormatError, Lsn};
 
 /// The version of the format that this release writes.
-pub const VERSION: u8 = 1;
+pub const VERSION: u8 = 2;
 
 /// No LZ4 block expands by more, so a larger claim is refused before any memory is taken.
 const MAX_EXPANSION: usize = 255;
@@ -59,6 +63,7 @@ impl Head {
                 self.complete_lsn = self.last_lsn;
             }
             Entry::Table(..) | Entry::Tracer(_) => {}
+            Entry::Origin(_) | Entry::Ordinal(_) | Entry::OldRow(_) | Entry::Author(_) => {}
         }
     }
 
@@ -136,7 +141,7 @@ impl Segment {
 
     fn parse_heads(cursor: &mut Cursor) -> Result<(Head, Head), FormatError> {
         match cursor.u8()? {
-            VERSION => Ok((Head::parse(cursor)?, Head::parse(cursor)?)),
+            1..=VERSION => Ok((Head::parse(cursor)?, Head::parse(cursor)?)),
             version => Err(FormatError::NewerVersion(version)),
         }
     }

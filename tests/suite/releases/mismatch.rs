@@ -59,8 +59,8 @@ fn an_agent_that_meets_a_newer_format_or_a_damaged_segment_says_so_and_changes_n
         ),
         (
             &pair.publisher,
-            "UPDATE cdc_internal.queue SET segment = set_byte(segment, 0, $N)",
-            ["format version 2", "Upgrade pgcdc"],
+            "UPDATE cdc_internal.queue SET segment = set_byte(segment, 0, $N + 1)",
+            ["format version 3", "Upgrade pgcdc"],
         ),
         (
             &pair.publisher,

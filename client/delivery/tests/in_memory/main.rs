@@ -8,7 +8,8 @@ use std::rc::Rc;
 
 use futures_util::future::join_all;
 use pg_cdc_protocol::documents::{Decision, DeliveryStatus};
-use pg_cdc_protocol::{ArticleId, Lsn};
+use pg_cdc_protocol::segment::{Command, Entry};
+use pg_cdc_protocol::{ArticleId, Lsn, Row, Value};
 use pgcdc_delivery::Delivery;
 use pgcdc_error::{Error, Result, SqlState};
 use serde_json::json;
@@ -197,4 +198,28 @@ async fn an_error_that_never_passes_is_reported_and_ends_a_single_run() {
     for outcome in join_all(codes.map(check)).await {
         assert!(outcome.is_ok(), "{outcome:?}");
     }
+}
+
+#[tokio::test]
+async fn a_sink_is_given_the_details_of_each_change() -> Result<()> {
+    let pair = Pair::streaming(0).await?;
+    let (mut first, mut second) = (Vec::new(), Vec::new());
+    let one = Row::encode([Value::Text(&[1]), Value::Text(&[1])], &mut first);
+    let two = Row::encode([Value::Text(&[1]), Value::Text(&[2])], &mut second);
+    let update = |new| Entry::Command(T, Command::Update(None, new));
+    let entries = [
+        Entry::Ordinal(4),
+        Entry::OldRow(one),
+        update(two),
+        update(two),
+        Entry::Ordinal(9),
+        Entry::OldRow(two),
+        update(one),
+    ];
+    let lsn = pair.publisher.borrow_mut().commit_entries(&entries);
+    pair.write(2, Some(2));
+    pair.deliver().await?;
+    let expected = [(lsn, 4, Some("Text([1])".into())), (lsn, 5, None), (lsn, 9, Some("Text([2])".into()))];
+    assert_eq!(pair.subscriber.borrow().details, expected);
+    Ok(())
 }

@@ -90,6 +90,16 @@ impl Database {
         })
     }
 
+    /// Commits a transaction with just these entries, which must leave the tables as they were.
+    pub fn commit_entries(&mut self, entries: &[Entry]) -> Lsn {
+        self.commit(|database, transaction, _| {
+            let segment = database.filling.get_or_insert_with(|| {
+                Segment::following(database.queue.last().map(|last| last.0).unwrap_or_default())
+            });
+            [Entry::Transaction(transaction)].iter().chain(entries).for_each(|entry| segment.push(entry));
+        })
+    }
+
     fn write_row(&mut self, transaction: Transaction, id: ArticleId, rows: &mut Rows, (key, value): (u8, Option<u8>)) {
         let mut buffer = Vec::new();
         let row = Row::encode([Value::Text(&[key]), Value::Text(value.as_slice())], &mut buffer);

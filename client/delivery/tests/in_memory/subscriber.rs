@@ -5,8 +5,8 @@ use std::rc::Rc;
 
 use pg_cdc_protocol::documents::{Article, CopyReport, CopyRequests, SchemaChange};
 use pg_cdc_protocol::segment::Command;
-use pg_cdc_protocol::{ArticleId, Value};
-use pgcdc_delivery::{Altered, Articles, Change, Loaded, Manner, Position, Run, Sink, overtaken};
+use pg_cdc_protocol::{ArticleId, Lsn, Value};
+use pgcdc_delivery::{Altered, Articles, Change, Details, Loaded, Manner, Position, Run, Sink, overtaken};
 use pgcdc_error::{Error, Result, SqlState};
 
 use crate::publisher::{Publisher, Rows, Snapshot, Tables, round_trip};
@@ -25,6 +25,8 @@ pub struct Subscriber {
     pub stored: Stored,
     /// Every state that a reader could have seen.
     pub history: Vec<(Position, Tables)>,
+    /// The transaction, ordinal and old value of each row that came with details.
+    pub details: Vec<(Lsn, u64, Option<String>)>,
     /// What applying a row raises, as a trigger might.
     pub raises: Option<SqlState>,
 }
@@ -95,12 +97,18 @@ impl Sink for MemorySink {
         while let Some(change) = run.next_change()? {
             match change {
                 Change::Row(id, command) => {
+                    let Details { transaction, ordinal, old_row, .. } = run.details();
+                    let old_value = old_row.and_then(|row| row.values().last()).map(|value| format!("{value:?}"));
+                    self.subscriber
+                        .borrow_mut()
+                        .details
+                        .extend(transaction.zip(ordinal).map(|(it, ordinal)| (it.lsn, ordinal, old_value)));
                     let raised = self.subscriber.borrow().raises.clone();
                     raised.map_or(Ok(()), |code| Err(Error::new(&code, "a trigger has failed")))?;
                     outcome = outcome.and(apply_row(self.own.tables.entry(id).or_default(), command, run.manner()));
                 }
                 Change::Truncate(ids) => self.own.tables.extend(ids.into_iter().map(|id| (id, Rows::new()))),
-                Change::Remove(..) | Change::UnappliedRemoval(_) => {}
+                Change::Remove(..) | Change::UnappliedRemoval(_) | Change::Author(_) => {}
             }
             if run.manner() == Manner::Exact && outcome.is_err() {
                 break;

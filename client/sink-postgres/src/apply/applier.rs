@@ -69,6 +69,7 @@ impl Applier {
                     pass.batch.in_order().await?.remove(&table, condition).await?;
                 }
                 Change::UnappliedRemoval(id) => pass.replica.own_rows.expect_removals(id),
+                Change::Author(_) => {}
             }
         }
         pass.finish().await
