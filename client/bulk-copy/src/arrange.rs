@@ -33,8 +33,9 @@ pub fn arrange(
         .filter_map(|pick| pick.cast.as_ref())
         .find(|(kind, _)| matches!(kind, Type::Other) && !is_new_table)
     {
-        let hint = "It knows boolean, smallint, integer, bigint, real, double, numeric, date, time, timestamp, timestamptz, \
-                    text, varchar, bytea, uuid, json and their arrays. A new table may have any type of its server's.";
+        let hint = "It knows boolean, smallint, integer, bigint, real, double, numeric, date, time, timestamp, \
+                    timestamptz, text, varchar, bytea, uuid, json and their arrays. A new table may have any type of \
+                    its server's.";
         return Err(refusal(format!("--cast does not know the type {name}"), hint));
     }
 

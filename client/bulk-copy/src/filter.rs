@@ -14,8 +14,8 @@ use sqlparser::tokenizer::Token;
 
 use crate::selection::require;
 
-const GRAMMAR: &str = "For files it takes columns and constants with =, <>, <, <=, >, >=, IN, BETWEEN, LIKE, ILIKE, IS NULL, \
-                       AND, OR and NOT. Text goes in single quotes.";
+const GRAMMAR: &str = "For files it takes columns and constants with =, <>, <, <=, >, >=, IN, BETWEEN, LIKE, ILIKE, IS \
+                       NULL, AND, OR and NOT. Text goes in single quotes.";
 
 /// Keeps a time with no offset apart from an instant. They compare as if it were in UTC.
 const AS_GIVEN: Spelling = Spelling { is_local: true, ..Spelling::CANONICAL };

@@ -27,7 +27,8 @@ pub enum Yield<P> {
 pub type Give<'g, P> = &'g mut dyn FnMut(Yield<P>) -> Result<()>;
 
 impl Job<'_> {
-    /// `encode` runs on the fast engine's threads, each up to `ahead` pieces ahead. `write` gets them in the source's order.
+    /// `encode` runs on the fast engine's threads, each up to `ahead` pieces ahead. `write` gets them in the source's
+    /// order.
     pub fn run<P: Send>(
         &mut self,
         ahead: usize,

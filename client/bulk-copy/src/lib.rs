@@ -51,7 +51,8 @@ use self::steps::Steps;
 
 /// Plans a copy, and carries it out unless it is only to be explained.
 ///
-/// The work is done on threads of its own, which go on if the future is dropped. To end the process is safe at any time.
+/// The work is done on threads of its own, which go on if the future is dropped. To end the process is safe at any
+/// time.
 pub async fn run(request: Request) -> Result<Outcome> {
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(2)

@@ -135,7 +135,8 @@ impl Request {
             Some(Format::Csv) => Box::new(CsvFile::open(place, options.mode, options.csv())?),
             Some(Format::Parquet) => Box::new(ParquetFile::open(place, options.mode)?),
             None => {
-                let hint = "Give --to-format csv, parquet or delta. A database is given as a URL or as keywords: \"dbname=shop\".";
+                let hint = "Give --to-format csv, parquet or delta. A database is given as a URL or as keywords: \
+                            \"dbname=shop\".";
                 return Err(refusal(format!("the name of {place} does not tell its format"), hint));
             }
         })

@@ -46,7 +46,8 @@ pub trait Database {
     /// The process that reads it, and whether that may read other tables than the one that it has locked.
     fn reader(&self) -> (i32, bool);
 
-    /// Sends these columns of its rows through a COPY of `writer`. It returns how many rows were sent, and how many taken.
+    /// Sends these columns of its rows through a COPY of `writer`. It returns how many rows were sent, and how many
+    /// taken.
     fn relay(
         &self,
         engine: Engine,

@@ -51,7 +51,8 @@ impl Output {
             && (is_cast || target.is_typed())
             && *route[0].element() != Type::Bytes;
         target.limit.take_if(|limit| !is_cast && from.is_some_and(|from| from.limit.as_ref() == Some(limit)));
-        // Text holds even what the source's type does not, such as nanoseconds. But 't' is to become 'true', and money a number.
+        // Text holds even what the source's type does not, such as nanoseconds. But 't' is to become 'true', and money
+        // a number.
         let is_parsed = |kind: &&Type| match kind {
             _ if decodes => false,
             Type::Text(_) | Type::Other => false,

@@ -32,7 +32,8 @@ impl ConnectionError {
         self.invalid_setting
     }
 
-    /// Whether the server needed one piece of memory past its limit of 1 GB. Its allocator gives that no code of its own.
+    /// Whether the server needed one piece of memory past its limit of 1 GB. Its allocator gives that no code of its
+    /// own.
     pub fn is_too_large(&self) -> bool {
         self.sqlstate()
             .is_some_and(|code| code.starts_with("54") || code == "XX000" && self.file.as_deref() == Some("mcxt.c"))

@@ -5,7 +5,8 @@
 //!
 //! [`Target::connect`] makes `attempts` on those hosts. Each reads the `password_file`, opens a `socket`, perhaps
 //! starts `tls` and checks the `server_name`, and hands the stream to a client of the protocol for its `login`:
-//! a `client` for SQL, on tokio-postgres, or our own `walsender` for replication. From then on a TCP socket is watched for `silence`.
+//! a `client` for SQL, on tokio-postgres, or our own `walsender` for replication. From then on a TCP socket is watched
+//! for `silence`.
 //!
 //! A [`Session`] is a connection for SQL whose settings are pinned. It is what the other crates use.
 

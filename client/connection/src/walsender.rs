@@ -64,7 +64,8 @@ impl Walsender {
         Ok(())
     }
 
-    /// The next message that has been read, if any. That is `None` for one which is no part of the stream, such as a notice.
+    /// The next message that has been read, if any. That is `None` for one which is no part of the stream, such as a
+    /// notice.
     pub fn take(&mut self) -> Result<Option<Option<walsender::Message<'_>>>, ConnectionError> {
         let read = |incoming| match incoming {
             Incoming::Data(data) => walsender::Message::parse(data).map(Some).map_err(malformed),

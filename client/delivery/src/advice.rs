@@ -37,16 +37,16 @@ pub fn advise(error: Error, subscription: &str, articles: &[Article]) -> Error {
              Drop or widen it there, or create the partition that is missing, and {resume}.{skip}"
         ),
         (None, "42P01" | "3F000" | "42704" | "42883") => format!(
-            "An object is missing on the subscriber. Create it there, and {resume}. To have a table made and copied again, \
-             {copy_again}."
+            "An object is missing on the subscriber. Create it there, and {resume}. To have a table made and copied \
+             again, {copy_again}."
         ),
         (None, "42703" | "42804" | "42809") => format!(
-            "The subscriber's table does not match the publisher's. Alter it there, and {resume}. To have it mended and \
-             copied again, {copy_again}."
+            "The subscriber's table does not match the publisher's. Alter it there, and {resume}. To have it mended \
+             and copied again, {copy_again}."
         ),
         (None, "42501") => format!(
-            "A right is missing on the subscriber. The agent's role must be a member of each table's owner, and that owner \
-             must be allowed to write to it, past any row security. Grant that, and {resume}."
+            "A right is missing on the subscriber. The agent's role must be a member of each table's owner, and that \
+             owner must be allowed to write to it, past any row security. Grant that, and {resume}."
         ),
         (None, "2BP01" | "0A000") => {
             format!("An object on the subscriber is in the way. Drop or change it there, and {resume}.{skip}")

@@ -1,6 +1,7 @@
 //! Delivery: the loop from a publication's queue to a subscriber of any kind. It holds no SQL.
 //!
-//! A [`Source`] is the distributor as one subscription sees it, and a [`Sink`] is the subscriber. In the order of a change:
+//! A [`Source`] is the distributor as one subscription sees it, and a [`Sink`] is the subscriber. In the order of a
+//! change:
 //!
 //! 1. `delivery` connects the two, asks the sink for its `position`, and starts again after an error.
 //! 2. `snapshot` fills a sink that has no position, and shows why the snapshot and the stream meet.

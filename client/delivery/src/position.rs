@@ -1,7 +1,8 @@
 //! How far a subscriber is, and whether this publisher is the one that may take it further.
 //!
-//! A subscriber cannot tell a publisher that is gone for good from one that is out of reach, nor a restored database that
-//! replaces its original from one that runs beside it. So a person says which it is, with `cdc.take_over_subscriber()`.
+//! A subscriber cannot tell a publisher that is gone for good from one that is out of reach, nor a restored database
+//! that replaces its original from one that runs beside it. So a person says which it is, with
+//! `cdc.take_over_subscriber()`.
 
 use pg_cdc_protocol::documents::{PublisherIdentity, Subscription, SubscriptionState, Visibility};
 use pg_cdc_protocol::{Lsn, Transaction};
@@ -104,8 +105,9 @@ impl Position {
              this database is a copy of that one, or was restored, upgraded or promoted"
         );
         Err(Error::new(&SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message).remedy(format!(
-            "Nothing was changed. If that one is still in use, CALL cdc.drop_subscription({name}) here, or give it another \
-             subscriber with cdc.alter_subscription(). If this one has replaced it, CALL cdc.take_over_subscriber({name})."
+            "Nothing was changed. If that one is still in use, CALL cdc.drop_subscription({name}) here, or give it \
+             another subscriber with cdc.alter_subscription(). If this one has replaced it, CALL \
+             cdc.take_over_subscriber({name})."
         )))
     }
 }

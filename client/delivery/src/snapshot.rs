@@ -14,7 +14,8 @@
 //! never passes a transaction that is not yet visible, which is also where the stream starts.
 //!
 //! The subscriber gets tables, rows and position in one transaction, so an interrupted snapshot leaves
-//! nothing that a reader can see, and two are never mixed. It needs no second slot, and no stronger lock than any query takes.
+//! nothing that a reader can see, and two are never mixed. It needs no second slot, and no stronger lock than any query
+//! takes.
 
 use std::time::{Duration, Instant};
 

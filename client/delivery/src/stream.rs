@@ -95,8 +95,8 @@ impl<'a, K: Sink> Stream<'a, K> {
         }
     }
 
-    /// For a comparison: brings the sink to the very state that a snapshot shows, and returns how many commands that took.
-    /// The sink must have a transaction open in which nobody else can move its position. It is left open.
+    /// For a comparison: brings the sink to the very state that a snapshot shows, and returns how many commands that
+    /// took. The sink must have a transaction open in which nobody else can move its position. It is left open.
     pub async fn catch_up_to(&mut self, snapshot: Visibility) -> Result<u64> {
         (self.applier.tracker.limit, self.applier.tracker.open) = (Some(snapshot), Some(Open::default()));
         self.catch_up().await?;

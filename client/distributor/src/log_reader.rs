@@ -47,7 +47,8 @@ impl LogReaderSession {
             return Err(Error::new(&SqlState::FEATURE_NOT_SUPPORTED, "a pooler stands before the distributor")
                 .hint("Give -d the server's own address: the log reader needs one session for all its transactions."));
         }
-        // The claim lasts as long as this backend. If our host vanishes with a reply on its way, keepalives would not end that.
+        // The claim lasts as long as this backend. If our host vanishes with a reply on its way, keepalives would not
+        // end that.
         self.0.session.run("SET tcp_user_timeout = '60s'").await?;
         self.0.fetch("SELECT to_json(cdc_internal.reader_claim())", &[]).await
     }

@@ -1,9 +1,10 @@
 //! A snapshot of a remote publisher, which shows neither the queue nor the articles.
 //!
-//! The distributor is asked first. Its start of the stream is settled under an earlier snapshot of the publisher, so ours
-//! sees all before it. Its articles are ours if the snapshot finds the very descriptions that they were made from: every
-//! schema change and every request that is carried out gives a table's description a new serial, in the transaction at which
-//! it takes effect. A table that was added meanwhile is not among those compared, so the distributor is asked again.
+//! The distributor is asked first. Its start of the stream is settled under an earlier snapshot of the publisher, so
+//! ours sees all before it. Its articles are ours if the snapshot finds the very descriptions that they were made from:
+//! every schema change and every request that is carried out gives a table's description a new serial, in the
+//! transaction at which it takes effect. A table that was added meanwhile is not among those compared, so the
+//! distributor is asked again.
 
 use std::collections::BTreeMap;
 

@@ -119,7 +119,8 @@ impl Snapshot {
         Ok(those_that_open((0..count).map(|_| follow())).await)
     }
 
-    /// Values are printed by today's catalog, and ALTER TYPE waits for no reader. So what was read counts only after this.
+    /// Values are printed by today's catalog, and ALTER TYPE waits for no reader. So what was read counts only after
+    /// this.
     pub async fn confirm(&self, publisher: &Publisher) -> Result<()> {
         if self.info.articles.iter().all(|article| article.definition.types.is_empty()) {
             return Ok(());

@@ -1,6 +1,7 @@
 //! How often, and after how long, work that has failed is done again. An error's [`Retry`] is all that is looked at.
 //!
-//! Users' code on a server can raise any SQLSTATE for ever. So nothing is retried without end unless it is reported too.
+//! Users' code on a server can raise any SQLSTATE for ever. So nothing is retried without end unless it is reported
+//! too.
 
 use std::time::Duration;
 

@@ -1,7 +1,7 @@
 //! From a walsender's stream to batches.
 //!
-//! This is a task of its own. So the socket is read while the last batch is stored, and the server hears from us however
-//! long that takes. At most three batches are in memory: one being filled, one waiting, and one being stored.
+//! This is a task of its own. So the socket is read while the last batch is stored, and the server hears from us
+//! however long that takes. At most three batches are in memory: one being filled, one waiting, and one being stored.
 
 use std::mem::replace;
 use std::time::Duration;

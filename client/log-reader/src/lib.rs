@@ -126,7 +126,8 @@ async fn serve(distributor: &LogReaderSession, address: &Target) -> Result<()> {
 /// Reads until the requests change, or with no `daemon` (the distributor's address) until it has caught up.
 async fn attempt(distributor: &LogReaderSession, assignment: &Assignment, daemon: Option<&Target>) -> Result<()> {
     let not_now = |message, hint| Error::new(&SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message).hint(hint);
-    let restart = "History up to cdc.get_max_lsn() is still readable. CALL cdc.restart_capture() on the distributor records the gap and goes on.";
+    let restart = "History up to cdc.get_max_lsn() is still readable. CALL cdc.restart_capture() on the distributor \
+                   records the gap and goes on.";
     let outcome = match assignment.mode {
         CaptureMode::Paused => {
             return Err(not_now("capture is paused".into(), "CALL cdc.resume_capture() resumes it."));

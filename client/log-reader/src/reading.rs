@@ -64,7 +64,8 @@ impl<'r> Reading<'r> {
             distributor.begin(slot, &identity, start, &collation).await?;
         } else if !publisher.is_assigned(assignment, &identity) {
             publisher.publish_generated_columns(slot).await.unwrap_or_else(|error| warn!("{error}"));
-            let fault = "Another cluster or database is at the publisher's address, or it has been restored, upgraded or promoted.";
+            let fault = "Another cluster or database is at the publisher's address, or it has been restored, upgraded \
+                         or promoted.";
             return Err(Stop::Fault(fault.into()));
         } else if !publisher.is_installed() {
             return Err(Stop::Fault("The objects of pg_cdc have been removed from the publisher.".into()));
@@ -86,7 +87,8 @@ impl<'r> Reading<'r> {
             .start(slot, neighbours.last.map_or(Lsn(0), |last| last.lsn), publications)
             .await
             .map_err(|error| Error::from(error).context("publisher"))?;
-        // The server would skip forward to a slot that was moved, without a word. Only now that we hold it is this certain.
+        // The server would skip forward to a slot that was moved, without a word. Only now that we hold it is this
+        // certain.
         let Look { walsender: holder, has_triggers, confirmed_lsn, .. } = look(&publisher, slot, start).await?;
         if holder != Some(pid) {
             return Err(Error::new(
@@ -261,7 +263,8 @@ impl<'r> Reading<'r> {
         Ok(is_complete)
     }
 
-    /// False where it must wait for a lock. Each try holds up the table's writers for a moment, so they are a round apart.
+    /// False where it must wait for a lock. Each try holds up the table's writers for a moment, so they are a round
+    /// apart.
     async fn carry_out(&mut self, request: &Request, is_awaited: bool) -> Result<bool> {
         let is_deferred = self.deferred.get(&request.relation).is_some_and(|&until| Instant::now() < until);
         if self.carried.get(&request.relation) >= Some(&request.number) {

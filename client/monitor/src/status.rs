@@ -17,7 +17,8 @@ use tokio::time::timeout;
 pub const LEGS: [&str; 3] = ["log", "queue", "subscriber"];
 
 /// How much WAL a remote publisher keeps for slot `$1`, and how much of it is unread.
-const HELD: &str = "SELECT json_build_array(pg_current_wal_lsn() - restart_lsn, greatest(pg_current_wal_lsn() - confirmed_flush_lsn, 0))
+const HELD: &str = "SELECT json_build_array(pg_current_wal_lsn() - restart_lsn,
+                                            greatest(pg_current_wal_lsn() - confirmed_flush_lsn, 0))
                     FROM pg_replication_slots WHERE slot_name = $1";
 const PATIENCE: Duration = Duration::from_secs(3);
 

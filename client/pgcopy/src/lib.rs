@@ -1,7 +1,7 @@
 //! COPY in parts, which `pgcdc copy` and a subscription's snapshot share.
 //!
-//! A `plan` picks an engine. The fast one reads a table in `parts`, by sessions that share one snapshot, and the `relay`
-//! passes their rows on unparsed. `progress` counts them.
+//! A `plan` picks an engine. The fast one reads a table in `parts`, by sessions that share one snapshot, and the
+//! `relay` passes their rows on unparsed. `progress` counts them.
 
 #![forbid(unsafe_code)]
 

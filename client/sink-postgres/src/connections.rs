@@ -54,7 +54,8 @@ impl Connections {
         Ok(Self { subscription, publisher, subscriber, subscriber_address, staged: staged.clone() })
     }
 
-    /// Runs beside the work, and reports whom the subscriber's session waits for. It never gets in the way of that work.
+    /// Runs beside the work, and reports whom the subscriber's session waits for. It never gets in the way of that
+    /// work.
     pub async fn watch(&self) -> Infallible {
         let (mut watcher, mut reported) = (None, None);
         loop {

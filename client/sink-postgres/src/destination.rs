@@ -237,7 +237,8 @@ impl Destination {
     pub fn pin(&self) -> String {
         let (Self { rows, stamp, .. }, name) = (self, postgres_protocol::escape::escape_literal(self.name.as_str()));
         format!(
-            "LOCK {rows} IN ROW EXCLUSIVE MODE; SELECT 1 / ({STAMP} = {stamp})::integer FROM pg_class c WHERE oid = {name}::regclass"
+            "LOCK {rows} IN ROW EXCLUSIVE MODE;
+             SELECT 1 / ({STAMP} = {stamp})::integer FROM pg_class c WHERE oid = {name}::regclass"
         )
     }
 

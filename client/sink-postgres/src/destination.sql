@@ -4,7 +4,8 @@ SELECT json_build_object(
     'is_partitioned', c.relkind = 'p',
     'is_logged', c.relkind IN ('r', 'p') AND NOT EXISTS (
         SELECT FROM pg_class
-        WHERE oid = ANY (c.oid || CASE WHEN c.relkind = 'p' THEN ARRAY(SELECT relid::oid FROM pg_partition_tree(c.oid)) END)
+        WHERE oid = ANY (c.oid || CASE WHEN c.relkind = 'p'
+                                       THEN ARRAY(SELECT relid::oid FROM pg_partition_tree(c.oid)) END)
           AND relkind <> 'p' AND (relkind, relpersistence) <> ('r', 'p')),
     'stamp', {stamp},
     'owner', {owner},

@@ -1,8 +1,8 @@
 //! A PostgreSQL database as a subscriber.
 //!
-//! `sink` is what delivery calls. It keeps the subscriber's `position`, has a `snapshot` loaded, and has changes applied
-//! (`apply`) to each `destination`, whose `schema` follows the publisher's. `validate` and `cutover` are the commands that
-//! work on such a subscriber.
+//! `sink` is what delivery calls. It keeps the subscriber's `position`, has a `snapshot` loaded, and has changes
+//! applied (`apply`) to each `destination`, whose `schema` follows the publisher's. `validate` and `cutover` are the
+//! commands that work on such a subscriber.
 
 #![forbid(unsafe_code)]
 

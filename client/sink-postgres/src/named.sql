@@ -1,6 +1,6 @@
--- The first function, operator or type that the SQL in $1 names, and whose owner lacks the agent's rights.  The publisher
--- prints a user's object with its schema.  With $2, a function that is missing counts too, and has no owner: anyone could
--- create it a moment later.
+-- The first function, operator or type that the SQL in $1 names, and whose owner lacks the agent's rights.  The
+-- publisher prints a user's object with its schema.  With $2, a function that is missing counts too, and has no owner:
+-- anyone could create it a moment later.
 SELECT json_build_object(
     'name', coalesce(pg_describe_object(class, id, 0), format('function %s.%s', token[1], token[2])),
     'owner', (SELECT json_build_object('oid', oid::bigint, 'name', rolname, 'is_trusted', false) FROM pg_roles

@@ -1,6 +1,7 @@
 //! The subscriber's position, in schema `pgcdc` there.
 //!
-//! Each transaction that moves it first locks its row and finds it unmoved, which is all the fence that a second agent needs.
+//! Each transaction that moves it first locks its row and finds it unmoved, which is all the fence that a second agent
+//! needs.
 
 use pg_cdc_protocol::documents::Subscription;
 use pg_cdc_protocol::name::Quoted;
@@ -111,8 +112,9 @@ impl StoredPosition {
         });
         let sql = "INSERT INTO pgcdc.subscriptions AS s
                    SELECT * FROM json_populate_record(NULL::pgcdc.subscriptions, $1::json)
-                   ON CONFLICT (id) DO UPDATE SET (epoch, turn, applied_lsn, mark, sight, witness) = (
-                       excluded.epoch, s.turn + 1, excluded.applied_lsn, excluded.mark, excluded.sight, excluded.witness)";
+                   ON CONFLICT (id) DO UPDATE
+                   SET epoch = excluded.epoch, turn = s.turn + 1, applied_lsn = excluded.applied_lsn,
+                       mark = excluded.mark, sight = excluded.sight, witness = excluded.witness";
         subscriber.read::<()>(sql, &[&row.to_string()]).await?;
         record_publisher(subscriber, &subscription.id, feeder).await
     }
@@ -173,8 +175,8 @@ impl StoredPosition {
     /// Commits it, with the position moved.
     pub async fn commit(&mut self, subscriber: &Session, position: &Position) -> Result<()> {
         let sql = "UPDATE pgcdc.subscriptions
-                   SET turn = turn + 1, applied_lsn = $2::pg_lsn, mark = $3::bigint, sight = $4::json, witness = $5::uuid
-                   WHERE id = $1::uuid";
+                   SET turn = turn + 1, applied_lsn = $2::pg_lsn, mark = $3::bigint, sight = $4::json,
+                       witness = $5::uuid WHERE id = $1::uuid";
         let Position { applied_lsn, mark, visibility, snapshot_id, .. } = position;
         let (lsn, mark, visibility) = (applied_lsn.to_string(), mark.to_string(), json!(visibility).to_string());
         let arguments = [self.id.as_str(), &lsn, &mark, &visibility, snapshot_id];
@@ -194,7 +196,8 @@ pub async fn record_publisher(subscriber: &Session, subscription: &str, feeder: 
 /// Whoever owns the schema can have code run by those who write to it, so it must not be a lesser role.
 async fn tables_exist(subscriber: &Session) -> Result<bool> {
     let sql = "SELECT json_build_array(rolname, pg_has_role(rolname, current_user, 'USAGE'),
-                                       EXISTS (SELECT FROM pg_class WHERE relnamespace = n.oid AND relname = 'subscriptions'))
+                                       EXISTS (SELECT FROM pg_class
+                                               WHERE relnamespace = n.oid AND relname = 'subscriptions'))
                FROM pg_namespace n JOIN pg_roles r ON r.oid = nspowner WHERE nspname = 'pgcdc'";
     match subscriber.read::<Option<(String, bool, bool)>>(sql, &[]).await? {
         None => Ok(false),

@@ -48,7 +48,8 @@ impl PostgresSink {
         self.take_up(stored.filter(|stored| stored.position.epoch == subscription.epoch)).await
     }
 
-    /// For a command that makes no first copy: fails unless the subscriber has had its snapshot, and still has its tables.
+    /// For a command that makes no first copy: fails unless the subscriber has had its snapshot, and still has its
+    /// tables.
     pub(crate) async fn require_snapshot(&mut self) -> Result<()> {
         let position = self.lock().await?;
         let Connections { subscriber, subscriber_address, subscription, publisher, .. } = &*self.connections;

@@ -4,7 +4,8 @@ use arrow::datatypes::{DataType, Field};
 
 use crate::value::{Limit, Type};
 
-/// The key under which a file, or a Delta table's column, keeps the types that PostgreSQL had. The number is the format's.
+/// The key under which a file, or a Delta table's column, keeps the types that PostgreSQL had. The number is the
+/// format's.
 pub const TYPES_KEY: &str = "pgcdc.types.v1";
 
 /// A column of a source or of a destination.

@@ -169,7 +169,8 @@ impl Queue {
         }
     }
 
-    /// The same before a change to rows, which has details too. An ordinal that a reader can count for itself is left out.
+    /// The same before a change to rows, which has details too. An ordinal that a reader can count for itself is left
+    /// out.
     fn announce_change(&mut self, article: &Article, current: &Current) {
         self.describe(article, current.transaction);
         if !article.has_details {

@@ -42,8 +42,8 @@ struct Feed {
 impl Router {
     /// Replaces a source's route.
     ///
-    /// `is_final` says that a leaf which then feeds no route has left our publication. The stream describes such a table
-    /// again if it comes back, so what it said before can be forgotten.
+    /// `is_final` says that a leaf which then feeds no route has left our publication. The stream describes such a
+    /// table again if it comes back, so what it said before can be forgotten.
     pub fn adopt(&mut self, stored: StoredRoute, is_final: bool) -> Result<Rc<Route>, FormatError> {
         let route = Rc::new(Route::new(stored)?);
         if let Some(former) = self.routes.insert(route.source, Rc::clone(&route)) {

@@ -107,7 +107,8 @@ pub fn mirror(transaction: Transaction, report: &[u8]) -> Vec<String> {
 
 /// As [`mirror`], for a description that has come ahead of its report, if there is one that fits the relation.
 pub fn adopt_early_description(transaction: Transaction, relation: &Relation) -> Vec<String> {
-    let column = |(name, type_oid, typmod)| json!({"name": String::from_utf8_lossy(name), "type_oid": type_oid, "typmod": typmod});
+    let column =
+        |(name, oid, typmod)| json!({"name": String::from_utf8_lossy(name), "type_oid": oid, "typmod": typmod});
     let columns = relation.columns().map(column).collect::<Value>().to_string();
     fetch(
         c"SELECT to_json(ARRAY(

@@ -18,15 +18,18 @@ pub enum Entry<'a> {
     Remove(ArticleId, &'a str),
     /// The WAL does not tell how the article's rows changed here, for this reason. It must be copied again.
     Gap(ArticleId, &'a str),
-    /// The article has a new definition, or has left. This is a [`SchemaChange`](crate::documents::SchemaChange) in JSON.
+    /// The article has a new definition, or has left. This is a [`SchemaChange`](crate::documents::SchemaChange) in
+    /// JSON.
     Alter(ArticleId, &'a str),
     /// A tracer token, which changes nothing.
     Tracer(u64),
     /// A detail: the transaction was replayed from the replication origin of this name. Each segment repeats it.
     Origin(&'a [u8]),
-    /// A detail: the next change is at this place in its transaction, as `seqval` in history. Later ones count on from it.
+    /// A detail: the next change is at this place in its transaction, as `seqval` in history. Later ones count on from
+    /// it.
     Ordinal(u64),
-    /// A detail: the whole row that the next command updates or deletes. It has the large values that an update leaves alone.
+    /// A detail: the whole row that the next command updates or deletes. It has the large values that an update leaves
+    /// alone.
     OldRow(Row<'a>),
     /// A detail: who made the transaction, as an [`Author`](crate::documents::Author) in JSON. Only its end follows.
     Author(&'a str),

@@ -4,9 +4,9 @@
 //! segment before and its last may go on in the next. It describes every table that it mentions, so
 //! it can be read with no catalog and no earlier segment.
 //!
-//! A PostgreSQL subscriber needs only the changes. Other kinds need *details* too: ordinals, whole old rows, origins and
-//! authors. Those are entries of their own, which a queue has only if its publication asks for them, and which a reader may
-//! pass over. They are all that format 2 adds to format 1.
+//! A PostgreSQL subscriber needs only the changes. Other kinds need *details* too: ordinals, whole old rows, origins
+//! and authors. Those are entries of their own, which a queue has only if its publication asks for them, and which a
+//! reader may pass over. They are all that format 2 adds to format 1.
 //!
 //! ```text
 //! version (1 byte), the Head before it, the Head after it, the entries' size (4 bytes), the entries as an LZ4 block,

@@ -1,7 +1,7 @@
 //! CSV as people save it, read as PostgreSQL reads it: an empty field is NULL, and `""` is the empty string.
 //!
-//! A file's `layout` and `header` are found from its first lines, and the types and spellings of its columns by a `survey`. To be
-//! `read`, it is decoded and cut into `chunks` by one thread, which others split into `records`.
+//! A file's `layout` and `header` are found from its first lines, and the types and spellings of its columns by a
+//! `survey`. To be `read`, it is decoded and cut into `chunks` by one thread, which others split into `records`.
 
 mod chunks;
 mod header;

@@ -1,7 +1,8 @@
 //! Making row groups, each on the thread that read its rows.
 //!
-//! Encoding costs several times what decoding does. So where a column of a source's row group already is what the destination
-//! stores, the fast engine keeps its bytes. It still decodes them, so that a damaged page is never passed on.
+//! Encoding costs several times what decoding does. So where a column of a source's row group already is what the
+//! destination stores, the fast engine keeps its bytes. It still decodes them, so that a damaged page is never passed
+//! on.
 
 use std::collections::{BTreeMap, HashMap};
 use std::io::{self, Write};

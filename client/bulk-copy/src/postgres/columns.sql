@@ -2,10 +2,12 @@
 SELECT coalesce(json_agg(json_build_object(
            'name', attname, 'declared', format_type(atttypid, atttypmod), 'base', base,
            'id', json_build_array(atttypid::bigint, atttypmod),
-           'is_nullable', NOT attnotnull OR EXISTS (SELECT FROM pg_constraint WHERE conrelid = attrelid AND contype = 'n'
-                                                                          AND conkey = ARRAY[attnum] AND NOT convalidated),
+           'is_nullable', NOT attnotnull OR EXISTS (
+               SELECT FROM pg_constraint
+               WHERE conrelid = attrelid AND contype = 'n' AND conkey = ARRAY[attnum] AND NOT convalidated),
            'is_generated', attgenerated <> '',
-           'key', (SELECT array_position(conkey, attnum) FROM pg_constraint WHERE conrelid = attrelid AND contype = 'p'))
+           'key', (SELECT array_position(conkey, attnum) FROM pg_constraint
+                   WHERE conrelid = attrelid AND contype = 'p'))
        ORDER BY attnum), '[]')
 FROM pg_attribute, LATERAL ({base}) found(base)
 WHERE attrelid = $1::oid AND attnum > 0 AND NOT attisdropped

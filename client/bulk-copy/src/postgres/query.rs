@@ -67,7 +67,8 @@ impl Query {
                     Error::new(&SqlState::UNDEFINED_TABLE, format!("there is no table {}", table.shown()))
                         .hint("Check --table.")
                 };
-                // The snapshot must be younger than the lock, or a table that was rewritten in between would seem empty.
+                // The snapshot must be younger than the lock, or a table that was rewritten in between would seem
+                // empty.
                 let may_lock = table.may_read_all && matches!(table.kind, Some('r' | 'p' | 'v'));
                 let lock =
                     if may_lock { format!("LOCK {} IN ACCESS SHARE MODE", table.quoted()) } else { String::new() };

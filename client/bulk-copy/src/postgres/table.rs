@@ -31,13 +31,15 @@ const TRAITS: &str = "
     SELECT json_build_object(
         'needs_one_statement',
             EXISTS (SELECT FROM pg_trigger WHERE tgrelid = $1::oid AND tgtype & 5 = 4 AND tgenabled IN ('O', 'A'))
-            OR EXISTS (SELECT FROM referrers WHERE conrelid IN (TABLE tree UNION SELECT relid FROM pg_partition_ancestors($1::oid))),
+            OR EXISTS (SELECT FROM referrers
+                       WHERE conrelid IN (TABLE tree UNION SELECT relid FROM pg_partition_ancestors($1::oid))),
         'referrer', (SELECT min(conrelid::regclass::text) FROM referrers WHERE conrelid NOT IN (TABLE tree)))";
 
 /// Whether backend `$1` is in this database, and has locked table `$2` or, if `$3`, may yet.
 const IS_READ: &str = "
     SELECT pg_catalog.to_json(
-        EXISTS (SELECT FROM pg_catalog.pg_stat_activity WHERE pid = $1::integer AND datname = pg_catalog.current_database())
+        EXISTS (SELECT FROM pg_catalog.pg_stat_activity
+                WHERE pid = $1::integer AND datname = pg_catalog.current_database())
         AND ($3::boolean OR EXISTS (SELECT FROM pg_catalog.pg_locks WHERE pid = $1::integer AND (
             relation = $2::regclass OR relation IN (SELECT relid FROM pg_catalog.pg_partition_tree($2::regclass))))))";
 

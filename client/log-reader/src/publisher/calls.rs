@@ -44,7 +44,8 @@ pub struct Look {
     pub confirmed_lsn: Option<Lsn>,
     pub walsender: Option<i32>,
     pub failover: bool,
-    /// Whether publication `pg_cdc_parents` is older than all that the slot has yet to decode. After an upgrade it is not.
+    /// Whether publication `pg_cdc_parents` is older than all that the slot has yet to decode. After an upgrade it is
+    /// not.
     pub has_parents_publication: bool,
     pub has_triggers: Option<bool>,
     /// Without event triggers, what changes with any user's type.
@@ -95,7 +96,8 @@ impl Publisher {
         let facts: Facts = session.read(include_str!("facts.sql"), &[]).await.map_err(there)?;
         session.commit().await.map_err(there)?;
         if let Some(owner) = &facts.stranger {
-            let hint = "Connect as that role, or have it CALL cdc.remove_pg_cdc(). If the schema is not pg_cdc's, rename or drop it.";
+            let hint = "Connect as that role, or have it CALL cdc.remove_pg_cdc(). If the schema is not pg_cdc's, \
+                        rename or drop it.";
             return Err(unfit(format!("on the publisher, schema cdc_internal belongs to another role, {owner}"), hint));
         }
         Ok(Self { target, session, facts })
@@ -204,7 +206,8 @@ impl Publisher {
         let role = Quoted::new(&self.facts.role);
         let hint = match error.sqlstate() {
             "42501" => format!(
-                "Have a superuser run ALTER ROLE {role} REPLICATION there, or grant it the service's role for replication."
+                "Have a superuser run ALTER ROLE {role} REPLICATION there, or grant it the service's role for \
+                 replication."
             ),
             "53300" => "Raise max_wal_senders there, or end a replication connection.".into(),
             "08P01" | "42601" | "0A000" => "A pooler seems to be in the way, and passes on no replication connection. \

@@ -11,7 +11,8 @@ SELECT json_build_object(
     'synced_slots', ARRAY(SELECT slot_name FROM pg_replication_slots s WHERE to_jsonb(s) @> '{"synced": true}'),
     'is_installed', EXISTS (SELECT FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
                             WHERE nspname = 'cdc_internal' AND relname = 'service'),
-    'stranger', (SELECT nspowner::regrole FROM pg_namespace WHERE nspname = 'cdc_internal' AND NOT pg_has_role(nspowner, session_user, 'USAGE')),
+    'stranger', (SELECT nspowner::regrole FROM pg_namespace
+                 WHERE nspname = 'cdc_internal' AND NOT pg_has_role(nspowner, session_user, 'USAGE')),
     'has_extension', EXISTS (SELECT FROM pg_extension WHERE extname = 'pg_cdc'),
     'in_the_way', (SELECT 'schema ' || nspname::text FROM pg_namespace WHERE nspname IN ('cdc', 'cdc_internal')
                    UNION ALL SELECT 'publication ' || pubname::text FROM pg_publication

@@ -77,7 +77,10 @@ impl Publisher {
         self.session.alone(self.format()).await?;
         let sql = "SELECT json_build_array(slot_name, cdc_internal.is_at_home()) FROM cdc_internal.service";
         self.session.fetch(sql, &[]).await.map_err(|error| {
-            there(error).hint("pg_cdc's objects there belong to another role. Connect as that one, or have it CALL cdc.remove_pg_cdc().")
+            there(error).hint(
+                "pg_cdc's objects there belong to another role. Connect as that one, or have it CALL \
+                               cdc.remove_pg_cdc().",
+            )
         })
     }
 
@@ -126,11 +129,13 @@ impl Publisher {
         let Facts { database, role, may_create, is_installed, has_extension, in_the_way, .. } = &self.facts;
         if let Some((theirs, true)) = self.holder().await?.filter(|(theirs, _)| theirs != slot) {
             let hint = format!(
-                "Call cdc.disable_db() on that one. If it is gone, run SELECT pg_drop_replication_slot('{theirs}') on the publisher."
+                "Call cdc.disable_db() on that one. If it is gone, run SELECT pg_drop_replication_slot('{theirs}') on \
+                 the publisher."
             );
             Err(unfit(format!("the publisher serves another distributor, through slot {theirs}"), hint))
         } else if *has_extension {
-            let hint = "Check the address. If it is right, run DROP EXTENSION pg_cdc there, or capture there without a distributor.";
+            let hint = "Check the address. If it is right, run DROP EXTENSION pg_cdc there, or capture there without a \
+                        distributor.";
             Err(unfit("the publisher's database has the pg_cdc extension".into(), hint))
         } else if let Some(name) = in_the_way.as_ref().filter(|_| !is_installed) {
             Err(unfit(format!("on the publisher, {name} is in the way"), "Rename or drop it."))
@@ -147,7 +152,8 @@ impl Publisher {
         }
     }
 
-    /// Makes our objects, or empties those that are there, and then a slot. It returns where that starts, and the default collation.
+    /// Makes our objects, or empties those that are there, and then a slot. It returns where that starts, and the
+    /// default collation.
     pub async fn prepare(&self, walsender: &mut Walsender, slot: &str) -> Result<(Lsn, String)> {
         self.upgrade().await?;
         let session = &self.session;
@@ -175,7 +181,8 @@ impl Publisher {
 
     /// For one that has outlived our other objects.
     async fn drop_slot(&self, slot: &str) -> Result<()> {
-        let sql = "SELECT NULL::json FROM pg_replication_slots, pg_drop_replication_slot(slot_name) WHERE slot_name = $1 AND database = current_database()";
+        let sql = "SELECT NULL::json FROM pg_replication_slots, pg_drop_replication_slot(slot_name)
+                   WHERE slot_name = $1 AND database = current_database()";
         self.session.fetch(sql, &[slot]).await.map_err(there)
     }
 

@@ -5,7 +5,8 @@ DECLARE
     publication name;
 BEGIN
     FOR publication IN
-        SELECT pubname FROM pg_publication p WHERE pubname IN ('pg_cdc', 'pg_cdc_parents') AND cdc_internal.omits_generated(p)
+        SELECT pubname FROM pg_publication p
+        WHERE pubname IN ('pg_cdc', 'pg_cdc_parents') AND cdc_internal.omits_generated(p)
     LOOP
         INSERT INTO cdc_internal.own_ddl DEFAULT VALUES;
         EXECUTE format('ALTER PUBLICATION %I SET (publish_generated_columns = stored)', publication);

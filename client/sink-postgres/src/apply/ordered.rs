@@ -1,8 +1,9 @@
 //! Ordered apply: every command as the publisher made it, in its order.
 //!
 //! Statements are prepared once and sent without waiting for their answers, each of which must say that
-//! exactly one row was hit. Behind a pooler none is prepared. A long run of inserts into one table goes by COPY, which keeps their order.
-//! A table whose owner lacks the agent's rights gets each statement through that owner's `sandbox`, and a set for COPY.
+//! exactly one row was hit. Behind a pooler none is prepared. A long run of inserts into one table goes by COPY, which
+//! keeps their order. A table whose owner lacks the agent's rights gets each statement through that owner's `sandbox`,
+//! and a set for COPY.
 
 use std::collections::VecDeque;
 use std::rc::Rc;
@@ -145,7 +146,8 @@ impl<'a> Pipeline<'a> {
         Ok(())
     }
 
-    /// Makes the row what the publisher made it, whatever the subscriber had. False where the command does not say enough.
+    /// Makes the row what the publisher made it, whatever the subscriber had. False where the command does not say
+    /// enough.
     pub async fn force(&mut self, table: &Rc<Prepared>, command: Command<'a>) -> Result<bool> {
         check_fit(table, command)?;
         let has_key = table.destination.has_key;

@@ -10,13 +10,15 @@ SELECT json_agg(json_build_object(
     -- Expressions whose result may depend on when they run: a default with its column, and a check with none.
     'restless', ARRAY(
         SELECT name FROM (
-            SELECT attname, attidentity <> '', adbin FROM pg_attribute LEFT JOIN pg_attrdef ON (adrelid, adnum) = (root, attnum)
+            SELECT attname, attidentity <> '', adbin
+            FROM pg_attribute LEFT JOIN pg_attrdef ON (adrelid, adnum) = (root, attnum)
             WHERE attrelid = root AND (atthasdef OR attidentity <> '')
             UNION ALL
             SELECT NULL, false, conbin FROM pg_constraint WHERE conrelid = ANY (tree) AND contype = 'c' AND conislocal
         ) expressions(name, is_identity, nodes)
         WHERE is_identity OR EXISTS (
-            SELECT FROM pg_proc WHERE (provolatile = 'v' OR provolatile = 's' AND pronamespace <> 'pg_catalog'::regnamespace)
+            SELECT FROM pg_proc
+            WHERE (provolatile = 'v' OR provolatile = 's' AND pronamespace <> 'pg_catalog'::regnamespace)
               AND oid = ANY (ARRAY(SELECT id[1]::oid FROM regexp_matches(nodes::text, 'funcid ([0-9]+)', 'g') id)))),
     -- Those of its domains too, as Definition::checks() spells them.
     'checks', ARRAY(
@@ -41,7 +43,8 @@ SELECT json_agg(json_build_object(
                                    WHERE (attrelid, attnum) = (indrelid, indkey[at]) OFFSET 0) attribute ON true,
                 LATERAL (SELECT opcdefault, opcmethod FROM pg_opclass WHERE oid = indclass[at] OFFSET 0) class))
         FROM pg_index
-        WHERE indrelid = ANY (tree) AND (indrelid = root OR NOT (SELECT relispartition FROM pg_class WHERE oid = indexrelid))
+        WHERE indrelid = ANY (tree)
+          AND (indrelid = root OR NOT (SELECT relispartition FROM pg_class WHERE oid = indexrelid))
         ORDER BY indisunique DESC, indexrelid))
     ORDER BY place)
 FROM unnest($1::text::oid[]) WITH ORDINALITY tables(root, place),

@@ -1,8 +1,8 @@
 //! The SQL for a set of commands of one shape. Its parameters are those of `statements`, each as an array, so its text
 //! does not grow with the set. The row count is the number of rows that it hit.
 //!
-//! No plan may be quadratic, whatever the statistics say: a table that was analyzed while our transaction was filling it
-//! counts as empty.
+//! No plan may be quadratic, whatever the statistics say: a table that was analyzed while our transaction was filling
+//! it counts as empty.
 
 use pg_cdc_protocol::name::list;
 
@@ -99,7 +99,8 @@ pub fn by_key(destination: &Destination, shape: &Shape) -> String {
 }
 
 /// Without a key, the nth row that was sent with some text meets the nth row of the table that prints the same.
-/// It must run with hash joins alone, and then reads the table at most once. A merge join may pair all equal rows first.
+/// It must run with hash joins alone, and then reads the table at most once. A merge join may pair all equal rows
+/// first.
 pub fn by_text(destination: &Destination, shape: &Shape, reach: Reach) -> String {
     let (parts, table) = (Parts::new(destination, shape), &destination.rows);
     let narrowing = match reach {

@@ -5,10 +5,11 @@
 //! A run lies inside one of its transactions, so no other session sees the order. Within the transaction only code that
 //! runs for each row could. A command for such an *observed* table is therefore sent alone, with all before it applied.
 //!
-//! Each statement must hit as many rows as it was sent, under a unique index or by counting equal rows. Keys that came and
-//! went must be absent, and every value of a second unique index is written. So where a row is missing, or stays in the
-//! way, a set fails as ordered apply would. The caller then rolls back and applies the run in order, which finds the
-//! transaction at fault. Where the subscriber has a check that the publisher lacks, every version of a row is written.
+//! Each statement must hit as many rows as it was sent, under a unique index or by counting equal rows. Keys that came
+//! and went must be absent, and every value of a second unique index is written. So where a row is missing, or stays in
+//! the way, a set fails as ordered apply would. The caller then rolls back and applies the run in order, which finds
+//! the transaction at fault. Where the subscriber has a check that the publisher lacks, every version of a row is
+//! written.
 
 use std::rc::Rc;
 

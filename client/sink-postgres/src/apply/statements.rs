@@ -122,7 +122,8 @@ fn finding(destination: &Destination, before: usize, spell: Spelling) -> String 
     let (names, values): (Vec<_>, Vec<_>) =
         identity.iter().map(|(column, value)| (&column.name, printable(column, value))).unzip();
     format!(
-        "(tableoid, ctid) = (SELECT tableoid, ctid FROM {} WHERE {narrowing}ROW({})::text COLLATE \"C\" = (SELECT ROW({})::text) LIMIT 1)",
+        "(tableoid, ctid) = (SELECT tableoid, ctid FROM {}
+                             WHERE {narrowing}ROW({})::text COLLATE \"C\" = (SELECT ROW({})::text) LIMIT 1)",
         destination.rows,
         list(names),
         list(values)
@@ -166,7 +167,8 @@ fn update_with_identity(destination: &Destination, set: &[(&Column, String)], co
     format!(
         "WITH found AS (SELECT tableoid AS leaf, ctid AS place, {is_same} AS is_same FROM {rows} WHERE {condition}),
               kept AS ({kept}),
-              removed AS (DELETE FROM {rows} WHERE (tableoid, ctid) = (SELECT leaf, place FROM found WHERE NOT is_same) RETURNING *),
+              removed AS (DELETE FROM {rows}
+                          WHERE (tableoid, ctid) = (SELECT leaf, place FROM found WHERE NOT is_same) RETURNING *),
               added AS (INSERT INTO {table} ({}) OVERRIDING SYSTEM VALUE SELECT {} FROM removed RETURNING 1)
          SELECT FROM kept UNION ALL SELECT FROM added",
         list(names()),

@@ -204,8 +204,8 @@ async fn lock<'c, 'd>(
             let message = format!("table {} on the subscriber is not empty", new.shown());
             let name = literal(&connections.subscription.name);
             let hint = format!(
-                "Nothing was changed. CALL cdc.alter_subscription({name}, if_not_empty => 'truncate') has its rows replaced. \
-                 Or empty or drop it there, and CALL cdc.resume_subscription({name})."
+                "Nothing was changed. CALL cdc.alter_subscription({name}, if_not_empty => 'truncate') has its rows \
+                 replaced. Or empty or drop it there, and CALL cdc.resume_subscription({name})."
             );
             return Err(Error::new(&SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
                 .remedy(hint)

@@ -29,9 +29,11 @@ use crate::destination::{Found, FoundColumn, missing_table};
 /// What keeps new table `$1` from default privileges, and from `pg_read_all_data` if the table with OID `$2` is.
 const RESTRICTIONS: &str = "
     SELECT to_json(concat_ws('; ',
-        (SELECT format('REVOKE ALL ON %s FROM %s', $1, string_agg(coalesce(nullif(grantee, 0)::regrole::text, 'PUBLIC'), ', '))
+        (SELECT format('REVOKE ALL ON %s FROM %s', $1,
+                       string_agg(coalesce(nullif(grantee, 0)::regrole::text, 'PUBLIC'), ', '))
          FROM pg_class, aclexplode(relacl) WHERE oid = $1::regclass::oid AND grantee <> relowner HAVING count(*) > 0),
-        (SELECT format('ALTER TABLE %s ENABLE ROW LEVEL SECURITY', $1) FROM pg_class WHERE oid = $2::oid AND relrowsecurity)))";
+        (SELECT format('ALTER TABLE %s ENABLE ROW LEVEL SECURITY', $1) FROM pg_class
+         WHERE oid = $2::oid AND relrowsecurity)))";
 
 #[derive(Clone, Default)]
 pub struct OwnRows {

@@ -132,7 +132,8 @@ impl<'d> Plan<'d> {
     async fn find(&self, subscriber: &Session, part: &Part) -> Result<Option<(String, bool)>> {
         let sql = "SELECT json_build_array(name, is_constraint) FROM (
                        SELECT conname, true FROM pg_constraint WHERE conrelid = $1::regclass AND contype <> 'n'
-                       UNION ALL SELECT (SELECT relname FROM pg_class WHERE oid = indexrelid), false FROM pg_index WHERE indrelid = $1::regclass
+                       UNION ALL SELECT (SELECT relname FROM pg_class WHERE oid = indexrelid), false
+                       FROM pg_index WHERE indrelid = $1::regclass
                    ) parts(name, is_constraint) WHERE name IN ($2, $3) ORDER BY name = $2, is_constraint DESC LIMIT 1";
         subscriber
             .read(sql, &[self.table.destination().as_str(), &part.name, &numbered(&part.name, self.article.0)])
@@ -143,7 +144,8 @@ impl<'d> Plan<'d> {
         let name = Quoted::qualified(&self.table.schema, &part.name);
         // From 18 on, a NOT NULL has a name too.
         let sql = "SELECT to_json(($1 = 'check' OR to_regclass($2) IS NULL)
-                                  AND NOT EXISTS (SELECT FROM pg_constraint WHERE conrelid = $3::regclass AND conname = $4))";
+                                  AND NOT EXISTS (SELECT FROM pg_constraint
+                                                  WHERE conrelid = $3::regclass AND conname = $4))";
         let is_free =
             subscriber.read(sql, &[&part.kind, name.as_str(), self.table.destination().as_str(), &part.name]).await?;
         Ok(Quoted::new(&if is_free { part.name.clone() } else { numbered(&part.name, self.article.0) }))

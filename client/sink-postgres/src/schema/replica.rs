@@ -90,7 +90,8 @@ impl Replica {
         Ok(Altered::Done)
     }
 
-    /// Of a change to a table that is to be copied, only what other tables can see cannot wait: its name, and its types.
+    /// Of a change to a table that is to be copied, only what other tables can see cannot wait: its name, and its
+    /// types.
     pub async fn keep_up(&mut self, connections: &Connections, id: ArticleId, new: &Definition) -> Result<()> {
         self.rename(connections, id, new).await?;
         self.tables.mark_changed(id);
@@ -198,10 +199,13 @@ impl Replica {
             Some(json!({ "subscription": subscription.id, "article": id, "destination": destination, "state": state }))
         });
         let (id, rows) = (subscription.id.as_str(), json!(rows.collect::<Vec<_>>()).to_string());
-        let sql = "DELETE FROM pgcdc.articles WHERE subscription = $1::uuid AND article = ANY (translate($2, '[]', '{}')::integer[])";
+        let sql = "DELETE FROM pgcdc.articles
+                   WHERE subscription = $1::uuid AND article = ANY (translate($2, '[]', '{}')::integer[])";
         subscriber.read::<()>(sql, &[id, &json!(changed).to_string()]).await?;
-        let sql = "WITH tables AS (INSERT INTO pgcdc.articles SELECT * FROM json_populate_recordset(NULL::pgcdc.articles, $2::json))
-                   INSERT INTO pgcdc.types VALUES ($1::uuid, $3::json) ON CONFLICT (subscription) DO UPDATE SET state = excluded.state";
+        let sql = "WITH tables AS (INSERT INTO pgcdc.articles
+                                   SELECT * FROM json_populate_recordset(NULL::pgcdc.articles, $2::json))
+                   INSERT INTO pgcdc.types VALUES ($1::uuid, $3::json)
+                   ON CONFLICT (subscription) DO UPDATE SET state = excluded.state";
         subscriber.read::<()>(sql, &[id, &rows, &json!(self.types).to_string()]).await
     }
 }

@@ -98,7 +98,8 @@ impl<'c> StagingTable<'c> {
             .await?;
         columns::complete(subscriber, definition, made).await?;
 
-        let sql = "SELECT to_json(ARRAY(SELECT relname FROM pg_index JOIN pg_class c ON c.oid = indexrelid WHERE indrelid = $1::regclass))";
+        let sql = "SELECT to_json(ARRAY(SELECT relname FROM pg_index JOIN pg_class c ON c.oid = indexrelid
+                                        WHERE indrelid = $1::regclass))";
         let built: Vec<String> = subscriber.read(sql, &[table.as_str()]).await?;
         for Index { part, name, constraint, .. } in self.all_indexes().filter(|index| built.contains(&index.name)) {
             let free = parts.free_name(subscriber, part).await?;

@@ -159,7 +159,8 @@ async fn create(subscriber: &Session, new: &UserType) -> Result<()> {
     make(subscriber, "type", &new.name, &confine(subscriber, &constants, sql).await?).await
 }
 
-/// The subscriber can hold rows that the publisher no longer has: in a former copy, or in one that is about to be replaced.
+/// The subscriber can hold rows that the publisher no longer has: in a former copy, or in one that is about to be
+/// replaced.
 async fn tighten(subscriber: &Session, domain: &Domain, statement: String) -> Result<()> {
     let (constants, unvalidated) = (expressions(domain), format!("{statement} NOT VALID"));
     match subscriber.try_to(&confine(subscriber, &constants, statement).await?).await? {

@@ -6,7 +6,8 @@ SELECT json_build_object(
         WHEN 'e' THEN 'an enum'
         WHEN 'd' THEN 'a domain over ' || format_type(typbasetype, typtypmod)
         WHEN 'r' THEN (SELECT 'a range of ' || rngsubtype::regtype::text FROM pg_range WHERE rngtypid = t.oid)
-        WHEN 'c' THEN format('(%s)', (SELECT string_agg(attname || ' ' || format_type(atttypid, atttypmod), ', ' ORDER BY attnum)
+        WHEN 'c' THEN format('(%s)', (SELECT string_agg(attname || ' ' || format_type(atttypid, atttypmod),
+                                                        ', ' ORDER BY attnum)
                                       FROM pg_attribute WHERE attrelid = typrelid AND attnum > 0 AND NOT attisdropped))
         ELSE 'a base type' END,
     'members', (SELECT coalesce(json_object_agg(name, id), '{}') FROM (

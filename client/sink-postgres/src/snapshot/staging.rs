@@ -102,7 +102,8 @@ impl<'l> Staging<'l> {
         self.tables.iter().any(|(staged, _)| staged.claim.id == load.claim.id)
     }
 
-    /// Pairs each reader with a helper, and has the pairs share out all parts. It returns the staging tables' numbers of rows.
+    /// Pairs each reader with a helper, and has the pairs share out all parts. It returns the staging tables' numbers
+    /// of rows.
     pub async fn fill(&self, readers: &[&Session], progress: &Progress) -> Result<HashMap<ArticleId, u64>> {
         let work = RefCell::new(
             self.tables.iter().flat_map(|(load, table)| load.parts.chunks(1).map(move |part| (load, table, part))),

@@ -1,7 +1,8 @@
 //! Comparing one article's rows on two servers, neither of which sends more than it must.
 //!
-//! Each side sums a hash of every row's text into buckets, by its key. Only where two buckets differ are their rows compared,
-//! by key and SHA-256, as two sorted streams. So a hash that differs between the servers costs time, and no more.
+//! Each side sums a hash of every row's text into buckets, by its key. Only where two buckets differ are their rows
+//! compared, by key and SHA-256, as two sorted streams. So a hash that differs between the servers costs time, and no
+//! more.
 
 use std::cmp::Ordering;
 use std::collections::BTreeSet;

@@ -148,7 +148,8 @@ async fn compare_all(snapshot: &Snapshot, subscriber: &Session, repairs: bool) -
     Ok(tables)
 }
 
-/// Opens a transaction that keeps the subscriber as the sink has left it. The locks keep a later TRUNCATE from emptying it.
+/// Opens a transaction that keeps the subscriber as the sink has left it. The locks keep a later TRUNCATE from emptying
+/// it.
 async fn keep_state(reader: &Session, sink: &PostgresSink, articles: &[Article]) -> Result<()> {
     let tables = articles.iter().map(|article| article.definition.destination().to_string());
     let tables = list(tables.chain(["pgcdc.subscriptions".into()]));

@@ -1,4 +1,5 @@
-//! What the log says of a file, so that readers can skip it: its rows, and the bounds and NULLs of its integers, dates and timestamps.
+//! What the log says of a file, so that readers can skip it: its rows, and the bounds and NULLs of its integers, dates
+//! and timestamps.
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;

@@ -126,7 +126,8 @@ pub fn check_for_kernel(place: &Place) -> Result<()> {
             if has_int96 && !is_within(values, &(i64::MIN..=i64::MAX), &NANOSECONDS_SECONDS) {
                 return Err(refusal(
                     format!(
-                        "{file} has an INT96 time outside the years 1677 to 2262, in a table with deletion vectors or column mapping"
+                        "{file} has an INT96 time outside the years 1677 to 2262, in a table with deletion vectors or \
+                         column mapping"
                     ),
                     "Have Spark write the table again with outputTimestampType set to TIMESTAMP_MICROS.",
                 ));

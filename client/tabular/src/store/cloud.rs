@@ -18,8 +18,9 @@ use crate::pipeline::wait;
 
 pub const CHECK_ACCESS: &str = "Check the bucket or container, the endpoint, the region and the credentials.";
 
-pub const CANNOT_LIST: &str = "Check the name, and the credentials. A role needs s3:ListBucket to read a folder, a glob or a \
-                               Delta table, and without it S3 answers for a missing file as for a forbidden one.";
+pub const CANNOT_LIST: &str = "Check the name, and the credentials. A role needs s3:ListBucket to read a folder, a \
+                               glob or a Delta table, and without it S3 answers for a missing file as for a forbidden \
+                               one.";
 
 /// For one request, which may carry 16 MiB beside two others. The default of 30 s would take a fast link.
 const TIMEOUT: &str = "10min";

@@ -1,8 +1,8 @@
 //! Which requests to an object store are worth sending again.
 //!
-//! object_store retries by an error's kind or status, for [`RETRY_PERIOD`]. This layer lies under that loop, and gives it
-//! the kinds that suit a copy: one that has run for hours should outlast a restart of the store, and one with a mistyped
-//! endpoint should fail at once.
+//! object_store retries by an error's kind or status, for [`RETRY_PERIOD`]. This layer lies under that loop, and gives
+//! it the kinds that suit a copy: one that has run for hours should outlast a restart of the store, and one with a
+//! mistyped endpoint should fail at once.
 
 use std::collections::HashSet;
 use std::sync::atomic::Ordering::Relaxed;
@@ -89,7 +89,8 @@ impl Transport {
     async fn call_s3(&self, mut request: HttpRequest) -> Result<HttpResponse, HttpError> {
         let hidden = || self.hidden.lock().unwrap_or_else(PoisonError::into_inner);
         let (method, path) = (request.method().clone(), request.uri().path().to_owned());
-        // `Place::stamp` takes such an object to be missing. Should it exist, the store itself must refuse to replace it.
+        // `Place::stamp` takes such an object to be missing. Should it exist, the store itself must refuse to replace
+        // it.
         let makes_object = method == Method::PUT && request.uri().query().is_none() || completes_upload(&request);
         if makes_object && hidden().contains(&path) {
             request.headers_mut().insert(IF_NONE_MATCH, HeaderValue::from_static("*"));
@@ -125,8 +126,8 @@ impl Transport {
         self.has_answered.fetch_or(outcome.is_ok(), Relaxed);
         outcome.map_err(|error| {
             let is_absent = !self.has_answered.load(Relaxed) && self.failures.fetch_add(1, Relaxed) + 1 >= FIRST_TRIES;
-            // The first kind is never retried, and the second always. Any request of ours may arrive twice, even a Delta
-            // commit, which finds out whether the version that is in its way is its own.
+            // The first kind is never retried, and the second always. Any request of ours may arrive twice, even a
+            // Delta commit, which finds out whether the version that is in its way is its own.
             HttpError::new(if is_absent { HttpErrorKind::Unknown } else { HttpErrorKind::Request }, error)
         })
     }

@@ -1,8 +1,8 @@
 //! The one conversion.
 //!
-//! [`Type::fit`] gives the same value in another type, or says why there is none: nothing is rounded, cut short or turned
-//! into NULL. A value that is not yet of the type goes by way of its text, so each type needs one printer and one parser,
-//! and no pair of types needs anything.
+//! [`Type::fit`] gives the same value in another type, or says why there is none: nothing is rounded, cut short or
+//! turned into NULL. A value that is not yet of the type goes by way of its text, so each type needs one printer and
+//! one parser, and no pair of types needs anything.
 
 use std::borrow::Cow;
 
