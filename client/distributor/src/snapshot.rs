@@ -8,9 +8,8 @@ use pg_cdc_protocol::name::{Quoted, list};
 use pgcdc_connection::{STREAMING, Session};
 use pgcdc_delivery::Blocker;
 use pgcdc_error::{Error, Result};
-use pgcdc_pgcopy::{READING, those_that_open};
+use pgcdc_pgcopy::{READING, followers};
 use pgcdc_sandbox::Reader;
-use postgres_protocol::escape::escape_literal;
 
 use crate::distributor::Distributor;
 use crate::locking::{chosen, lock, opening, refuse_renamed, relations, source_table};
@@ -98,25 +97,15 @@ impl Snapshot {
         &self.session
     }
 
-    /// Up to `count` more sessions that see the same, and have the same locks and sandboxes. Each takes the locks at
-    /// once, or is done without, since it would later queue behind DDL that waits for us.
+    /// Up to `count` more sessions that see the same, and have the same locks and sandboxes.
     pub async fn followers(&self, publisher: &Publisher, count: usize) -> Result<Vec<Session>> {
         self.session().run(&format!("{STREAMING}; {READING}")).await?;
         let address = publisher
             .remote
             .as_ref()
             .map_or_else(|| Ok(publisher.address.target.clone()), |it| remote::parse_address(&it.address))?;
-        if count == 0 {
-            return Ok(Vec::new());
-        }
-        let snapshot: String = self.session().read("SELECT to_json(pg_export_snapshot())", &[]).await?;
-        let opening = opening(&self.info.articles, &format!("SET TRANSACTION SNAPSHOT {}", escape_literal(&snapshot)));
-        let follow = || async {
-            let session = Session::connect(&address, &[]).await?;
-            session.begin_with(&opening).await?;
-            session.run(&format!("{STREAMING}; {READING}; {}", self.restriction())).await.map(|()| session)
-        };
-        Ok(those_that_open((0..count).map(|_| follow())).await)
+        followers(self.session(), &address, count, |import| opening(&self.info.articles, import), self.restriction())
+            .await
     }
 
     /// Values are printed by today's catalog, and ALTER TYPE waits for no reader. So what was read counts only after

@@ -64,25 +64,23 @@ impl Extent {
     }
 }
 
-/// Up to `count` more sessions with the snapshot of `leader`, which has run `lock`. `settings` follow ours.
+/// Up to `count` more sessions with the snapshot of `leader`.
 ///
-/// Each takes the locks at once, or is done without. Later it would queue behind any DDL that waits for the leader,
-/// and the server could not see that the leader waits for it.
+/// `opening` is given the statement that imports the snapshot. It returns what begins their transactions, and takes the
+/// leader's locks with a short timeout. Each takes them at once, or is done without: later it would queue behind any
+/// DDL that waits for the leader, and the server could not see that the leader waits for it. `settings` follow ours.
 pub async fn followers(
     leader: &Session,
     target: &Target,
-    (lock, settings): (&str, &str),
     count: usize,
+    opening: impl FnOnce(&str) -> String,
+    settings: &str,
 ) -> Result<Vec<Session>> {
     if count == 0 {
         return Ok(Vec::new());
     }
     let snapshot: String = leader.read("SELECT pg_catalog.to_json(pg_catalog.pg_export_snapshot())", &[]).await?;
-    let opening = format!(
-        "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET TRANSACTION SNAPSHOT {}; SET LOCAL ROLE NONE;
-         SET LOCAL lock_timeout = '100ms'; {lock}",
-        escape_literal(&snapshot)
-    );
+    let opening = opening(&format!("SET TRANSACTION SNAPSHOT {}", escape_literal(&snapshot)));
     let follow = || async {
         let session = Session::connect(target, &[]).await?;
         session.begin_with(&opening).await?;

@@ -125,8 +125,12 @@ impl Query {
         if let (Engine::Fast { jobs }, Ok(extent)) = (engine, &self.extent) {
             ranges = extent.ranges(extent.bytes, jobs);
             let mut sessions = self.sessions();
+            let opening = |import: &str| {
+                let begin = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY";
+                format!("{begin}; {import}; SET LOCAL ROLE NONE; SET LOCAL lock_timeout = '100ms'; {}", self.lock)
+            };
             let more =
-                wait(followers(&sessions[0], &self.target, (&self.lock, &self.settings), jobs.min(ranges.len()) - 1))?;
+                wait(followers(&sessions[0], &self.target, jobs.min(ranges.len()) - 1, opening, &self.settings))?;
             sessions.extend(more);
         }
         let columns = list(columns.map(|place| Quoted::new(&self.columns[place].name)));
