@@ -9,7 +9,6 @@ use pg_cdc_protocol::{ArticleId, RelationId, Transaction, Xid};
 
 use super::article::{Article, Buffers};
 use super::current::Current;
-use super::current::Current;
 use super::route::Route;
 use super::router::Layout;
 use super::store;
