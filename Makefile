@@ -1,5 +1,5 @@
 # make demo [SQL=dump.sql]       show capture and replication on throw-away servers
-# make test [ONLY=name]          the tests; with PG=16, 17 or 18 on that version, from conda-forge
+# make test [ONLY=name]          the tests, or those with the tag GROUP; with PG=16, 17 or 18 on that version, from conda-forge
 # make test-all [PG=…]           every test on every version, or on the one named; docs/development.md lists its parts
 # make soak [SEED=1 FAULTS=500]  random faults under load, and a full disk
 # make bench [ONLY=name]         the benchmarks of docs/performance.md
@@ -54,19 +54,10 @@ endef
 install_extension = { install -D -m 755 -t "$(3)$$('$(2)' --pkglibdir)" '$(1)/extension/pg_cdc.so' && \
 	install -D -m 644 -t "$(3)$$('$(2)' --sharedir)/extension" '$(1)/extension/'*.control '$(1)/extension/'*.sql; }
 
+# The variables make the pass, and each test's tags say whether it is for that pass: see tests/suite/tags.rs.
 TESTS = PG_CDC_SHOW_LOGS=1 $(CARGO) test --locked --workspace $(FEATURES)
 SUITE = $(TESTS) --test suite --
-SLOW = --skip remote::faults --skip remote::following --skip remote::refusals --skip enabling::more_tables \
-	--skip restart::a_parallel --skip restart::a_table_that_loses --skip failover::a_position --skip failover::a_recovery \
-	--skip manual::the_page_on
-ONE_VERSION = $(or $(ONLY),--skip versions::)
-
-# Runs the suite on conda-forge's version $(1).  The kept releases are dumps of the oldest, and two tests need Debian's extensions.
-version_pass = PG_CDC_SERVER=$(1) $(SUITE) $(ONE_VERSION) --skip releases:: --skip repack:: --skip casts::plpgsql_check
-
-# Runs the suite with a remote publisher, on which the log reader has role $(1).
-remote_pass = PG_CDC_PUBLISHER=$(1) $(SUITE) $(ONLY) \
-	$$(awk '/^[a-z]/ && (NF == 1 || $$2 == "$(1)") { print "--skip", $$1 }' tests/left-out)
+export PG_CDC_GROUP = $(GROUP)
 
 .PHONY: build release prerequisites tools object-stores demo test test-thorough test-ordered test-remote test-versions \
 	test-installed test-all soak reference freeze bench lint built install install-extension install-program package clean
@@ -113,43 +104,43 @@ ifneq ($(filter-out 15 $(OTHERS),$(PG)),)
 $(error PG must be one of 15 $(OTHERS))
 else ifeq ($(filter $(OTHERS),$(PG)),)
 test: build tools
-	$(TESTS) -- $(ONE_VERSION) $(if $(ONLY),,$(SLOW))
+	PG_CDC_QUICK=1 $(TESTS) -- $(ONLY)
 
 test-all: test-thorough test-ordered test-remote $(if $(PG),,test-versions test-installed)
 else
 test: build tools server-$(PG)
-	$(call version_pass,$(PG)) $(if $(ONLY),,$(SLOW))
+	PG_CDC_QUICK=1 PG_CDC_SERVER=$(PG) $(SUITE) $(ONLY)
 
 test-all: build tools server-$(PG)
-	$(call version_pass,$(PG))
+	PG_CDC_SERVER=$(PG) $(SUITE) $(ONLY)
 endif
 
 test-thorough: build object-stores
-	PG_CDC_THOROUGH=1 $(TESTS) -- $(ONE_VERSION)
+	PG_CDC_THOROUGH=1 $(TESTS) -- $(ONLY)
 
 test-ordered: build tools
-	PG_CDC_APPLY_MODE=ordered $(SUITE) $(ONE_VERSION) $(SLOW) --skip copy:: --skip connections:: --skip releases::
+	PG_CDC_QUICK=1 PG_CDC_APPLY_MODE=ordered $(SUITE) $(ONLY)
 
 test-remote: build tools
-	$(call remote_pass,superuser)
-	$(call remote_pass,limited)
+	PG_CDC_PUBLISHER=superuser $(SUITE) $(ONLY)
+	PG_CDC_PUBLISHER=limited $(SUITE) $(ONLY)
 
 test-versions: build tools $(addprefix server-,$(OTHERS))
-	$(SUITE) versions::
-	$(foreach major,$(OTHERS),$(call version_pass,$(major)) &&) true
+	PG_CDC_GROUP=TwoVersions $(SUITE)
+	$(foreach major,$(OTHERS),PG_CDC_SERVER=$(major) $(SUITE) $(ONLY) &&) true
 
 test-installed: build package
-	packaging/check '$(PACKAGES)' env $(SUITE) manual::the_readme
+	packaging/check '$(PACKAGES)' env $(SUITE) --exact manual::the_readme
 
 soak: build
-	PG_CDC_SEED=$(or $(SEED),1) PG_CDC_FAULTS=$(or $(FAULTS),500) $(CARGO) test --locked --workspace $(FEATURES) --test suite -- \
-		--ignored --nocapture --test-threads=1 $(or $(ONLY),faults::)
+	PG_CDC_GROUP=Soak PG_CDC_SEED=$(or $(SEED),1) PG_CDC_FAULTS=$(or $(FAULTS),500) \
+		$(CARGO) test --locked --workspace $(FEATURES) --test suite -- --nocapture --test-threads=1 $(ONLY)
 
 reference: build
-	PG_CDC_REWRITE=1 $(SUITE) manual::the_reference
+	PG_CDC_REWRITE=1 $(SUITE) --exact manual::the_reference_is_current
 
 freeze: build
-	$(SUITE) --ignored releases::freeze
+	PG_CDC_GROUP=Freeze $(SUITE)
 
 bench: release tools
 	@scripts/install-packages pgcopydb $(call debian_extension,pglogical)

@@ -143,6 +143,11 @@ pub fn major_version() -> Result<u32> {
     Build::current()?.major()
 }
 
+/// Whether the servers were built with ICU. conda-forge builds 16 without it.
+pub fn has_icu() -> Result<bool> {
+    Ok(!Build::current()?.ask("--configure")?.to_string_lossy().contains("without-icu"))
+}
+
 /// Whether the servers can load a library of this name.
 pub fn has_library(name: &str) -> bool {
     let folder = Build::current().and_then(|build| build.ask("--pkglibdir"));

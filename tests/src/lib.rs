@@ -18,7 +18,7 @@ mod wait;
 pub use agent::{Agent, pgcdc};
 pub use cluster::copy_folder;
 pub use database::{Database, Session, apply_mode};
-pub use installation::{has_library, installed, major_version, product_folder, python, tool};
+pub use installation::{has_icu, has_library, installed, major_version, product_folder, python, tool};
 pub use proxy::{Proxy, pass_on};
 pub use remote::Role;
 pub use server::{Server, ServerBuilder};

@@ -151,12 +151,6 @@ impl Server {
         self.installation.major
     }
 
-    /// conda-forge builds 16 without it.
-    pub fn has_icu(&self) -> Result<bool> {
-        let sql = "SELECT setting !~ 'without-icu' FROM pg_config WHERE name = 'CONFIGURE'";
-        Ok(self.database("postgres").value(sql)? == "t")
-    }
-
     /// The folder of its programs.
     pub fn programs(&self) -> &Path {
         &self.installation.programs

@@ -96,6 +96,7 @@ fn a_bad_article_is_refused_with_nothing_changed() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "it expects DDL to be refused for what only the distributor knows")]
 fn ddl_that_would_make_an_article_bad_is_refused() -> Result<()> {
     let server = server()?;
     let db = publisher(&server, &format!("{T} CREATE TABLE u (id int PRIMARY KEY, a int, e text)"))?;
@@ -146,6 +147,7 @@ fn changing_a_live_publication_copies_only_that_table() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "a call must take effect in the transaction of a write, or while capture is paused")]
 fn an_article_that_cannot_be_copied_stops_at_its_place_and_can_be_withdrawn() -> Result<()> {
     let server = server()?;
     let replica =
@@ -213,6 +215,7 @@ fn a_schema_brings_its_future_tables() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "a call must take effect in the transaction of a write, or while capture is paused")]
 fn a_table_that_is_being_created_while_its_schema_is_published_is_not_missed() -> Result<()> {
     let server = server()?;
     let db = publisher(&server, T)?;
@@ -231,6 +234,7 @@ fn a_table_that_is_being_created_while_its_schema_is_published_is_not_missed() -
 }
 
 #[test]
+#[tag(NotSuperuser, "ALTER PUBLICATION makes its transactions take turns")]
 fn tables_are_created_side_by_side() -> Result<()> {
     let server = server()?;
     let replica = Replica::of_schema(&server, "CREATE TABLE p (i int) PARTITION BY LIST (i)")?;
@@ -292,6 +296,7 @@ fn a_subscribers_own_tables_may_be_wider_partitioned_or_full() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "a call must take effect in the transaction of a write, or while capture is paused")]
 fn without_a_snapshot_the_stream_starts_where_the_subscription_was_made() -> Result<()> {
     let server = server()?;
     let replica = Replica { publisher: publisher(&server, T)?, subscriber: server.create_database("subscriber")? };

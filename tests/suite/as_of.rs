@@ -6,6 +6,8 @@ use anyhow::Result;
 
 use crate::stage::{T, assert_error, publisher, server, server_with_absent_standby, while_commit_is_held};
 
+tag_module!(NotRemote, "they read a table's past");
+
 fn as_of(point: &str) -> String {
     format!("SELECT * FROM cdc.get_rows_as_of_public_t({point}) ORDER BY id")
 }

@@ -5,6 +5,8 @@ use pg_cdc_tests::Server;
 
 use crate::stage::{BIG, T, assert_error, captured, publisher, server};
 
+tag_module!(MainPath, "every user depends on them");
+
 const ALL: &str = r#"SELECT "__$operation", "__$update_mask", id, v FROM cdc.get_all_changes_public_t"#;
 const NET: &str = r#"SELECT "__$operation", "__$update_mask", id, v FROM cdc.get_net_changes_public_t"#;
 const ENABLE: &str = "CALL cdc.enable_table('t')";
@@ -266,6 +268,7 @@ fn commit_times_map_to_lsns_and_back() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "a call must take effect in the transaction of a write, or while capture is paused")]
 fn enabling_takes_effect_at_its_place_in_the_transaction() -> Result<()> {
     let server = server()?;
     let db = publisher(&server, T)?;

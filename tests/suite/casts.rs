@@ -6,6 +6,8 @@ use pg_cdc_tests::{Database, Role, Server};
 use crate::replica::command;
 use crate::stage::{Pair, assert_error, captured, server};
 
+tag_module!(NotRemote, "they choose their own kind of publisher");
+
 /// Those that PostgreSQL 8.3 took away, and those that let a driver send every parameter as a string.
 const CASTS: &str = "
     DO $$ DECLARE pair record; BEGIN
@@ -42,6 +44,7 @@ fn faults(db: &Database) -> Result<Vec<String>> {
 }
 
 #[test]
+#[tag(NotCondaForge, "it needs Debian's plpgsql_check")]
 fn plpgsql_check_finds_no_statement_that_they_break() -> Result<()> {
     let server = server()?;
     let db = server.database("postgres");

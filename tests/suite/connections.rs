@@ -17,6 +17,9 @@ use tempfile::TempDir;
 use tokio::runtime::Runtime;
 use tokio::time::timeout;
 
+tag_module!(NotRemote, "they have no publisher");
+tag_module!(NotOrdered, "they have no subscription");
+
 /// Each role is named for the way that it is let in.
 const HBA: &str = "
     local     all postgres               trust

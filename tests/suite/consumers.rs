@@ -131,6 +131,7 @@ fn cleanup_waits_for_a_consumer() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "it reads a table's past")]
 fn past_its_limit_a_consumer_is_told_to_reload() -> Result<()> {
     let server = server()?;
     let db = consumer(&server, ", max_hold => '200 ms'")?;
@@ -192,6 +193,7 @@ fn a_bad_call_is_refused_with_its_cause() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "it reads a table's past")]
 fn an_instance_that_is_replaced_while_its_changes_are_acknowledged_asks_for_a_reload() -> Result<()> {
     let server = server()?;
     let db = consumer(&server, "")?;
@@ -210,6 +212,7 @@ fn an_instance_that_is_replaced_while_its_changes_are_acknowledged_asks_for_a_re
 }
 
 #[test]
+#[tag(NotRemote, "it reads a table's past")]
 fn a_window_that_a_later_retype_makes_unreadable_becomes_a_reload() -> Result<()> {
     let server = server()?;
     let db = consumer(&server, "")?;
@@ -226,6 +229,7 @@ fn a_window_that_a_later_retype_makes_unreadable_becomes_a_reload() -> Result<()
 }
 
 #[test]
+#[tag(NotRemote, "a call must take effect in the transaction of a write, or while capture is paused")]
 fn a_consumer_can_start_where_a_table_is_being_enabled() -> Result<()> {
     let server = server()?;
     let db = publisher(&server, T)?;

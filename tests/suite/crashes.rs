@@ -54,6 +54,7 @@ fn the_workers_are_terminated() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "it is about the local workers; see remote::faults")]
 fn the_log_reader_is_killed_outright() -> Result<()> {
     survive(|Pair { publisher, .. }, _| {
         let recoveries = || anyhow::Ok(publisher.server().log()?.matches("ready to accept connections").count());

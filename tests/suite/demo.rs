@@ -6,6 +6,8 @@ use anyhow::Result;
 
 use crate::stage::assert_mentions;
 
+tag_module!(NotRemote, "they choose their own kind of publisher");
+
 const DUMP: &str = "CREATE DATABASE \"My Shop\";
 \\connect \"My Shop\"
 CREATE TABLE public.\"Café\" (id int PRIMARY KEY, name text);

@@ -5,6 +5,8 @@ use pg_cdc_tests::{Database, Server};
 
 use crate::stage::{Pair, T, assert_error, captured, publisher, server};
 
+tag_module!(NotRemote, "they are about the local workers and slot; see remote::refusals");
+
 const LEFTOVERS: &str = "SELECT cdc.is_enabled(), (SELECT count(*) FROM pg_publication),
     (SELECT count(*) FROM pg_replication_slots WHERE database = current_database() AND plugin = 'pgoutput'),
     (SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND backend_type ~ 'pg_cdc')";
@@ -177,6 +179,7 @@ fn disabling_waits_for_a_table_that_is_being_enabled() -> Result<()> {
 }
 
 #[test]
+#[tag(Slow, "it enables 230 tables")]
 fn more_tables_than_a_transaction_can_lock_are_enabled_and_disabled() -> Result<()> {
     let server = Server::builder().set("max_locks_per_transaction", "30").set("max_connections", "10").start()?;
     let db = publisher(&server, "")?;

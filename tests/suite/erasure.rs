@@ -43,6 +43,7 @@ fn an_erased_row_is_in_no_table_of_ours_under_any_key_that_it_had() -> Result<()
 }
 
 #[test]
+#[tag(NotRemote, "it reads a table's past")]
 fn a_consumer_that_has_not_seen_the_erased_changes_reloads() -> Result<()> {
     let server = server()?;
     let db = publisher(&server, &format!("{T} INSERT INTO t VALUES (1), (2)"))?;
@@ -157,6 +158,7 @@ fn a_younger_instance_does_not_widen_an_erasure_to_another_row() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "SQL cannot see which columns have USING, so the erasure is refused")]
 fn a_row_is_followed_through_commands_that_converted_its_key() -> Result<()> {
     let server = server()?;
     let db = publisher(&server, "CREATE TABLE t (id text PRIMARY KEY, v text)")?;

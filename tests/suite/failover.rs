@@ -9,6 +9,9 @@ use crate::pgbench::{Load, advance, bank, ensure_history_is_complete};
 use crate::replica::command;
 use crate::stage::{Pair, T, assert_error, assert_mentions, captured, publisher, server};
 
+tag_module!(NotRemote, "they choose their own kind of publisher");
+tag_module!(MainPath, "they differ between versions");
+
 const IDS: &str = "SELECT id FROM cdc.get_all_changes_public_t";
 
 fn subscriber() -> Result<Server> {
@@ -102,6 +105,7 @@ fn a_promoted_standby_keeps_its_history_and_waits_for_a_restart() -> Result<()> 
 }
 
 #[test]
+#[tag(Slow, "it starts two base backups")]
 fn a_position_is_not_taken_for_one_of_a_backup_that_is_started_as_it_is_or_for_a_second_time() -> Result<()> {
     let server = server()?;
     let db = publisher(&server, T)?;
@@ -130,6 +134,7 @@ fn a_position_is_not_taken_for_one_of_a_backup_that_is_started_as_it_is_or_for_a
 }
 
 #[test]
+#[tag(Slow, "it recovers a base backup")]
 fn a_recovery_to_a_point_in_time_does_the_same() -> Result<()> {
     let (server, other) = (Server::builder().set("wal_keep_size", "1GB").start()?, subscriber()?);
     let pair = Pair::between(publisher(&server, T)?, other.database("postgres"), true)?;

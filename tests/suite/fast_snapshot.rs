@@ -6,6 +6,8 @@ use pg_cdc_tests::{Agent, Database, pgcdc};
 
 use crate::stage::{Pair, assert_error, assert_mentions, server};
 
+tag_module!(MainPath, "every user depends on them");
+
 const SCHEMA: &str = "
     CREATE SCHEMA other; CREATE TYPE mood AS ENUM ('ok');
     CREATE TABLE orders (id serial PRIMARY KEY, code text CHECK (code <> ''), n int GENERATED ALWAYS AS IDENTITY,

@@ -18,6 +18,7 @@ fn a_row_that_cannot_be_stored_stops_its_instance_and_no_other() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "a call must take effect in the transaction of a write, or while capture is paused")]
 fn a_type_that_is_dropped_during_a_backlog_holds_up_no_other_table() -> Result<()> {
     let server = server()?;
     let schema = "CREATE EXTENSION citext; CREATE TABLE seen (c citext); CREATE TABLE unseen (c citext)";
@@ -47,6 +48,7 @@ fn a_value_that_does_not_read_back_stops_its_instance_and_no_other() -> Result<(
 }
 
 #[test]
+#[tag(NotRemote, "it is about the local workers; see remote::faults")]
 fn a_row_that_is_too_large_to_print_stops_its_table_and_no_other() -> Result<()> {
     let server = server()?;
     let pair = Pair::new(&server, &format!("{T} CREATE TABLE j (v jsonb)"))?;

@@ -35,6 +35,7 @@ fn a_kind_of_table_that_is_not_followed_is_refused() -> Result<()> {
 }
 
 #[test]
+#[tag(NotLimited, "it expects DDL to be refused or to wait; see remote::following")]
 fn what_capture_and_replication_rest_on_cannot_be_taken_away() -> Result<()> {
     let server = server()?;
     let db = publisher(&server, "CREATE TABLE t (id int PRIMARY KEY, v text); CREATE TABLE keyless (i int)")?;
@@ -55,6 +56,7 @@ fn what_capture_and_replication_rest_on_cannot_be_taken_away() -> Result<()> {
 }
 
 #[test]
+#[tag(NotLimited, "it expects DDL to be refused or to wait; see remote::following")]
 fn an_old_snapshot_does_not_get_past_the_guard() -> Result<()> {
     let server = server()?;
     let db = publisher(&server, &format!("{T} CREATE TABLE u (i int)"))?;
@@ -69,6 +71,7 @@ fn an_old_snapshot_does_not_get_past_the_guard() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "it tampers with the extension's event triggers; see remote::following")]
 fn a_change_behind_the_guards_back_is_a_gap_for_that_table_alone() -> Result<()> {
     for ddl in ["ALTER TABLE t DROP v, ADD w text", "ALTER TABLE t REPLICA IDENTITY DEFAULT"] {
         let server = server()?;
@@ -92,6 +95,7 @@ fn a_change_behind_the_guards_back_is_a_gap_for_that_table_alone() -> Result<()>
 }
 
 #[test]
+#[tag(NotLimited, "it expects DDL to be refused or to wait; see remote::following")]
 fn our_publication_cannot_be_dropped_or_altered() -> Result<()> {
     let server = server()?;
     let db = publisher(&server, T)?;
@@ -136,6 +140,7 @@ fn the_applications_writes_go_on_working() -> Result<()> {
 }
 
 #[test]
+#[tag(NotLimited, "it expects DDL to be refused or to wait; see remote::following")]
 fn a_column_list_that_would_break_updates_is_refused_in_either_order() -> Result<()> {
     let server = server()?;
     let db = publisher(&server, T)?;
@@ -150,6 +155,7 @@ fn a_column_list_that_would_break_updates_is_refused_in_either_order() -> Result
 }
 
 #[test]
+#[tag(NotRemote, "a call must take effect in the transaction of a write, or while capture is paused")]
 fn enabling_waits_for_an_open_writer_without_making_others_wait() -> Result<()> {
     for call in [
         "CALL cdc.enable_table('t'); CALL cdc.create_publication('p', '{t}')",
@@ -180,6 +186,7 @@ fn enabling_waits_for_an_open_writer_without_making_others_wait() -> Result<()> 
 }
 
 #[test]
+#[tag(NotRemote, "a call must take effect in the transaction of a write, or while capture is paused")]
 fn enabling_gives_up_rather_than_keep_the_application_waiting_for_an_earlier_table() -> Result<()> {
     let server = server()?;
     let db = publisher(&server, &format!("{T} CREATE TABLE u (id int)"))?;
@@ -198,6 +205,7 @@ fn enabling_gives_up_rather_than_keep_the_application_waiting_for_an_earlier_tab
 }
 
 #[test]
+#[tag(NotLimited, "it expects DDL to be refused or to wait; see remote::following")]
 fn the_tables_of_an_altered_type_are_locked_together() -> Result<()> {
     let server = server()?;
     let pair = Pair::new(&server, "CREATE TYPE e AS ENUM ('a', 'b'); CREATE TABLE t (e e); CREATE TABLE u (e e)")?;
@@ -214,6 +222,7 @@ fn the_tables_of_an_altered_type_are_locked_together() -> Result<()> {
 }
 
 #[test]
+#[tag(NotLimited, "it expects DDL to be refused or to wait; see remote::following")]
 fn the_index_that_identifies_a_partitions_rows_stays_too() -> Result<()> {
     let server = server()?;
     let db = publisher(
@@ -227,6 +236,7 @@ fn the_index_that_identifies_a_partitions_rows_stays_too() -> Result<()> {
 }
 
 #[test]
+#[tag(NotLimited, "it expects DDL to be refused or to wait; see remote::following")]
 fn the_index_that_identifies_rows_cannot_be_dropped_even_concurrently() -> Result<()> {
     let server = server()?;
     let db = publisher(
@@ -244,6 +254,7 @@ fn the_index_that_identifies_rows_cannot_be_dropped_even_concurrently() -> Resul
 }
 
 #[test]
+#[tag(NotRemote, "it tampers with the extension's event triggers; see remote::following")]
 fn tables_that_got_out_of_step_can_each_be_released() -> Result<()> {
     let server = server()?;
     let db = publisher(&server, "CREATE TABLE a (i int); CREATE TABLE b (i int); CREATE TABLE c (i int)")?;

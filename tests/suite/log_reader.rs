@@ -153,6 +153,7 @@ fn a_pause_lasts_through_a_restart_and_loses_nothing() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "it is about the local workers or their slot")]
 fn a_slot_that_was_tampered_with_stops_capture() -> Result<()> {
     let advance = "SELECT pg_replication_slot_advance(slot_name, pg_current_wal_lsn()) FROM pg_replication_slots";
     let drop = "SELECT pg_drop_replication_slot(cdc_internal.slot_name())";
@@ -184,6 +185,7 @@ fn a_slot_that_was_tampered_with_stops_capture() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "it is about the local workers or their slot")]
 fn the_slot_follows_other_databases_writes_and_then_all_is_quiet() -> Result<()> {
     let server = Server::builder().set("autovacuum", "off").start()?;
     let pair = Pair::new(&server, T)?;
@@ -209,6 +211,7 @@ fn the_slot_follows_other_databases_writes_and_then_all_is_quiet() -> Result<()>
 }
 
 #[test]
+#[tag(NotRemote, "it is about the local workers; see remote::faults")]
 fn a_failing_log_reader_shows_why_and_takes_nothing_else_down() -> Result<()> {
     let server = server()?;
     let db = publisher(&server, T)?;
@@ -230,6 +233,7 @@ fn a_failing_log_reader_shows_why_and_takes_nothing_else_down() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "it is about the local workers or their slot")]
 fn the_workers_make_way_for_commands_on_their_database() -> Result<()> {
     let server = server()?;
     let postgres = server.database("postgres");
@@ -253,6 +257,7 @@ fn the_workers_make_way_for_commands_on_their_database() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "it copies a database that holds both tables and history")]
 fn a_dump_restores_with_its_history_and_stays_inert() -> Result<()> {
     let server = server()?;
     let pair = Pair::new(&server, T)?;
@@ -272,6 +277,7 @@ fn a_dump_restores_with_its_history_and_stays_inert() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "it is about the local workers or their slot")]
 fn a_log_reader_that_waits_for_a_standby_does_not_hold_up_shutdown() -> Result<()> {
     let server = server_with_absent_standby()?;
     let db = publisher(&server, T)?;
@@ -289,6 +295,7 @@ fn a_log_reader_that_waits_for_a_standby_does_not_hold_up_shutdown() -> Result<(
 }
 
 #[test]
+#[tag(NotRemote, "it is about the local workers or their slot")]
 fn an_error_in_a_utility_statement_keeps_its_code_and_context() -> Result<()> {
     let error =
         server()?.database("postgres").error("DO $$ BEGIN RAISE SQLSTATE 'AB123' USING COLUMN = 'c'; END $$")?;
@@ -325,6 +332,7 @@ fn a_databases_defaults_do_not_reach_the_workers() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "it is about the local workers or their slot")]
 fn an_old_snapshot_does_not_take_the_slots_progress_for_a_fault() -> Result<()> {
     let server = server()?;
     let db = publisher(&server, &format!("{T} CREATE TABLE u (i int)"))?;
@@ -339,6 +347,7 @@ fn an_old_snapshot_does_not_take_the_slots_progress_for_a_fault() -> Result<()> 
 }
 
 #[test]
+#[tag(NotRemote, "it is about the local workers or their slot")]
 fn the_wal_of_history_passes_the_consistency_check_of_recovery() -> Result<()> {
     let server = Server::builder().set("wal_consistency_checking", "all").start()?;
     let db = publisher(&server, &format!("{T} CREATE EXTENSION amcheck"))?;
@@ -362,6 +371,7 @@ fn the_wal_of_history_passes_the_consistency_check_of_recovery() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "it is about the local workers or their slot")]
 fn its_commits_have_no_origin_that_another_plugin_could_not_name() -> Result<()> {
     let server = Server::builder().set("track_commit_timestamp", "on").start()?;
     let pair = Pair::new(&server, T)?;

@@ -1,5 +1,10 @@
 //! End-to-end tests. Each starts its own servers, and PostgreSQL is the oracle.
 
+#![allow(clippy::unwrap_used, reason = "clippy does not know that our `#[test]` marks a test")]
+
+#[macro_use]
+extern crate pg_cdc_test_macros;
+
 mod articles;
 mod as_of;
 mod audit;
@@ -44,6 +49,7 @@ mod retention;
 mod rights;
 mod rows;
 mod runbook;
+mod runner;
 mod schema_changes;
 mod sets;
 mod snapshot;
@@ -51,6 +57,11 @@ mod sqlserver;
 mod stage;
 mod steering;
 mod subscriptions;
+mod tags;
 mod validation;
 mod values;
 mod versions;
+
+fn main() -> anyhow::Result<std::process::ExitCode> {
+    runner::run()
+}

@@ -10,6 +10,8 @@ use regex::Regex;
 
 use crate::stage::{T, captured, publisher, server};
 
+tag_module!(NotRemote, "they choose their own kind of publisher");
+
 fn path_of(page: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(page)
 }
@@ -92,6 +94,7 @@ fn the_pages_on_capture_replication_and_copy() -> Result<()> {
 }
 
 #[test]
+#[tag(Slow, "it waits for a remote log reader")]
 fn the_page_on_a_remote_publisher() -> Result<()> {
     let server = server()?;
     let (shop, distributor) = (server.create_database("shop")?, server.create_database("shop_distribution")?);

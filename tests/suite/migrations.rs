@@ -7,6 +7,8 @@ use crate::pgbench::{Load, advance, bank};
 use crate::replica::{Replica, dump, follow};
 use crate::stage::{T, assert_mentions, server, server_with_absent_standby, while_commit_is_held};
 
+tag_module!(MainPath, "every user depends on them");
+
 #[test]
 fn an_added_column_has_the_publishers_value_in_old_rows() -> Result<()> {
     let steps = [
@@ -268,6 +270,7 @@ fn the_widest_table_and_the_longest_names_come_through() -> Result<()> {
 }
 
 #[test]
+#[tag(NotLimited, "it expects DDL to be refused or to wait; see remote::following")]
 fn a_type_that_is_altered_while_a_table_comes_to_use_it_is_not_put_back() -> Result<()> {
     let server = server()?;
     let replica = Replica::of_schema(

@@ -6,6 +6,9 @@ use pg_cdc_tests::major_version;
 use crate::replica::{Replica, dump};
 use crate::stage::{T, assert_error, assert_mentions, captured, server};
 
+tag_module!(NotRemote, "they choose their own kind of publisher");
+tag_module!(MainPath, "they differ between versions");
+
 #[test]
 fn their_ddl_reaches_a_subscriber() -> Result<()> {
     let server = server()?;

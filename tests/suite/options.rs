@@ -5,6 +5,7 @@ use anyhow::Result;
 use crate::stage::{T, assert_error, captured, publisher, server};
 
 #[test]
+#[tag(NotLimited, "it expects DDL to be refused or to wait; see remote::following")]
 fn each_instance_has_its_own_columns_and_key() -> Result<()> {
     let server = server()?;
     let db = publisher(
@@ -126,6 +127,7 @@ fn truncate_is_refused_by_whichever_way_it_comes() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "it needs one set of roles and grants for tables and history")]
 fn history_goes_to_the_tablespace_that_its_owner_may_use() -> Result<()> {
     let server = server()?;
     let db = publisher(&server, &format!("{T} CREATE ROLE owner; ALTER TABLE t OWNER TO owner"))?;
@@ -144,6 +146,7 @@ fn history_goes_to_the_tablespace_that_its_owner_may_use() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "it needs one set of roles and grants for tables and history")]
 fn a_schema_is_enabled_whole_or_not_at_all() -> Result<()> {
     let server = server()?;
     let db = publisher(

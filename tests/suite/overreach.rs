@@ -8,6 +8,8 @@ use pg_cdc_tests::{Role, Server};
 use crate::replica::Replica;
 use crate::stage::{Pair, T, assert_error, captured, publisher, server};
 
+tag_module!(NotRemote, "they choose their own kind of publisher");
+
 /// Role `plain`, and a function of its own that fails under any other.
 const PLAIN: &str = "
     CREATE ROLE plain; GRANT CREATE ON SCHEMA public TO plain; SET ROLE plain;

@@ -89,6 +89,7 @@ fn a_reader_of_all_data_finds_no_history_in_toast_tables_or_statistics() -> Resu
 }
 
 #[test]
+#[tag(NotRemote, "it chooses its own kind of publisher")]
 fn a_publication_that_would_carry_them_is_refused_with_the_statement_that_mends_it() -> Result<()> {
     let server = server()?;
     let db = server.database("postgres");

@@ -63,6 +63,7 @@ fn a_root_and_its_partition_are_each_captured_through_column_changes() -> Result
 }
 
 #[test]
+#[tag(NotLimited, "it expects DDL to be refused or to wait; see remote::following")]
 fn a_partition_whose_changes_would_be_lost_is_refused() -> Result<()> {
     let server = server()?;
     let db = publisher(&server, &format!("{P} CREATE TABLE p1 PARTITION OF p FOR VALUES FROM (0) TO (10)"))?;

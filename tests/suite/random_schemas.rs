@@ -6,6 +6,8 @@ use pg_cdc_tests::Session;
 
 use crate::stage::{BIG, is_thorough, publisher, server};
 
+tag_module!(NotRemote, "it reads a table's past");
+
 /// `states` has the table's rows as jsonb by column number, so that a rename makes no difference.
 const SCHEMA: &str = r#"
     CREATE TABLE states (lsn pg_lsn, "row" jsonb);

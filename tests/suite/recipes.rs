@@ -41,6 +41,7 @@ const WORK: [&str; 6] = [
 ];
 
 #[test]
+#[tag(NotRemote, "it reads a table's past")]
 fn a_warehouse_table_is_kept_current() -> Result<()> {
     let server = server()?;
     let db = shop(&server)?;
@@ -56,6 +57,7 @@ fn a_warehouse_table_is_kept_current() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "it reads a table's past")]
 fn two_applications_are_kept_in_step() -> Result<()> {
     let server = server()?;
     let (db, billing, folder) = (shop(&server)?, server.create_database("billing")?, tempfile::tempdir()?);
@@ -89,6 +91,7 @@ fn an_auditor_learns_what_happened_to_a_row() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "it chooses its own kind of publisher")]
 fn a_remote_publishers_table_is_reloaded_while_it_changes() -> Result<()> {
     let server = Server::builder().remote(Some(Role::Limited)).start()?;
     let (db, folder) = (shop(&server)?, tempfile::tempdir()?);

@@ -6,6 +6,9 @@ use anyhow::{Result, ensure};
 
 use crate::stage::{Pair, T, captured, server};
 
+tag_module!(NotRemote, "it repacks a database that holds both tables and history");
+tag_module!(NotCondaForge, "it needs Debian's pg_repack");
+
 #[test]
 fn a_whole_database_is_repacked_under_writes_and_no_history_is_lost() -> Result<()> {
     let server = server()?;

@@ -8,6 +8,8 @@ use pg_cdc_tests::{Agent, Server, apply_mode, pgcdc, wait_for};
 
 use crate::stage::{Pair, T, assert_mentions, publisher, server};
 
+tag_module!(MainPath, "every user depends on them");
+
 /// Not segments, since a batch may end inside a transaction.
 const QUEUED: &str = "SELECT count(DISTINCT last_lsn) FROM cdc_internal.queue WHERE segment IS NOT NULL";
 
@@ -212,6 +214,7 @@ fn a_segment_that_is_missing_in_the_middle_is_noticed() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "it copies a database that holds both tables and history")]
 fn a_publisher_that_was_put_back_to_a_copy_is_noticed_however_far_it_gets() -> Result<()> {
     let (server, other) = (server()?, Server::builder().without_pg_cdc().start()?);
     let pair = Pair::between(publisher(&server, T)?, other.database("postgres"), false)?;

@@ -5,6 +5,8 @@ use pg_cdc_tests::{Agent, Database, Role, Server, wait_for};
 
 use crate::stage::{Pair, T, assert_error, assert_mentions, captured, publisher, server};
 
+tag_module!(NotRemote, "they lose the local slot, or copy tables and history together; see remote::faults");
+
 const IDS: &str = "SELECT id FROM cdc.get_all_changes_public_t";
 const FINDINGS: &str = "SELECT * FROM cdc.diagnose()";
 
@@ -107,6 +109,7 @@ fn columns_that_are_renamed_in_a_restored_copy_keep_their_roles() -> Result<()> 
 }
 
 #[test]
+#[tag(Slow, "it restores four dumps")]
 fn a_table_that_loses_its_key_in_a_copy_can_still_be_updated() -> Result<()> {
     for role in [None, Some(Role::Superuser)] {
         let server = Server::builder().remote(role).start()?;
@@ -141,6 +144,7 @@ fn a_users_publication_of_our_name_keeps_such_a_table() -> Result<()> {
 }
 
 #[test]
+#[tag(Slow, "it dumps, restores and copies 40 tables")]
 fn a_parallel_restore_goes_on_too() -> Result<()> {
     let server = server()?;
     let tables: String =

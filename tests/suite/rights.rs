@@ -40,6 +40,7 @@ const LISTS: [&str; 9] = [
 ];
 
 #[test]
+#[tag(NotRemote, "it needs one set of roles and grants for tables and history")]
 fn reading_takes_every_column_the_gate_and_no_row_security() -> Result<()> {
     let server = server()?;
     let db = publisher(&server, &format!("{T} CREATE ROLE reader"))?;
@@ -148,6 +149,7 @@ fn an_owner_enables_a_table_and_only_a_superuser_the_rest() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "it needs one set of roles and grants for tables and history")]
 fn blanket_grants_do_not_open_our_tables() -> Result<()> {
     let server = server()?;
     let pair = Pair::new(
@@ -259,6 +261,7 @@ fn a_subscribers_operator_is_never_called_and_its_checks_run_as_the_tables_owner
 }
 
 #[test]
+#[tag(NotRemote, "it needs one set of roles and grants for tables and history")]
 fn an_agent_needs_no_superuser_and_is_told_each_right_that_it_lacks() -> Result<()> {
     let server = server()?;
     let db = publisher(&server, &format!("{T} INSERT INTO t VALUES (1); CREATE ROLE agent LOGIN"))?;
@@ -308,6 +311,7 @@ fn a_new_or_dropped_column_is_read_only_with_a_right_to_it() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "it reads a table's past")]
 fn no_owners_function_check_cast_or_operator_runs_with_our_rights() -> Result<()> {
     let server = server()?;
     let db = publisher(&server, "CREATE ROLE owner; GRANT CREATE ON SCHEMA public TO owner")?;

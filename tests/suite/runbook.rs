@@ -45,6 +45,7 @@ fn ensure_well(replica: &Replica) -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "it has no publisher")]
 fn every_symptom_is_staged_here() {
     let symptoms: Vec<_> = RUNBOOK.lines().filter_map(|line| line.strip_prefix("| `")?.split('`').next()).collect();
     assert!(symptoms.len() > 15);
@@ -62,6 +63,7 @@ fn every_symptom_is_staged_here() {
 }
 
 #[test]
+#[tag(NotRemote, "it is about the local workers or their slot")]
 fn the_log() -> Result<()> {
     let server = Server::builder().set("max_wal_size", "32MB").set("min_wal_size", "32MB").start()?;
     let replica = Replica::declare(&server, T, "CALL cdc.create_publication('p', '{t}')")?;
@@ -97,6 +99,7 @@ fn the_log() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "it chooses its own kind of publisher")]
 fn a_remote_publisher() -> Result<()> {
     let server = Server::builder().remote(Some(Role::Limited)).start()?;
     let replica =
@@ -125,6 +128,7 @@ fn a_remote_publisher() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "it is about the local workers or their slot")]
 fn the_log_reader_and_the_queue() -> Result<()> {
     let server = server()?;
     let replica = Replica::of_schema(&server, &format!("{BIG} {T}"))?;

@@ -250,6 +250,7 @@ fn any_legal_name_is_followed() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "it expects DDL to be refused for what only the distributor knows")]
 fn a_column_cannot_take_the_name_of_one_of_ours() -> Result<()> {
     let server = server()?;
     let db = publisher(&server, T)?;
@@ -272,6 +273,7 @@ fn bytes_that_are_no_utf8_are_kept_in_a_sql_ascii_database() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "it watches the extension's own DDL")]
 fn a_users_event_triggers_see_their_commands_and_none_of_ours() -> Result<()> {
     let server = server()?;
     let db = server.create_database("publisher")?;

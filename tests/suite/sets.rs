@@ -259,6 +259,7 @@ fn a_bulk_load_does_not_let_versions_of_a_hot_row_pile_up_in_one_commit() -> Res
 }
 
 #[test]
+#[tag(NotRemote, "it counts on where a worker ends a batch")]
 fn a_table_that_joins_a_long_run_late_is_judged_by_itself() -> Result<()> {
     let server = server()?;
     let late = "CREATE TABLE late (id int PRIMARY KEY, v text); INSERT INTO late VALUES (1)";

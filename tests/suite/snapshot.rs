@@ -5,6 +5,8 @@ use pg_cdc_tests::{Agent, Server};
 
 use crate::stage::{Pair, T, assert_mentions, publisher, server, server_with_absent_standby, while_commit_is_held};
 
+tag_module!(MainPath, "every user depends on them");
+
 const LOG: &str = "CREATE TABLE log (n int)";
 const NOTHING_MADE: &str = "SELECT count(*) FROM pg_namespace WHERE nspname = 'pgcdc'";
 
@@ -27,7 +29,7 @@ fn it_creates_the_tables_as_pg_dump_describes_them() -> Result<()> {
            CREATE INDEX recent ON shop.orders (placed DESC) WHERE net > 0; CREATE UNIQUE INDEX ON shop.customers (lower(name));
            INSERT INTO shop.customers (name) VALUES ('a'); INSERT INTO shop.orders (customer, net) VALUES (10, 5)"#,
     );
-    if !server.has_icu()? {
+    if !pg_cdc_tests::has_icu()? {
         let icu = "provider = icu, locale = 'und-u-ks-level1', deterministic = false";
         schema = schema.replace(icu, "locale = 'C'").replace("en-x-icu", "POSIX");
     }
@@ -215,6 +217,7 @@ fn a_table_cannot_be_fed_by_itself_or_twice() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "it needs one set of roles and grants for tables and history")]
 fn row_security_gives_an_error_rather_than_fewer_rows() -> Result<()> {
     let server = server()?;
     let pair = Pair::new(

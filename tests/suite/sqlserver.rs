@@ -146,6 +146,7 @@ fn a_wrappers_end_is_its_next_start() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "it is about the local workers or their slot")]
 fn a_wrapper_does_not_take_a_gap_for_a_quiet_time() -> Result<()> {
     let server = server()?;
     let db = shop(&server)?;
@@ -170,6 +171,7 @@ fn a_wrapper_does_not_take_a_gap_for_a_quiet_time() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "it needs the extension in the database of the tables")]
 fn its_functions_come_and_go_with_the_extension() -> Result<()> {
     let server = server()?;
     let db = shop(&server)?;
@@ -184,6 +186,7 @@ fn its_functions_come_and_go_with_the_extension() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "it is about the local workers or their slot")]
 fn each_spelling_enables_and_disables() -> Result<()> {
     let server = server()?;
     let db = shop(&server)?;

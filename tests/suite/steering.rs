@@ -180,6 +180,7 @@ fn past_a_limit_the_laggard_expires_and_the_others_go_on() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "it copies a database that holds both tables and history")]
 fn a_restored_publisher_takes_over_its_subscriber() -> Result<()> {
     let server = server()?;
     let schema = "CREATE TYPE e AS ENUM ('a'); CREATE TABLE t (gone int, id int PRIMARY KEY, e e, n int CHECK (n > 0)); ALTER TABLE t DROP gone;

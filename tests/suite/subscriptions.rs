@@ -75,6 +75,7 @@ fn an_address_with_a_password_is_refused_without_repeating_it() -> Result<()> {
 }
 
 #[test]
+#[tag(NotLimited, "it expects a keyed table to keep its own replica identity")]
 fn a_table_has_full_identity_only_while_something_needs_it() -> Result<()> {
     let server = server()?;
     let db = publisher(&server, &format!("{T} CREATE TABLE keyless (i int)"))?;

@@ -1,10 +1,13 @@
-//! Between two versions of PostgreSQL. `make test-all` provides the servers.
+//! Between two versions of PostgreSQL.
 
 use anyhow::Result;
 use pg_cdc_tests::{Agent, Database, Role, Server};
 
 use crate::replica::{Replica, command};
 use crate::stage::{BIG, Pair, assert_error, assert_mentions, captured, publisher};
+
+tag_module!(NotRemote, "they choose their own kind of publisher");
+tag_module!(TwoVersions, "make test-versions provides the servers");
 
 const OLDEST: u32 = 15;
 const NEWEST: u32 = 18;

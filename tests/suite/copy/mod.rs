@@ -23,6 +23,9 @@ use tempfile::TempDir;
 
 use crate::stage::assert_mentions;
 
+tag_module!(NotRemote, "they have no publisher");
+tag_module!(NotOrdered, "they have no subscription");
+
 const ENGINES: [&str; 2] = ["require", "off"];
 
 /// A folder to work in, and a database without the extension.

@@ -1,4 +1,4 @@
-//! A disk that fills is an error, and then a recovery. Mounting one takes root or sudo, so these are part of `make soak`.
+//! A disk that fills is an error, and then a recovery.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
@@ -10,6 +10,8 @@ use pg_cdc_tests::{Agent, Server, ServerBuilder, copy_folder, wait_for};
 
 use crate::replica::command;
 use crate::stage::{Pair, T, captured, publisher, server};
+
+tag_module!(Soak, "mounting a disk takes root or sudo");
 
 const NO_SPACE: &str = "No space left on device";
 const ROWS: &str = "INSERT INTO t SELECT g, md5(g::text) FROM generate_series(1, 20000) g";
@@ -93,7 +95,6 @@ fn survive(pair: &Pair, cramped: &Cramped, [hold, release]: [&str; 2]) -> Result
 }
 
 #[test]
-#[ignore = "make soak runs it"]
 fn on_the_publisher() -> Result<()> {
     let (cramped, other) = (Cramped::start(Server::builder())?, Server::builder().without_pg_cdc().start()?);
     let pair = Pair::between(publisher(&cramped.server, T)?, other.database("postgres"), true)?;
@@ -101,7 +102,6 @@ fn on_the_publisher() -> Result<()> {
 }
 
 #[test]
-#[ignore = "make soak runs it"]
 fn on_the_subscriber() -> Result<()> {
     let (server, cramped) = (server()?, Cramped::start(Server::builder().without_pg_cdc())?);
     let pair = Pair::between(publisher(&server, T)?, cramped.server.database("postgres"), true)?;

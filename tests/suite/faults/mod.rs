@@ -10,6 +10,8 @@ use pg_cdc_fail_points::Point;
 use self::ordeal::{FAULTS, Fault, Ordeal, Scene, servers};
 use crate::stage::is_thorough;
 
+tag_module!(NotRemote, "they choose their own kind of publisher");
+
 const ENABLING: &[Scene] = &[Scene::EnableDatabase, Scene::EnableTable];
 const SNAPSHOT: &[Scene] = &[Scene::Snapshot];
 const STREAMING: &[Scene] = &[
@@ -38,31 +40,37 @@ fn row(phase: &[Scene], usual: Fault) -> Result<()> {
 }
 
 #[test]
+#[tag(MainPath, "it is the only check of faults in this phase")]
 fn while_enabling() -> Result<()> {
     row(ENABLING, Fault::PublisherCrashed)
 }
 
 #[test]
+#[tag(MainPath, "it is the only check of faults in this phase")]
 fn in_a_snapshot() -> Result<()> {
     row(SNAPSHOT, Fault::ReplyLost)
 }
 
 #[test]
+#[tag(MainPath, "it is the only check of faults in this phase")]
 fn while_streaming() -> Result<()> {
     row(STREAMING, Fault::SubscriberCrashed)
 }
 
 #[test]
+#[tag(MainPath, "it is the only check of faults in this phase")]
 fn in_a_schema_change() -> Result<()> {
     row(SCHEMA_CHANGE, Fault::ConnectionCut)
 }
 
 #[test]
+#[tag(MainPath, "it is the only check of faults in this phase")]
 fn in_cleanup() -> Result<()> {
     row(CLEANUP, Fault::WorkerKilled)
 }
 
 #[test]
+#[tag(MainPath, "it is the only check of faults in this phase")]
 fn in_a_repair() -> Result<()> {
     row(REPAIR, Fault::AgentKilled)
 }

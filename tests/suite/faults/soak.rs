@@ -12,7 +12,7 @@ use super::{CLEANUP, ENABLING, REPAIR, SCHEMA_CHANGE, SNAPSHOT, STREAMING};
 const ROUND: u64 = 20;
 
 #[test]
-#[ignore = "make soak runs it"]
+#[tag(Soak, "it takes ten minutes")]
 fn random_faults_lose_and_double_nothing() -> Result<()> {
     let number = |name, default| std::env::var(name).map_or(Ok(default), |text| text.parse::<u64>());
     let (seed, count) = (number("PG_CDC_SEED", 1)?, number("PG_CDC_FAULTS", 500)?);

@@ -34,6 +34,7 @@ fn a_tablespace_that_is_closed_for_a_while_leaves_no_gap() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "it is about the local workers or their slot")]
 fn the_backlog_of_many_tables_does_not_fill_the_lock_table() -> Result<()> {
     let server = Server::builder().set("max_connections", "10").set("max_wal_senders", "2").start()?;
     let db = publisher(&server, "")?;
@@ -57,6 +58,7 @@ fn the_backlog_of_many_tables_does_not_fill_the_lock_table() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "it is about the local workers or their slot")]
 fn a_log_reader_that_fails_again_after_some_progress_stays_on_show() -> Result<()> {
     let server = server()?;
     let db = publisher(&server, T)?;

@@ -7,6 +7,8 @@ use pg_cdc_tests::{Server, copy_folder};
 
 use crate::stage::{Pair, T, assert_error, captured, publisher, server};
 
+tag_module!(NotRemote, "they restart a server that holds both tables and history; see remote::faults");
+
 fn after(kept: &str) -> String {
     format!("SELECT id FROM cdc.get_all_changes_public_t(cdc.increment_lsn('{kept}'))")
 }

@@ -55,6 +55,7 @@ fn a_batch_that_waits_for_a_standby_holds_up_no_notify() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "it is about the local workers or their slot")]
 fn nor_does_a_call_that_steers_a_subscription() -> Result<()> {
     let server = server_with_absent_standby()?;
     let db = publisher(&server, T)?;

@@ -14,6 +14,10 @@ use pg_cdc_tests::{Agent, Database, Server, product_folder};
 use crate::replica::command;
 use crate::stage::{Pair, assert_mentions, captured, publisher, server};
 
+tag_module!(NotRemote, "they choose their own kind of publisher");
+tag_module!(NotOrdered, "they deliver the subscriptions that a release has stored");
+tag_module!(NotCondaForge, "the kept releases are dumps of the oldest version");
+
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const EXTENSIONS: [&str; 2] = ["pg_cdc", "pg_cdc_sqlserver"];
 
@@ -205,7 +209,7 @@ fn every_name_of_a_release_is_still_there() -> Result<()> {
 }
 
 #[test]
-#[ignore = "make freeze runs it"]
+#[tag(Freeze, "it rewrites the kept release")]
 fn freeze() -> Result<()> {
     let (server, folder) = (server()?, store().join(VERSION));
     fs::create_dir_all(&folder)?;

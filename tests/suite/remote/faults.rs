@@ -11,6 +11,8 @@ use crate::pgbench::{Load, advance, bank, ensure_history_is_complete};
 use crate::replica::command;
 use crate::stage::{Pair, T, assert_error, assert_mentions, captured, is_thorough, publisher};
 
+tag_module!(Slow, "each takes a publisher and a distributor through many steps");
+
 #[test]
 fn the_log_reader_is_killed_or_doubled_and_either_server_crashes() -> Result<()> {
     // Commits that only our own settings make durable.

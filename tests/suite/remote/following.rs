@@ -7,6 +7,8 @@ use super::server;
 use crate::replica::{Replica, ensure_articles_equal};
 use crate::stage::{T, assert_error, assert_mentions, captured, publisher};
 
+tag_module!(Slow, "each takes a publisher and a distributor through many steps");
+
 #[test]
 fn a_change_in_a_backlog_is_followed_or_told_of_and_the_subscriber_ends_equal() -> Result<()> {
     let server = server(Role::Limited)?;

@@ -13,6 +13,8 @@ use pg_cdc_tests::{Agent, Database, Role, Server};
 use crate::replica::{Replica, command};
 use crate::stage::{Pair, T, assert_error, assert_mentions, captured, publisher};
 
+tag_module!(NotRemote, "they choose their own kind of publisher");
+
 const IDS: &str = "SELECT id FROM cdc.get_all_changes_public_t()";
 
 /// What is ours on a publisher: slots, publications, schemas, event triggers and replica identities.
@@ -36,6 +38,7 @@ fn read_once(db: &Database, status: i32) -> Result<String> {
 }
 
 #[test]
+#[tag(MainPath, "every user of a remote publisher depends on it")]
 fn history_and_a_subscriber_are_fed_by_single_runs_and_nothing_is_left() -> Result<()> {
     for role in [Role::Superuser, Role::Limited] {
         let server = server(role)?;

@@ -8,6 +8,8 @@ use crate::pooler::{PORT, Pooler};
 use crate::replica::command;
 use crate::stage::{T, assert_error, assert_mentions, captured, publisher};
 
+tag_module!(Slow, "each takes a publisher and a distributor through many steps");
+
 #[test]
 fn each_obstacle_is_named_and_leaves_nothing_on_the_publisher() -> Result<()> {
     let server = Server::builder().remote(Some(Role::Limited)).set("wal_level", "replica").start()?;

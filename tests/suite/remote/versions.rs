@@ -1,10 +1,12 @@
-//! A remote publisher of another version than its distributor. `make test-all` provides the servers.
+//! A remote publisher of another version than its distributor.
 
 use anyhow::Result;
 use pg_cdc_tests::{Role, Server};
 
 use super::read_once;
 use crate::stage::{assert_error, assert_mentions, publisher};
+
+tag_module!(TwoVersions, "make test-versions provides the servers");
 
 #[test]
 fn after_pg_upgrade_to_18_the_log_reader_lets_the_application_update_again() -> Result<()> {

@@ -127,6 +127,7 @@ fn two_publishers_that_the_first_release_let_in_do_not_empty_the_table() -> Resu
 }
 
 #[test]
+#[tag(NotRemote, "it copies a database that holds both tables and history")]
 fn a_copy_of_the_publisher_leaves_the_subscriber_alone_unless_it_takes_over() -> Result<()> {
     let (server, other) = (server()?, Server::builder().without_pg_cdc().start()?);
     let (db, subscriber) = (node(&server, "publisher", "INSERT INTO t VALUES (1)")?, other.database("postgres"));
@@ -158,6 +159,7 @@ fn a_copy_of_the_publisher_leaves_the_subscriber_alone_unless_it_takes_over() ->
 }
 
 #[test]
+#[tag(NotRemote, "it copies a database that holds both tables and history")]
 fn so_does_a_copy_of_its_files_that_has_the_slot_too() -> Result<()> {
     let (server, other) = (server()?, Server::builder().without_pg_cdc().start()?);
     let (db, subscriber) = (node(&server, "publisher", "INSERT INTO t VALUES (1)")?, other.database("postgres"));
@@ -181,6 +183,7 @@ fn so_does_a_copy_of_its_files_that_has_the_slot_too() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "it copies a database that holds both tables and history")]
 fn so_does_a_copy_of_its_files_when_nothing_has_been_delivered_since() -> Result<()> {
     let (server, other) = (server()?, Server::builder().without_pg_cdc().start()?);
     let (db, subscriber) = (node(&server, "publisher", "INSERT INTO t VALUES (1)")?, other.database("postgres"));

@@ -67,7 +67,7 @@ fn add_columns(options: &str, passing: &[&str], stopping: &[&str]) -> Result<()>
 fn only_what_depends_on_the_difference_is_stopped() -> Result<()> {
     let blind = ["md5(v) || btrim(v) || (j->>'k')", "split_part(replace(v, 'b', 'c'), ' ', 2)", "lower(c)"];
     add_columns("LOCALE 'C'", &blind, &["v ~ '^\\w'", "to_tsvector('simple', c)"])?;
-    if server()?.has_icu()? {
+    if pg_cdc_tests::has_icu()? {
         let icu = "LOCALE_PROVIDER icu ICU_LOCALE 'en'";
         add_columns(
             icu,
