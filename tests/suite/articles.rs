@@ -193,10 +193,10 @@ fn a_schema_brings_its_future_tables() -> Result<()> {
         "SET ROLE app; CREATE TABLE a (id serial, v text); INSERT INTO a (v) VALUES ('x'); UPDATE a SET v = 'y';
          ALTER TABLE a ADD PRIMARY KEY (id); UPDATE a SET v = 'z'; CREATE UNLOGGED TABLE scratch (i int); CREATE TEMP TABLE mine (i int)",
     )?;
-    if replica.publisher.has_event_triggers() {
-        assert!(!log.contains("copied"), "{log}");
-        assert_eq!(replica.publisher.value("SELECT relreplident FROM pg_class WHERE relname = 'a'")?, "d");
-    }
+    // Without event triggers a new table is found only later, so it is copied, and keeps the full replica identity.
+    let identity = replica.publisher.value("SELECT relreplident FROM pg_class WHERE relname = 'a'")?;
+    let expected = if replica.publisher.has_event_triggers() { (false, "d") } else { (true, "f") };
+    assert_eq!((log.contains("copied"), identity.as_str()), expected, "{log}");
     replica.deliver(
         "CREATE TABLE b AS SELECT 1 AS i; CREATE TABLE other.c AS SELECT 2 AS i; ALTER TABLE other.c SET SCHEMA public",
     )?;

@@ -196,9 +196,7 @@ fn a_range_that_is_not_all_there_is_an_error() -> Result<()> {
     let db = publisher(&server, T)?;
     db.run("CALL cdc.pause_capture()")?;
     db.run(ENABLE)?;
-    if db.is_local() {
-        assert_eq!(db.rows(&format!("{ALL}()"))?, [""; 0], "before the log reader has seen the instance");
-    }
+
     db.run("CALL cdc.resume_capture(); INSERT INTO t VALUES (1, 'a')")?;
     let max = db.value("SELECT cdc.wait_for_capture()")?;
     let min = db.value("SELECT cdc.get_min_lsn('public_t')")?;
@@ -217,6 +215,19 @@ fn a_range_that_is_not_all_there_is_an_error() -> Result<()> {
     assert_error(db.error(&format!("{ALL}(row_filter => 'all with mask')"))?, "22023", &["'all update old'"]);
     assert_error(db.error(&format!("{NET}(row_filter => 'all update old')"))?, "22023", &["'all with merge'"]);
     assert_error(db.error("SELECT cdc.get_min_lsn('nope')")?, "22023", &["nope"]);
+    Ok(())
+}
+
+#[test]
+#[tag(NotRemote, "a call must take effect while capture is paused")]
+fn an_instance_that_the_log_reader_has_not_seen_has_no_changes_yet() -> Result<()> {
+    let server = server()?;
+    let db = publisher(&server, T)?;
+    db.run("CALL cdc.pause_capture()")?;
+    db.run(ENABLE).and_then(|()| db.run("INSERT INTO t VALUES (1, 'a')"))?;
+    assert_eq!(db.rows(&format!("{ALL}()"))?, [""; 0]);
+    db.run("CALL cdc.resume_capture()")?;
+    assert_eq!(captured(&db, &format!("{ALL}()"))?, [r"2|\x03|1|a"]);
     Ok(())
 }
 

@@ -1,7 +1,7 @@
 //! History outlives its table, and says where it was thrown away.
 
 use anyhow::Result;
-use pg_cdc_tests::Server;
+use pg_cdc_tests::{Database, Server, Session};
 
 use crate::restart::restore;
 use crate::stage::{T, assert_error, captured, publisher, server};
@@ -22,9 +22,8 @@ fn a_dropped_tables_history_stays_until_it_is_disabled() -> Result<()> {
         "SELECT capture_instance, source, source_table, dropped_at IS NOT NULL FROM cdc.capture_instances ORDER BY 1";
     assert_eq!(db.rows(instances)?, ["public_t|NULL|t|t", "second|NULL|t|t"]);
     assert_eq!(db.rows("SELECT problem FROM cdc.diagnose()")?, [""; 0]);
-    if db.is_local() {
-        assert_error(db.error("SELECT cdc.get_rows_as_of_public_t(now())")?, "42P01", &["dropped"]);
-    }
+    let (code, cause) = if db.is_local() { ("42P01", "dropped") } else { ("0A000", "remote publisher") };
+    assert_error(db.error("SELECT cdc.get_rows_as_of_public_t(now())")?, code, &[cause]);
 
     db.run(
         "CALL cdc.alter_capture('public_t', retention => NULL); CALL cdc.disable_table(capture_instance => 'second')",
@@ -146,9 +145,9 @@ fn an_audit_shows_the_time_in_which_a_table_was_not_captured() -> Result<()> {
     let audit = format!("SELECT operation FROM cdc.audit(since => '{}')", db.value("SELECT now()")?);
     db.run("CALL cdc.enable_table('t'); INSERT INTO t VALUES (1)")?;
     db.run("CALL cdc.enable_table('t', 'younger')")?;
-    if db.is_local() {
-        assert_eq!(captured(&db, &audit)?, ["insert"]);
-    }
+    let operations = captured(&db, &audit)?;
+    // The audit starts before a remote publisher has carried out the call, which can show as a gap.
+    assert!(operations == ["insert"] || !db.is_local() && operations == ["gap", "insert"], "{operations:?}");
     for unseen in ["UPDATE t SET v = 'unseen'", "TRUNCATE t"] {
         ["CALL cdc.disable_table('t')", unseen, "CALL cdc.enable_table('t')"].iter().try_for_each(|sql| db.run(sql))?;
         assert_eq!(captured(&db, &audit)?, ["gap"], "{unseen}");
@@ -157,23 +156,36 @@ fn an_audit_shows_the_time_in_which_a_table_was_not_captured() -> Result<()> {
     Ok(())
 }
 
-#[test]
-fn its_values_outlive_the_extension_of_their_type() -> Result<()> {
-    let server = server()?;
-    let db = publisher(&server, "CREATE SCHEMA s; CREATE EXTENSION citext; CREATE EXTENSION hstore SCHEMA s")?;
+/// Drops the types of a captured table's columns, and then the table. It also returns a transaction from before that.
+fn drop_types(server: &Server) -> Result<(Database<'_>, Session)> {
+    let db = publisher(server, "CREATE SCHEMA s; CREATE EXTENSION citext; CREATE EXTENSION hstore SCHEMA s")?;
     db.run("CREATE TABLE t (id int, a citext[], b citext, c s.hstore); CALL cdc.enable_table('t')")?;
     db.run("INSERT INTO t VALUES (1, '{A}', 'B', 'c=>1'), (2, NULL, NULL, NULL)")?;
     db.run("SELECT cdc.wait_for_capture()")?;
-    let read = "SELECT id, a, b, c FROM cdc.get_all_changes_public_t(markers => true) WHERE id IS NOT NULL";
+
     let mut earlier = db.distributor().session()?;
     earlier.run("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT")?;
 
     db.run("ALTER TABLE t DROP a, ALTER b TYPE text; DROP EXTENSION citext")?;
     db.run("DO $$ BEGIN DROP SCHEMA s CASCADE; END $$; DROP TABLE t")?;
+    db.run("SELECT cdc.wait_for_capture()").map(|()| (db, earlier))
+}
+
+#[test]
+fn its_values_outlive_the_extension_of_their_type() -> Result<()> {
+    let server = server()?;
+    let (db, _earlier) = drop_types(&server)?;
+    let read = "SELECT id, a, b, c FROM cdc.get_all_changes_public_t(markers => true) WHERE id IS NOT NULL";
     assert_eq!(captured(&db, read)?, [r#"1|{A}|B|"c"=>"1""#, "2|NULL|NULL|NULL"]);
-    if db.is_local() {
-        assert_error(earlier.error("SELECT cdc.get_all_changes('public_t')")?, "40001", &[]);
-    }
+    Ok(())
+}
+
+#[test]
+#[tag(NotRemote, "the types must be dropped in the database that holds history")]
+fn a_snapshot_from_before_its_types_were_dropped_is_told_to_retry() -> Result<()> {
+    let server = server()?;
+    let (_, mut earlier) = drop_types(&server)?;
+    assert_error(earlier.error("SELECT cdc.get_all_changes('public_t')")?, "40001", &[]);
     Ok(())
 }
 

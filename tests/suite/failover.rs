@@ -3,7 +3,7 @@
 use std::fs;
 
 use anyhow::Result;
-use pg_cdc_tests::{Agent, Database, Role, Server, ServerBuilder, copy_folder, major_version, wait_for};
+use pg_cdc_tests::{Agent, Database, Role, Server, ServerBuilder, copy_folder, wait_for};
 
 use crate::pgbench::{Load, advance, bank, ensure_history_is_complete};
 use crate::replica::command;
@@ -156,13 +156,27 @@ fn a_recovery_to_a_point_in_time_does_the_same() -> Result<()> {
 }
 
 #[test]
+#[tag(Before(17), "later versions have failover slots")]
+fn an_older_server_refuses_a_failover_slot() -> Result<()> {
+    assert_error(publisher(&server()?, T)?.error("CALL cdc.enable_db(failover => true)")?, "0A000", &["17"]);
+    Ok(())
+}
+
+#[test]
+#[tag(Before(17), "later versions have failover slots")]
+fn so_does_an_older_remote_publisher() -> Result<()> {
+    let server = Server::builder().remote(Some(Role::Superuser)).start()?;
+    let distributor = publisher(&server, T)?.distributor();
+    distributor.run("CALL cdc.enable_db(failover => true)")?;
+    distributor.wait_until("SELECT last_error ~ 'failover needs 17' FROM cdc.capture_status")
+}
+
+#[test]
+#[tag(Since(17), "failover slots came with 17")]
 fn with_a_failover_slot_a_promotion_under_load_leaves_no_gap() -> Result<()> {
     let (server, other) = (server()?, subscriber()?);
     let db = bank(&server)?;
-    if major_version()? < 17 {
-        assert_error(db.error("CALL cdc.enable_db(failover => true)")?, "0A000", &["17"]);
-        return Ok(());
-    }
+
     db.run("CALL cdc.enable_db(failover => true)")?;
     let pair = Pair::between(db.clone(), other.database("postgres"), true)?;
     let (standby, agent) = (standby_with_slot(Server::builder(), &server)?, Agent::start(&db, &[])?);
@@ -193,10 +207,8 @@ fn with_a_failover_slot_a_promotion_under_load_leaves_no_gap() -> Result<()> {
 }
 
 #[test]
+#[tag(Since(17), "failover slots came with 17")]
 fn a_subscriber_that_got_further_than_the_standby_is_refused_despite_a_failover_slot() -> Result<()> {
-    if major_version()? < 17 {
-        return Ok(());
-    }
     let (server, other) = (server()?, subscriber()?);
     let pair = Pair::between(publisher(&server, T)?, other.database("postgres"), true)?;
     let db = &pair.publisher;
@@ -214,14 +226,13 @@ fn a_subscriber_that_got_further_than_the_standby_is_refused_despite_a_failover_
 }
 
 #[test]
+#[tag(Since(17), "failover slots came with 17")]
 fn a_remote_publishers_standby_takes_over_with_a_failover_slot() -> Result<()> {
     let (server, other) = (Server::builder().remote(Some(Role::Superuser)).start()?, subscriber()?);
     let pair = Pair::between(publisher(&server, T)?, other.database("postgres"), true)?;
     let (db, distributor) = (&pair.publisher, pair.publisher.distributor());
     distributor.run("CALL cdc.enable_db(failover => true)")?;
-    if major_version()? < 17 {
-        return distributor.wait_until("SELECT last_error ~ 'failover needs 17' FROM cdc.capture_status");
-    }
+
     db.wait_until("SELECT failover FROM pg_replication_slots")?;
     db.run("INSERT INTO t VALUES (1)").and_then(|()| pair.deliver())?;
     let standby = standby_with_slot(Server::builder().set("shared_preload_libraries", ""), &server)?;

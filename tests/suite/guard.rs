@@ -1,7 +1,7 @@
 //! The application is left alone, and no change of a table's shape is passed over.
 
 use anyhow::Result;
-use pg_cdc_tests::major_version;
+use pg_cdc_tests::{Database, major_version};
 
 use crate::stage::{Pair, T, assert_error, assert_mentions, captured, publisher, server};
 
@@ -267,15 +267,29 @@ fn tables_that_got_out_of_step_can_each_be_released() -> Result<()> {
     Ok(())
 }
 
-#[test]
-fn generated_columns_never_make_an_update_fail() -> Result<()> {
+/// Runs `meanwhile` between an insert into captured table `g` and an update, which must succeed.
+fn update_beside_a_generated_column(meanwhile: impl FnOnce(&Database) -> Result<()>) -> Result<()> {
     let server = server()?;
     let db = publisher(
         &server,
         "CREATE TABLE g (id int PRIMARY KEY, twice int GENERATED ALWAYS AS (id * 2) STORED, v int)",
     )?;
     db.run("CALL cdc.enable_table('g'); INSERT INTO g (id) VALUES (1)")?;
-    if major_version()? >= 18 {
+    meanwhile(&db)?;
+    db.run("UPDATE g SET v = 7")?;
+    assert_eq!(captured(&db, "SELECT id, v FROM cdc.get_all_changes_public_g()")?, ["1|NULL", "1|7"]);
+    Ok(())
+}
+
+#[test]
+fn generated_columns_never_make_an_update_fail() -> Result<()> {
+    update_beside_a_generated_column(|_| Ok(()))
+}
+
+#[test]
+#[tag(Since(18), "publish_generated_columns and virtual columns came with 18")]
+fn nor_does_a_publication_that_leaves_them_out() -> Result<()> {
+    update_beside_a_generated_column(|db| {
         assert_error(db.error("CREATE PUBLICATION other FOR TABLE g")?, "0A000", &["publish_generated_columns"]);
         assert_error(
             db.error("CREATE PUBLICATION other FOR TABLES IN SCHEMA public")?,
@@ -288,9 +302,6 @@ fn generated_columns_never_make_an_update_fail() -> Result<()> {
             "2BP01",
             &["pg_cdc"],
         );
-        db.run("CREATE PUBLICATION other FOR TABLE g WITH (publish_generated_columns = stored)")?;
-    }
-    db.run("UPDATE g SET v = 7")?;
-    assert_eq!(captured(&db, "SELECT id, v FROM cdc.get_all_changes_public_g()")?, ["1|NULL", "1|7"]);
-    Ok(())
+        db.run("CREATE PUBLICATION other FOR TABLE g WITH (publish_generated_columns = stored)")
+    })
 }

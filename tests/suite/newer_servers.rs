@@ -1,7 +1,7 @@
-//! What only some versions of PostgreSQL can do. Each step runs from the version that has brought it.
+//! What only some versions of PostgreSQL can do.
 
 use anyhow::Result;
-use pg_cdc_tests::major_version;
+use pg_cdc_tests::Server;
 
 use crate::replica::{Replica, dump};
 use crate::stage::{T, assert_error, assert_mentions, captured, server};
@@ -9,65 +9,88 @@ use crate::stage::{T, assert_error, assert_mentions, captured, server};
 tag_module!(NotRemote, "they choose their own kind of publisher");
 tag_module!(MainPath, "they differ between versions");
 
-#[test]
-fn their_ddl_reaches_a_subscriber() -> Result<()> {
-    let server = server()?;
+const DDL_OF_15: &[&str] = &[
+    "ALTER TABLE t RENAME a TO b; ALTER TABLE t ALTER g TYPE bigint",
+    "REINDEX TABLE CONCURRENTLY t",
+    "SET restrict_nonsystem_relation_kind = view; ALTER TABLE t ADD c int; CREATE TABLE u (i int); TRUNCATE u",
+];
+const DDL_OF_17: &[&str] = &["ALTER TABLE t ALTER g SET EXPRESSION AS (b * 3); INSERT INTO t VALUES (4, 4)"];
+const DDL_OF_18: &[&str] = &[
+    "ALTER TABLE u ADD FOREIGN KEY (i) REFERENCES t ON DELETE CASCADE NOT ENFORCED; INSERT INTO u VALUES (99)",
+    "CREATE TABLE rooms (id int, during daterange, PRIMARY KEY (id, during WITHOUT OVERLAPS));
+     CREATE TABLE stays (room int, during daterange, FOREIGN KEY (room, PERIOD during) REFERENCES rooms);
+     INSERT INTO rooms VALUES (1, '[2031-01-01,)'); UPDATE rooms SET id = 2",
+];
+const RESERVED_FROM_16: &str = r#"ALTER TABLE t ADD "system_user" text CHECK ("system_user" <> '')"#;
+
+/// Delivers each step, and finds the subscriber's schema equal after it.
+fn deliver_ddl<'s>(server: &'s Server, steps: &[&str]) -> Result<Replica<'s>> {
     let schema = "CREATE EXTENSION btree_gist; CREATE TABLE t (id int PRIMARY KEY, a int, g int GENERATED ALWAYS AS (a * 2) STORED);
                   INSERT INTO t VALUES (1, 1), (2, NULL), (3, NULL)";
-    let (replica, major) = (Replica::of_schema(&server, schema)?, major_version()?);
-    for (since, step) in [
-        (15, "ALTER TABLE t RENAME a TO b; ALTER TABLE t ALTER g TYPE bigint"),
-        (15, "REINDEX TABLE CONCURRENTLY t"),
-        (
-            15,
-            "SET restrict_nonsystem_relation_kind = view; ALTER TABLE t ADD c int; CREATE TABLE u (i int); TRUNCATE u",
-        ),
-        (17, "ALTER TABLE t ALTER g SET EXPRESSION AS (b * 3); INSERT INTO t VALUES (4, 4)"),
-        (
-            18,
-            "ALTER TABLE u ADD FOREIGN KEY (i) REFERENCES t ON DELETE CASCADE NOT ENFORCED; INSERT INTO u VALUES (99)",
-        ),
-        (
-            18,
-            "CREATE TABLE rooms (id int, during daterange, PRIMARY KEY (id, during WITHOUT OVERLAPS));
-              CREATE TABLE stays (room int, during daterange, FOREIGN KEY (room, PERIOD during) REFERENCES rooms);
-              INSERT INTO rooms VALUES (1, '[2031-01-01,)'); UPDATE rooms SET id = 2",
-        ),
-    ] {
-        if major >= since {
-            replica.deliver(step)?;
-            assert_eq!(dump(&replica.subscriber)?, dump(&replica.publisher)?, "after {step}");
-        }
+    let replica = Replica::of_schema(server, schema)?;
+    for step in steps {
+        replica.deliver(step)?;
+        assert_eq!(dump(&replica.subscriber)?, dump(&replica.publisher)?, "after {step}");
     }
-    if major >= 18 {
-        replica.deliver("ALTER TABLE t ADD CONSTRAINT nn NOT NULL b NOT VALID, ADD UNIQUE (b)")?;
-        assert_error(
-            replica.publisher.error("CALL cdc.enable_table('t', index_name => 't_b_key')")?,
-            "22023",
-            &["t_b_key"],
-        );
-        replica.deliver("DELETE FROM t WHERE b IS NULL; ALTER TABLE t VALIDATE CONSTRAINT nn")?;
-        assert_error(replica.subscriber.error("INSERT INTO t VALUES (9)")?, "23502", &[]);
-    }
+    Ok(replica)
+}
+
+#[test]
+fn ddl_of_15_reaches_a_subscriber() -> Result<()> {
+    deliver_ddl(&server()?, DDL_OF_15).map(drop)
+}
+
+#[test]
+#[tag(Since(17), "SET EXPRESSION came with 17")]
+fn ddl_of_17_reaches_a_subscriber() -> Result<()> {
+    deliver_ddl(&server()?, &[DDL_OF_15, DDL_OF_17].concat()).map(drop)
+}
+
+#[test]
+#[tag(Since(18), "these kinds of constraint came with 18")]
+fn ddl_of_18_reaches_a_subscriber() -> Result<()> {
+    let server = server()?;
+    let replica = deliver_ddl(&server, &[DDL_OF_15, DDL_OF_17, DDL_OF_18].concat())?;
+    replica.deliver("ALTER TABLE t ADD CONSTRAINT nn NOT NULL b NOT VALID, ADD UNIQUE (b)")?;
+    let keyed_by_nulls = "CALL cdc.enable_table('t', index_name => 't_b_key')";
+    assert_error(replica.publisher.error(keyed_by_nulls)?, "22023", &["t_b_key"]);
+    replica.deliver("DELETE FROM t WHERE b IS NULL; ALTER TABLE t VALIDATE CONSTRAINT nn")?;
+    assert_error(replica.subscriber.error("INSERT INTO t VALUES (9)")?, "23502", &[]);
     Ok(())
 }
 
 #[test]
-fn what_a_subscriber_would_get_wrong_is_refused_or_reported() -> Result<()> {
+#[tag(Before(16), "later versions quote the word themselves")]
+fn a_name_that_a_newer_subscriber_would_take_for_a_keyword_is_refused() -> Result<()> {
     let server = server()?;
-    let schema = format!("{T} CREATE TABLE p (a int, g int GENERATED ALWAYS AS (a * 2) STORED) PARTITION BY LIST (a)");
-    let replica = Replica::of_schema(&server, &schema)?;
-    let (db, reserved) = (&replica.publisher, r#"ALTER TABLE t ADD "system_user" text CHECK ("system_user" <> '')"#);
-    if major_version()? == 15 {
-        assert_error(db.error(reserved)?, "0A000", &["system_user", "Rename"]);
-        return Ok(());
-    }
-    replica.deliver(reserved)?;
+    let replica = Replica::of_schema(&server, T)?;
+    assert_error(replica.publisher.error(RESERVED_FROM_16)?, "0A000", &["system_user", "Rename"]);
+    Ok(())
+}
+
+#[test]
+#[tag(Since(16), "SYSTEM_USER came with 16")]
+fn a_name_that_the_publisher_quotes_reaches_a_subscriber() -> Result<()> {
+    let server = server()?;
+    Replica::of_schema(&server, T)?.deliver(RESERVED_FROM_16).map(drop)
+}
+
+#[test]
+#[tag(Since(16), "a partition can have an expression of its own from 16 on")]
+fn a_partition_that_generates_a_column_in_its_own_way_is_refused() -> Result<()> {
+    let server = server()?;
+    let schema = "CREATE TABLE p (a int, g int GENERATED ALWAYS AS (a * 2) STORED) PARTITION BY LIST (a)";
     let own_way = "CREATE TABLE p1 PARTITION OF p (g GENERATED ALWAYS AS (a * 100) STORED) DEFAULT";
-    assert_error(db.error(own_way)?, "0A000", &["p1", "way of its own"]);
-    if major_version()? >= 17 {
-        db.run("ALTER DATABASE publisher SET event_triggers = off")?;
-        assert_mentions(&captured(db, "SELECT object FROM cdc.diagnose()")?.concat(), &["setting event_triggers"]);
-    }
+    assert_error(Replica::of_schema(&server, schema)?.publisher.error(own_way)?, "0A000", &["p1", "way of its own"]);
+    Ok(())
+}
+
+#[test]
+#[tag(Since(17), "the setting event_triggers came with 17")]
+fn event_triggers_that_are_set_off_are_reported() -> Result<()> {
+    let server = server()?;
+    let db = Replica::of_schema(&server, T)?.publisher;
+    db.run("ALTER DATABASE publisher SET event_triggers = off")?;
+    assert_mentions(&captured(&db, "SELECT object FROM cdc.diagnose()")?.concat(), &["setting event_triggers"]);
     Ok(())
 }

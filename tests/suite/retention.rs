@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use anyhow::Result;
 
-use crate::stage::{T, assert_error, captured, publisher, server};
+use crate::stage::{T, assert_error, assert_past, captured, publisher, server};
 
 const IDS: &str = "SELECT id FROM cdc.get_all_changes_public_t";
 
@@ -23,10 +23,9 @@ fn history_expires_by_itself_and_its_space_is_freed() -> Result<()> {
     db.wait_until("SELECT to_regclass('cdc_internal.changes_1') IS NULL")?;
 
     assert_error(db.error(&format!("{IDS}('{start}')"))?, "ZC001", &["readable range"]);
-    if db.is_local() {
-        assert_error(db.error(&format!("SELECT cdc.get_rows_as_of_public_t('{start}')"))?, "ZC001", &[]);
-        assert_eq!(db.rows(&format!("SELECT id FROM cdc.get_rows_as_of_public_t('{end}')"))?, ["2"]);
-    }
+    let code = if db.is_local() { "ZC001" } else { "0A000" };
+    assert_error(db.error(&format!("SELECT cdc.get_rows_as_of_public_t('{start}')"))?, code, &[]);
+    assert_past(&db, &format!("SELECT id FROM cdc.get_rows_as_of_public_t('{end}')"), &["2"])?;
     assert_eq!(db.rows(&format!("SELECT i FROM cdc.get_all_changes_public_quiet('{start}')"))?, [""; 0]);
     assert_eq!(db.rows("SELECT new_row FROM cdc.audit()")?, [r#"{"i": 1}"#]);
     assert_eq!(db.value("SELECT operation FROM cdc.audit(now() - interval '1 day', source => 't')")?, "gap");

@@ -12,13 +12,24 @@ const NOTHING_MADE: &str = "SELECT count(*) FROM pg_namespace WHERE nspname = 'p
 
 #[test]
 fn it_creates_the_tables_as_pg_dump_describes_them() -> Result<()> {
+    create_tables("locale = 'C'", "POSIX")
+}
+
+#[test]
+#[tag(Icu, "its columns have ICU collations")]
+fn so_it_does_with_icu_collations() -> Result<()> {
+    create_tables("provider = icu, locale = 'und-u-ks-level1', deterministic = false", "en-x-icu")
+}
+
+/// One column has a collation that is defined by `own_collation`, and another one that comes with the server.
+fn create_tables(own_collation: &str, built_in_collation: &str) -> Result<()> {
     let server = server()?;
-    let mut schema = String::from(
+    let schema = format!(
         r#"CREATE SCHEMA shop; CREATE SCHEMA types; CREATE EXTENSION btree_gist; CREATE EXTENSION "uuid-ossp";
            CREATE TYPE types.mood AS ENUM ('sad', 'glad'); CREATE DOMAIN types.positive AS int DEFAULT 1 NOT NULL CHECK (VALUE > 0);
            CREATE TYPE types.line AS (n types.positive, moods types.mood[], s text COLLATE "C");
-           CREATE COLLATION types.blind (provider = icu, locale = 'und-u-ks-level1', deterministic = false);
-           CREATE TABLE shop.notes (code text COLLATE "en-x-icu" PRIMARY KEY, tag text COLLATE types.blind UNIQUE, body text);
+           CREATE COLLATION types.blind ({own_collation});
+           CREATE TABLE shop.notes (code text COLLATE "{built_in_collation}" PRIMARY KEY, tag text COLLATE types.blind UNIQUE, body text);
            CREATE INDEX ON shop.notes USING gin (to_tsvector('english', body));
            CREATE SEQUENCE shop.tickets AS int INCREMENT -2 CYCLE;
            CREATE TABLE shop.customers (id int GENERATED ALWAYS AS IDENTITY (START 10) PRIMARY KEY, name text COLLATE "C" NOT NULL UNIQUE,
@@ -29,10 +40,7 @@ fn it_creates_the_tables_as_pg_dump_describes_them() -> Result<()> {
            CREATE INDEX recent ON shop.orders (placed DESC) WHERE net > 0; CREATE UNIQUE INDEX ON shop.customers (lower(name));
            INSERT INTO shop.customers (name) VALUES ('a'); INSERT INTO shop.orders (customer, net) VALUES (10, 5)"#,
     );
-    if !pg_cdc_tests::has_icu()? {
-        let icu = "provider = icu, locale = 'und-u-ks-level1', deterministic = false";
-        schema = schema.replace(icu, "locale = 'C'").replace("en-x-icu", "POSIX");
-    }
+
     let pair = Pair::between(publisher(&server, &schema)?, server.create_database("subscriber")?, false)?;
     pair.deliver()?;
 

@@ -1,4 +1,4 @@
-//! Object stores, on emulators that `make test-all` installs. Every copy has static credentials and a loopback endpoint.
+//! Object stores, on emulators. Every copy has static credentials and a loopback endpoint.
 
 mod faults;
 mod mock;
@@ -10,7 +10,6 @@ use anyhow::Result;
 use pg_cdc_tests::{installed, wait_for};
 
 use super::{Desk, succeed};
-use crate::stage::is_thorough;
 
 /// More than one part of an upload, even as Parquet.
 const SCHEMA: &str = "CREATE TABLE t AS SELECT g AS id, ('{EU,US}'::text[])[g % 2 + 1] AS region,
@@ -71,10 +70,8 @@ fn exercise(desk: &Desk, root: &str, emulator: Emulator) -> Result<()> {
 }
 
 #[test]
+#[tag(ObjectStores, "it needs moto")]
 fn s3() -> Result<()> {
-    if !is_thorough() {
-        return Ok(());
-    }
     let mut desk = Desk::new(SCHEMA)?;
     let (emulator, port) =
         Emulator::start(installed("python/bin/moto_server")?.args(["--host", "127.0.0.1", "--port"]))?;
@@ -99,10 +96,8 @@ fn s3() -> Result<()> {
 }
 
 #[test]
+#[tag(ObjectStores, "it needs Azurite")]
 fn azure() -> Result<()> {
-    if !is_thorough() {
-        return Ok(());
-    }
     let mut desk = Desk::new(SCHEMA)?;
     let mut azurite = installed("node_modules/.bin/azurite-blob")?;
     azurite.env("AZURITE_ACCOUNTS", format!("tests:{AZURE_KEY}"));

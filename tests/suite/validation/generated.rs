@@ -67,15 +67,15 @@ fn add_columns(options: &str, passing: &[&str], stopping: &[&str]) -> Result<()>
 fn only_what_depends_on_the_difference_is_stopped() -> Result<()> {
     let blind = ["md5(v) || btrim(v) || (j->>'k')", "split_part(replace(v, 'b', 'c'), ' ', 2)", "lower(c)"];
     add_columns("LOCALE 'C'", &blind, &["v ~ '^\\w'", "to_tsvector('simple', c)"])?;
-    if pg_cdc_tests::has_icu()? {
-        let icu = "LOCALE_PROVIDER icu ICU_LOCALE 'en'";
-        add_columns(
-            icu,
-            &["to_tsvector('simple', v)", "v IN ('a', 'b')"],
-            &["greatest(v, 'f')", "(v, id) < ('f', 0)"],
-        )?;
-    }
+
     add_columns("ENCODING LATIN1 LOCALE 'C'", &["left(v, 2) || 'x'"], &["md5(v)"])
+}
+
+#[test]
+#[tag(Icu, "the subscriber has an ICU locale")]
+fn so_it_is_under_another_locale_provider() -> Result<()> {
+    let icu = "LOCALE_PROVIDER icu ICU_LOCALE 'en'";
+    add_columns(icu, &["to_tsvector('simple', v)", "v IN ('a', 'b')"], &["greatest(v, 'f')", "(v, id) < ('f', 0)"])
 }
 
 #[test]
