@@ -5,10 +5,10 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
-use crate::Server;
 use crate::installation::build_folder;
+use crate::{Program, Server};
 
 thread_local! {
     /// Each of a test's servers has a result of its own, and so its own system identifier.
@@ -39,6 +39,5 @@ pub(crate) fn create(server: &Server, founder: &str) -> Result<()> {
 
 /// Copies a folder with its owners and modes.
 pub fn copy_folder(from: &Path, to: &Path) -> Result<()> {
-    ensure!(Command::new("cp").arg("-a").args([from, to]).status()?.success(), "could not copy {}", from.display());
-    Ok(())
+    Command::new("cp").arg("-a").args([from, to]).succeed().map(drop)
 }

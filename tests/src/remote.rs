@@ -8,9 +8,9 @@ use std::fs;
 use std::process::Command;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
-use crate::{Agent, Database, Server};
+use crate::{Agent, Database, Program, Server};
 
 /// Who the log reader and the agents are on a remote publisher.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -57,7 +57,7 @@ pub(crate) fn admit_limited_role(server: &Server) -> Result<()> {
     let request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj /CN=127.0.0.1 \
                    -addext subjectAltName=IP:127.0.0.1 -keyout server.key -out server.crt";
     let data = server.data_folder();
-    ensure!(Command::new("openssl").args(request.split(' ')).current_dir(&data).output()?.status.success());
+    Command::new("openssl").args(request.split(' ')).current_dir(&data).succeed()?;
     fs::write(data.join("pg_hba.conf"), "local all all trust\nhostssl all cdc_reader 127.0.0.1/32 scram-sha-256\n")?;
     fs::write(data.join("passwords"), "*:*:*:cdc_reader:sesame\n")?;
     ["server.key", "server.crt", "passwords"].iter().try_for_each(|file| server.hand_over(&data.join(file)))

@@ -9,14 +9,14 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::Mutex;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, Uid, User};
 use tempfile::TempDir;
 
 use crate::installation::{Build, Installation, product_folder};
 use crate::remote::{Remote, admit_limited_role};
-use crate::{Database, Role, cluster, wait_for};
+use crate::{Database, Program, Role, cluster, wait_for};
 
 /// What every server starts from. Tests crash processes, never the machine, so `fsync` is off.
 const SETTINGS: &[(&str, &str)] = &[
@@ -208,13 +208,7 @@ impl Server {
 
     /// Runs a program that works on the data folder, such as `pg_resetwal`.
     pub fn administer(&self, program: &str, arguments: &[&str]) -> Result<()> {
-        let output = self.as_server_user(&self.installation.programs.join(program)).args(arguments).output()?;
-        ensure!(
-            output.status.success(),
-            "{program} failed: {}",
-            String::from_utf8_lossy(&[output.stdout, output.stderr].concat())
-        );
-        Ok(())
+        self.as_server_user(&self.installation.programs.join(program)).args(arguments).succeed().map(drop)
     }
 
     /// Runs a line of SQL in single-user mode.
@@ -222,12 +216,11 @@ impl Server {
         let script = self.folder().join("alone.sql");
         fs::write(&script, sql)?;
         let mut postgres = self.as_server_user(&self.installation.postgres);
-        let output = postgres
+        postgres
             .args(["--single", "-F", "-c", "exit_on_error=on", "postgres"])
             .stdin(File::open(script)?)
-            .output()?;
-        ensure!(output.status.success(), "{sql} failed: {}", String::from_utf8_lossy(&output.stderr));
-        Ok(())
+            .succeed()
+            .map(drop)
     }
 
     /// Makes a file or folder the server's own, and private.
@@ -243,9 +236,7 @@ impl Server {
     pub fn add_locale(&self, name: &str) -> Result<()> {
         let (language, encoding) = name.split_once('.').context("a locale's name ends in its encoding")?;
         let mut localedef = self.as_server_user(Path::new("localedef"));
-        let status = localedef.args(["-i", language, "-f", encoding]).arg(self.folder().join(name)).status()?;
-        ensure!(status.success(), "localedef could not make {name}");
-        Ok(())
+        localedef.args(["-i", language, "-f", encoding]).arg(self.folder().join(name)).succeed().map(drop)
     }
 
     /// Has the server's clock run this many seconds ahead of the system's. The first call takes effect at the next
@@ -254,8 +245,7 @@ impl Server {
         let (library, draft) = (self.folder().join("clock.so"), self.folder().join("clock.new"));
         if !library.exists() {
             let source = concat!(env!("CARGO_MANIFEST_DIR"), "/src/clock.c");
-            let status = Command::new("cc").args(["-shared", "-fPIC", source, "-o"]).arg(&library).status()?;
-            ensure!(status.success(), "could not compile {source}");
+            Command::new("cc").args(["-shared", "-fPIC", source, "-o"]).arg(&library).succeed()?;
             self.hand_over(&library)?;
         }
         symlink(seconds_ahead.to_string(), &draft)?;

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use pg_cdc_tests::{Database, Server, Session};
 
-use crate::restart::restore;
+use crate::dump::restore;
 use crate::stage::{T, assert_error, captured, publisher, server};
 
 const CHANGES: &str = r#"SELECT "__$operation", id FROM cdc.get_all_changes_public_t(markers => true)"#;

@@ -1,9 +1,9 @@
 //! `enable_db` and `disable_db`: what they refuse, and that a refusal leaves nothing behind.
 
 use anyhow::Result;
-use pg_cdc_tests::{Database, Server};
+use pg_cdc_tests::{Database, Program, Server};
 
-use crate::stage::{Pair, T, assert_error, captured, publisher, server};
+use crate::stage::{Pair, T, assert_error, assert_mentions, captured, publisher, server};
 
 tag_module!(NotRemote, "they are about the local workers and slot; see remote::refusals");
 
@@ -98,8 +98,8 @@ fn a_cancelled_wait_for_an_open_writer_leaves_nothing() -> Result<()> {
     let psql = server
         .client("psql")
         .args(["-X", "-c", "SET statement_timeout = '1s'", "-c", "CALL cdc.enable_db()"])
-        .output()?;
-    crate::stage::assert_mentions(&String::from_utf8(psql.stderr)?, &[&format!("process {pid}"), "statement timeout"]);
+        .end_with(1)?;
+    assert_mentions(&psql, &[&format!("process {pid}"), "statement timeout"]);
     assert_eq!(db.value(LEFTOVERS)?, NOTHING);
     Ok(())
 }
@@ -233,8 +233,8 @@ fn a_prepared_transaction_that_is_waited_for_is_named() -> Result<()> {
     let psql = server
         .client("psql")
         .args(["-X", "-c", "SET statement_timeout = '2s'", "-c", "CALL cdc.enable_db()"])
-        .output()?;
-    crate::stage::assert_mentions(&String::from_utf8(psql.stderr)?, &["prepared transaction 'g'"]);
+        .end_with(1)?;
+    assert_mentions(&psql, &["prepared transaction 'g'"]);
     db.run("ROLLBACK PREPARED 'g'").and_then(|()| db.enable()).and_then(|()| db.run(prepare))?;
     assert_error(
         db.error("SET lock_timeout = '300ms'; CALL cdc.enable_table('t')")?,

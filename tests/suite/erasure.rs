@@ -1,7 +1,7 @@
 //! `erase_history()`.
 
 use anyhow::{Context, Result};
-use pg_cdc_tests::{Agent, Database};
+use pg_cdc_tests::{Agent, Database, Program};
 
 use crate::stage::{BIG, Pair, T, assert_error, assert_mentions, captured, is_thorough, publisher, server};
 
@@ -331,8 +331,8 @@ fn a_former_parent_loses_the_row_too_or_is_named_where_the_key_does_not_tell_it(
     )?;
     db.run("ALTER TABLE p DETACH PARTITION t")?;
     let erase = r#"CALL cdc.erase_history('t', '{"v": "secret"}')"#;
-    let output = db.distributor().server().client("psql").args(["-X", "publisher", "-c", erase]).output()?;
-    assert_mentions(&String::from_utf8(output.stderr)?, &["WARNING", "was a partition of table public.p"]);
+    let output = db.distributor().server().client("psql").args(["-X", "publisher", "-c", erase]).end_with(0)?;
+    assert_mentions(&output, &["WARNING", "was a partition of table public.p"]);
     db.run(r#"CALL cdc.erase_history('t', '{"i": 1}')"#)?;
     assert_eq!((holders(&db, "secret")?.len(), holders(&db, "spared")?.len()), (0, 2));
     Ok(())

@@ -2,8 +2,10 @@
 
 use anyhow::Result;
 use nix::sys::signal::Signal;
-use pg_cdc_tests::{Agent, Database, pgcdc};
+use pg_cdc_tests::{Agent, Database};
 
+use crate::dump::pg_dump;
+use crate::replica::command;
 use crate::stage::{Pair, assert_error, assert_mentions, server};
 
 tag_module!(MainPath, "every user depends on them");
@@ -22,9 +24,7 @@ const SCHEMA: &str = "
 const LEFTOVERS: &str = "SELECT count(*) FROM pg_namespace WHERE nspname ~ '^pgcdc_loading'";
 
 fn dump(database: &Database) -> Result<String> {
-    let output =
-        database.server().client("pg_dump").args(["--schema-only", "-N", "pgcdc", database.name()]).output()?;
-    Ok(String::from_utf8(output.stdout)?.lines().filter(|line| !line.starts_with('\\')).collect::<Vec<_>>().join("\n"))
+    pg_dump(database, &["--schema-only", "-N", "pgcdc"])
 }
 
 #[test]
@@ -95,8 +95,7 @@ fn progress_shows_and_an_interrupted_snapshot_leaves_nothing() -> Result<()> {
     keeper.run("SELECT pg_advisory_lock(1)")?;
     let agent = Agent::start(db, &[])?;
     db.wait_until("SELECT snapshot_rows >= 10000 AND snapshot_percent > 0 FROM cdc.subscription_status")?;
-    let status = pgcdc()?.args(["status", "-d", &db.distributor().conninfo()]).output()?;
-    assert_mentions(&String::from_utf8(status.stdout)?, &["% copied"]);
+    assert_mentions(&command(db, 0, &["status"])?, &["% copied"]);
     assert_eq!(subscriber.value(&format!("SELECT to_regclass('orders'), ({LEFTOVERS})"))?, "NULL|2");
     agent.signal(Signal::SIGKILL)?;
     drop(keeper);

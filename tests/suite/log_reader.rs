@@ -10,6 +10,7 @@ use std::time::Duration;
 use anyhow::Result;
 use pg_cdc_tests::{Agent, Server, wait_for};
 
+use crate::dump::restore;
 use crate::stage::{Pair, T, assert_error, captured, publisher, server, server_with_absent_standby, signal_worker};
 
 const IDS: &str = "SELECT id FROM cdc.get_all_changes_public_t()";
@@ -263,11 +264,8 @@ fn a_dump_restores_with_its_history_and_stays_inert() -> Result<()> {
     let pair = Pair::new(&server, T)?;
     pair.publisher.run("INSERT INTO t VALUES (1)")?;
     pair.publisher.run("SELECT cdc.wait_for_capture()")?;
-    let (restored, dump) = (server.create_database("restored")?, tempfile::NamedTempFile::new()?);
-    assert!(server.client("pg_dump").arg("-f").arg(dump.path()).arg("publisher").status()?.success());
-    let restore =
-        server.client("psql").args(["-Xq", "-v", "ON_ERROR_STOP=1", "restored", "-f"]).arg(dump.path()).output()?;
-    assert!(restore.status.success(), "{restore:?}");
+    let restored = server.create_database("restored")?;
+    restore(&pair.publisher, &[], &restored)?;
 
     assert_eq!(restored.rows(IDS)?, ["1"]);
     let (status, log) = Agent::start(&restored, &["--once"])?.finish()?;

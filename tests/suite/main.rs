@@ -16,6 +16,7 @@ mod copy;
 mod crashes;
 mod demo;
 mod dropped;
+mod dump;
 mod enabling;
 mod erasure;
 mod failover;

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use pg_cdc_tests::{Database, pgcdc};
+use pg_cdc_tests::{Database, Program, pgcdc};
 use regex::Regex;
 
 use crate::stage::{T, captured, publisher, server};
@@ -34,9 +34,13 @@ fn follow(db: &Database, page: &str, places: &[(&str, &str)]) -> Result<()> {
             }
             _ => continue,
         };
-        let output = db.server().shell()?.current_dir(&folder).args(["-ec", &script]).output()?;
-        shown = String::from_utf8([output.stdout, output.stderr].concat())?;
-        ensure!(output.status.success(), "in {page}:\n{code}\n{shown}");
+        shown = db
+            .server()
+            .shell()?
+            .current_dir(&folder)
+            .args(["-ec", &script])
+            .end_with(0)
+            .with_context(|| format!("in {page}"))?;
         count += 1;
     }
     ensure!(count > 0, "{page} has no example");
@@ -122,7 +126,7 @@ fn the_page_on_a_remote_publisher() -> Result<()> {
 
 /// Those that `pgcdc --help` lists.
 pub fn commands() -> Result<Vec<String>> {
-    let help = String::from_utf8(pgcdc()?.arg("-h").output()?.stdout)?;
+    let help = pgcdc()?.arg("-h").succeed()?;
     let listed =
         help.lines().skip_while(|line| *line != "Commands:").skip(1).map_while(|line| line.split_whitespace().next());
     Ok(listed.filter(|name| *name != "help").map(String::from).collect())
@@ -164,7 +168,7 @@ fn the_reference_is_current() -> Result<()> {
     }
     text += "## pgcdc\n";
     for command in commands()? {
-        let help = String::from_utf8(pgcdc()?.args([&command, "-h"]).output()?.stdout)?;
+        let help = pgcdc()?.args([&command, "-h"]).succeed()?;
         ensure!(!bare_flag.is_match(&help), "a flag has no help:\n{help}");
         write!(text, "\n### {command}\n\n```\n{help}```\n")?;
     }

@@ -3,8 +3,9 @@
 use anyhow::Result;
 use pg_cdc_tests::Agent;
 
+use crate::dump::public_schema;
 use crate::pgbench::{Load, advance, bank};
-use crate::replica::{Replica, dump, follow};
+use crate::replica::{Replica, follow};
 use crate::stage::{T, assert_mentions, server, server_with_absent_standby, while_commit_is_held};
 
 tag_module!(MainPath, "every user depends on them");
@@ -135,7 +136,7 @@ fn indexes_defaults_and_constraints_end_as_pg_dump_describes_them() -> Result<()
         let index = "SELECT max(oid) FROM pg_class WHERE relname ~ '^by_'";
         let before = replica.subscriber.value(index)?;
         assert!(!replica.deliver(ddl)?.contains("copied") || !replica.publisher.has_event_triggers(), "{ddl}");
-        assert_eq!(dump(&replica.subscriber)?, dump(&replica.publisher)?, "after {ddl}");
+        assert_eq!(public_schema(&replica.subscriber)?, public_schema(&replica.publisher)?, "after {ddl}");
         assert!(!ddl.contains("RENAME") || replica.subscriber.value(index)? == before, "{ddl} rebuilt an index");
     }
     Ok(())

@@ -3,7 +3,8 @@
 use anyhow::Result;
 use pg_cdc_tests::Server;
 
-use crate::replica::{Replica, dump};
+use crate::dump::public_schema;
+use crate::replica::Replica;
 use crate::stage::{T, assert_error, assert_mentions, captured, server};
 
 tag_module!(NotRemote, "they choose their own kind of publisher");
@@ -30,7 +31,7 @@ fn deliver_ddl<'s>(server: &'s Server, steps: &[&str]) -> Result<Replica<'s>> {
     let replica = Replica::of_schema(server, schema)?;
     for step in steps {
         replica.deliver(step)?;
-        assert_eq!(dump(&replica.subscriber)?, dump(&replica.publisher)?, "after {step}");
+        assert_eq!(public_schema(&replica.subscriber)?, public_schema(&replica.publisher)?, "after {step}");
     }
     Ok(replica)
 }

@@ -1,9 +1,9 @@
 //! Under pgbench: the books balance at every look, on the subscriber and in the history.
 
-use std::process::{Child, Stdio};
+use std::process::Stdio;
 
 use anyhow::{Result, ensure};
-use pg_cdc_tests::{Agent, Database, Server, wait_for};
+use pg_cdc_tests::{Agent, Background, Database, Program, Server, wait_for};
 
 use crate::stage::{Pair, is_thorough, server};
 
@@ -27,7 +27,7 @@ const HISTORY: &str = r#"
 /// An enabled database with pgbench's tables, whose history table has no key.
 pub fn bank(server: &Server) -> Result<Database<'_>> {
     let db = server.create_database("publisher")?;
-    ensure!(server.client("pgbench").args(["--initialize", "--quiet", db.name()]).output()?.status.success());
+    server.client("pgbench").args(["--initialize", "--quiet", db.name()]).succeed()?;
     db.run("DELETE FROM pgbench_accounts WHERE aid > 5000")?;
     db.run("VACUUM FULL pgbench_accounts")?;
     db.enable()?;
@@ -35,7 +35,7 @@ pub fn bank(server: &Server) -> Result<Database<'_>> {
 }
 
 /// pgbench's TPC-B on a small bank, until this is dropped, the server goes away, or five minutes have passed.
-pub struct Load(Child);
+pub struct Load(Background);
 
 impl Load {
     pub fn start(db: &Database) -> Result<Self> {
@@ -52,7 +52,7 @@ impl Load {
             "--file=-",
             db.name(),
         ]);
-        let mut load = Self(pgbench.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?);
+        let mut load = Background(pgbench.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?);
         let script = r"\set aid random(1, 5000)
             \set tid random(1, 10)
             \set delta random(-5000, 5000)
@@ -64,20 +64,13 @@ impl Load {
             END;";
         std::io::Write::write_all(&mut load.0.stdin.take().expect("it was piped"), script.as_bytes())?;
         advance(db, per_second / 10)?;
-        Ok(load)
+        Ok(Self(load))
     }
 
     /// Returns when no transaction of pgbench's can commit any more.
     pub fn stop(self, db: &Database) -> Result<()> {
-        drop(self);
+        drop(self.0);
         db.wait_until("SELECT count(*) = 0 FROM pg_stat_activity WHERE application_name = 'pgbench'")
-    }
-}
-
-impl Drop for Load {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
     }
 }
 

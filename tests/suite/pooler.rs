@@ -2,42 +2,32 @@
 
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Stdio};
+use std::process::Stdio;
 
 use anyhow::Result;
-use pg_cdc_tests::{Agent, Server, tool, wait_for};
+use pg_cdc_tests::{Agent, Background, Program, Server, tool, wait_for};
 
 use crate::replica::Replica;
 use crate::stage::server;
 
 pub const PORT: u16 = 6432;
 
-/// It listens on a socket in the server's folder, and hands each transaction to the next backend.
-pub struct Pooler(Child);
-
-impl Pooler {
-    pub fn start(server: &Server) -> Result<Self> {
-        let (folder, owner) = (server.folder().display(), server.folder().metadata()?);
-        let file = server.folder().join("pgbouncer.ini");
-        let settings = format!(
-            "[databases]\n* = host={folder} port={} user=postgres\n[pgbouncer]\nlisten_port = {PORT}\nunix_socket_dir = {folder}\n\
-             auth_type = any\npool_mode = transaction\nserver_round_robin = 1\nmin_pool_size = 3\n",
-            server.port()
-        );
-        std::fs::write(&file, settings)?;
-        server.hand_over(&file)?;
-        let pooler =
-            Self(tool("pgbouncer", server)?.arg(file).uid(owner.uid()).gid(owner.gid()).stderr(Stdio::null()).spawn()?);
-        wait_for("pgbouncer", || Ok(server.folder().join(format!(".s.PGSQL.{PORT}")).exists()))?;
-        Ok(pooler)
-    }
-}
-
-impl Drop for Pooler {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
+/// Starts pgbouncer, which listens on a socket in the server's folder, and hands each transaction to the next backend.
+pub fn start_pooler(server: &Server) -> Result<Background> {
+    let (folder, owner) = (server.folder().display(), server.folder().metadata()?);
+    let file = server.folder().join("pgbouncer.ini");
+    let settings = format!(
+        "[databases]\n* = host={folder} port={} user=postgres\n[pgbouncer]\nlisten_port = {PORT}\nunix_socket_dir = {folder}\n\
+         auth_type = any\npool_mode = transaction\nserver_round_robin = 1\nmin_pool_size = 3\n",
+        server.port()
+    );
+    std::fs::write(&file, settings)?;
+    server.hand_over(&file)?;
+    let pooler = Background(
+        tool("pgbouncer", server)?.arg(file).uid(owner.uid()).gid(owner.gid()).stderr(Stdio::null()).spawn()?,
+    );
+    wait_for("pgbouncer", || Ok(server.folder().join(format!(".s.PGSQL.{PORT}")).exists()))?;
+    Ok(pooler)
 }
 
 #[test]
@@ -55,7 +45,7 @@ fn two_agents_deliver_each_row_once_and_leave_no_setting_behind() -> Result<()> 
     if replica.publisher.is_local() {
         replica.publisher.run("ALTER TABLE other OWNER TO app")?;
     }
-    let _pooler = Pooler::start(&server)?;
+    let _pooler = start_pooler(&server)?;
     let [publisher, subscriber] =
         [&replica.publisher, &replica.subscriber].map(|db| format!("{} port={PORT}", db.conninfo()));
     let distributor =
@@ -77,13 +67,12 @@ fn two_agents_deliver_each_row_once_and_leave_no_setting_behind() -> Result<()> 
     drop(agents);
 
     writer.run("DELETE FROM log WHERE n < 9; CALL cdc.reinitialize_subscription('s', 'other')")?;
-    let output = pg_cdc_tests::pgcdc()?.args(["validate", "-d", &distributor]).args(arguments).output()?;
-    assert!(output.status.success(), "{output:?}");
+    pg_cdc_tests::pgcdc()?.args(["validate", "-d", &distributor]).args(arguments).succeed()?;
     for pooled in [publisher, subscriber] {
         for _ in 0..6 {
             let settings = "SELECT current_setting('session_replication_role'), current_setting('search_path')";
-            let shown = server.client("psql").args(["-XAtc", settings, &pooled]).output()?.stdout;
-            assert_eq!(String::from_utf8(shown)?, "origin|\"$user\", public\n");
+            let shown = server.client("psql").args(["-XAtc", settings, &pooled]).succeed()?;
+            assert_eq!(shown, "origin|\"$user\", public\n");
         }
     }
     Ok(())

@@ -115,11 +115,13 @@ fn check(seed: u64) -> Result<()> {
         ];
         twins.on_both(&edits[random.usize(..2)])?;
         write(&mut random, &mut session, &tables[..1])?;
-        Agent::start(db, &["--once"])?.finish()?;
+        let (status, log) = Agent::start(db, &["--once"])?.finish()?;
         let stops =
             db.rows("SELECT state, applied_lsn, error_lsn, error_sqlstate, error_key FROM cdc.subscription_status")?;
         assert_eq!(stops[0], stops[1], "in {table}");
-        has_stopped |= stops[0].starts_with("stopped");
+        let is_stopped = stops[0].starts_with("stopped");
+        assert_eq!(status.code(), Some(is_stopped.into()), "{log}");
+        has_stopped |= is_stopped;
         twins.sets.ensure_equal(&twins.ordered, &[table])?;
         db.run("CALL cdc.reinitialize_subscription('sets'); CALL cdc.reinitialize_subscription('ordered')")?;
         Agent::once(db)?;

@@ -1,7 +1,7 @@
 //! The recipes of the manual, run as they are printed.
 
-use anyhow::{Context, Result, ensure};
-use pg_cdc_tests::{Database, Role, Server};
+use anyhow::{Context, Result};
+use pg_cdc_tests::{Database, Program, Role, Server};
 use tempfile::TempDir;
 
 use crate::stage::server;
@@ -26,9 +26,7 @@ fn shop(server: &Server) -> Result<Database<'_>> {
 fn shell(db: &Database, folder: &TempDir, script: &str) -> Result<()> {
     let mut shell = db.server().shell()?;
     shell.env("PUBLISHER", db.conninfo()).env("DISTRIBUTOR", db.distributor().conninfo());
-    let output = shell.current_dir(folder).args(["-c", script]).output()?;
-    ensure!(output.status.success(), "{output:?}");
-    Ok(())
+    shell.current_dir(folder).args(["-c", script]).succeed().map(drop)
 }
 
 const WORK: [&str; 6] = [

@@ -2,7 +2,8 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
+use pg_cdc_tests::Program;
 
 use crate::stage::{Pair, T, captured, server};
 
@@ -20,7 +21,7 @@ fn a_whole_database_is_repacked_under_writes_and_no_history_is_lost() -> Result<
     let file = "SELECT pg_relation_filenode('cdc_internal.changes_1')";
     let (before, is_done) = (db.value(file)?, AtomicBool::new(false));
 
-    let (repack, written) = std::thread::scope(|scope| {
+    let written = std::thread::scope(|scope| {
         let writer = scope.spawn(|| {
             let (mut session, mut written) = (db.session()?, 0);
             while !is_done.load(SeqCst) {
@@ -29,11 +30,11 @@ fn a_whole_database_is_repacked_under_writes_and_no_history_is_lost() -> Result<
             }
             anyhow::Ok(written + 20000)
         });
-        let repack = server.client("pg_repack").args(["--no-kill-backend", "-d", db.name()]).output();
+        let repack = server.client("pg_repack").args(["--no-kill-backend", "-d", db.name()]).succeed();
         is_done.store(true, SeqCst);
-        anyhow::Ok((repack?, writer.join().expect("the writer panicked")?))
+        repack.and(writer.join().expect("the writer panicked"))
     })?;
-    ensure!(repack.status.success(), "{}", String::from_utf8_lossy(&repack.stderr));
+
     assert_ne!(db.value(file)?, before);
 
     let counts = "SELECT count(*), count(DISTINCT new_row), count(commit_time) FROM cdc.audit()";

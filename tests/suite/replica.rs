@@ -1,7 +1,7 @@
 //! A publication that a test declares itself, and its subscriber.
 
 use anyhow::{Result, ensure};
-use pg_cdc_tests::{Agent, Database, Server, pgcdc};
+use pg_cdc_tests::{Agent, Database, Program, Server, pgcdc};
 
 use crate::stage::publisher;
 
@@ -62,10 +62,7 @@ impl<'s> Replica<'s> {
 
 /// Runs `pgcdc`, which must end with `status`, and returns all that it printed.
 pub fn command(publisher: &Database, status: i32, arguments: &[&str]) -> Result<String> {
-    let output = pgcdc()?.args(arguments).args(["-d", &publisher.distributor().conninfo()]).output()?;
-    let text = String::from_utf8([output.stdout, output.stderr].concat())?;
-    ensure!(output.status.code() == Some(status), "pgcdc {arguments:?} ended with {}:\n{text}", output.status);
-    Ok(text)
+    pgcdc()?.args(arguments).args(["-d", &publisher.distributor().conninfo()]).end_with(status)
 }
 
 pub fn ensure_articles_equal(publisher: &Database, subscriber: &Database) -> Result<()> {
@@ -107,14 +104,4 @@ pub fn follow(
         assert_eq!(subscriber.rows(query)?, expected, "in {}", subscriber.name());
     }
     Ok(())
-}
-
-/// The DDL that pg_dump gives for schema `public`, in any order.
-pub fn dump(database: &Database) -> Result<Vec<String>> {
-    let options = ["--schema-only", "--no-publications", "--schema=public", "--restrict-key=k", database.name()];
-    let text = String::from_utf8(database.server().client("pg_dump").args(options).output()?.stdout)?;
-    let mut lines: Vec<_> = text.lines().filter(|line| !line.contains("REPLICA IDENTITY")).map(String::from).collect();
-    lines.retain(|line| !line.is_empty() && !line.starts_with("--"));
-    lines.sort();
-    Ok(lines)
 }

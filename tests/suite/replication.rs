@@ -4,7 +4,7 @@ mod own_rules;
 
 use anyhow::Result;
 use nix::sys::signal::Signal;
-use pg_cdc_tests::{Agent, Server, apply_mode, pgcdc, wait_for};
+use pg_cdc_tests::{Agent, Server, apply_mode, copy_folder, pgcdc, wait_for};
 
 use crate::stage::{Pair, T, assert_mentions, publisher, server};
 
@@ -221,7 +221,7 @@ fn a_publisher_that_was_put_back_to_a_copy_is_noticed_however_far_it_gets() -> R
     let (db, copy) = (&pair.publisher, server.folder().join("copy"));
     pair.deliver()?;
     server.stop()?;
-    assert!(std::process::Command::new("cp").arg("-a").arg(server.data_folder()).arg(&copy).status()?.success());
+    copy_folder(&server.data_folder(), &copy)?;
     server.start()?;
     db.run("CREATE TABLE filler AS SELECT generate_series(1, 1000); INSERT INTO t VALUES (1)")?;
     pair.deliver()?;

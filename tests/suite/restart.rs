@@ -1,8 +1,9 @@
 //! What is lost is a gap that `diagnose()` explains and `restart_capture()` ends.
 
 use anyhow::Result;
-use pg_cdc_tests::{Agent, Database, Role, Server, wait_for};
+use pg_cdc_tests::{Agent, Database, Program, Role, Server, wait_for};
 
+use crate::dump::restore;
 use crate::stage::{Pair, T, assert_error, assert_mentions, captured, publisher, server};
 
 tag_module!(NotRemote, "they lose the local slot, or copy tables and history together; see remote::faults");
@@ -84,17 +85,6 @@ fn log_that_is_held_back_is_reported_before_and_after_it_is_lost() -> Result<()>
     restart(&db, &before, "max_slot_wal_keep_size")
 }
 
-pub fn restore(from: &Database, options: &[&str], to: &Database) -> Result<()> {
-    let dump = tempfile::NamedTempFile::new()?;
-    assert!(
-        from.server().client("pg_dump").args(options).arg("-f").arg(dump.path()).arg(from.name()).status()?.success()
-    );
-    let mut psql = to.server().client("psql");
-    let restore = psql.args(["-Xq", "-v", "ON_ERROR_STOP=1", to.name(), "-f"]).arg(dump.path()).output()?;
-    assert!(restore.status.success(), "{restore:?}");
-    Ok(())
-}
-
 #[test]
 fn columns_that_are_renamed_in_a_restored_copy_keep_their_roles() -> Result<()> {
     let server = server()?;
@@ -154,9 +144,8 @@ fn a_parallel_restore_goes_on_too() -> Result<()> {
     db.run("CALL cdc.enable_table('t1'); DELETE FROM t1; SELECT cdc.post_tracer_token('p')")
         .and_then(|()| Agent::once(&db))?;
     let (copy, dump) = (server.create_database("copy")?, tempfile::NamedTempFile::new()?);
-    assert!(server.client("pg_dump").args(["-Fc", db.name(), "-f"]).arg(dump.path()).status()?.success());
-    let restored = server.client("pg_restore").args(["-j4", "-d", copy.name()]).arg(dump.path()).output()?;
-    assert!(restored.status.success(), "{restored:?}");
+    server.client("pg_dump").args(["-Fc", db.name(), "-f"]).arg(dump.path()).succeed()?;
+    server.client("pg_restore").args(["-j4", "-d", copy.name()]).arg(dump.path()).succeed()?;
     assert_eq!(copy.rows("SELECT id FROM cdc.get_all_changes_public_t1()")?, ["0"]);
     copy.run("CALL cdc.restart_capture()")?;
     for database in [&db, &copy] {

@@ -1,8 +1,9 @@
 //! The snapshot: what it creates, what it refuses, and where it meets the stream.
 
 use anyhow::Result;
-use pg_cdc_tests::{Agent, Server};
+use pg_cdc_tests::{Agent, Program, Server};
 
+use crate::dump::pg_dump;
 use crate::stage::{Pair, T, assert_mentions, publisher, server, server_with_absent_standby, while_commit_is_held};
 
 tag_module!(MainPath, "every user depends on them");
@@ -44,17 +45,13 @@ fn create_tables(own_collation: &str, built_in_collation: &str) -> Result<()> {
     let pair = Pair::between(publisher(&server, &schema)?, server.create_database("subscriber")?, false)?;
     pair.deliver()?;
 
-    let dump = |database| {
-        let options =
-            ["--schema-only", "--no-publications", "--schema=shop", "--schema=types", "--restrict-key=k", database];
-        anyhow::Ok(String::from_utf8(server.client("pg_dump").args(options).output()?.stdout)?)
-    };
-    assert_mentions(&dump("subscriber")?, &["CREATE TABLE shop.orders"]);
-    let mut ours = dump("publisher")?;
+    let dump = |database| pg_dump(database, &["--schema-only", "--no-publications", "--schema=shop", "--schema=types"]);
+    assert_mentions(&dump(&pair.subscriber)?, &["CREATE TABLE shop.orders"]);
+    let mut ours = dump(&pair.publisher)?;
     if !pair.publisher.has_event_triggers() {
         ours = regex::Regex::new(r"\nALTER TABLE ONLY .* REPLICA IDENTITY FULL;\n")?.replace_all(&ours, "").into();
     }
-    assert_eq!(dump("subscriber")?, ours);
+    assert_eq!(dump(&pair.subscriber)?, ours);
     Ok(())
 }
 
@@ -236,8 +233,8 @@ fn row_security_gives_an_error_rather_than_fewer_rows() -> Result<()> {
         ),
     )?;
     let distributor = format!("{} user=agent", pair.publisher.conninfo());
-    let output = pg_cdc_tests::pgcdc()?.args(["agent", "--once", "-d", &distributor]).output()?;
-    assert_mentions(&String::from_utf8(output.stderr)?, &["row-level security"]);
+    let log = pg_cdc_tests::pgcdc()?.args(["agent", "--once", "-d", &distributor]).end_with(1)?;
+    assert_mentions(&log, &["row-level security"]);
     assert_eq!(pair.subscriber.value(NOTHING_MADE)?, "0");
     Ok(())
 }

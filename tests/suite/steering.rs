@@ -3,6 +3,7 @@
 use anyhow::Result;
 use pg_cdc_tests::Agent;
 
+use crate::dump::{public_schema, restore};
 use crate::replica::{Replica, ensure_articles_equal};
 use crate::stage::{BIG, T, assert_error, assert_mentions, server};
 
@@ -187,23 +188,14 @@ fn a_restored_publisher_takes_over_its_subscriber() -> Result<()> {
                   CREATE TABLE c (id int REFERENCES t); INSERT INTO t VALUES (1, 'a', 1); INSERT INTO c VALUES (1)";
     let replica = Replica::of_schema(&server, schema)?;
     replica.deliver("CALL cdc.alter_article('p', 'c', where_clause => 'id > 0'); CALL cdc.alter_article('p', 't', columns => '{id,e,n}')")?;
-    let (restored, dump) = (server.create_database("restored")?, tempfile::NamedTempFile::new()?);
-    assert!(server.client("pg_dump").arg("-f").arg(dump.path()).arg("publisher").status()?.success());
-    assert!(
-        server
-            .client("psql")
-            .args(["-Xq", "-v", "ON_ERROR_STOP=1", "restored", "-f"])
-            .arg(dump.path())
-            .output()?
-            .status
-            .success()
-    );
+    let restored = server.create_database("restored")?;
+    restore(&replica.publisher, &[], &restored)?;
 
     let replica = Replica { publisher: restored, ..replica };
     replica.publisher.run("CALL cdc.restart_capture()")?;
     replica.deliver("CALL cdc.take_over_subscriber('s'); INSERT INTO t VALUES (2, 'a', 2)")?;
     replica.deliver("ALTER TYPE e RENAME VALUE 'a' TO 'b'; ALTER TABLE t DROP CONSTRAINT t_n_check; UPDATE t SET n = 0; CREATE TABLE u (i int); INSERT INTO c VALUES (NULL), (2)")?;
-    assert_eq!(crate::replica::dump(&replica.subscriber)?, crate::replica::dump(&replica.publisher)?);
+    assert_eq!(public_schema(&replica.subscriber)?, public_schema(&replica.publisher)?);
     Ok(())
 }
 

@@ -1,10 +1,11 @@
 //! A copy that does not end well leaves its destination as it was, and can be run again.
 
-use std::process::{Child, Stdio};
+use std::process::{Child, Command, Stdio};
 
 use anyhow::Result;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use pg_cdc_tests::Program;
 
 use super::{Desk, ENGINES};
 use crate::stage::is_thorough;
@@ -33,12 +34,14 @@ enum Fault {
 impl Desk {
     /// Every file, with its size, and every table.
     fn everything(&self) -> Result<String> {
-        let files = std::process::Command::new("find")
-            .args(["out", "-type", "f", "-printf", "%p %s\n"])
+        let mut find = Command::new("find");
+        let files = find
+            .args([".", "-path", "./out/*", "-type", "f", "-printf", "%p %s\n"])
             .current_dir(self.path(""))
-            .output()?;
+            .succeed()?;
         let tables = self.db().rows("SELECT relname FROM pg_class WHERE oid >= 16384 AND relkind = 'r' ORDER BY 1")?;
-        Ok(format!("{}{tables:?}{:?}", String::from_utf8(files.stdout)?, self.db().digest("t").ok()))
+        let rows = tables.contains(&"t".into()).then(|| self.db().digest("t")).transpose()?;
+        Ok(format!("{files}{tables:?}{rows:?}"))
     }
 
     /// Runs `meanwhile` when the copy has all but its last row, and then lets it go on. It returns whether it succeeded.
@@ -88,6 +91,7 @@ fn a_fault_leaves_the_destination_as_it_was() -> Result<()> {
                 assert_eq!(desk.everything()?, before, "{fault:?}, {engine}, {to}, {mode}");
             }
             desk.copy(&format!("--from DB --table source --to {to} --mode {mode}"))?;
+            assert_ne!(desk.everything()?, before, "{to}, {mode}");
             assert_eq!(desk.show(from)?.lines().count(), rows + 1, "{to}, {mode}");
         }
     }

@@ -16,8 +16,8 @@ mod types;
 use std::path::PathBuf;
 use std::process::{Command, Output};
 
-use anyhow::{Context, Result, ensure};
-use pg_cdc_tests::{Database, Server, pgcdc, python};
+use anyhow::{Context, Result};
+use pg_cdc_tests::{Database, Program, Server, pgcdc, python};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -81,7 +81,7 @@ impl Desk {
 
     /// The report of a copy that must succeed.
     fn copy(&self, line: &str) -> Result<Value> {
-        Ok(serde_json::from_str(&succeed(self.command(line)?.arg("--json")).with_context(|| format!("in: {line}"))?)?)
+        Ok(serde_json::from_str(&self.command(line)?.arg("--json").succeed()?)?)
     }
 
     /// Checks that a copy fails, and says each of `words`.
@@ -109,12 +109,6 @@ impl Desk {
     }
 
     fn peer(&self, arguments: &[&str]) -> Result<String> {
-        succeed(self.prepare(python("peers.py")?).args(arguments))
+        self.prepare(python("peers.py")?).args(arguments).succeed()
     }
-}
-
-fn succeed(command: &mut Command) -> Result<String> {
-    let Output { status, stdout, stderr } = command.output()?;
-    ensure!(status.success(), "it ended with {status}: {}", String::from_utf8_lossy(&stderr));
-    Ok(String::from_utf8(stdout)?)
 }

@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
 use anyhow::Result;
+use pg_cdc_tests::Program;
 
 use super::{Desk, ENGINES};
 
@@ -147,8 +148,8 @@ fn what_a_reader_could_take_for_something_else_is_read_right_or_refused() -> Res
     assert!(desk.show("variant.parquet --columns s")?.contains("a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11"));
     assert_eq!(desk.show("enum.parquet")?, "e\nOPEN\n");
 
-    let appended = desk.command("--from DB --query `SELECT 2 AS n` --to noted.parquet --mode append")?.output()?;
-    crate::stage::assert_mentions(&String::from_utf8(appended.stderr)?, &["without its metadata \"geo\""]);
+    let appended = desk.command("--from DB --query `SELECT 2 AS n` --to noted.parquet --mode append")?.end_with(0)?;
+    crate::stage::assert_mentions(&appended, &["without its metadata \"geo\""]);
     assert_eq!(desk.show("noted.parquet")?, "n\n1\n2\n");
 
     assert_eq!(desk.show("bytes")?, "v,k\n1,\\x5c783431\n");

@@ -1,9 +1,10 @@
 //! Which engine runs, and what is said and recorded of it.
 
 use anyhow::Result;
+use pg_cdc_tests::Program;
 use serde_json::json;
 
-use super::{Desk, succeed};
+use super::Desk;
 use crate::stage::{assert_mentions, server};
 
 const TABLES: &str =
@@ -52,8 +53,7 @@ fn steps_stay_fast_and_explain_writes_nothing() -> Result<()> {
         assert_eq!(desk.columns(&format!("u{number}"))?, "amount numeric(5,2), id bigint");
         assert_eq!(desk.db().rows(&format!("TABLE u{number}"))?, ["1.50|1"]);
     }
-    let text =
-        succeed(&mut desk.command("--from DB --table seen --to lake --to-format delta --rename v=w --explain")?)?;
+    let text = desk.command("--from DB --table seen --to lake --to-format delta --rename v=w --explain")?.succeed()?;
     assert_mentions(&text, &["not fast  read public.seen", "it is a view", "fast      --rename", "Engine: standard"]);
     assert!(!desk.path("lake").exists());
     Ok(())

@@ -4,12 +4,13 @@ mod faults;
 mod mock;
 
 use std::net::{TcpListener, TcpStream};
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 
 use anyhow::Result;
-use pg_cdc_tests::{installed, wait_for};
+use pg_cdc_tests::{Background, Program, installed, wait_for};
 
-use super::{Desk, succeed};
+use super::Desk;
+use crate::stage::assert_mentions;
 
 /// More than one part of an upload, even as Parquet.
 const SCHEMA: &str = "CREATE TABLE t AS SELECT g AS id, ('{EU,US}'::text[])[g % 2 + 1] AS region,
@@ -17,26 +18,15 @@ const SCHEMA: &str = "CREATE TABLE t AS SELECT g AS id, ('{EU,US}'::text[])[g % 
 
 const AZURE_KEY: &str = "cGdfY2RjIHRlc3Qga2V5";
 
-struct Emulator(Child);
-
-impl Emulator {
-    /// It gives `command` a free port as its last argument.
-    fn start(command: &mut Command) -> Result<(Self, u16)> {
-        let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
-        let emulator = Self(command.arg(port.to_string()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?);
-        wait_for("the emulator to listen", || Ok(TcpStream::connect(("127.0.0.1", port)).is_ok()))?;
-        Ok((emulator, port))
-    }
+/// It gives `command` a free port as its last argument.
+fn start_emulator(command: &mut Command) -> Result<(Background, u16)> {
+    let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
+    let emulator = Background(command.arg(port.to_string()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?);
+    wait_for("the emulator to listen", || Ok(TcpStream::connect(("127.0.0.1", port)).is_ok()))?;
+    Ok((emulator, port))
 }
 
-impl Drop for Emulator {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
-}
-
-fn exercise(desk: &Desk, root: &str, emulator: Emulator) -> Result<()> {
+fn exercise(desk: &Desk, root: &str, emulator: Background) -> Result<()> {
     let comes_back = |from: &str| {
         desk.copy(&format!("--from `{root}/{from}` --to DB --into back --mode replace"))?;
         assert_eq!(desk.db().digest("back")?, desk.db().digest("t")?, "{from}");
@@ -74,7 +64,7 @@ fn exercise(desk: &Desk, root: &str, emulator: Emulator) -> Result<()> {
 fn s3() -> Result<()> {
     let mut desk = Desk::new(SCHEMA)?;
     let (emulator, port) =
-        Emulator::start(installed("python/bin/moto_server")?.args(["--host", "127.0.0.1", "--port"]))?;
+        start_emulator(installed("python/bin/moto_server")?.args(["--host", "127.0.0.1", "--port"]))?;
     let fixed = [
         ("AWS_ACCESS_KEY_ID", "test"),
         ("AWS_SECRET_ACCESS_KEY", "test"),
@@ -101,7 +91,7 @@ fn azure() -> Result<()> {
     let mut desk = Desk::new(SCHEMA)?;
     let mut azurite = installed("node_modules/.bin/azurite-blob")?;
     azurite.env("AZURITE_ACCOUNTS", format!("tests:{AZURE_KEY}"));
-    let (emulator, port) = Emulator::start(azurite.args([
+    let (emulator, port) = start_emulator(azurite.args([
         "--inMemoryPersistence",
         "--skipApiVersionCheck",
         "--blobHost",
@@ -120,10 +110,12 @@ fn azure() -> Result<()> {
     desk.write("one.csv", "id\n1\n")?;
     let mut by_string = desk.command("--from one.csv --to abfss://lake@tests.dfs.core.windows.net/one.csv")?;
     by_string.env_remove("AZURE_STORAGE_ACCOUNT_KEY");
-    succeed(by_string.env(
-        "AZURE_STORAGE_CONNECTION_STRING",
-        format!("AccountName=tests;AccountKey={AZURE_KEY};BlobEndpoint={endpoint}"),
-    ))?;
+    by_string
+        .env(
+            "AZURE_STORAGE_CONNECTION_STRING",
+            format!("AccountName=tests;AccountKey={AZURE_KEY};BlobEndpoint={endpoint}"),
+        )
+        .succeed()?;
     assert_eq!(desk.show("https://tests.blob.core.windows.net/lake/one.csv")?, "id\n1\n");
 
     // The environment's key would allow both.
@@ -151,11 +143,8 @@ fn without_credentials_nobody_is_asked() -> Result<()> {
     .into();
     for (url, variable) in [("s3://lake/t.csv", "AWS_ACCESS_KEY_ID"), ("az://lake/t.csv", "AZURE_STORAGE_ACCOUNT_KEY")]
     {
-        let output = desk.command(&format!("--from {url} --to t.csv"))?.output()?;
-        crate::stage::assert_mentions(
-            &String::from_utf8(output.stderr)?,
-            &["no credentials", variable, "--cloud-identity"],
-        );
+        let refusal = desk.command(&format!("--from {url} --to t.csv"))?.end_with(2)?;
+        assert_mentions(&refusal, &["no credentials", variable, "--cloud-identity"]);
     }
     listener.set_nonblocking(true)?;
     assert!(listener.accept().is_err());

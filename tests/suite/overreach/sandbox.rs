@@ -1,7 +1,7 @@
 //! No user's code runs with the agent's rights, on either server. The agent is a superuser here.
 
 use anyhow::Result;
-use pg_cdc_tests::{Agent, Role, Server};
+use pg_cdc_tests::{Agent, Program, Role, Server};
 
 use crate::replica::Replica;
 use crate::stage::{assert_mentions, server};
@@ -366,16 +366,12 @@ fn an_agent_that_cannot_become_the_owner_plans_no_query_on_a_table_with_code() -
     let replica = published(&server)?;
     let db = &replica.publisher;
     db.run("CREATE ROLE agent LOGIN REPLICATION; GRANT SELECT ON whole TO agent")?;
-    let run = |arguments: &[&str]| {
-        let output =
-            pg_cdc_tests::pgcdc()?.args(arguments).args(["-d", &format!("{} user=agent", db.conninfo())]).output()?;
-        anyhow::Ok((output.status.success(), String::from_utf8(output.stderr)?))
-    };
-    let (is_done, log) = run(&["agent", "--once"])?;
-    assert!(is_done, "{log}");
-    assert_mentions(&run(VALIDATE)?.1, &["42501", "function public.probe()", "a member of app"]);
+    let as_agent = format!("{} user=agent", db.conninfo());
+    let run =
+        |status, arguments: &[&str]| pg_cdc_tests::pgcdc()?.args(arguments).args(["-d", &as_agent]).end_with(status);
+    run(0, &["agent", "--once"])?;
+    assert_mentions(&run(1, VALIDATE)?, &["42501", "function public.probe()", "a member of app"]);
     db.run("GRANT app TO agent")?;
-    let (is_done, log) = run(VALIDATE)?;
-    assert!(is_done, "{log}");
+    run(0, VALIDATE)?;
     db.ensure_equal(&replica.subscriber, &["whole"])
 }

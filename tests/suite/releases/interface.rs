@@ -3,11 +3,10 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use pg_cdc_tests::{Agent, Server, pgcdc};
+use pg_cdc_tests::{Agent, Program, Server, pgcdc};
 use regex::Regex;
 use serde_json::Value;
 
-use super::output_of;
 use crate::manual::commands;
 use crate::stage::Pair;
 
@@ -42,7 +41,7 @@ pub fn list(server: &Server) -> Result<BTreeSet<String>> {
 
     let flag = Regex::new(r"(?m)^ +(?:(-\w), )?(--[a-z-]+)")?;
     for command in commands()? {
-        let help = String::from_utf8(output_of(pgcdc()?.args([&command, "-h"]))?)?;
+        let help = pgcdc()?.args([&command, "-h"]).succeed()?;
         let flags = flag.captures_iter(&help).flat_map(|found| [found.get(1), found.get(2)]).flatten();
         names.extend(flags.map(|flag| format!("pgcdc {command} {}", flag.as_str())));
     }
@@ -54,16 +53,17 @@ pub fn list(server: &Server) -> Result<BTreeSet<String>> {
 
     let (db, file) = (pair.publisher.conninfo(), server.folder().join("t.csv").display().to_string());
     let copy = ["copy", "--from", &db, "--table", "t", "--to", &file];
-    let mut report = |arguments: &[&str]| {
+    let mut report = |arguments: &[&str], status| {
         let output = pgcdc()?.args(arguments).args(["--json", "-d", &db]).output()?;
+        assert_eq!(output.status.code(), Some(status), "{output:?}");
         add_keys(&format!("pgcdc {} --json ", arguments[0]), &serde_json::from_slice(&output.stdout)?, &mut names);
         anyhow::Ok(())
     };
-    report(&["cutover", "--subscription", "s"])?;
-    report(&[&copy[..], &["--explain"]].concat()).and_then(|()| report(&copy))?;
+    report(&["cutover", "--subscription", "s"], 0)?;
+    report(&[&copy[..], &["--explain"]].concat(), 0).and_then(|()| report(&copy, 0))?;
     pair.subscriber.run("UPDATE t SET v = 'by hand'")?;
-    report(&["validate", "--subscription", "s"])?;
-    report(&["status"])?;
+    report(&["validate", "--subscription", "s"], 1)?;
+    report(&["status"], 0)?;
     Ok(names)
 }
 

@@ -9,8 +9,9 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Result, ensure};
-use pg_cdc_tests::{Agent, Database, Server, product_folder};
+use pg_cdc_tests::{Agent, Database, Program, Server, product_folder};
 
+use crate::dump::{load, pg_dump};
 use crate::replica::command;
 use crate::stage::{Pair, assert_mentions, captured, publisher, server};
 
@@ -36,27 +37,18 @@ fn store() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("releases")
 }
 
-fn output_of(command: &mut Command) -> Result<Vec<u8>> {
-    let output = command.output()?;
-    ensure!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
-    Ok(output.stdout)
-}
-
 /// Keeps `contents` under `path` with `.gz` added.
 fn pack(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
     fs::write(path, contents)?;
-    output_of(Command::new("gzip").arg("-9nf").arg(path)).map(drop)
+    Command::new("gzip").arg("-9nf").arg(path).succeed().map(drop)
 }
 
-fn unpack(path: &Path) -> Result<Vec<u8>> {
-    output_of(Command::new("gzip").arg("-dc").arg(path.with_added_extension("gz")))
+fn unpack(path: &Path) -> Result<String> {
+    Command::new("gzip").arg("-dc").arg(path.with_added_extension("gz")).succeed()
 }
 
 fn restore(db: &Database, path: &Path) -> Result<()> {
-    let file = tempfile::NamedTempFile::new()?;
-    fs::write(&file, unpack(path)?)?;
-    output_of(db.server().client("psql").args(["-Xq", "-v", "ON_ERROR_STOP=1", db.name(), "-f"]).arg(file.path()))
-        .map(drop)
+    load(db, &unpack(path)?)
 }
 
 /// A database with both extensions as that release made them.
@@ -64,7 +56,7 @@ fn install<'s>(server: &'s Server, name: &str, (version, folder): &(String, Path
     let db = server.create_database(name)?;
     for extension in EXTENSIONS {
         let script = format!("{extension}--{version}.sql");
-        server.add_script(&script, &unpack(&folder.join(&script))?)?;
+        server.add_script(&script, unpack(&folder.join(&script))?.as_bytes())?;
         db.run(&format!("CREATE EXTENSION {extension} VERSION '{version}'"))?;
     }
     Ok(db)
@@ -75,8 +67,7 @@ fn update(db: &Database) -> Result<()> {
 }
 
 fn dump(db: &Database, options: &[&str]) -> Result<String> {
-    let text = output_of(db.server().client("pg_dump").args(options).args(["--restrict-key=k", db.name()]))?;
-    let text = String::from_utf8(text)?;
+    let text = pg_dump(db, options)?;
     Ok(text.lines().filter(|line| !line.is_empty() && !line.starts_with("--")).flat_map(|line| [line, "\n"]).collect())
 }
 

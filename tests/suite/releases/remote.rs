@@ -7,6 +7,7 @@ use anyhow::{Context, Result, ensure};
 use pg_cdc_tests::{Database, Role, Server, wait_for};
 
 use super::{dump, install, pack, releases, restore, update};
+use crate::dump::load;
 use crate::replica::command;
 use crate::stage::{T, assert_mentions, captured, publisher};
 
@@ -31,9 +32,8 @@ pub fn freeze(folder: &Path) -> Result<()> {
 /// Our objects on a publisher after a dump and a restore, which respell some expressions.
 fn objects(db: &Database) -> Result<String> {
     let options = ["--schema-only", "--schema=cdc", "--schema=cdc_internal"];
-    let (restored, folder) = (db.server().create_database("restored")?, tempfile::tempdir()?);
-    let file = folder.path().join(PUBLISHER);
-    pack(&file, dump(db, &options)?).and_then(|()| restore(&restored, &file))?;
+    let restored = db.server().create_database("restored")?;
+    load(&restored, &dump(db, &options)?)?;
     dump(&restored, &options)
 }
 

@@ -7,6 +7,7 @@ use anyhow::Result;
 use pg_cdc_tests::{Agent, Database, Role, Server, copy_folder, wait_for};
 
 use super::{IDS, read_once, server};
+use crate::dump::restore;
 use crate::pgbench::{Load, advance, bank, ensure_history_is_complete};
 use crate::replica::command;
 use crate::stage::{Pair, T, assert_error, assert_mentions, captured, is_thorough, publisher};
@@ -208,14 +209,11 @@ fn a_restored_distributor_leaves_its_originals_slot_alone_and_goes_on_when_that_
     let (server, other) = (server(Role::Limited)?, Server::builder().without_pg_cdc().start()?);
     let schema = "CREATE TABLE t (gone int, id int PRIMARY KEY, v text); ALTER TABLE t DROP gone";
     let pair = Pair::between(publisher(&server, schema)?, other.database("postgres"), true)?;
-    let (db, dump) = (&pair.publisher, tempfile::NamedTempFile::new()?);
+    let db = &pair.publisher;
     db.run("INSERT INTO t VALUES (1)")?;
     pair.deliver()?;
     db.kill_log_reader()?;
-    let distributor = db.distributor().server();
-    assert!(distributor.client("pg_dump").args(["-Cc", "-f"]).arg(dump.path()).arg("publisher").status()?.success());
-    let restored = distributor.client("psql").args(["-Xq", "-v", "ON_ERROR_STOP=1", "-f"]).arg(dump.path()).output()?;
-    assert!(restored.status.success(), "{restored:?}");
+    restore(&db.distributor(), &["--create", "--clean"], &db.distributor().server().database("postgres"))?;
 
     db.run("INSERT INTO t VALUES (2)")?;
     assert_mentions(&read_once(db, 1)?, &["is a copy", "cdc.restart_capture()"]);

@@ -8,7 +8,7 @@ mod skipped_triggers;
 mod versions;
 
 use anyhow::Result;
-use pg_cdc_tests::{Agent, Database, Role, Server};
+use pg_cdc_tests::{Agent, Database, Program, Role, Server};
 
 use crate::replica::{Replica, command};
 use crate::stage::{Pair, T, assert_error, assert_mentions, captured, publisher};
@@ -75,11 +75,8 @@ fn history_and_a_subscriber_are_fed_by_single_runs_and_nothing_is_left() -> Resu
         assert_eq!(subscriber.value("INSERT INTO t DEFAULT VALUES RETURNING id")?, "3");
         assert_eq!(distributor.value("SELECT total_latency > '0' FROM cdc.tracer_tokens")?, "t");
 
-        let psql = distributor.server().client("psql").args(["-Xc", "CALL cdc.disable_db()", "shop"]).output()?;
-        assert_mentions(
-            &String::from_utf8(psql.stderr)?,
-            &["slot pg_cdc_", "log-reader --once", "cdc.remove_pg_cdc()"],
-        );
+        let psql = distributor.server().client("psql").args(["-Xc", "CALL cdc.disable_db()", "shop"]).end_with(0)?;
+        assert_mentions(&psql, &["slot pg_cdc_", "log-reader --once", "cdc.remove_pg_cdc()"]);
         read_once(&db, 0)?;
         assert_eq!((db.value(LEFTOVERS)?, distributor.value("SELECT to_regclass('t')")?), ("0".into(), "NULL".into()));
         distributor.run("DROP EXTENSION pg_cdc")?;
@@ -115,13 +112,13 @@ fn what_an_unreachable_publisher_is_left_with_is_named_and_can_be_dropped_there(
     let slot = db.value("SELECT slot_name FROM pg_replication_slots")?;
     server.stop()?;
     let distributor = db.distributor();
-    let psql = distributor.server().client("psql").args(["-Xc", "CALL cdc.disable_db()", db.name()]).output()?;
-    assert_mentions(&String::from_utf8(psql.stderr)?, &["WARNING", &slot, "CALL cdc.remove_pg_cdc()"]);
+    let psql = distributor.server().client("psql").args(["-Xc", "CALL cdc.disable_db()", db.name()]).end_with(0)?;
+    assert_mentions(&psql, &["WARNING", &slot, "CALL cdc.remove_pg_cdc()"]);
     assert_mentions(&distributor.value("SELECT problem FROM cdc.diagnose() WHERE severity = 'error'")?, &[&slot]);
 
     db.kill_log_reader()?;
     server.start()?;
-    assert!(server.client("psql").args(["-Xc", "CALL cdc.remove_pg_cdc()", &db.address()]).output()?.status.success());
+    server.client("psql").args(["-Xc", "CALL cdc.remove_pg_cdc()", &db.address()]).succeed()?;
     assert_eq!(db.value(LEFTOVERS)?, "0");
     read_once(&db, 0)?;
     assert_eq!(distributor.rows("SELECT FROM cdc.diagnose() WHERE severity = 'error'")?, [""; 0]);

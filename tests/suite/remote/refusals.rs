@@ -1,10 +1,11 @@
 //! What stands between a log reader and its publisher is named, with its cure.
 
 use anyhow::Result;
-use pg_cdc_tests::{Role, Server};
+use pg_cdc_tests::{Program, Role, Server};
 
 use super::{IDS, LEFTOVERS, declare, read_once, server};
-use crate::pooler::{PORT, Pooler};
+use crate::dump::pg_dump;
+use crate::pooler::{PORT, start_pooler};
 use crate::replica::command;
 use crate::stage::{T, assert_error, assert_mentions, captured, publisher};
 
@@ -27,7 +28,7 @@ fn each_obstacle_is_named_and_leaves_nothing_on_the_publisher() -> Result<()> {
     db.run("ALTER SYSTEM SET wal_level = logical")?;
     server.stop().and_then(|()| server.start())?;
 
-    let (other_root, _pooler) = (stranger.data_folder().join("server.crt"), Pooler::start(&server)?);
+    let (other_root, _pooler) = (stranger.data_folder().join("server.crt"), start_pooler(&server)?);
     refused(&format!("sslrootcert={}", other_root.display()), &["certificate", "sslrootcert"])?;
     refused("host=localhost hostaddr=127.0.0.1", &["certificate", "localhost"])?;
     refused(
@@ -56,9 +57,9 @@ fn each_obstacle_is_named_and_leaves_nothing_on_the_publisher() -> Result<()> {
         db.run(give)?;
     }
 
-    let (_pooler, pooled) = (Pooler::start(distributor.server())?, format!("{} port={PORT}", distributor.conninfo()));
-    let output = pg_cdc_tests::pgcdc()?.args(["log-reader", "--once", "-d", &pooled]).output()?;
-    assert_mentions(&String::from_utf8(output.stderr)?, &["pooler stands before the distributor", "own address"]);
+    let (_pooler, pooled) = (start_pooler(distributor.server())?, format!("{} port={PORT}", distributor.conninfo()));
+    let output = pg_cdc_tests::pgcdc()?.args(["log-reader", "--once", "-d", &pooled]).end_with(1)?;
+    assert_mentions(&output, &["pooler stands before the distributor", "own address"]);
 
     db.run("CREATE ROLE squatter; CREATE SCHEMA cdc_internal AUTHORIZATION squatter")?;
     assert_mentions(&read_once(&db, 1)?, &["belongs to another role, squatter", "drop it"]);
@@ -72,7 +73,7 @@ fn each_obstacle_is_named_and_leaves_nothing_on_the_publisher() -> Result<()> {
     set_standbys("a")?;
 
     read_once(&db, 0)?;
-    assert!(server.client("pg_dump").args(["--role=squatter", "-T", "t", "shop"]).output()?.status.success());
+    pg_dump(&db, &["--role=squatter", "-T", "t"])?;
     assert_error(
         distributor.error("CALL cdc.enable_table('t')")?,
         "0A000",
@@ -93,8 +94,8 @@ fn a_publisher_serves_one_distributor_and_a_distributor_one_publisher() -> Resul
     let server = server(Role::Superuser)?;
     let db = publisher(&server, T)?;
     db.run("CALL cdc.enable_table('t')")?;
-    let mistaken = pg_cdc_tests::pgcdc()?.args(["status", "-d", &db.conninfo()]).output()?;
-    assert_mentions(&String::from_utf8(mistaken.stderr)?, &["extension is not in", "its distributor"]);
+    let mistaken = pg_cdc_tests::pgcdc()?.args(["status", "-d", &db.conninfo()]).end_with(1)?;
+    assert_mentions(&mistaken, &["extension is not in", "its distributor"]);
     let second = server.create_database("second")?;
     let distributor = second.create_distributor()?;
     assert_mentions(&read_once(&second, 1)?, &["no remote publisher", "cdc.enable_db(publisher"]);

@@ -5,8 +5,8 @@ use std::fs;
 use anyhow::Result;
 use pg_cdc_tests::{Agent, Database, Server, copy_folder};
 
+use crate::dump::restore;
 use crate::replica::{Replica, command};
-use crate::restart::restore;
 use crate::stage::{T, assert_mentions, server};
 
 const ONCE: &[&str] = &["agent", "--once"];

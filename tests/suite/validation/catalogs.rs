@@ -1,13 +1,12 @@
 //! `pgcdc cutover`'s list of what stays behind, with pg_dump as the oracle.
 
 use std::collections::BTreeSet;
-use std::io::Write;
-use std::process::Stdio;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use pg_cdc_tests::Database;
 
 use super::CHECK;
+use crate::dump::{load, pg_dump};
 use crate::replica::Replica;
 use crate::stage::server;
 
@@ -23,11 +22,7 @@ fn listed(replica: &Replica) -> Result<BTreeSet<String>> {
 
 /// The users' part of a database's DDL, without what capture has changed.
 fn dump(database: &Database) -> Result<String> {
-    let mut pg_dump = database.server().client("pg_dump");
-    let options = ["--schema-only", "--no-publications", "--restrict-key=k", "-N", "cdc|cdc_internal|pgcdc"];
-    let output = pg_dump.args(options).arg(database.name()).output()?;
-    ensure!(output.status.success(), "pg_dump failed: {}", String::from_utf8_lossy(&output.stderr));
-    let text = String::from_utf8(output.stdout)?;
+    let text = pg_dump(database, &["--schema-only", "--no-publications", "-N", "cdc|cdc_internal|pgcdc"])?;
     let is_ours =
         |entry: &&str| entry.lines().next().is_some_and(|head| head.contains("pg_cdc") || head.contains("remove_pg"));
     let entries: Vec<_> = text.split("\n-- Name: ").filter(|entry| !is_ours(entry)).collect();
@@ -90,11 +85,7 @@ fn the_list_names_all_that_pg_dump_finds_only_on_the_publisher() -> Result<()> {
 fn the_list_is_empty_for_a_restored_dump_and_names_what_is_then_changed() -> Result<()> {
     let server = server()?;
     let replica = Replica::declare(&server, SCHEMA, "CALL cdc.create_publication('p', schemas => '{public}')")?;
-    let mut psql = server.client("psql");
-    psql.args(["-qX", "-v", "ON_ERROR_STOP=1", "subscriber"]).stdin(Stdio::piped()).stdout(Stdio::null());
-    let mut psql = psql.spawn()?;
-    psql.stdin.take().context("it has no input")?.write_all(dump(&replica.publisher)?.as_bytes())?;
-    ensure!(psql.wait()?.success(), "the dump could not be restored");
+    load(&replica.subscriber, &dump(&replica.publisher)?)?;
     replica.subscriber.run("REFRESH MATERIALIZED VIEW totals")?;
     replica.deliver("")?;
     assert_eq!(listed(&replica)?, BTreeSet::new());

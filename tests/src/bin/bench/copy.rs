@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
-use pg_cdc_tests::{Database, pgcdc, python};
+use pg_cdc_tests::{Database, Program, pgcdc, python};
 
 use crate::measure::{Timings, at_least, at_most, median, show, time};
 use crate::memory::{Peaks, watch};
@@ -38,19 +38,13 @@ fn copy(folder: &Path, db: &Database, line: &str) -> Result<Command> {
     Ok(command)
 }
 
-fn output(command: &mut Command) -> Result<Vec<u8>> {
-    let output = command.output()?;
-    ensure!(output.status.success(), "{command:?} failed: {}", String::from_utf8_lossy(&output.stderr));
-    Ok(output.stdout)
-}
-
 pub fn files() -> Result<bool> {
     let (server, folder) = (tuned().without_pg_cdc().start()?, tempfile::tempdir()?);
     let (db, folder) = (server.database("postgres"), folder.path());
     std::fs::create_dir(folder.join("flights"))?;
-    output(python("flights.py")?.current_dir(folder).args(["generate", "flights", "10"]))?;
+    python("flights.py")?.current_dir(folder).args(["generate", "flights", "10"]).succeed()?;
     for line in ["flights.csv", "tenth.csv --where id<580000", "DB --into flights"] {
-        output(&mut copy(folder, &db, &format!("--from flights/flights0.parquet --to {line}"))?)?;
+        copy(folder, &db, &format!("--from flights/flights0.parquet --to {line}"))?.succeed()?;
     }
     let size: u64 =
         std::fs::read_dir(folder.join("flights"))?.map(|file| Ok(file?.metadata()?.len())).sum::<Result<_>>()?;
@@ -105,12 +99,12 @@ pub fn threshold() -> Result<bool> {
     println!("  {:>12} {:>16} {:>16} {:>16}", "table's size", "table to table", "table to Parquet", "CSV to table");
     for rows in [2_500, 10_000, 40_000, 80_000, 320_000] {
         db.run(&format!("DROP TABLE IF EXISTS part; CREATE TABLE part AS TABLE orders LIMIT {rows}"))?;
-        output(&mut copy(folder, &db, "--from DB --table part --to part.csv --mode replace")?)?;
+        copy(folder, &db, "--from DB --table part --to part.csv --mode replace")?.succeed()?;
         print!("  {:>12}", db.value("SELECT pg_size_pretty(pg_relation_size('part'))")?);
         for route in ROUTES {
             let seconds = |engine| {
                 let mut command = copy(folder, &db, &format!("--from {route} --mode replace --fast {engine}"))?;
-                anyhow::Ok(time(&[], || output(&mut command).map(drop))?.seconds)
+                anyhow::Ok(time(&[], || command.succeed().map(drop))?.seconds)
             };
             let ratios = (0..TRIES).map(|_| Ok(seconds("off")? / seconds("require")?)).collect::<Result<Vec<_>>>()?;
             print!(" {:16.2}", median(ratios));

@@ -3,7 +3,7 @@
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use pg_cdc_tests::{Database, pgcdc, wait_within};
+use pg_cdc_tests::{Database, Program, pgcdc, wait_within};
 
 use crate::measure::{Timings, at_least, at_most, show, time};
 use crate::memory::{Peaks, watch};
@@ -95,7 +95,5 @@ fn pgcopydb(source: &Database, destination: &Database) -> Result<()> {
         "--target",
         &destination.conninfo(),
     ]);
-    let output = command.arg("--dir").arg(folder.path().join("work")).output()?;
-    ensure!(output.status.success(), "pgcopydb failed: {}", String::from_utf8_lossy(&output.stderr));
-    Ok(())
+    command.arg("--dir").arg(folder.path().join("work")).succeed().map(drop)
 }

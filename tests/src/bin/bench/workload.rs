@@ -1,7 +1,7 @@
 //! The work that is replicated and captured.
 
-use anyhow::{Result, ensure};
-use pg_cdc_tests::{Database, Server};
+use anyhow::Result;
+use pg_cdc_tests::{Database, Program, Server};
 
 use crate::contender::MARKS;
 use crate::measure::{Timing, time};
@@ -120,7 +120,5 @@ pub fn tpc_b(db: &Database, arguments: &[&str]) -> Result<String> {
 }
 
 fn pgbench(db: &Database, arguments: &[&str]) -> Result<String> {
-    let output = db.server().client("pgbench").args(arguments).arg(db.name()).output()?;
-    ensure!(output.status.success(), "pgbench failed: {}", String::from_utf8_lossy(&output.stderr));
-    Ok(String::from_utf8(output.stdout)?)
+    db.server().client("pgbench").args(arguments).arg(db.name()).succeed()
 }
