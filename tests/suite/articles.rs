@@ -4,7 +4,7 @@ use anyhow::Result;
 use pg_cdc_tests::{Agent, apply_mode};
 
 use crate::replica::Replica;
-use crate::stage::{BIG, T, assert_error, assert_mentions, publisher, server};
+use crate::stage::{BIG, COPIED, DELIVERED, T, assert_error, assert_mentions, assert_omits, publisher, server};
 
 const CUSTOMERS: &str = "CREATE TABLE customers (id int PRIMARY KEY, secret text, region text, notes text);
                          INSERT INTO customers VALUES (1, 's', 'EU', big()), (2, 's', 'US', big()), (3, 's', NULL, '');";
@@ -196,7 +196,7 @@ fn a_schema_brings_its_future_tables() -> Result<()> {
     // Without event triggers a new table is found only later, so it is copied, and keeps the full replica identity.
     let identity = replica.publisher.value("SELECT relreplident FROM pg_class WHERE relname = 'a'")?;
     let expected = if replica.publisher.has_event_triggers() { (false, "d") } else { (true, "f") };
-    assert_eq!((log.contains("copied"), identity.as_str()), expected, "{log}");
+    assert_eq!((log.contains(COPIED), identity.as_str()), expected, "{log}");
     replica.deliver(
         "CREATE TABLE b AS SELECT 1 AS i; CREATE TABLE other.c AS SELECT 2 AS i; ALTER TABLE other.c SET SCHEMA public",
     )?;
@@ -311,7 +311,7 @@ fn without_a_snapshot_the_stream_starts_where_the_subscription_was_made() -> Res
     db.run("UPDATE t SET v = 'new'; ALTER TABLE t ADD w int DEFAULT 5; INSERT INTO t VALUES (2); CALL cdc.resume_capture()")?;
     assert_mentions(&replica.fail("")?, &["has no table public.t", "snapshot => false"]);
     replica.subscriber.run(&format!("{T} INSERT INTO t VALUES (1, 'had')"))?;
-    assert!(!replica.deliver("")?.contains("copied"));
+    assert_omits(&replica.deliver("")?, DELIVERED, COPIED);
     Ok(())
 }
 

@@ -8,7 +8,7 @@ use nix::unistd::Pid;
 use pg_cdc_tests::{Agent, Server, pass_on, wait_for};
 
 use crate::pgbench::{Load, advance, bank, ensure_history_is_complete};
-use crate::stage::{Pair, assert_mentions, is_thorough, publisher, server, signal_worker};
+use crate::stage::{Pair, STARTED, assert_mentions, is_thorough, publisher, server, signal_worker};
 
 /// Runs `fault` several times while pgbench and an agent run, and then checks subscriber and history.
 fn survive(fault: impl Fn(&Pair, &mut Option<Agent>) -> Result<()>) -> Result<()> {
@@ -57,7 +57,7 @@ fn the_workers_are_terminated() -> Result<()> {
 #[tag(NotRemote, "it is about the local workers; see remote::faults")]
 fn the_log_reader_is_killed_outright() -> Result<()> {
     survive(|Pair { publisher, .. }, _| {
-        let recoveries = || anyhow::Ok(publisher.server().log()?.matches("ready to accept connections").count());
+        let recoveries = || anyhow::Ok(publisher.server().log()?.matches(STARTED).count());
         let before = recoveries()?;
         let pid = publisher.value("SELECT pid FROM pg_stat_activity WHERE backend_type = 'pg_cdc log reader'")?;
         kill(Pid::from_raw(pid.parse()?), Signal::SIGKILL)?;

@@ -6,7 +6,9 @@ use pg_cdc_tests::Agent;
 use crate::dump::public_schema;
 use crate::pgbench::{Load, advance, bank};
 use crate::replica::{Replica, follow};
-use crate::stage::{T, assert_mentions, server, server_with_absent_standby, while_commit_is_held};
+use crate::stage::{
+    COPIED, DELIVERED, T, assert_mentions, assert_omits, server, server_with_absent_standby, while_commit_is_held,
+};
 
 tag_module!(MainPath, "every user depends on them");
 
@@ -135,9 +137,15 @@ fn indexes_defaults_and_constraints_end_as_pg_dump_describes_them() -> Result<()
     ] {
         let index = "SELECT max(oid) FROM pg_class WHERE relname ~ '^by_'";
         let before = replica.subscriber.value(index)?;
-        assert!(!replica.deliver(ddl)?.contains("copied") || !replica.publisher.has_event_triggers(), "{ddl}");
+        let log = replica.deliver(ddl)?;
+        if replica.publisher.has_event_triggers() {
+            assert_omits(&log, DELIVERED, COPIED);
+        }
         assert_eq!(public_schema(&replica.subscriber)?, public_schema(&replica.publisher)?, "after {ddl}");
-        assert!(!ddl.contains("RENAME") || replica.subscriber.value(index)? == before, "{ddl} rebuilt an index");
+        if ddl.contains("RENAME") {
+            assert_ne!(before, "NULL");
+            assert_eq!(replica.subscriber.value(index)?, before, "{ddl} rebuilt an index");
+        }
     }
     Ok(())
 }

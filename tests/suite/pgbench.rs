@@ -5,7 +5,7 @@ use std::process::Stdio;
 use anyhow::{Result, ensure};
 use pg_cdc_tests::{Agent, Background, Database, Program, Server, wait_for};
 
-use crate::stage::{Pair, is_thorough, server};
+use crate::stage::{Pair, assert_mentions, assert_never_stopped, is_thorough, server};
 
 /// The three balances and the sum of the history are one number in every state that pgbench commits.
 pub const IS_BALANCED: &str = "
@@ -133,7 +133,6 @@ fn two_agents_on_one_subscription_deliver_each_row_once() -> Result<()> {
     advance(&pair.subscriber, 2000)?;
     load.stop(&pair.publisher)?;
     pair.catch_up()?;
-    let logs = agents[0].log()? + &agents[1].log()?;
-    assert!(logs.contains("another agent") && !logs.contains("stopped"), "{logs}");
-    Ok(())
+    assert_mentions(&(agents[0].log()? + &agents[1].log()?), &["another agent"]);
+    assert_never_stopped(&pair.publisher)
 }

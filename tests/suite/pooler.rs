@@ -8,7 +8,7 @@ use anyhow::Result;
 use pg_cdc_tests::{Agent, Background, Program, Server, tool, wait_for};
 
 use crate::replica::Replica;
-use crate::stage::server;
+use crate::stage::{assert_never_stopped, server};
 
 pub const PORT: u16 = 6432;
 
@@ -63,7 +63,7 @@ fn two_agents_deliver_each_row_once_and_leave_no_setting_behind() -> Result<()> 
         writer.run("SELECT cdc.wait_for_subscription('s', '80 s')")?;
     }
     replica.catch_up()?;
-    assert!(agents.iter().all(|agent| agent.log().is_ok_and(|log| !log.contains("stopped"))));
+    assert_never_stopped(&replica.publisher)?;
     drop(agents);
 
     writer.run("DELETE FROM log WHERE n < 9; CALL cdc.reinitialize_subscription('s', 'other')")?;

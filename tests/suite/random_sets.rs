@@ -6,7 +6,7 @@ use fastrand::Rng;
 use pg_cdc_tests::{Agent, Session};
 
 use crate::sets::Twins;
-use crate::stage::{BIG, for_seeds, server};
+use crate::stage::{BIG, DELIVERED, SET_FAILED, assert_omits, for_seeds, server};
 
 /// Each table has columns id, u, v and body.
 const TABLES: [(&str, &str); 12] = [
@@ -96,15 +96,18 @@ fn check(seed: u64) -> Result<()> {
         session.run(&format!("ALTER TABLE {table} REPLICA IDENTITY FULL"))?;
     }
 
-    let mut has_stopped = false;
+    let (mut has_stopped, mut has_watched) = (false, false);
     for round in 0..12 {
         let tables = [names[round], names[random.usize(..12)], names[random.usize(..12)]];
         write(&mut random, &mut session, &tables)?;
         let log = Agent::once(db)?;
         // No set can give an identity column a new value.
-        assert!(!log.contains("in order") || tables.contains(&"numbered"), "{log}");
+        if !tables.contains(&"numbered") {
+            assert_omits(&log, DELIVERED, SET_FAILED);
+        }
         [&twins.sets, &twins.ordered].into_iter().try_for_each(|subscriber| db.ensure_equal(subscriber, &tables))?;
         twins.sets.ensure_equal(&twins.ordered, &["seen"])?;
+        has_watched |= twins.sets.value("SELECT EXISTS (TABLE seen)")? == "t";
 
         let (table, id) = (tables[0], random.u8(..30));
         let edits = [
@@ -128,6 +131,7 @@ fn check(seed: u64) -> Result<()> {
         twins.on_both("TRUNCATE seen")?;
     }
     assert!(has_stopped, "no edit by hand was met");
+    assert!(has_watched, "the trigger saw no change");
     Ok(())
 }
 

@@ -4,7 +4,7 @@ use anyhow::Result;
 use pg_cdc_tests::{Agent, Database, Server};
 
 use crate::replica::{command, ensure_articles_equal};
-use crate::stage::{BIG, T, assert_mentions, publisher, server};
+use crate::stage::{BIG, DELIVERED, SET_FAILED, T, assert_mentions, assert_omits, publisher, server};
 
 /// Schema `public`, copied to a subscriber in each mode. Each subscription is named after its database.
 pub struct Twins<'s> {
@@ -33,8 +33,7 @@ impl<'s> Twins<'s> {
     /// Runs `sql` and then the agent. Both subscribers must be equal, and no set may have failed on the way.
     fn deliver(&self, sql: &str) -> Result<()> {
         self.publisher.run(sql)?;
-        let log = Agent::once(&self.publisher)?;
-        assert!(!log.contains("in order"), "{log}");
+        assert_omits(&Agent::once(&self.publisher)?, DELIVERED, SET_FAILED);
         [&self.sets, &self.ordered]
             .into_iter()
             .try_for_each(|subscriber| ensure_articles_equal(&self.publisher, subscriber))
@@ -239,7 +238,7 @@ fn a_set_that_has_no_room_goes_row_by_row() -> Result<()> {
     )?;
     twins.sets.run("ALTER DATABASE sets SET work_mem = '64kB'; ALTER DATABASE sets SET temp_file_limit = 0")?;
     twins.publisher.run("UPDATE h SET a = -a")?;
-    assert_mentions(&Agent::once(&twins.publisher)?, &["in order", "temp_file_limit"]);
+    assert_mentions(&Agent::once(&twins.publisher)?, &[SET_FAILED, "temp_file_limit"]);
     twins.publisher.ensure_equal(&twins.sets, &["h"])
 }
 

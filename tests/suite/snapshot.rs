@@ -4,7 +4,10 @@ use anyhow::Result;
 use pg_cdc_tests::{Agent, Program, Server};
 
 use crate::dump::pg_dump;
-use crate::stage::{Pair, T, assert_mentions, publisher, server, server_with_absent_standby, while_commit_is_held};
+use crate::stage::{
+    Pair, STARTED, T, assert_mentions, assert_omits, publisher, server, server_with_absent_standby,
+    while_commit_is_held,
+};
 
 tag_module!(MainPath, "every user depends on them");
 
@@ -278,7 +281,7 @@ fn waiting_for_one_table_does_not_deadlock_the_application_on_another() -> Resul
     pg_cdc_tests::wait_for("the agent to wait", || Ok(agent.log()?.contains("exclusive lock")))?;
     application.run("SET LOCAL deadlock_timeout = '5s'; TRUNCATE t; INSERT INTO t VALUES (1); COMMIT")?;
     pair.catch_up()?;
-    assert!(!server.log()?.contains("deadlock"));
+    assert_omits(&server.log()?, STARTED, "deadlock");
     Ok(())
 }
 

@@ -10,6 +10,14 @@ pub const BIG: &str =
 
 pub const T: &str = "CREATE TABLE t (id int PRIMARY KEY, v text);";
 
+/// Words of the agent's log. Some tests expect each and others its absence, so a new wording cannot go unnoticed.
+pub const COPIED: &str = "copied";
+pub const DELIVERED: &str = "delivered up to";
+pub const SET_FAILED: &str = "in order";
+
+/// What a server logs at each start.
+pub const STARTED: &str = "ready to accept connections";
+
 /// Whether `make test-all` is running: more rounds and more seeds.
 pub fn is_thorough() -> bool {
     std::env::var_os("PG_CDC_THOROUGH").is_some()
@@ -125,6 +133,20 @@ pub fn assert_mentions(text: &str, words: &[&str]) {
     for word in words {
         assert!(text.contains(word), "{word:?} is not in: {text}");
     }
+}
+
+/// Checks that `text` lacks `phrase`. It must mention `landmark`, since an empty or a wrong text lacks every phrase.
+#[track_caller]
+pub fn assert_omits(text: &str, landmark: &str, phrase: &str) {
+    assert_mentions(text, &[landmark]);
+    assert!(!text.contains(phrase), "{phrase:?} is in: {text}");
+}
+
+/// Checks that the agent's history shows a snapshot, and no stop.
+pub fn assert_never_stopped(database: &Database) -> Result<()> {
+    let events = "SELECT DISTINCT event FROM cdc.agent_history WHERE event IN ('snapshot', 'stop')";
+    assert_eq!(database.rows(events)?, ["snapshot"]);
+    Ok(())
 }
 
 /// Ends a worker of ours with `pg_terminate_backend` or `pg_cancel_backend`, and waits until it is gone.

@@ -5,7 +5,7 @@ use pg_cdc_tests::Agent;
 
 use crate::dump::{public_schema, restore};
 use crate::replica::{Replica, ensure_articles_equal};
-use crate::stage::{BIG, T, assert_error, assert_mentions, server};
+use crate::stage::{BIG, COPIED, DELIVERED, T, assert_error, assert_mentions, assert_omits, server};
 
 #[test]
 fn overwrite_forces_one_transaction_through_and_is_recorded() -> Result<()> {
@@ -32,7 +32,7 @@ fn overwrite_forces_one_transaction_through_and_is_recorded() -> Result<()> {
         replica.subscriber.run(edit)?;
         assert_mentions(&replica.fail(change)?, &[overwrite, "cdc.skip_transaction('s', '"]);
         let lsn = replica.status("error_lsn")?;
-        assert_eq!(replica.deliver(overwrite)?.contains("copied"), is_copied, "{change}");
+        assert_eq!(replica.deliver(overwrite)?.contains(COPIED), is_copied, "{change}");
         assert_eq!(
             db.value(&format!("SELECT role_name FROM cdc.agent_history WHERE event = 'overwrite' AND lsn = '{lsn}'"))?,
             "postgres"
@@ -111,7 +111,7 @@ fn a_running_agent_is_paused_resumed_and_sent_elsewhere() -> Result<()> {
 
     let other = server.create_database("other")?;
     let error = db.error("CALL cdc.alter_subscription('s', subscriber => 'password=hush')")?;
-    assert!(!error.to_string().contains("hush"));
+    assert_omits(&error.to_string(), "password file", "hush");
     db.run(&format!("CALL cdc.alter_subscription('s', subscriber => $${}$$)", other.conninfo()))?;
     db.wait_until("SELECT error_hint ~ 'reinitialize_subscription' FROM cdc.subscription_status")?;
     db.run("CALL cdc.reinitialize_subscription('s'); INSERT INTO t VALUES (2)")?;
@@ -132,9 +132,9 @@ fn reinitializing_mends_one_table_or_all_and_keeps_what_is_the_subscribers() -> 
     assert_mentions(&replica.fail("UPDATE t SET v = 'a'")?, &[reinitialize]);
     replica.publisher.run(reinitialize)?;
     assert_eq!(replica.publisher.rows("SELECT state FROM cdc.article_status")?, ["pending", "streaming"]);
-    Agent::once(&replica.publisher)?;
+    assert_mentions(&Agent::once(&replica.publisher)?, &[COPIED]);
     assert_eq!(replica.subscriber.value("SELECT *, (SELECT count(*) FROM u) FROM t")?, "1|a|2");
-    assert!(!Agent::once(&replica.publisher)?.contains("copied"));
+    assert_omits(&Agent::once(&replica.publisher)?, DELIVERED, COPIED);
 
     replica.subscriber.run("DROP TABLE u")?;
     replica
@@ -222,7 +222,7 @@ fn timeouts_that_a_database_sets_do_not_end_long_work() -> Result<()> {
     }
     for change in ["", "INSERT INTO t VALUES (2)", "CALL cdc.reinitialize_subscription('s', 't')"] {
         writer.run(change)?;
-        assert!(!replica.deliver("")?.contains("WARN"));
+        assert_omits(&replica.deliver("")?, "INFO", "WARN");
     }
     Ok(())
 }

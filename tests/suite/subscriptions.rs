@@ -5,8 +5,9 @@ mod own_rows;
 mod swaps;
 
 use anyhow::Result;
+use pg_cdc_tests::Program;
 
-use crate::stage::{T, assert_error, publisher, server};
+use crate::stage::{T, assert_error, assert_omits, publisher, server};
 
 #[test]
 fn a_bad_declaration_names_what_is_wrong() -> Result<()> {
@@ -69,8 +70,8 @@ fn an_address_with_a_password_is_refused_without_repeating_it() -> Result<()> {
     ] {
         db.run(&format!("CALL cdc.alter_subscription('s', $${address}$$)"))?;
     }
-    let output = pg_cdc_tests::pgcdc()?.args(["status", "dbname=shop password=hush"]).output()?;
-    assert!(output.status.code() == Some(2) && !String::from_utf8(output.stderr)?.contains("hush"));
+    let refusal = pg_cdc_tests::pgcdc()?.args(["status", "dbname=shop password=hush"]).end_with(2)?;
+    assert_omits(&refusal, "--help", "hush");
     Ok(())
 }
 

@@ -10,7 +10,9 @@ use pg_cdc_tests::Agent;
 
 use crate::pgbench::{Load, advance, bank};
 use crate::replica::{Replica, ensure_articles_equal};
-use crate::stage::{T, assert_mentions, is_thorough, server, server_with_absent_standby, while_commit_is_held};
+use crate::stage::{
+    T, assert_mentions, assert_never_stopped, is_thorough, server, server_with_absent_standby, while_commit_is_held,
+};
 
 const VALIDATE: &[&str] = &["validate", "--subscription", "s"];
 const REPAIR: &[&str] = &["validate", "--subscription", "s", "--repair"];
@@ -44,8 +46,8 @@ fn under_pgbench_it_finds_no_false_difference_and_one_true_one() -> Result<()> {
     advance(&replica.subscriber, 200)?;
     load.stop(db)?;
     replica.catch_up()?;
-    assert!(agent.is_some_and(|agent| agent.log().is_ok_and(|log| !log.contains("stopped"))));
-    Ok(())
+    drop(agent);
+    assert_never_stopped(db)
 }
 
 #[test]

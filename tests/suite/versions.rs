@@ -4,7 +4,7 @@ use anyhow::Result;
 use pg_cdc_tests::{Agent, Database, Role, Server};
 
 use crate::replica::{Replica, command};
-use crate::stage::{BIG, Pair, assert_error, assert_mentions, captured, publisher};
+use crate::stage::{BIG, COPIED, DELIVERED, Pair, assert_error, assert_mentions, assert_omits, captured, publisher};
 
 tag_module!(NotRemote, "they choose their own kind of publisher");
 tag_module!(TwoVersions, "make test-versions provides the servers");
@@ -93,7 +93,7 @@ fn upgrade_both(major: u32) -> Result<()> {
     pair.publisher.run("INSERT INTO t VALUES (2)")?;
     let pair = Pair { subscriber: upgrade(&pair.subscriber, &others_successor)?, ..pair };
     pair.publisher.run(&format!("CALL cdc.alter_subscription('s', $${}$$)", pair.subscriber.conninfo()))?;
-    assert!(!Agent::once(&pair.publisher)?.contains("copied"));
+    assert_omits(&Agent::once(&pair.publisher)?, DELIVERED, COPIED);
     pair.ensure_equal()?;
 
     pair.publisher.run("INSERT INTO t VALUES (3)").and_then(|()| pair.deliver())?;
@@ -115,7 +115,7 @@ fn upgrade_both(major: u32) -> Result<()> {
     db.run(&format!("CALL cdc.create_subscription('s', 'p', $${}$$, snapshot => false)", pair.subscriber.conninfo()))?;
     db.run("CALL cdc.take_over_subscriber('s')")?;
     db.run("ALTER TABLE t ADD w int; UPDATE t SET w = 1 WHERE id = 3")?;
-    assert!(!Agent::once(db)?.contains("copied"));
+    assert_omits(&Agent::once(db)?, DELIVERED, COPIED);
     pair.ensure_equal()?;
     assert_eq!(captured(db, &format!("{ids}((SELECT to_lsn + 1 FROM cdc.gaps WHERE to_lsn > '{end}'))"))?, ["3|a"]);
     assert_error(db.error(&format!("{ids}()"))?, "ZC001", &["gap"]);

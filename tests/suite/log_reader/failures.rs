@@ -7,7 +7,7 @@ use anyhow::Result;
 use pg_cdc_tests::Server;
 
 use super::IDS;
-use crate::stage::{T, captured, publisher, server, signal_worker};
+use crate::stage::{STARTED, T, assert_omits, captured, publisher, server, signal_worker};
 
 #[test]
 fn a_tablespace_that_is_closed_for_a_while_leaves_no_gap() -> Result<()> {
@@ -53,7 +53,7 @@ fn the_backlog_of_many_tables_does_not_fill_the_lock_table() -> Result<()> {
                 FROM cdc.capture_instances, cdc.get_all_changes(capture_instance) c(lsn)
                 WHERE object_id % 10 = 0";
     assert_eq!(captured(&db, rows)?, ["20|1|2100"]);
-    assert!(!server.log()?.contains("out of shared memory"));
+    assert_omits(&server.log()?, STARTED, "out of shared memory");
     Ok(())
 }
 
