@@ -112,6 +112,7 @@ impl<'server> Database<'server> {
 
     /// Fails unless each table holds the same rows here and in `other`.
     pub fn ensure_equal(&self, other: &Database, tables: &[&str]) -> Result<()> {
+        ensure!(!tables.is_empty(), "there is no table to compare");
         let mut differences = String::new();
         for table in tables {
             let (ours, theirs) = (self.digest(table)?, other.digest(table)?);

@@ -208,7 +208,7 @@ fn a_schema_brings_its_future_tables() -> Result<()> {
     assert_eq!(replica.subscriber.value("SELECT count(*) FROM other.b, c")?, "1");
     replica.deliver("CALL cdc.alter_publication('p', schemas => '{other}')")?;
     assert_eq!(tables()?, "other.b");
-    replica.deliver("DROP SCHEMA other CASCADE")?;
+    replica.deliver_no_article("DROP SCHEMA other CASCADE")?;
     replica.deliver("CREATE SCHEMA other; CREATE TABLE other.b AS SELECT 'after a reset' AS v")?;
     assert_eq!(replica.publisher.value("SELECT schemas, articles FROM cdc.publications")?, "{other}|1");
     Ok(())
@@ -252,10 +252,11 @@ fn a_table_that_replaces_a_published_one_is_noticed_and_gets_its_options() -> Re
     let replica = Replica::declare(&server, T, declarations)?;
     let swap = "CREATE TABLE t2 (LIKE t INCLUDING ALL); INSERT INTO t2 VALUES (1, 'secret'), (2, ''); DROP TABLE t; ALTER TABLE t2 RENAME TO t";
     for (call, articles) in [(0, "1"), (1, "0")] {
-        replica.deliver(swap)?;
+        replica.deliver_no_article(swap)?;
         let advice = replica.publisher.value("SELECT advice FROM cdc.diagnose()")?;
         let calls: Vec<_> = advice.split("CALL ").skip(1).map(|rest| rest.rsplit_once(')').unwrap().0).collect();
-        replica.deliver(&format!("CALL {})", calls[call]))?;
+        let advised = format!("CALL {})", calls[call]);
+        if articles == "0" { replica.deliver_no_article(&advised) } else { replica.deliver(&advised).map(drop) }?;
         assert_eq!(
             replica.publisher.value("SELECT count(*), (SELECT count(*) FROM cdc.diagnose()) FROM cdc.articles")?,
             format!("{articles}|0")

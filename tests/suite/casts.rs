@@ -36,6 +36,7 @@ fn faults(db: &Database) -> Result<Vec<String>> {
     };
     db.run("CREATE EXTENSION plpgsql_check")?;
     assert_eq!(db.value(&format!("SELECT count(fmgr_sql_validator(oid)) > 5 FROM {} p", routines("sql")))?, "t");
+    assert_eq!(db.value(&format!("SELECT count(*) > 5 FROM {} p", routines("plpgsql")))?, "t");
     db.rows(&format!(
         "SELECT proname, lineno, message FROM {} p, plpgsql_check_function_tb(oid::regprocedure, fatal_errors => false)
          WHERE prorettype <> 'trigger'::regtype AND level = 'error'",

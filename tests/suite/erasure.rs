@@ -13,6 +13,15 @@ fn holders(db: &Database, text: &str) -> Result<Vec<String>> {
     ))
 }
 
+/// Runs an erasure, before which `text` must be in a table of ours, and after which it must be in none.
+fn assert_erases(db: &Database, erasure: &str, text: &str) -> Result<()> {
+    db.run("SELECT cdc.wait_for_capture()")?;
+    assert_ne!(holders(db, text)?, [""; 0]);
+    db.run(erasure)?;
+    assert_eq!(holders(db, text)?, [""; 0]);
+    Ok(())
+}
+
 #[test]
 fn an_erased_row_is_in_no_table_of_ours_under_any_key_that_it_had() -> Result<()> {
     let server = server()?;
@@ -68,18 +77,18 @@ fn erasure_is_refused_while_a_subscription_needs_the_changes() -> Result<()> {
     db.run("INSERT INTO t VALUES (1, 'secret'); DELETE FROM t")?;
     let erase = r#"CALL cdc.erase_history('t', '{"id": 1}')"#;
     assert_error(db.error(erase)?, "55006", &["subscription \"s\""]);
+    let wanted = db.value(
+        r#"SELECT json_build_object('relation', 't'::regclass::oid::bigint, 'values', '{"2": "secret"}'::json)"#,
+    )?;
+    let is_queued =
+        format!("SELECT count(*) > 0 FROM cdc_internal.queue WHERE cdc_internal.segment_mentions(segment, '{wanted}')");
+    assert_eq!(db.value(&is_queued)?, "t");
     db.run(r#"CALL cdc.erase_history('t', '{"id": 9}')"#)?;
 
     pair.deliver()?;
     db.run("INSERT INTO t VALUES (2, 'pending')")?;
     db.run(erase)?;
-    let wanted = db.value(
-        r#"SELECT json_build_object('relation', 't'::regclass::oid::bigint, 'values', '{"2": "secret"}'::json)"#,
-    )?;
-    assert_eq!(
-        db.rows(&format!("SELECT FROM cdc_internal.queue WHERE cdc_internal.segment_mentions(segment, '{wanted}')"))?,
-        [""; 0]
-    );
+    assert_eq!(db.value(&is_queued)?, "f");
     assert_eq!(holders(db, "secret")?, [""; 0]);
     pair.deliver()
 }
@@ -175,9 +184,7 @@ fn a_row_is_followed_through_commands_that_converted_its_key() -> Result<()> {
     assert_eq!(db.rows(left)?, ["C-8", "C-9", "C-9", "108"]);
 
     // A row that has no image under its new key is found by its former one.
-    db.run(r#"CALL cdc.erase_history('t', '{"id": "C-9"}')"#)?;
-    assert_eq!(holders(&db, "gone")?, [""; 0]);
-    Ok(())
+    assert_erases(&db, r#"CALL cdc.erase_history('t', '{"id": "C-9"}')"#, "gone")
 }
 
 #[test]
@@ -216,9 +223,7 @@ fn a_row_is_found_after_casts_that_print_its_values_otherwise() -> Result<()> {
     db.run(&format!(r#"CALL cdc.enable_table('t'); INSERT INTO t VALUES (upper('{id}'), 'secret', 1, '{{"a":1}}')"#))?;
     db.run("ALTER TABLE t ALTER id TYPE uuid USING id::uuid, ALTER n TYPE numeric(10, 2), ALTER j TYPE jsonb USING j::jsonb")?;
     db.run("DELETE FROM t")?;
-    db.run(&format!(r#"CALL cdc.erase_history('t', '{{"id": "{id}"}}')"#))?;
-    assert_eq!(holders(&db, "secret")?, [""; 0]);
-    Ok(())
+    assert_erases(&db, &format!(r#"CALL cdc.erase_history('t', '{{"id": "{id}"}}')"#), "secret")
 }
 
 #[test]
@@ -229,9 +234,7 @@ fn a_table_that_was_swapped_out_and_dropped_loses_the_row_too() -> Result<()> {
     db.step("ALTER TABLE t RENAME TO t_old")?;
     db.step(&format!("DROP TABLE t_old; {T}"))?;
     db.run("CALL cdc.enable_table('t')")?;
-    db.run(r#"CALL cdc.erase_history('t', '{"id": 1}')"#)?;
-    assert_eq!(holders(&db, "secret")?, [""; 0]);
-    Ok(())
+    assert_erases(&db, r#"CALL cdc.erase_history('t', '{"id": 1}')"#, "secret")
 }
 
 #[test]
@@ -375,6 +378,10 @@ fn an_erasure_in_a_random_history_takes_all_of_one_row_and_nothing_else() -> Res
         let images = "SELECT c::text FROM cdc.capture_instances, cdc.get_all_changes(capture_instance, row_filter => 'all update old') c
                       WHERE dropped_at IS NULL";
         let others = captured(&db, &format!("{images} AND data->>'tag' <> '0' ORDER BY 1"))?;
+        assert!(
+            (1..session.rows(images)?.len()).contains(&others.len()),
+            "seed {seed} has nothing to keep or to erase"
+        );
         session.run(&format!("CALL cdc.erase_history('t', '{key}')"))?;
         assert_eq!(session.rows(&format!("{images} ORDER BY 1"))?, others, "seed {seed}");
     }

@@ -360,10 +360,9 @@ fn the_wal_of_history_passes_the_consistency_check_of_recovery() -> Result<()> {
     db.run("INSERT INTO t SELECT generate_series(51, 1000)")?;
     db.run("SELECT cdc.wait_for_capture()")?;
     server.crash().and_then(|()| server.start())?;
-    db.run(
-        "SELECT bt_index_parent_check(indexrelid, heapallindexed => true, rootdescend => true) FROM pg_index
-         WHERE indrelid IN ('cdc_internal.changes_1'::regclass, 'cdc_internal.transactions'::regclass)",
-    )?;
+    let checked = "SELECT count(bt_index_parent_check(indexrelid, heapallindexed => true, rootdescend => true)) >= 2 FROM pg_index
+                   WHERE indrelid IN ('cdc_internal.changes_1'::regclass, 'cdc_internal.transactions'::regclass)";
+    assert_eq!(db.value(checked)?, "t");
     assert_eq!(db.value(COUNT)?, "999|999");
     Ok(())
 }

@@ -129,7 +129,9 @@ pub fn commands() -> Result<Vec<String>> {
     let help = pgcdc()?.arg("-h").succeed()?;
     let listed =
         help.lines().skip_while(|line| *line != "Commands:").skip(1).map_while(|line| line.split_whitespace().next());
-    Ok(listed.filter(|name| *name != "help").map(String::from).collect())
+    let names: Vec<_> = listed.filter(|name| *name != "help").map(String::from).collect();
+    ensure!(names.contains(&"agent".into()), "no commands were found in:\n{help}");
+    Ok(names)
 }
 
 /// The head of each table of the reference, and a query for its rows.
@@ -187,7 +189,7 @@ fn the_reference_is_current() -> Result<()> {
 fn every_public_object_has_a_comment() -> Result<()> {
     let server = server()?;
     let db = publisher(&server, T)?;
-    db.run("CREATE EXTENSION pg_cdc_sqlserver; CALL cdc.enable_table('t')")?;
+    db.run("CREATE EXTENSION pg_cdc_sqlserver; CALL cdc.enable_table('t'); CREATE VIEW cdc.uncommented AS SELECT")?;
     let bare = "
         WITH public AS (SELECT oid FROM pg_namespace WHERE nspname IN ('cdc', 'sys'))
         SELECT oid::regprocedure::text FROM pg_proc WHERE pronamespace IN (TABLE public) AND obj_description(oid, 'pg_proc') IS NULL
@@ -196,7 +198,7 @@ fn every_public_object_has_a_comment() -> Result<()> {
         WHERE relnamespace IN (TABLE public) AND coalesce(obj_description(oid, 'pg_class'), obj_description(reltype, 'pg_type')) IS NULL
         UNION ALL
         SELECT oid::regnamespace::text FROM public WHERE obj_description(oid, 'pg_namespace') IS NULL";
-    assert_eq!(db.rows(&format!("SELECT * FROM ({bare}) bare(name) WHERE name !~ '^sys.cdc_'"))?, [""; 0]);
+    assert_eq!(db.rows(&format!("SELECT * FROM ({bare}) bare(name) WHERE name !~ '^sys.cdc_'"))?, ["cdc.uncommented"]);
     Ok(())
 }
 
@@ -204,6 +206,7 @@ fn every_public_object_has_a_comment() -> Result<()> {
 fn every_link_leads_somewhere() -> Result<()> {
     let link = Regex::new(r"\]\(([^)#:]*)(?:#([^)]+))?\)")?;
     let pages = fs::read_dir(path_of("docs"))?.map(|entry| Ok(entry?.path())).chain([anyhow::Ok(path_of("README.md"))]);
+    let mut links = 0;
     for page in pages {
         let page = page?;
         for found in link.captures_iter(&fs::read_to_string(&page)?) {
@@ -215,7 +218,9 @@ fn every_link_leads_somewhere() -> Result<()> {
             };
             let has = |wanted: &str| text.lines().any(|line| line.starts_with('#') && anchor(line) == wanted);
             ensure!(found.get(2).is_none_or(|wanted| has(wanted.as_str())), "{} in {}", &found[0], page.display());
+            links += 1;
         }
     }
+    ensure!(links > 0, "no link was found");
     Ok(())
 }

@@ -5,7 +5,7 @@ mod sandbox;
 use anyhow::Result;
 use pg_cdc_tests::{Role, Server};
 
-use crate::replica::Replica;
+use crate::replica::{PUBLISH_SCHEMA, Replica};
 use crate::stage::{Pair, T, assert_error, captured, publisher, server};
 
 tag_module!(NotRemote, "they choose their own kind of publisher");
@@ -79,7 +79,12 @@ fn nor_is_one_over_a_shadow() -> Result<()> {
 #[test]
 fn an_index_that_is_renamed_behind_a_snapshot_does_not_become_sql() -> Result<()> {
     let server = server()?;
-    let replica = Replica::of_schema(&server, "CREATE SCHEMA s; CREATE TABLE s.t (n int); CREATE INDEX i ON s.t (n)")?;
+    let replica = Replica::declare(
+        &server,
+        "CREATE SCHEMA s; CREATE TABLE s.t (n int); CREATE INDEX i ON s.t (n)",
+        PUBLISH_SCHEMA,
+    )?;
+    replica.deliver_no_article("")?;
     let (mut owner, arrival) = (replica.publisher.session()?, "ALTER TABLE s.t SET SCHEMA public");
     owner.run("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT")?;
     replica.publisher.run(r#"ALTER INDEX s.i RENAME TO "0123456789012345 ON x USING ""y""#)?;

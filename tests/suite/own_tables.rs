@@ -72,7 +72,9 @@ fn a_reader_of_all_data_finds_no_history_in_toast_tables_or_statistics() -> Resu
     }
     db.run("SELECT cdc.wait_for_capture()")?;
     let distributor = db.distributor();
-    distributor.run("CREATE ROLE everything IN ROLE pg_read_all_data; CREATE TABLE own AS SELECT 'x' AS v; ANALYZE")?;
+    distributor.run(
+        "CREATE ROLE everything IN ROLE pg_read_all_data; CREATE TABLE own AS VALUES ('secret'), ('secret'); ANALYZE",
+    )?;
     let count = |table: &str| {
         let toast = format!("SELECT reltoastrelid::regclass FROM pg_class WHERE oid = '{table}'::regclass");
         anyhow::Ok(format!("SELECT count(*) > 0 FROM {}", distributor.value(&toast)?))
@@ -84,7 +86,7 @@ fn a_reader_of_all_data_finds_no_history_in_toast_tables_or_statistics() -> Resu
     assert_eq!(distributor.value(&format!("SET ROLE everything; {}", count("own")?))?, "f");
     let sampled =
         "SELECT starelid::regclass FROM pg_statistic s WHERE s::text ~ 'secret' AND starelid::regclass::text <> 't'";
-    assert_eq!(distributor.rows(sampled)?, [""; 0]);
+    assert_eq!(distributor.rows(sampled)?, ["own"]);
     Ok(())
 }
 

@@ -105,6 +105,7 @@ fn a_table_and_its_partitions_that_are_all_captured_can_be_dropped() -> Result<(
         )?,
         [""; 0]
     );
+    assert_eq!(db.value("SELECT count(dropped_at) FROM cdc.capture_instances")?, "3");
     Ok(())
 }
 

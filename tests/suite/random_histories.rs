@@ -1,9 +1,9 @@
 //! Seeded random histories, with the publisher's own tables as the oracle.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use fastrand::Rng;
 
-use crate::stage::{BIG, Pair, is_thorough, publisher, server};
+use crate::stage::{BIG, Pair, for_seeds, publisher, server};
 
 const SCHEMA: &str = "CREATE TABLE keyed (id int PRIMARY KEY, n int, body text); CREATE TABLE keyless (LIKE keyed);";
 
@@ -64,12 +64,14 @@ fn check(seed: u64) -> Result<()> {
     distributor.run("CREATE TABLE mirror (LIKE keyed, PRIMARY KEY (id))")?;
     let mut from = writer.value("SELECT cdc.wait_for_capture()")?;
 
+    let mut has_had_rows = false;
     for _ in 0..10 {
         for _ in 0..random.usize(1..20) {
             let statements: Vec<_> = (0..random.usize(1..8)).map(|_| statement(&mut random)).collect();
             let end = if random.u8(..8) == 0 { "ROLLBACK" } else { "COMMIT" };
             writer.run(&format!("BEGIN; {}; {end}", statements.join("; ")))?;
         }
+        has_had_rows |= writer.value("SELECT EXISTS (TABLE keyed) AND EXISTS (TABLE keyless)")? == "t";
         if random.bool() {
             pair.deliver()?;
         }
@@ -83,11 +85,11 @@ fn check(seed: u64) -> Result<()> {
             from = to;
         }
     }
+    assert!(has_had_rows, "only empty tables were compared");
     pair.deliver()
 }
 
 #[test]
 fn subscriber_net_changes_and_all_changes_each_give_the_live_table() -> Result<()> {
-    (0..if is_thorough() { 40 } else { 6 })
-        .try_for_each(|seed| check(seed).with_context(|| format!("with seed {seed}")))
+    for_seeds(6, 40, check)
 }

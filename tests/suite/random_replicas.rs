@@ -44,6 +44,7 @@ struct Author {
     /// Otherwise nothing may come to rest on a column or key that later DDL can drop.
     is_guarded: bool,
     names: u32,
+    accepted: u32,
 }
 
 impl Author {
@@ -171,7 +172,10 @@ impl Author {
             };
             self.session.run(around).and_then(|()| self.session.run("SAVEPOINT s"))?;
             match self.session.send(&format!("{statement}; SET CONSTRAINTS ALL IMMEDIATE")) {
-                Ok(_) => println!("{statement};"),
+                Ok(_) => {
+                    println!("{statement};");
+                    self.accepted += 1;
+                }
                 Err(error) => {
                     let error = error.as_db_error().context("the connection was lost")?;
                     let is_ours = error.where_().is_some_and(|context| context.contains("cdc_internal"));
@@ -189,7 +193,11 @@ impl Author {
     }
 }
 
-fn ensure_same(db: &Database, subscriber: &Database) -> Result<()> {
+/// Returns whether there was an article to compare, since the statements may have dropped them all.
+fn ensure_same(db: &Database, subscriber: &Database) -> Result<bool> {
+    if db.value("SELECT articles FROM cdc.publications")? == "0" {
+        return Ok(false);
+    }
     ensure_articles_equal(db, subscriber)?;
     let (mut ours, mut theirs) = (db.session()?, subscriber.session()?);
     for article in ours.rows("SELECT source, destination, columns FROM cdc.articles")? {
@@ -197,9 +205,11 @@ fn ensure_same(db: &Database, subscriber: &Database) -> Result<()> {
             anyhow::bail!("{article}")
         };
         let shape = |table| SHAPE.replace("{table}", table).replace("{columns}", columns);
-        assert_eq!(ours.rows(&shape(source))?, theirs.rows(&shape(destination))?, "{article} in {}", subscriber.name());
+        let expected = ours.rows(&shape(source))?;
+        assert!(!expected.is_empty(), "{article} has no column");
+        assert_eq!(expected, theirs.rows(&shape(destination))?, "{article} in {}", subscriber.name());
     }
-    Ok(())
+    Ok(true)
 }
 
 fn check(seed: u64) -> Result<()> {
@@ -211,6 +221,7 @@ fn check(seed: u64) -> Result<()> {
         is_remote: !db.is_local(),
         is_guarded: db.has_event_triggers(),
         names: 0,
+        accepted: 0,
     };
     for _ in 0..4 {
         let table = author.new_table();
@@ -225,11 +236,12 @@ fn check(seed: u64) -> Result<()> {
     Agent::once(&db)?;
 
     let _agent = Agent::start(&db, &["--subscription", "live"])?;
+    let mut has_compared = false;
     for round in 1..=40 {
         author.transaction()?;
         command(&db, 0, &["agent", "--once", "--subscription", "stepwise"])?;
         if round % 5 == 0 {
-            ensure_same(&db, &stepwise)?;
+            has_compared |= ensure_same(&db, &stepwise)?;
         }
     }
     db.subscribe("last", "p", &server.create_database("last")?)?;
@@ -237,7 +249,9 @@ fn check(seed: u64) -> Result<()> {
         command(&db, 0, &["agent", "--once", "--subscription", name])?;
     }
     db.run("SELECT cdc.wait_for_subscription('live', '80 s')")?;
-    [&live, &late, &last].into_iter().try_for_each(|subscriber| ensure_same(&db, subscriber))?;
+    [&live, &late, &last].into_iter().try_for_each(|subscriber| ensure_same(&db, subscriber).map(drop))?;
+    ensure!(has_compared, "there was never an article");
+    ensure!(author.accepted > 0, "every statement was refused");
     command(&db, 0, &["validate", "--subscription", "late"]).map(drop)
 }
 

@@ -1,10 +1,10 @@
 //! Seeded random histories with DDL. The oracle is a copy of the table, taken after every transaction.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use fastrand::Rng;
 use pg_cdc_tests::Session;
 
-use crate::stage::{BIG, is_thorough, publisher, server};
+use crate::stage::{BIG, for_seeds, publisher, server};
 
 tag_module!(NotRemote, "it reads a table's past");
 
@@ -133,6 +133,7 @@ fn check(seed: u64) -> Result<()> {
     let (mut session, mut points) = (db.session()?, Vec::new());
     let mut columns = Columns { names: vec!["n".into(), "s".into()], made: 0 };
 
+    let mut has_compared_rows = false;
     for round in 1..=40 {
         let statements: Vec<_> = (0..random.usize(1..6)).map(|_| columns.statement(&mut random)).collect();
         session.run(&format!("BEGIN; {}; COMMIT", statements.join("; ")))?;
@@ -155,6 +156,7 @@ fn check(seed: u64) -> Result<()> {
         }
         if round % 8 == 0 {
             check_past(&mut session, &points, &mut random)?;
+            has_compared_rows |= session.value(&format!("SELECT max(lsn) >= '{}' FROM states", points[0]))? == "t";
             while !session.rows("SELECT FROM cdc.next_window('c', 20)")?.is_empty() {
                 session.run("CALL consume()")?;
             }
@@ -166,13 +168,11 @@ fn check(seed: u64) -> Result<()> {
             )?;
         }
     }
+    assert!(has_compared_rows, "only empty states were compared");
     Ok(())
 }
 
 #[test]
 fn as_of_net_changes_all_changes_and_a_consumer_each_give_the_past_states() -> Result<()> {
-    (0..if is_thorough() { 40 } else { 4 }).try_for_each(|seed| {
-        println!("seed {seed}");
-        check(seed).with_context(|| format!("with seed {seed}"))
-    })
+    for_seeds(4, 40, check)
 }

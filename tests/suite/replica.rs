@@ -10,6 +10,8 @@ const ARTICLES: &str = "
     SELECT source::text, list, coalesce(where_clause, 'true'), format('(SELECT %s FROM ONLY %s)', list, destination)
     FROM cdc.articles, LATERAL (SELECT string_agg(quote_ident(c), ', ') FROM unnest(columns) c) names(list)";
 
+pub const PUBLISH_SCHEMA: &str = "CALL cdc.create_publication('p', schemas => '{public}')";
+
 /// Publication `p` with subscription `s`.
 pub struct Replica<'s> {
     pub publisher: Database<'s>,
@@ -27,7 +29,7 @@ impl<'s> Replica<'s> {
 
     /// All of schema `public` is published, and has been copied.
     pub fn of_schema(server: &'s Server, schema: &str) -> Result<Self> {
-        let replica = Self::declare(server, schema, "CALL cdc.create_publication('p', schemas => '{public}')")?;
+        let replica = Self::declare(server, schema, PUBLISH_SCHEMA)?;
         replica.deliver("")?;
         Ok(replica)
     }
@@ -37,6 +39,14 @@ impl<'s> Replica<'s> {
         self.publisher.run(sql)?;
         let log = Agent::once(&self.publisher)?;
         ensure_articles_equal(&self.publisher, &self.subscriber).map(|()| log)
+    }
+
+    /// Runs `sql`, which must leave the publication without an article, and then the agent.
+    pub fn deliver_no_article(&self, sql: &str) -> Result<()> {
+        self.publisher.run(sql)?;
+        Agent::once(&self.publisher)?;
+        assert_eq!(self.publisher.value("SELECT articles FROM cdc.publications")?, "0");
+        Ok(())
     }
 
     /// Waits for a running agent, and checks the same.
@@ -65,9 +75,12 @@ pub fn command(publisher: &Database, status: i32, arguments: &[&str]) -> Result<
     pgcdc()?.args(arguments).args(["-d", &publisher.distributor().conninfo()]).end_with(status)
 }
 
+/// Fails unless there is an article, and the subscriber has the rows of each.
 pub fn ensure_articles_equal(publisher: &Database, subscriber: &Database) -> Result<()> {
     let mut catalog = publisher.session()?;
-    for row in publisher.distributor().session()?.0.query(ARTICLES, &[])? {
+    let articles = publisher.distributor().session()?.0.query(ARTICLES, &[])?;
+    ensure!(!articles.is_empty(), "there is no article to compare");
+    for row in articles {
         let [source, list, filter, theirs]: [&str; 4] = std::array::from_fn(|column| row.get(column));
         let only = "SELECT CASE relkind WHEN 'r' THEN 'ONLY' ELSE '' END FROM pg_class WHERE oid = $1::text::regclass";
         let only: String = catalog.0.query_one(only, &[&source])?.get(0);

@@ -149,7 +149,7 @@ fn a_parallel_restore_goes_on_too() -> Result<()> {
     assert_eq!(copy.rows("SELECT id FROM cdc.get_all_changes_public_t1()")?, ["0"]);
     copy.run("CALL cdc.restart_capture()")?;
     for database in [&db, &copy] {
-        assert_eq!(database.rows("SELECT tgname FROM pg_trigger WHERE tgenabled = 'D'")?, [""; 0]);
+        assert_eq!(database.value("SELECT bool_and(tgenabled <> 'D') FROM pg_trigger")?, "t");
     }
     copy.run("CALL cdc.take_over_subscriber('s')").and_then(|()| Agent::once(&copy))?;
     copy.run("UPDATE t0 SET id = 1; DELETE FROM t39").and_then(|()| Agent::once(&copy))?;

@@ -170,7 +170,9 @@ fn blanket_grants_do_not_open_our_tables() -> Result<()> {
         assert_eq!(db.value(&format!("SET ROLE reads_all; {count}"))?, "0");
     }
     assert_error(db.error("SET ROLE by_default; SELECT cdc_internal.stop_reader()")?, "42501", &[]);
-    for table in db.rows("SELECT tablename FROM pg_tables WHERE schemaname = 'cdc_internal'")? {
+    let tables = db.rows("SELECT tablename FROM pg_tables WHERE schemaname = 'cdc_internal'")?;
+    assert!(tables.contains(&"queue".into()), "{tables:?}");
+    for table in tables {
         assert_error(db.error(&format!("SET ROLE writes_all; DELETE FROM cdc_internal.{table}"))?, "42501", &[]);
     }
     assert_error(

@@ -24,12 +24,16 @@ pub fn is_thorough() -> bool {
 }
 
 /// Checks a few seeds, many in `make test-all`, or those that `PG_CDC_SEEDS=20..60` names.
-pub fn for_seeds(few: u64, many: u64, check: impl Fn(u64) -> Result<()>) -> Result<()> {
-    let chosen = std::env::var("PG_CDC_SEEDS").ok().and_then(|seeds| {
-        let (first, last) = seeds.split_once("..")?;
-        Some(first.parse().ok()?..last.parse().ok()?)
-    });
-    chosen.unwrap_or(0..if is_thorough() { many } else { few }).try_for_each(|seed| {
+pub fn for_seeds(few: u64, many: u64, mut check: impl FnMut(u64) -> Result<()>) -> Result<()> {
+    let seeds = match std::env::var("PG_CDC_SEEDS") {
+        Ok(range) => {
+            let (first, last) = range.split_once("..").context("PG_CDC_SEEDS must be a range such as 20..60")?;
+            first.parse()?..last.parse()?
+        }
+        Err(_) => 0..if is_thorough() { many } else { few },
+    };
+    ensure!(!seeds.is_empty(), "there is no seed in {seeds:?}");
+    seeds.into_iter().try_for_each(|seed| {
         println!("seed {seed}");
         check(seed).with_context(|| format!("with seed {seed}"))
     })

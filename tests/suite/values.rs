@@ -178,7 +178,8 @@ fn the_sql_pins_what_the_log_reader_does() -> Result<()> {
     let server = server()?;
     let db = crate::stage::publisher(&server, "")?.distributor();
     let pinned = db.rows("SELECT unnest(proconfig) FROM pg_proc WHERE proname = 'follow'")?;
-    let of_values = pg_cdc_protocol::settings::PINNED.iter().take_while(|(name, _)| *name != "role");
+    let of_values: Vec<_> = pg_cdc_protocol::settings::PINNED.iter().take_while(|(name, _)| *name != "role").collect();
+    assert!(of_values.iter().any(|(name, _)| name.eq_ignore_ascii_case("DateStyle")), "{of_values:?}");
     for (name, value) in of_values {
         assert!(
             pinned.iter().any(|pin| pin.eq_ignore_ascii_case(&format!("{name}={value}"))),

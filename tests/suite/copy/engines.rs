@@ -126,14 +126,17 @@ fn where_picks_the_rows_of_a_file_that_postgresql_would() -> Result<()> {
     )?;
     desk.copy("--from DB --table t --to t.csv")?;
     desk.copy("--from DB --table t --to t.parquet")?;
+    let mut has_picked_some = false;
     for_seeds(30, 600, |seed| {
         let condition = random_condition(&mut Rng::with_seed(seed), 3);
         let expected = desk.db().rows(&format!("SELECT id FROM t WHERE {condition} ORDER BY id"))?;
         let (file, engine) = (["t.csv", "t.parquet"][seed as usize % 2], ENGINES[seed as usize / 2 % 2]);
         let found = desk.show(&format!("{file} --columns id --where `{condition}` --fast {engine}"))?;
         assert_eq!(found.lines().skip(1).collect::<Vec<_>>(), expected, "{condition}");
+        has_picked_some |= (1..300).contains(&expected.len());
         Ok(())
     })?;
+    assert!(has_picked_some, "every condition picked all rows or none");
     desk.refuse("--from t.csv --to u.csv --where `lower(word) = 'a'`", &["cannot use lower(word)", "BETWEEN"])?;
     desk.refuse("--from t.csv --to u.csv --where `word > 5`", &["cannot compare word (text) with 5"])?;
     desk.refuse("--from t.csv --to u.csv --where `wrod = 'a'`", &["\"wrod\"", "\"word\""])

@@ -107,7 +107,9 @@ fn we_read_and_write_their_tables() -> Result<()> {
     desk.refuse("--from thinned --to t.csv --fast require", &["read thinned", "deletion vectors"])?;
     desk.refuse("--from groups.parquet --to ledger --mode replace", &["ledger", "append"])?;
     desk.refuse("--from groups.parquet --to checked --mode append", &["checked", "onstraint"])?;
-    assert_eq!(desk.show("ledger")?, desk.show("checked")?);
+    for table in ["ledger", "checked"] {
+        assert_eq!(desk.show(table)?, "id,region,day\n0,EU,2031-01-01\n", "{table}");
+    }
 
     let whole = std::fs::read(desk.path("groups.parquet"))?;
     desk.write("cut.parquet", &whole[..whole.len() - 100])?;

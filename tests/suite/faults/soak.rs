@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::ordeal::{FAULTS, Ordeal, Scene, servers};
 use super::{CLEANUP, ENABLING, REPAIR, SCHEMA_CHANGE, SNAPSHOT, STREAMING};
@@ -16,6 +16,7 @@ const ROUND: u64 = 20;
 fn random_faults_lose_and_double_nothing() -> Result<()> {
     let number = |name, default| std::env::var(name).map_or(Ok(default), |text| text.parse::<u64>());
     let (seed, count) = (number("PG_CDC_SEED", 1)?, number("PG_CDC_FAULTS", 500)?);
+    ensure!(count > 0, "PG_CDC_FAULTS asks for no fault");
     let anywhere = &[Scene::Stream(None); 4];
     let scenes =
         [ENABLING, SNAPSHOT, STREAMING, STREAMING, SCHEMA_CHANGE, SCHEMA_CHANGE, CLEANUP, REPAIR, anywhere].concat();

@@ -193,6 +193,7 @@ fn every_name_of_a_release_is_still_there() -> Result<()> {
     let names = interface::list(&server()?)?;
     for (version, folder) in releases()? {
         let promised = fs::read_to_string(folder.join("interface.txt"))?;
+        assert_mentions(&promised, &["cdc.enable_table", "pgcdc agent --once"]);
         let missing: Vec<_> = promised.lines().filter(|&line| !names.contains(line)).collect();
         assert_eq!(missing, [""; 0], "of {version}");
     }

@@ -4,7 +4,7 @@ use anyhow::Result;
 use pg_cdc_tests::Role;
 
 use super::{CHECK, CUTOVER};
-use crate::replica::Replica;
+use crate::replica::{PUBLISH_SCHEMA, Replica};
 use crate::stage::{assert_mentions, server};
 
 const OPTIONS: &str =
@@ -27,6 +27,7 @@ fn a_sequence_arrives_with_its_type_and_options() -> Result<()> {
          ALTER SEQUENCE lowered RESTART 5; INSERT INTO t DEFAULT VALUES",
     )?;
     let before = replica.subscriber.rows(OPTIONS)?;
+    assert_eq!(before.len(), 5, "{before:?}");
     assert_mentions(&replica.command(0, &[CHECK, &["--json"]].concat())?, &[r#""unpublished":[]"#]);
     assert_eq!(replica.subscriber.rows(OPTIONS)?, before);
 
@@ -59,7 +60,8 @@ fn a_sequence_is_never_put_back_nor_narrowed_under_a_wider_column() -> Result<()
 #[test]
 fn a_sequence_that_no_column_uses_is_set_by_name_or_else_listed() -> Result<()> {
     let server = server()?;
-    let replica = Replica::of_schema(&server, "CREATE SEQUENCE hidden; SELECT setval('hidden', 7)")?;
+    let replica = Replica::declare(&server, "CREATE SEQUENCE hidden; SELECT setval('hidden', 7)", PUBLISH_SCHEMA)?;
+    replica.deliver_no_article("")?;
     replica.subscriber.run("CREATE SEQUENCE hidden")?;
     replica.publisher.run("REVOKE ALL ON hidden FROM CURRENT_USER")?;
     let is_readable = replica.publisher.role() != Some(Role::Limited);
