@@ -252,6 +252,27 @@ impl Server {
         Ok(fs::rename(draft, self.folder().join("clock"))?)
     }
 
+    /// Copies the data folder of the stopped server, for [`Server::put_files_back`].
+    pub fn copy_files(&self) -> Result<()> {
+        cluster::copy_folder(&self.data_folder(), &self.folder().join("copy"))
+    }
+
+    /// Stops the server, and starts it on that copy.
+    pub fn put_files_back(&self) -> Result<()> {
+        self.stop()?;
+        fs::remove_dir_all(self.data_folder())?;
+        fs::rename(self.folder().join("copy"), self.data_folder())?;
+        self.start()
+    }
+
+    /// Fills the data folder of the stopped server from `old` with pg_upgrade. It stops that one, and starts this one.
+    pub fn upgrade_from(&self, old: &Self) -> Result<()> {
+        old.stop()?;
+        let [data, programs] = [&old.data_folder(), old.programs()].map(|path| path.display().to_string());
+        self.administer("pg_upgrade", &["--no-sync", "-d", &data, "-b", &programs, "-D", "data"])?;
+        self.start()
+    }
+
     /// Starts the server and waits until it takes connections.
     pub fn start(&self) -> Result<()> {
         let log = File::options().create(true).append(true).open(self.folder().join("log"))?;

@@ -3,7 +3,7 @@
 use std::fs;
 
 use anyhow::Result;
-use pg_cdc_tests::{Agent, Database, Role, Server, ServerBuilder, copy_folder, wait_for};
+use pg_cdc_tests::{Agent, Database, Role, Server, ServerBuilder, wait_for};
 
 use crate::pgbench::{Load, advance, bank, ensure_history_is_complete};
 use crate::replica::command;
@@ -254,15 +254,13 @@ fn a_remote_publishers_standby_takes_over_with_a_failover_slot() -> Result<()> {
 fn a_snapshot_of_what_the_publisher_has_since_lost_is_refused() -> Result<()> {
     let (server, other) = (server()?, subscriber()?);
     let pair = Pair::between(publisher(&server, T)?, other.database("postgres"), true)?;
-    let (db, copy) = (&pair.publisher, server.folder().join("copy"));
+    let db = &pair.publisher;
     db.run("INSERT INTO t VALUES (1)").and_then(|()| db.run("SELECT cdc.wait_for_capture()"))?;
-    server.stop().and_then(|()| copy_folder(&server.data_folder(), &copy)).and_then(|()| server.start())?;
+    server.stop().and_then(|()| server.copy_files()).and_then(|()| server.start())?;
     // The snapshot has row 2, and the stream has not come that far.
     db.run("CALL cdc.pause_capture(); INSERT INTO t VALUES (2, 'old')")?;
     assert_mentions(&pair.fail()?, &["copied 2 rows"]);
 
-    server.stop()?;
-    fs::remove_dir_all(server.data_folder()).and_then(|()| fs::rename(copy, server.data_folder()))?;
-    server.start()?;
+    server.put_files_back()?;
     ensure_fork_is_refused(db, &pair.subscriber, "has been restored")
 }

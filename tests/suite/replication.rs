@@ -4,7 +4,7 @@ mod own_rules;
 
 use anyhow::Result;
 use nix::sys::signal::Signal;
-use pg_cdc_tests::{Agent, Server, apply_mode, copy_folder, pgcdc, wait_for};
+use pg_cdc_tests::{Agent, Server, apply_mode, pgcdc, wait_for};
 
 use crate::stage::{Pair, T, assert_mentions, publisher, server};
 
@@ -218,18 +218,15 @@ fn a_segment_that_is_missing_in_the_middle_is_noticed() -> Result<()> {
 fn a_publisher_that_was_put_back_to_a_copy_is_noticed_however_far_it_gets() -> Result<()> {
     let (server, other) = (server()?, Server::builder().without_pg_cdc().start()?);
     let pair = Pair::between(publisher(&server, T)?, other.database("postgres"), false)?;
-    let (db, copy) = (&pair.publisher, server.folder().join("copy"));
+    let db = &pair.publisher;
     pair.deliver()?;
     server.stop()?;
-    copy_folder(&server.data_folder(), &copy)?;
+    server.copy_files()?;
     server.start()?;
     db.run("CREATE TABLE filler AS SELECT generate_series(1, 1000); INSERT INTO t VALUES (1)")?;
     pair.deliver()?;
 
-    server.stop()?;
-    std::fs::remove_dir_all(server.data_folder())?;
-    std::fs::rename(copy, server.data_folder())?;
-    server.start()?;
+    server.put_files_back()?;
     for sql in [
         "INSERT INTO t VALUES (2)",
         "CREATE TABLE filler AS SELECT generate_series(1, 100000); INSERT INTO t VALUES (3)",

@@ -14,8 +14,8 @@ use crate::stage::{
     T, assert_mentions, assert_never_stopped, is_thorough, server, server_with_absent_standby, while_commit_is_held,
 };
 
-const VALIDATE: &[&str] = &["validate", "--subscription", "s"];
-const REPAIR: &[&str] = &["validate", "--subscription", "s", "--repair"];
+pub const VALIDATE: &[&str] = &["validate", "--subscription", "s"];
+pub const REPAIR: &[&str] = &["validate", "--subscription", "s", "--repair"];
 const CUTOVER: &[&str] = &["cutover", "--subscription", "s"];
 const CHECK: &[&str] = &["cutover", "--subscription", "s", "--check"];
 

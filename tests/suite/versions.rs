@@ -68,11 +68,7 @@ fn a_distributor_and_its_publisher_need_not_be_of_one_version() -> Result<()> {
 
 /// conda-forge's builds are the ones that pg_upgrade can go between.
 fn upgrade<'s>(old: &Database, new: &'s Server) -> Result<Database<'s>> {
-    old.server().stop()?;
-    let [data, programs] =
-        [&old.server().data_folder(), old.server().programs()].map(|path| path.display().to_string());
-    new.administer("pg_upgrade", &["--no-sync", "-d", &data, "-b", &programs, "-D", "data"])?;
-    new.start().map(|()| new.database(old.name()))
+    new.upgrade_from(old.server()).map(|()| new.database(old.name()))
 }
 
 #[test]

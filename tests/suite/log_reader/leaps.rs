@@ -1,9 +1,7 @@
 //! A position that a poller has kept is read on from, or is an error. It never passes over changes.
 
-use std::fs;
-
 use anyhow::Result;
-use pg_cdc_tests::{Server, copy_folder};
+use pg_cdc_tests::Server;
 
 use crate::stage::{Pair, T, assert_error, captured, publisher, server};
 
@@ -21,16 +19,14 @@ fn restart(server: &Server, stop: fn(&Server) -> Result<()>) -> Result<()> {
 fn a_position_from_before_the_files_were_put_back_is_an_error() -> Result<()> {
     for stop in [Server::stop, Server::crash] {
         let server = server()?;
-        let (db, copy) = (publisher(&server, T)?, server.folder().join("copy"));
+        let db = publisher(&server, T)?;
         db.run("CALL cdc.enable_table('t'); INSERT INTO t VALUES (1)")?;
         let shared = db.value("SELECT cdc.wait_for_capture()")?;
-        stop(&server).and_then(|()| copy_folder(&server.data_folder(), &copy)).and_then(|()| server.start())?;
+        stop(&server).and_then(|()| server.copy_files()).and_then(|()| server.start())?;
         db.run("CREATE TABLE filler AS SELECT generate_series(1, 1000); INSERT INTO t VALUES (2)")?;
         let lost = db.value("SELECT cdc.wait_for_capture()")?;
 
-        server.stop()?;
-        fs::remove_dir_all(server.data_folder()).and_then(|()| fs::rename(copy, server.data_folder()))?;
-        server.start()?;
+        server.put_files_back()?;
         db.run("INSERT INTO t VALUES (3)")?;
         db.run("CREATE TABLE filler AS SELECT generate_series(1, 50000); INSERT INTO t VALUES (4)")?;
         assert_eq!(captured(&db, &after(&shared))?, ["3", "4"]);

@@ -3,8 +3,9 @@
 use anyhow::Result;
 use pg_cdc_tests::{Agent, Program, Role, Server};
 
-use crate::replica::Replica;
+use crate::replica::{PUBLISH_SCHEMA, Replica};
 use crate::stage::{assert_mentions, server};
+use crate::validation::{REPAIR, VALIDATE};
 
 /// As role `app`: a function that takes whatever rights it can get in the agent's sessions, and fails if there are any.
 const PROBE: &str = "
@@ -20,13 +21,9 @@ const PROBE: &str = "
     END $$;
     CREATE FUNCTION probing() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM public.probe(); RETURN NULL; END';";
 
-const ALL: &str = "CALL cdc.create_publication('p', schemas => '{public}')";
-const VALIDATE: &[&str] = &["validate", "--subscription", "s"];
-const REPAIR: &[&str] = &["validate", "--subscription", "s", "--repair"];
-
 /// `theirs` runs on the subscriber as `app`, before the snapshot.
 fn replica<'s>(server: &'s Server, ours: &str, theirs: &str) -> Result<Replica<'s>> {
-    let replica = Replica::declare(server, &format!("CREATE ROLE app; {ours}"), ALL)?;
+    let replica = Replica::declare(server, &format!("CREATE ROLE app; {ours}"), PUBLISH_SCHEMA)?;
     replica.subscriber.run(&format!("{PROBE} {theirs}"))?;
     Ok(replica)
 }

@@ -4,7 +4,7 @@ use std::io::{self, Read};
 use std::net::{Shutdown, TcpListener, TcpStream};
 
 use anyhow::Result;
-use pg_cdc_tests::{Agent, Database, Role, Server, copy_folder, wait_for};
+use pg_cdc_tests::{Agent, Database, Role, Server, wait_for};
 
 use super::{IDS, read_once, server};
 use crate::dump::restore;
@@ -149,19 +149,16 @@ fn a_publisher_that_was_put_back_to_a_copy_is_noticed_however_far_it_gets() -> R
     for (lost, instead) in [("UPDATE t SET v = 'lost'", ""), (many, ""), ("", "INSERT INTO t VALUES (2)")] {
         let (server, other) = (server(Role::Limited)?, Server::builder().without_pg_cdc().start()?);
         let pair = Pair::between(publisher(&server, T)?, other.database("postgres"), true)?;
-        let (db, copy) = (&pair.publisher, server.folder().join("copy"));
+        let db = &pair.publisher;
         db.run("INSERT INTO t VALUES (1)")?;
         pair.deliver()?;
         db.kill_log_reader().and_then(|()| server.stop())?;
-        copy_folder(&server.data_folder(), &copy)?;
+        server.copy_files()?;
         server.start()?;
         db.run(lost).and_then(|()| db.run("SELECT pg_switch_wal()"))?;
         if lost == many { read_part(db, 5_000_000) } else { read_once(db, 0).map(drop) }?;
 
-        server.stop()?;
-        std::fs::remove_dir_all(server.data_folder())?;
-        std::fs::rename(copy, server.data_folder())?;
-        server.start()?;
+        server.put_files_back()?;
         if lost != many {
             assert_mentions(&read_once(db, 1)?, &["restored to an earlier state"]);
         }
@@ -181,21 +178,18 @@ fn a_position_from_before_both_servers_were_put_back_is_an_error() -> Result<()>
     let while_stopped = |work: &dyn Fn(&Server) -> Result<()>| {
         db.kill_log_reader()?;
         for server in [&server, db.distributor().server()] {
-            server.stop().and_then(|()| work(server)).and_then(|()| server.start())?;
+            server.stop().and_then(|()| work(server))?;
         }
         db.start_log_reader()
     };
     let after = |kept: &str| format!("SELECT id FROM cdc.get_all_changes_public_t(cdc.increment_lsn('{kept}'))");
     db.run("INSERT INTO t VALUES (1)")?;
     let shared = db.value("SELECT cdc.wait_for_capture()")?;
-    while_stopped(&|server| copy_folder(&server.data_folder(), &server.folder().join("copy")))?;
+    while_stopped(&|server| server.copy_files().and_then(|()| server.start()))?;
     db.run("CREATE TABLE filler AS SELECT generate_series(1, 1000); INSERT INTO t VALUES (2)")?;
     let lost = db.value("SELECT cdc.wait_for_capture()")?;
 
-    while_stopped(&|server| {
-        std::fs::remove_dir_all(server.data_folder())?;
-        Ok(std::fs::rename(server.folder().join("copy"), server.data_folder())?)
-    })?;
+    while_stopped(&Server::put_files_back)?;
     db.run("INSERT INTO t VALUES (3)")?;
     db.run("CREATE TABLE filler AS SELECT generate_series(1, 50000); INSERT INTO t VALUES (4)")?;
     pair.deliver()?;

@@ -37,6 +37,19 @@ fn read_once(db: &Database, status: i32) -> Result<String> {
     command(db, status, &["log-reader", "--once"])
 }
 
+/// Runs each of `steps` while no log reader looks, and returns the tables that then have a marker.
+fn marked_by(db: &Database, steps: &[&str]) -> Result<Vec<String>> {
+    let start = db.value("SELECT cdc.wait_for_capture()")?;
+    db.kill_log_reader()?;
+    let mut there = db.session_without_relay()?;
+    steps.iter().try_for_each(|step| there.run(step))?;
+    db.start_log_reader()?;
+    captured(
+        db,
+        &format!("SELECT DISTINCT table_name FROM cdc.audit() WHERE operation = 'rewrite' AND lsn > '{start}'"),
+    )
+}
+
 #[test]
 #[tag(MainPath, "every user of a remote publisher depends on it")]
 fn history_and_a_subscriber_are_fed_by_single_runs_and_nothing_is_left() -> Result<()> {

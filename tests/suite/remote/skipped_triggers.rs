@@ -3,9 +3,8 @@
 use anyhow::Result;
 use pg_cdc_tests::{Database, Role};
 
-use super::server;
+use super::{marked_by, server};
 use crate::replica::Replica;
-use crate::stage::captured;
 
 const SCHEMA: &str = "
     CREATE TABLE t (id int PRIMARY KEY, v text, n int); INSERT INTO t VALUES (0, 'a', 0);
@@ -13,19 +12,10 @@ const SCHEMA: &str = "
     CREATE TABLE rest PARTITION OF p DEFAULT; INSERT INTO p VALUES (1);
     ALTER ROLE cdc_reader SUPERUSER";
 
-/// Runs `skipped` with no trigger and then `seen` with them, both before the log reader can look. It counts the markers.
+/// Runs `skipped` with no trigger and then `seen` with them, both before the log reader can look. See [`marked_by`].
 fn markers(db: &Database, skipped: &str, seen: &str) -> Result<Vec<String>> {
-    let start = db.value("SELECT cdc.wait_for_capture()")?;
-    db.kill_log_reader()?;
-    let mut there = db.session_without_relay()?;
     let switch = |state| format!("ALTER EVENT TRIGGER pg_cdc_ddl {state}; ALTER EVENT TRIGGER pg_cdc_rewrite {state}");
-    there.run(&format!("{}; {skipped}; {}", switch("DISABLE"), switch("ENABLE ALWAYS")))?;
-    there.run(seen)?;
-    db.start_log_reader()?;
-    captured(
-        db,
-        &format!("SELECT DISTINCT table_name FROM cdc.audit() WHERE operation = 'rewrite' AND lsn > '{start}'"),
-    )
+    marked_by(db, &[&format!("{}; {skipped}; {}", switch("DISABLE"), switch("ENABLE ALWAYS")), seen])
 }
 
 #[test]

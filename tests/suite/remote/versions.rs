@@ -16,10 +16,7 @@ fn after_pg_upgrade_to_18_the_log_reader_lets_the_application_update_again() -> 
                   CREATE TABLE rest PARTITION OF t DEFAULT; INSERT INTO t VALUES (1)";
     let before = publisher(&old, schema)?;
     before.run("CALL cdc.enable_table('t')").and_then(|()| before.kill_log_reader())?;
-    old.stop()?;
-    let [data, programs] = [&old.data_folder(), old.programs()].map(|path| path.display().to_string());
-    new.administer("pg_upgrade", &["--no-sync", "-d", &data, "-b", &programs, "-D", "data"])?;
-    new.start()?;
+    new.upgrade_from(&old)?;
 
     let (db, distributor) = (new.database(before.name()), before.distributor());
     assert_error(db.error("UPDATE t SET id = 2")?, "42P10", &["generated"]);

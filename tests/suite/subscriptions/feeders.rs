@@ -3,7 +3,7 @@
 use std::fs;
 
 use anyhow::Result;
-use pg_cdc_tests::{Agent, Database, Server, copy_folder};
+use pg_cdc_tests::{Agent, Database, Server};
 
 use crate::dump::restore;
 use crate::replica::{Replica, command};
@@ -164,13 +164,10 @@ fn so_does_a_copy_of_its_files_that_has_the_slot_too() -> Result<()> {
     let (server, other) = (server()?, Server::builder().without_pg_cdc().start()?);
     let (db, subscriber) = (node(&server, "publisher", "INSERT INTO t VALUES (1)")?, other.database("postgres"));
     db.subscribe("s", "p", &subscriber).and_then(|()| Agent::once(&db))?;
-    let files = server.folder().join("copy");
-    server.stop().and_then(|()| copy_folder(&server.data_folder(), &files)).and_then(|()| server.start())?;
+    server.stop().and_then(|()| server.copy_files()).and_then(|()| server.start())?;
     db.run("INSERT INTO t VALUES (2)").and_then(|()| Agent::once(&db))?;
 
-    server.stop()?;
-    fs::remove_dir_all(server.data_folder()).and_then(|()| fs::rename(files, server.data_folder()))?;
-    server.start()?;
+    server.put_files_back()?;
     db.run("UPDATE t SET id = 99").and_then(|()| db.run("SELECT cdc.wait_for_capture()"))?;
     for call in ["resume_subscription", "reinitialize_subscription"] {
         db.run(&format!("CALL cdc.{call}('s')"))?;
@@ -188,13 +185,10 @@ fn so_does_a_copy_of_its_files_when_nothing_has_been_delivered_since() -> Result
     let (server, other) = (server()?, Server::builder().without_pg_cdc().start()?);
     let (db, subscriber) = (node(&server, "publisher", "INSERT INTO t VALUES (1)")?, other.database("postgres"));
     db.subscribe("s", "p", &subscriber).and_then(|()| Agent::once(&db))?;
-    let files = server.folder().join("copy");
-    server.stop().and_then(|()| copy_folder(&server.data_folder(), &files)).and_then(|()| server.start())?;
+    server.stop().and_then(|()| server.copy_files()).and_then(|()| server.start())?;
     Agent::once(&db)?;
 
-    server.stop()?;
-    fs::remove_dir_all(server.data_folder()).and_then(|()| fs::rename(files, server.data_folder()))?;
-    server.start()?;
+    server.put_files_back()?;
     db.run("UPDATE t SET id = 99")?;
     assert_mentions(&command(&db, 1, ONCE)?, &["has been restored"]);
     assert_eq!(subscriber.rows(IDS)?, ["1"]);
