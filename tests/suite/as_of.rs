@@ -73,7 +73,7 @@ fn values_come_back_whole_whatever_the_session_has_set() -> Result<()> {
 }
 
 #[test]
-fn a_commit_that_is_captured_but_not_yet_visible_counts_where_it_is_in_the_log() -> Result<()> {
+fn a_commit_that_is_captured_but_not_yet_visible_counts_where_it_is_in_the_wal() -> Result<()> {
     let server = server_with_absent_standby()?;
     let db = publisher(&server, T)?;
     db.run("CALL cdc.enable_table('t'); INSERT INTO t VALUES (1, 'a')")?;

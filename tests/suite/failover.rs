@@ -110,7 +110,7 @@ fn a_position_is_not_taken_for_one_of_a_backup_that_is_started_as_it_is_or_for_a
     let server = server()?;
     let db = publisher(&server, T)?;
     db.run("CALL cdc.enable_table('t')")?;
-    // The backups are of a database that has just leapt.
+    // The backups are of a database whose LSN offset has just been raised.
     db.run("CALL cdc.pause_capture()")?;
     db.wait_until("SELECT NOT active FROM pg_replication_slots")?;
     db.run("SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots")?;

@@ -59,7 +59,7 @@ fn both_engines_make_the_same_subscriber_and_are_recorded() -> Result<()> {
         &["GRANT SELECT ON TABLE public.orders TO reader", "OWNED BY", "DEFERRABLE INITIALLY DEFERRED"],
     );
 
-    // Only a twin is written by several transactions.
+    // Only a staging table is written by several transactions.
     let writers = "SELECT count(DISTINCT xmin::text) > 1 FROM";
     assert_eq!(
         (pair.subscriber.value(&format!("{writers} orders"))?, plain.value(&format!("{writers} orders"))?),
@@ -86,7 +86,7 @@ fn progress_shows_and_an_interrupted_snapshot_leaves_nothing() -> Result<()> {
     let pair = Pair::new(&server, SCHEMA)?;
     let (db, subscriber) = (&pair.publisher, &pair.subscriber);
     db.run("CALL cdc.alter_subscription('s', fast_copy => 'require')")?;
-    // The twins are full when this table's first row waits.
+    // The staging tables are full when this table's first row waits.
     subscriber.run(
         "CREATE TYPE mood AS ENUM ('ok'); CREATE FUNCTION gate() RETURNS boolean RETURN pg_advisory_xact_lock_shared(1)::text = '';
          CREATE TABLE moods (id int PRIMARY KEY, m mood, CONSTRAINT gate CHECK (public.gate()), CONSTRAINT few CHECK (id < 5000))",

@@ -2,7 +2,7 @@
 
 mod clock;
 mod failures;
-mod leaps;
+mod lsn_offsets;
 mod notifications;
 
 use std::time::Duration;

@@ -1,4 +1,4 @@
-//! Schema changes reach subscribers in stream order, and what the log does not itemise is mended.
+//! Schema changes reach subscribers in stream order, and a table whose changes are not in the WAL is copied again.
 
 use anyhow::Result;
 use pg_cdc_tests::Agent;

@@ -92,7 +92,7 @@ fn a_reader_of_all_data_finds_no_history_in_toast_tables_or_statistics() -> Resu
 
 #[test]
 #[tag(NotRemote, "it chooses its own kind of publisher")]
-fn a_publication_that_would_carry_them_is_refused_with_the_statement_that_mends_it() -> Result<()> {
+fn a_publication_that_would_carry_them_is_refused_with_the_statement_that_fixes_it() -> Result<()> {
     let server = server()?;
     let db = server.database("postgres");
     db.run(&format!(
@@ -101,9 +101,9 @@ fn a_publication_that_would_carry_them_is_refused_with_the_statement_that_mends_
     let everything = "CREATE PUBLICATION \"all\" FOR ALL TABLES WITH (publish = 'insert, delete')";
     db.run(everything)?;
     let refusal = db.error("CALL cdc.enable_db()")?;
-    let mend =
+    let fix =
         refusal.hint().and_then(|hint| Some(hint.split_once(": ")?.1.split_once("  ")?.0)).context("no statement")?;
-    db.run(mend)?;
+    db.run(fix)?;
     db.run("CALL cdc.enable_db()")?;
     assert_eq!(db.rows("SELECT tablename FROM pg_publication_tables WHERE pubname = 'all' ORDER BY 1")?, ["t", "u"]);
     assert_eq!(db.value("SELECT pubinsert, pubupdate, pubdelete FROM pg_publication WHERE pubname = 'all'")?, "t|f|t");

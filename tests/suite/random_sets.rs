@@ -5,7 +5,7 @@ use anyhow::Result;
 use fastrand::Rng;
 use pg_cdc_tests::{Agent, Session};
 
-use crate::sets::Twins;
+use crate::sets::BothModes;
 use crate::stage::{BIG, DELIVERED, SET_FAILED, assert_omits, for_seeds, server};
 
 /// Each table has columns id, u, v and body.
@@ -82,13 +82,13 @@ fn write(random: &mut Rng, session: &mut Session, tables: &[&str]) -> Result<()>
 fn check(seed: u64) -> Result<()> {
     let (server, mut random) = (server()?, Rng::with_seed(seed));
     let schema: String = TABLES.iter().map(|(name, columns)| format!("CREATE TABLE {name} {columns};")).collect();
-    let twins = Twins::new(&server, &format!("{BIG} {schema} {MORE}"))?;
-    twins.on_both(WATCH)?;
-    let (db, names) = (&twins.publisher, TABLES.map(|(name, _)| name));
+    let both = BothModes::new(&server, &format!("{BIG} {schema} {MORE}"))?;
+    both.on_subscribers(WATCH)?;
+    let (db, names) = (&both.publisher, TABLES.map(|(name, _)| name));
     // Each table goes through a sandbox on one of the two.
-    twins.sets.run("CREATE ROLE app")?;
-    twins.on_both("GRANT ALL ON ALL TABLES IN SCHEMA public TO app")?;
-    for (table, subscriber) in names.iter().zip([&twins.sets, &twins.ordered].iter().cycle().skip(seed as usize)) {
+    both.sets.run("CREATE ROLE app")?;
+    both.on_subscribers("GRANT ALL ON ALL TABLES IN SCHEMA public TO app")?;
+    for (table, subscriber) in names.iter().zip([&both.sets, &both.ordered].iter().cycle().skip(seed as usize)) {
         subscriber.run(&format!("ALTER TABLE {table} OWNER TO app"))?;
     }
     let mut session = db.session()?;
@@ -105,9 +105,9 @@ fn check(seed: u64) -> Result<()> {
         if !tables.contains(&"numbered") {
             assert_omits(&log, DELIVERED, SET_FAILED);
         }
-        [&twins.sets, &twins.ordered].into_iter().try_for_each(|subscriber| db.ensure_equal(subscriber, &tables))?;
-        twins.sets.ensure_equal(&twins.ordered, &["seen"])?;
-        has_watched |= twins.sets.value("SELECT EXISTS (TABLE seen)")? == "t";
+        [&both.sets, &both.ordered].into_iter().try_for_each(|subscriber| db.ensure_equal(subscriber, &tables))?;
+        both.sets.ensure_equal(&both.ordered, &["seen"])?;
+        has_watched |= both.sets.value("SELECT EXISTS (TABLE seen)")? == "t";
 
         let (table, id) = (tables[0], random.u8(..30));
         let edits = [
@@ -116,7 +116,7 @@ fn check(seed: u64) -> Result<()> {
                 "INSERT INTO {table} (id, v) SELECT {id}, 7 WHERE NOT EXISTS (SELECT FROM {table} WHERE id = {id})"
             ),
         ];
-        twins.on_both(&edits[random.usize(..2)])?;
+        both.on_subscribers(&edits[random.usize(..2)])?;
         write(&mut random, &mut session, &tables[..1])?;
         let (status, log) = Agent::start(db, &["--once"])?.finish()?;
         let stops =
@@ -125,10 +125,10 @@ fn check(seed: u64) -> Result<()> {
         let is_stopped = stops[0].starts_with("stopped");
         assert_eq!(status.code(), Some(is_stopped.into()), "{log}");
         has_stopped |= is_stopped;
-        twins.sets.ensure_equal(&twins.ordered, &[table])?;
+        both.sets.ensure_equal(&both.ordered, &[table])?;
         db.run("CALL cdc.reinitialize_subscription('sets'); CALL cdc.reinitialize_subscription('ordered')")?;
         Agent::once(db)?;
-        twins.on_both("TRUNCATE seen")?;
+        both.on_subscribers("TRUNCATE seen")?;
     }
     assert!(has_stopped, "no edit by hand was met");
     assert!(has_watched, "the trigger saw no change");

@@ -67,7 +67,7 @@ fn after_a_dropped_slot_capture_goes_on_and_subscriptions_have_expired() -> Resu
 }
 
 #[test]
-fn log_that_is_held_back_is_reported_before_and_after_it_is_lost() -> Result<()> {
+fn wal_that_is_held_back_is_reported_before_and_after_it_is_lost() -> Result<()> {
     let server = Server::builder()
         .set("max_slot_wal_keep_size", "80MB")
         .set("max_wal_size", "32MB")

@@ -1,4 +1,4 @@
-//! Each symptom of docs/runbook.md is staged, `pgcdc status` names its leg and cause, and what it says to type mends it.
+//! Each symptom of docs/runbook.md is staged, `pgcdc status` names its leg and cause, and what it says to type fixes it.
 
 use anyhow::{Context, Result};
 use pg_cdc_tests::{Agent, Role, Server, wait_for};
@@ -64,7 +64,7 @@ fn every_symptom_is_staged_here() {
 
 #[test]
 #[tag(NotRemote, "it is about the local workers or their slot")]
-fn the_log() -> Result<()> {
+fn the_wal() -> Result<()> {
     let server = Server::builder().set("max_wal_size", "32MB").set("min_wal_size", "32MB").start()?;
     let replica = Replica::declare(&server, T, "CALL cdc.create_publication('p', '{t}')")?;
     let (db, _agent) = (&replica.publisher, Agent::start(&replica.publisher, &[])?);

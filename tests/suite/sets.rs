@@ -7,13 +7,13 @@ use crate::replica::{command, ensure_articles_equal};
 use crate::stage::{BIG, DELIVERED, SET_FAILED, T, assert_mentions, assert_omits, publisher, server};
 
 /// Schema `public`, copied to a subscriber in each mode. Each subscription is named after its database.
-pub struct Twins<'s> {
+pub struct BothModes<'s> {
     pub publisher: Database<'s>,
     pub sets: Database<'s>,
     pub ordered: Database<'s>,
 }
 
-impl<'s> Twins<'s> {
+impl<'s> BothModes<'s> {
     pub fn new(server: &'s Server, schema: &str) -> Result<Self> {
         let publisher = publisher(server, schema)?;
         publisher.run("CALL cdc.create_publication('p', schemas => '{public}')")?;
@@ -26,7 +26,7 @@ impl<'s> Twins<'s> {
         Agent::once(&publisher).map(|_| Self { publisher, sets, ordered })
     }
 
-    pub fn on_both(&self, sql: &str) -> Result<()> {
+    pub fn on_subscribers(&self, sql: &str) -> Result<()> {
         self.sets.run(sql).and_then(|()| self.ordered.run(sql))
     }
 
@@ -74,22 +74,22 @@ fn changes_are_merged_only_where_the_subscriber_cannot_tell() -> Result<()> {
     let create = |(table, ..): &(&str, _, _)| {
         format!("CREATE TABLE {table} (id int PRIMARY KEY, v text); INSERT INTO {table} VALUES (1);")
     };
-    let twins = Twins::new(&server, &cases.iter().map(create).collect::<String>())?;
-    twins.on_both("CREATE FUNCTION nothing() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END'")?;
+    let both = BothModes::new(&server, &cases.iter().map(create).collect::<String>())?;
+    both.on_subscribers("CREATE FUNCTION nothing() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END'")?;
     for (table, on_subscriber, _) in &cases {
-        twins.on_both(&on_subscriber.replace("{}", table))?;
-        twins.publisher.run(&hundred_updates(table))?;
+        both.on_subscribers(&on_subscriber.replace("{}", table))?;
+        both.publisher.run(&hundred_updates(table))?;
     }
-    twins.deliver("")?;
+    both.deliver("")?;
     for (table, _, updates) in cases {
-        assert_eq!(twins.counted("n_tup_upd", table)?, [updates, 100], "in {table}");
+        assert_eq!(both.counted("n_tup_upd", table)?, [updates, 100], "in {table}");
     }
 
-    twins.publisher.run(&hundred_updates("plain"))?;
-    twins.deliver("CALL cdc.alter_subscription('sets', apply_mode => 'ordered'); CALL cdc.alter_subscription('ordered', apply_mode => 'auto')")?;
-    assert_eq!(twins.counted("n_tup_upd", "plain")?, [101, 101]);
+    both.publisher.run(&hundred_updates("plain"))?;
+    both.deliver("CALL cdc.alter_subscription('sets', apply_mode => 'ordered'); CALL cdc.alter_subscription('ordered', apply_mode => 'auto')")?;
+    assert_eq!(both.counted("n_tup_upd", "plain")?, [101, 101]);
     assert_eq!(
-        twins.publisher.rows("SELECT subscription, apply_mode FROM cdc.subscription_status")?,
+        both.publisher.rows("SELECT subscription, apply_mode FROM cdc.subscription_status")?,
         ["ordered|auto", "sets|ordered"]
     );
     Ok(())
@@ -98,78 +98,78 @@ fn changes_are_merged_only_where_the_subscriber_cannot_tell() -> Result<()> {
 #[test]
 fn a_trigger_counts_from_the_moment_that_it_is_enabled() -> Result<()> {
     let server = server()?;
-    let twins = Twins::new(&server, &format!("{T} INSERT INTO t VALUES (1)"))?;
-    let _agent = Agent::start(&twins.publisher, &[])?;
+    let both = BothModes::new(&server, &format!("{T} INSERT INTO t VALUES (1)"))?;
+    let _agent = Agent::start(&both.publisher, &[])?;
     let deliver = || {
-        twins.publisher.run("UPDATE t SET v = 'a'; UPDATE t SET v = 'b'; UPDATE t SET v = 'c'")?;
-        twins.publisher.run("SELECT cdc.wait_for_subscription('sets', '80 s')")
+        both.publisher.run("UPDATE t SET v = 'a'; UPDATE t SET v = 'b'; UPDATE t SET v = 'c'")?;
+        both.publisher.run("SELECT cdc.wait_for_subscription('sets', '80 s')")
     };
     deliver()?;
-    twins.sets.run(
+    both.sets.run(
         "CREATE TABLE seen (v text);
          CREATE FUNCTION see() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN INSERT INTO public.seen VALUES (NEW.v); RETURN NULL; END';
          CREATE TRIGGER see AFTER UPDATE ON t FOR EACH ROW EXECUTE FUNCTION see(); ALTER TABLE t ENABLE REPLICA TRIGGER see",
     )?;
     deliver()?;
-    assert_eq!(twins.sets.rows("TABLE seen")?, ["a", "b", "c"]);
+    assert_eq!(both.sets.rows("TABLE seen")?, ["a", "b", "c"]);
     Ok(())
 }
 
 #[test]
 fn large_values_outlast_merging_and_a_moving_key() -> Result<()> {
     let server = server()?;
-    let twins = Twins::new(
+    let both = BothModes::new(
         &server,
         &format!(
             "{BIG} CREATE TABLE d (id int PRIMARY KEY, n int, body text); CREATE TABLE k (id text PRIMARY KEY, n int, body text);
              ALTER TABLE k ALTER id SET STORAGE EXTERNAL"
         ),
     )?;
-    twins.deliver(
+    both.deliver(
         "INSERT INTO d VALUES (1, 0, big()), (3, 0, big()); UPDATE d SET n = 1; UPDATE d SET id = 2 WHERE id = 1;
          UPDATE d SET body = NULL WHERE id = 3; UPDATE d SET n = 2;
          INSERT INTO k SELECT g || left(big(), 2500), 0, big() FROM generate_series(1, 3) g; UPDATE k SET n = 1",
     )?;
-    twins.deliver("UPDATE d SET body = big() || id; UPDATE d SET n = 3; UPDATE d SET n = 4; UPDATE k SET n = 2; UPDATE k SET n = 3")?;
-    twins.deliver("UPDATE d SET n = 5; UPDATE d SET body = big() WHERE id = 2; UPDATE k SET id = 'x' || id WHERE id < '2'; UPDATE k SET n = 4")?;
-    assert_eq!(twins.sets.rows("SELECT id, n, length(body) FROM d ORDER BY id")?, ["2|5|128000", "3|5|128001"]);
+    both.deliver("UPDATE d SET body = big() || id; UPDATE d SET n = 3; UPDATE d SET n = 4; UPDATE k SET n = 2; UPDATE k SET n = 3")?;
+    both.deliver("UPDATE d SET n = 5; UPDATE d SET body = big() WHERE id = 2; UPDATE k SET id = 'x' || id WHERE id < '2'; UPDATE k SET n = 4")?;
+    assert_eq!(both.sets.rows("SELECT id, n, length(body) FROM d ORDER BY id")?, ["2|5|128000", "3|5|128001"]);
     Ok(())
 }
 
 #[test]
 fn keys_and_unique_values_can_be_swapped() -> Result<()> {
     let server = server()?;
-    let twins = Twins::new(&server, &format!("{T} CREATE UNIQUE INDEX ON t (v)"))?;
-    twins.deliver(
+    let both = BothModes::new(&server, &format!("{T} CREATE UNIQUE INDEX ON t (v)"))?;
+    both.deliver(
         "INSERT INTO t VALUES (1, 'a'), (2, 'b'); UPDATE t SET id = 0 WHERE id = 1; UPDATE t SET id = 1 WHERE id = 2;
          UPDATE t SET id = 2 WHERE id = 0; INSERT INTO t VALUES (9, 'x'); DELETE FROM t WHERE id = 9",
     )?;
-    assert_eq!(twins.sets.rows("TABLE t ORDER BY id")?, ["1|b", "2|a"]);
-    twins.deliver(
+    assert_eq!(both.sets.rows("TABLE t ORDER BY id")?, ["1|b", "2|a"]);
+    both.deliver(
         "UPDATE t SET v = 'tmp' WHERE id = 1; UPDATE t SET v = 'b' WHERE id = 2; UPDATE t SET v = 'a' WHERE id = 1",
     )?;
-    twins.deliver("INSERT INTO t VALUES (3, 'c'); UPDATE t SET v = 'd' WHERE id = 2; UPDATE t SET v = 'b' WHERE id = 1; UPDATE t SET v = 'a' WHERE id = 3")?;
-    assert_eq!(twins.sets.rows("TABLE t ORDER BY id")?, ["1|b", "2|d", "3|a"]);
+    both.deliver("INSERT INTO t VALUES (3, 'c'); UPDATE t SET v = 'd' WHERE id = 2; UPDATE t SET v = 'b' WHERE id = 1; UPDATE t SET v = 'a' WHERE id = 3")?;
+    assert_eq!(both.sets.rows("TABLE t ORDER BY id")?, ["1|b", "2|d", "3|a"]);
     Ok(())
 }
 
 #[test]
 fn large_sets_neither_outgrow_a_statement_nor_scan_for_each_row() -> Result<()> {
     let server = server()?;
-    let twins = Twins::new(
+    let both = BothModes::new(
         &server,
         "CREATE TABLE w (a int, b int, PRIMARY KEY (a, b)); CREATE TABLE h (a int, b text);
          CREATE TABLE whole (a int PRIMARY KEY, b text); ALTER TABLE whole REPLICA IDENTITY FULL",
     )?;
-    twins.on_both("ANALYZE")?;
-    twins.deliver("INSERT INTO w SELECT g, g FROM generate_series(1, 40000) g; INSERT INTO h SELECT g % 500, 'x' FROM generate_series(1, 1000) g")?;
-    twins.deliver(
+    both.on_subscribers("ANALYZE")?;
+    both.deliver("INSERT INTO w SELECT g, g FROM generate_series(1, 40000) g; INSERT INTO h SELECT g % 500, 'x' FROM generate_series(1, 1000) g")?;
+    both.deliver(
         "DELETE FROM w; UPDATE h SET b = 'y'; INSERT INTO whole VALUES (-1), (-2); TRUNCATE w; UPDATE whole SET b = 'y'; TRUNCATE w;
          DO $$ BEGIN FOR n IN 1 .. 2000 LOOP BEGIN INSERT INTO whole VALUES (n); EXCEPTION WHEN others THEN END; END LOOP; END $$;
          TRUNCATE w; UPDATE whole SET b = 'z'; INSERT INTO h VALUES (0, repeat('x', 5000000))",
     )?;
     for (table, rows) in [("h", 1000), ("whole", 2000)] {
-        let [read, _] = twins.counted("seq_tup_read + coalesce(idx_tup_fetch, 0)", table)?;
+        let [read, _] = both.counted("seq_tup_read + coalesce(idx_tup_fetch, 0)", table)?;
         assert!(read < 10 * rows, "{read} rows of {table} were read");
     }
     Ok(())
@@ -178,11 +178,11 @@ fn large_sets_neither_outgrow_a_statement_nor_scan_for_each_row() -> Result<()> 
 #[test]
 fn a_row_edited_by_hand_stops_a_set_at_the_very_transaction() -> Result<()> {
     let server = server()?;
-    let twins = Twins::new(
+    let both = BothModes::new(
         &server,
         &format!("{T} INSERT INTO t SELECT generate_series(1, 3); ALTER TABLE t ADD u int UNIQUE"),
     )?;
-    let db = &twins.publisher;
+    let db = &both.publisher;
     for (by_hand, at_fault, afterwards, error) in [
         (
             "DELETE FROM t WHERE id = 2",
@@ -205,7 +205,7 @@ fn a_row_edited_by_hand_stops_a_set_at_the_very_transaction() -> Result<()> {
         ),
         ("DELETE FROM t WHERE id = 3", "DELETE FROM t WHERE id = 3", "INSERT INTO t VALUES (3)", "P0002|(id)=(3)"),
     ] {
-        twins.sets.run(by_hand)?;
+        both.sets.run(by_hand)?;
         for sql in [
             &hundred_updates("t").replace("v = n", "v = n WHERE id = 1"),
             at_fault,
@@ -223,8 +223,8 @@ fn a_row_edited_by_hand_stops_a_set_at_the_very_transaction() -> Result<()> {
             db.value("SELECT pending_transactions FROM cdc.subscription_status WHERE subscription = 'sets'")?,
             "3"
         );
-        assert_eq!(twins.sets.value("SELECT v FROM t WHERE id = 1")?, "100");
-        twins.deliver("CALL cdc.reinitialize_subscription('sets')")?;
+        assert_eq!(both.sets.value("SELECT v FROM t WHERE id = 1")?, "100");
+        both.deliver("CALL cdc.reinitialize_subscription('sets')")?;
     }
     Ok(())
 }
@@ -232,26 +232,28 @@ fn a_row_edited_by_hand_stops_a_set_at_the_very_transaction() -> Result<()> {
 #[test]
 fn a_set_that_has_no_room_goes_row_by_row() -> Result<()> {
     let server = server()?;
-    let twins = Twins::new(
+    let both = BothModes::new(
         &server,
         "CREATE TABLE h (a int, b text); INSERT INTO h SELECT g, repeat('x', 500) FROM generate_series(1, 1000) g",
     )?;
-    twins.sets.run("ALTER DATABASE sets SET work_mem = '64kB'; ALTER DATABASE sets SET temp_file_limit = 0")?;
-    twins.publisher.run("UPDATE h SET a = -a")?;
-    assert_mentions(&Agent::once(&twins.publisher)?, &[SET_FAILED, "temp_file_limit"]);
-    twins.publisher.ensure_equal(&twins.sets, &["h"])
+    both.sets.run("ALTER DATABASE sets SET work_mem = '64kB'; ALTER DATABASE sets SET temp_file_limit = 0")?;
+    both.publisher.run("UPDATE h SET a = -a")?;
+    assert_mentions(&Agent::once(&both.publisher)?, &[SET_FAILED, "temp_file_limit"]);
+    both.publisher.ensure_equal(&both.sets, &["h"])
 }
 
 #[test]
 fn a_bulk_load_does_not_let_versions_of_a_hot_row_pile_up_in_one_commit() -> Result<()> {
     let server = server()?;
-    let twins =
-        Twins::new(&server, &format!("{T} CREATE TABLE hot (id int PRIMARY KEY, v text); INSERT INTO hot VALUES (1)"))?;
-    twins.sets.run("CREATE PUBLICATION onward FOR TABLE hot")?;
-    twins.publisher.run("INSERT INTO t SELECT generate_series(1, 5000)")?;
-    twins.publisher.run(&hundred_updates("hot").replace("100", "6000"))?;
-    twins.deliver("")?;
-    for subscriber in [&twins.sets, &twins.ordered] {
+    let both = BothModes::new(
+        &server,
+        &format!("{T} CREATE TABLE hot (id int PRIMARY KEY, v text); INSERT INTO hot VALUES (1)"),
+    )?;
+    both.sets.run("CREATE PUBLICATION onward FOR TABLE hot")?;
+    both.publisher.run("INSERT INTO t SELECT generate_series(1, 5000)")?;
+    both.publisher.run(&hundred_updates("hot").replace("100", "6000"))?;
+    both.deliver("")?;
+    for subscriber in [&both.sets, &both.ordered] {
         assert_eq!(subscriber.value("SELECT turn >= 3 FROM pgcdc.subscriptions")?, "t");
     }
     Ok(())
@@ -262,12 +264,12 @@ fn a_bulk_load_does_not_let_versions_of_a_hot_row_pile_up_in_one_commit() -> Res
 fn a_table_that_joins_a_long_run_late_is_judged_by_itself() -> Result<()> {
     let server = server()?;
     let late = "CREATE TABLE late (id int PRIMARY KEY, v text); INSERT INTO late VALUES (1)";
-    let twins = Twins::new(&server, &format!("{T} INSERT INTO t SELECT generate_series(1, 3000); {late}"))?;
-    twins.sets.run("CREATE PUBLICATION onward FOR TABLE late")?;
+    let both = BothModes::new(&server, &format!("{T} INSERT INTO t SELECT generate_series(1, 3000); {late}"))?;
+    both.sets.run("CREATE PUBLICATION onward FOR TABLE late")?;
     // A table's very first change starts a new run.
     let updates = "UPDATE late SET v = 0; UPDATE t SET v = 'a'; UPDATE t SET v = 'b'; UPDATE t SET v = 'c';";
-    twins.deliver(&format!("{updates} {}", "UPDATE late SET v = random();".repeat(10)))?;
-    assert_eq!(twins.counted("n_tup_upd", "late")?, [11, 11]);
-    assert_eq!(twins.counted("n_tup_upd", "t")?, [6000, 9000], "once in the head start, and once in the rest");
+    both.deliver(&format!("{updates} {}", "UPDATE late SET v = random();".repeat(10)))?;
+    assert_eq!(both.counted("n_tup_upd", "late")?, [11, 11]);
+    assert_eq!(both.counted("n_tup_upd", "t")?, [6000, 9000], "once in the head start, and once in the rest");
     Ok(())
 }

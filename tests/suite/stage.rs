@@ -174,7 +174,7 @@ pub fn server_with_absent_standby() -> Result<Server> {
     Server::builder().set("synchronous_standby_names", "absent").set("synchronous_commit", "local").start()
 }
 
-/// Runs `body` while the commit of `sql` is in the log but not yet visible.
+/// Runs `body` while the commit of `sql` is in the WAL but not yet visible.
 pub fn while_commit_is_held(database: &Database, sql: &str, body: impl FnOnce() -> Result<()>) -> Result<()> {
     let mut held: Session = database.session()?;
     std::thread::scope(|scope| {

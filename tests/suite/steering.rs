@@ -121,7 +121,7 @@ fn a_running_agent_is_paused_resumed_and_sent_elsewhere() -> Result<()> {
 }
 
 #[test]
-fn reinitializing_mends_one_table_or_all_and_keeps_what_is_the_subscribers() -> Result<()> {
+fn reinitializing_resyncs_one_table_or_all_and_keeps_what_is_the_subscribers() -> Result<()> {
     let server = server()?;
     let replica = Replica::of_schema(
         &server,

@@ -51,7 +51,7 @@ impl Cramped {
         Ok(fs::remove_file(&self.ballast)?)
     }
 
-    /// Has the server need a new file of log, which brings it down, and starts it again with room.
+    /// Has the server need a new WAL segment, which brings it down, and starts it again with room.
     fn go_down_and_recover(&self) -> Result<()> {
         let db = self.server.database("postgres");
         wait_for("a panic", || {

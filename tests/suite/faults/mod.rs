@@ -1,13 +1,13 @@
 //! Each phase against each fault, at named points. `make test` has one cell of each phase, and `make test-all` all.
 
+mod fault_test;
 mod full_disk;
-mod ordeal;
 mod soak;
 
 use anyhow::{Context, Result};
 use pg_cdc_fail_points::Point;
 
-use self::ordeal::{FAULTS, Fault, Ordeal, Scene, servers};
+use self::fault_test::{FAULTS, Fault, FaultTest, Scene, servers};
 use crate::stage::is_thorough;
 
 tag_module!(NotRemote, "they choose their own kind of publisher");
@@ -26,14 +26,11 @@ const REPAIR: &[Scene] = &[Scene::Repair];
 
 fn row(phase: &[Scene], usual: Fault) -> Result<()> {
     let servers = servers()?;
-    let mut ordeal = Ordeal::new(&servers)?;
+    let mut test = FaultTest::new(&servers)?;
     for fault in FAULTS.into_iter().filter(|&fault| fault == usual || is_thorough()) {
         for &scene in phase {
             println!("{fault:?} in {scene:?}");
-            ordeal
-                .play(scene, fault)
-                .and_then(|()| ordeal.check())
-                .with_context(|| format!("{fault:?} in {scene:?}"))?;
+            test.play(scene, fault).and_then(|()| test.check()).with_context(|| format!("{fault:?} in {scene:?}"))?;
         }
     }
     Ok(())

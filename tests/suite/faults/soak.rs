@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 
-use super::ordeal::{FAULTS, Ordeal, Scene, servers};
+use super::fault_test::{FAULTS, FaultTest, Scene, servers};
 use super::{CLEANUP, ENABLING, REPAIR, SCHEMA_CHANGE, SNAPSHOT, STREAMING};
 
 /// The load stops for a whole check after so many faults.
@@ -22,14 +22,15 @@ fn random_faults_lose_and_double_nothing() -> Result<()> {
         [ENABLING, SNAPSHOT, STREAMING, STREAMING, SCHEMA_CHANGE, SCHEMA_CHANGE, CLEANUP, REPAIR, anywhere].concat();
 
     let (servers, started) = (servers()?, Instant::now());
-    let (mut ordeal, mut random, mut tally) = (Ordeal::new(&servers)?, fastrand::Rng::with_seed(seed), BTreeMap::new());
+    let (mut test, mut random, mut tally) =
+        (FaultTest::new(&servers)?, fastrand::Rng::with_seed(seed), BTreeMap::new());
     for number in 1..=count {
         let (scene, fault) = (scenes[random.usize(..scenes.len())], FAULTS[random.usize(..FAULTS.len())]);
         let place = || format!("seed {seed}, fault {number}: {fault:?} in {scene:?}");
-        ordeal.play(scene, fault).with_context(place)?;
+        test.play(scene, fault).with_context(place)?;
         *tally.entry(format!("{fault:?}")).or_insert(0) += 1;
         if number % ROUND == 0 || number == count {
-            let transactions = ordeal.check().with_context(place)?;
+            let transactions = test.check().with_context(place)?;
             println!("{number} faults, {transactions} transactions, {:.0?}: all equal", started.elapsed());
         }
     }

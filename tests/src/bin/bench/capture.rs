@@ -53,7 +53,7 @@ pub fn rate() -> Result<bool> {
         & peaks.are_flat())
 }
 
-/// The cases take turns, since a machine's speed drifts. Each has a server of its own, so that none reads another's log.
+/// The cases take turns, since a machine's speed drifts. Each has a server of its own, so that none reads another's WAL.
 pub fn overhead() -> Result<bool> {
     const ROUNDS: usize = 9;
     println!("pgbench with 4 clients; medians of {ROUNDS} rounds of 4 s");

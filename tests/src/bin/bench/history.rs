@@ -149,7 +149,7 @@ fn capture(db: &Database, written: u32, round: u32) -> Result<f64> {
 }
 
 /// The cases take turns, since a machine's speed drifts by more than the margin. Each has a server of its own, so
-/// that none reads another's log.
+/// that none reads another's WAL.
 fn many_tables() -> Result<bool> {
     const ROUNDS: u32 = 9;
     let servers = [tuned().start()?, tuned().start()?, tuned().start()?];

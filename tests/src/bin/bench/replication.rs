@@ -1,7 +1,7 @@
 //! Replication beside its peers and its floors.
 //!
 //! Every contender is paused while a workload runs. Then each in turn is resumed, after a checkpoint of
-//! both servers, and timed until it has everything. So all of them read the very same log.
+//! both servers, and timed until it has everything. So all of them read the very same WAL.
 
 use anyhow::Result;
 use pg_cdc_tests::{Server, major_version};

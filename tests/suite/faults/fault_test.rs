@@ -52,7 +52,7 @@ pub fn servers() -> Result<[Server; 2]> {
 }
 
 /// Beside pgbench's tables there is `ledger`, which is only inserted into, and so can be rewritten, cleaned and damaged.
-pub struct Ordeal<'s> {
+pub struct FaultTest<'s> {
     publisher: Database<'s>,
     subscriber: Database<'s>,
     to_publisher: Proxy,
@@ -66,7 +66,7 @@ pub struct Ordeal<'s> {
     ledger: Vec<String>,
 }
 
-impl<'s> Ordeal<'s> {
+impl<'s> FaultTest<'s> {
     pub fn new([server, other]: &'s [Server; 2]) -> Result<Self> {
         let db = bank(server)?;
         db.run("CREATE TABLE ledger (id int PRIMARY KEY, v text)")?;
