@@ -101,21 +101,22 @@ impl<'server> Database<'server> {
         Ok(())
     }
 
-    /// A table's row count and a hash of its rows as text, in any order, whatever the database's settings.
+    /// [`Session::digest`].
     pub fn digest(&self, table: &str) -> Result<String> {
-        self.value(&format!(
-            "SET DateStyle = ISO; SET IntervalStyle = postgres; SET extra_float_digits = 3; SET bytea_output = hex;
-             SET lc_monetary = 'C'; SET TimeZone = UTC; SET search_path = public; SET quote_all_identifiers = off;
-             SELECT count(*), sum(hashtextextended(ROW(digested.*)::text COLLATE \"C\", 0)) FROM {table} digested"
-        ))
+        self.session()?.digest(table)
+    }
+
+    /// The same for several tables. They share a connection, since a new one costs more than most digests.
+    pub fn digests(&self, tables: &[impl AsRef<str>]) -> Result<Vec<String>> {
+        let mut session = self.session()?;
+        tables.iter().map(|table| session.digest(table.as_ref())).collect()
     }
 
     /// Fails unless each table holds the same rows here and in `other`.
     pub fn ensure_equal(&self, other: &Database, tables: &[&str]) -> Result<()> {
         ensure!(!tables.is_empty(), "there is no table to compare");
         let mut differences = String::new();
-        for table in tables {
-            let (ours, theirs) = (self.digest(table)?, other.digest(table)?);
+        for (table, (ours, theirs)) in tables.iter().zip(self.digests(tables)?.iter().zip(&other.digests(tables)?)) {
             if ours != theirs {
                 writeln!(differences, "{table} (rows|hash): {ours} in {}, {theirs} in {}", self.name, other.name)?;
             }
@@ -163,6 +164,16 @@ impl Session {
             Ok([row]) => Ok(row),
             Err(rows) => bail!("expected one row, got {rows:?} from: {sql}"),
         }
+    }
+
+    /// A table's row count and a hash of its rows as text, in any order, whatever the database's settings.
+    /// It changes the session's own.
+    pub fn digest(&mut self, table: &str) -> Result<String> {
+        self.value(&format!(
+            "SET DateStyle = ISO; SET IntervalStyle = postgres; SET extra_float_digits = 3; SET bytea_output = hex;
+             SET lc_monetary = 'C'; SET TimeZone = UTC; SET search_path = public; SET quote_all_identifiers = off;
+             SELECT count(*), sum(hashtextextended(ROW(digested.*)::text COLLATE \"C\", 0)) FROM {table} digested"
+        ))
     }
 
     /// The error that `sql` must raise.

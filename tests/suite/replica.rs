@@ -77,16 +77,20 @@ pub fn command(publisher: &Database, status: i32, arguments: &[&str]) -> Result<
 
 /// Fails unless there is an article, and the subscriber has the rows of each.
 pub fn ensure_articles_equal(publisher: &Database, subscriber: &Database) -> Result<()> {
-    let mut catalog = publisher.session()?;
     let articles = publisher.distributor().session()?.0.query(ARTICLES, &[])?;
     ensure!(!articles.is_empty(), "there is no article to compare");
+    let (mut ours, mut copies) = (publisher.session()?, Vec::new());
     for row in articles {
         let [source, list, filter, theirs]: [&str; 4] = std::array::from_fn(|column| row.get(column));
         let only = "SELECT CASE relkind WHEN 'r' THEN 'ONLY' ELSE '' END FROM pg_class WHERE oid = $1::text::regclass";
-        let only: String = catalog.0.query_one(only, &[&source])?.get(0);
-        let ours = format!("(SELECT {list} FROM {only} {source} WHERE {filter})");
-        let digests = (publisher.digest(&ours)?, subscriber.digest(theirs)?);
-        ensure!(digests.0 == digests.1, "{ours} differs from {theirs} in {}: {digests:?}", subscriber.name());
+        let only: String = ours.0.query_one(only, &[&source])?.get(0);
+        let published = format!("(SELECT {list} FROM {only} {source} WHERE {filter})");
+        copies.push((ours.digest(&published)?, published, theirs.to_owned()));
+    }
+    let mut there = subscriber.session()?;
+    for (expected, published, theirs) in copies {
+        let found = there.digest(&theirs)?;
+        ensure!(found == expected, "{published} is {expected}, and {theirs} in {} is {found}", subscriber.name());
     }
     Ok(())
 }
