@@ -4,7 +4,7 @@ use anyhow::Result;
 use pg_cdc_tests::{Agent, apply_mode};
 
 use crate::replica::Replica;
-use crate::stage::{BIG, T, assert_error, assert_mentions, publisher, server};
+use crate::stage::{BIG, COPIED, DELIVERED, T, assert_error, assert_mentions, assert_omits, publisher, server};
 
 const CUSTOMERS: &str = "CREATE TABLE customers (id int PRIMARY KEY, secret text, region text, notes text);
                          INSERT INTO customers VALUES (1, 's', 'EU', big()), (2, 's', 'US', big()), (3, 's', NULL, '');";
@@ -96,6 +96,7 @@ fn a_bad_article_is_refused_with_nothing_changed() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "it expects DDL to be refused for what only the distributor knows")]
 fn ddl_that_would_make_an_article_bad_is_refused() -> Result<()> {
     let server = server()?;
     let db = publisher(&server, &format!("{T} CREATE TABLE u (id int PRIMARY KEY, a int, e text)"))?;
@@ -146,6 +147,7 @@ fn changing_a_live_publication_copies_only_that_table() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "a call must take effect in the transaction of a write, or while capture is paused")]
 fn an_article_that_cannot_be_copied_stops_at_its_place_and_can_be_withdrawn() -> Result<()> {
     let server = server()?;
     let replica =
@@ -191,10 +193,10 @@ fn a_schema_brings_its_future_tables() -> Result<()> {
         "SET ROLE app; CREATE TABLE a (id serial, v text); INSERT INTO a (v) VALUES ('x'); UPDATE a SET v = 'y';
          ALTER TABLE a ADD PRIMARY KEY (id); UPDATE a SET v = 'z'; CREATE UNLOGGED TABLE scratch (i int); CREATE TEMP TABLE mine (i int)",
     )?;
-    if replica.publisher.has_event_triggers() {
-        assert!(!log.contains("copied"), "{log}");
-        assert_eq!(replica.publisher.value("SELECT relreplident FROM pg_class WHERE relname = 'a'")?, "d");
-    }
+    // Without event triggers a new table is found only later, so it is copied, and keeps the full replica identity.
+    let identity = replica.publisher.value("SELECT relreplident FROM pg_class WHERE relname = 'a'")?;
+    let expected = if replica.publisher.has_event_triggers() { (false, "d") } else { (true, "f") };
+    assert_eq!((log.contains(COPIED), identity.as_str()), expected, "{log}");
     replica.deliver(
         "CREATE TABLE b AS SELECT 1 AS i; CREATE TABLE other.c AS SELECT 2 AS i; ALTER TABLE other.c SET SCHEMA public",
     )?;
@@ -206,13 +208,14 @@ fn a_schema_brings_its_future_tables() -> Result<()> {
     assert_eq!(replica.subscriber.value("SELECT count(*) FROM other.b, c")?, "1");
     replica.deliver("CALL cdc.alter_publication('p', schemas => '{other}')")?;
     assert_eq!(tables()?, "other.b");
-    replica.deliver("DROP SCHEMA other CASCADE")?;
+    replica.deliver_no_article("DROP SCHEMA other CASCADE")?;
     replica.deliver("CREATE SCHEMA other; CREATE TABLE other.b AS SELECT 'after a reset' AS v")?;
     assert_eq!(replica.publisher.value("SELECT schemas, articles FROM cdc.publications")?, "{other}|1");
     Ok(())
 }
 
 #[test]
+#[tag(NotRemote, "a call must take effect in the transaction of a write, or while capture is paused")]
 fn a_table_that_is_being_created_while_its_schema_is_published_is_not_missed() -> Result<()> {
     let server = server()?;
     let db = publisher(&server, T)?;
@@ -231,6 +234,7 @@ fn a_table_that_is_being_created_while_its_schema_is_published_is_not_missed() -
 }
 
 #[test]
+#[tag(NotSuperuser, "ALTER PUBLICATION makes its transactions take turns")]
 fn tables_are_created_side_by_side() -> Result<()> {
     let server = server()?;
     let replica = Replica::of_schema(&server, "CREATE TABLE p (i int) PARTITION BY LIST (i)")?;
@@ -248,10 +252,11 @@ fn a_table_that_replaces_a_published_one_is_noticed_and_gets_its_options() -> Re
     let replica = Replica::declare(&server, T, declarations)?;
     let swap = "CREATE TABLE t2 (LIKE t INCLUDING ALL); INSERT INTO t2 VALUES (1, 'secret'), (2, ''); DROP TABLE t; ALTER TABLE t2 RENAME TO t";
     for (call, articles) in [(0, "1"), (1, "0")] {
-        replica.deliver(swap)?;
+        replica.deliver_no_article(swap)?;
         let advice = replica.publisher.value("SELECT advice FROM cdc.diagnose()")?;
         let calls: Vec<_> = advice.split("CALL ").skip(1).map(|rest| rest.rsplit_once(')').unwrap().0).collect();
-        replica.deliver(&format!("CALL {})", calls[call]))?;
+        let advised = format!("CALL {})", calls[call]);
+        if articles == "0" { replica.deliver_no_article(&advised) } else { replica.deliver(&advised).map(drop) }?;
         assert_eq!(
             replica.publisher.value("SELECT count(*), (SELECT count(*) FROM cdc.diagnose()) FROM cdc.articles")?,
             format!("{articles}|0")
@@ -292,6 +297,7 @@ fn a_subscribers_own_tables_may_be_wider_partitioned_or_full() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "a call must take effect in the transaction of a write, or while capture is paused")]
 fn without_a_snapshot_the_stream_starts_where_the_subscription_was_made() -> Result<()> {
     let server = server()?;
     let replica = Replica { publisher: publisher(&server, T)?, subscriber: server.create_database("subscriber")? };
@@ -306,7 +312,7 @@ fn without_a_snapshot_the_stream_starts_where_the_subscription_was_made() -> Res
     db.run("UPDATE t SET v = 'new'; ALTER TABLE t ADD w int DEFAULT 5; INSERT INTO t VALUES (2); CALL cdc.resume_capture()")?;
     assert_mentions(&replica.fail("")?, &["has no table public.t", "snapshot => false"]);
     replica.subscriber.run(&format!("{T} INSERT INTO t VALUES (1, 'had')"))?;
-    assert!(!replica.deliver("")?.contains("copied"));
+    assert_omits(&replica.deliver("")?, DELIVERED, COPIED);
     Ok(())
 }
 

@@ -1,9 +1,11 @@
 //! `enable_db` and `disable_db`: what they refuse, and that a refusal leaves nothing behind.
 
 use anyhow::Result;
-use pg_cdc_tests::{Database, Server};
+use pg_cdc_tests::{Database, Program, Server};
 
-use crate::stage::{Pair, T, assert_error, captured, publisher, server};
+use crate::stage::{Pair, T, assert_error, assert_mentions, captured, publisher, server};
+
+tag_module!(NotRemote, "they are about the local workers and slot; see remote::refusals");
 
 const LEFTOVERS: &str = "SELECT cdc.is_enabled(), (SELECT count(*) FROM pg_publication),
     (SELECT count(*) FROM pg_replication_slots WHERE database = current_database() AND plugin = 'pgoutput'),
@@ -96,8 +98,8 @@ fn a_cancelled_wait_for_an_open_writer_leaves_nothing() -> Result<()> {
     let psql = server
         .client("psql")
         .args(["-X", "-c", "SET statement_timeout = '1s'", "-c", "CALL cdc.enable_db()"])
-        .output()?;
-    crate::stage::assert_mentions(&String::from_utf8(psql.stderr)?, &[&format!("process {pid}"), "statement timeout"]);
+        .end_with(1)?;
+    assert_mentions(&psql, &[&format!("process {pid}"), "statement timeout"]);
     assert_eq!(db.value(LEFTOVERS)?, NOTHING);
     Ok(())
 }
@@ -177,6 +179,7 @@ fn disabling_waits_for_a_table_that_is_being_enabled() -> Result<()> {
 }
 
 #[test]
+#[tag(Slow, "it enables 230 tables")]
 fn more_tables_than_a_transaction_can_lock_are_enabled_and_disabled() -> Result<()> {
     let server = Server::builder().set("max_locks_per_transaction", "30").set("max_connections", "10").start()?;
     let db = publisher(&server, "")?;
@@ -230,8 +233,8 @@ fn a_prepared_transaction_that_is_waited_for_is_named() -> Result<()> {
     let psql = server
         .client("psql")
         .args(["-X", "-c", "SET statement_timeout = '2s'", "-c", "CALL cdc.enable_db()"])
-        .output()?;
-    crate::stage::assert_mentions(&String::from_utf8(psql.stderr)?, &["prepared transaction 'g'"]);
+        .end_with(1)?;
+    assert_mentions(&psql, &["prepared transaction 'g'"]);
     db.run("ROLLBACK PREPARED 'g'").and_then(|()| db.enable()).and_then(|()| db.run(prepare))?;
     assert_error(
         db.error("SET lock_timeout = '300ms'; CALL cdc.enable_table('t')")?,

@@ -3,11 +3,14 @@
 use std::fs;
 
 use anyhow::Result;
-use pg_cdc_tests::{Agent, Database, Role, Server, ServerBuilder, copy_folder, major_version, wait_for};
+use pg_cdc_tests::{Agent, Database, Role, Server, ServerBuilder, wait_for};
 
 use crate::pgbench::{Load, advance, bank, ensure_history_is_complete};
 use crate::replica::command;
 use crate::stage::{Pair, T, assert_error, assert_mentions, captured, publisher, server};
+
+tag_module!(NotRemote, "they choose their own kind of publisher");
+tag_module!(MainPath, "they differ between versions");
 
 const IDS: &str = "SELECT id FROM cdc.get_all_changes_public_t";
 
@@ -102,11 +105,12 @@ fn a_promoted_standby_keeps_its_history_and_waits_for_a_restart() -> Result<()> 
 }
 
 #[test]
+#[tag(Slow, "it starts two base backups")]
 fn a_position_is_not_taken_for_one_of_a_backup_that_is_started_as_it_is_or_for_a_second_time() -> Result<()> {
     let server = server()?;
     let db = publisher(&server, T)?;
     db.run("CALL cdc.enable_table('t')")?;
-    // The backups are of a database that has just leapt.
+    // The backups are of a database whose LSN offset has just been raised.
     db.run("CALL cdc.pause_capture()")?;
     db.wait_until("SELECT NOT active FROM pg_replication_slots")?;
     db.run("SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots")?;
@@ -130,6 +134,7 @@ fn a_position_is_not_taken_for_one_of_a_backup_that_is_started_as_it_is_or_for_a
 }
 
 #[test]
+#[tag(Slow, "it recovers a base backup")]
 fn a_recovery_to_a_point_in_time_does_the_same() -> Result<()> {
     let (server, other) = (Server::builder().set("wal_keep_size", "1GB").start()?, subscriber()?);
     let pair = Pair::between(publisher(&server, T)?, other.database("postgres"), true)?;
@@ -151,13 +156,27 @@ fn a_recovery_to_a_point_in_time_does_the_same() -> Result<()> {
 }
 
 #[test]
+#[tag(Before(17), "later versions have failover slots")]
+fn an_older_server_refuses_a_failover_slot() -> Result<()> {
+    assert_error(publisher(&server()?, T)?.error("CALL cdc.enable_db(failover => true)")?, "0A000", &["17"]);
+    Ok(())
+}
+
+#[test]
+#[tag(Before(17), "later versions have failover slots")]
+fn so_does_an_older_remote_publisher() -> Result<()> {
+    let server = Server::builder().remote(Some(Role::Superuser)).start()?;
+    let distributor = publisher(&server, T)?.distributor();
+    distributor.run("CALL cdc.enable_db(failover => true)")?;
+    distributor.wait_until("SELECT last_error ~ 'failover needs 17' FROM cdc.capture_status")
+}
+
+#[test]
+#[tag(Since(17), "failover slots came with 17")]
 fn with_a_failover_slot_a_promotion_under_load_leaves_no_gap() -> Result<()> {
     let (server, other) = (server()?, subscriber()?);
     let db = bank(&server)?;
-    if major_version()? < 17 {
-        assert_error(db.error("CALL cdc.enable_db(failover => true)")?, "0A000", &["17"]);
-        return Ok(());
-    }
+
     db.run("CALL cdc.enable_db(failover => true)")?;
     let pair = Pair::between(db.clone(), other.database("postgres"), true)?;
     let (standby, agent) = (standby_with_slot(Server::builder(), &server)?, Agent::start(&db, &[])?);
@@ -188,10 +207,8 @@ fn with_a_failover_slot_a_promotion_under_load_leaves_no_gap() -> Result<()> {
 }
 
 #[test]
+#[tag(Since(17), "failover slots came with 17")]
 fn a_subscriber_that_got_further_than_the_standby_is_refused_despite_a_failover_slot() -> Result<()> {
-    if major_version()? < 17 {
-        return Ok(());
-    }
     let (server, other) = (server()?, subscriber()?);
     let pair = Pair::between(publisher(&server, T)?, other.database("postgres"), true)?;
     let db = &pair.publisher;
@@ -209,14 +226,13 @@ fn a_subscriber_that_got_further_than_the_standby_is_refused_despite_a_failover_
 }
 
 #[test]
+#[tag(Since(17), "failover slots came with 17")]
 fn a_remote_publishers_standby_takes_over_with_a_failover_slot() -> Result<()> {
     let (server, other) = (Server::builder().remote(Some(Role::Superuser)).start()?, subscriber()?);
     let pair = Pair::between(publisher(&server, T)?, other.database("postgres"), true)?;
     let (db, distributor) = (&pair.publisher, pair.publisher.distributor());
     distributor.run("CALL cdc.enable_db(failover => true)")?;
-    if major_version()? < 17 {
-        return distributor.wait_until("SELECT last_error ~ 'failover needs 17' FROM cdc.capture_status");
-    }
+
     db.wait_until("SELECT failover FROM pg_replication_slots")?;
     db.run("INSERT INTO t VALUES (1)").and_then(|()| pair.deliver())?;
     let standby = standby_with_slot(Server::builder().set("shared_preload_libraries", ""), &server)?;
@@ -238,15 +254,13 @@ fn a_remote_publishers_standby_takes_over_with_a_failover_slot() -> Result<()> {
 fn a_snapshot_of_what_the_publisher_has_since_lost_is_refused() -> Result<()> {
     let (server, other) = (server()?, subscriber()?);
     let pair = Pair::between(publisher(&server, T)?, other.database("postgres"), true)?;
-    let (db, copy) = (&pair.publisher, server.folder().join("copy"));
+    let db = &pair.publisher;
     db.run("INSERT INTO t VALUES (1)").and_then(|()| db.run("SELECT cdc.wait_for_capture()"))?;
-    server.stop().and_then(|()| copy_folder(&server.data_folder(), &copy)).and_then(|()| server.start())?;
+    server.stop().and_then(|()| server.copy_files()).and_then(|()| server.start())?;
     // The snapshot has row 2, and the stream has not come that far.
     db.run("CALL cdc.pause_capture(); INSERT INTO t VALUES (2, 'old')")?;
     assert_mentions(&pair.fail()?, &["copied 2 rows"]);
 
-    server.stop()?;
-    fs::remove_dir_all(server.data_folder()).and_then(|()| fs::rename(copy, server.data_folder()))?;
-    server.start()?;
+    server.put_files_back()?;
     ensure_fork_is_refused(db, &pair.subscriber, "has been restored")
 }

@@ -2,9 +2,13 @@
 
 use anyhow::Result;
 use nix::sys::signal::Signal;
-use pg_cdc_tests::{Agent, Database, pgcdc};
+use pg_cdc_tests::{Agent, Database};
 
+use crate::dump::pg_dump;
+use crate::replica::command;
 use crate::stage::{Pair, assert_error, assert_mentions, server};
+
+tag_module!(MainPath, "every user depends on them");
 
 const SCHEMA: &str = "
     CREATE SCHEMA other; CREATE TYPE mood AS ENUM ('ok');
@@ -20,9 +24,7 @@ const SCHEMA: &str = "
 const LEFTOVERS: &str = "SELECT count(*) FROM pg_namespace WHERE nspname ~ '^pgcdc_loading'";
 
 fn dump(database: &Database) -> Result<String> {
-    let output =
-        database.server().client("pg_dump").args(["--schema-only", "-N", "pgcdc", database.name()]).output()?;
-    Ok(String::from_utf8(output.stdout)?.lines().filter(|line| !line.starts_with('\\')).collect::<Vec<_>>().join("\n"))
+    pg_dump(database, &["--schema-only", "-N", "pgcdc"])
 }
 
 #[test]
@@ -57,7 +59,7 @@ fn both_engines_make_the_same_subscriber_and_are_recorded() -> Result<()> {
         &["GRANT SELECT ON TABLE public.orders TO reader", "OWNED BY", "DEFERRABLE INITIALLY DEFERRED"],
     );
 
-    // Only a twin is written by several transactions.
+    // Only a staging table is written by several transactions.
     let writers = "SELECT count(DISTINCT xmin::text) > 1 FROM";
     assert_eq!(
         (pair.subscriber.value(&format!("{writers} orders"))?, plain.value(&format!("{writers} orders"))?),
@@ -84,7 +86,7 @@ fn progress_shows_and_an_interrupted_snapshot_leaves_nothing() -> Result<()> {
     let pair = Pair::new(&server, SCHEMA)?;
     let (db, subscriber) = (&pair.publisher, &pair.subscriber);
     db.run("CALL cdc.alter_subscription('s', fast_copy => 'require')")?;
-    // The twins are full when this table's first row waits.
+    // The staging tables are full when this table's first row waits.
     subscriber.run(
         "CREATE TYPE mood AS ENUM ('ok'); CREATE FUNCTION gate() RETURNS boolean RETURN pg_advisory_xact_lock_shared(1)::text = '';
          CREATE TABLE moods (id int PRIMARY KEY, m mood, CONSTRAINT gate CHECK (public.gate()), CONSTRAINT few CHECK (id < 5000))",
@@ -93,8 +95,7 @@ fn progress_shows_and_an_interrupted_snapshot_leaves_nothing() -> Result<()> {
     keeper.run("SELECT pg_advisory_lock(1)")?;
     let agent = Agent::start(db, &[])?;
     db.wait_until("SELECT snapshot_rows >= 10000 AND snapshot_percent > 0 FROM cdc.subscription_status")?;
-    let status = pgcdc()?.args(["status", "-d", &db.distributor().conninfo()]).output()?;
-    assert_mentions(&String::from_utf8(status.stdout)?, &["% copied"]);
+    assert_mentions(&command(db, 0, &["status"])?, &["% copied"]);
     assert_eq!(subscriber.value(&format!("SELECT to_regclass('orders'), ({LEFTOVERS})"))?, "NULL|2");
     agent.signal(Signal::SIGKILL)?;
     drop(keeper);

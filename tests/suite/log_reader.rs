@@ -2,7 +2,7 @@
 
 mod clock;
 mod failures;
-mod leaps;
+mod lsn_offsets;
 mod notifications;
 
 use std::time::Duration;
@@ -10,6 +10,7 @@ use std::time::Duration;
 use anyhow::Result;
 use pg_cdc_tests::{Agent, Server, wait_for};
 
+use crate::dump::restore;
 use crate::stage::{Pair, T, assert_error, captured, publisher, server, server_with_absent_standby, signal_worker};
 
 const IDS: &str = "SELECT id FROM cdc.get_all_changes_public_t()";
@@ -153,6 +154,7 @@ fn a_pause_lasts_through_a_restart_and_loses_nothing() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "it is about the local workers or their slot")]
 fn a_slot_that_was_tampered_with_stops_capture() -> Result<()> {
     let advance = "SELECT pg_replication_slot_advance(slot_name, pg_current_wal_lsn()) FROM pg_replication_slots";
     let drop = "SELECT pg_drop_replication_slot(cdc_internal.slot_name())";
@@ -184,6 +186,7 @@ fn a_slot_that_was_tampered_with_stops_capture() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "it is about the local workers or their slot")]
 fn the_slot_follows_other_databases_writes_and_then_all_is_quiet() -> Result<()> {
     let server = Server::builder().set("autovacuum", "off").start()?;
     let pair = Pair::new(&server, T)?;
@@ -209,6 +212,7 @@ fn the_slot_follows_other_databases_writes_and_then_all_is_quiet() -> Result<()>
 }
 
 #[test]
+#[tag(NotRemote, "it is about the local workers; see remote::faults")]
 fn a_failing_log_reader_shows_why_and_takes_nothing_else_down() -> Result<()> {
     let server = server()?;
     let db = publisher(&server, T)?;
@@ -230,6 +234,7 @@ fn a_failing_log_reader_shows_why_and_takes_nothing_else_down() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "it is about the local workers or their slot")]
 fn the_workers_make_way_for_commands_on_their_database() -> Result<()> {
     let server = server()?;
     let postgres = server.database("postgres");
@@ -253,16 +258,14 @@ fn the_workers_make_way_for_commands_on_their_database() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "it copies a database that holds both tables and history")]
 fn a_dump_restores_with_its_history_and_stays_inert() -> Result<()> {
     let server = server()?;
     let pair = Pair::new(&server, T)?;
     pair.publisher.run("INSERT INTO t VALUES (1)")?;
     pair.publisher.run("SELECT cdc.wait_for_capture()")?;
-    let (restored, dump) = (server.create_database("restored")?, tempfile::NamedTempFile::new()?);
-    assert!(server.client("pg_dump").arg("-f").arg(dump.path()).arg("publisher").status()?.success());
-    let restore =
-        server.client("psql").args(["-Xq", "-v", "ON_ERROR_STOP=1", "restored", "-f"]).arg(dump.path()).output()?;
-    assert!(restore.status.success(), "{restore:?}");
+    let restored = server.create_database("restored")?;
+    restore(&pair.publisher, &[], &restored)?;
 
     assert_eq!(restored.rows(IDS)?, ["1"]);
     let (status, log) = Agent::start(&restored, &["--once"])?.finish()?;
@@ -272,6 +275,7 @@ fn a_dump_restores_with_its_history_and_stays_inert() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "it is about the local workers or their slot")]
 fn a_log_reader_that_waits_for_a_standby_does_not_hold_up_shutdown() -> Result<()> {
     let server = server_with_absent_standby()?;
     let db = publisher(&server, T)?;
@@ -289,6 +293,7 @@ fn a_log_reader_that_waits_for_a_standby_does_not_hold_up_shutdown() -> Result<(
 }
 
 #[test]
+#[tag(NotRemote, "it is about the local workers or their slot")]
 fn an_error_in_a_utility_statement_keeps_its_code_and_context() -> Result<()> {
     let error =
         server()?.database("postgres").error("DO $$ BEGIN RAISE SQLSTATE 'AB123' USING COLUMN = 'c'; END $$")?;
@@ -325,6 +330,7 @@ fn a_databases_defaults_do_not_reach_the_workers() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "it is about the local workers or their slot")]
 fn an_old_snapshot_does_not_take_the_slots_progress_for_a_fault() -> Result<()> {
     let server = server()?;
     let db = publisher(&server, &format!("{T} CREATE TABLE u (i int)"))?;
@@ -339,6 +345,7 @@ fn an_old_snapshot_does_not_take_the_slots_progress_for_a_fault() -> Result<()> 
 }
 
 #[test]
+#[tag(NotRemote, "it is about the local workers or their slot")]
 fn the_wal_of_history_passes_the_consistency_check_of_recovery() -> Result<()> {
     let server = Server::builder().set("wal_consistency_checking", "all").start()?;
     let db = publisher(&server, &format!("{T} CREATE EXTENSION amcheck"))?;
@@ -353,15 +360,15 @@ fn the_wal_of_history_passes_the_consistency_check_of_recovery() -> Result<()> {
     db.run("INSERT INTO t SELECT generate_series(51, 1000)")?;
     db.run("SELECT cdc.wait_for_capture()")?;
     server.crash().and_then(|()| server.start())?;
-    db.run(
-        "SELECT bt_index_parent_check(indexrelid, heapallindexed => true, rootdescend => true) FROM pg_index
-         WHERE indrelid IN ('cdc_internal.changes_1'::regclass, 'cdc_internal.transactions'::regclass)",
-    )?;
+    let checked = "SELECT count(bt_index_parent_check(indexrelid, heapallindexed => true, rootdescend => true)) >= 2 FROM pg_index
+                   WHERE indrelid IN ('cdc_internal.changes_1'::regclass, 'cdc_internal.transactions'::regclass)";
+    assert_eq!(db.value(checked)?, "t");
     assert_eq!(db.value(COUNT)?, "999|999");
     Ok(())
 }
 
 #[test]
+#[tag(NotRemote, "it is about the local workers or their slot")]
 fn its_commits_have_no_origin_that_another_plugin_could_not_name() -> Result<()> {
     let server = Server::builder().set("track_commit_timestamp", "on").start()?;
     let pair = Pair::new(&server, T)?;

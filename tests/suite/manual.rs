@@ -5,10 +5,12 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use pg_cdc_tests::{Database, pgcdc};
+use pg_cdc_tests::{Database, Program, pgcdc};
 use regex::Regex;
 
 use crate::stage::{T, captured, publisher, server};
+
+tag_module!(NotRemote, "they choose their own kind of publisher");
 
 fn path_of(page: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(page)
@@ -32,9 +34,13 @@ fn follow(db: &Database, page: &str, places: &[(&str, &str)]) -> Result<()> {
             }
             _ => continue,
         };
-        let output = db.server().shell()?.current_dir(&folder).args(["-ec", &script]).output()?;
-        shown = String::from_utf8([output.stdout, output.stderr].concat())?;
-        ensure!(output.status.success(), "in {page}:\n{code}\n{shown}");
+        shown = db
+            .server()
+            .shell()?
+            .current_dir(&folder)
+            .args(["-ec", &script])
+            .end_with(0)
+            .with_context(|| format!("in {page}"))?;
         count += 1;
     }
     ensure!(count > 0, "{page} has no example");
@@ -92,6 +98,7 @@ fn the_pages_on_capture_replication_and_copy() -> Result<()> {
 }
 
 #[test]
+#[tag(Slow, "it waits for a remote log reader")]
 fn the_page_on_a_remote_publisher() -> Result<()> {
     let server = server()?;
     let (shop, distributor) = (server.create_database("shop")?, server.create_database("shop_distribution")?);
@@ -119,10 +126,12 @@ fn the_page_on_a_remote_publisher() -> Result<()> {
 
 /// Those that `pgcdc --help` lists.
 pub fn commands() -> Result<Vec<String>> {
-    let help = String::from_utf8(pgcdc()?.arg("-h").output()?.stdout)?;
+    let help = pgcdc()?.arg("-h").succeed()?;
     let listed =
         help.lines().skip_while(|line| *line != "Commands:").skip(1).map_while(|line| line.split_whitespace().next());
-    Ok(listed.filter(|name| *name != "help").map(String::from).collect())
+    let names: Vec<_> = listed.filter(|name| *name != "help").map(String::from).collect();
+    ensure!(names.contains(&"agent".into()), "no commands were found in:\n{help}");
+    Ok(names)
 }
 
 /// The head of each table of the reference, and a query for its rows.
@@ -161,7 +170,7 @@ fn the_reference_is_current() -> Result<()> {
     }
     text += "## pgcdc\n";
     for command in commands()? {
-        let help = String::from_utf8(pgcdc()?.args([&command, "-h"]).output()?.stdout)?;
+        let help = pgcdc()?.args([&command, "-h"]).succeed()?;
         ensure!(!bare_flag.is_match(&help), "a flag has no help:\n{help}");
         write!(text, "\n### {command}\n\n```\n{help}```\n")?;
     }
@@ -180,7 +189,7 @@ fn the_reference_is_current() -> Result<()> {
 fn every_public_object_has_a_comment() -> Result<()> {
     let server = server()?;
     let db = publisher(&server, T)?;
-    db.run("CREATE EXTENSION pg_cdc_sqlserver; CALL cdc.enable_table('t')")?;
+    db.run("CREATE EXTENSION pg_cdc_sqlserver; CALL cdc.enable_table('t'); CREATE VIEW cdc.uncommented AS SELECT")?;
     let bare = "
         WITH public AS (SELECT oid FROM pg_namespace WHERE nspname IN ('cdc', 'sys'))
         SELECT oid::regprocedure::text FROM pg_proc WHERE pronamespace IN (TABLE public) AND obj_description(oid, 'pg_proc') IS NULL
@@ -189,7 +198,7 @@ fn every_public_object_has_a_comment() -> Result<()> {
         WHERE relnamespace IN (TABLE public) AND coalesce(obj_description(oid, 'pg_class'), obj_description(reltype, 'pg_type')) IS NULL
         UNION ALL
         SELECT oid::regnamespace::text FROM public WHERE obj_description(oid, 'pg_namespace') IS NULL";
-    assert_eq!(db.rows(&format!("SELECT * FROM ({bare}) bare(name) WHERE name !~ '^sys.cdc_'"))?, [""; 0]);
+    assert_eq!(db.rows(&format!("SELECT * FROM ({bare}) bare(name) WHERE name !~ '^sys.cdc_'"))?, ["cdc.uncommented"]);
     Ok(())
 }
 
@@ -197,6 +206,7 @@ fn every_public_object_has_a_comment() -> Result<()> {
 fn every_link_leads_somewhere() -> Result<()> {
     let link = Regex::new(r"\]\(([^)#:]*)(?:#([^)]+))?\)")?;
     let pages = fs::read_dir(path_of("docs"))?.map(|entry| Ok(entry?.path())).chain([anyhow::Ok(path_of("README.md"))]);
+    let mut links = 0;
     for page in pages {
         let page = page?;
         for found in link.captures_iter(&fs::read_to_string(&page)?) {
@@ -208,7 +218,9 @@ fn every_link_leads_somewhere() -> Result<()> {
             };
             let has = |wanted: &str| text.lines().any(|line| line.starts_with('#') && anchor(line) == wanted);
             ensure!(found.get(2).is_none_or(|wanted| has(wanted.as_str())), "{} in {}", &found[0], page.display());
+            links += 1;
         }
     }
+    ensure!(links > 0, "no link was found");
     Ok(())
 }

@@ -1,11 +1,16 @@
-//! Schema changes reach subscribers in stream order, and what the log does not itemise is mended.
+//! Schema changes reach subscribers in stream order, and a table whose changes are not in the WAL is copied again.
 
 use anyhow::Result;
 use pg_cdc_tests::Agent;
 
+use crate::dump::public_schema;
 use crate::pgbench::{Load, advance, bank};
-use crate::replica::{Replica, dump, follow};
-use crate::stage::{T, assert_mentions, server, server_with_absent_standby, while_commit_is_held};
+use crate::replica::{Replica, follow};
+use crate::stage::{
+    COPIED, DELIVERED, T, assert_mentions, assert_omits, server, server_with_absent_standby, while_commit_is_held,
+};
+
+tag_module!(MainPath, "every user depends on them");
 
 #[test]
 fn an_added_column_has_the_publishers_value_in_old_rows() -> Result<()> {
@@ -132,9 +137,15 @@ fn indexes_defaults_and_constraints_end_as_pg_dump_describes_them() -> Result<()
     ] {
         let index = "SELECT max(oid) FROM pg_class WHERE relname ~ '^by_'";
         let before = replica.subscriber.value(index)?;
-        assert!(!replica.deliver(ddl)?.contains("copied") || !replica.publisher.has_event_triggers(), "{ddl}");
-        assert_eq!(dump(&replica.subscriber)?, dump(&replica.publisher)?, "after {ddl}");
-        assert!(!ddl.contains("RENAME") || replica.subscriber.value(index)? == before, "{ddl} rebuilt an index");
+        let log = replica.deliver(ddl)?;
+        if replica.publisher.has_event_triggers() {
+            assert_omits(&log, DELIVERED, COPIED);
+        }
+        assert_eq!(public_schema(&replica.subscriber)?, public_schema(&replica.publisher)?, "after {ddl}");
+        if ddl.contains("RENAME") {
+            assert_ne!(before, "NULL");
+            assert_eq!(replica.subscriber.value(index)?, before, "{ddl} rebuilt an index");
+        }
     }
     Ok(())
 }
@@ -268,6 +279,7 @@ fn the_widest_table_and_the_longest_names_come_through() -> Result<()> {
 }
 
 #[test]
+#[tag(NotLimited, "it expects DDL to be refused or to wait; see remote::following")]
 fn a_type_that_is_altered_while_a_table_comes_to_use_it_is_not_put_back() -> Result<()> {
     let server = server()?;
     let replica = Replica::of_schema(

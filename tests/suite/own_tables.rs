@@ -72,7 +72,9 @@ fn a_reader_of_all_data_finds_no_history_in_toast_tables_or_statistics() -> Resu
     }
     db.run("SELECT cdc.wait_for_capture()")?;
     let distributor = db.distributor();
-    distributor.run("CREATE ROLE everything IN ROLE pg_read_all_data; CREATE TABLE own AS SELECT 'x' AS v; ANALYZE")?;
+    distributor.run(
+        "CREATE ROLE everything IN ROLE pg_read_all_data; CREATE TABLE own AS VALUES ('secret'), ('secret'); ANALYZE",
+    )?;
     let count = |table: &str| {
         let toast = format!("SELECT reltoastrelid::regclass FROM pg_class WHERE oid = '{table}'::regclass");
         anyhow::Ok(format!("SELECT count(*) > 0 FROM {}", distributor.value(&toast)?))
@@ -84,12 +86,13 @@ fn a_reader_of_all_data_finds_no_history_in_toast_tables_or_statistics() -> Resu
     assert_eq!(distributor.value(&format!("SET ROLE everything; {}", count("own")?))?, "f");
     let sampled =
         "SELECT starelid::regclass FROM pg_statistic s WHERE s::text ~ 'secret' AND starelid::regclass::text <> 't'";
-    assert_eq!(distributor.rows(sampled)?, [""; 0]);
+    assert_eq!(distributor.rows(sampled)?, ["own"]);
     Ok(())
 }
 
 #[test]
-fn a_publication_that_would_carry_them_is_refused_with_the_statement_that_mends_it() -> Result<()> {
+#[tag(NotRemote, "it chooses its own kind of publisher")]
+fn a_publication_that_would_carry_them_is_refused_with_the_statement_that_fixes_it() -> Result<()> {
     let server = server()?;
     let db = server.database("postgres");
     db.run(&format!(
@@ -98,9 +101,9 @@ fn a_publication_that_would_carry_them_is_refused_with_the_statement_that_mends_
     let everything = "CREATE PUBLICATION \"all\" FOR ALL TABLES WITH (publish = 'insert, delete')";
     db.run(everything)?;
     let refusal = db.error("CALL cdc.enable_db()")?;
-    let mend =
+    let fix =
         refusal.hint().and_then(|hint| Some(hint.split_once(": ")?.1.split_once("  ")?.0)).context("no statement")?;
-    db.run(mend)?;
+    db.run(fix)?;
     db.run("CALL cdc.enable_db()")?;
     assert_eq!(db.rows("SELECT tablename FROM pg_publication_tables WHERE pubname = 'all' ORDER BY 1")?, ["t", "u"]);
     assert_eq!(db.value("SELECT pubinsert, pubupdate, pubdelete FROM pg_publication WHERE pubname = 'all'")?, "t|f|t");

@@ -63,6 +63,7 @@ fn a_root_and_its_partition_are_each_captured_through_column_changes() -> Result
 }
 
 #[test]
+#[tag(NotLimited, "it expects DDL to be refused or to wait; see remote::following")]
 fn a_partition_whose_changes_would_be_lost_is_refused() -> Result<()> {
     let server = server()?;
     let db = publisher(&server, &format!("{P} CREATE TABLE p1 PARTITION OF p FOR VALUES FROM (0) TO (10)"))?;
@@ -104,6 +105,7 @@ fn a_table_and_its_partitions_that_are_all_captured_can_be_dropped() -> Result<(
         )?,
         [""; 0]
     );
+    assert_eq!(db.value("SELECT count(dropped_at) FROM cdc.capture_instances")?, "3");
     Ok(())
 }
 

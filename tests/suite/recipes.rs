@@ -1,7 +1,7 @@
 //! The recipes of the manual, run as they are printed.
 
-use anyhow::{Context, Result, ensure};
-use pg_cdc_tests::{Database, Role, Server};
+use anyhow::{Context, Result};
+use pg_cdc_tests::{Database, Program, Role, Server};
 use tempfile::TempDir;
 
 use crate::stage::server;
@@ -26,9 +26,7 @@ fn shop(server: &Server) -> Result<Database<'_>> {
 fn shell(db: &Database, folder: &TempDir, script: &str) -> Result<()> {
     let mut shell = db.server().shell()?;
     shell.env("PUBLISHER", db.conninfo()).env("DISTRIBUTOR", db.distributor().conninfo());
-    let output = shell.current_dir(folder).args(["-c", script]).output()?;
-    ensure!(output.status.success(), "{output:?}");
-    Ok(())
+    shell.current_dir(folder).args(["-c", script]).succeed().map(drop)
 }
 
 const WORK: [&str; 6] = [
@@ -41,6 +39,7 @@ const WORK: [&str; 6] = [
 ];
 
 #[test]
+#[tag(NotRemote, "it reads a table's past")]
 fn a_warehouse_table_is_kept_current() -> Result<()> {
     let server = server()?;
     let db = shop(&server)?;
@@ -56,6 +55,7 @@ fn a_warehouse_table_is_kept_current() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "it reads a table's past")]
 fn two_applications_are_kept_in_step() -> Result<()> {
     let server = server()?;
     let (db, billing, folder) = (shop(&server)?, server.create_database("billing")?, tempfile::tempdir()?);
@@ -89,6 +89,7 @@ fn an_auditor_learns_what_happened_to_a_row() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "it chooses its own kind of publisher")]
 fn a_remote_publishers_table_is_reloaded_while_it_changes() -> Result<()> {
     let server = Server::builder().remote(Some(Role::Limited)).start()?;
     let (db, folder) = (shop(&server)?, tempfile::tempdir()?);

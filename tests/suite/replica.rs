@@ -1,7 +1,7 @@
 //! A publication that a test declares itself, and its subscriber.
 
 use anyhow::{Result, ensure};
-use pg_cdc_tests::{Agent, Database, Server, pgcdc};
+use pg_cdc_tests::{Agent, Database, Program, Server, pgcdc};
 
 use crate::stage::publisher;
 
@@ -9,6 +9,8 @@ use crate::stage::publisher;
 const ARTICLES: &str = "
     SELECT source::text, list, coalesce(where_clause, 'true'), format('(SELECT %s FROM ONLY %s)', list, destination)
     FROM cdc.articles, LATERAL (SELECT string_agg(quote_ident(c), ', ') FROM unnest(columns) c) names(list)";
+
+pub const PUBLISH_SCHEMA: &str = "CALL cdc.create_publication('p', schemas => '{public}')";
 
 /// Publication `p` with subscription `s`.
 pub struct Replica<'s> {
@@ -27,7 +29,7 @@ impl<'s> Replica<'s> {
 
     /// All of schema `public` is published, and has been copied.
     pub fn of_schema(server: &'s Server, schema: &str) -> Result<Self> {
-        let replica = Self::declare(server, schema, "CALL cdc.create_publication('p', schemas => '{public}')")?;
+        let replica = Self::declare(server, schema, PUBLISH_SCHEMA)?;
         replica.deliver("")?;
         Ok(replica)
     }
@@ -37,6 +39,14 @@ impl<'s> Replica<'s> {
         self.publisher.run(sql)?;
         let log = Agent::once(&self.publisher)?;
         ensure_articles_equal(&self.publisher, &self.subscriber).map(|()| log)
+    }
+
+    /// Runs `sql`, which must leave the publication without an article, and then the agent.
+    pub fn deliver_no_article(&self, sql: &str) -> Result<()> {
+        self.publisher.run(sql)?;
+        Agent::once(&self.publisher)?;
+        assert_eq!(self.publisher.value("SELECT articles FROM cdc.publications")?, "0");
+        Ok(())
     }
 
     /// Waits for a running agent, and checks the same.
@@ -62,21 +72,25 @@ impl<'s> Replica<'s> {
 
 /// Runs `pgcdc`, which must end with `status`, and returns all that it printed.
 pub fn command(publisher: &Database, status: i32, arguments: &[&str]) -> Result<String> {
-    let output = pgcdc()?.args(arguments).args(["-d", &publisher.distributor().conninfo()]).output()?;
-    let text = String::from_utf8([output.stdout, output.stderr].concat())?;
-    ensure!(output.status.code() == Some(status), "pgcdc {arguments:?} ended with {}:\n{text}", output.status);
-    Ok(text)
+    pgcdc()?.args(arguments).args(["-d", &publisher.distributor().conninfo()]).end_with(status)
 }
 
+/// Fails unless there is an article, and the subscriber has the rows of each.
 pub fn ensure_articles_equal(publisher: &Database, subscriber: &Database) -> Result<()> {
-    let mut catalog = publisher.session()?;
-    for row in publisher.distributor().session()?.0.query(ARTICLES, &[])? {
+    let articles = publisher.distributor().session()?.0.query(ARTICLES, &[])?;
+    ensure!(!articles.is_empty(), "there is no article to compare");
+    let (mut ours, mut copies) = (publisher.session()?, Vec::new());
+    for row in articles {
         let [source, list, filter, theirs]: [&str; 4] = std::array::from_fn(|column| row.get(column));
         let only = "SELECT CASE relkind WHEN 'r' THEN 'ONLY' ELSE '' END FROM pg_class WHERE oid = $1::text::regclass";
-        let only: String = catalog.0.query_one(only, &[&source])?.get(0);
-        let ours = format!("(SELECT {list} FROM {only} {source} WHERE {filter})");
-        let digests = (publisher.digest(&ours)?, subscriber.digest(theirs)?);
-        ensure!(digests.0 == digests.1, "{ours} differs from {theirs} in {}: {digests:?}", subscriber.name());
+        let only: String = ours.0.query_one(only, &[&source])?.get(0);
+        let published = format!("(SELECT {list} FROM {only} {source} WHERE {filter})");
+        copies.push((ours.digest(&published)?, published, theirs.to_owned()));
+    }
+    let mut there = subscriber.session()?;
+    for (expected, published, theirs) in copies {
+        let found = there.digest(&theirs)?;
+        ensure!(found == expected, "{published} is {expected}, and {theirs} in {} is {found}", subscriber.name());
     }
     Ok(())
 }
@@ -107,14 +121,4 @@ pub fn follow(
         assert_eq!(subscriber.rows(query)?, expected, "in {}", subscriber.name());
     }
     Ok(())
-}
-
-/// The DDL that pg_dump gives for schema `public`, in any order.
-pub fn dump(database: &Database) -> Result<Vec<String>> {
-    let options = ["--schema-only", "--no-publications", "--schema=public", "--restrict-key=k", database.name()];
-    let text = String::from_utf8(database.server().client("pg_dump").args(options).output()?.stdout)?;
-    let mut lines: Vec<_> = text.lines().filter(|line| !line.contains("REPLICA IDENTITY")).map(String::from).collect();
-    lines.retain(|line| !line.is_empty() && !line.starts_with("--"));
-    lines.sort();
-    Ok(lines)
 }

@@ -1,9 +1,12 @@
 //! What is lost is a gap that `diagnose()` explains and `restart_capture()` ends.
 
 use anyhow::Result;
-use pg_cdc_tests::{Agent, Database, Role, Server, wait_for};
+use pg_cdc_tests::{Agent, Database, Program, Role, Server, wait_for};
 
+use crate::dump::restore;
 use crate::stage::{Pair, T, assert_error, assert_mentions, captured, publisher, server};
+
+tag_module!(NotRemote, "they lose the local slot, or copy tables and history together; see remote::faults");
 
 const IDS: &str = "SELECT id FROM cdc.get_all_changes_public_t";
 const FINDINGS: &str = "SELECT * FROM cdc.diagnose()";
@@ -64,7 +67,7 @@ fn after_a_dropped_slot_capture_goes_on_and_subscriptions_have_expired() -> Resu
 }
 
 #[test]
-fn log_that_is_held_back_is_reported_before_and_after_it_is_lost() -> Result<()> {
+fn wal_that_is_held_back_is_reported_before_and_after_it_is_lost() -> Result<()> {
     let server = Server::builder()
         .set("max_slot_wal_keep_size", "80MB")
         .set("max_wal_size", "32MB")
@@ -82,17 +85,6 @@ fn log_that_is_held_back_is_reported_before_and_after_it_is_lost() -> Result<()>
     restart(&db, &before, "max_slot_wal_keep_size")
 }
 
-pub fn restore(from: &Database, options: &[&str], to: &Database) -> Result<()> {
-    let dump = tempfile::NamedTempFile::new()?;
-    assert!(
-        from.server().client("pg_dump").args(options).arg("-f").arg(dump.path()).arg(from.name()).status()?.success()
-    );
-    let mut psql = to.server().client("psql");
-    let restore = psql.args(["-Xq", "-v", "ON_ERROR_STOP=1", to.name(), "-f"]).arg(dump.path()).output()?;
-    assert!(restore.status.success(), "{restore:?}");
-    Ok(())
-}
-
 #[test]
 fn columns_that_are_renamed_in_a_restored_copy_keep_their_roles() -> Result<()> {
     let server = server()?;
@@ -107,6 +99,7 @@ fn columns_that_are_renamed_in_a_restored_copy_keep_their_roles() -> Result<()> 
 }
 
 #[test]
+#[tag(Slow, "it restores four dumps")]
 fn a_table_that_loses_its_key_in_a_copy_can_still_be_updated() -> Result<()> {
     for role in [None, Some(Role::Superuser)] {
         let server = Server::builder().remote(role).start()?;
@@ -141,6 +134,7 @@ fn a_users_publication_of_our_name_keeps_such_a_table() -> Result<()> {
 }
 
 #[test]
+#[tag(Slow, "it dumps, restores and copies 40 tables")]
 fn a_parallel_restore_goes_on_too() -> Result<()> {
     let server = server()?;
     let tables: String =
@@ -150,13 +144,12 @@ fn a_parallel_restore_goes_on_too() -> Result<()> {
     db.run("CALL cdc.enable_table('t1'); DELETE FROM t1; SELECT cdc.post_tracer_token('p')")
         .and_then(|()| Agent::once(&db))?;
     let (copy, dump) = (server.create_database("copy")?, tempfile::NamedTempFile::new()?);
-    assert!(server.client("pg_dump").args(["-Fc", db.name(), "-f"]).arg(dump.path()).status()?.success());
-    let restored = server.client("pg_restore").args(["-j4", "-d", copy.name()]).arg(dump.path()).output()?;
-    assert!(restored.status.success(), "{restored:?}");
+    server.client("pg_dump").args(["-Fc", db.name(), "-f"]).arg(dump.path()).succeed()?;
+    server.client("pg_restore").args(["-j4", "-d", copy.name()]).arg(dump.path()).succeed()?;
     assert_eq!(copy.rows("SELECT id FROM cdc.get_all_changes_public_t1()")?, ["0"]);
     copy.run("CALL cdc.restart_capture()")?;
     for database in [&db, &copy] {
-        assert_eq!(database.rows("SELECT tgname FROM pg_trigger WHERE tgenabled = 'D'")?, [""; 0]);
+        assert_eq!(database.value("SELECT bool_and(tgenabled <> 'D') FROM pg_trigger")?, "t");
     }
     copy.run("CALL cdc.take_over_subscriber('s')").and_then(|()| Agent::once(&copy))?;
     copy.run("UPDATE t0 SET id = 1; DELETE FROM t39").and_then(|()| Agent::once(&copy))?;

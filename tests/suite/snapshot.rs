@@ -1,22 +1,39 @@
 //! The snapshot: what it creates, what it refuses, and where it meets the stream.
 
 use anyhow::Result;
-use pg_cdc_tests::{Agent, Server};
+use pg_cdc_tests::{Agent, Program, Server};
 
-use crate::stage::{Pair, T, assert_mentions, publisher, server, server_with_absent_standby, while_commit_is_held};
+use crate::dump::pg_dump;
+use crate::stage::{
+    Pair, STARTED, T, assert_mentions, assert_omits, publisher, server, server_with_absent_standby,
+    while_commit_is_held,
+};
+
+tag_module!(MainPath, "every user depends on them");
 
 const LOG: &str = "CREATE TABLE log (n int)";
 const NOTHING_MADE: &str = "SELECT count(*) FROM pg_namespace WHERE nspname = 'pgcdc'";
 
 #[test]
 fn it_creates_the_tables_as_pg_dump_describes_them() -> Result<()> {
+    create_tables("locale = 'C'", "POSIX")
+}
+
+#[test]
+#[tag(Icu, "its columns have ICU collations")]
+fn so_it_does_with_icu_collations() -> Result<()> {
+    create_tables("provider = icu, locale = 'und-u-ks-level1', deterministic = false", "en-x-icu")
+}
+
+/// One column has a collation that is defined by `own_collation`, and another one that comes with the server.
+fn create_tables(own_collation: &str, built_in_collation: &str) -> Result<()> {
     let server = server()?;
-    let mut schema = String::from(
+    let schema = format!(
         r#"CREATE SCHEMA shop; CREATE SCHEMA types; CREATE EXTENSION btree_gist; CREATE EXTENSION "uuid-ossp";
            CREATE TYPE types.mood AS ENUM ('sad', 'glad'); CREATE DOMAIN types.positive AS int DEFAULT 1 NOT NULL CHECK (VALUE > 0);
            CREATE TYPE types.line AS (n types.positive, moods types.mood[], s text COLLATE "C");
-           CREATE COLLATION types.blind (provider = icu, locale = 'und-u-ks-level1', deterministic = false);
-           CREATE TABLE shop.notes (code text COLLATE "en-x-icu" PRIMARY KEY, tag text COLLATE types.blind UNIQUE, body text);
+           CREATE COLLATION types.blind ({own_collation});
+           CREATE TABLE shop.notes (code text COLLATE "{built_in_collation}" PRIMARY KEY, tag text COLLATE types.blind UNIQUE, body text);
            CREATE INDEX ON shop.notes USING gin (to_tsvector('english', body));
            CREATE SEQUENCE shop.tickets AS int INCREMENT -2 CYCLE;
            CREATE TABLE shop.customers (id int GENERATED ALWAYS AS IDENTITY (START 10) PRIMARY KEY, name text COLLATE "C" NOT NULL UNIQUE,
@@ -27,24 +44,17 @@ fn it_creates_the_tables_as_pg_dump_describes_them() -> Result<()> {
            CREATE INDEX recent ON shop.orders (placed DESC) WHERE net > 0; CREATE UNIQUE INDEX ON shop.customers (lower(name));
            INSERT INTO shop.customers (name) VALUES ('a'); INSERT INTO shop.orders (customer, net) VALUES (10, 5)"#,
     );
-    if !server.has_icu()? {
-        let icu = "provider = icu, locale = 'und-u-ks-level1', deterministic = false";
-        schema = schema.replace(icu, "locale = 'C'").replace("en-x-icu", "POSIX");
-    }
+
     let pair = Pair::between(publisher(&server, &schema)?, server.create_database("subscriber")?, false)?;
     pair.deliver()?;
 
-    let dump = |database| {
-        let options =
-            ["--schema-only", "--no-publications", "--schema=shop", "--schema=types", "--restrict-key=k", database];
-        anyhow::Ok(String::from_utf8(server.client("pg_dump").args(options).output()?.stdout)?)
-    };
-    assert_mentions(&dump("subscriber")?, &["CREATE TABLE shop.orders"]);
-    let mut ours = dump("publisher")?;
+    let dump = |database| pg_dump(database, &["--schema-only", "--no-publications", "--schema=shop", "--schema=types"]);
+    assert_mentions(&dump(&pair.subscriber)?, &["CREATE TABLE shop.orders"]);
+    let mut ours = dump(&pair.publisher)?;
     if !pair.publisher.has_event_triggers() {
         ours = regex::Regex::new(r"\nALTER TABLE ONLY .* REPLICA IDENTITY FULL;\n")?.replace_all(&ours, "").into();
     }
-    assert_eq!(dump("subscriber")?, ours);
+    assert_eq!(dump(&pair.subscriber)?, ours);
     Ok(())
 }
 
@@ -215,6 +225,7 @@ fn a_table_cannot_be_fed_by_itself_or_twice() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "it needs one set of roles and grants for tables and history")]
 fn row_security_gives_an_error_rather_than_fewer_rows() -> Result<()> {
     let server = server()?;
     let pair = Pair::new(
@@ -225,8 +236,8 @@ fn row_security_gives_an_error_rather_than_fewer_rows() -> Result<()> {
         ),
     )?;
     let distributor = format!("{} user=agent", pair.publisher.conninfo());
-    let output = pg_cdc_tests::pgcdc()?.args(["agent", "--once", "-d", &distributor]).output()?;
-    assert_mentions(&String::from_utf8(output.stderr)?, &["row-level security"]);
+    let log = pg_cdc_tests::pgcdc()?.args(["agent", "--once", "-d", &distributor]).end_with(1)?;
+    assert_mentions(&log, &["row-level security"]);
     assert_eq!(pair.subscriber.value(NOTHING_MADE)?, "0");
     Ok(())
 }
@@ -270,7 +281,7 @@ fn waiting_for_one_table_does_not_deadlock_the_application_on_another() -> Resul
     pg_cdc_tests::wait_for("the agent to wait", || Ok(agent.log()?.contains("exclusive lock")))?;
     application.run("SET LOCAL deadlock_timeout = '5s'; TRUNCATE t; INSERT INTO t VALUES (1); COMMIT")?;
     pair.catch_up()?;
-    assert!(!server.log()?.contains("deadlock"));
+    assert_omits(&server.log()?, STARTED, "deadlock");
     Ok(())
 }
 

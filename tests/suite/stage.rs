@@ -10,18 +10,30 @@ pub const BIG: &str =
 
 pub const T: &str = "CREATE TABLE t (id int PRIMARY KEY, v text);";
 
+/// Words of the agent's log. Some tests expect each and others its absence, so a new wording cannot go unnoticed.
+pub const COPIED: &str = "copied";
+pub const DELIVERED: &str = "delivered up to";
+pub const SET_FAILED: &str = "in order";
+
+/// What a server logs at each start.
+pub const STARTED: &str = "ready to accept connections";
+
 /// Whether `make test-all` is running: more rounds and more seeds.
 pub fn is_thorough() -> bool {
     std::env::var_os("PG_CDC_THOROUGH").is_some()
 }
 
 /// Checks a few seeds, many in `make test-all`, or those that `PG_CDC_SEEDS=20..60` names.
-pub fn for_seeds(few: u64, many: u64, check: impl Fn(u64) -> Result<()>) -> Result<()> {
-    let chosen = std::env::var("PG_CDC_SEEDS").ok().and_then(|seeds| {
-        let (first, last) = seeds.split_once("..")?;
-        Some(first.parse().ok()?..last.parse().ok()?)
-    });
-    chosen.unwrap_or(0..if is_thorough() { many } else { few }).try_for_each(|seed| {
+pub fn for_seeds(few: u64, many: u64, mut check: impl FnMut(u64) -> Result<()>) -> Result<()> {
+    let seeds = match std::env::var("PG_CDC_SEEDS") {
+        Ok(range) => {
+            let (first, last) = range.split_once("..").context("PG_CDC_SEEDS must be a range such as 20..60")?;
+            first.parse()?..last.parse()?
+        }
+        Err(_) => 0..if is_thorough() { many } else { few },
+    };
+    ensure!(!seeds.is_empty(), "there is no seed in {seeds:?}");
+    seeds.into_iter().try_for_each(|seed| {
         println!("seed {seed}");
         check(seed).with_context(|| format!("with seed {seed}"))
     })
@@ -127,6 +139,20 @@ pub fn assert_mentions(text: &str, words: &[&str]) {
     }
 }
 
+/// Checks that `text` lacks `phrase`. It must mention `landmark`, since an empty or a wrong text lacks every phrase.
+#[track_caller]
+pub fn assert_omits(text: &str, landmark: &str, phrase: &str) {
+    assert_mentions(text, &[landmark]);
+    assert!(!text.contains(phrase), "{phrase:?} is in: {text}");
+}
+
+/// Checks that the agent's history shows a snapshot, and no stop.
+pub fn assert_never_stopped(database: &Database) -> Result<()> {
+    let events = "SELECT DISTINCT event FROM cdc.agent_history WHERE event IN ('snapshot', 'stop')";
+    assert_eq!(database.rows(events)?, ["snapshot"]);
+    Ok(())
+}
+
 /// Ends a worker of ours with `pg_terminate_backend` or `pg_cancel_backend`, and waits until it is gone.
 /// A remote publisher's log reader stands for all of them.
 pub fn signal_worker(database: &Database, function: &str, kind: &str) -> Result<()> {
@@ -148,7 +174,7 @@ pub fn server_with_absent_standby() -> Result<Server> {
     Server::builder().set("synchronous_standby_names", "absent").set("synchronous_commit", "local").start()
 }
 
-/// Runs `body` while the commit of `sql` is in the log but not yet visible.
+/// Runs `body` while the commit of `sql` is in the WAL but not yet visible.
 pub fn while_commit_is_held(database: &Database, sql: &str, body: impl FnOnce() -> Result<()>) -> Result<()> {
     let mut held: Session = database.session()?;
     std::thread::scope(|scope| {

@@ -3,8 +3,9 @@
 use anyhow::Result;
 use pg_cdc_tests::Agent;
 
+use crate::dump::{public_schema, restore};
 use crate::replica::{Replica, ensure_articles_equal};
-use crate::stage::{BIG, T, assert_error, assert_mentions, server};
+use crate::stage::{BIG, COPIED, DELIVERED, T, assert_error, assert_mentions, assert_omits, server};
 
 #[test]
 fn overwrite_forces_one_transaction_through_and_is_recorded() -> Result<()> {
@@ -31,7 +32,7 @@ fn overwrite_forces_one_transaction_through_and_is_recorded() -> Result<()> {
         replica.subscriber.run(edit)?;
         assert_mentions(&replica.fail(change)?, &[overwrite, "cdc.skip_transaction('s', '"]);
         let lsn = replica.status("error_lsn")?;
-        assert_eq!(replica.deliver(overwrite)?.contains("copied"), is_copied, "{change}");
+        assert_eq!(replica.deliver(overwrite)?.contains(COPIED), is_copied, "{change}");
         assert_eq!(
             db.value(&format!("SELECT role_name FROM cdc.agent_history WHERE event = 'overwrite' AND lsn = '{lsn}'"))?,
             "postgres"
@@ -110,7 +111,7 @@ fn a_running_agent_is_paused_resumed_and_sent_elsewhere() -> Result<()> {
 
     let other = server.create_database("other")?;
     let error = db.error("CALL cdc.alter_subscription('s', subscriber => 'password=hush')")?;
-    assert!(!error.to_string().contains("hush"));
+    assert_omits(&error.to_string(), "password file", "hush");
     db.run(&format!("CALL cdc.alter_subscription('s', subscriber => $${}$$)", other.conninfo()))?;
     db.wait_until("SELECT error_hint ~ 'reinitialize_subscription' FROM cdc.subscription_status")?;
     db.run("CALL cdc.reinitialize_subscription('s'); INSERT INTO t VALUES (2)")?;
@@ -120,7 +121,7 @@ fn a_running_agent_is_paused_resumed_and_sent_elsewhere() -> Result<()> {
 }
 
 #[test]
-fn reinitializing_mends_one_table_or_all_and_keeps_what_is_the_subscribers() -> Result<()> {
+fn reinitializing_resyncs_one_table_or_all_and_keeps_what_is_the_subscribers() -> Result<()> {
     let server = server()?;
     let replica = Replica::of_schema(
         &server,
@@ -131,9 +132,9 @@ fn reinitializing_mends_one_table_or_all_and_keeps_what_is_the_subscribers() -> 
     assert_mentions(&replica.fail("UPDATE t SET v = 'a'")?, &[reinitialize]);
     replica.publisher.run(reinitialize)?;
     assert_eq!(replica.publisher.rows("SELECT state FROM cdc.article_status")?, ["pending", "streaming"]);
-    Agent::once(&replica.publisher)?;
+    assert_mentions(&Agent::once(&replica.publisher)?, &[COPIED]);
     assert_eq!(replica.subscriber.value("SELECT *, (SELECT count(*) FROM u) FROM t")?, "1|a|2");
-    assert!(!Agent::once(&replica.publisher)?.contains("copied"));
+    assert_omits(&Agent::once(&replica.publisher)?, DELIVERED, COPIED);
 
     replica.subscriber.run("DROP TABLE u")?;
     replica
@@ -180,29 +181,21 @@ fn past_a_limit_the_laggard_expires_and_the_others_go_on() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "it copies a database that holds both tables and history")]
 fn a_restored_publisher_takes_over_its_subscriber() -> Result<()> {
     let server = server()?;
     let schema = "CREATE TYPE e AS ENUM ('a'); CREATE TABLE t (gone int, id int PRIMARY KEY, e e, n int CHECK (n > 0)); ALTER TABLE t DROP gone;
                   CREATE TABLE c (id int REFERENCES t); INSERT INTO t VALUES (1, 'a', 1); INSERT INTO c VALUES (1)";
     let replica = Replica::of_schema(&server, schema)?;
     replica.deliver("CALL cdc.alter_article('p', 'c', where_clause => 'id > 0'); CALL cdc.alter_article('p', 't', columns => '{id,e,n}')")?;
-    let (restored, dump) = (server.create_database("restored")?, tempfile::NamedTempFile::new()?);
-    assert!(server.client("pg_dump").arg("-f").arg(dump.path()).arg("publisher").status()?.success());
-    assert!(
-        server
-            .client("psql")
-            .args(["-Xq", "-v", "ON_ERROR_STOP=1", "restored", "-f"])
-            .arg(dump.path())
-            .output()?
-            .status
-            .success()
-    );
+    let restored = server.create_database("restored")?;
+    restore(&replica.publisher, &[], &restored)?;
 
     let replica = Replica { publisher: restored, ..replica };
     replica.publisher.run("CALL cdc.restart_capture()")?;
     replica.deliver("CALL cdc.take_over_subscriber('s'); INSERT INTO t VALUES (2, 'a', 2)")?;
     replica.deliver("ALTER TYPE e RENAME VALUE 'a' TO 'b'; ALTER TABLE t DROP CONSTRAINT t_n_check; UPDATE t SET n = 0; CREATE TABLE u (i int); INSERT INTO c VALUES (NULL), (2)")?;
-    assert_eq!(crate::replica::dump(&replica.subscriber)?, crate::replica::dump(&replica.publisher)?);
+    assert_eq!(public_schema(&replica.subscriber)?, public_schema(&replica.publisher)?);
     Ok(())
 }
 
@@ -229,7 +222,7 @@ fn timeouts_that_a_database_sets_do_not_end_long_work() -> Result<()> {
     }
     for change in ["", "INSERT INTO t VALUES (2)", "CALL cdc.reinitialize_subscription('s', 't')"] {
         writer.run(change)?;
-        assert!(!replica.deliver("")?.contains("WARN"));
+        assert_omits(&replica.deliver("")?, "INFO", "WARN");
     }
     Ok(())
 }

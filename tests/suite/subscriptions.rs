@@ -5,8 +5,9 @@ mod own_rows;
 mod swaps;
 
 use anyhow::Result;
+use pg_cdc_tests::Program;
 
-use crate::stage::{T, assert_error, publisher, server};
+use crate::stage::{T, assert_error, assert_omits, publisher, server};
 
 #[test]
 fn a_bad_declaration_names_what_is_wrong() -> Result<()> {
@@ -69,12 +70,13 @@ fn an_address_with_a_password_is_refused_without_repeating_it() -> Result<()> {
     ] {
         db.run(&format!("CALL cdc.alter_subscription('s', $${address}$$)"))?;
     }
-    let output = pg_cdc_tests::pgcdc()?.args(["status", "dbname=shop password=hush"]).output()?;
-    assert!(output.status.code() == Some(2) && !String::from_utf8(output.stderr)?.contains("hush"));
+    let refusal = pg_cdc_tests::pgcdc()?.args(["status", "dbname=shop password=hush"]).end_with(2)?;
+    assert_omits(&refusal, "--help", "hush");
     Ok(())
 }
 
 #[test]
+#[tag(NotLimited, "it expects a keyed table to keep its own replica identity")]
 fn a_table_has_full_identity_only_while_something_needs_it() -> Result<()> {
     let server = server()?;
     let db = publisher(&server, &format!("{T} CREATE TABLE keyless (i int)"))?;

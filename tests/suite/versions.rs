@@ -1,10 +1,13 @@
-//! Between two versions of PostgreSQL. `make test-all` provides the servers.
+//! Between two versions of PostgreSQL.
 
 use anyhow::Result;
 use pg_cdc_tests::{Agent, Database, Role, Server};
 
 use crate::replica::{Replica, command};
-use crate::stage::{BIG, Pair, assert_error, assert_mentions, captured, publisher};
+use crate::stage::{BIG, COPIED, DELIVERED, Pair, assert_error, assert_mentions, assert_omits, captured, publisher};
+
+tag_module!(NotRemote, "they choose their own kind of publisher");
+tag_module!(TwoVersions, "make test-versions provides the servers");
 
 const OLDEST: u32 = 15;
 const NEWEST: u32 = 18;
@@ -65,11 +68,7 @@ fn a_distributor_and_its_publisher_need_not_be_of_one_version() -> Result<()> {
 
 /// conda-forge's builds are the ones that pg_upgrade can go between.
 fn upgrade<'s>(old: &Database, new: &'s Server) -> Result<Database<'s>> {
-    old.server().stop()?;
-    let [data, programs] =
-        [&old.server().data_folder(), old.server().programs()].map(|path| path.display().to_string());
-    new.administer("pg_upgrade", &["--no-sync", "-d", &data, "-b", &programs, "-D", "data"])?;
-    new.start().map(|()| new.database(old.name()))
+    new.upgrade_from(old.server()).map(|()| new.database(old.name()))
 }
 
 #[test]
@@ -90,7 +89,7 @@ fn upgrade_both(major: u32) -> Result<()> {
     pair.publisher.run("INSERT INTO t VALUES (2)")?;
     let pair = Pair { subscriber: upgrade(&pair.subscriber, &others_successor)?, ..pair };
     pair.publisher.run(&format!("CALL cdc.alter_subscription('s', $${}$$)", pair.subscriber.conninfo()))?;
-    assert!(!Agent::once(&pair.publisher)?.contains("copied"));
+    assert_omits(&Agent::once(&pair.publisher)?, DELIVERED, COPIED);
     pair.ensure_equal()?;
 
     pair.publisher.run("INSERT INTO t VALUES (3)").and_then(|()| pair.deliver())?;
@@ -112,7 +111,7 @@ fn upgrade_both(major: u32) -> Result<()> {
     db.run(&format!("CALL cdc.create_subscription('s', 'p', $${}$$, snapshot => false)", pair.subscriber.conninfo()))?;
     db.run("CALL cdc.take_over_subscriber('s')")?;
     db.run("ALTER TABLE t ADD w int; UPDATE t SET w = 1 WHERE id = 3")?;
-    assert!(!Agent::once(db)?.contains("copied"));
+    assert_omits(&Agent::once(db)?, DELIVERED, COPIED);
     pair.ensure_equal()?;
     assert_eq!(captured(db, &format!("{ids}((SELECT to_lsn + 1 FROM cdc.gaps WHERE to_lsn > '{end}'))"))?, ["3|a"]);
     assert_error(db.error(&format!("{ids}()"))?, "ZC001", &["gap"]);

@@ -1,10 +1,12 @@
-//! A remote publisher of another version than its distributor. `make test-all` provides the servers.
+//! A remote publisher of another version than its distributor.
 
 use anyhow::Result;
 use pg_cdc_tests::{Role, Server};
 
 use super::read_once;
 use crate::stage::{assert_error, assert_mentions, publisher};
+
+tag_module!(TwoVersions, "make test-versions provides the servers");
 
 #[test]
 fn after_pg_upgrade_to_18_the_log_reader_lets_the_application_update_again() -> Result<()> {
@@ -14,10 +16,7 @@ fn after_pg_upgrade_to_18_the_log_reader_lets_the_application_update_again() -> 
                   CREATE TABLE rest PARTITION OF t DEFAULT; INSERT INTO t VALUES (1)";
     let before = publisher(&old, schema)?;
     before.run("CALL cdc.enable_table('t')").and_then(|()| before.kill_log_reader())?;
-    old.stop()?;
-    let [data, programs] = [&old.data_folder(), old.programs()].map(|path| path.display().to_string());
-    new.administer("pg_upgrade", &["--no-sync", "-d", &data, "-b", &programs, "-D", "data"])?;
-    new.start()?;
+    new.upgrade_from(&old)?;
 
     let (db, distributor) = (new.database(before.name()), before.distributor());
     assert_error(db.error("UPDATE t SET id = 2")?, "42P10", &["generated"]);
