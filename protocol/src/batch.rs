@@ -9,7 +9,7 @@ use crate::pgoutput::Message;
 use crate::wire::{Cursor, put_counted};
 use crate::{FormatError, Lsn, Xid};
 
-/// The size at which a batch is handed over without waiting for the log to be drained.
+/// The size at which a batch is handed over without waiting for the WAL to be drained.
 pub const FULL: usize = 1 << 20;
 
 /// The least time between two batches that are not full, so that a busy server's commits share one.

@@ -1,4 +1,4 @@
-//! Points in the log, and the transactions that commit at them.
+//! Points in the WAL, and the transactions that commit at them.
 
 use std::fmt;
 use std::str::FromStr;

@@ -1,4 +1,4 @@
-//! A table's description: how its shape travels through the log and the queue.
+//! A table's description: how its shape travels through the WAL and the queue.
 
 use serde::{Deserialize, Serialize};
 

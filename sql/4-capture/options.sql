@@ -55,7 +55,7 @@ BEGIN
             HINT = format('Its columns are %s.', logged);
     ELSIF chosen && generated THEN
         RAISE invalid_parameter_value USING
-            MESSAGE = 'captured_columns names a generated column, whose values are not in the log',
+            MESSAGE = 'captured_columns names a generated column, whose values are not in the WAL',
             HINT = format('Leave out %s.', generated);
     ELSIF chosen = '{}' THEN
         RAISE invalid_parameter_value USING

@@ -98,8 +98,8 @@ fn encode(status: Option<&Status>) -> prometheus::Result<String> {
     add("problems", "The findings of cdc.diagnose().", &["leg", "severity"], problems.collect())?;
     if let Some(log) = log {
         for (name, help, sample) in [
-            ("log_retained_bytes", "The log that the slot holds back.", log.retained_log_bytes.map(count)),
-            ("log_unread_bytes", "The log that the log reader has yet to read.", log.unread_log_bytes.map(count)),
+            ("log_retained_bytes", "The WAL that the slot holds back.", log.retained_log_bytes.map(count)),
+            ("log_unread_bytes", "The WAL that the log reader has yet to read.", log.unread_log_bytes.map(count)),
             ("log_reader_lag_seconds", "For how long the log reader has been behind.", log.lag_seconds),
             ("log_reader_running", "Whether the log reader is running.", flag(log.state == "running")),
         ] {

@@ -71,12 +71,12 @@ impl Status {
                 state.into(),
                 "-".into(),
                 format!(
-                    "{} of log kept{}",
+                    "{} of WAL kept{}",
                     size(log.retained_log_bytes),
                     if log.publisher.is_some() { " on the publisher" } else { "" }
                 ),
             ]);
-            let unread = format!("{} of log unread", size(log.unread_log_bytes));
+            let unread = format!("{} of WAL unread", size(log.unread_log_bytes));
             let leg = if log.publisher.is_some() { "log" } else { "queue" };
             rows.push([leg.into(), "log reader".into(), log.state.clone(), time(log.lag_seconds), unread]);
         }

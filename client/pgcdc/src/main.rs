@@ -70,7 +70,7 @@ enum Command {
         once: bool,
     },
 
-    /// Show the log, the queues and the subscribers, and which of them is behind and why
+    /// Show the WAL, the queues and the subscribers, and which of them is behind and why
     Status {
         /// Show it again every two seconds
         #[arg(long, conflicts_with = "check")]
