@@ -3,7 +3,7 @@
 # make test-all [PG=…]           every test on every version, or on the one named; docs/development.md lists its parts
 # make soak [SEED=1 FAULTS=500]  random faults under load, and a full disk
 # make bench [ONLY=name]         the benchmarks of docs/performance.md
-# make lint                      rustfmt, clippy, ruff, cargo-deny, and dependencies that are not used
+# make lint                      rustfmt, clippy, ruff, mypy, the SQL's layers, cargo-deny, and dependencies that are not used
 # make install [PG_CONFIG=…] [PREFIX=…] [DESTDIR=…]
 # make package [PG_CONFIG=…]     .deb files, in target/packages
 
@@ -148,8 +148,10 @@ bench: release tools
 
 lint: prerequisites
 	@scripts/install-python '$(TOOLS)' lint
-	'$(TOOLS)/python/bin/ruff' check --no-cache
-	'$(TOOLS)/python/bin/ruff' format --no-cache --check tests
+	'$(TOOLS)/python/bin/ruff' check --no-cache . scripts/check-sql
+	'$(TOOLS)/python/bin/ruff' format --no-cache --check tests scripts/check-sql
+	'$(TOOLS)/python/bin/mypy' --strict --cache-dir /dev/null scripts/check-sql
+	scripts/check-sql
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --locked --workspace $(FEATURES) --all-targets -- --deny warnings
 	@scripts/install-cargo-tools '$(TOOLS)'
