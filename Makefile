@@ -50,6 +50,13 @@ define stage
 	$(call scripts,pg_cdc_sqlserver,sql/sqlserver,$(2)/extension)
 endef
 
+# Copies the binary $(1) to $(2) without its symbols, and keeps those in the folder "symbols".
+define strip_symbols
+	@install -d '$(RELEASE)/symbols' '$(dir $(2))'
+	@objcopy --only-keep-debug '$(1)' '$(RELEASE)/symbols/$(notdir $(2)).debug'
+	@objcopy --strip-unneeded --add-gnu-debuglink='$(RELEASE)/symbols/$(notdir $(2)).debug' '$(1)' '$(2)'
+endef
+
 # Installs the extension that is gathered in $(1) for the server of pg_config $(2), under the root $(3).
 install_extension = { install -D -m 755 -t "$(3)$$('$(2)' --pkglibdir)" '$(1)/extension/pg_cdc.so' && \
 	install -D -m 644 -t "$(3)$$('$(2)' --sharedir)/extension" '$(1)/extension/'*.control '$(1)/extension/'*.sql; }
@@ -71,6 +78,8 @@ build: prerequisites
 release: prerequisites
 	$(CARGO) build --locked --workspace $(FEATURES) --release
 	$(call stage,$(RELEASE),$(RELEASE))
+	$(call strip_symbols,$(RELEASE)/libpg_cdc.so,$(RELEASE)/extension/pg_cdc.so)
+	$(call strip_symbols,$(RELEASE)/pgcdc,$(RELEASE)/program/pgcdc)
 	@rm -rf '$(RELEASE)/clusters'
 	@echo $(MAJOR) >'$(RELEASE)/major'
 
@@ -170,7 +179,7 @@ install-extension: built
 
 install-program: SHARE = $(DESTDIR)$(PREFIX)/share
 install-program: built
-	install -D -m 755 -t '$(DESTDIR)$(PREFIX)/bin' '$(RELEASE)/pgcdc'
+	install -D -m 755 -t '$(DESTDIR)$(PREFIX)/bin' '$(RELEASE)/program/pgcdc'
 	install -d '$(SHARE)/man/man1' '$(SHARE)/bash-completion/completions' '$(SHARE)/zsh/vendor-completions' '$(SHARE)/fish/vendor_completions.d'
 	umask 022; '$(RELEASE)/pgcdc' man '$(SHARE)/man/man1'
 	umask 022; '$(RELEASE)/pgcdc' completions bash >'$(SHARE)/bash-completion/completions/pgcdc'
