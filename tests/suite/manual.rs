@@ -81,8 +81,6 @@ fn the_pages_on_capture_replication_and_copy() -> Result<()> {
         ("host=reports dbname=shop", "dbname=reports"),
         ("host=shop", "dbname=shop"),
         ("pgcdc agent ", "pgcdc agent --once "),
-        (" [--repair] [--json] [--subscriber CONN]", ""),
-        (" [--check] [--json] [--subscriber CONN]", ""),
     ];
     follow(&shop, "docs/replication.md", &places)?;
     let exporting = r#"mkdir exports; printf 'id,total\n2,5\n' >exports/a.csv; pgcdc copy --from "exports"#;

@@ -1,8 +1,8 @@
 //! Taking a sink through segments: its transactions, runs, schema changes and copies.
 
+use pg_cdc_protocol::ArticleId;
 use pg_cdc_protocol::documents::{ApplyMode, Article, Decision, Definition, Event, Note, SchemaChange};
 use pg_cdc_protocol::segment::Segment;
-use pg_cdc_protocol::{ArticleId, FormatError};
 use pgcdc_error::{Error, Result};
 use tracing::info;
 
