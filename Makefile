@@ -64,6 +64,8 @@ install_extension = { install -D -m 755 -t "$(3)$$('$(2)' --pkglibdir)" '$(1)/ex
 # The variables make the pass, and each test's tags say whether it is for that pass: see tests/suite/tags.rs.
 TESTS = PG_CDC_SHOW_LOGS=1 $(CARGO) test --locked --workspace $(FEATURES)
 SUITE = $(TESTS) --test suite --
+# From the command line only, since some shells set it.
+GROUP =
 export PG_CDC_GROUP = $(GROUP)
 
 .PHONY: build release prerequisites tools object-stores demo test test-thorough test-ordered test-remote test-versions \

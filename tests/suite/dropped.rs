@@ -145,9 +145,8 @@ fn an_audit_shows_the_time_in_which_a_table_was_not_captured() -> Result<()> {
     let audit = format!("SELECT operation FROM cdc.audit(since => '{}')", db.value("SELECT now()")?);
     db.run("CALL cdc.enable_table('t'); INSERT INTO t VALUES (1)")?;
     db.run("CALL cdc.enable_table('t', 'younger')")?;
-    let operations = captured(&db, &audit)?;
-    // The audit starts before a remote publisher has carried out the call, which can show as a gap.
-    assert!(operations == ["insert"] || !db.is_local() && operations == ["gap", "insert"], "{operations:?}");
+    // The audit starts before a remote publisher has carried out the call, and that time shows as a gap.
+    assert_eq!(captured(&db, &audit)?, if db.is_local() { &["insert"][..] } else { &["gap", "insert"] });
     for unseen in ["UPDATE t SET v = 'unseen'", "TRUNCATE t"] {
         ["CALL cdc.disable_table('t')", unseen, "CALL cdc.enable_table('t')"].iter().try_for_each(|sql| db.run(sql))?;
         assert_eq!(captured(&db, &audit)?, ["gap"], "{unseen}");

@@ -25,7 +25,7 @@ pub fn is_thorough() -> bool {
 
 /// Checks a few seeds, many in `make test-all`, or those that `PG_CDC_SEEDS=20..60` names.
 pub fn for_seeds(few: u64, many: u64, mut check: impl FnMut(u64) -> Result<()>) -> Result<()> {
-    let seeds = match std::env::var("PG_CDC_SEEDS") {
+    let mut seeds = match std::env::var("PG_CDC_SEEDS") {
         Ok(range) => {
             let (first, last) = range.split_once("..").context("PG_CDC_SEEDS must be a range such as 20..60")?;
             first.parse()?..last.parse()?
@@ -33,7 +33,7 @@ pub fn for_seeds(few: u64, many: u64, mut check: impl FnMut(u64) -> Result<()>) 
         Err(_) => 0..if is_thorough() { many } else { few },
     };
     ensure!(!seeds.is_empty(), "there is no seed in {seeds:?}");
-    seeds.into_iter().try_for_each(|seed| {
+    seeds.try_for_each(|seed| {
         println!("seed {seed}");
         check(seed).with_context(|| format!("with seed {seed}"))
     })
