@@ -4,6 +4,10 @@ use anyhow::Result;
 
 use crate::stage::{Pair, T, assert_error, assert_mentions, captured, publisher, server};
 
+/// Inserts a value that its type's input function refuses.
+const UNREADABLE: &str =
+    "DO $$ DECLARE q tsquery := 'a'; BEGIN FOR i IN 1..40 LOOP q := !!q; END LOOP; INSERT INTO q VALUES (q); END $$";
+
 #[test]
 fn a_row_that_cannot_be_stored_stops_its_instance_and_no_other() -> Result<()> {
     let server = server()?;
@@ -40,7 +44,7 @@ fn a_value_that_does_not_read_back_stops_its_instance_and_no_other() -> Result<(
     let server = server()?;
     let db = publisher(&server, &format!("{T} CREATE TABLE q (q tsquery)"))?;
     db.run("CALL cdc.enable_table('t'); CALL cdc.enable_table('q'); INSERT INTO t VALUES (1)")?;
-    db.run("DO $$ DECLARE q tsquery := 'a'; BEGIN FOR i IN 1..40 LOOP q := !!q; END LOOP; INSERT INTO q VALUES (q); END $$")?;
+    db.run(UNREADABLE)?;
     db.run("INSERT INTO t VALUES (2)")?;
     assert_eq!(captured(&db, "SELECT id FROM cdc.get_all_changes_public_t()")?, ["1", "2"]);
     assert_error(db.error("SELECT cdc.get_all_changes_public_q()")?, "ZC001", &["tsquery stack too small"]);
@@ -70,5 +74,21 @@ fn a_check_that_someone_puts_on_a_change_table_stops_nothing() -> Result<()> {
     db.run("CALL cdc.enable_table('t')").and_then(|()| db.run("SELECT cdc.wait_for_capture()"))?;
     db.run("ALTER TABLE cdc_internal.changes_1 ADD CHECK (false) NOT VALID; INSERT INTO t VALUES (1)")?;
     assert_eq!(captured(&db, "SELECT id FROM cdc.get_all_changes_public_t()")?, ["1"]);
+    Ok(())
+}
+
+#[test]
+fn a_table_that_was_altered_during_its_gap_has_its_truncates_captured_afterwards() -> Result<()> {
+    let server = server()?;
+    let db = publisher(&server, "CREATE TABLE q (q tsquery)")?;
+    db.run("CALL cdc.enable_table('q')")?;
+    db.run(UNREADABLE)?;
+    assert_eq!(captured(&db, "SELECT count(*) FROM cdc.gaps")?, ["1"]);
+    db.run("ALTER TABLE q ADD n int")?;
+    db.run("SELECT cdc.wait_for_capture()")?;
+    db.run("CALL cdc.restart_capture()")?;
+    db.run("TRUNCATE q")?;
+    let since = "cdc.get_all_changes_public_q((SELECT max(to_lsn) + 1 FROM cdc.gaps), markers => true)";
+    assert_eq!(captured(&db, &format!(r#"SELECT "__$operation" FROM {since}"#))?, ["6"]);
     Ok(())
 }

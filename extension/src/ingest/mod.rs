@@ -271,8 +271,10 @@ impl Ingest {
         let Announced { news } =
             serde_json::from_slice(announced).map_err(|error| FormatError::Malformed(error.to_string()))?;
         // A remote publisher's publication lags behind our routes, but it cannot keep a table that was dropped.
-        let is_final = !self.is_remote || news.as_ref().is_some_and(|news| news.is_drop);
-        let route = self.router.adopt(store::adopt_route(current.dated(), seqval, announced), is_final)?;
+        let is_drop = news.as_ref().is_some_and(|news| news.is_drop);
+        let mut stored = store::adopt_route(current.dated(), seqval, announced);
+        stored.leaves.retain(|_| !is_drop);
+        let route = self.router.adopt(stored, !self.is_remote || is_drop)?;
         current.touch(&route);
         if route.instances.is_empty() {
             // A dropped table's last route has none, though each of them has got a marker.

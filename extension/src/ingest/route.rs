@@ -78,6 +78,10 @@ impl Route {
         })
     }
 
+    pub fn is_unused(&self) -> bool {
+        self.instances.is_empty() && self.articles.is_empty()
+    }
+
     /// Whether the change has every column, and as much of the old row as is needed.
     pub fn can_carry(&self, change: &Change, width: usize) -> bool {
         let needs_whole = !self.instances.is_empty()

@@ -61,7 +61,8 @@ impl Router {
     /// At a commit, forgets the sources that nothing takes any more, and the leaves that have left the publication.
     pub fn forget_unused(&mut self) {
         for (source, leaves) in std::mem::take(&mut self.replaced) {
-            if self.routes.get(&source).is_some_and(|route| route.instances.is_empty() && route.articles.is_empty()) {
+            // A route whose instances are all in a gap has none either, but it keeps its leaves.
+            if self.routes.get(&source).is_some_and(|route| route.leaves.is_empty() && route.is_unused()) {
                 self.routes.remove(&source);
             }
             for id in leaves {
