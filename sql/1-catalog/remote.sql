@@ -23,7 +23,7 @@ CREATE TABLE cdc_internal.former_publishers (
 );
 
 /* Which connection is the remote log reader's, and what that last reported. */
-CREATE TABLE cdc_internal.remote_reader (
+CREATE TABLE cdc_internal.reader_post (
     is_only_row  boolean PRIMARY KEY DEFAULT true CHECK (is_only_row),
     reader_pid   integer,
     reader_since timestamptz,
@@ -55,7 +55,9 @@ CREATE TABLE cdc_internal.shadows (
     early_description jsonb,                           -- a later one, whose report is yet to come
     has_missed        boolean NOT NULL DEFAULT false,  -- a change of partitions may have gone unreported
     trouble           text,                            -- why its uses cannot follow the full description
-    advice            text
+    advice            text,
+    portrait          jsonb,                           -- see former_columns.sql
+    foreseen          jsonb
 );
 CREATE INDEX ON cdc_internal.shadows (relation) WHERE is_aside OR serial = 0;
 CREATE INDEX ON cdc_internal.shadows (relation) WHERE early_description IS NOT NULL;
@@ -85,7 +87,7 @@ END $$;
 CREATE FUNCTION cdc_internal.has_remote_reader() RETURNS boolean
 LANGUAGE sql AS $$
     SELECT pg_stat_clear_snapshot();
-    SELECT EXISTS (SELECT FROM cdc_internal.remote_reader, pg_stat_get_activity(reader_pid)
+    SELECT EXISTS (SELECT FROM cdc_internal.reader_post, pg_stat_get_activity(reader_pid)
                    WHERE pid = reader_pid AND backend_start <= reader_since);
 $$;
 

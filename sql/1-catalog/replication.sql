@@ -80,7 +80,8 @@ CREATE TABLE cdc_internal.deliveries (
     blocked_by      text,
     copied_rows     bigint,  -- of a copy that is under way
     copied_percent  integer,
-    error           jsonb
+    error           jsonb,
+    witnesses       uuid[]  -- see former_columns.sql
 );
 
 CREATE TABLE cdc_internal.article_deliveries (

@@ -16,7 +16,7 @@ BEGIN
     RETURN (SELECT coalesce(CASE WHEN reader_pid = pg_backend_pid()
                                  THEN nullif(current_setting('pgcdc.seen', true), '')::pg_snapshot END,
                             seen, '1:1:')
-            FROM cdc_internal.remote_reader);
+            FROM cdc_internal.reader_post);
 END $$;
 
 /* Whether a table is meant when its schema is named.  An extension's is not, nor a distributor's own. */

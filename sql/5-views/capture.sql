@@ -118,7 +118,7 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
           LEFT JOIN pg_replication_slots ON slot_name = cdc_internal.slot_name()
           UNION ALL
           SELECT slot_name, log_end, restart_lsn, address, reported_at
-          FROM cdc_internal.publisher, cdc_internal.remote_reader
+          FROM cdc_internal.publisher, cdc_internal.reader_post
          ) s(slot_name, log_end, restart_lsn, address, seen_at)
 $$;
 

@@ -35,7 +35,7 @@ LANGUAGE sql AS $$
          coalesce((SELECT format('It waits for a lock of process %s: end that transaction.', (pg_blocking_pids(pid))[1])
                    FROM pg_stat_activity
                    WHERE (backend_type = 'pg_cdc log reader'
-                          OR pid = (SELECT reader_pid FROM cdc_internal.remote_reader))
+                          OR pid = (SELECT reader_pid FROM cdc_internal.reader_post))
                      AND datname = current_database() AND wait_event_type = 'Lock'),
                   (SELECT 'It waits for a standby of synchronized_standby_slots: start that one, '
                           'or take it off the list.'

@@ -7,7 +7,7 @@ LANGUAGE sql AS $$
     SELECT 'error', 'log', 'publisher',
            'Its event triggers pg_cdc_* do not always fire, so schema changes are found late.',
            'Run ALTER EVENT TRIGGER ... ENABLE ALWAYS there, and leave event_triggers on.'
-    FROM cdc_internal.remote_reader WHERE NOT has_triggers AND cdc_internal.is_remote()
+    FROM cdc_internal.reader_post WHERE NOT has_triggers AND cdc_internal.is_remote()
     UNION ALL
     SELECT DISTINCT 'error', 'log', 'publisher',
            format('Its publication %I publishes the tables of pg_cdc.', other.name), other.advice

@@ -40,7 +40,7 @@ BEGIN
         ELSIF member.type IN ('table', 'view', 'sequence') THEN
             PERFORM cdc_internal.protect(member.id, holds_values => member.name IN (
                 'queue', 'deliveries', 'events', 'transactions', 'gaps', 'ddl_history', 'copy_runs', 'shadows',
-                'requests', 'remote_reader'));
+                'requests', 'reader_post'));
             PERFORM pg_extension_config_dump(member.id, '') WHERE member.type <> 'view';
         END IF;
     END LOOP;

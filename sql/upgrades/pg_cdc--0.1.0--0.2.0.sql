@@ -63,17 +63,12 @@ WHERE left_marker;
 /* New names. */
 ALTER TABLE cdc_internal.shadows RENAME portrait TO full_description;
 ALTER TABLE cdc_internal.shadows RENAME foreseen TO early_description;
-ALTER TABLE cdc_internal.reader_post RENAME TO remote_reader;
-ALTER TABLE cdc_internal.remote_reader RENAME CONSTRAINT reader_post_pkey TO remote_reader_pkey;
-ALTER TABLE cdc_internal.remote_reader
-    RENAME CONSTRAINT reader_post_is_only_row_check TO remote_reader_is_only_row_check;
+ALTER TABLE cdc_internal.shadows ADD portrait jsonb, ADD foreseen jsonb;
 ALTER TYPE cdc_internal.tenure RENAME TO key_span;
 ALTER FUNCTION cdc_internal.portrait_of RENAME TO full_description_of;
 ALTER TABLE cdc_internal.publications ADD has_details boolean;
 ALTER TABLE cdc_internal.deliveries RENAME witnesses TO snapshot_ids;
-UPDATE cdc_internal.subscriptions
-SET origin = jsonb_set(origin #- '{meeting,sight}', '{meeting,visibility}', origin#>'{meeting,sight}')
-WHERE origin IS NOT NULL;
+ALTER TABLE cdc_internal.deliveries ADD witnesses uuid[];
 
 /* 0.1.0 allowed these. */
 DO $$

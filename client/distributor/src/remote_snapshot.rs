@@ -28,8 +28,9 @@ struct Expected {
     serials: BTreeMap<String, u64>,
     schemas: Vec<String>,
     lsn_offset: u64,
-    #[serde(flatten)]
-    meeting: Meeting,
+    start_lsn: Lsn,
+    mark: i64,
+    next_lsn: Option<Lsn>,
 }
 
 /// `cdc_internal.visibility()`.
@@ -50,7 +51,7 @@ pub async fn open(
     remote: &RemotePublisher,
     wanted: Option<&[ArticleId]>,
 ) -> Result<Result<(Session, SnapshotInfo), Blocker>> {
-    let Expected { articles, serials, schemas, lsn_offset, mut meeting } = publisher
+    let Expected { articles, serials, schemas, lsn_offset, start_lsn, mark, next_lsn } = publisher
         .ask_until_known("agent_meeting", ", nullif($3, 'null')::jsonb", &[&json!(wanted).to_string()])
         .await?;
     let (versions, all, articles) = (Article::versions(&articles), relations(&articles), chosen(articles, wanted));
@@ -74,7 +75,6 @@ pub async fn open(
         publisher.wait_for_capture().await?;
         return Err(Error::restart("the distributor had yet to hear of a change to a table"));
     }
-    meeting.visibility =
-        Visibility { xmax: seen.xmax, running: seen.running, horizon_lsn: Lsn(horizon.0 + lsn_offset) };
-    Ok(Ok((session, SnapshotInfo { meeting, articles })))
+    let visibility = Visibility { xmax: seen.xmax, running: seen.running, horizon_lsn: Lsn(horizon.0 + lsn_offset) };
+    Ok(Ok((session, SnapshotInfo { meeting: Meeting { start_lsn, mark, next_lsn, visibility }, articles })))
 }

@@ -161,8 +161,8 @@ pub struct Meeting {
     pub mark: i64,
     /// The transaction that is queued next, if any.
     pub next_lsn: Option<Lsn>,
-    /// Which later ones it sees. For a remote publisher the agent fills this in.
-    #[serde(default)]
+    /// Which later ones it sees. 0.1.0 stored this under the alias.
+    #[serde(alias = "sight")]
     pub visibility: Visibility,
 }
 

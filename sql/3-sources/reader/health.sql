@@ -67,7 +67,7 @@ LANGUAGE sql AS $$
     SELECT is_decoding AND is_there, NULL,
            CASE WHEN clock_timestamp() - caught_up_at > '2 s' THEN clock_timestamp() - caught_up_at ELSE '0' END,
            failures, last_failure, advice
-    FROM cdc_internal.remote_reader, cdc_internal.has_remote_reader() is_there WHERE cdc_internal.is_remote()
+    FROM cdc_internal.reader_post, cdc_internal.has_remote_reader() is_there WHERE cdc_internal.is_remote()
 $$;
 
 /* Why the log reader makes no progress.  Its own error can hold a user's value, so only a superuser is shown that. */

@@ -19,7 +19,7 @@ END $$;
 
 CREATE FUNCTION cdc_internal.is_answered(question bigint) RETURNS boolean
 LANGUAGE sql STRICT
-RETURN EXISTS (SELECT FROM cdc_internal.remote_reader WHERE answered BETWEEN question AND cdc_internal.last_question());
+RETURN EXISTS (SELECT FROM cdc_internal.reader_post WHERE answered BETWEEN question AND cdc_internal.last_question());
 
 /*
  * Waits until all that has committed is captured.  It returns false where a remote publisher has had no log reader for

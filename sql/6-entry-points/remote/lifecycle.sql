@@ -22,7 +22,7 @@ BEGIN
     END IF;
     INSERT INTO cdc_internal.publisher (address) VALUES (new_address);
     INSERT INTO cdc_internal.positions (id, read_lsn, max_lsn) VALUES (1, '0/0', '0/0');
-    INSERT INTO cdc_internal.remote_reader DEFAULT VALUES
+    INSERT INTO cdc_internal.reader_post DEFAULT VALUES
     ON CONFLICT (is_only_row) DO UPDATE
     SET failures = 0, log_end = NULL, restart_lsn = NULL, caught_up_at = NULL, has_triggers = NULL;
     RAISE NOTICE 'the publisher''s tables appear here once a log reader has run'
@@ -34,7 +34,7 @@ CREATE FUNCTION cdc_internal.abandon_publisher() RETURNS void
 LANGUAGE sql AS $$
     DELETE FROM cdc_internal.requests;
     UPDATE cdc_internal.publisher SET slot_name = DEFAULT, is_visited = false WHERE NOT cdc_internal.is_original();
-    UPDATE cdc_internal.remote_reader SET failures = 0;
+    UPDATE cdc_internal.reader_post SET failures = 0;
 $$;
 
 /* Makes a request for each table that has stopped.  The publisher then fits it, and its report ends the gap. */
@@ -54,7 +54,7 @@ CREATE FUNCTION cdc_internal.await_resumption() RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     WHILE (SELECT is_restarting FROM cdc_internal.log_reader) AND cdc_internal.has_remote_reader() LOOP
-        PERFORM cdc_internal.refuse_not_running() FROM cdc_internal.remote_reader WHERE failures > 2;
+        PERFORM cdc_internal.refuse_not_running() FROM cdc_internal.reader_post WHERE failures > 2;
         PERFORM pg_sleep(0.02);
     END LOOP;
     IF (SELECT is_restarting FROM cdc_internal.log_reader)

@@ -8,11 +8,11 @@ CREATE FUNCTION cdc_internal.reader_claim() RETURNS boolean
 LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM cdc_internal.require_preloaded();
-    PERFORM FROM cdc_internal.remote_reader FOR UPDATE SKIP LOCKED;
+    PERFORM FROM cdc_internal.reader_post FOR UPDATE SKIP LOCKED;
     IF NOT FOUND OR cdc_internal.has_remote_reader() THEN
         RETURN false;
     END IF;
-    UPDATE cdc_internal.remote_reader
+    UPDATE cdc_internal.reader_post
     SET reader_pid = pg_backend_pid(), reader_since = clock_timestamp(), is_decoding = false;
     -- Otherwise each call of reader_store() would change it twice, and have every statement planned anew.
     SET session_replication_role = replica;
@@ -21,7 +21,7 @@ END $$;
 
 CREATE FUNCTION cdc_internal.reader_resign() RETURNS void
 LANGUAGE sql AS $$
-    UPDATE cdc_internal.remote_reader SET reader_pid = NULL, is_decoding = false WHERE reader_pid = pg_backend_pid()
+    UPDATE cdc_internal.reader_post SET reader_pid = NULL, is_decoding = false WHERE reader_pid = pg_backend_pid()
 $$;
 
 /* All that the log reader has to do.  A table's uses are read under the same snapshot as its last request. */
@@ -79,7 +79,7 @@ BEGIN
     UPDATE cdc_internal.publisher
     SET identity = new_identity, default_collation = new_collation, is_mirrored = false, fault = NULL,
         offset_raised_for = pg_postmaster_start_time(), schemas = CASE WHEN is_same THEN schemas ELSE '{}' END;
-    UPDATE cdc_internal.remote_reader SET seen = NULL, neighbours = '{}';
+    UPDATE cdc_internal.reader_post SET seen = NULL, neighbours = '{}';
     UPDATE cdc_internal.shadows
     SET serial = 0, origin = CASE WHEN is_same THEN origin END, early_description = NULL,
         full_description = full_description - '{traces, is_provisional}'::text[],
@@ -96,7 +96,7 @@ LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM cdc_internal.hold_reader();
     PERFORM cdc_internal.start_ingest(), cdc_internal.flush_wal();
-    RETURN (SELECT jsonb_build_array(read_lsn, neighbours) FROM cdc_internal.position, cdc_internal.remote_reader);
+    RETURN (SELECT jsonb_build_array(read_lsn, neighbours) FROM cdc_internal.position, cdc_internal.reader_post);
 END $$;
 
 /* Stores batches, unless capture is paused.  "seen" is a snapshot of the publisher that is younger than they are. */
@@ -116,7 +116,7 @@ BEGIN
     FROM jsonb_array_elements(convert_from(decode(early_descriptions, 'hex'), getdatabaseencoding())::jsonb) later
     WHERE origin = (later->>'relation')::oid AND serial > 0 AND serial < (later->'serial')::bigint;
     PERFORM cdc_internal.ingest(batches, EXISTS (SELECT FROM cdc_internal.shadows WHERE early_description IS NOT NULL));
-    UPDATE cdc_internal.remote_reader SET neighbours = neighbours || new_neighbours WHERE new_neighbours IS NOT NULL;
+    UPDATE cdc_internal.reader_post SET neighbours = neighbours || new_neighbours WHERE new_neighbours IS NOT NULL;
 END $$;
 
 /* A round of cleanup, if one is due.  True if it has left work. */
@@ -134,7 +134,7 @@ END $$;
 CREATE FUNCTION cdc_internal.reader_heartbeat(slot name, report jsonb) RETURNS void
 LANGUAGE sql AS $$
     SELECT cdc_internal.reader_hold(slot);
-    UPDATE cdc_internal.remote_reader p
+    UPDATE cdc_internal.reader_post p
     SET reported_at = clock_timestamp(), is_decoding = true, failures = CASE WHEN r.is_well THEN 0 ELSE failures END,
         (has_triggers, seen, log_end, restart_lsn) = (r.has_triggers, r.seen, r.log_end, r.restart_lsn),
         caught_up_at = coalesce(clock_timestamp() - make_interval(secs => r.lag), caught_up_at),
@@ -147,7 +147,7 @@ $$;
 CREATE FUNCTION cdc_internal.reader_fail(slot name, failure jsonb, new_fault text) RETURNS void
 LANGUAGE sql AS $$
     SELECT cdc_internal.reader_hold(slot);
-    UPDATE cdc_internal.remote_reader
+    UPDATE cdc_internal.reader_post
     SET reported_at = clock_timestamp(), is_decoding = false, failures = failures + 1,
         last_failure = failure->>'message', advice = failure->>'hint';
     UPDATE cdc_internal.publisher SET fault = new_fault WHERE new_fault IS NOT NULL;

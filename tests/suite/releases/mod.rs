@@ -189,6 +189,21 @@ fn what_a_release_has_stored_is_read_delivered_and_added_to() -> Result<()> {
 }
 
 #[test]
+fn a_dump_of_a_release_is_restored_into_todays_extension() -> Result<()> {
+    for (version, folder) in releases()? {
+        let server = server()?;
+        let (db, distributor) = (server.create_database("publisher")?, server.create_database("distributor")?);
+        restore(&db, &folder.join("publisher.sql"))?;
+        assert_eq!(readings(&db)?, fs::read_to_string(folder.join("readings.txt"))?, "of {version}");
+        assert_eq!(db.value("SELECT cardinality(snapshot_ids) FROM cdc_internal.deliveries")?, "1");
+        restore(&distributor, &folder.join("distributor.sql"))?;
+        assert_eq!(distributor.rows("SELECT id FROM cdc.get_all_changes_public_t()")?, ["1", "2"]);
+        assert_eq!(distributor.value("SELECT cdc_internal.describe('t')->>'name'")?, "t");
+    }
+    Ok(())
+}
+
+#[test]
 fn every_name_of_a_release_is_still_there() -> Result<()> {
     let names = interface::list(&server()?)?;
     for (version, folder) in releases()? {

@@ -37,7 +37,7 @@ fn the_log_reader_is_killed_or_doubled_and_either_server_crashes() -> Result<()>
             _ => {
                 second = Some(Agent::log_reader(&db, &[])?);
                 // Were the first to lose its claim, both would read.
-                db.distributor().run("UPDATE cdc_internal.remote_reader SET reader_pid = NULL")?;
+                db.distributor().run("UPDATE cdc_internal.reader_post SET reader_pid = NULL")?;
                 read_once(&db, 0).map(drop).or_else(|_| advance(&pair.subscriber, 200))?;
             }
         }

@@ -70,7 +70,7 @@ pub fn watch(command: &mut Command, name: &str, status: i32, peaks: &mut Peaks) 
 /// The log reader and the decoder, with their process ids. A distributor's backend stands for the first.
 pub fn workers(publisher: &mut Session) -> Result<Vec<(String, u32)>> {
     let sql = "SELECT substr(backend_type, 8), pid::oid FROM pg_stat_get_activity(NULL) WHERE backend_type ~ '^pg_cdc (log|dec)'
-               UNION ALL SELECT 'log reader', reader_pid::oid FROM cdc_internal.remote_reader WHERE reader_pid IS NOT NULL";
+               UNION ALL SELECT 'log reader', reader_pid::oid FROM cdc_internal.reader_post WHERE reader_pid IS NOT NULL";
     Ok(publisher.0.query_typed(sql, &[])?.iter().map(|row| (row.get(0), row.get(1))).collect())
 }
 
