@@ -60,10 +60,10 @@ LANGUAGE sql IMMUTABLE AS $body$
         WHEN address ~ '^\s*postgres(ql)?://'
             THEN address ~ format(
                 '^[^/]*//([^/@:?=]*@)?(,?(\[[^]@]*\]|[^/@:?=,]*)(:\d*)?)*(/[^?@=]*)?([?]|([?&]%s=[^&=]*)*)$', keyword)
+        WHEN address ~* '(ssl)?password\s*=|://[^/@]*:[^@]*@' THEN false
         ELSE address !~ '='
              OR address ~ format($re$^\s*(%s\s*=\s*('(\\.|[^\\'])*'\s*|(\\.|[^\\'\s=])(\\.|[^\\\s])*(\s+|$)|\Z))*\Z$re$,
-                                 keyword)
-                AND address !~* '(ssl)?password\s*=|://[^/@]*:[^@]*@' END
+                                 keyword) END
     FROM (SELECT '(host|hostaddr|port|dbname|user|passfile|service|options|connect_timeout|client_encoding'
                  '|channel_binding|(fallback_)?application_name|keepalives\w*|tcp_user_timeout'
                  '|target_session_attrs|load_balance_hosts|require\w+'

@@ -71,8 +71,9 @@ BEGIN
     WHERE id = altered.id RETURNING * INTO altered;
     PERFORM cdc_internal.clear_error(altered.id);
     PERFORM cdc_internal.log_event(altered.id, 'alter', format(
-        'It has subscriber => %L, if_not_empty => %L, read_only => %s, apply_mode => %L, fast_copy => %L.',
-        altered.subscriber, altered.if_not_empty, altered.read_only::text, altered.apply_mode, altered.fast_copy));
+        'It has subscriber => %L, if_not_empty => %L, read_only => %s, apply_mode => %L, fast_copy => %L%s.',
+        altered.subscriber, altered.if_not_empty, altered.read_only::text, altered.apply_mode, altered.fast_copy,
+        ', copy_jobs => ' || altered.copy_jobs::text));
 END $$;
 
 CREATE PROCEDURE cdc.alter_subscription(

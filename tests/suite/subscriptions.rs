@@ -54,6 +54,7 @@ fn an_address_with_a_password_is_refused_without_repeating_it() -> Result<()> {
         "postgresql://u:hu/shush@/d",
         "postgresql://h/d?pass%77ord=hush",
         "postgresql://u:hush@h/d",
+        "postgressql://u:hush@h/d",
         "postgres://h/d?sslmode=require&password=hush",
     ] {
         let error = db.error(&format!("CALL cdc.create_subscription('s', 'p', '{address}')"))?;
