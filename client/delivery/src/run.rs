@@ -1,11 +1,10 @@
 //! A run: the changes that a sink is given in one call, picked out of the queue's entries as it asks for them.
 
-use pg_cdc_protocol::{Row, Transaction};
 use std::rc::Rc;
 
 use pg_cdc_protocol::documents::Decision;
 use pg_cdc_protocol::segment::{Command, Entry};
-use pg_cdc_protocol::{ArticleId, FormatError, Lsn, Table};
+use pg_cdc_protocol::{ArticleId, FormatError, Lsn, Row, Table, Transaction};
 use pgcdc_error::Result;
 
 use crate::tracker::{Manner, NOT_FORCED, Tracker};

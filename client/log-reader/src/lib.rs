@@ -95,7 +95,7 @@ async fn serve(distributor: &LogReaderSession, address: &Target) -> Result<()> {
     }
     let (mut backoff, mut last) = (Backoff::default(), String::new());
     loop {
-        let requests = distributor.requests().await?;
+        let requests = distributor.requests().await.map_err(|error| error.context("distributor"))?;
         let left = leave_former(distributor, &requests).await;
         let Some(assignment) = &requests.publisher else {
             info!("the distributor has been disabled");
@@ -118,7 +118,7 @@ async fn serve(distributor: &LogReaderSession, address: &Target) -> Result<()> {
         }
         tokio::select! {
             () = backoff.wait() => {}
-            changed = distributor.await_change(assignment, NAP) => changed?,
+            changed = distributor.await_change(assignment, NAP) => changed.map_err(|error| error.context("distributor"))?,
         }
     }
 }

@@ -21,7 +21,7 @@ use crate::wire::Cursor;
 use crate::{FormatError, Lsn};
 
 /// The version of the format that this release writes.
-pub const VERSION: u8 = 2;
+const VERSION: u8 = 2;
 
 /// No LZ4 block expands by more, so a larger claim is refused before any memory is taken.
 const MAX_EXPANSION: usize = 255;
