@@ -78,7 +78,7 @@ fn with_details_it_has_ordinals_old_rows_origins_and_authors_and_is_delivered_as
     let first =
         ["ordinal 1", "old 1,a,large", "update 1,b,-", "insert 2,c,null", "ordinal 4", "old 2,c,null", "delete 2,-,-"];
     assert_eq!(entries(db)?, [&first[..], &[&author, "origin upstream", "ordinal 1", "truncate"]].concat());
-    let in_history = captured(db, "SELECT _seqval FROM cdc.get_all_changes_public_other()")?;
+    let in_history = captured(db, r#"SELECT "__$seqval" FROM cdc.get_all_changes_public_other()"#)?;
     assert_eq!(in_history.first().context("the other table has no history")?, "3");
     pair.deliver()
 }

@@ -39,10 +39,11 @@ fn a_batch_that_waits_for_a_standby_holds_up_no_notify() -> Result<()> {
     name_standby(distributor.server(), "absent")?;
     wait_for("the log reader to wait", || {
         writer.run("INSERT INTO t SELECT count(*) FROM t")?;
-        let waiting = "SELECT count(*) FROM pg_stat_activity JOIN pg_locks USING (pid)
-                       WHERE wait_event = 'SyncRep' AND relation = 'cdc_internal.queue'::regclass
-                         AND mode = 'RowExclusiveLock'";
-        Ok(distributor.value(waiting)? == "1")
+        // A batch that only moves the position can get there first, and is let go.
+        let waiting = "SELECT pid IN (SELECT pid FROM pg_locks WHERE relation = 'cdc_internal.queue'::regclass
+                                        AND mode = 'RowExclusiveLock') OR NOT pg_cancel_backend(pid)
+                       FROM pg_stat_activity WHERE wait_event = 'SyncRep'";
+        Ok(distributor.rows(waiting)? == ["t"])
     })?;
     let mut listener = listen(&distributor, "pg_cdc_queue_1")?;
     distributor.server().database("postgres").run(NOTIFY)?;
