@@ -15,18 +15,18 @@ const QUEUE_INTERVAL: Duration = Duration::from_secs(1);
 /// The time between two cleanups of history, which expires whether or not anything happens.
 const HISTORY_INTERVAL: Duration = Duration::from_secs(5);
 
-/// A round that left work is followed by this many times its own length for capture alone.
+/// After a round that left work we wait this many times its duration, so that cleanup gets a tenth of the time.
 const CAPTURES_SHARE: u32 = 9;
 
 pub struct Cleanup {
-    /// A worker gives each step a transaction. For a remote log reader, we are inside one.
+    /// True in the background worker, which opens a transaction for each step. A remote log reader's call has one.
     is_worker: bool,
     /// Whether the last round of history left work.
     has_more: bool,
     has_run: bool,
     last_of_queues: Instant,
-    /// Whatever makes a segment removable is a commit, so between two cleanups of history, which also find a
-    /// queue that has grown too old, queues are looked at only after there has been WAL to read.
+    /// Whether the queues are worth cleaning: WAL has been read, and only a commit frees a segment; or work is left.
+    /// Each cleanup of history sets it too, so that an idle queue's age limit is still checked.
     has_news: bool,
     next_of_history: Instant,
 }

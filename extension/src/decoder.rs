@@ -19,7 +19,7 @@ use crate::reader_state::ReaderState;
 /// How often the slot follows WAL that holds nothing for us. Other databases do not ring our doorbell.
 const IDLE_ROUND: Duration = Duration::from_secs(1);
 
-/// Log with no commit in it is worth letting go at this size.
+/// After this much WAL with no commit in it, the slot is moved anyway.
 const NOTABLE_BYTES: u64 = 1 << 20;
 
 pub fn run(state: &ReaderState, assignment: Assignment) {

@@ -6,6 +6,7 @@
  * moved out of the way, still serving that object in their old shape, and dropped when nothing depends on them.
  */
 
+/* The kinds of query function: get_all_changes_*, get_net_changes_* and get_rows_as_of_*. */
 CREATE FUNCTION cdc_internal.kinds() RETURNS SETOF text
 LANGUAGE sql IMMUTABLE AS $$ VALUES ('all'), ('net'), ('rows') $$;
 
@@ -96,9 +97,9 @@ LANGUAGE sql STABLE AS $$
 $$;
 
 /*
- * Alters a row type in place.  It returns false where a user's object is in the way, a DROP ... CASCADE has taken an
- * attribute, or the type is a leftover.  It does so for a retype too, since ALTER ATTRIBUTE would evaluate, with our
- * rights, the checks of anyone's domain over this type.
+ * Alters a row type in place, or returns false: if a user's object is in the way, DROP ... CASCADE took an attribute,
+ * the type is an earlier instance's and does not fit, or a column's type has changed.  In the last case ALTER ATTRIBUTE
+ * would evaluate, with our rights, the checks of anyone's domain over this type.
  */
 CREATE FUNCTION cdc_internal.alter_row_type(instance integer, kind text, row_type regtype) RETURNS boolean
 LANGUAGE plpgsql AS $$
@@ -157,7 +158,7 @@ BEGIN
                changes || 'false)', true
         FROM pg_extension WHERE kind <> 'rows' AND extname = 'pg_cdc_sqlserver'
         UNION ALL
-        -- A literal of no type goes to the one that takes text, which tells an LSN from a time.
+        -- An untyped literal resolves to the text overload, which decides whether it is an LSN or a time.
         SELECT format('cdc.%I', 'get_rows_as_of_' || instance.name), parameter || ' ' || type, type,
                format('read_as_of(%s, %s)', subject, point), false
         FROM (VALUES ('lsn', 'pg_lsn', '$1, NULL'), ('moment', 'timestamptz', 'NULL, $1'),

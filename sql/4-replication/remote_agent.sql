@@ -1,4 +1,4 @@
-/* What an agent asks of a distributor whose publisher is remote.  Crate sink-postgres has the argument. */
+/* What an agent asks of a distributor whose publisher is remote.  See client/distributor/src/remote_snapshot.rs. */
 
 /* How to reach the remote publisher, or NULL where the publisher is this database. */
 CREATE FUNCTION cdc_internal.agent_publisher(caller cdc_internal.caller) RETURNS jsonb

@@ -1,4 +1,4 @@
-/* The metadata tables.  cdc.captured_columns and cdc.ddl_history are pg_cdc's own. */
+/* SQL Server's metadata tables, as views.  cdc.captured_columns and cdc.ddl_history are defined by pg_cdc itself. */
 
 CREATE VIEW sys.databases AS
     SELECT datname AS name, oid AS database_id,

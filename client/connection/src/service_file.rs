@@ -7,7 +7,7 @@ use crate::environment::Environment;
 use crate::error::ConnectionError;
 use crate::keywords::Keywords;
 
-/// libpq has one compiled in: these are Debian's, the RPMs' and that of a build from source.
+/// libpq compiles in one folder. We take the first that exists of Debian's, the RPMs' and a source build's.
 const SYSTEM_FOLDERS: [&str; 3] = ["/etc/postgresql-common", "/etc/sysconfig/pgsql", "/usr/local/pgsql/etc"];
 
 /// The keywords of `service`, from the first file that has it.

@@ -12,7 +12,7 @@ use crate::snapshot;
 use crate::source::Source;
 use crate::tracker::{Open, Tracker};
 
-/// Segments of this size hold a huge row, of which merging would only make copies.
+/// A fetch of this size or more holds a huge row. It is applied in order, since merging would copy that row.
 const MERGED_BYTES: usize = 64 << 20;
 
 pub struct Applier<'a, K: Sink> {
@@ -67,7 +67,7 @@ impl<K: Sink> Applier<'_, K> {
         let Some(Open { last, tally, notes, altered, .. }) = tracker.open.take() else { return Ok(()) };
         let mut position = tracker.position.clone();
         if let Some(last) = last {
-            // A comparison does not come by way of `begin`.
+            // pgcdc validate gets here without `begin`, which makes the same check.
             position.refuse_cut_over(self.source.subscription())?;
             (position.applied_lsn, position.mark) = (last.lsn, last.commit_time);
         }

@@ -5,7 +5,7 @@
 //!
 //! 1. `delivery` connects the two, asks the sink for its `position`, and starts again after an error.
 //! 2. `snapshot` fills a sink that has no position, and shows why the snapshot and the stream meet.
-//! 3. `stream` reads segments from the `queue` while the last ones are applied.
+//! 3. `stream` fetches the next segments from the `queue` while the previous ones are applied.
 //! 4. `apply` hands each `run` of changes to the sink, and commits it. The `tracker` decides which changes, and when.
 //! 5. `resync` copies a table again in the midst of the stream.
 //!

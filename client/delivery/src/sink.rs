@@ -1,4 +1,4 @@
-//! What delivery asks of a subscriber. A new kind of subscriber needs only this.
+//! What delivery asks of a subscriber. A new kind of subscriber implements this.
 
 use std::collections::HashMap;
 use std::convert::Infallible;

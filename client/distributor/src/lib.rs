@@ -1,4 +1,4 @@
-//! Every call into the extension's SQL, typed, and snapshots of the tables that it publishes.
+//! The calls into the extension's SQL, typed, and snapshots of the tables that it publishes.
 //!
 //! The *distributor* is the database that has the extension. It is the publisher too, unless that is `remote`.
 //! A [`Publisher`] is both of them as one subscription sees them, and so is delivery's `source`.

@@ -4,8 +4,9 @@ use pgcdc_error::Error;
 
 /// Why reading has ended.
 pub enum Stop {
-    /// The WAL after our position cannot be had, for this reason.
+    /// Capture cannot go on from its position, for this reason, which the distributor records.
     Fault(String),
+    /// Any other failure, which may be tried again.
     Error(Error),
 }
 

@@ -70,7 +70,7 @@ pub async fn run(options: Options) -> Result<()> {
 
 /// Delivers a subscription until its goal, or until `stop`. It logs how it has failed, if it has.
 ///
-/// This is the one place that knows the kinds of subscriber.
+/// The kind of subscriber is picked here.
 async fn deliver(
     subscription: Subscription,
     addresses: Addresses,
@@ -198,7 +198,7 @@ async fn warn_of_unserved(distributor: &Distributor, options: &Options) -> Resul
     Ok(unserved)
 }
 
-/// The delivery of a command that works on one subscription.
+/// The delivery for `validate` or `cutover`, which work on one PostgreSQL subscriber.
 pub async fn named(addresses: &Addresses, name: &str) -> Result<Delivery<PostgresSink>> {
     let distributor = Distributor::connect(&addresses.distributor.target).await?;
     let subscription = chosen(&distributor, addresses, Some(name)).await?.pop().ok_or_else(|| unknown(name));

@@ -44,8 +44,7 @@ use crate::postgres::{latch, transaction};
 const ALTERED: &str =
     "The table's columns or replica identity were changed while pg_cdc's event triggers did not fire.";
 
-/// A transaction writes to no more tables than this fraction of the lock table has places. Each takes one lock, or
-/// three with TOAST.
+/// A transaction writes to at most (size of the lock table / this) tables. Each takes one lock, or three with TOAST.
 const LOCK_TABLE_SHARE: usize = 6;
 
 /// What is kept between batches. It is of no use after an error: load it again.

@@ -14,7 +14,7 @@ pub(super) fn install() {
     unsafe { pg_sys::RegisterXactCallback(Some(after_transaction), std::ptr::null_mut()) };
 }
 
-/// Runs once the commit is done. It waits for nothing, allocates nothing and cannot fail.
+/// Runs after a commit, an abort or a prepare. It waits for nothing, allocates nothing and cannot fail.
 extern "C-unwind" fn after_transaction(event: pg_sys::XactEvent::Type, _: *mut c_void) {
     use pg_sys::XactEvent::{XACT_EVENT_ABORT, XACT_EVENT_COMMIT, XACT_EVENT_PREPARE};
     if matches!(event, XACT_EVENT_ABORT | XACT_EVENT_PREPARE) {
@@ -22,6 +22,7 @@ extern "C-unwind" fn after_transaction(event: pg_sys::XactEvent::Type, _: *mut c
     } else if event == XACT_EVENT_COMMIT {
         wal::note_start();
         let has_posted = notifications::end_transaction(true);
+        // The log reader's own commits must not wake it.
         let Some(state) = shared::reader_of(worker::database()).filter(|_| !worker::is_writer()) else { return };
         // SAFETY: a plain global.
         state.announce(Lsn(unsafe { pg_sys::XactLastCommitEnd }));

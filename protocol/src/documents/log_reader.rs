@@ -10,10 +10,12 @@ use crate::Lsn;
 pub struct Requests {
     /// `None` unless the database is enabled for a remote publisher.
     pub publisher: Option<Assignment>,
+    /// The publishers that `disable_db()` has given up, from which our objects are to be removed.
     pub former: Vec<FormerPublisher>,
     pub requests: Vec<Request>,
     /// Each a publication and a token.
     pub tracers: Vec<(i32, i64)>,
+    /// The schemas that are published whole.
     pub schemas: Vec<String>,
 }
 
@@ -51,7 +53,9 @@ pub struct FormerPublisher {
 #[derive(Deserialize)]
 pub struct Request {
     pub relation: u32,
+    /// The id of the table's newest request. The publisher's report carries it back.
     pub number: i64,
+    /// All of the table's requests have failed for a reason that will not pass.
     pub is_refused: bool,
     pub uses: Value,
 }

@@ -4,17 +4,20 @@
  *
  * The log reader therefore looks at the catalog before it hands over a batch with a Relation message, and brings what
  * it finds as an early description.  We adopt that at the first row which fits it.  Rows from before the change may
- * still follow, so we take from it only what lets more rows in, and no new constraint, key or name.  The report itself
- * does the rest, and leaves any marker again, at a point where that is safe.
+ * still follow, so we take from it only what lets more rows in, and no new constraint, key or name.  The report does
+ * the rest when it comes.  It also repeats any marker, since only then have all rows of the old shape gone by.
  */
 
-/* The columns whose values may have changed with no row in the WAL, going by the traces in two full descriptions. */
+/*
+ * The columns whose values may have changed with no row in the WAL, by the traces_of() in two full descriptions.  A
+ * dropped column's trace has no name.  "is_touched" means that the column's row in pg_attribute has changed.
+ */
 CREATE FUNCTION cdc_internal.unseen_rewrite(old jsonb, new jsonb) RETURNS name[]
 LANGUAGE sql STABLE AS $$
     WITH columns AS (
         SELECT n.value->>0 AS name, o.value->>0 AS former_name, o.value IS NULL AS is_new,
                n.value IS DISTINCT FROM o.value AS is_touched,
-               -- A new label may have been used under another name.
+               -- Its labels or attributes differ.  Even a new label may have been used, and then renamed.
                new#>'{traces,forms}'->key <> old#>'{traces,forms}'->key AS has_new_forms
         FROM jsonb_each(new#>'{traces,columns}') n LEFT JOIN jsonb_each(old#>'{traces,columns}') o USING (key)
         WHERE old ? 'traces')
@@ -64,7 +67,7 @@ BEGIN
     RETURN CASE WHEN new IS NULL THEN '[]' ELSE cdc_internal.release_routes('{}') END;
 END $$;
 
-/* Whether rows with the "sent" columns can be those of a table's partition.  Only its names must be the table's. */
+/* Whether rows with the "sent" columns could be from a partition of this table.  Only names are compared. */
 CREATE FUNCTION cdc_internal.has_columns(full_description jsonb, sent jsonb) RETURNS boolean
 LANGUAGE sql STABLE AS $$
     SELECT names @> stored
@@ -77,9 +80,9 @@ $$;
  * Called by ingest at a row that no route takes.  sql/publisher/3-sources/parents.sql says how it comes to be in the
  * stream.
  *
- * Its table's next report leaves the marker.  A report is on its way if a look has found the partition.  Otherwise the
- * partition may be gone, and the stream does not name its parent.  So we ask for a report of each table that it could
- * have been in.
+ * It sets has_missed, so that the parent's next report leaves a marker.  If an early description lists the partition,
+ * that report is on its way.  Otherwise the parent is unknown, so we ask for a report of each partitioned table whose
+ * columns match, or of all if none does.
  */
 CREATE FUNCTION cdc_internal.note_unknown_partition(leaf bigint, sent jsonb) RETURNS void
 LANGUAGE plpgsql AS $$

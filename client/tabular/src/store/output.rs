@@ -73,7 +73,7 @@ impl Output {
     }
 }
 
-/// Whether the condition that `transport` puts on the upload of a hidden object has failed.
+/// Whether the object turned out to exist. Where S3 will not say beforehand, `transport` uploads with If-None-Match.
 fn is_in_the_way(error: &io::Error) -> bool {
     matches!(error.get_ref().and_then(|cause| cause.downcast_ref()), Some(object_store::Error::Precondition { .. }))
 }
