@@ -7,9 +7,9 @@ use postgres::error::DbError;
 use postgres::{Client, NoTls, SimpleQueryMessage};
 
 use crate::relay::{Relay, statements};
-use crate::{Server, wait_for};
+use crate::{Server, idle, wait_for};
 
-/// One database. Each call on it takes a new connection, so it outlives a restart of its server.
+/// One database. Each call on it is as on a new connection, so it outlives a restart of its server.
 #[derive(Clone)]
 pub struct Database<'server> {
     server: &'server Server,
@@ -49,37 +49,47 @@ impl<'server> Database<'server> {
         Ok(Session(Client::connect(&self.conninfo(), NoTls)?, None))
     }
 
+    /// Does `work`, which runs `sql`, in a session that nothing else is using.
+    fn briefly<T>(&self, sql: &str, work: impl FnOnce(&mut Session) -> Result<T>) -> Result<T> {
+        let key = (self.conninfo(), self.is_relayed());
+        let is_shared = !idle::conflicts_with(sql);
+        let mut session = is_shared.then(|| idle::take(&key)).flatten().map_or_else(|| self.session(), Ok)?;
+        let outcome = work(&mut session);
+        if is_shared {
+            idle::leave(key, session);
+        }
+        outcome
+    }
+
     /// [`Session::run`].
     pub fn run(&self, sql: &str) -> Result<()> {
-        self.session()?.run(sql)
+        self.briefly(sql, |session| session.run(sql))
     }
 
     /// The same, but where DDL is found only by looking, each statement is a transaction that is looked at.
     pub fn step(&self, sql: &str) -> Result<()> {
-        let (mut session, steps) =
-            (self.session()?, if self.has_event_triggers() { vec![sql] } else { statements(sql) });
-        steps.into_iter().try_for_each(|step| session.run(step))
+        let steps = if self.has_event_triggers() { vec![sql] } else { statements(sql) };
+        self.briefly(sql, |session| steps.into_iter().try_for_each(|step| session.run(step)))
     }
 
     /// [`Session::rows`].
     pub fn rows(&self, sql: &str) -> Result<Vec<String>> {
-        self.session()?.rows(sql)
+        self.briefly(sql, |session| session.rows(sql))
     }
 
     /// [`Session::value`].
     pub fn value(&self, sql: &str) -> Result<String> {
-        self.session()?.value(sql)
+        self.briefly(sql, |session| session.value(sql))
     }
 
     /// [`Session::error`].
     pub fn error(&self, sql: &str) -> Result<DbError> {
-        self.session()?.error(sql)
+        self.briefly(sql, |session| session.error(sql))
     }
 
     /// Waits until `condition`, a query for one boolean, is true.
     pub fn wait_until(&self, condition: &str) -> Result<()> {
-        let mut session = self.session()?;
-        wait_for(condition, || Ok(session.rows(condition)? == ["t"]))
+        self.briefly(condition, |session| wait_for(condition, || Ok(session.rows(condition)? == ["t"])))
     }
 
     /// Creates the extension and enables the database. For a remote publisher that is the distributor's.
@@ -94,22 +104,20 @@ impl<'server> Database<'server> {
     /// Subscribes `subscriber` to `publication`, for an agent to push to.
     pub fn subscribe(&self, name: &str, publication: &str, subscriber: &Database) -> Result<()> {
         let call = "CALL cdc.create_subscription($1::text, $2::text, subscriber => $3::text, apply_mode => $4::text, fast_copy => $5::text)";
-        self.distributor()
-            .session()?
-            .0
-            .execute(call, &[&name, &publication, &subscriber.conninfo(), &apply_mode(), &fast_copy()])?;
-        Ok(())
+        let (address, mode, engine) = (subscriber.conninfo(), apply_mode(), fast_copy());
+        let subscribe =
+            |session: &mut Session| Ok(session.0.execute(call, &[&name, &publication, &address, &mode, &engine])?);
+        self.distributor().briefly(call, subscribe).map(drop)
     }
 
     /// [`Session::digest`].
     pub fn digest(&self, table: &str) -> Result<String> {
-        self.session()?.digest(table)
+        self.briefly(table, |session| session.digest(table))
     }
 
-    /// The same for several tables. They share a connection, since a new one costs more than most digests.
+    /// The same for several tables.
     pub fn digests(&self, tables: &[impl AsRef<str>]) -> Result<Vec<String>> {
-        let mut session = self.session()?;
-        tables.iter().map(|table| session.digest(table.as_ref())).collect()
+        tables.iter().map(|table| self.digest(table.as_ref())).collect()
     }
 
     /// Fails unless each table holds the same rows here and in `other`.
@@ -132,10 +140,19 @@ pub struct Session(pub Client, Option<Relay>);
 impl Session {
     /// What the server says to `sql`.
     pub fn send(&mut self, sql: &str) -> Result<Vec<SimpleQueryMessage>, postgres::Error> {
+        if idle::conflicts_with(sql) {
+            idle::close_all();
+        }
         match &mut self.1 {
             Some(relay) => relay.run(&mut self.0, sql),
             None => self.0.simple_query(sql),
         }
+    }
+
+    /// Whether `sql` succeeds on each of its connections.
+    pub(crate) fn run_on_each_side(&mut self, sql: &str) -> bool {
+        let relayed = self.1.iter_mut().flat_map(Relay::start_over);
+        relayed.chain([&mut self.0]).all(|client| client.batch_execute(sql).is_ok())
     }
 
     /// Runs statements. Several in one call are one transaction unless they say otherwise.

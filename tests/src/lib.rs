@@ -8,6 +8,7 @@
 mod agent;
 mod cluster;
 mod database;
+mod idle;
 mod installation;
 mod program;
 mod proxy;

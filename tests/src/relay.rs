@@ -18,6 +18,8 @@ enum Side {
 pub(crate) struct Relay {
     distributor: String,
     connection: Option<Client>,
+    /// Waits for capture, whatever the session has set.
+    waiter: Option<Client>,
     is_in_block: bool,
     /// Something has been done that the other side has to hear of.
     has_news: bool,
@@ -32,7 +34,13 @@ macro_rules! matches_pattern {
 
 impl Relay {
     pub fn new(distributor: String) -> Self {
-        Self { distributor, connection: None, is_in_block: false, has_news: false }
+        Self { distributor, connection: None, waiter: None, is_in_block: false, has_news: false }
+    }
+
+    /// Forgets the open transaction, and gives its connections.
+    pub fn start_over(&mut self) -> impl Iterator<Item = &mut Client> {
+        (self.is_in_block, self.has_news) = (false, false);
+        self.connection.iter_mut().chain(&mut self.waiter)
     }
 
     /// Neighbours that are for the same side stay one string, and so one transaction.
@@ -56,7 +64,9 @@ impl Relay {
             if !self.is_in_block && std::mem::take(&mut self.has_news) {
                 // It fails where capture is paused or in trouble, and those tests go on to see that for themselves.
                 let wait = "SET statement_timeout = '20s'; SELECT cdc_internal.await_capture(NULL, grace => '0')";
-                let _ = Client::connect(&self.distributor, NoTls).and_then(|mut waiter| waiter.batch_execute(wait));
+                let waiter = self.waiter.take().filter(|waiter| !waiter.is_closed());
+                self.waiter = waiter.or_else(|| Client::connect(&self.distributor, NoTls).ok());
+                let _ = self.waiter.as_mut().map(|waiter| waiter.batch_execute(wait));
             }
         }
         Ok(messages)

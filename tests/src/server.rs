@@ -16,7 +16,7 @@ use tempfile::TempDir;
 
 use crate::installation::{Build, Installation, product_folder};
 use crate::remote::{Remote, admit_limited_role};
-use crate::{Database, Program, Role, cluster, wait_for};
+use crate::{Database, Program, Role, cluster, idle, wait_for};
 
 /// What every server starts from. Tests crash processes, never the machine, so `fsync` is off.
 const SETTINGS: &[(&str, &str)] = &[
@@ -182,7 +182,8 @@ impl Server {
 
     /// A new, empty database.
     pub fn create_database(&self, name: &str) -> Result<Database<'_>> {
-        self.database("postgres").run(&format!("CREATE DATABASE \"{}\"", name.replace('"', "\"\"")))?;
+        self.database("postgres")
+            .run(&format!("CREATE DATABASE \"{}\" STRATEGY file_copy", name.replace('"', "\"\"")))?;
         Ok(self.database(name))
     }
 
@@ -201,6 +202,8 @@ impl Server {
     }
 
     fn reaching(&self, mut command: Command) -> Command {
+        // The program may need a database to itself.
+        idle::close_all();
         clear_pg_variables(&mut command);
         command.env("PGHOST", self.folder()).env("PGPORT", self.port.to_string()).env("PGUSER", "postgres");
         command
@@ -304,6 +307,7 @@ impl Server {
     }
 
     fn shut_down(&self, signal: Signal) -> Result<()> {
+        idle::close_all();
         let Some(mut postmaster) = self.replace_postmaster(None)? else { return Ok(()) };
         let pid = Pid::from_raw(postmaster.id().try_into()?);
         kill(pid, signal)?;

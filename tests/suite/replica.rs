@@ -7,8 +7,9 @@ use crate::stage::publisher;
 
 /// Each article's table, its columns and its filter, and a query for its rows on a subscriber.
 const ARTICLES: &str = "
-    SELECT source::text, list, coalesce(where_clause, 'true'), format('(SELECT %s FROM ONLY %s)', list, destination)
-    FROM cdc.articles, LATERAL (SELECT string_agg(quote_ident(c), ', ') FROM unnest(columns) c) names(list)";
+    SELECT to_json(ARRAY(SELECT json_build_array(
+        source::text, list, coalesce(where_clause, 'true'), format('(SELECT %s FROM ONLY %s)', list, destination))
+    FROM cdc.articles, LATERAL (SELECT string_agg(quote_ident(c), ', ') FROM unnest(columns) c) names(list)))";
 
 pub const PUBLISH_SCHEMA: &str = "CALL cdc.create_publication('p', schemas => '{public}')";
 
@@ -77,19 +78,16 @@ pub fn command(publisher: &Database, status: i32, arguments: &[&str]) -> Result<
 
 /// Fails unless there is an article, and the subscriber has the rows of each.
 pub fn ensure_articles_equal(publisher: &Database, subscriber: &Database) -> Result<()> {
-    let articles = publisher.distributor().session()?.0.query(ARTICLES, &[])?;
+    let articles: Vec<[String; 4]> = serde_json::from_str(&publisher.distributor().value(ARTICLES)?)?;
     ensure!(!articles.is_empty(), "there is no article to compare");
-    let (mut ours, mut copies) = (publisher.session()?, Vec::new());
-    for row in articles {
-        let [source, list, filter, theirs]: [&str; 4] = std::array::from_fn(|column| row.get(column));
-        let only = "SELECT CASE relkind WHEN 'r' THEN 'ONLY' ELSE '' END FROM pg_class WHERE oid = $1::text::regclass";
-        let only: String = ours.0.query_one(only, &[&source])?.get(0);
+    for [source, list, filter, theirs] in articles {
+        let kind = format!(
+            "SELECT relkind FROM pg_class WHERE oid = E'{}'::regclass",
+            source.replace('\\', "\\\\").replace('\'', "''")
+        );
+        let only = if publisher.value(&kind)? == "r" { "ONLY" } else { "" };
         let published = format!("(SELECT {list} FROM {only} {source} WHERE {filter})");
-        copies.push((ours.digest(&published)?, published, theirs.to_owned()));
-    }
-    let mut there = subscriber.session()?;
-    for (expected, published, theirs) in copies {
-        let found = there.digest(&theirs)?;
+        let (expected, found) = (publisher.digest(&published)?, subscriber.digest(&theirs)?);
         ensure!(found == expected, "{published} is {expected}, and {theirs} in {} is {found}", subscriber.name());
     }
     Ok(())
