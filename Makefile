@@ -21,7 +21,7 @@ export PGRX_PG_CONFIG_PATH = $(PG_CONFIG)
 VERSION := $(shell sed -n "s/^default_version = '\(.*\)'/\1/p" extension/pg_cdc.control)
 # Not before a recipe needs it, since the package that has pg_config may be missing until then.
 MAJOR = $(shell '$(PG_CONFIG)' --version | sed 's/^[^0-9]*\([0-9]*\).*/\1/')
-FEATURES = --no-default-features --features pg_cdc/pg$(MAJOR)
+FEATURES = --no-default-features --features pg_cdc/pg$(MAJOR),pgcdc/copy
 DEBUG := $(CARGO_TARGET_DIR)/debug
 RELEASE := $(CARGO_TARGET_DIR)/release
 TOOLS := $(CARGO_TARGET_DIR)/tools
@@ -68,7 +68,7 @@ SUITE = $(TESTS) --test suite --
 GROUP =
 export PG_CDC_GROUP = $(GROUP)
 
-.PHONY: build release prerequisites tools object-stores demo test test-thorough test-ordered test-remote test-versions \
+.PHONY: build build-for-demo release prerequisites tools object-stores demo test test-thorough test-ordered test-remote test-versions \
 	test-installed test-all soak reference freeze bench lint built install install-extension install-program package clean
 
 # The tests' kept data folders may be of another release of the server.
@@ -76,6 +76,11 @@ build: prerequisites
 	$(CARGO) build --locked --workspace $(FEATURES)
 	$(call stage,$(DEBUG),$(DEBUG))
 	@rm -rf '$(DEBUG)/clusters'
+
+build-for-demo: prerequisites
+	$(CARGO) build --locked -p pg_cdc -p pgcdc -p pg_cdc_tests --no-default-features --features pg_cdc/pg$(MAJOR) \
+		--lib --bin pgcdc --bin demo
+	$(call stage,$(DEBUG),$(DEBUG))
 
 release: prerequisites
 	$(CARGO) build --locked --workspace $(FEATURES) --release
@@ -108,14 +113,15 @@ object-stores: tools
 	@command -v npm >/dev/null || scripts/install-packages npm
 	@test -x '$(TOOLS)/node_modules/.bin/azurite-blob' || npm install --silent --no-save --prefix '$(TOOLS)' azurite@3.33.0
 
-demo: build
+# Once all has been built, building less would only build again.
+demo: $(if $(wildcard $(DEBUG)/bench),build,build-for-demo)
 	@'$(DEBUG)/demo' $(if $(SQL),"$$SQL")
 
 ifneq ($(filter-out 15 $(OTHERS),$(PG)),)
 $(error PG must be one of 15 $(OTHERS))
 else ifeq ($(filter $(OTHERS),$(PG)),)
 test: build tools
-	PG_CDC_QUICK=1 $(TESTS) -- $(ONLY)
+	PG_CDC_QUICK=1 $(if $(ONLY)$(GROUP),$(SUITE) $(ONLY),$(TESTS))
 
 test-all: test-thorough test-ordered test-remote $(if $(PG),,test-versions test-installed)
 else
@@ -127,7 +133,7 @@ test-all: build tools server-$(PG)
 endif
 
 test-thorough: build object-stores
-	PG_CDC_THOROUGH=1 $(TESTS) -- $(ONLY)
+	PG_CDC_THOROUGH=1 $(if $(ONLY)$(GROUP),$(SUITE) $(ONLY),$(TESTS))
 
 test-ordered: build tools
 	PG_CDC_QUICK=1 PG_CDC_APPLY_MODE=ordered $(SUITE) $(ONLY)

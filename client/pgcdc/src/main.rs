@@ -14,6 +14,7 @@ use std::time::Duration;
 use clap::error::{ContextKind, ContextValue};
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use futures_util::future::LocalBoxFuture;
+#[cfg(feature = "copy")]
 use pgcdc_bulk_copy as copy;
 use pgcdc_connection::{ConnectionError, Target};
 use pgcdc_distributor::Address;
@@ -110,6 +111,7 @@ enum Command {
     },
 
     /// Copy rows between PostgreSQL, CSV, Parquet and Delta Lake, all or nothing; with -d it is recorded there
+    #[cfg(feature = "copy")]
     Copy(Box<copy::Options>),
 
     /// Print the script that has a shell complete these commands
@@ -170,6 +172,7 @@ async fn main() -> ExitCode {
     // The other commands have a report to print, and their deliveries are not the news.
     let level = match command {
         Command::Agent { .. } | Command::LogReader { .. } => "info",
+        #[cfg(feature = "copy")]
         Command::Copy(_) => "off,pgcdc=info",
         _ => "warn",
     };
@@ -246,6 +249,7 @@ fn prepare(command: Command, dbname: Option<&str>) -> Result<Work> {
                 Ok(print(&report, one.json))
             })
         }
+        #[cfg(feature = "copy")]
         Command::Copy(options) => {
             let (json, request) = (options.json, copy::Request::new(*options, dbname)?);
             // A decoder's panic is caught, and reported as an error of its file.
