@@ -7,6 +7,7 @@ use anyhow::Result;
 use crate::stage::{T, assert_error, publisher, server, server_with_absent_standby, while_commit_is_held};
 
 tag_module!(NotRemote, "they read a table's past");
+tag_module!(NotOrdered, "they have no subscriber");
 
 fn as_of(point: &str) -> String {
     format!("SELECT * FROM cdc.get_rows_as_of_public_t({point}) ORDER BY id")

@@ -4,6 +4,8 @@ use anyhow::Result;
 
 use crate::stage::{T, assert_error, captured, publisher, server};
 
+tag_module!(NotOrdered, "they have no subscriber");
+
 #[test]
 fn every_table_is_listed_in_commit_order_and_each_change_once() -> Result<()> {
     let server = server()?;

@@ -6,6 +6,7 @@ use pg_cdc_tests::Server;
 use crate::stage::{BIG, T, assert_error, captured, publisher, server};
 
 tag_module!(MainPath, "every user depends on them");
+tag_module!(NotOrdered, "they have no subscriber");
 
 const ALL: &str = r#"SELECT "__$operation", "__$update_mask", id, v FROM cdc.get_all_changes_public_t"#;
 const NET: &str = r#"SELECT "__$operation", "__$update_mask", id, v FROM cdc.get_net_changes_public_t"#;

@@ -5,6 +5,8 @@ use pg_cdc_tests::{Database, Server};
 
 use crate::stage::{T, assert_error, assert_mentions, captured, publisher, server};
 
+tag_module!(NotOrdered, "they have no subscriber");
+
 const NEXT: &str = "SELECT * FROM cdc.next_window('c')";
 const RELOAD: &str = "SELECT reload FROM cdc.next_window('c')";
 const ACK: &str =

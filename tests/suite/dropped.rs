@@ -6,6 +6,8 @@ use pg_cdc_tests::{Database, Server, Session};
 use crate::dump::restore;
 use crate::stage::{T, assert_error, captured, publisher, server};
 
+tag_module!(NotOrdered, "they have no subscriber");
+
 const CHANGES: &str = r#"SELECT "__$operation", id FROM cdc.get_all_changes_public_t(markers => true)"#;
 
 #[test]

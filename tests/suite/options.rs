@@ -4,6 +4,8 @@ use anyhow::Result;
 
 use crate::stage::{T, assert_error, captured, publisher, server};
 
+tag_module!(NotOrdered, "they have no subscriber");
+
 #[test]
 #[tag(NotLimited, "it expects DDL to be refused or to wait; see remote::following")]
 fn each_instance_has_its_own_columns_and_key() -> Result<()> {

@@ -4,6 +4,8 @@ use anyhow::{Context, Result};
 
 use crate::stage::{BIG, T, assert_error, captured, publisher, server};
 
+tag_module!(NotOrdered, "they have no subscriber");
+
 const IDS: &str = "SELECT id FROM cdc.get_all_changes_public_t()";
 
 #[test]

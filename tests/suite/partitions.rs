@@ -4,6 +4,8 @@ use anyhow::Result;
 
 use crate::stage::{T, assert_error, assert_past, captured, publisher, server};
 
+tag_module!(NotOrdered, "they have no subscriber");
+
 const P: &str = "CREATE TABLE p (id int PRIMARY KEY, v text) PARTITION BY RANGE (id);";
 const ALL: &str = r#"SELECT "__$operation", id, v FROM cdc.get_all_changes_public_p(markers => true)"#;
 

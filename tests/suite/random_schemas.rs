@@ -7,6 +7,7 @@ use pg_cdc_tests::Session;
 use crate::stage::{BIG, for_seeds, publisher, server};
 
 tag_module!(NotRemote, "it reads a table's past");
+tag_module!(NotOrdered, "they have no subscriber");
 
 /// `states` has the table's rows as jsonb by column number, so that a rename makes no difference.
 const SCHEMA: &str = r#"

@@ -6,6 +6,8 @@ use tempfile::TempDir;
 
 use crate::stage::server;
 
+tag_module!(NotOrdered, "they have no subscriber");
+
 const MANUAL: &str = include_str!("../../docs/recipes.md");
 
 /// The code blocks under a heading.

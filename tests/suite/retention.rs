@@ -6,6 +6,8 @@ use anyhow::Result;
 
 use crate::stage::{T, assert_error, assert_past, captured, publisher, server};
 
+tag_module!(NotOrdered, "they have no subscriber");
+
 const IDS: &str = "SELECT id FROM cdc.get_all_changes_public_t";
 
 #[test]

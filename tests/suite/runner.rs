@@ -4,6 +4,9 @@
 //! decides at run time, but captures no output, so each test runs in a process of its own.
 
 use std::process::{Command, ExitCode, Stdio};
+use std::sync::Mutex;
+use std::thread::available_parallelism;
+use std::time::{Duration, Instant};
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
@@ -14,6 +17,9 @@ use crate::tags::{Tag, group};
 
 /// Tells such a process the path of its test.
 const CHILD: &str = "PG_CDC_TEST";
+
+/// How long each test has taken.
+static TIMES: Mutex<Vec<(Duration, &str)>> = Mutex::new(Vec::new());
 
 /// What `#[test]` registers.
 pub struct Test {
@@ -65,7 +71,9 @@ impl Test {
         if captures {
             child.stdout(output.as_file().try_clone()?).stderr(output.as_file().try_clone()?);
         }
+        let started = Instant::now();
         let status = child.env(CHILD, self.path).stdin(Stdio::null()).status()?;
+        TIMES.lock().unwrap().push((started.elapsed(), self.name()));
         ensure!(status.success(), "{}The test ended with {status}.", String::from_utf8_lossy(&fs::read(&output)?));
         Ok(())
     }
@@ -80,14 +88,15 @@ pub fn run() -> Result<ExitCode> {
 
     let Options { mut arguments, more_filters: mut filters } = Options::parse();
     filters.extend(arguments.filter.take());
-    arguments.test_threads = arguments.test_threads.or_else(|| env::var("RUST_TEST_THREADS").ok()?.parse().ok());
+    // A test spends a part of its time waiting for its servers.
+    let threads = env::var("RUST_TEST_THREADS").map_or(Ok(2 * available_parallelism()?.get()), |text| text.parse())?;
+    arguments.test_threads.get_or_insert(threads);
 
     let matches = |name: &str, filter: &str| if arguments.exact { name == filter } else { name.contains(filter) };
     tests.retain(|test| filters.is_empty() || filters.iter().any(|filter| matches(test.name(), filter)));
     tests.retain(|test| group().is_none() || test.tags().any(|(tag, _)| tag.is_the_group()));
     tests.sort_by_key(|test| test.name());
-    // A mere part of a name may be meant for the unit tests of another crate.
-    ensure!(!tests.is_empty() || !arguments.exact && group().is_none(), "no test has that name or is in that group");
+    ensure!(!tests.is_empty(), "no test has that name or is in that group");
 
     let (is_asked_for, captures) = (!filters.is_empty() || group().is_some(), !arguments.nocapture);
     let mut trials = Vec::new();
@@ -98,5 +107,11 @@ pub fn run() -> Result<ExitCode> {
             reason => trials.push(Trial::ignorable_test(test.name(), || Ok(Completion::Ignored { reason }))),
         }
     }
-    Ok(libtest_mimic::run(&arguments, trials).exit_code())
+    let conclusion = libtest_mimic::run(&arguments, trials);
+    let mut times = TIMES.lock().unwrap();
+    times.sort();
+    for (time, name) in times.iter().rev().take(times.len() / 20) {
+        println!("among the slowest, {time:5.1?}: {name}");
+    }
+    Ok(conclusion.exit_code())
 }

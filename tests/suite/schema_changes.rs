@@ -5,6 +5,8 @@ use pg_cdc_tests::Database;
 
 use crate::stage::{T, assert_error, assert_marker_or_gap, assert_mentions, assert_past, captured, publisher, server};
 
+tag_module!(NotOrdered, "they have no subscriber");
+
 const ENABLE: &str = "CALL cdc.enable_table('t')";
 
 /// Each change as its operation and its typed columns.

@@ -5,6 +5,8 @@ use pg_cdc_tests::{Database, Server};
 
 use crate::stage::{assert_error, captured, server};
 
+tag_module!(NotOrdered, "they have no subscriber");
+
 const RANGE: &str = "sys.fn_cdc_get_min_lsn('DBO_PRODUCTS'), sys.fn_cdc_get_max_lsn()";
 
 fn shop(server: &Server) -> Result<Database<'_>> {
