@@ -170,7 +170,7 @@ fn a_users_view_blocks_no_migration_and_goes_on_working() -> Result<()> {
         ["column r of table public.kept|t", "view public.mine|t"]
     );
 
-    db.run("DROP TABLE t")?;
+    db.run("DROP TABLE t").and_then(|()| db.run("SELECT cdc.wait_for_capture()"))?;
     assert_error(db.distributor().error("TABLE mine")?, "ZC003", &["dropped"]);
     db.run("CALL cdc.disable_table(capture_instance => 'public_t')")?;
     assert_error(db.distributor().error("TABLE mine")?, "22023", &["does not exist"]);
