@@ -5,6 +5,7 @@
 mod capture;
 mod contender;
 mod copy;
+mod ddl;
 mod growth;
 mod history;
 mod latency;
@@ -27,7 +28,7 @@ const PATIENCE: Duration = Duration::from_secs(600);
 /// True where its targets were met.
 type Part = fn() -> Result<bool>;
 
-const PARTS: [(&str, Part); 15] = [
+const PARTS: [(&str, Part); 16] = [
     ("small", || replication::run(&replication::SMALL)),
     ("fan-out", || replication::run(&replication::FAN_OUT)),
     ("insert", || replication::run(&replication::INSERT)),
@@ -35,6 +36,7 @@ const PARTS: [(&str, Part); 15] = [
     ("remote", remote::run),
     ("capture", capture::rate),
     ("overhead", capture::overhead),
+    ("ddl", ddl::run),
     ("latency", latency::run),
     ("tenfold", growth::tenfold),
     ("extremes", growth::extremes),
