@@ -48,6 +48,21 @@ CREATE TABLE cdc_internal.instance_columns (
     PRIMARY KEY (instance_id, ordinal)
 );
 
+/* A column in two descriptions of its table.  The old fields are NULL if it was added, and the others if dropped. */
+CREATE TYPE cdc_internal.column_change AS (
+    number        smallint,
+    old_name      name,
+    name          name,
+    old_type      cdc_internal.column_type,
+    type          cdc_internal.column_type,
+    old_type_name text,
+    type_name     text,
+    was_generated boolean,
+    is_generated  boolean,
+    has_new_forms boolean,  -- its type's labels or attributes have changed, other than by growing
+    is_rewritten  boolean   -- it has got new values with no row in the WAL
+);
+
 /*
  * A role that may since have been dropped.  A regrole would fail the restore of a dump, or stand for another role
  * there.  So we go by OID in the role's own cluster, and by name in any other.  PUBLIC has OID 0.

@@ -27,6 +27,10 @@ CREATE FUNCTION cdc_internal.stop_decoding(membership oid) RETURNS void
     LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'stop_decoding_wrapper';
 
 /* For the event triggers. */
+CREATE FUNCTION cdc_internal.altered_relations() RETURNS oid[]
+    LANGUAGE c AS 'MODULE_PATHNAME', 'altered_relations_wrapper';
+CREATE FUNCTION cdc_internal.altered_domains() RETURNS oid[]
+    LANGUAGE c AS 'MODULE_PATHNAME', 'altered_domains_wrapper';
 CREATE FUNCTION cdc_internal.may_be_altered(relation oid) RETURNS boolean
     LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'may_be_altered_wrapper';
 CREATE FUNCTION cdc_internal.forget_alterations() RETURNS void

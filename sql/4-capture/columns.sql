@@ -41,96 +41,105 @@ RETURN coalesce((SELECT type FROM pg_type WHERE oid = (type).id AND typnamespace
                 ('text'::regtype, -1)::cdc_internal.column_type);
 
 /* Why the rows that an instance has captured no longer lead to the table's, or NULL. */
-CREATE FUNCTION cdc_internal.unlogged_change(instance integer, source cdc_internal.sources, now jsonb) RETURNS text
-LANGUAGE sql STABLE AS $$
-    SELECT min(CASE
-        WHEN o.number IS NULL AND n.name = ANY (source.rewrite) THEN format('column %I was added by a rewrite', n.name)
-        WHEN o.is_generated THEN format('column %I is no longer generated', n.name)
-        WHEN n.name = ANY (source.rewrite)
-          OR o.number IS NOT NULL AND NOT cdc_internal.keeps_values(o.type, n.type)
-            THEN format('column %I was converted to %s', n.name, n.type_name)
-        WHEN NOT n.forms @> o.forms THEN format('the type of column %I was altered', n.name)
-    END)
-    FROM cdc_internal.instance_columns c JOIN cdc_internal.columns_of(now) n USING (number)
-    LEFT JOIN cdc_internal.columns_of(source.description) o USING (number)
-    WHERE c.instance_id = instance
-$$;
+CREATE FUNCTION cdc_internal.unlogged_change(instance integer, altered cdc_internal.column_change[]) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN min(CASE
+        WHEN old_name IS NULL AND is_rewritten THEN format('column %I was added by a rewrite', a.name)
+        WHEN was_generated THEN format('column %I is no longer generated', a.name)
+        WHEN is_rewritten OR old_name IS NOT NULL AND NOT cdc_internal.keeps_values(old_type, a.type)
+            THEN format('column %I was converted to %s', a.name, type_name)
+        WHEN has_new_forms THEN format('the type of column %I was altered', a.name)
+    END) FROM cdc_internal.instance_columns JOIN unnest(altered) a USING (number)
+    WHERE instance_id = instance AND a.name IS NOT NULL;
+END $$;
 
 /*
  * The columns whose values a command may have changed, so that a row is no longer found by its old value.  A cast from
  * an integer or a string to a string changes none.
  */
-CREATE FUNCTION cdc_internal.converted_columns(instance integer, source cdc_internal.sources, now jsonb)
+CREATE FUNCTION cdc_internal.converted_columns(instance integer, altered cdc_internal.column_change[])
 RETURNS smallint[]
-LANGUAGE sql STABLE AS $$
-    SELECT array_agg(ordinal) FROM cdc_internal.instance_columns c JOIN cdc_internal.columns_of(now) n USING (number)
-    LEFT JOIN cdc_internal.columns_of(source.description) o USING (number), cdc_internal.stored_type(o.type) was
-    WHERE c.instance_id = instance
-      AND (n.name = ANY (source.rewrite) OR NOT n.forms @> o.forms
-           OR o.type <> n.type AND NOT cdc_internal.is_widening(was, c.type)
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN array_agg(ordinal)
+    FROM cdc_internal.instance_columns c JOIN unnest(altered) a USING (number), cdc_internal.stored_type(old_type) was
+    WHERE instance_id = instance
+      AND (is_rewritten OR has_new_forms
+           OR old_name IS NOT NULL AND a.name IS NOT NULL AND old_type <> a.type
+              AND NOT cdc_internal.is_widening(was, c.type)
               AND NOT (was.id = ANY ('{smallint, integer, bigint, text, varchar}'::regtype[])
-                       AND EXISTS (SELECT FROM pg_type WHERE oid = (c.type).id AND typcategory = 'S')))
-$$;
+                       AND EXISTS (SELECT FROM pg_type WHERE oid = (c.type).id AND typcategory = 'S')));
+END $$;
 
-/* Takes an instance from its source's recorded description to a new one. */
+/*
+ * Takes an instance to its table's new description.  After a restore its columns can differ from the recorded one too,
+ * so they are compared with "now" itself.
+ */
 CREATE FUNCTION cdc_internal.follow_columns(
-    instance cdc_internal.instances, source cdc_internal.sources, now jsonb,
+    instance cdc_internal.instances, source cdc_internal.sources, now jsonb, altered cdc_internal.column_change[],
     OUT marker text, OUT is_retype boolean, OUT converted smallint[])
 LANGUAGE plpgsql AS $$
 DECLARE
-    before cdc_internal.instance_columns[] :=
-        ARRAY(SELECT c FROM cdc_internal.instance_columns c WHERE instance_id = instance.id ORDER BY ordinal);
-    added  name[];
-    barred name[];
+    had         integer := (SELECT count(*) FROM cdc_internal.instance_columns WHERE instance_id = instance.id);
+    barred      name[];
+    added       name[];
+    is_reshaped boolean := false;
+    c           record;
 BEGIN
     -- A column that is left out stays out when it is renamed, and so does the next one to bear its name.
     UPDATE cdc_internal.instances
-    SET excluded = excluded || ARRAY(SELECT n.name FROM cdc_internal.columns_of(source.description) o
-                                     JOIN cdc_internal.columns_of(now) n USING (number)
-                                     WHERE o.name = ANY (excluded) AND n.name <> ALL (excluded))
+    SET excluded = excluded || ARRAY(SELECT a.name FROM unnest(altered) a
+                                     WHERE old_name = ANY (excluded) AND a.name <> ALL (excluded))
     WHERE id = instance.id AND excluded <> '{}' RETURNING excluded INTO barred;
-    barred := ARRAY(SELECT n.name FROM unnest(before) c JOIN cdc_internal.columns_of(now) n USING (number)
-                    WHERE n.name = ANY (barred) AND c.ordinal <> ALL (instance.key));
-    IF barred <> '{}' THEN
-        RAISE NOTICE 'capture instance "%" no longer captures column "%"', instance.name, barred[1]
-            USING DETAIL = 'That name is among its excluded_columns.';
+
+    is_retype := false;
+    FOR c IN
+        SELECT ordinal, i.type AS old_type, n.name, cdc_internal.stored_type(n.type) AS type,
+               (n.name = ANY (barred) AND coalesce(ordinal <> ALL (instance.key), true)) IS TRUE AS is_barred,
+               is_generated IS NOT FALSE AS is_unlogged, i.name AS old_name
+        FROM (SELECT * FROM cdc_internal.instance_columns WHERE instance_id = instance.id AND number IS NOT NULL) i
+        FULL JOIN cdc_internal.columns_of(now) n USING (number)
+        WHERE (i.name, i.type, false) IS DISTINCT FROM (n.name, n.type, is_generated) OR n.name = ANY (barred)
+        ORDER BY number
+    LOOP
+        IF c.ordinal IS NULL THEN
+            CONTINUE WHEN c.is_unlogged OR c.is_barred OR NOT instance.follows_new_columns;
+            added := added || c.name;
+        ELSIF c.is_unlogged OR c.is_barred THEN
+            IF c.is_barred THEN
+                RAISE NOTICE 'capture instance "%" no longer captures column "%"', instance.name, c.name
+                    USING DETAIL = 'That name is among its excluded_columns.';
+            END IF;
+            UPDATE cdc_internal.instance_columns
+            SET number = NULL, type = cdc_internal.durable_type(type), fill_type = cdc_internal.durable_type(fill_type)
+            WHERE (instance_id, ordinal) = (instance.id, c.ordinal);
+        ELSE
+            CONTINUE WHEN (c.name, c.type) = (c.old_name, c.old_type);
+            PERFORM cdc_internal.refuse_metadata_name(source.relation, c.name);
+            UPDATE cdc_internal.instance_columns
+            SET name = c.name, type = c.type,
+                fill_type = CASE WHEN type = c.type THEN fill_type ELSE cdc_internal.durable_type(fill_type) END
+            WHERE (instance_id, ordinal) = (instance.id, c.ordinal);
+            is_retype := is_retype OR c.type <> c.old_type;
+        END IF;
+        is_reshaped := true;
+    END LOOP;
+
+    IF added IS NOT NULL THEN
+        PERFORM cdc_internal.add_columns(instance.id, source.relation, now, added);
+        UPDATE cdc_internal.instance_columns SET fill = fills->>name, fill_type = type
+        FROM cdc_internal.pending_fills(source) fills WHERE instance_id = instance.id AND ordinal > had;
     END IF;
-
-    UPDATE cdc_internal.instance_columns
-    SET number = NULL, type = cdc_internal.durable_type(type), fill_type = cdc_internal.durable_type(fill_type)
-    WHERE instance_id = instance.id
-      AND number NOT IN (SELECT number FROM cdc_internal.columns_of(now) n
-                         WHERE NOT is_generated AND n.name <> ALL (barred));
-
-    UPDATE cdc_internal.instance_columns c
-    SET name = n.name, type = n.stored,
-        fill_type = CASE WHEN c.type = n.stored THEN fill_type ELSE cdc_internal.durable_type(fill_type) END
-    FROM (SELECT number, name, cdc_internal.stored_type(type) AS stored FROM cdc_internal.columns_of(now)) n
-    WHERE c.instance_id = instance.id AND c.number = n.number AND (c.name, c.type) <> (n.name, n.stored);
-
-    added := ARRAY(SELECT n.name FROM cdc_internal.columns_of(now) n, cdc_internal.instances i
-                   WHERE i.id = instance.id AND i.follows_new_columns AND NOT n.is_generated
-                     AND n.name <> ALL (i.excluded)
-                     AND n.number NOT IN (SELECT number FROM unnest(before) WHERE number IS NOT NULL));
-    PERFORM cdc_internal.add_columns(instance.id, source.relation, now, added);
-    UPDATE cdc_internal.instance_columns
-    SET fill = cdc_internal.pending_fills(source)->>name, fill_type = type
-    WHERE instance_id = instance.id AND ordinal > cardinality(before);
-
-    PERFORM cdc_internal.refuse_metadata_name(source.relation, name)
-    FROM cdc_internal.instance_columns WHERE instance_id = instance.id;
-    UPDATE cdc_internal.instance_columns c
-    SET name = format('%s__dropped_%s', CASE WHEN octet_length(name) > 44 THEN left(name, 11) ELSE name END, ordinal)
-    WHERE instance_id = instance.id AND number IS NULL
-      AND name IN (SELECT name FROM cdc_internal.instance_columns
-                   WHERE instance_id = instance.id AND number IS NOT NULL);
-
-    marker := cdc_internal.unlogged_change(instance.id, source, now);
-    converted := cdc_internal.converted_columns(instance.id, source, now);
-    is_retype := EXISTS (SELECT FROM cdc_internal.instance_columns c JOIN unnest(before) b USING (instance_id, ordinal)
-                         WHERE c.number IS NOT NULL AND c.type <> b.type);
-    IF before <> ARRAY(SELECT c FROM cdc_internal.instance_columns c WHERE instance_id = instance.id ORDER BY ordinal)
-    THEN
+    marker := cdc_internal.unlogged_change(instance.id, altered);
+    converted := cdc_internal.converted_columns(instance.id, altered);
+    IF is_reshaped THEN
+        UPDATE cdc_internal.instance_columns
+        SET name = format('%s__dropped_%s',
+                          CASE WHEN octet_length(name) > 44 THEN left(name, 11) ELSE name END, ordinal)
+        WHERE instance_id = instance.id AND number IS NULL
+          AND name = ANY (ARRAY(SELECT name FROM cdc_internal.instance_columns
+                                WHERE instance_id = instance.id AND number IS NOT NULL));
         PERFORM cdc_internal.refresh_query_functions(instance.id);
     END IF;
 END $$;

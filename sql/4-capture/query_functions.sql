@@ -84,15 +84,15 @@ END $$;
 
 /* The columns of a kind's row type. */
 CREATE FUNCTION cdc_internal.result_columns(instance integer, kind text)
-RETURNS TABLE (place bigint, name name, type text)
+RETURNS TABLE (place bigint, name name, type regtype, typmod integer)
 LANGUAGE sql STABLE AS $$
-    SELECT row_number() OVER (ORDER BY ordinal), name, type FROM (
-        SELECT * FROM (VALUES (-4, '__$start_lsn'::name, 'pg_lsn'), (-3, '__$seqval', 'bigint'),
-                              (-2, '__$operation', 'integer'), (-1, '__$update_mask', 'bytea')
-                      ) metadata(ordinal, name, type)
+    SELECT row_number() OVER (ORDER BY ordinal), name, type, typmod FROM (
+        SELECT *, -1 AS typmod
+        FROM (VALUES (-4, '__$start_lsn'::name, 'pg_lsn'::regtype), (-3, '__$seqval', 'bigint'),
+                     (-2, '__$operation', 'integer'), (-1, '__$update_mask', 'bytea')) metadata(ordinal, name, type)
         WHERE kind = 'all' OR kind = 'net' AND ordinal <> -3
         UNION ALL
-        SELECT ordinal, name, cdc_internal.type_name(type) FROM cdc_internal.instance_columns
+        SELECT ordinal, name, (type).id, (type).typmod FROM cdc_internal.instance_columns
         WHERE instance_id = instance) c
 $$;
 
@@ -105,24 +105,21 @@ CREATE FUNCTION cdc_internal.alter_row_type(instance integer, kind text, row_typ
 LANGUAGE plpgsql AS $$
 DECLARE
     relation oid := (SELECT typrelid FROM pg_type WHERE oid = row_type);
-    added    integer := (SELECT count(*) FROM cdc_internal.result_columns(instance, kind))
-                        - (SELECT relnatts FROM pg_class WHERE oid = relation);
-    step     text;
+    c        record;
 BEGIN
-    IF EXISTS (SELECT FROM pg_attribute LEFT JOIN cdc_internal.result_columns(instance, kind) c ON place = attnum
-               WHERE attrelid = relation AND (attisdropped OR cdc_internal.type_name((atttypid, atttypmod)) <> c.type))
-       OR added < 0 OR added > 0 AND cdc_internal.is_read_whole(row_type) THEN
-        RETURN false;
-    END IF;
-    FOREACH step IN ARRAY ARRAY(
-        SELECT s.clause FROM cdc_internal.result_columns(instance, kind) c
-        LEFT JOIN pg_attribute a ON a.attrelid = relation AND a.attnum = c.place,
-        LATERAL (VALUES (1, a.attnum IS NULL, format('ADD ATTRIBUTE %I %s', c.name, c.type)),
-                        (2, a.attname <> c.name, format('RENAME ATTRIBUTE %s TO %I', quote_ident(a.attname), c.name))
-                ) s(turn, is_needed, clause)
-        WHERE s.is_needed ORDER BY c.place, s.turn)
+    FOR c IN
+        SELECT * FROM cdc_internal.result_columns(instance, kind)
+        FULL JOIN (SELECT attnum, attname, atttypid, atttypmod FROM pg_attribute WHERE attrelid = relation) a
+            ON attnum = place
+        WHERE (name, type::oid, typmod) IS DISTINCT FROM (attname, atttypid, atttypmod) ORDER BY place
     LOOP
-        EXECUTE format('ALTER TYPE %s %s', row_type, step);
+        IF c.attnum IS NULL AND NOT cdc_internal.is_read_whole(row_type) THEN
+            EXECUTE format('ALTER TYPE %s ADD ATTRIBUTE %I %s', row_type, c.name, format_type(c.type, c.typmod));
+        ELSIF (c.type::oid, c.typmod) = (c.atttypid, c.atttypmod) THEN
+            EXECUTE format('ALTER TYPE %s RENAME ATTRIBUTE %I TO %I', row_type, c.attname, c.name);
+        ELSE
+            RAISE feature_not_supported;  -- which undoes the steps so far
+        END IF;
     END LOOP;
     RETURN true;
 EXCEPTION WHEN feature_not_supported OR duplicate_column OR dependent_objects_still_exist THEN
@@ -130,9 +127,11 @@ EXCEPTION WHEN feature_not_supported OR duplicate_column OR dependent_objects_st
 END $$;
 
 CREATE FUNCTION cdc_internal.result_list(instance integer, kind text) RETURNS text
-LANGUAGE sql STABLE
-RETURN (SELECT string_agg(format('%I %s', name, type), ', ' ORDER BY place)
-        FROM cdc_internal.result_columns(instance, kind));
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN string_agg(format('%I %s', name, format_type(type, typmod)), ', ' ORDER BY place)
+    FROM cdc_internal.result_columns(instance, kind);
+END $$;
 
 /* Creates or replaces the query functions of one kind.  Without "is_bound" they name no instance, and only fail. */
 CREATE FUNCTION cdc_internal.define_functions(instance cdc_internal.instances, kind text, is_bound boolean) RETURNS void

@@ -50,21 +50,20 @@ END $$;
 
 /* Why a subscriber cannot get an article's values right by altering its table, or NULL. */
 CREATE FUNCTION cdc_internal.copy_reason(
-    article cdc_internal.articles, was cdc_internal.sources, source cdc_internal.sources) RETURNS text
-LANGUAGE sql STABLE AS $$
-    SELECT min(CASE
-        WHEN n.is_generated AND coalesce(o.type = n.type, true) THEN NULL
-        WHEN o.is_generated AND NOT n.is_generated THEN format('column %I is no longer generated', n.name)
-        WHEN n.name = ANY (was.rewrite) THEN format('column %I got new values in a rewrite', n.name)
-        WHEN o.type <> n.type AND (number = ANY (cdc_internal.filter_columns(article.filter_tree))
-                                   OR NOT cdc_internal.keeps_values(o.type, n.type))
-            THEN format('column %I was converted to %s', n.name, n.type_name)
-    END)
-    FROM cdc_internal.columns_of(source.description) n
-    LEFT JOIN cdc_internal.columns_of(was.description) o USING (number)
-    WHERE number = ANY (cdc_internal.published_columns(article, source.relation)
-                        || cdc_internal.filter_columns(article.filter_tree))
-$$;
+    article cdc_internal.articles, source regclass, altered cdc_internal.column_change[]) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    filtered smallint[] := cdc_internal.filter_columns(article.filter_tree);
+    carried  smallint[] := cdc_internal.published_columns(article, source) || filtered;
+BEGIN
+    RETURN min(CASE
+        WHEN is_generated AND coalesce(old_type = type, true) THEN NULL
+        WHEN was_generated AND NOT is_generated THEN format('column %I is no longer generated', name)
+        WHEN is_rewritten THEN format('column %I got new values in a rewrite', name)
+        WHEN old_type <> type AND (number = ANY (filtered) OR NOT cdc_internal.keeps_values(old_type, type))
+            THEN format('column %I was converted to %s', name, type_name)
+    END) FROM unnest(altered) WHERE number = ANY (carried) AND name IS NOT NULL;
+END $$;
 
 /* An article's options as further arguments of cdc.add_article(). */
 CREATE FUNCTION cdc_internal.options_of(article cdc_internal.articles) RETURNS text
@@ -82,7 +81,8 @@ LANGUAGE sql AS $$
 $$;
 
 /* Takes a source's articles from the table as it was to the table as it is. */
-CREATE FUNCTION cdc_internal.follow_articles(was cdc_internal.sources, source cdc_internal.sources, added_rows text)
+CREATE FUNCTION cdc_internal.follow_articles(
+    was cdc_internal.sources, source cdc_internal.sources, altered cdc_internal.column_change[], added_rows text)
 RETURNS jsonb
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -104,10 +104,10 @@ BEGIN
                                      JOIN cdc_internal.columns_of(source.description) n USING (number)
                                      WHERE o.name = ANY (article.columns) ORDER BY number);
         END IF;
-        reason := coalesce(added_rows, cdc_internal.copy_reason(article, was, source));
+        reason := coalesce(added_rows, cdc_internal.copy_reason(article, source.relation, altered));
 
-        IF NOT cdc_internal.filter_columns(article.filter_tree)
-               <@ ARRAY(SELECT number FROM cdc_internal.columns_of(source.description)) THEN
+        IF cdc_internal.filter_columns(article.filter_tree) && ARRAY(SELECT number FROM unnest(altered)
+                                                                     WHERE name IS NULL) THEN
             RAISE dependent_objects_still_exist USING
                 MESSAGE = format('cannot drop a column of table %s that a row filter reads', source.relation),
                 DETAIL = format('The filter is %s.', article.filter), HINT = advice;

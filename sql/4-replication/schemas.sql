@@ -5,33 +5,50 @@
  * That DDL and set_schemas() lock cdc_internal.published_schemas against each other, so neither misses the other.
  */
 
-/* The tables that a publication should have for its schemas.  An extension makes its own on the subscriber. */
-CREATE FUNCTION cdc_internal.schema_tables(publication integer) RETURNS SETOF regclass
-LANGUAGE sql STABLE AS $$
-    WITH present AS (
-        SELECT oid FROM pg_class
-        WHERE relnamespace IN (SELECT schema FROM cdc_internal.published_schemas WHERE publication_id = publication)
-          AND relkind IN ('r', 'p') AND relpersistence = 'p')
-    SELECT oid FROM present c
-    WHERE oid NOT IN (SELECT relation FROM cdc_internal.exclusions WHERE publication_id = publication)
-      AND cdc_internal.goes_with_schema(oid)
-      AND EXISTS (SELECT FROM pg_attribute
-                  WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped AND attgenerated = '')
-      AND NOT EXISTS (
-          SELECT FROM cdc_internal.ancestors(oid) above
-          WHERE above IN (SELECT oid FROM present)
-             OR above IN (SELECT relation FROM cdc_internal.published_tables(publication) WHERE NOT is_of_schema))
-$$;
+/* Whether a publication has a table's schema. */
+CREATE FUNCTION cdc_internal.is_in_schemas(publication integer, relation oid) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM pg_class JOIN cdc_internal.published_schemas ON schema = relnamespace
+                   WHERE oid = relation AND publication_id = publication
+                     AND relkind IN ('r', 'p') AND relpersistence = 'p');
+END $$;
 
-/* The tables that must join, with no article, and the articles that must leave. */
-CREATE FUNCTION cdc_internal.schema_changes(publication integer) RETURNS TABLE (relation regclass, article integer)
-LANGUAGE sql STABLE AS $$
-    SELECT coalesce(wanted, had.relation), had.article
-    FROM cdc_internal.schema_tables(publication) wanted
-    FULL JOIN cdc_internal.published_tables(publication) had ON had.relation::oid = wanted::oid
-    WHERE had.article IS NULL OR wanted IS NULL AND is_of_schema
-    ORDER BY 1
-$$;
+/* Whether a publication should have a table for its schemas' sake.  An extension makes its own on the subscriber. */
+CREATE FUNCTION cdc_internal.is_schema_table(publication integer, candidate regclass) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF NOT cdc_internal.is_in_schemas(publication, candidate) OR EXISTS (
+        SELECT FROM cdc_internal.ancestors(candidate) above
+        WHERE cdc_internal.is_in_schemas(publication, above)
+           OR EXISTS (SELECT FROM cdc_internal.published_tables(publication)
+                      WHERE relation = above AND NOT is_of_schema OFFSET 0))
+    THEN
+        RETURN false;
+    END IF;
+    RETURN NOT EXISTS (SELECT FROM cdc_internal.exclusions WHERE (publication_id, relation) = (publication, candidate))
+       AND cdc_internal.goes_with_schema(candidate)
+       AND EXISTS (SELECT FROM pg_attribute
+                   WHERE attrelid = candidate AND attnum > 0 AND NOT attisdropped AND attgenerated = '');
+END $$;
+
+/* The tables that must join, with no article, and the articles that must leave: "among" these, or of all for NULL. */
+CREATE FUNCTION cdc_internal.schema_changes(publication integer, among oid[] DEFAULT NULL)
+RETURNS TABLE (relation regclass, article integer)
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    among := coalesce(among, ARRAY(
+        SELECT oid FROM pg_class JOIN cdc_internal.published_schemas ON schema = relnamespace
+        WHERE publication_id = publication AND relkind IN ('r', 'p')
+        UNION SELECT t.relation FROM cdc_internal.published_tables(publication) t WHERE is_of_schema));
+    RETURN QUERY
+    SELECT DISTINCT candidate::regclass, had.article FROM unnest(among) candidate
+    LEFT JOIN LATERAL (SELECT * FROM cdc_internal.published_tables(publication) t
+                       WHERE t.relation = candidate OFFSET 0) had ON true
+    WHERE CASE WHEN had.article IS NULL THEN cdc_internal.is_schema_table(publication, candidate)
+               WHEN is_of_schema THEN NOT cdc_internal.is_schema_table(publication, candidate) END
+    ORDER BY 1;
+END $$;
 
 /* Replaces a publication's schemas, and locks their tables together with "others". */
 CREATE FUNCTION cdc_internal.set_schemas(publication integer, schemas name[], others regclass[]) RETURNS void
@@ -66,13 +83,15 @@ END $$;
  * Brings a publication's articles in line with its schemas.  DDL on a remote publisher can no longer be refused, so
  * there a table that cannot join is left for diagnose() to name.
  */
-CREATE FUNCTION cdc_internal.admit_tables(publication integer, arrival text) RETURNS void
+CREATE FUNCTION cdc_internal.admit_tables(publication integer, arrival text, among oid[] DEFAULT NULL) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     is_too_late boolean := arrival = 'stream' AND cdc_internal.is_remote();
     change      record;
 BEGIN
-    FOR change IN SELECT * FROM cdc_internal.schema_changes(publication) ORDER BY article IS NULL, relation LOOP
+    FOR change IN
+        SELECT * FROM cdc_internal.schema_changes(publication, among) ORDER BY article IS NULL, relation
+    LOOP
         IF change.article IS NULL AND is_too_late THEN
             BEGIN
                 PERFORM cdc_internal.admit(publication, change.relation, arrival);
@@ -88,14 +107,14 @@ BEGIN
     END LOOP;
     IF NOT is_too_late
        AND cdc_internal.run_at_latest_snapshot(
-           format('SELECT 1 FROM cdc_internal.schema_changes(%s)', publication)) IS NOT NULL
+           format('SELECT 1 FROM cdc_internal.schema_changes(%s, %L)', publication, among)) IS NOT NULL
     THEN
         PERFORM cdc_internal.refuse_old_snapshot();
     END IF;
 END $$;
 
 /* Called after DDL that may have made, moved or attached a table, or renamed or dropped a schema. */
-CREATE FUNCTION cdc_internal.follow_schemas() RETURNS void
+CREATE FUNCTION cdc_internal.follow_schemas(among oid[] DEFAULT NULL) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
     LOCK TABLE cdc_internal.published_schemas IN ROW EXCLUSIVE MODE;
@@ -104,7 +123,7 @@ BEGIN
           FROM cdc_internal.published_schemas
           LEFT JOIN pg_namespace own ON own.oid = schema LEFT JOIN pg_namespace heir ON heir.nspname = name) now
     WHERE p.id = now.id AND (p.name, p.schema) IS DISTINCT FROM (now.name, now.schema) AND cdc_internal.is_original();
-    PERFORM cdc_internal.admit_tables(id, 'stream') FROM unnest(cdc_internal.run_at_latest_snapshot(
+    PERFORM cdc_internal.admit_tables(id, 'stream', among) FROM unnest(cdc_internal.run_at_latest_snapshot(
         'SELECT ARRAY(SELECT DISTINCT publication_id FROM cdc_internal.published_schemas '
         'WHERE cdc_internal.is_at_home())'
     )::integer[]) id;

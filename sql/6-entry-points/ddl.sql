@@ -4,30 +4,6 @@
  * with the news, from which the log reader makes ddl_history, markers, and the queues' schema changes.
  */
 
-/* In words, what sets a table's description apart from the one that we recorded. */
-CREATE FUNCTION cdc_internal.list_changes(source cdc_internal.sources, now jsonb) RETURNS text[]
-LANGUAGE sql STABLE AS $$
-    SELECT ARRAY(
-        SELECT format('table %s renamed to %s', was, cdc_internal.name_in(now))
-        FROM cdc_internal.name_in(source.description) was WHERE was <> cdc_internal.name_in(now)
-    ) || ARRAY(
-        SELECT CASE
-            WHEN n.number IS NULL THEN format('column %I dropped', o.name)
-            WHEN o.number IS NULL THEN format('column %I %s added', n.name, n.type_name)
-            WHEN n.name <> o.name THEN format('column %I renamed to %I', o.name, n.name)
-            WHEN n.type_name <> o.type_name
-                THEN format('column %I changed from %s to %s', n.name, o.type_name, n.type_name)
-            WHEN n.is_generated <> o.is_generated THEN format('column %I no longer generated', n.name)
-            WHEN n.name = ANY (source.rewrite) THEN format('column %I rewritten', n.name)
-            ELSE format('type %s of column %I altered', n.type_name, n.name)
-        END
-        FROM cdc_internal.columns_of(source.description) o FULL JOIN cdc_internal.columns_of(now) n USING (number)
-        WHERE (o.name, o.type, o.type_name, o.is_generated)
-              IS DISTINCT FROM (n.name, n.type, n.type_name, n.is_generated)
-           OR n.name = ANY (source.rewrite) OR NOT n.forms @> o.forms
-        ORDER BY number)
-$$;
-
 CREATE FUNCTION cdc_internal.follow_drop(source cdc_internal.sources, command text) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -50,6 +26,7 @@ DECLARE
     source     cdc_internal.sources := cdc_internal.hold_source(source_id);
     now        jsonb;
     was        cdc_internal.sources := source;
+    altered    cdc_internal.column_change[];
     changes    text[];
     moved_rows text;
     added_rows text;
@@ -65,7 +42,11 @@ BEGIN
         RETURN;
     END IF;
 
-    SELECT cdc_internal.list_changes(source, now) || array_agg(DISTINCT change), min(change) FILTER (WHERE moves_rows),
+    altered := cdc_internal.column_changes(source, now);
+    changes := ARRAY(SELECT format('table %s renamed to %s', former, cdc_internal.name_in(now))
+                     FROM cdc_internal.name_in(source.description) former WHERE former <> cdc_internal.name_in(now))
+            || ARRAY(SELECT cdc_internal.change_in_words(c) FROM unnest(altered) c);
+    SELECT changes || array_agg(DISTINCT change), min(change) FILTER (WHERE moves_rows),
            min(change) FILTER (WHERE moves_rows AND NOT is_removal),
            jsonb_agg(bound) FILTER (WHERE moves_rows AND is_removal)
     INTO changes, moved_rows, added_rows, removed
@@ -77,7 +58,7 @@ BEGIN
 
     SELECT jsonb_agg(jsonb_build_object('id', i.id, 'name', i.name, 'is_retype', f.is_retype, 'converted', f.converted,
                                         'marker', coalesce(f.marker, moved_rows)))
-    INTO affected FROM cdc_internal.instances i, cdc_internal.follow_columns(i, source, now) f
+    INTO affected FROM cdc_internal.instances i, cdc_internal.follow_columns(i, source, now, altered) f
     WHERE i.source_id = source.id;
 
     source := cdc_internal.record_description(was, now, refits => true);
@@ -89,7 +70,7 @@ BEGIN
         PERFORM cdc_internal.record_bounds(source, everything => now <> was.description);
     END IF;
 
-    articles := cdc_internal.follow_articles(was, source, added_rows);
+    articles := cdc_internal.follow_articles(was, source, altered, added_rows);
     IF is_moved OR articles IS NOT NULL OR source.key <> was.key THEN
         PERFORM cdc_internal.announce(source, jsonb_build_object(
             'command', command, 'change', array_to_string(changes, '; '),
@@ -123,89 +104,94 @@ BEGIN
     END LOOP;
 END $$;
 
-/* Checks every source, or those that this transaction may have altered or has named, and returns the outdated ones. */
-CREATE FUNCTION cdc_internal.check_sources(everything boolean, named oid[]) RETURNS integer[]
+/* Checks the sources that a command has reached, which is all for NULL, and returns the outdated ones. */
+CREATE FUNCTION cdc_internal.check_sources(reached oid[]) RETURNS integer[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     source   cdc_internal.sources;
     outdated integer[] := '{}';
-    altered  boolean;
 BEGIN
     IF NOT cdc_internal.is_at_home() OR cdc_internal.is_remote() THEN
         RETURN outdated;
     END IF;
     PERFORM cdc_internal.check_own_publication();
-    FOR source IN
-        SELECT * FROM cdc_internal.sources
-        WHERE everything OR watched && named
-           OR EXISTS (SELECT FROM unnest(watched) w WHERE cdc_internal.may_be_altered(w))
-        ORDER BY id
-    LOOP
-        PERFORM cdc_internal.check_source(source);
-        altered := source.watched && named OR EXISTS (SELECT FROM unnest(source.watched) w
-                                                      WHERE cdc_internal.may_be_altered(w));
-        IF cdc_internal.is_outdated(source) OR EXISTS (
-            SELECT FROM cdc_internal.articles a
-            WHERE source_id = source.id
-              AND CASE WHEN altered OR definition->'types' <> '[]'
-                       THEN definition <> cdc_internal.define(a, source) END)
-        THEN
+    FOR source IN SELECT * FROM cdc_internal.sources WHERE reached IS NULL OR watched && reached ORDER BY id LOOP
+        PERFORM cdc_internal.check_source(source, among => reached);
+        CONTINUE WHEN reached IS NULL;  -- a publication changes no table
+        IF cdc_internal.is_outdated(source) THEN
+            outdated := outdated || source.id;
+        ELSIF (SELECT bool_or(definition <> cdc_internal.define(a, source)) FROM cdc_internal.articles a
+               WHERE source_id = source.id) THEN
             outdated := outdated || source.id;
         END IF;
     END LOOP;
     RETURN outdated;
 END $$;
 
-CREATE FUNCTION cdc_internal.on_ddl() RETURNS event_trigger
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+/* "altered" are the relations that the command has locked and changed. */
+CREATE FUNCTION cdc_internal.follow_ddl(tag text, altered oid[]) RETURNS void
+LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
-    command    text := cdc_internal.last_ddl_command();
-    everything boolean := cdc_internal.may_reach_any_table(TG_TAG);
-    named      oid[];
-    has_table  boolean;
-    outdated   integer[];
+    command   text := cdc_internal.last_ddl_command();
+    has_table boolean := EXISTS (SELECT FROM pg_event_trigger_ddl_commands()
+                                 WHERE object_type = 'table' AND schema_name <> 'pg_temp');
+    reached   oid[];
+    outdated  integer[];
 BEGIN
-    -- Checking all at each step of our own DDL would take quadratic time, under locks.
-    IF cdc_internal.is_own_ddl() THEN
-        RETURN;
-    END IF;
     IF cdc_internal.is_remote() THEN
-        PERFORM cdc_internal.check_shadows(everything OR TG_TAG LIKE 'DROP %');
+        PERFORM cdc_internal.check_shadows(everything => tag LIKE 'DROP %' OR tag ~ '^ALTER (TYPE|SCHEMA|EXTENSION)');
     END IF;
-    PERFORM cdc_internal.check_own_tables() WHERE TG_TAG IN ('ALTER TABLE', 'CREATE TRIGGER');
-    -- A command that names only an index or a sequence can reach its table without locking it, too.
-    SELECT coalesce(array_agg(coalesce(i.indrelid, d.refobjid)) FILTER (WHERE object_type IN ('index', 'sequence')),
-                    '{}'),
-           bool_or(object_type = 'table' AND schema_name <> 'pg_temp')
-    INTO named, has_table
-    FROM pg_event_trigger_ddl_commands() c LEFT JOIN pg_index i ON i.indexrelid = c.objid
-    LEFT JOIN pg_depend d ON object_type = 'sequence'
-                             AND (d.classid, d.objid, d.refclassid) = (c.classid, c.objid, c.classid);
+    PERFORM cdc_internal.check_own_tables() WHERE tag IN ('ALTER TABLE', 'CREATE TRIGGER');
+    PERFORM cdc_internal.lock_altered_types() WHERE tag IN ('ALTER TYPE', 'ALTER DOMAIN');
 
-    PERFORM cdc_internal.lock_altered_types() WHERE TG_TAG IN ('ALTER TYPE', 'ALTER DOMAIN');
-
-    -- Under REPEATABLE READ the transaction's own snapshot would miss a table that was enabled after it.
-    outdated :=
-        cdc_internal.run_at_latest_snapshot(format('SELECT cdc_internal.check_sources(%L, %L)', everything, named));
-    IF TG_TAG IN ('CREATE PUBLICATION', 'ALTER PUBLICATION') AND cdc_internal.is_at_home() THEN
+    -- Under REPEATABLE READ the transaction's own snapshot would miss a table that was made or enabled after it.
+    reached := cdc_internal.run_at_latest_snapshot(format(
+        'SELECT cdc_internal.reached_relations(%L, %L, %L)', tag, altered, cdc_internal.altered_domains()));
+    IF reached IS DISTINCT FROM '{}' OR tag = 'DROP OWNED' THEN
+        outdated := cdc_internal.run_at_latest_snapshot(format('SELECT cdc_internal.check_sources(%L)', reached));
+    END IF;
+    IF tag IN ('CREATE PUBLICATION', 'ALTER PUBLICATION') AND cdc_internal.is_at_home() THEN
         PERFORM cdc_internal.check_other_publications();
     END IF;
     PERFORM cdc_internal.lock_for_new_forms(outdated) WHERE cardinality(outdated) > 1;
     PERFORM cdc_internal.follow_source(id, command) FROM unnest(outdated) id;
-    IF (has_table OR TG_TAG LIKE 'DROP %')
+    IF (has_table OR tag LIKE 'DROP %' AND reached <> '{}')
        AND NOT cdc_internal.run_at_latest_snapshot('SELECT cdc_internal.is_at_home()')::boolean THEN
         PERFORM cdc_internal.let_go_of_keyless();
     END IF;
-    IF has_table OR TG_TAG IN ('ALTER SCHEMA', 'DROP SCHEMA', 'DROP OWNED') THEN
+    IF tag = 'ALTER EXTENSION' THEN
         PERFORM cdc_internal.follow_schemas();
+    ELSIF tag = 'ALTER TABLE' AND has_table THEN
+        -- A table that moves leaves its partitions where they are.
+        PERFORM cdc_internal.follow_schemas(among => reached || ARRAY(
+            SELECT relation::oid FROM pg_event_trigger_ddl_commands(), cdc_internal.tree(objid)
+            WHERE object_type = 'table'));
+    ELSIF has_table OR tag IN ('ALTER SCHEMA', 'DROP SCHEMA', 'DROP OWNED') THEN
+        PERFORM cdc_internal.follow_schemas(among => reached);
     END IF;
-    PERFORM cdc_internal.forget_alterations();
 
-    IF TG_TAG LIKE '% EXTENSION' THEN
+    IF tag LIKE '% EXTENSION' THEN
         PERFORM cdc_internal.refresh_query_functions(id) FROM cdc_internal.instances WHERE needs_refresh;
     END IF;
-    IF TG_TAG LIKE 'DROP %' THEN
-        DELETE FROM cdc_internal.exclusions WHERE NOT EXISTS (SELECT FROM pg_class WHERE oid = relation);
+    IF tag LIKE 'DROP %' THEN
+        DELETE FROM cdc_internal.exclusions
+        WHERE relation = ANY (altered) AND NOT EXISTS (SELECT FROM pg_class WHERE oid = relation);
         PERFORM cdc_internal.drop_retired();
     END IF;
+END $$;
+
+/* The event trigger.  It does as little as it can for a temporary table, which an application may make at each call. */
+CREATE FUNCTION cdc_internal.on_ddl() RETURNS event_trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    altered oid[] := cdc_internal.altered_relations();
+BEGIN
+    IF cdc_internal.is_own_ddl() THEN
+        RETURN;
+    ELSIF altered IS NULL THEN
+        PERFORM cdc_internal.follow_ddl(TG_TAG, cdc_internal.locked_relations());
+    ELSIF altered <> '{}' OR TG_TAG NOT IN ('CREATE TABLE', 'CREATE TABLE AS', 'ALTER TABLE', 'DROP TABLE') THEN
+        PERFORM cdc_internal.follow_ddl(TG_TAG, altered);
+    END IF;
+    PERFORM cdc_internal.forget_alterations();
 END $$;

@@ -1,5 +1,5 @@
 SELECT cdc_internal.pin_settings('{follow_source, note_rewrite, read_changes, read_as_of, changes_to_undo, audit,
-                                  erase_history, define, record_bounds, print_filter, on_ddl, check_truncate,
+                                  erase_history, define, record_bounds, print_filter, follow_ddl, check_truncate,
                                   check_index_drop}');
 
 /*

@@ -10,6 +10,10 @@ ALTER EVENT TRIGGER pg_cdc_rewrite DISABLE;
 ALTER TABLE cdc_internal.instances ALTER source_id DROP NOT NULL, ADD has_past boolean;
 UPDATE cdc_internal.instances SET has_past = true;
 ALTER TABLE cdc_internal.instances ALTER has_past SET NOT NULL, ALTER has_past SET DEFAULT true;
+CREATE TYPE cdc_internal.column_change AS (
+    number smallint, old_name name, name name, old_type cdc_internal.column_type, type cdc_internal.column_type,
+    old_type_name text, type_name text, was_generated boolean, is_generated boolean, has_new_forms boolean,
+    is_rewritten boolean);
 CREATE TYPE cdc_internal.kept_role AS (system_identifier bigint, id oid, name name);
 CREATE TABLE cdc_internal.dropped_tables (
     instance_id integer PRIMARY KEY REFERENCES cdc_internal.instances ON DELETE CASCADE,
@@ -84,6 +88,21 @@ WHERE starelid = c.oid AND relnamespace = 'cdc_internal'::regnamespace AND relro
 DROP ROUTINE IF EXISTS
     cdc_internal.agent_witness(cdc_internal.caller, uuid, integer, uuid),
     cdc_internal.reader_errands(),
+    cdc_internal.list_changes(cdc_internal.sources, jsonb),
+    cdc_internal.unlogged_change(integer, cdc_internal.sources, jsonb),
+    cdc_internal.copy_reason(cdc_internal.articles, cdc_internal.sources, cdc_internal.sources),
+    cdc_internal.follow_articles(cdc_internal.sources, cdc_internal.sources, text),
+    cdc_internal.owned_sequences(regclass, smallint, "char"),
+    cdc_internal.check_source(cdc_internal.sources),
+    cdc_internal.result_list(integer, text),
+    cdc_internal.result_columns(integer, text),
+    cdc_internal.check_table(regclass, boolean),
+    cdc_internal.check_sources(boolean, oid[]),
+    cdc_internal.may_reach_any_table(text),
+    cdc_internal.schema_changes(integer),
+    cdc_internal.schema_tables(integer),
+    cdc_internal.admit_tables(integer, text),
+    cdc_internal.follow_schemas(),
     cdc_internal.lacking_right(cdc_internal.caller, cdc_internal.instances),
     cdc_internal.define_functions(cdc_internal.instances, text, text),
     cdc_internal.follow_columns(cdc_internal.instances, cdc_internal.sources, jsonb),

@@ -40,6 +40,7 @@ mod random_histories;
 mod random_replicas;
 mod random_schemas;
 mod random_sets;
+mod reach;
 mod recipes;
 mod releases;
 mod remote;

@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use pg_cdc_protocol::Lsn;
 use pgrx::pg_sys;
 
-use super::{shared, wal, worker};
+use super::{altered, shared, wal, worker};
 use crate::notifications;
 
 /// Only while `shared_preload_libraries` is being loaded.
@@ -18,8 +18,10 @@ pub(super) fn install() {
 extern "C-unwind" fn after_transaction(event: pg_sys::XactEvent::Type, _: *mut c_void) {
     use pg_sys::XactEvent::{XACT_EVENT_ABORT, XACT_EVENT_COMMIT, XACT_EVENT_PREPARE};
     if matches!(event, XACT_EVENT_ABORT | XACT_EVENT_PREPARE) {
+        altered::forget();
         notifications::end_transaction(false);
     } else if event == XACT_EVENT_COMMIT {
+        altered::forget();
         wal::note_start();
         let has_posted = notifications::end_transaction(true);
         // The log reader's own commits must not wake it.

@@ -2,10 +2,8 @@
 
 use std::cell::RefCell;
 use std::ffi::{CStr, c_char};
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 
-use pgrx::pg_sys::{self, Datum, NodeTag, Oid};
+use pgrx::pg_sys::{self, NodeTag, Oid};
 use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting, PgList};
 
 thread_local! {
@@ -14,43 +12,14 @@ thread_local! {
 
 static IS_OWN: GucSetting<bool> = GucSetting::<bool>::new(false);
 
-/// A bit for each relation, by the remainder of its OID, that is clear where its catalog is known not to have changed.
-static ALTERED: [AtomicU64; 256] = [const { AtomicU64::new(u64::MAX) }; 256];
-
-fn bit_of(relation: Oid) -> (&'static AtomicU64, u64) {
-    let number = relation.to_u32() as usize;
-    (&ALTERED[number / 64 % ALTERED.len()], 1 << (number % 64))
-}
-
 pub(super) fn install() {
     let purpose = c"Set by pg_cdc while it runs DDL of its own, which fires no event trigger.";
     let flags = GucFlags::NO_SHOW_ALL | GucFlags::DISALLOW_IN_AUTO_FILE;
     GucRegistry::define_bool_guc(c"pg_cdc.is_own_ddl", purpose, c"", &IS_OWN, GucContext::Suset, flags);
-    // SAFETY: the callback stays loaded for good.
-    unsafe { pg_sys::CacheRegisterRelcacheCallback(Some(on_invalidation), Datum::null()) };
 }
 
 pub(super) fn is_own() -> bool {
     IS_OWN.get()
-}
-
-extern "C-unwind" fn on_invalidation(_: Datum, relation: Oid) {
-    if relation == Oid::INVALID {
-        ALTERED.iter().for_each(|word| word.store(u64::MAX, Relaxed));
-    } else {
-        let (word, bit) = bit_of(relation);
-        word.fetch_or(bit, Relaxed);
-    }
-}
-
-/// False only where the relation has not been altered since [`forget_alterations`].
-pub(super) fn may_be_altered(relation: Oid) -> bool {
-    let (word, bit) = bit_of(relation);
-    word.load(Relaxed) & bit != 0
-}
-
-pub(super) fn forget_alterations() {
-    ALTERED.iter().for_each(|word| word.store(0, Relaxed));
 }
 
 /// Keeps the text of a statement that fires event triggers. The query string may hold others, with users' values.

@@ -14,7 +14,7 @@ use pgrx::{pg_extern, pg_guard};
 
 use super::error::OrRaise;
 use super::field::Field;
-use super::{clock, commit, ddl, filter, hooks, publication, shared, slot, spi, wal, worker};
+use super::{altered, clock, commit, ddl, filter, hooks, publication, shared, slot, spi, wal, worker};
 use crate::reader_state::ReaderState;
 use crate::{browse, decoder, launcher, log_reader, mask, mentions, notifications, pending, remote};
 
@@ -25,6 +25,7 @@ pub extern "C-unwind" fn _PG_init() {
     // SAFETY: plain globals.
     let (is_preloading, is_upgrading) =
         unsafe { (pg_sys::process_shared_preload_libraries_in_progress, pg_sys::IsBinaryUpgrade) };
+    altered::install(is_preloading);
     ddl::install();
     clock::install();
     // SAFETY: PostgreSQL has one thread. Under RUST_BACKTRACE, pgrx would add a trace to the errors that users see.
@@ -91,14 +92,13 @@ fn may_commit() -> bool {
 /// Whether this transaction holds a stronger lock on the relation than queries take.
 #[pg_extern]
 fn is_locked_for_ddl(relation: Oid) -> bool {
-    // SAFETY: looks in the backend's own table of locks, for any OID.
-    unsafe { pg_sys::CheckRelationOidLockedByMe(relation, pg_sys::ShareUpdateExclusiveLock as i32, true) }
+    altered::is_locked_for_ddl(relation)
 }
 
 /// Whether this transaction holds a stronger lock on the relation than reading takes.
 #[pg_extern]
 fn is_locked_for_writing(relation: Oid) -> bool {
-    // SAFETY: as above.
+    // SAFETY: looks in the backend's own table of locks, for any OID.
     unsafe { pg_sys::CheckRelationOidLockedByMe(relation, pg_sys::RowExclusiveLock as i32, true) }
 }
 
@@ -120,15 +120,27 @@ fn stop_decoding(membership: Oid) {
     publication::remove(membership);
 }
 
+/// The lasting relations that this transaction has altered since `forget_alterations()`. NULL if that is not known.
+#[pg_extern]
+fn altered_relations() -> Option<Vec<Oid>> {
+    altered::relations()
+}
+
+/// The domains that have lost a constraint since then.
+#[pg_extern]
+fn altered_domains() -> Vec<Oid> {
+    altered::domains()
+}
+
 /// Whether this transaction may have altered the relation since `forget_alterations()`.
 #[pg_extern]
 fn may_be_altered(relation: Oid) -> bool {
-    ddl::may_be_altered(relation) && is_locked_for_ddl(relation)
+    altered::may_include(relation)
 }
 
 #[pg_extern]
 fn forget_alterations() {
-    ddl::forget_alterations();
+    altered::forget();
 }
 
 /// The text of the last statement that fires event triggers.

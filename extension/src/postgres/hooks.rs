@@ -10,7 +10,7 @@ use pgrx::pg_sys::{self, NodeTag, Oid};
 use pgrx::{PgList, pg_guard};
 
 use super::field::Field;
-use super::{ddl, shared, spi, version, worker};
+use super::{altered, ddl, shared, spi, version, worker};
 
 static NEXT_UTILITY_HOOK: OnceLock<pg_sys::ProcessUtility_hook_type> = OnceLock::new();
 static NEXT_ACCESS_HOOK: OnceLock<pg_sys::object_access_hook_type> = OnceLock::new();
@@ -104,7 +104,7 @@ unsafe extern "C-unwind" fn before_utility(
     }
 }
 
-/// TRUNCATE fires no event trigger. This is called for each table that it reaches. Unguarded, as above.
+/// Called for each object that a TRUNCATE, which fires no event trigger, or a DROP reaches. Unguarded, as above.
 unsafe extern "C-unwind" fn object_access(
     access: pg_sys::ObjectAccessType::Type,
     class: Oid,
@@ -119,6 +119,8 @@ unsafe extern "C-unwind" fn object_access(
         }
         if access == pg_sys::ObjectAccessType::OAT_TRUNCATE {
             before_truncate(object);
+        } else if access == pg_sys::ObjectAccessType::OAT_DROP {
+            altered::before_drop(class, object);
         }
     }
 }

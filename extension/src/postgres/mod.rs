@@ -6,6 +6,7 @@
 //! the next `#[pg_guard]`; so nothing is released in a `Drop` that an aborted transaction or an ending
 //! process releases anyway.
 
+mod altered;
 pub mod append;
 pub mod clock;
 mod commit;

@@ -18,12 +18,14 @@ CREATE VIEW cdc_internal.here AS
  * nothing lies between the two.
  */
 CREATE FUNCTION cdc_internal.is_original() RETURNS boolean
-LANGUAGE sql STABLE
-RETURN EXISTS (
-    SELECT FROM cdc_internal.log_reader r JOIN cdc_internal.here h USING (system_identifier, database, installation)
-    WHERE r.timeline = h.timeline OR h.timeline IS NOT NULL AND EXISTS (
-        SELECT FROM pg_replication_slots s
-        WHERE slot_name = cdc_internal.slot_name() AND to_jsonb(s) @> '{"synced": true}'));
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (
+        SELECT FROM cdc_internal.log_reader r JOIN cdc_internal.here h USING (system_identifier, database, installation)
+        WHERE r.timeline = h.timeline OR h.timeline IS NOT NULL AND EXISTS (
+            SELECT FROM pg_replication_slots s
+            WHERE slot_name = cdc_internal.slot_name() AND to_jsonb(s) @> '{"synced": true}'));
+END $$;
 
 /* Whether we follow DDL and capture here.  In a copy of the database, and in the midst of a restart, we do nothing. */
 CREATE FUNCTION cdc_internal.is_at_home() RETURNS boolean

@@ -58,13 +58,13 @@ RETURN (
                   seqcache, CASE WHEN seqcycle THEN 'CYCLE' ELSE 'NO CYCLE' END)
     FROM pg_sequence WHERE seqrelid = id);
 
-/* The sequences that a column owns: 'i' for its identity, 'a' for a serial's. */
-CREATE FUNCTION cdc_internal.owned_sequences(source regclass, number smallint, kind "char") RETURNS SETOF regclass
+/* The sequences that a table's columns own: as an identity, or else as a serial does. */
+CREATE FUNCTION cdc_internal.owned_sequences(source regclass)
+RETURNS TABLE (number smallint, sequence regclass, is_identity boolean)
 LANGUAGE sql STABLE AS $$
-    SELECT objid FROM pg_depend JOIN pg_sequence ON seqrelid = objid
-    WHERE (refclassid, refobjid, refobjsubid, classid, deptype)
-          = ('pg_class'::regclass, source, number, 'pg_class'::regclass, kind)
-    ORDER BY objid
+    SELECT refobjsubid, objid, deptype = 'i' FROM pg_depend
+    WHERE (refclassid, refobjid, classid) = ('pg_class'::regclass, source, 'pg_class'::regclass) AND refobjsubid > 0
+      AND (SELECT true FROM pg_sequence WHERE seqrelid = objid)
 $$;
 
 /* A hash of a parse tree's structure, which no rename changes. */
@@ -79,18 +79,25 @@ BEGIN
         SELECT jsonb_build_object(
             'number', attnum, 'name', attname, 'type', format_type(atttypid, atttypmod),
             'type_id', jsonb_build_array(atttypid::bigint, atttypmod),
-            'collate', cdc_internal.collate_clause(attcollation),
+            'collate', CASE WHEN attcollation > 100 THEN cdc_internal.collate_clause(attcollation) ELSE '' END,
             'is_not_null', attnotnull AND cdc_internal.is_validated(attrelid, attnum),
-            'generated', CASE WHEN attgenerated <> '' THEN pg_get_expr(adbin, adrelid) END,
+            'generated', CASE WHEN attgenerated <> '' THEN expression END,
             'generated_print', CASE WHEN attgenerated <> '' THEN cdc_internal.fingerprint(adbin::text) END,
-            'default', CASE WHEN attgenerated = '' AND cdc_internal.can_travel(d.tableoid, d.oid, source, types)
-                            THEN pg_get_expr(adbin, adrelid) END,
-            'is_default_left', attgenerated = '' AND NOT cdc_internal.can_travel(d.tableoid, d.oid, source, types),
-            'identity', (SELECT jsonb_build_object('is_always', attidentity = 'a', 'sequence', s,
-                                                   'options', cdc_internal.sequence_options(s))
-                         FROM cdc_internal.owned_sequences(source, attnum, 'i') s WHERE attidentity <> ''),
-            'sequences', ARRAY(SELECT cdc_internal.owned_sequences(source, attnum, 'a')))
-        FROM pg_attribute LEFT JOIN pg_attrdef d ON (adrelid, adnum) = (attrelid, attnum)
+            'default', CASE WHEN attgenerated = '' AND travels THEN expression END,
+            'is_default_left', attgenerated = '' AND travels IS FALSE,
+            'identity', CASE WHEN attidentity <> '' AND identity IS NOT NULL THEN jsonb_build_object(
+                'is_always', attidentity = 'a', 'sequence', identity,
+                'options', cdc_internal.sequence_options(identity)) END,
+            'sequences', coalesce(serials, '{}'))
+        FROM pg_attribute
+        LEFT JOIN (SELECT adnum, adbin, pg_get_expr(adbin, adrelid),
+                          cdc_internal.can_travel(tableoid, oid, source, types)
+                   FROM pg_attrdef WHERE adrelid = source OFFSET 0) d(number, adbin, expression, travels)
+            ON d.number = attnum
+        LEFT JOIN (SELECT number, min(sequence) FILTER (WHERE is_identity)::regclass,
+                          array_agg(sequence ORDER BY sequence) FILTER (WHERE NOT is_identity)
+                   FROM cdc_internal.owned_sequences(source) GROUP BY number) s(number, identity, serials)
+            ON s.number = attnum
         WHERE attrelid = source AND attnum = ANY (numbers) ORDER BY attnum));
 END $$;
 
@@ -205,8 +212,8 @@ BEGIN
                  LATERAL (SELECT * FROM pg_depend WHERE (classid, objid) = (class, id) AND deptype = 'n' OFFSET 0) d
             WHERE cdc_internal.reads_only(class, id, source, numbers)
             UNION SELECT 'pg_type'::regclass, unnest(types)
-            UNION SELECT 'pg_class'::regclass, cdc_internal.owned_sequences(source, number, 'a')
-                  FROM unnest(numbers) number
+            UNION SELECT 'pg_class'::regclass, sequence FROM cdc_internal.owned_sequences(source)
+                  WHERE number = ANY (numbers) AND NOT is_identity
             UNION SELECT 'pg_collation'::regclass, attcollation FROM pg_attribute
                   WHERE attrelid = source AND attnum = ANY (numbers)
             UNION SELECT 'pg_collation'::regclass, attcollation FROM pg_attribute

@@ -9,7 +9,8 @@ LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN QUERY
     WITH RECURSIVE used(attnum, oid) AS (
-        SELECT attnum, atttypid FROM pg_attribute WHERE attrelid = relation AND attnum > 0
+        SELECT attnum, atttypid FROM pg_attribute WHERE attrelid = relation AND attnum > 0 AND NOT attisdropped
+                                                    AND atttypid >= 10000  -- pg_catalog's own are below
         UNION
         SELECT used.attnum, part
         FROM used JOIN pg_type t USING (oid), cdc_internal.type_parts(t.oid, t.typbasetype, t.typelem, t.typrelid) part
@@ -50,8 +51,8 @@ BEGIN
     SELECT jsonb_build_object(
         'schema', n.nspname,
         'name', c.relname,
-        'columns', to_jsonb(ARRAY(SELECT description FROM columns WHERE NOT is_generated ORDER BY attnum)),
-        'generated', to_jsonb(ARRAY(SELECT description FROM columns WHERE is_generated ORDER BY attnum)),
+        'columns', ARRAY(SELECT description FROM columns WHERE NOT is_generated ORDER BY attnum),
+        'generated', ARRAY(SELECT description FROM columns WHERE is_generated ORDER BY attnum),
         'forms', (SELECT jsonb_object_agg(number, forms) FROM forms))
     INTO result FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
     WHERE c.oid = relation;
@@ -64,8 +65,8 @@ RETURNS TABLE (
     number smallint, name name, type cdc_internal.column_type, type_name text, forms jsonb, is_generated boolean)
 LANGUAGE sql IMMUTABLE AS $$
     SELECT c.number, c.name, (c.type_oid, c.typmod)::cdc_internal.column_type, c.type,
-           coalesce(description->'forms'->c.number::text, '{}'), list = 'generated'
-    FROM unnest('{columns, generated}'::text[]) list,
+           coalesce(forms->c.number::text, '{}'), list = 'generated'
+    FROM jsonb_extract_path(description, 'forms') forms, unnest('{columns, generated}'::text[]) list,
          jsonb_to_recordset(description->list) AS c(number smallint, name name, type text, type_oid oid, typmod integer)
 $$;
 

@@ -13,12 +13,17 @@ BEGIN
         MESSAGE = format('pg_cdc cannot follow %s', relation), DETAIL = reason, HINT = advice;
 END $$;
 
-/* Raises an error unless the table can be a source, with or without whole old rows in the WAL. */
-CREATE FUNCTION cdc_internal.check_table(source regclass, needs_old_rows boolean) RETURNS void
+/*
+ * Raises an error unless the table can be a source, with or without whole old rows in the WAL.  Of its partitions, only
+ * those "among" are looked at.
+ */
+CREATE FUNCTION cdc_internal.check_table(source regclass, needs_old_rows boolean, among oid[] DEFAULT NULL)
+RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     t    pg_class := (SELECT pg_class FROM pg_class WHERE oid = source);
-    tree oid[] := ARRAY(SELECT relation FROM cdc_internal.tree(source));
+    tree oid[] := CASE WHEN among IS NULL THEN ARRAY(SELECT relation::oid FROM cdc_internal.tree(source)) ELSE ARRAY(
+        SELECT id FROM unnest(among) id, pg_partition_ancestors(id) WHERE relid = source UNION SELECT source::oid) END;
 BEGIN
     IF t.oid IS NULL THEN
         RAISE undefined_table USING MESSAGE = format('relation with OID %s does not exist', source::oid);
@@ -153,12 +158,8 @@ BEGIN
       AND key NOT IN (SELECT columns FROM cdc_internal.keys(source.relation));
 END $$;
 
-/* Whether a command can reach a table without locking it, so that every source must be checked after it. */
-CREATE FUNCTION cdc_internal.may_reach_any_table(tag text) RETURNS boolean
-LANGUAGE sql IMMUTABLE
-RETURN tag ~ '^(ALTER|DROP) (TYPE|DOMAIN|SCHEMA|EXTENSION|OWNED)$|PUBLICATION$';
-
-CREATE FUNCTION cdc_internal.check_source(source cdc_internal.sources) RETURNS void
+/* Raises an error unless a source can be followed as it is now.  Of its leaves, only those "among" are looked at. */
+CREATE FUNCTION cdc_internal.check_source(source cdc_internal.sources, among oid[] DEFAULT NULL) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     is_captured boolean := EXISTS (SELECT FROM cdc_internal.uses WHERE source_id = source.id AND use = 'captured');
@@ -176,9 +177,11 @@ BEGIN
             WHERE o.relation = l.relation AND cdc_internal.is_rekeyed(s))) THEN 'its replica identity'
         WHEN NOT cdc_internal.is_decoded(l.relation) THEN 'its place in publication pg_cdc'
     END)
-    FROM cdc_internal.leaves l JOIN pg_class c ON c.oid = l.relation WHERE l.source_id = source.id;
+    FROM cdc_internal.leaves l JOIN pg_class c ON c.oid = l.relation
+    WHERE l.source_id = source.id AND (among IS NULL OR l.relation = ANY (among));
 
-    PERFORM cdc_internal.check_table(source.relation, is_captured OR cdc_internal.needs_old_rows(source.relation));
+    PERFORM cdc_internal.check_table(
+        source.relation, is_captured OR cdc_internal.needs_old_rows(source.relation), among);
 END $$;
 
 CREATE FUNCTION cdc_internal.refuse_publication_change(name name) RETURNS void

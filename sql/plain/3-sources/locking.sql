@@ -113,11 +113,9 @@ CREATE FUNCTION cdc_internal.lock_for_new_forms(source_ids integer[]) RETURNS vo
 LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM cdc_internal.lock_tables(array_agg(t.relation), '{}')
-    FROM (SELECT relation FROM cdc_internal.sources s
-          WHERE id = ANY (source_ids) AND EXISTS (
-              SELECT FROM cdc_internal.columns_of(s.description) o
-              JOIN cdc_internal.columns_of(cdc_internal.describe(s.relation)) n USING (number)
-              WHERE NOT n.forms @> o.forms)
+    FROM (SELECT relation FROM cdc_internal.sources, jsonb_extract_path(description, 'forms') forms
+          WHERE id = ANY (source_ids)
+            AND CASE WHEN forms <> 'null' THEN NOT cdc_internal.describe(relation)->'forms' @> forms END
           OFFSET 0) altered, cdc_internal.tree(altered.relation) t
     HAVING count(*) > 0;
 END $$;

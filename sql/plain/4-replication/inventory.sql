@@ -46,7 +46,7 @@ LANGUAGE sql SET jit = off AS $$
                                             'type', format_type(atttypid, atttypmod),
                                             'is_moved', destination <> relation::text) AS served_column
         FROM published JOIN pg_attribute ON attrelid = relation AND attnum = ANY (numbers),
-             LATERAL (SELECT cdc_internal.owned_sequences(relation, attnum, 'i')
+             LATERAL (SELECT sequence FROM cdc_internal.owned_sequences(relation) WHERE number = attnum AND is_identity
                       UNION SELECT refobjid FROM pg_attrdef f JOIN pg_depend ON (classid, objid) = (f.tableoid, f.oid)
                             JOIN pg_sequence ON refclassid = 'pg_class'::regclass AND seqrelid = refobjid
                             WHERE (adrelid, adnum) = (attrelid, attnum)) found(sequence)

@@ -72,21 +72,20 @@ END $$;
 CREATE FUNCTION cdc_internal.reached_tables(tag text) RETURNS regclass[]
 LANGUAGE plpgsql AS $$
 DECLARE
-    named      oid[] := ARRAY(
+    named   oid[] := ARRAY(
         SELECT coalesce(i.indrelid, d.refobjid, c.objid)
         FROM pg_event_trigger_ddl_commands() c LEFT JOIN pg_index i ON i.indexrelid = c.objid
         LEFT JOIN pg_depend d ON object_type = 'sequence'
                                  AND (d.classid, d.objid, d.refclassid) = (c.classid, c.objid, c.classid)
         WHERE c.classid = 'pg_class'::regclass);
-    locked     oid[] :=
-        ARRAY(SELECT relation FROM pg_locks
-              WHERE pid = pg_backend_pid() AND mode ~ 'Exclusive|^ShareLock' AND mode <> 'RowExclusiveLock');
-    everything boolean := cdc_internal.may_reach_any_table(tag);
+    locked  oid[] := cdc_internal.locked_relations();
+    reached oid[] := cdc_internal.reached_relations(
+        tag, locked, ARRAY(SELECT oid FROM pg_type WHERE tag LIKE 'DROP %' AND oid >= 16384 AND typtype = 'd'));
 BEGIN
     RETURN ARRAY(
         SELECT relation FROM (
             SELECT relation FROM cdc_internal.sources s
-            WHERE CASE WHEN everything OR watched && (named || locked)
+            WHERE CASE WHEN reached IS NULL OR watched && reached
                        THEN cdc_internal.has_changed(s, watched && (named || locked)) END
             UNION SELECT oid FROM cdc_internal.user_tables WHERE oid = ANY (named)
             UNION SELECT relation FROM cdc_internal.tables LEFT JOIN cdc_internal.user_tables ON oid = relation
@@ -96,7 +95,7 @@ BEGIN
                                       OR tag = 'ALTER TABLE' AND portrait->'ancestors' <> to_jsonb(ARRAY(
                                           SELECT relid::oid::bigint FROM pg_partition_ancestors(relation)
                                           WHERE relid <> relation)) END
-        ) reached ORDER BY relation);
+        ) changed ORDER BY relation);
 END $$;
 
 /* A table that is new in a published schema is decoded from its first row, so that it needs no copy. */

@@ -23,6 +23,7 @@ const CODE: &str = script!(
     "plain/2-descriptions/types",
     "plain/2-descriptions/description",
     "plain/2-descriptions/definition",
+    "plain/3-sources/reach",
     "plain/3-sources/control",
     "plain/3-sources/slot",
     "plain/3-sources/leaves",

@@ -1,0 +1,44 @@
+/*
+ * Which tables a command may have changed, so that all others cost it nothing.
+ *
+ * An event trigger is told what a command names, and the locks show which relations it has altered or dropped besides.
+ * From those we follow pg_depend to what is built on them: from a type to its arrays, domains and columns, from a
+ * schema or an extension to its members, and from a sequence to the defaults that call it.
+ */
+
+/* The relations on which this transaction holds a lock that DDL takes. */
+CREATE FUNCTION cdc_internal.locked_relations() RETURNS oid[]
+LANGUAGE sql
+RETURN ARRAY(SELECT relation FROM pg_locks
+             WHERE pid = pg_backend_pid() AND mode ~ 'Exclusive|^ShareLock' AND mode <> 'RowExclusiveLock'
+               AND relation IS NOT NULL);
+
+/*
+ * The relations that the current command has reached, or NULL if that may be any.  "domains" may have lost a check to
+ * a DROP ... CASCADE.  Only an event trigger can call it.
+ */
+CREATE FUNCTION cdc_internal.reached_relations(tag text, relations oid[], domains oid[]) RETURNS oid[]
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    -- A publication's options count for the partitions of its tables too, which it does not lock.
+    IF tag LIKE '% PUBLICATION' THEN
+        RETURN NULL;
+    END IF;
+    RETURN ARRAY(
+        WITH RECURSIVE reached(class, id) AS (
+            SELECT classid, objid FROM pg_event_trigger_ddl_commands() WHERE tag NOT IN ('COMMENT', 'SECURITY LABEL')
+            UNION SELECT 'pg_class'::regclass::oid, unnest(relations)
+            UNION SELECT 'pg_type'::regclass::oid, unnest(domains)
+            UNION
+            SELECT next.* FROM reached, LATERAL (
+                -- A table's foreign keys, views and partitions do not change with it unless they are locked too.
+                SELECT classid, objid FROM pg_depend
+                WHERE (refclassid, refobjid) = (class, id) AND deptype NOT IN ('P', 'S')
+                  AND (class <> 'pg_class'::regclass OR classid IN ('pg_type'::regclass, 'pg_attrdef'::regclass))
+                UNION ALL
+                -- An index, a constraint, a default or a partition is a part of its table.
+                SELECT refclassid, refobjid FROM pg_depend
+                WHERE (classid, objid) = (class, id) AND deptype IN ('a', 'i')
+                OFFSET 0) next)
+        SELECT id FROM reached WHERE class = 'pg_class'::regclass);
+END $$;
