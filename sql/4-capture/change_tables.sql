@@ -32,7 +32,7 @@ END $$;
 /*
  * Closes an instance's change table and opens another.  Columns are named by ordinal, so that no name of a
  * user's can clash with ours, and a rename is free.  The shape may be old: a type or tablespace that it names
- * can be gone by now, or be another one.
+ * can be gone by now, or be another one.  Such a column is kept as text, as it would be had the type gone later.
  */
 CREATE FUNCTION cdc_internal.start_change_table(instance integer, shape jsonb, lsn pg_lsn) RETURNS void
 LANGUAGE plpgsql SET pg_cdc.is_own_ddl = on AS $$
@@ -48,10 +48,12 @@ BEGIN
     -- Statistics would be one more place that holds users' values, and one that erase_history() cannot reach.
     EXECUTE (SELECT format('CREATE TABLE %1$s (lsn pg_lsn, seqval bigint, operation integer, mask bytea, %2$s, '
                            'PRIMARY KEY (lsn, seqval, operation) %4$s) USING heap %5$s; ALTER TABLE %1$s %3$s',
-                           name, string_agg(format('c%s %s', ordinal, type), ', ' ORDER BY ordinal),
+                           name, string_agg(format('c%s %s', ordinal, kept), ', ' ORDER BY ordinal),
                            string_agg(format('ALTER c%s SET STATISTICS 0', ordinal), ', '),
                            'USING INDEX ' || place, place)
-             FROM jsonb_array_elements_text(shape->'types') WITH ORDINALITY c(type, ordinal));
+             FROM jsonb_array_elements_text(shape->'types') WITH ORDINALITY c(type, ordinal), to_regtype(type) now,
+                  LATERAL (SELECT CASE WHEN (cdc_internal.stored_type((now, -1))).id = now THEN type
+                                       ELSE 'text' END) k(kept));
     PERFORM cdc_internal.protect(name::regclass, holds_values => true);
     IF EXISTS (SELECT FROM pg_attribute WHERE attrelid = name::regclass AND attnum > 0
                AND (cdc_internal.stored_type((atttypid, atttypmod))).id <> atttypid) THEN

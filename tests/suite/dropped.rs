@@ -182,6 +182,19 @@ fn its_values_outlive_the_extension_of_their_type() -> Result<()> {
 }
 
 #[test]
+#[tag(NotRemote, "a call must take effect in the transaction of a write, or while capture is paused")]
+fn so_do_those_that_were_yet_to_be_captured() -> Result<()> {
+    let server = server()?;
+    let db =
+        publisher(&server, "CREATE SCHEMA s; CREATE EXTENSION hstore SCHEMA s; CREATE TABLE t (id int, v s.hstore)")?;
+    db.run("CALL cdc.pause_capture()")?;
+    db.run("CALL cdc.enable_table('t'); INSERT INTO t VALUES (1, 'c=>1')")?;
+    db.run("DROP SCHEMA s CASCADE; INSERT INTO t VALUES (2); CALL cdc.resume_capture()")?;
+    assert_eq!(captured(&db, "SELECT id, v FROM cdc.get_all_changes_public_t()")?, [r#"1|"c"=>"1""#, "2|NULL"]);
+    Ok(())
+}
+
+#[test]
 #[tag(NotRemote, "the types must be dropped in the database that holds history")]
 fn a_snapshot_from_before_its_types_were_dropped_is_told_to_retry() -> Result<()> {
     let server = server()?;
