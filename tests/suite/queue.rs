@@ -22,7 +22,8 @@ fn entries(database: &Database) -> Result<Vec<String>> {
     };
     database.run("SELECT cdc.wait_for_capture()")?;
     let mut lines = Vec::new();
-    for hex in database.distributor().rows("SELECT encode(segment, 'hex') FROM cdc_internal.queue ORDER BY segments")? {
+    let segments = "SELECT encode(segment, 'hex') FROM cdc_internal.queue WHERE segment IS NOT NULL ORDER BY segments";
+    for hex in database.distributor().rows(segments)? {
         let bytes = (0..hex.len()).step_by(2).map(|at| u8::from_str_radix(&hex[at..at + 2], 16));
         for entry in Segment::decode(&bytes.collect::<Result<Vec<_>, _>>()?)?.entries() {
             lines.push(match entry? {
