@@ -154,6 +154,7 @@ BEGIN
     PERFORM cdc_internal.lock_for_use(ARRAY[source], needs_old_rows => filter IS NOT NULL);
     PERFORM cdc_internal.publish(id, source, 'copy', false, cdc_internal.parse_destination(source, destination),
                                  columns, filter);
+    PERFORM cdc_internal.admit_partitions(id, source);
     PERFORM cdc_internal.mention_children(id, ARRAY[source]);
 END $$;
 
@@ -234,6 +235,7 @@ BEGIN
     INSERT INTO cdc_internal.exclusions
     SELECT publication_id, source FROM cdc_internal.published_schemas JOIN pg_class ON relnamespace = schema
     WHERE publication_id = holder AND oid = source ON CONFLICT DO NOTHING;
+    PERFORM cdc_internal.admit_partitions(holder, source);
 END $$;
 
 CREATE PROCEDURE cdc.drop_article(publication text, source regclass, if_exists boolean DEFAULT false)

@@ -113,6 +113,22 @@ BEGIN
     END IF;
 END $$;
 
+/* A partition in a published schema is an article for as long as its table is not. */
+CREATE FUNCTION cdc_internal.admit_partitions(publication integer, root regclass) RETURNS void
+LANGUAGE sql AS $$
+    SELECT cdc_internal.admit_tables(publication, 'copy', array_agg(relation::oid)) FROM cdc_internal.family(root)
+    WHERE relation <> root AND cdc_internal.is_at_home() HAVING count(*) > 0
+$$;
+
+/* The tables of a publication's schemas that are no sources.  EXPLAIN ANALYZE can make one with no event trigger. */
+CREATE FUNCTION cdc_internal.stray_tables(publication integer) RETURNS oid[]
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN ARRAY(SELECT oid FROM pg_class JOIN cdc_internal.published_schemas ON schema = relnamespace
+                 WHERE publication_id = publication AND relkind = 'r' AND NOT relispartition
+                 EXCEPT SELECT relation FROM cdc_internal.sources);
+END $$;
+
 /* Called after DDL that may have made, moved or attached a table, or renamed or dropped a schema. */
 CREATE FUNCTION cdc_internal.follow_schemas(among oid[] DEFAULT NULL) RETURNS void
 LANGUAGE plpgsql AS $$
@@ -123,7 +139,9 @@ BEGIN
           FROM cdc_internal.published_schemas
           LEFT JOIN pg_namespace own ON own.oid = schema LEFT JOIN pg_namespace heir ON heir.nspname = name) now
     WHERE p.id = now.id AND (p.name, p.schema) IS DISTINCT FROM (now.name, now.schema) AND cdc_internal.is_original();
-    PERFORM cdc_internal.admit_tables(id, 'stream', among) FROM unnest(cdc_internal.run_at_latest_snapshot(
+    PERFORM cdc_internal.admit_tables(
+        id, 'stream', CASE WHEN among <> '{}' THEN among || cdc_internal.stray_tables(id) ELSE among END)
+    FROM unnest(cdc_internal.run_at_latest_snapshot(
         'SELECT ARRAY(SELECT DISTINCT publication_id FROM cdc_internal.published_schemas '
         'WHERE cdc_internal.is_at_home())'
     )::integer[]) id;

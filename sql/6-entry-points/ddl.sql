@@ -159,7 +159,7 @@ BEGIN
        AND NOT cdc_internal.run_at_latest_snapshot('SELECT cdc_internal.is_at_home()')::boolean THEN
         PERFORM cdc_internal.let_go_of_keyless();
     END IF;
-    IF tag = 'ALTER EXTENSION' THEN
+    IF tag = 'ALTER EXTENSION' OR has_table AND altered = '{}' THEN
         PERFORM cdc_internal.follow_schemas();
     ELSIF tag = 'ALTER TABLE' AND has_table THEN
         -- A table that moves leaves its partitions where they are.
@@ -174,8 +174,7 @@ BEGIN
         PERFORM cdc_internal.refresh_query_functions(id) FROM cdc_internal.instances WHERE needs_refresh;
     END IF;
     IF tag LIKE 'DROP %' THEN
-        DELETE FROM cdc_internal.exclusions
-        WHERE relation = ANY (altered) AND NOT EXISTS (SELECT FROM pg_class WHERE oid = relation);
+        DELETE FROM cdc_internal.exclusions WHERE NOT EXISTS (SELECT FROM pg_class WHERE oid = relation);
         PERFORM cdc_internal.drop_retired();
     END IF;
 END $$;
@@ -192,6 +191,10 @@ BEGIN
         PERFORM cdc_internal.follow_ddl(TG_TAG, cdc_internal.locked_relations());
     ELSIF altered <> '{}' OR TG_TAG NOT IN ('CREATE TABLE', 'CREATE TABLE AS', 'ALTER TABLE', 'DROP TABLE') THEN
         PERFORM cdc_internal.follow_ddl(TG_TAG, altered);
+    ELSIF TG_TAG <> 'DROP TABLE' THEN
+        -- A command that ran inside this one may have taken the list.
+        PERFORM cdc_internal.follow_ddl(TG_TAG, altered) FROM pg_event_trigger_ddl_commands()
+        WHERE schema_name <> 'pg_temp' LIMIT 1;
     END IF;
     PERFORM cdc_internal.forget_alterations();
 END $$;

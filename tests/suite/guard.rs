@@ -282,6 +282,21 @@ fn update_beside_a_generated_column(meanwhile: impl FnOnce(&Database) -> Result<
 }
 
 #[test]
+#[tag(Since(18), "publish_generated_columns came with 18")]
+#[tag(NotLimited, "it expects DDL to be refused or to wait; see remote::following")]
+fn a_move_that_would_make_a_partitions_updates_fail_is_refused() -> Result<()> {
+    let server = server()?;
+    let db = publisher(
+        &server,
+        "CREATE TABLE p (a int, g int GENERATED ALWAYS AS (a) STORED) PARTITION BY LIST (a);
+         CREATE TABLE p1 PARTITION OF p DEFAULT; CREATE SCHEMA s; CREATE PUBLICATION theirs FOR TABLES IN SCHEMA s",
+    )?;
+    db.run("CALL cdc.create_publication('p', '{p}')")?;
+    assert_error(db.error("ALTER TABLE p SET SCHEMA s")?, "0A000", &["publish_generated_columns"]);
+    Ok(())
+}
+
+#[test]
 fn generated_columns_never_make_an_update_fail() -> Result<()> {
     update_beside_a_generated_column(|_| Ok(()))
 }

@@ -12,6 +12,8 @@ fn a_command_describes_only_the_tables_that_it_reaches() -> Result<()> {
     let server = Server::builder().set("track_functions", "all").start()?;
     let schema = format!(
         "{T} CREATE TYPE used AS ENUM ('a'); CREATE TYPE unused AS ENUM ('a'); CREATE SCHEMA empty;
+         CREATE FUNCTION touch() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END';
+         CREATE TRIGGER touch AFTER UPDATE ON t EXECUTE FUNCTION touch();
          CREATE DOMAIN over_it AS used[]; CREATE TABLE u (id int REFERENCES t, v over_it);
          CREATE TABLE parted (id int PRIMARY KEY) PARTITION BY LIST (id);
          CREATE TABLE one PARTITION OF parted FOR VALUES IN (1)"
@@ -25,6 +27,7 @@ fn a_command_describes_only_the_tables_that_it_reaches() -> Result<()> {
     for (ddl, tables) in [
         ("ALTER TYPE unused ADD VALUE 'b'", "0"),
         ("DROP SCHEMA empty", "0"),
+        ("CREATE OR REPLACE FUNCTION touch() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NEW; END'", "0"),
         ("COMMENT ON SCHEMA public IS 'ours'", "0"),
         ("ALTER TYPE used ADD VALUE 'b'", "1"),
         ("ALTER TABLE t ADD w int", "1"),
@@ -66,4 +69,41 @@ fn a_table_that_leaves_a_published_schema_leaves_its_partitions_published() -> R
     replica.deliver("INSERT INTO other.parted VALUES (1)")?;
     assert_eq!(replica.subscriber.rows("TABLE one")?, ["1"]);
     Ok(())
+}
+
+#[test]
+fn a_partition_in_a_published_schema_is_an_article_unless_its_table_is() -> Result<()> {
+    let server = server()?;
+    let Replica { publisher: db, .. } = Replica::of_schema(
+        &server,
+        "CREATE SCHEMA other; CREATE TABLE other.parted (id int PRIMARY KEY) PARTITION BY LIST (id);
+         CREATE TABLE one PARTITION OF other.parted FOR VALUES IN (1)",
+    )?;
+    for (call, article) in [("add_article", "other.parted"), ("drop_article", "one")] {
+        db.run(&format!("CALL cdc.{call}('p', 'other.parted')"))?;
+        assert_eq!(db.rows("SELECT source FROM cdc.articles")?, [article]);
+    }
+    Ok(())
+}
+
+#[test]
+#[tag(NotLimited, "that role may not make an event trigger")]
+fn a_table_joins_its_schema_whatever_runs_inside_its_command() -> Result<()> {
+    let server = server()?;
+    let replica = Replica::of_schema(
+        &server,
+        "CREATE TABLE parted (id int PRIMARY KEY) PARTITION BY LIST (id); CREATE TABLE one PARTITION OF parted DEFAULT;
+         CREATE FUNCTION rows() RETURNS SETOF int LANGUAGE plpgsql AS
+             'BEGIN CREATE TEMP TABLE w AS SELECT 1; RETURN QUERY TABLE w; END';
+         CREATE FUNCTION grant_all() RETURNS event_trigger LANGUAGE plpgsql AS
+             'BEGIN GRANT USAGE ON SCHEMA public TO PUBLIC; END'",
+    )?;
+    let db = &replica.publisher;
+    db.run("CREATE TABLE report AS SELECT * FROM rows()")?;
+    assert_eq!(db.value("SELECT count(*) FROM cdc.articles")?, "2");
+    db.run("EXPLAIN ANALYZE CREATE TABLE explained AS SELECT 1 AS i; CREATE TABLE later (i int)")?;
+    db.run("CREATE EVENT TRIGGER a_first ON ddl_command_end WHEN TAG IN ('ALTER TABLE') EXECUTE FUNCTION grant_all()")?;
+    db.run("ALTER TABLE parted DETACH PARTITION one")?;
+    db.distributor().wait_until("SELECT count(*) = 5 FROM cdc.articles")?;
+    replica.deliver("INSERT INTO one VALUES (1)").map(drop)
 }

@@ -9,8 +9,7 @@ LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN QUERY
     WITH RECURSIVE used(attnum, oid) AS (
-        SELECT attnum, atttypid FROM pg_attribute WHERE attrelid = relation AND attnum > 0 AND NOT attisdropped
-                                                    AND atttypid >= 10000  -- pg_catalog's own are below
+        SELECT attnum, atttypid FROM pg_attribute WHERE attrelid = relation AND attnum > 0
         UNION
         SELECT used.attnum, part
         FROM used JOIN pg_type t USING (oid), cdc_internal.type_parts(t.oid, t.typbasetype, t.typelem, t.typrelid) part

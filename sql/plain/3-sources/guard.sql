@@ -22,8 +22,12 @@ RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     t    pg_class := (SELECT pg_class FROM pg_class WHERE oid = source);
-    tree oid[] := CASE WHEN among IS NULL THEN ARRAY(SELECT relation::oid FROM cdc_internal.tree(source)) ELSE ARRAY(
-        SELECT id FROM unnest(among) id, pg_partition_ancestors(id) WHERE relid = source UNION SELECT source::oid) END;
+    tree oid[] := CASE
+        -- A move to another schema can put every partition's generated column in a publication, and locks none.
+        WHEN among IS NULL OR EXISTS (SELECT FROM pg_attribute WHERE attrelid = source AND attgenerated <> '')
+            THEN ARRAY(SELECT relation::oid FROM cdc_internal.tree(source))
+        ELSE ARRAY(SELECT id FROM unnest(among) id, pg_partition_ancestors(id) WHERE relid = source
+                   UNION SELECT source::oid) END;
 BEGIN
     IF t.oid IS NULL THEN
         RAISE undefined_table USING MESSAGE = format('relation with OID %s does not exist', source::oid);

@@ -14,27 +14,34 @@ RETURN ARRAY(SELECT relation FROM pg_locks
                AND relation IS NOT NULL);
 
 /*
- * The relations that the current command has reached, or NULL if that may be any.  "domains" may have lost a check to
- * a DROP ... CASCADE.  Only an event trigger can call it.
+ * The relations that the current command has reached, or NULL if that may be any.  "types" are the domains that may
+ * have lost a check to a DROP ... CASCADE.  Only an event trigger can call it.
  */
-CREATE FUNCTION cdc_internal.reached_relations(tag text, relations oid[], domains oid[]) RETURNS oid[]
+CREATE FUNCTION cdc_internal.reached_relations(tag text, relations oid[], types oid[]) RETURNS oid[]
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     -- A publication's options count for the partitions of its tables too, which it does not lock.
     IF tag LIKE '% PUBLICATION' THEN
         RETURN NULL;
     END IF;
+    -- A type that has left an extension is no longer tied to it.
+    IF tag = 'ALTER EXTENSION' THEN
+        types := ARRAY(SELECT t.oid FROM pg_type t LEFT JOIN pg_class c ON c.oid = typrelid
+                       WHERE t.oid >= 16384 AND typelem = 0 AND coalesce(relkind = 'c', true));
+    END IF;
     RETURN ARRAY(
         WITH RECURSIVE reached(class, id) AS (
-            SELECT classid, objid FROM pg_event_trigger_ddl_commands() WHERE tag NOT IN ('COMMENT', 'SECURITY LABEL')
+            SELECT classid, objid FROM pg_event_trigger_ddl_commands()
+            WHERE tag NOT IN ('COMMENT', 'SECURITY LABEL', 'CREATE FUNCTION')
             UNION SELECT 'pg_class'::regclass::oid, unnest(relations)
-            UNION SELECT 'pg_type'::regclass::oid, unnest(domains)
+            UNION SELECT 'pg_type'::regclass::oid, unnest(types)
             UNION
             SELECT next.* FROM reached, LATERAL (
                 -- A table's foreign keys, views and partitions do not change with it unless they are locked too.
                 SELECT classid, objid FROM pg_depend
                 WHERE (refclassid, refobjid) = (class, id) AND deptype NOT IN ('P', 'S')
                   AND (class <> 'pg_class'::regclass OR classid IN ('pg_type'::regclass, 'pg_attrdef'::regclass))
+                  AND classid NOT IN ('pg_trigger'::regclass, 'pg_policy'::regclass, 'pg_rewrite'::regclass)
                 UNION ALL
                 -- An index, a constraint, a default or a partition is a part of its table.
                 SELECT refclassid, refobjid FROM pg_depend

@@ -80,7 +80,9 @@ DECLARE
         WHERE c.classid = 'pg_class'::regclass);
     locked  oid[] := cdc_internal.locked_relations();
     reached oid[] := cdc_internal.reached_relations(
-        tag, locked, ARRAY(SELECT oid FROM pg_type WHERE tag LIKE 'DROP %' AND oid >= 16384 AND typtype = 'd'));
+        tag, locked, ARRAY(SELECT oid FROM pg_type
+                           WHERE tag ~ '^DROP (TYPE|DOMAIN|SCHEMA|EXTENSION|OWNED)$'
+                             AND oid >= 16384 AND typtype = 'd'));
 BEGIN
     RETURN ARRAY(
         SELECT relation FROM (
