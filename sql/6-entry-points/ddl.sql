@@ -174,7 +174,7 @@ BEGIN
         PERFORM cdc_internal.refresh_query_functions(id) FROM cdc_internal.instances WHERE needs_refresh;
     END IF;
     IF tag LIKE 'DROP %' THEN
-        DELETE FROM cdc_internal.exclusions WHERE NOT EXISTS (SELECT FROM pg_class WHERE oid = relation);
+        DELETE FROM cdc_internal.exclusions WHERE (SELECT oid FROM pg_class WHERE oid = relation) IS NULL;
         PERFORM cdc_internal.drop_retired();
     END IF;
 END $$;
