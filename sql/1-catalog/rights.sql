@@ -171,27 +171,29 @@ BEGIN
 END $$;
 
 /*
- * Closes one of our tables to everyone but superusers, whatever ALTER DEFAULT PRIVILEGES says.  Members
- * of pg_write_all_data need no grant, so a trigger stops them.  For pg_read_all_data, row security with
- * no policy hides the tables that hold users' values.
+ * Closes one of our tables to everyone but superusers, whatever ALTER DEFAULT PRIVILEGES says.  Members of
+ * pg_write_all_data need no grant, so a trigger stops them.  Row security with no policy hides all rows from
+ * pg_read_all_data, and from the database's owner, whose pg_dump needs SELECT (see extension/src/postgres/dump.rs).
  */
-CREATE FUNCTION cdc_internal.protect(relation regclass, holds_values boolean) RETURNS void
+CREATE FUNCTION cdc_internal.protect(relation regclass) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
+    kind     "char" := (SELECT relkind FROM pg_class WHERE oid = relation);
     grantees text := (SELECT string_agg(DISTINCT ', ' || grantee::regrole::text, '')
                       FROM pg_class, aclexplode(relacl) WHERE oid = relation AND grantee NOT IN (0, relowner));
 BEGIN
     EXECUTE format('REVOKE ALL ON %s FROM PUBLIC%s', relation, grantees);
-    IF (SELECT relkind FROM pg_class WHERE oid = relation) = 'r' THEN
+    IF kind = 'r' THEN
         EXECUTE format('CREATE OR REPLACE TRIGGER refuse_outside_writer BEFORE INSERT OR UPDATE OR DELETE ON %s '
                        'EXECUTE FUNCTION cdc_internal.refuse_outside_writer()', relation);
-        EXECUTE format('ALTER TABLE %s ENABLE ALWAYS TRIGGER refuse_outside_writer', relation);
+        EXECUTE format('ALTER TABLE %s ENABLE ALWAYS TRIGGER refuse_outside_writer, ENABLE ROW LEVEL SECURITY',
+                       relation);
+    END IF;
+    IF kind <> 'v' THEN
+        EXECUTE format('GRANT SELECT ON %s TO pg_database_owner', relation);
     END IF;
     -- pg_dump would warn of this among an extension's initial privileges.
     IF NOT cdc_internal.is_in_extension_script() THEN
         EXECUTE format('REVOKE ALL ON TYPE %s FROM PUBLIC', relation);
-    END IF;
-    IF holds_values THEN
-        EXECUTE format('ALTER TABLE %s ENABLE ROW LEVEL SECURITY', relation);
     END IF;
 END $$;

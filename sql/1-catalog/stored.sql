@@ -126,6 +126,7 @@ CREATE TABLE cdc_internal.ddl_history (
     is_drop       boolean NOT NULL,
     left_marker   boolean NOT NULL,
     converted     smallint[],  -- the ordinals of the columns whose values it changed
+    former_key    smallint[],  -- where it changed the instance's key
     PRIMARY KEY (instance_id, lsn, seqval)
 );
 

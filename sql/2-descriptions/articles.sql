@@ -48,7 +48,8 @@ BEGIN
                 ELSE definition END;
 END $$;
 
-CREATE FUNCTION cdc_internal.define(article cdc_internal.articles, source cdc_internal.sources) RETURNS jsonb
+CREATE FUNCTION cdc_internal.define(
+    article cdc_internal.articles, source cdc_internal.sources, among oid[] DEFAULT NULL) RETURNS jsonb
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     numbers smallint[] := cdc_internal.published_columns(article, source.relation);

@@ -54,7 +54,7 @@ BEGIN
              FROM jsonb_array_elements_text(shape->'types') WITH ORDINALITY c(type, ordinal), to_regtype(type) now,
                   LATERAL (SELECT CASE WHEN (cdc_internal.stored_type((now, -1))).id = now THEN type
                                        ELSE 'text' END) k(kept));
-    PERFORM cdc_internal.protect(name::regclass, holds_values => true);
+    PERFORM cdc_internal.protect(name::regclass);
     IF EXISTS (SELECT FROM pg_attribute WHERE attrelid = name::regclass AND attnum > 0
                AND (cdc_internal.stored_type((atttypid, atttypmod))).id <> atttypid) THEN
         RAISE undefined_object USING MESSAGE = 'the type of a column has been replaced';

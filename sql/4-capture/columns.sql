@@ -1,14 +1,13 @@
 /* An instance's columns.  Ordinals are never reused and never move: a column that is dropped stays. */
 
-CREATE FUNCTION cdc_internal.refuse_metadata_name(source regclass, column_name name) RETURNS void
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    IF column_name IN ('__$start_lsn', '__$seqval', '__$operation', '__$update_mask') THEN
-        RAISE duplicate_column USING
-            MESSAGE = format('column "%s" of table %s has the name of a metadata column', column_name, source),
-            HINT = 'Give the column another name, or leave it out with excluded_columns.';
-    END IF;
-END $$;
+CREATE FUNCTION cdc_internal.is_metadata_name(column_name name) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN column_name IN ('__$start_lsn', '__$seqval', '__$operation', '__$update_mask');
+
+/* A table can have 1600 columns, and a change table has four of its own. */
+CREATE FUNCTION cdc_internal.most_columns() RETURNS integer
+LANGUAGE sql IMMUTABLE
+RETURN 1596;
 
 /* Appends the columns of a description that have these names, in the table's order. */
 CREATE FUNCTION cdc_internal.add_columns(instance integer, source regclass, description jsonb, names name[])
@@ -16,15 +15,18 @@ RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     existing integer := (SELECT count(*) FROM cdc_internal.instance_columns WHERE instance_id = instance);
+    clash    name := (SELECT min(name) FROM unnest(names) name WHERE cdc_internal.is_metadata_name(name));
 BEGIN
-    -- A table can have 1600 columns, and a change table has four of its own.
-    IF existing + cardinality(names) > 1596 THEN
+    IF existing + cardinality(names) > cdc_internal.most_columns() THEN
         RAISE program_limit_exceeded USING
             MESSAGE = format('cannot capture the %s columns of table %s', existing + cardinality(names), source),
             DETAIL = 'A capture instance has at most 1596 columns, counting those that were dropped.',
             HINT = 'Share them between two instances with captured_columns.';
+    ELSIF clash IS NOT NULL THEN
+        RAISE duplicate_column USING
+            MESSAGE = format('column "%s" of table %s has the name of a metadata column', clash, source),
+            HINT = 'Give the column another name, or leave it out with excluded_columns.';
     END IF;
-    PERFORM cdc_internal.refuse_metadata_name(source, name) FROM unnest(names) name;
 
     INSERT INTO cdc_internal.instance_columns
     SELECT instance, existing + row_number() OVER (ORDER BY number), number, name, cdc_internal.stored_type(type)
@@ -47,6 +49,7 @@ BEGIN
     RETURN min(CASE
         WHEN old_name IS NULL AND is_rewritten THEN format('column %I was added by a rewrite', a.name)
         WHEN was_generated THEN format('column %I is no longer generated', a.name)
+        WHEN cdc_internal.is_metadata_name(old_name) THEN format('column %I is now captured', a.name)
         WHEN is_rewritten OR old_name IS NOT NULL AND NOT cdc_internal.keeps_values(old_type, a.type)
             THEN format('column %I was converted to %s', a.name, type_name)
         WHEN has_new_forms THEN format('the type of column %I was altered', a.name)
@@ -83,7 +86,7 @@ LANGUAGE plpgsql AS $$
 DECLARE
     had         integer := (SELECT count(*) FROM cdc_internal.instance_columns WHERE instance_id = instance.id);
     barred      name[];
-    added       name[];
+    added       name[] := '{}';
     is_reshaped boolean := false;
     c           record;
 BEGIN
@@ -96,7 +99,8 @@ BEGIN
     is_retype := false;
     FOR c IN
         SELECT ordinal, i.type AS old_type, n.name, cdc_internal.stored_type(n.type) AS type,
-               (n.name = ANY (barred) AND coalesce(ordinal <> ALL (instance.key), true)) IS TRUE AS is_barred,
+               (n.name = ANY (barred) AND coalesce(ordinal <> ALL (instance.key), true)
+                OR cdc_internal.is_metadata_name(n.name)) IS TRUE AS is_barred,
                is_generated IS NOT FALSE AS is_unlogged, i.name AS old_name
         FROM (SELECT * FROM cdc_internal.instance_columns WHERE instance_id = instance.id AND number IS NOT NULL) i
         FULL JOIN cdc_internal.columns_of(now) n USING (number)
@@ -104,19 +108,19 @@ BEGIN
         ORDER BY number
     LOOP
         IF c.ordinal IS NULL THEN
-            CONTINUE WHEN c.is_unlogged OR c.is_barred OR NOT instance.follows_new_columns;
+            CONTINUE WHEN c.is_unlogged OR c.is_barred OR NOT instance.follows_new_columns
+                       OR had + cardinality(added) >= cdc_internal.most_columns();
             added := added || c.name;
         ELSIF c.is_unlogged OR c.is_barred THEN
             IF c.is_barred THEN
                 RAISE NOTICE 'capture instance "%" no longer captures column "%"', instance.name, c.name
-                    USING DETAIL = 'That name is among its excluded_columns.';
+                    USING DETAIL = 'That name is among its excluded_columns, or is a metadata column''s.';
             END IF;
             UPDATE cdc_internal.instance_columns
             SET number = NULL, type = cdc_internal.durable_type(type), fill_type = cdc_internal.durable_type(fill_type)
             WHERE (instance_id, ordinal) = (instance.id, c.ordinal);
         ELSE
             CONTINUE WHEN (c.name, c.type) = (c.old_name, c.old_type);
-            PERFORM cdc_internal.refuse_metadata_name(source.relation, c.name);
             UPDATE cdc_internal.instance_columns
             SET name = c.name, type = c.type,
                 fill_type = CASE WHEN type = c.type THEN fill_type ELSE cdc_internal.durable_type(fill_type) END
@@ -126,7 +130,7 @@ BEGIN
         is_reshaped := true;
     END LOOP;
 
-    IF added IS NOT NULL THEN
+    IF added <> '{}' THEN
         PERFORM cdc_internal.add_columns(instance.id, source.relation, now, added);
         UPDATE cdc_internal.instance_columns SET fill = fills->>name, fill_type = type
         FROM cdc_internal.pending_fills(source) fills WHERE instance_id = instance.id AND ordinal > had;

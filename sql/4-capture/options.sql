@@ -67,42 +67,6 @@ BEGIN
     RETURN chosen;
 END $$;
 
-/* The ordinals of an instance's key: the named index, else the primary key, else the replica identity. */
-CREATE FUNCTION cdc_internal.choose_key(
-    instance integer, source regclass, index_name name, supports_net_changes boolean) RETURNS smallint[]
-LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    numbers smallint[] := (SELECT in_index_order FROM cdc_internal.keys(source)
-                           WHERE coalesce(index = index_name, is_primary OR columns = cdc_internal.natural_key(source))
-                           ORDER BY is_primary DESC LIMIT 1);
-    key     smallint[] := ARRAY(SELECT ordinal FROM unnest(numbers) WITH ORDINALITY k(number, place)
-                                JOIN cdc_internal.instance_columns USING (number)
-                                WHERE instance_id = instance ORDER BY place);
-BEGIN
-    IF numbers IS NULL AND index_name IS NOT NULL THEN
-        RAISE invalid_parameter_value USING
-            MESSAGE = format('index_name "%s" is not an index that identifies the rows of table %s',
-                             index_name, source),
-            HINT = 'It must be valid and unique, on NOT NULL columns, and neither partial nor deferrable.';
-    ELSIF numbers IS NULL AND supports_net_changes THEN
-        RAISE invalid_parameter_value USING
-            MESSAGE = format('table %s has no key, which supports_net_changes needs', source),
-            HINT = 'Add a primary key that is not deferrable, pass index_name, or leave supports_net_changes out.';
-    ELSIF cardinality(key) < cardinality(numbers) THEN
-        IF supports_net_changes IS FALSE AND index_name IS NULL THEN
-            RETURN '{}';
-        END IF;
-        PERFORM cdc_internal.check_key(source, numbers);
-        RAISE invalid_parameter_value USING
-            MESSAGE = format('the captured columns must include the key of table %s', source),
-            DETAIL = format('The key is %s.', ARRAY(SELECT attname FROM pg_attribute
-                                                    WHERE attrelid = source AND attnum = ANY (numbers)
-                                                    ORDER BY attnum)),
-            HINT = 'Capture those columns, or pass supports_net_changes => false and no index_name.';
-    END IF;
-    RETURN key;
-END $$;
-
 /* NULL means something for most options, so other values stand for one that was left out. */
 CREATE FUNCTION cdc_internal.alter_capture(
     caller cdc_internal.caller, instance_name text, keeps_gate boolean, new_gate regrole, new_retention interval,

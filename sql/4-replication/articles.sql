@@ -66,11 +66,19 @@ LANGUAGE plpgsql AS $$
 DECLARE
     names   name[] := ARRAY(SELECT name FROM cdc_internal.columns_of(cdc_internal.describe(source)) ORDER BY number);
     unknown text := (SELECT min(coalesce(c, 'NULL')) FROM unnest(columns) c WHERE (c = ANY (names)) IS NOT TRUE);
+    lacking name := (SELECT min(k) FROM unnest(cdc_internal.names_of(source, cdc_internal.natural_key(source))) k
+                     WHERE k <> ALL (columns));
 BEGIN
     IF unknown IS NOT NULL THEN
         RAISE undefined_column USING
             MESSAGE = format('column "%s" of table %s does not exist', unknown, source),
             HINT = format('Its columns are %s.', names);
+    ELSIF columns = '{}' OR lacking IS NOT NULL AND columns IS DISTINCT FROM article.columns THEN
+        RAISE invalid_column_reference USING
+            MESSAGE = format('cannot publish table %s with this column list', source),
+            DETAIL = CASE WHEN lacking IS NULL THEN 'It has no column.' ELSE format(
+                'It lacks %I, which is in the key by which subscribers find a row.', lacking) END,
+            HINT = 'Add what is lacking to columns.';
     END IF;
     article.columns :=
         CASE WHEN columns IS NOT NULL THEN ARRAY(SELECT n FROM unnest(names) n WHERE n = ANY (columns)) END;
@@ -97,7 +105,8 @@ BEGIN
     PERFORM cdc_internal.lock_for_use(ARRAY[published], needs_old_rows => true)
     WHERE cdc_internal.has_details(publication);
     UPDATE cdc_internal.sources SET key = cdc_internal.natural_key(published)
-    WHERE id = source.id RETURNING * INTO source;
+    WHERE id = source.id AND NOT cdc_internal.is_published(id);
+    SELECT * INTO source FROM cdc_internal.sources WHERE id = source.id;
     INSERT INTO cdc_internal.articles (publication_id, source_id, is_of_schema, destination)
     VALUES (publication, source.id, of_schema, destination) ON CONFLICT DO NOTHING RETURNING * INTO article;
     IF NOT FOUND THEN
@@ -200,7 +209,6 @@ BEGIN
                                      article.destination, article.columns, article.filter);
         RETURN;
     END IF;
-    UPDATE cdc_internal.articles SET destination = article.destination WHERE id = article.id;
     news := cdc_internal.redefine(
         article, held, 'Add what is lacking to columns.',
         CASE WHEN (cdc_internal.published_columns(article, source), article.filter)
@@ -227,14 +235,14 @@ BEGIN
     PERFORM cdc_internal.require_superuser(caller, 'drop an article');
     holder := cdc_internal.publication_id(publication);
     DELETE FROM cdc_internal.former_names WHERE publication_id = holder AND to_regclass(name) = source;
+    INSERT INTO cdc_internal.exclusions
+    SELECT publication_id, source FROM cdc_internal.published_schemas JOIN pg_class ON relnamespace = schema
+    WHERE publication_id = holder AND oid = source ON CONFLICT DO NOTHING;
     IF if_exists AND NOT EXISTS (SELECT FROM cdc_internal.published_tables(holder) WHERE relation = source) THEN
         RAISE NOTICE 'table % is not in publication "%", skipping', source, publication;
         RETURN;
     END IF;
     PERFORM cdc_internal.unpublish(cdc_internal.article_of(holder, source));
-    INSERT INTO cdc_internal.exclusions
-    SELECT publication_id, source FROM cdc_internal.published_schemas JOIN pg_class ON relnamespace = schema
-    WHERE publication_id = holder AND oid = source ON CONFLICT DO NOTHING;
     PERFORM cdc_internal.admit_partitions(holder, source);
 END $$;
 

@@ -3,41 +3,46 @@
  * puts in the publication's queue at that very point: a new definition, a reason to copy the table again, or both.
  */
 
-/* Raises an error unless subscribers could be kept equal with these options. */
-CREATE FUNCTION cdc_internal.check_article(article cdc_internal.articles, source cdc_internal.sources, advice text)
-RETURNS void
+/* The table of another article that has this one's destination, if any. */
+CREATE FUNCTION cdc_internal.rival_of(article cdc_internal.articles) RETURNS regclass
 LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    other regclass;
 BEGIN
-    PERFORM cdc_internal.check_columns(source, cdc_internal.published_columns(article, source.relation), advice);
-    SELECT relation INTO other FROM cdc_internal.articles a JOIN cdc_internal.sources s ON s.id = source_id
-    WHERE a.publication_id = article.publication_id AND a.id <> article.id
-      AND (a.definition->>'schema', a.definition->>'name')
-          = (article.definition->>'schema', article.definition->>'name');
-    IF FOUND THEN
-        RAISE duplicate_object USING
-            MESSAGE = format('tables %s and %s would have the same destination, %s',
-                             other, source.relation, cdc_internal.name_in(article.definition)),
-            HINT = 'Give one of them another destination.';
-    END IF;
+    RETURN (SELECT relation FROM cdc_internal.articles a JOIN cdc_internal.sources s ON s.id = source_id
+            WHERE a.publication_id = article.publication_id AND a.id <> article.id
+              AND (a.definition->>'schema', a.definition->>'name')
+                  = (article.definition->>'schema', article.definition->>'name'));
 END $$;
 
 /* Stores an article with its table's present definition, and returns the news, if there is any. */
 CREATE FUNCTION cdc_internal.redefine(
-    article cdc_internal.articles, source cdc_internal.sources, advice text, copy_reason text, fills jsonb DEFAULT '{}')
-RETURNS jsonb
+    article cdc_internal.articles, source cdc_internal.sources, advice text, copy_reason text,
+    fills jsonb DEFAULT '{}', among oid[] DEFAULT NULL) RETURNS jsonb
 LANGUAGE plpgsql AS $$
 DECLARE
     former  jsonb := article.definition;
+    rival   regclass;
     is_news boolean;
 BEGIN
-    article.definition := cdc_internal.define(article, source);
-    PERFORM cdc_internal.check_article(article, source, advice);
+    PERFORM cdc_internal.check_columns(source.relation, cdc_internal.published_columns(article, source.relation),
+                                       advice);
+    article.definition := cdc_internal.define(article, source, among);
+    rival := cdc_internal.rival_of(article);
+    IF rival IS NOT NULL AND former IS NULL THEN
+        RAISE duplicate_object USING
+            MESSAGE = format('tables %s and %s would have the same destination, %s',
+                             rival, source.relation, cdc_internal.name_in(article.definition)),
+            HINT = 'Give one of them another destination.';
+    ELSIF rival IS NOT NULL THEN
+        RAISE NOTICE 'table % is still called % on subscribers', source.relation, cdc_internal.name_in(former)
+            USING DETAIL = format('Its new name is the destination of %s.', rival);
+        article.destination := ARRAY[former->>'schema', former->>'name'];
+        article.definition := cdc_internal.define(article, source, among);
+    END IF;
     is_news := article.definition IS DISTINCT FROM former OR copy_reason IS NOT NULL;
     UPDATE cdc_internal.articles
-    SET (columns, filter, filter_tree, definition, version)
-      = (article.columns, article.filter, article.filter_tree, article.definition, version + is_news::integer)
+    SET (destination, columns, filter, filter_tree, definition, version)
+      = (article.destination, article.columns, article.filter, article.filter_tree, article.definition,
+         version + is_news::integer)
     WHERE id = article.id RETURNING * INTO article;
 
     RETURN CASE WHEN is_news THEN jsonb_build_object(
@@ -82,8 +87,8 @@ $$;
 
 /* Takes a source's articles from the table as it was to the table as it is. */
 CREATE FUNCTION cdc_internal.follow_articles(
-    was cdc_internal.sources, source cdc_internal.sources, altered cdc_internal.column_change[], added_rows text)
-RETURNS jsonb
+    was cdc_internal.sources, source cdc_internal.sources, altered cdc_internal.column_change[], added_rows text,
+    among oid[]) RETURNS jsonb
 LANGUAGE plpgsql AS $$
 DECLARE
     article cdc_internal.articles;
@@ -124,7 +129,7 @@ BEGIN
         article.filter_tree := tree;
         article.filter := cdc_internal.print_filter(source.relation, tree);
 
-        news := news || cdc_internal.redefine(article, source, advice, reason, cdc_internal.pending_fills(was));
+        news := news || cdc_internal.redefine(article, source, advice, reason, cdc_internal.pending_fills(was), among);
     END LOOP;
     RETURN nullif(to_jsonb(array_remove(news, NULL)), '[]');
 END $$;

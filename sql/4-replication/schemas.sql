@@ -27,9 +27,7 @@ BEGIN
         RETURN false;
     END IF;
     RETURN NOT EXISTS (SELECT FROM cdc_internal.exclusions WHERE (publication_id, relation) = (publication, candidate))
-       AND cdc_internal.goes_with_schema(candidate)
-       AND EXISTS (SELECT FROM pg_attribute
-                   WHERE attrelid = candidate AND attnum > 0 AND NOT attisdropped AND attgenerated = '');
+       AND cdc_internal.goes_with_schema(candidate);
 END $$;
 
 /* The tables that must join, with no article, and the articles that must leave: "among" these, or of all for NULL. */
@@ -80,24 +78,24 @@ BEGIN
 END $$;
 
 /*
- * Brings a publication's articles in line with its schemas.  DDL on a remote publisher can no longer be refused, so
- * there a table that cannot join is left for diagnose() to name.
+ * Brings a publication's articles in line with its schemas.  DDL does not fail for the sake of a table that cannot
+ * join, which is left for diagnose() to name.
  */
 CREATE FUNCTION cdc_internal.admit_tables(publication integer, arrival text, among oid[] DEFAULT NULL) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
-    is_too_late boolean := arrival = 'stream' AND cdc_internal.is_remote();
-    change      record;
+    refused oid[] := '{}';
+    change  record;
 BEGIN
     FOR change IN
         SELECT * FROM cdc_internal.schema_changes(publication, among) ORDER BY article IS NULL, relation
     LOOP
-        IF change.article IS NULL AND is_too_late THEN
+        IF change.article IS NULL AND arrival = 'stream' THEN
             BEGIN
                 PERFORM cdc_internal.admit(publication, change.relation, arrival);
             EXCEPTION WHEN syntax_error_or_access_rule_violation OR feature_not_supported
                            OR object_not_in_prerequisite_state THEN
-                CONTINUE;
+                refused := refused || change.relation::oid;
             END;
         ELSIF change.article IS NULL THEN
             PERFORM cdc_internal.admit(publication, change.relation, arrival);
@@ -105,9 +103,9 @@ BEGIN
             PERFORM cdc_internal.unpublish(a) FROM cdc_internal.articles a WHERE id = change.article;
         END IF;
     END LOOP;
-    IF NOT is_too_late
-       AND cdc_internal.run_at_latest_snapshot(
-           format('SELECT 1 FROM cdc_internal.schema_changes(%s, %L)', publication, among)) IS NOT NULL
+    IF NOT (arrival = 'stream' AND cdc_internal.is_remote()) AND cdc_internal.run_at_latest_snapshot(format(
+           'SELECT 1 FROM cdc_internal.schema_changes(%s, %L) WHERE relation <> ALL (%L::oid[])',
+           publication, among, refused)) IS NOT NULL
     THEN
         PERFORM cdc_internal.refuse_old_snapshot();
     END IF;

@@ -17,7 +17,9 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT index
     FROM cdc_internal.readable_instance(caller, instance_id) i JOIN cdc_internal.sources s ON s.id = i.source_id,
          cdc_internal.keys(s.relation)
-    WHERE columns = cdc_internal.key_numbers(i) ORDER BY is_primary DESC, index LIMIT 1
+    WHERE columns = ARRAY(SELECT number FROM cdc_internal.instance_columns c
+                          WHERE c.instance_id = i.id AND ordinal = ANY (i.key) ORDER BY number)
+    ORDER BY is_primary DESC, index LIMIT 1
 $$;
 
 CREATE VIEW cdc.capture_instances WITH (security_barrier) AS

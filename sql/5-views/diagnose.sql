@@ -89,6 +89,26 @@ LANGUAGE sql AS $$
     FROM cdc_internal.readable_instances(caller) JOIN cdc_internal.leaves USING (source_id)
     WHERE cdc_internal.is_at_home() AND NOT cdc_internal.is_decoded(relation)
     UNION ALL
+    SELECT 'error', 'history', 'capture instance ' || name,
+           format('Table %s is unlogged or foreign, so its changes are not captured.', unlogged),
+           'Make it a logged table.  History then goes on, after a marker.'
+    FROM cdc_internal.readable_instances(caller)
+    JOIN cdc_internal.sources s ON s.id = source_id, cdc_internal.unlogged_tables(relation) unlogged
+    UNION ALL
+    SELECT 'warning', 'history', 'capture instance ' || name, 'It has lost its key, so it has no net changes.',
+           format('Give table %s a primary key of captured columns, '
+                  'or CALL cdc.alter_capture(%L, supports_net_changes => false).', relation, name)
+    FROM cdc_internal.readable_instances(caller) i JOIN cdc_internal.sources s ON s.id = source_id
+    WHERE has_net AND i.key = '{}'
+    UNION ALL
+    SELECT 'warning', 'history', 'capture instance ' || i.name,
+           format('Column %I is not captured: it has the name of a metadata column, or the instance is full.', c.name),
+           'Rename it, or capture it in a second instance.'
+    FROM cdc_internal.readable_instances(caller) i
+    JOIN cdc_internal.sources s ON s.id = source_id, cdc_internal.columns_of(description) c
+    WHERE follows_new_columns AND NOT is_generated AND c.name <> ALL (excluded) AND NOT EXISTS (
+        SELECT FROM cdc_internal.instance_columns WHERE instance_id = i.id AND number = c.number)
+    UNION ALL
     SELECT 'warning', 'history', 'capture instance ' || name,
            format('Partition %s is being detached.  '
                   'Its rows have left the table, and history has no marker for that yet.', leaving), advice
@@ -168,7 +188,7 @@ BEGIN
                   UNION ALL SELECT * FROM cdc_internal.diagnose_subscriptions(cdc_internal.caller(), max_lag)) hidden);
     END IF;
     RETURN QUERY SELECT * FROM unnest(findings)
-                 ORDER BY severity, array_position('{log,queue,subscriber,history,consumer}', leg), object;
+                 ORDER BY severity, array_position('{log,queue,subscriber,schema,history,consumer}', leg), object;
 END $$;
 
 CREATE FUNCTION cdc.diagnose() RETURNS SETOF cdc.finding

@@ -29,11 +29,4 @@ LANGUAGE sql AS $$
     ) finding(holds, severity, problem, advice)
     WHERE holds AND (cdc_internal.is_replicator(caller)
                      OR cdc_internal.acts_as(caller, (SELECT relowner FROM pg_class WHERE oid = relation)))
-    UNION ALL
-    SELECT 'error', 'log', 'publication ' || p.name,
-           format('Table %s is in one of its schemas, and could not join it.  %s', relation, refusal->>'detail'),
-           format('%s  cdc.add_article(%L, %L) tries again.', refusal->>'hint', p.name, relation)
-    FROM cdc_internal.publications p, cdc_internal.schema_changes(p.id),
-         jsonb_extract_path(cdc_internal.full_description_of(relation), 'refusals', 'true') refusal
-    WHERE article IS NULL AND cdc_internal.is_remote() AND cdc_internal.is_replicator(caller)
 $$;

@@ -19,6 +19,27 @@ LANGUAGE sql AS $$
     WHERE (SELECT relkind IN ('r', 'p') AND NOT EXISTS (SELECT FROM cdc_internal.ancestors(oid)) FROM pg_class
            WHERE oid = to_regclass(f.name))
       AND NOT EXISTS (SELECT FROM cdc_internal.published_tables(p.id) WHERE relation = to_regclass(f.name))
+    UNION ALL
+    SELECT 'error', 'log', 'publication ' || p.name,
+           format('Table %s is in one of its schemas, and has not joined it.', relation),
+           format('CALL cdc.add_article(%L, %L) adds it, or says what is in the way.', p.name, relation)
+    FROM cdc_internal.publications p, cdc_internal.schema_changes(p.id)
+    WHERE article IS NULL AND cdc_internal.is_at_home()
+    UNION ALL
+    SELECT 'error', 'log', 'publication ' || p.name,
+           format('Table %s is unlogged or foreign, so subscribers do not get its changes.', unlogged),
+           'Make it a logged table.  Subscribers then get a new copy.'
+    FROM cdc_internal.publications p, cdc_internal.published_tables(p.id),
+         cdc_internal.unlogged_tables(relation) unlogged
+    UNION ALL
+    SELECT 'warning', 'schema', 'publication ' || p.name,
+           format('Table %s is in one of its schemas, but is unlogged, so it is not published.', c.oid::regclass),
+           format('Make it logged, or leave it out for good: CALL cdc.drop_article(%L, %L, if_exists => true).',
+                  p.name, c.oid::regclass)
+    FROM cdc_internal.publications p JOIN cdc_internal.published_schemas ON publication_id = p.id
+    JOIN pg_class c ON relnamespace = schema AND relkind = 'r' AND relpersistence = 'u' AND NOT relispartition
+    WHERE c.oid NOT IN (SELECT relation FROM cdc_internal.exclusions WHERE publication_id = p.id
+                        UNION ALL SELECT relation FROM cdc_internal.published_tables(p.id))
 $$;
 
 /* Without max_lag, a running agent may be a minute behind, and one that is run with --once not at all. */

@@ -18,9 +18,10 @@ END $$;
 
 /*
  * Takes a source, its instances and its articles to the table's present shape.  "partitions" are the rows of
- * partition_changes() that a remote publisher has found.
+ * partition_changes() that a remote publisher has found.  "among" are the relations that can have changed, if known.
  */
-CREATE FUNCTION cdc_internal.follow_source(source_id integer, command text, partitions jsonb DEFAULT '[]') RETURNS void
+CREATE FUNCTION cdc_internal.follow_source(
+    source_id integer, command text, partitions jsonb DEFAULT '[]', among oid[] DEFAULT NULL) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     source     cdc_internal.sources := cdc_internal.hold_source(source_id);
@@ -57,9 +58,13 @@ BEGIN
     PERFORM cdc_internal.lock_for_new_forms(ARRAY[source.id]);
 
     SELECT jsonb_agg(jsonb_build_object('id', i.id, 'name', i.name, 'is_retype', f.is_retype, 'converted', f.converted,
-                                        'marker', coalesce(f.marker, moved_rows)))
+                                        'marker', coalesce(f.marker, moved_rows),
+                                        'former_key', cdc_internal.follow_key(i, source.relation)))
     INTO affected FROM cdc_internal.instances i, cdc_internal.follow_columns(i, source, now, altered) f
     WHERE i.source_id = source.id;
+    IF affected @? '$[*].former_key.type() ? (@ == "array")' THEN
+        changes := changes || 'key changed'::text;
+    END IF;
 
     source := cdc_internal.record_description(was, now, refits => true);
     -- A new branch of partitions that has no leaves is not among the changes, but moves a default partition's bound.
@@ -69,8 +74,9 @@ BEGIN
         PERFORM cdc_internal.update_leaves(source, is_used => true);
         PERFORM cdc_internal.record_bounds(source, everything => now <> was.description);
     END IF;
+    PERFORM cdc_internal.restore_old_rows(source.id, among);
 
-    articles := cdc_internal.follow_articles(was, source, altered, added_rows);
+    articles := cdc_internal.follow_articles(was, source, altered, added_rows, among);
     IF is_moved OR articles IS NOT NULL OR source.key <> was.key THEN
         PERFORM cdc_internal.announce(source, jsonb_build_object(
             'command', command, 'change', array_to_string(changes, '; '),
@@ -97,6 +103,7 @@ BEGIN
         UPDATE cdc_internal.sources
         SET fills = cdc_internal.fills_of(rewritten), rewrite = ARRAY(
             SELECT unnest(rewrite) UNION SELECT using_column::name
+            UNION SELECT cdc_internal.zone_changes(relation, description)
             UNION SELECT name FROM cdc_internal.columns_of(cdc_internal.describe(relation))
                   WHERE for_default AND number NOT IN (SELECT number FROM cdc_internal.columns_of(description))
             EXCEPT SELECT NULL)
@@ -120,7 +127,11 @@ BEGIN
         CONTINUE WHEN reached IS NULL;  -- a publication changes no table
         IF cdc_internal.is_outdated(source) THEN
             outdated := outdated || source.id;
-        ELSIF (SELECT bool_or(definition <> cdc_internal.define(a, source)) FROM cdc_internal.articles a
+        ELSIF cdc_internal.needs_fitting(source, reached)
+           OR source.key <> cdc_internal.published_key(source)
+           OR (SELECT bool_or(key <> cdc_internal.present_key(i, source.relation)) FROM cdc_internal.instances i
+               WHERE source_id = source.id)
+           OR (SELECT bool_or(definition <> cdc_internal.define(a, source, reached)) FROM cdc_internal.articles a
                WHERE source_id = source.id) THEN
             outdated := outdated || source.id;
         END IF;
@@ -154,7 +165,7 @@ BEGIN
         PERFORM cdc_internal.check_other_publications();
     END IF;
     PERFORM cdc_internal.lock_for_new_forms(outdated) WHERE cardinality(outdated) > 1;
-    PERFORM cdc_internal.follow_source(id, command) FROM unnest(outdated) id;
+    PERFORM cdc_internal.follow_source(id, command, among => reached) FROM unnest(outdated) id;
     IF (has_table OR tag LIKE 'DROP %' AND reached <> '{}')
        AND NOT cdc_internal.run_at_latest_snapshot('SELECT cdc_internal.is_at_home()')::boolean THEN
         PERFORM cdc_internal.let_go_of_keyless();

@@ -38,16 +38,14 @@ BEGIN
         IF member.type IN ('function', 'procedure', 'aggregate') THEN
             EXECUTE format('REVOKE ALL ON ROUTINE %s FROM %s', member.identity, grantees);
         ELSIF member.type IN ('table', 'view', 'sequence') THEN
-            PERFORM cdc_internal.protect(member.id, holds_values => member.name IN (
-                'queue', 'deliveries', 'events', 'transactions', 'gaps', 'ddl_history', 'copy_runs', 'shadows',
-                'requests', 'reader_post'));
+            PERFORM cdc_internal.protect(member.id);
             PERFORM pg_extension_config_dump(member.id, '') WHERE member.type <> 'view';
         END IF;
     END LOOP;
     -- Statistics would show these columns' values to pg_read_all_data, and keep them after an erasure.
     EXECUTE (SELECT string_agg(format('ALTER TABLE %s ALTER %I SET STATISTICS 0', id::regclass, attname), '; ')
-             FROM cdc_internal.members JOIN pg_class c ON c.oid = id JOIN pg_attribute ON attrelid = id
-             WHERE extension = 'pg_cdc' AND type = 'table' AND relrowsecurity
+             FROM cdc_internal.members JOIN pg_attribute ON attrelid = id
+             WHERE extension = 'pg_cdc' AND type = 'table'
                AND attname IN (
                    'segment', 'error', 'message', 'key', 'context', 'reason', 'command', 'problem', 'last_failure'));
     -- Nobody may keep a caller in a table, to use once the role is no longer theirs.

@@ -1,4 +1,4 @@
-SELECT cdc_internal.protect(id, holds_values => false) FROM cdc_internal.members
+SELECT cdc_internal.protect(id) FROM cdc_internal.members
 WHERE (type, identity) = ('table', 'sys.cdc_cleanup_job') AND is_new;
 GRANT SELECT ON sys.cdc_cleanup_job TO PUBLIC;
 SELECT cdc_internal.open_new_members('pg_cdc_sqlserver');

@@ -57,7 +57,7 @@ SET max_commit_time = least(greatest(max_commit_time, (SELECT max(commit_time) F
 WHERE max_commit_time IS NOT NULL;
 
 /* 0.1.0 told of a conversion only in words. */
-ALTER TABLE cdc_internal.ddl_history ADD converted smallint[];
+ALTER TABLE cdc_internal.ddl_history ADD converted smallint[], ADD former_key smallint[];
 UPDATE cdc_internal.ddl_history h SET converted = (
     SELECT array_agg(ordinal) FROM cdc_internal.instance_columns c
     WHERE c.instance_id = h.instance_id AND command ~* 'using' AND change ~ 'column .* (rewritten|changed from)'
@@ -81,8 +81,16 @@ BEGIN
                       WHERE relnamespace = 'cdc_internal'::regnamespace AND relkind = 'r' AND relpersistence = 'u'
                         AND relname ~ '^changes_'), '');
 END $$;
+DO $$
+BEGIN
+    EXECUTE coalesce((SELECT string_agg(format('GRANT SELECT ON %s TO pg_database_owner', oid::regclass), '; ')
+                      FROM pg_class WHERE relnamespace = 'cdc_internal'::regnamespace AND relkind = 'r'
+                        AND relname ~ '^changes_'), '');
+END $$;
 DELETE FROM pg_statistic USING pg_class c
 WHERE starelid = c.oid AND relnamespace = 'cdc_internal'::regnamespace AND relrowsecurity;
+
+DROP VIEW cdc_internal.uses;
 
 /* The routines that are gone, or whose arguments or results have changed. */
 DROP ROUTINE IF EXISTS
@@ -96,7 +104,18 @@ DROP ROUTINE IF EXISTS
     cdc_internal.check_source(cdc_internal.sources),
     cdc_internal.result_list(integer, text),
     cdc_internal.result_columns(integer, text),
-    cdc_internal.check_table(regclass, boolean),
+    cdc_internal.check_key(regclass, smallint[]),
+    cdc_internal.check_columns(cdc_internal.sources, smallint[], text),
+    cdc_internal.check_captured_keys(cdc_internal.sources),
+    cdc_internal.refuse_change(cdc_internal.sources, text, text),
+    cdc_internal.refuse_metadata_name(regclass, name),
+    cdc_internal.key_numbers(cdc_internal.instances),
+    cdc_internal.lacks_old_rows(integer),
+    cdc_internal.protect(regclass, boolean),
+    cdc_internal.check_article(cdc_internal.articles, cdc_internal.sources, text),
+    cdc_internal.redefine(cdc_internal.articles, cdc_internal.sources, text, text, jsonb),
+    cdc_internal.define(cdc_internal.articles, cdc_internal.sources),
+    cdc_internal.is_broken(integer, pg_lsn, pg_lsn),
     cdc_internal.check_sources(boolean, oid[]),
     cdc_internal.may_reach_any_table(text),
     cdc_internal.schema_changes(integer),

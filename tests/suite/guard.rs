@@ -8,19 +8,12 @@ use crate::stage::{Pair, T, assert_error, assert_mentions, captured, publisher, 
 #[test]
 fn a_kind_of_table_that_is_not_followed_is_refused() -> Result<()> {
     let server = server()?;
-    let db = publisher(
-        &server,
-        &format!(
-            "{T} CREATE VIEW v AS SELECT 1 AS i; CREATE UNLOGGED TABLE unlogged (i int); CREATE TABLE empty ();
-             CREATE TABLE derived (i int, k int GENERATED ALWAYS AS (i) STORED PRIMARY KEY)"
-        ),
-    )?;
+    let db =
+        publisher(&server, &format!("{T} CREATE VIEW v AS SELECT 1 AS i; CREATE UNLOGGED TABLE unlogged (i int)"))?;
     for (table, reason) in [
         // A distributor has no shadow of a view.
         (if db.is_local() { "v" } else { "pg_tables" }, "not a table"),
         ("unlogged", "unlogged"),
-        ("empty", "no column"),
-        ("derived", "generated column k"),
         ("pg_class", "system table"),
         ("cdc_internal.queue", "system table"),
     ] {
@@ -36,23 +29,19 @@ fn a_kind_of_table_that_is_not_followed_is_refused() -> Result<()> {
 
 #[test]
 #[tag(NotLimited, "it expects DDL to be refused or to wait; see remote::following")]
-fn what_capture_and_replication_rest_on_cannot_be_taken_away() -> Result<()> {
+fn a_source_cannot_be_taken_out_of_our_publication() -> Result<()> {
     let server = server()?;
     let db = publisher(&server, "CREATE TABLE t (id int PRIMARY KEY, v text); CREATE TABLE keyless (i int)")?;
     db.run("CALL cdc.enable_table('t'); CALL cdc.create_publication('p', '{keyless}')")?;
     let (captured, published) =
         ("cdc.disable_table('public.t', 'public_t')", "cdc.drop_article('p', 'public.keyless')");
     for (ddl, way_out) in [
-        ("ALTER TABLE t DROP CONSTRAINT t_pkey", captured),
-        ("ALTER TABLE t DROP id", captured),
-        ("ALTER TABLE t REPLICA IDENTITY DEFAULT", captured),
         ("ALTER PUBLICATION pg_cdc DROP TABLE t", captured),
-        ("ALTER TABLE keyless REPLICA IDENTITY NOTHING", published),
         ("ALTER PUBLICATION pg_cdc DROP TABLE keyless", published),
     ] {
         assert_error(db.error(ddl)?, "0A000", &[way_out]);
     }
-    db.run("ALTER TABLE t DROP CONSTRAINT t_pkey, ADD PRIMARY KEY (id)")
+    Ok(())
 }
 
 #[test]
@@ -231,24 +220,24 @@ fn the_index_that_identifies_a_partitions_rows_stays_too() -> Result<()> {
          CREATE UNIQUE INDEX own ON leaf (id); ALTER TABLE leaf REPLICA IDENTITY USING INDEX own",
     )?;
     db.run("CALL cdc.create_publication('p', '{t}')")?;
-    assert_error(db.error("DROP INDEX CONCURRENTLY own")?, "0A000", &["partition public.leaf"]);
+    assert_error(db.error("DROP INDEX CONCURRENTLY own")?, "0A000", &["public.leaf", "replica identity"]);
     db.run("INSERT INTO t VALUES (1); DELETE FROM t")
 }
 
 #[test]
 #[tag(NotLimited, "it expects DDL to be refused or to wait; see remote::following")]
-fn the_index_that_identifies_rows_cannot_be_dropped_even_concurrently() -> Result<()> {
+fn the_index_of_a_replica_identity_cannot_be_dropped_concurrently() -> Result<()> {
     let server = server()?;
     let db = publisher(
         &server,
         "CREATE TABLE t (id int NOT NULL, v text); CREATE UNIQUE INDEX by_id ON t (id); CREATE INDEX by_v ON t (v);
          ALTER TABLE t REPLICA IDENTITY USING INDEX by_id; INSERT INTO t VALUES (1)",
     )?;
-    for call in ["CALL cdc.create_publication('p', '{t}')", "CALL cdc.enable_table('t')"] {
-        db.run(call)?;
-        assert_error(db.error("DROP INDEX CONCURRENTLY by_id")?, "0A000", &["its key"]);
-        db.run("UPDATE t SET v = 'still works'")?;
-    }
+    db.run("CALL cdc.create_publication('p', '{t}')")?;
+    assert_error(db.error("DROP INDEX CONCURRENTLY by_id")?, "0A000", &["updates would fail", "REPLICA IDENTITY"]);
+    db.run("UPDATE t SET v = 'still works'; ALTER TABLE t REPLICA IDENTITY DEFAULT")?;
+    db.run("DROP INDEX CONCURRENTLY by_id")?;
+    db.run("UPDATE t SET v = 'and without a key'")?;
     db.run("DROP INDEX CONCURRENTLY by_v")?;
     db.run("DROP INDEX CONCURRENTLY IF EXISTS by_v")
 }

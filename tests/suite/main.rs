@@ -5,6 +5,7 @@
 #[macro_use]
 extern crate pg_cdc_test_macros;
 
+mod any_ddl;
 mod articles;
 mod as_of;
 mod audit;

@@ -9,7 +9,7 @@ use crate::stage::publisher;
 const ARTICLES: &str = "
     SELECT to_json(ARRAY(SELECT json_build_array(
         source::text, list, coalesce(where_clause, 'true'), format('(SELECT %s FROM ONLY %s)', list, destination))
-    FROM cdc.articles, LATERAL (SELECT string_agg(quote_ident(c), ', ') FROM unnest(columns) c) names(list)))";
+    FROM cdc.articles, LATERAL (SELECT coalesce(string_agg(quote_ident(c), ', '), '') FROM unnest(columns) c) names(list)))";
 
 pub const PUBLISH_SCHEMA: &str = "CALL cdc.create_publication('p', schemas => '{public}')";
 

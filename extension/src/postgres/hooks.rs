@@ -10,7 +10,7 @@ use pgrx::pg_sys::{self, NodeTag, Oid};
 use pgrx::{PgList, pg_guard};
 
 use super::field::Field;
-use super::{altered, ddl, shared, spi, version, worker};
+use super::{altered, ddl, dump, publication, shared, spi, version, worker};
 
 static NEXT_UTILITY_HOOK: OnceLock<pg_sys::ProcessUtility_hook_type> = OnceLock::new();
 static NEXT_ACCESS_HOOK: OnceLock<pg_sys::object_access_hook_type> = OnceLock::new();
@@ -69,7 +69,9 @@ unsafe extern "C-unwind" fn process_utility(
             pg_sys::EventTriggerUndoInhibitCommandCollection();
         } else {
             before_utility(statement, text, context);
+            let level = dump::before_copy((*statement).utilityStmt);
             next(statement, text, is_read_only, context, parameters, environment, destination, completion);
+            dump::after_copy(level);
         }
     }
 }
@@ -87,6 +89,8 @@ unsafe extern "C-unwind" fn before_utility(
             ddl::note_command(&*planned, text);
             if (*statement).type_ == NodeTag::T_DropStmt {
                 before_types_go(&*statement.cast());
+            } else if (*statement).type_ == NodeTag::T_AlterTableStmt {
+                before_alter(statement.cast());
             }
         }
         if context != PROCESS_UTILITY_TOPLEVEL {
@@ -192,6 +196,19 @@ unsafe fn before_types_go(drop: &pg_sys::DropStmt) {
         for name in PgList::<pg_sys::String>::from_pg(drop.objects).iter_ptr() {
             let arguments = [Field::Text(kind), Field::Text(CStr::from_ptr((*name).sval).to_bytes()), cascades];
             spi::query(c"SELECT cdc_internal.keep_values_as_text(cdc_internal.caller(), $1, $2, $3)", &arguments);
+        }
+    }
+}
+
+/// PostgreSQL refuses SET UNLOGGED of a table that is in a publication, so it leaves ours first.
+unsafe fn before_alter(alter: *mut pg_sys::AlterTableStmt) {
+    // SAFETY: the statement's commands are AlterTableCmds. The lookup is its own, which checks the table's owner.
+    unsafe {
+        let commands = PgList::<pg_sys::AlterTableCmd>::from_pg((*alter).cmds);
+        if commands.iter_ptr().any(|command| (*command).subtype == pg_sys::AlterTableType::AT_SetUnLogged)
+            && is_installed()
+        {
+            publication::remove_table(pg_sys::AlterTableLookupRelation(alter, pg_sys::AccessExclusiveLock as i32));
         }
     }
 }

@@ -12,6 +12,7 @@ pub mod clock;
 mod commit;
 mod ddl;
 pub mod decoding;
+mod dump;
 pub mod error;
 mod exports;
 pub mod field;

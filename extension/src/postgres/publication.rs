@@ -31,3 +31,18 @@ pub(super) fn remove(membership: Oid) {
         pg_sys::performDeletion(&object, pg_sys::DropBehavior::DROP_CASCADE, pg_sys::PERFORM_DELETION_INTERNAL as i32)
     };
 }
+
+/// The same for a table, if it is in the publication.
+pub(super) fn remove_table(table: Oid) {
+    let (cache, none) = (pg_sys::SysCacheIdentifier::PUBLICATIONRELMAP as i32, pg_sys::Datum::null());
+    // SAFETY: inside a transaction. That cache has two keys, and the catalog's first column is its OID.
+    let membership = unsafe {
+        let publication = pg_sys::get_publication_oid(c"pg_cdc".as_ptr(), true);
+        pg_sys::GetSysCacheOid(cache, 1, table.into(), publication.into(), none, none)
+    };
+    if membership != Oid::INVALID {
+        remove(membership);
+        // SAFETY: inside a transaction.
+        unsafe { pg_sys::CommandCounterIncrement() };
+    }
+}

@@ -121,6 +121,10 @@ BEGIN
         RAISE object_not_in_prerequisite_state USING
             MESSAGE = format('a partition of table %s is being detached', held),
             HINT = 'Wait for that to end, or end it with ALTER TABLE ... DETACH PARTITION ... FINALIZE.';
+    ELSIF EXISTS (SELECT FROM cdc_internal.unlogged_tables(held)) THEN
+        RAISE object_not_in_prerequisite_state USING
+            MESSAGE = format('table %s has rows whose changes are not in the WAL', held),
+            HINT = 'cdc.diagnose() names the unlogged or foreign table.';
     END IF;
     PERFORM cdc_internal.refuse_outdated(held) FROM cdc_internal.sources s
     WHERE CASE WHEN id = source_id THEN cdc_internal.is_outdated(s) END;

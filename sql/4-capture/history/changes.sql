@@ -102,9 +102,8 @@ BEGIN
     END IF;
     IF has_markers THEN
         query := concat(query || ' UNION ALL ', format(
-            'SELECT lsn, seqval, operation, NULL::bytea AS mask, %s FROM cdc_internal.markers '
-            'WHERE instance_id = %s AND %s',
-            nulls, instance.id, in_range));
+            'SELECT lsn, seqval, operation, NULL::bytea AS mask, %s FROM cdc_internal.%s WHERE instance_id = %s AND %s',
+            nulls, CASE WHEN is_net THEN 'net_markers' ELSE 'markers' END, instance.id, in_range));
     END IF;
     RETURN format('SELECT lsn, %s operation, mask, %s FROM (', CASE WHEN NOT is_net THEN 'seqval,' END, columns)
            || query || ') result ORDER BY lsn, seqval, operation';
@@ -151,16 +150,27 @@ BEGIN
     END IF;
     PERFORM cdc_internal.check_range(instance, from_lsn, to_lsn);
 
-    SELECT * INTO marker FROM cdc_internal.markers m
+    SELECT * INTO marker
+    FROM (SELECT * FROM cdc_internal.markers WHERE NOT is_net
+          UNION ALL SELECT * FROM cdc_internal.net_markers WHERE is_net) m
     WHERE m.instance_id = instance.id AND lsn BETWEEN from_lsn AND to_lsn ORDER BY lsn DESC, seqval DESC LIMIT 1;
     IF FOUND AND NOT markers THEN
         RAISE SQLSTATE 'ZC003' USING
             MESSAGE = format('capture instance "%s" has a marker at %s: %s', instance.name, marker.lsn, marker.reason),
-            DETAIL = 'The WAL does not list the rows that this changed.',
+            DETAIL = 'The changes before it do not lead to the rows after it.',
             HINT = format('Pass markers => true to get a row with operation %s in that place.', marker.operation);
     ELSIF FOUND AND is_net THEN
         from_lsn := marker.lsn;
         from_seqval := marker.seqval;
+    END IF;
+
+    IF is_net THEN
+        instance.key := cdc_internal.key_at(instance, to_lsn);
+    END IF;
+    IF is_net AND instance.key = '{}' THEN
+        RAISE object_not_in_prerequisite_state USING
+            MESSAGE = format('capture instance "%s" has no key at %s, which net changes need', instance.name, to_lsn),
+            HINT = 'Read all changes, or give its table a primary key of captured columns.';
     END IF;
 
     query := cdc_internal.changes_query(instance, types, cdc_internal.change_tables_in(instance, from_lsn, to_lsn),

@@ -94,16 +94,18 @@ END;
 COMMENT ON PROCEDURE cdc.drop_consumer IS 'forgets a consumer, and no longer keeps history for it';
 
 /* Whether an instance's changes in a range do not lead from its first state to its last. */
-CREATE FUNCTION cdc_internal.is_broken(instance integer, range_start pg_lsn, range_end pg_lsn) RETURNS boolean
+CREATE FUNCTION cdc_internal.is_broken(instance cdc_internal.instances, range_start pg_lsn, range_end pg_lsn)
+RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN range_start IS NULL
-        OR range_start < (SELECT min_lsn FROM cdc_internal.low_marks WHERE instance_id = instance)
-        OR EXISTS (SELECT FROM cdc_internal.markers
-                   WHERE instance_id = instance AND lsn BETWEEN range_start AND range_end)
+        OR range_start < (SELECT min_lsn FROM cdc_internal.low_marks WHERE instance_id = instance.id)
+        OR EXISTS (SELECT FROM (SELECT * FROM cdc_internal.markers WHERE NOT instance.has_net
+                                UNION ALL SELECT * FROM cdc_internal.net_markers WHERE instance.has_net) m
+                   WHERE instance_id = instance.id AND lsn BETWEEN range_start AND range_end)
         OR EXISTS (SELECT FROM cdc_internal.gaps
-                   WHERE instance_id = instance AND from_lsn <= range_end AND coalesce(to_lsn >= range_start, true))
-        OR EXISTS (SELECT FROM cdc_internal.erasures WHERE instance_id = instance AND last_lsn >= range_start);
+                   WHERE instance_id = instance.id AND from_lsn <= range_end AND coalesce(to_lsn >= range_start, true))
+        OR EXISTS (SELECT FROM cdc_internal.erasures WHERE instance_id = instance.id AND last_lsn >= range_start);
 END $$;
 
 /*
@@ -115,7 +117,7 @@ CREATE FUNCTION cdc_internal.must_reload(
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN instance.id <> ALL (consumer.instance_ids) OR instance.name = ANY (coalesce(consumer.window_reload, '{}'))
-        OR cdc_internal.is_broken(instance.id, consumer.next_lsn, range_end)
+        OR cdc_internal.is_broken(instance, consumer.next_lsn, range_end)
         OR EXISTS (SELECT FROM cdc_internal.ddl_history WHERE instance_id = instance.id AND is_retype AND left_marker
                                                           AND lsn BETWEEN consumer.next_lsn AND cdc.get_max_lsn());
 END $$;
@@ -161,7 +163,7 @@ BEGIN
     IF consumer.window_end IS NOT NULL AND NOT EXISTS (
         SELECT FROM unnest(instances) i
         WHERE CASE WHEN i.name = ANY (consumer.window_reload) AND i.id = ANY (consumer.instance_ids)
-                   THEN cdc_internal.is_broken(i.id, consumer.window_end + 1, max_lsn)
+                   THEN cdc_internal.is_broken(i, consumer.window_end + 1, max_lsn)
                    ELSE cdc_internal.must_reload(consumer, i, consumer.window_end) END)
     THEN
         RETURN consumer;

@@ -79,7 +79,6 @@ BEGIN
                                      THEN cdc_internal.hidden_conversions(was.full_description, full_description) END,
                              '{}')
         WHERE id = source.id;
-        PERFORM cdc_internal.check_captured_keys(source);
         PERFORM cdc_internal.follow_source(source.id, news->>'command', coalesce(news->'partitions', '[]'));
     EXCEPTION
         WHEN transaction_rollback OR insufficient_resources OR operator_intervention OR system_error

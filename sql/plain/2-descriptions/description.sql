@@ -69,6 +69,13 @@ LANGUAGE sql IMMUTABLE AS $$
          jsonb_to_recordset(description->list) AS c(number smallint, name name, type text, type_oid oid, typmod integer)
 $$;
 
+/* The columns that have gone between timestamp and timestamptz since a table had this description. */
+CREATE FUNCTION cdc_internal.zone_changes(relation regclass, was jsonb) RETURNS SETOF name
+LANGUAGE sql STABLE AS $$
+    SELECT attname FROM cdc_internal.columns_of(was) JOIN pg_attribute ON (attrelid, attnum) = (relation, number)
+    WHERE CASE WHEN (type).id <> atttypid THEN cdc_internal.is_zone_change(type, (atttypid, atttypmod)) END
+$$;
+
 CREATE FUNCTION cdc_internal.name_in(description jsonb) RETURNS text
 LANGUAGE sql STABLE
 RETURN format('%I.%I', description->>'schema', description->>'name');
@@ -78,19 +85,32 @@ CREATE FUNCTION cdc_internal.is_system_schema(name text) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 RETURN name ~ '^(pg_|(information_schema|pgcdc|cdc|cdc_internal)$)';
 
-/* A table and its partitions, parents first.  Unlike pg_partition_tree(), it locks nothing. */
+/*
+ * A table and its partitions, parents first.  Unlike pg_partition_tree(), it locks nothing.  A leaf is one whose rows
+ * are in the WAL, so an unlogged or a foreign table is none.
+ */
 CREATE FUNCTION cdc_internal.tree(root regclass) RETURNS TABLE (relation regclass, is_leaf boolean)
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN QUERY
-    WITH RECURSIVE tree(id, kind, depth) AS (
-        SELECT oid, relkind, 0 FROM pg_class WHERE oid = root
+    WITH RECURSIVE tree(id, kind, persistence, depth) AS (
+        SELECT oid, relkind, relpersistence, 0 FROM pg_class WHERE oid = root
         UNION ALL
-        SELECT inhrelid, (SELECT relkind FROM pg_class WHERE oid = inhrelid), depth + 1
-        FROM tree, LATERAL (SELECT inhrelid FROM pg_inherits WHERE inhparent = id AND kind = 'p' OFFSET 0) children
+        SELECT inhrelid, relkind, relpersistence, depth + 1
+        FROM tree, LATERAL (SELECT inhrelid FROM pg_inherits WHERE inhparent = id AND kind = 'p' OFFSET 0) children,
+             LATERAL (SELECT relkind, relpersistence FROM pg_class WHERE oid = inhrelid OFFSET 0) child
     )
-    SELECT id::regclass, kind <> 'p' FROM tree ORDER BY depth, id;
+    SELECT id::regclass, kind = 'r' AND persistence = 'p' FROM tree ORDER BY depth, id;
 END $$;
+
+/* The tables in that tree whose rows are not in the WAL. */
+CREATE FUNCTION cdc_internal.unlogged_tables(root regclass) RETURNS SETOF text
+LANGUAGE sql STABLE AS $$
+    SELECT relation::text FROM cdc_internal.tree(root)
+    WHERE NOT is_leaf AND (SELECT relkind <> 'p' FROM pg_class WHERE oid = relation)
+    UNION
+    SELECT jsonb_array_elements_text(cdc_internal.full_description_of(root)->'unlogged')
+$$;
 
 /* The relations whose DDL can change a source: itself, its partitions, and the composite types of its columns. */
 CREATE FUNCTION cdc_internal.watched(source regclass) RETURNS oid[]
@@ -109,8 +129,8 @@ BEGIN
 END $$;
 
 /*
- * The indexes that identify a row at every moment.  A deferrable one does not: its keys can be doubled.
- * "columns" are in the table's order, so that two keys compare equal.
+ * The indexes that identify a row in the WAL at every moment.  A deferrable one does not, since its keys can be
+ * doubled, nor does one on a generated column.  "columns" are in the table's order, so that two keys compare equal.
  */
 CREATE FUNCTION cdc_internal.keys(relation regclass)
 RETURNS TABLE (index name, columns smallint[], in_index_order smallint[], is_primary boolean, is_identity boolean)
@@ -120,7 +140,7 @@ LANGUAGE sql STABLE AS $$
     FROM pg_index i JOIN pg_class c ON c.oid = i.indexrelid JOIN pg_class t ON t.oid = i.indrelid,
          LATERAL (SELECT array_agg(attnum ORDER BY attnum) FROM pg_attribute
                   WHERE attrelid = relation AND attnum = ANY (i.indkey[:i.indnkeyatts - 1])
-                    AND attnotnull AND cdc_internal.is_validated(attrelid, attnum)) k(columns)
+                    AND attnotnull AND attgenerated = '' AND cdc_internal.is_validated(attrelid, attnum)) k(columns)
     WHERE i.indrelid = relation AND i.indisunique AND i.indimmediate AND i.indisvalid AND i.indpred IS NULL
       AND cardinality(k.columns) = i.indnkeyatts
     UNION ALL

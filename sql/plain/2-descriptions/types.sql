@@ -76,10 +76,20 @@ BEGIN
     END, false);
 END $$;
 
-/* Whether a column's values stay as they were when it goes from one type to another, under any domains. */
+/* Whether one is timestamp and the other timestamptz.  Under UTC, that change of type rewrites no table. */
+CREATE FUNCTION cdc_internal.is_zone_change(old cdc_internal.column_type, new cdc_internal.column_type) RETURNS boolean
+LANGUAGE sql STABLE
+RETURN ARRAY[(cdc_internal.base_type(old)).id, (cdc_internal.base_type(new)).id]
+       @> '{timestamp, timestamptz}'::regtype[];
+
+/*
+ * Whether a column's values stay as they were when it goes from one type to another, under any domains.  A rewrite that
+ * comes with a change of zone is noted by itself.
+ */
 CREATE FUNCTION cdc_internal.keeps_values(old cdc_internal.column_type, new cdc_internal.column_type) RETURNS boolean
 LANGUAGE sql STABLE
-RETURN cdc_internal.is_widening(cdc_internal.base_type(old), cdc_internal.base_type(new));
+RETURN cdc_internal.is_widening(cdc_internal.base_type(old), cdc_internal.base_type(new))
+    OR cdc_internal.is_zone_change(old, new);
 
 /* What decides how this database orders text and changes its case.  Each version has only some of the fields. */
 CREATE FUNCTION cdc_internal.default_collation() RETURNS text

@@ -1,9 +1,7 @@
 /*
- * One check, made when a table is enabled and after every DDL command, keeps two things true: the
- * application's writes do not fail because of us, and no change of a source goes unseen.
- *
- * It compares the catalog with what we recorded, because an event trigger is not told of all that a
- * command touched.
+ * What is refused.  A table that cannot be followed cannot be enabled.  But once it is a source, its DDL is refused
+ * only where PostgreSQL would then make the application's writes fail, or where a row filter would let more rows
+ * through.
  */
 
 CREATE FUNCTION cdc_internal.refuse_table(relation regclass, reason text, advice text) RETURNS void
@@ -14,14 +12,13 @@ BEGIN
 END $$;
 
 /*
- * Raises an error unless the table can be a source, with or without whole old rows in the WAL.  Of its partitions, only
- * those "among" are looked at.
+ * Raises an error if the table's updates and deletes would fail once it is a source, with or without whole old rows in
+ * the WAL.  Of its partitions, only those "among" are looked at.
  */
-CREATE FUNCTION cdc_internal.check_table(source regclass, needs_old_rows boolean, among oid[] DEFAULT NULL)
+CREATE FUNCTION cdc_internal.check_writes(source regclass, needs_old_rows boolean, among oid[] DEFAULT NULL)
 RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    t    pg_class := (SELECT pg_class FROM pg_class WHERE oid = source);
     tree oid[] := CASE
         -- A move to another schema can put every partition's generated column in a publication, and locks none.
         WHEN among IS NULL OR EXISTS (SELECT FROM pg_attribute WHERE attrelid = source AND attgenerated <> '')
@@ -29,37 +26,6 @@ DECLARE
         ELSE ARRAY(SELECT id FROM unnest(among) id, pg_partition_ancestors(id) WHERE relid = source
                    UNION SELECT source::oid) END;
 BEGIN
-    IF t.oid IS NULL THEN
-        RAISE undefined_table USING MESSAGE = format('relation with OID %s does not exist', source::oid);
-    END IF;
-    IF cdc_internal.full_description_of(source) IS NOT NULL THEN
-        PERFORM cdc_internal.refuse_table(source, refusal->>'detail', refusal->>'hint')
-        FROM jsonb_extract_path(cdc_internal.full_description_of(source), 'refusals', needs_old_rows::text) refusal;
-        RETURN;
-    END IF;
-    PERFORM cdc_internal.refuse_table(source, CASE
-        WHEN t.relkind NOT IN ('r', 'p') THEN 'It is not a table.'
-        WHEN t.relpersistence <> 'p' THEN 'It is temporary or unlogged, so its changes are not in the WAL.'
-        WHEN (SELECT nspname FROM pg_namespace WHERE oid = t.relnamespace)
-             IN ('pg_catalog', 'information_schema', 'cdc', 'cdc_internal') THEN 'It is a system table.'
-        WHEN NOT EXISTS (SELECT FROM pg_attribute
-                         WHERE attrelid = source AND attnum > 0 AND NOT attisdropped AND attgenerated = '')
-            THEN 'It has no column that is in the WAL.'
-    END, 'Only ordinary and partitioned tables that are logged are supported.');
-
-    PERFORM cdc_internal.refuse_table(source,
-        format('Its partition %s is foreign or unlogged, so its changes are not in the WAL.', oid::regclass),
-        'Make that partition an ordinary, logged table.')
-    FROM pg_class WHERE oid = ANY (tree) AND (relkind = 'f' OR relkind = 'r' AND relpersistence <> 'p');
-
-    PERFORM cdc_internal.refuse_table(source,
-        format('Column %I is generated in only one of the table and its partition %s.',
-               own.attname, part.attrelid::regclass),
-        'Generate it in both or in neither.')
-    FROM pg_attribute own JOIN pg_attribute part USING (attname)
-    WHERE t.relkind = 'p' AND own.attrelid = source AND part.attrelid = ANY (tree)
-      AND own.attgenerated <> part.attgenerated;
-
     PERFORM cdc_internal.refuse_table(source,
         format('It needs REPLICA IDENTITY FULL, under which the column list of publication %I '
                'makes every UPDATE and DELETE fail.', p.pubname),
@@ -86,106 +52,74 @@ BEGIN
       AND (attgenerated = 'v' OR p.oid IS NOT NULL);
 END $$;
 
-CREATE FUNCTION cdc_internal.check_key(source regclass, key smallint[]) RETURNS void
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    PERFORM cdc_internal.refuse_table(source,
-        format('Its key includes the generated column %I, which is not in the WAL.', attname),
-        'Give it a key of ordinary columns.')
-    FROM pg_attribute WHERE attrelid = source AND attnum = ANY (key) AND attgenerated <> '';
-END $$;
-
-/* Raises an error unless a subscriber that gets these columns can be kept equal. */
-CREATE FUNCTION cdc_internal.check_columns(source cdc_internal.sources, numbers smallint[], advice text) RETURNS void
+/* Raises an error unless the table can become a source. */
+CREATE FUNCTION cdc_internal.check_table(source regclass, needs_old_rows boolean) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    problem text;
+    t pg_class := (SELECT pg_class FROM pg_class WHERE oid = source);
 BEGIN
-    PERFORM cdc_internal.check_key(source.relation, source.key);
-    PERFORM cdc_internal.refuse_table(source.relation,
-        format('Its partition %s generates column %I in a way of its own, and subscribers have one table.',
-               t.relation, attname),
-        'Give the partition the table''s expression, or leave that column out of the article.')
-    FROM pg_attribute own JOIN pg_attrdef d ON (d.adrelid, d.adnum) = (own.attrelid, own.attnum)
-    CROSS JOIN cdc_internal.tree(source.relation) t
-    WHERE own.attrelid = source.relation AND own.attnum = ANY (numbers) AND own.attgenerated <> ''
-      AND pg_get_expr(d.adbin, d.adrelid) <> (
-        SELECT pg_get_expr(adbin, adrelid) FROM pg_attribute JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
-        WHERE attrelid = t.relation AND attname = own.attname);
-    PERFORM cdc_internal.refuse_table(source.relation,
-        'This server prints the name of its column system_user without quotes, '
-        'and later versions read that as a function.',
-        'Rename that column, or leave it out of the article.')
-    FROM pg_attribute
-    WHERE attrelid = source.relation AND attnum = ANY (numbers) AND quote_ident(attname) = 'system_user';
-    SELECT min(CASE
-        WHEN attnum = ANY (source.key) AND attnum <> ALL (numbers)
-            THEN format('It lacks %I, which is in the key by which subscribers find a row.', attname)
-        WHEN attnum = ANY (numbers) AND attgenerated <> ''
-             AND NOT cdc_internal.reads_only(d.tableoid, d.oid, source.relation, numbers)
-            THEN format('It has %I, but not all the columns from which subscribers would generate that.', attname)
-        END) INTO problem
-    FROM pg_attribute LEFT JOIN pg_attrdef d ON (adrelid, adnum) = (attrelid, attnum) WHERE attrelid = source.relation;
-    IF NOT EXISTS (SELECT FROM pg_attribute
-                   WHERE attrelid = source.relation AND attnum = ANY (numbers) AND attgenerated = '') THEN
-        problem := 'It has no column that is in the WAL.';
+    IF t.oid IS NULL THEN
+        RAISE undefined_table USING MESSAGE = format('relation with OID %s does not exist', source::oid);
     END IF;
-    IF problem IS NOT NULL THEN
+    IF cdc_internal.full_description_of(source) IS NOT NULL THEN
+        PERFORM cdc_internal.refuse_table(source, refusal->>'detail', refusal->>'hint')
+        FROM jsonb_extract_path(cdc_internal.full_description_of(source), 'refusals', needs_old_rows::text) refusal;
+        RETURN;
+    END IF;
+    PERFORM cdc_internal.refuse_table(source, CASE
+        WHEN t.relkind NOT IN ('r', 'p') THEN 'It is not a table.'
+        WHEN t.relpersistence <> 'p' AND NOT EXISTS (SELECT FROM cdc_internal.sources WHERE relation = source)
+            THEN 'It is temporary or unlogged, so its changes are not in the WAL.'
+        WHEN (SELECT nspname FROM pg_namespace WHERE oid = t.relnamespace)
+             IN ('pg_catalog', 'information_schema', 'cdc', 'cdc_internal') THEN 'It is a system table.'
+    END, 'Only ordinary and partitioned tables that are logged are supported.');
+    PERFORM cdc_internal.check_writes(source, needs_old_rows);
+END $$;
+
+/* Raises an error unless a subscriber that gets these columns can generate those of them that are generated. */
+CREATE FUNCTION cdc_internal.check_columns(source regclass, numbers smallint[], advice text) RETURNS void
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    lacking name := (
+        SELECT min(attname) FROM pg_attribute JOIN pg_attrdef d ON (adrelid, adnum) = (attrelid, attnum)
+        WHERE attrelid = source AND attnum = ANY (numbers) AND attgenerated <> ''
+          AND NOT cdc_internal.reads_only(d.tableoid, d.oid, source, numbers));
+BEGIN
+    IF lacking IS NOT NULL THEN
         RAISE invalid_column_reference USING
-            MESSAGE = format('cannot publish table %s with this column list', source.relation), DETAIL = problem,
+            MESSAGE = format('cannot publish table %s with this column list', source),
+            DETAIL = format('It has %I, but not all the columns from which subscribers would generate that.', lacking),
             HINT = advice;
     END IF;
 END $$;
 
-/* Refuses a change to "what", unless that is NULL, for the sake of a source's articles or of its instances. */
-CREATE FUNCTION cdc_internal.refuse_change(source cdc_internal.sources, use text, what text) RETURNS void
-LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    table_name text := cdc_internal.name_in(source.description);
-BEGIN
-    IF what IS NOT NULL THEN
-        RAISE feature_not_supported USING
-            MESSAGE = format('cannot change table %s while it is %s', table_name, use),
-            DETAIL = format('pg_cdc does not follow a change to %s.', what),
-            HINT = format('First call %s.', (
-                SELECT string_agg(CASE u.use WHEN 'captured' THEN format('cdc.disable_table(%L, %L)', table_name, name)
-                                             ELSE format('cdc.drop_article(%L, %L)', name, table_name) END, ' and ')
-                FROM cdc_internal.uses u WHERE source_id = source.id AND u.use = refuse_change.use));
-    END IF;
-END $$;
-
-CREATE FUNCTION cdc_internal.check_captured_keys(source cdc_internal.sources) RETURNS void
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    PERFORM cdc_internal.refuse_change(source, 'captured', 'its key') FROM cdc_internal.uses
-    WHERE source_id = source.id AND key IS NOT NULL
-      AND key NOT IN (SELECT columns FROM cdc_internal.keys(source.relation));
-END $$;
+/* The calls after which a table is no longer a source. */
+CREATE FUNCTION cdc_internal.releasing_calls(source cdc_internal.sources) RETURNS text
+LANGUAGE sql STABLE AS $$
+    SELECT string_agg(CASE use WHEN 'captured' THEN format('cdc.disable_table(%L, %L)', table_name, name)
+                               ELSE format('cdc.drop_article(%L, %L)', name, table_name) END, ' and ')
+    FROM cdc_internal.uses, cdc_internal.name_in(source.description) table_name WHERE source_id = source.id
+$$;
 
 /* Raises an error unless a source can be followed as it is now.  Of its leaves, only those "among" are looked at. */
 CREATE FUNCTION cdc_internal.check_source(source cdc_internal.sources, among oid[] DEFAULT NULL) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    is_captured boolean := EXISTS (SELECT FROM cdc_internal.uses WHERE source_id = source.id AND use = 'captured');
 BEGIN
     IF NOT EXISTS (SELECT FROM pg_class WHERE oid = source.relation) THEN
         RETURN;
     END IF;
-
-    PERFORM cdc_internal.check_captured_keys(source);
-
-    PERFORM cdc_internal.refuse_change(source, CASE WHEN is_captured THEN 'captured' ELSE 'published' END, CASE
-        -- A published table whose key has changed is about to be given the identity that it needs.
-        WHEN c.relreplident <> 'f' AND cdc_internal.needs_old_rows(l.relation) AND (is_captured OR NOT EXISTS (
-            SELECT FROM cdc_internal.leaves o JOIN cdc_internal.sources s ON s.id = o.source_id
-            WHERE o.relation = l.relation AND cdc_internal.is_rekeyed(s))) THEN 'its replica identity'
-        WHEN NOT cdc_internal.is_decoded(l.relation) THEN 'its place in publication pg_cdc'
-    END)
+    PERFORM cdc_internal.refuse_table(
+        source.relation, format('Table %s must stay in publication pg_cdc, as it is.', l.relation),
+        format('First call %s.', cdc_internal.releasing_calls(source)))
     FROM cdc_internal.leaves l JOIN pg_class c ON c.oid = l.relation
-    WHERE l.source_id = source.id AND (among IS NULL OR l.relation = ANY (among));
+    WHERE l.source_id = source.id AND (among IS NULL OR l.relation = ANY (among))
+      AND relpersistence = 'p' AND NOT cdc_internal.is_decoded(l.relation);
 
-    PERFORM cdc_internal.check_table(
-        source.relation, is_captured OR cdc_internal.needs_old_rows(source.relation), among);
+    PERFORM cdc_internal.check_writes(
+        source.relation,
+        EXISTS (SELECT FROM cdc_internal.uses WHERE source_id = source.id AND needs_old_rows)
+            OR cdc_internal.needs_old_rows(source.relation),
+        among);
 END $$;
 
 CREATE FUNCTION cdc_internal.refuse_publication_change(name name) RETURNS void
@@ -297,24 +231,15 @@ BEGIN
 END $$;
 
 /*
- * Refuses to drop the index of a key that we rely on.  It is called before DROP INDEX CONCURRENTLY, which commits as it
- * goes, so that an error at its end would undo nothing.
+ * Refuses DROP INDEX CONCURRENTLY of a replica identity's index, before it starts.  That command commits as it goes,
+ * and the table's updates would fail from its first commit until its end.
  */
 CREATE FUNCTION cdc_internal.check_index_drop(dropped oid) RETURNS void
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    PERFORM cdc_internal.refuse_change(s, use, 'its key')
-    FROM pg_index i JOIN pg_class c ON c.oid = i.indexrelid JOIN cdc_internal.sources s ON s.relation = i.indrelid
-    JOIN LATERAL cdc_internal.keys(s.relation) k ON k.index = c.relname
-    JOIN LATERAL (SELECT 'published', s.key
-                  UNION SELECT use, u.key FROM cdc_internal.uses u WHERE source_id = s.id) held(use, key)
-        ON held.key = k.columns
-    WHERE i.indexrelid = dropped AND cdc_internal.is_at_home()
-      AND (k.is_identity
-           OR NOT EXISTS (SELECT FROM cdc_internal.keys(s.relation) WHERE columns = k.columns AND index <> k.index));
-
-    PERFORM cdc_internal.refuse_change(s, 'published', format('the key of its partition %s', l.relation))
-    FROM pg_index i JOIN cdc_internal.leaves l ON l.relation = i.indrelid
-    JOIN cdc_internal.sources s ON s.id = l.source_id
-    WHERE i.indexrelid = dropped AND i.indisreplident AND cdc_internal.is_at_home();
+    PERFORM cdc_internal.refuse_table(
+        l.relation, format('Index %s is its replica identity, so its updates would fail meanwhile.', dropped::regclass),
+        'First give it another REPLICA IDENTITY, or leave out CONCURRENTLY.')
+    FROM pg_index JOIN pg_class c ON c.oid = indrelid JOIN cdc_internal.leaves l ON l.relation = indrelid
+    WHERE indexrelid = dropped AND indisreplident AND relreplident = 'i' AND cdc_internal.is_at_home();
 END $$;

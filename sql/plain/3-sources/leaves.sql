@@ -52,11 +52,20 @@ BEGIN
     RETURN EXISTS (SELECT FROM cdc_internal.uses WHERE source_id = source AND use = 'published');
 END $$;
 
-/* Whether a published table's key is no longer the one that we recorded. */
+/* That key of a source.  It has none unless it is published, and each of its column lists has that key. */
+CREATE FUNCTION cdc_internal.published_key(source cdc_internal.sources) RETURNS smallint[]
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT CASE WHEN bool_and(coalesce(key <@ columns, true)) THEN min(key) ELSE '{}' END
+            FROM cdc_internal.uses, cdc_internal.natural_key(source.relation) key
+            WHERE source_id = source.id AND use = 'published');
+END $$;
+
+/* Whether a published table's key is no longer the one that we recorded.  To do without a key is always safe. */
 CREATE FUNCTION cdc_internal.is_rekeyed(source cdc_internal.sources) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN cdc_internal.is_published(source.id) AND source.key <> cdc_internal.natural_key(source.relation);
+    RETURN cdc_internal.is_published(source.id) AND source.key NOT IN ('{}', cdc_internal.published_key(source));
 END $$;
 
 /* Whether the catalog has moved on from what we recorded. */
@@ -81,12 +90,25 @@ BEGIN
                                           <> cdc_internal.names_of(leaf, cdc_internal.identity_key(leaf))));
 END $$;
 
-/* Whether a source has lost the REPLICA IDENTITY FULL that we rely on.  Only DDL that fired no trigger can do that. */
-CREATE FUNCTION cdc_internal.lacks_old_rows(source integer) RETURNS boolean
+/* Whether a source's leaves, or those "among" them, have lost the REPLICA IDENTITY FULL that we rely on. */
+CREATE FUNCTION cdc_internal.lacks_old_rows(source integer, among oid[] DEFAULT NULL) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN EXISTS (SELECT FROM cdc_internal.leaves JOIN pg_class ON oid = relation
-                   WHERE source_id = source AND relreplident <> 'f' AND cdc_internal.needs_old_rows(relation));
+                   WHERE source_id = source AND relreplident <> 'f'
+                     AND CASE WHEN among IS NULL OR oid = ANY (among) THEN cdc_internal.needs_old_rows(relation) END);
+END $$;
+
+/* Whether a command has given one of these tables another replica identity or persistence than a source relies on. */
+CREATE FUNCTION cdc_internal.needs_fitting(source cdc_internal.sources, among oid[]) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN cdc_internal.lacks_old_rows(source.id, among) OR EXISTS (
+        SELECT FROM pg_class c
+        WHERE oid = ANY (among) AND relkind = 'r'
+          AND (relpersistence = 'p') <> EXISTS (SELECT FROM cdc_internal.leaves
+                                                WHERE (relation, source_id) = (c.oid, source.id))
+          AND source.relation IN (SELECT c.oid UNION SELECT pg_partition_ancestors(c.oid)));
 END $$;
 
 /*
@@ -118,7 +140,8 @@ END $$;
 CREATE FUNCTION cdc_internal.fit_leaf(leaf regclass) RETURNS void
 LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
-    is_used  boolean := EXISTS (SELECT FROM cdc_internal.leaves WHERE relation = leaf);
+    is_used  boolean := EXISTS (SELECT FROM cdc_internal.leaves JOIN pg_class ON oid = relation
+                                WHERE relation = leaf AND relpersistence = 'p');
     identity "char" := (SELECT relreplident FROM pg_class WHERE oid = leaf);
     own_key  smallint[];
     clause   text;
@@ -150,6 +173,15 @@ BEGIN
     END IF;
 END $$;
 
+/* Sets REPLICA IDENTITY FULL again where a command has taken it away.  That command's choice holds once we let go. */
+CREATE FUNCTION cdc_internal.restore_old_rows(source integer, among oid[]) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM cdc_internal.fit_leaf(relation) FROM cdc_internal.leaves
+    WHERE source_id = source AND CASE WHEN relation = ANY (among)
+                                      THEN cdc_internal.lacks_old_rows(source, ARRAY[relation::oid]) END;
+END $$;
+
 /* Records a source's leaves, which are none once it is unused, and fits those that came or went. */
 CREATE FUNCTION cdc_internal.update_leaves(source cdc_internal.sources, is_used boolean) RETURNS void
 LANGUAGE plpgsql AS $$
@@ -179,23 +211,31 @@ DECLARE
 BEGIN
     UPDATE cdc_internal.sources
     SET description = now, watched = cdc_internal.watched(relation), rewrite = NULL, fills = NULL,
-        key = CASE WHEN cdc_internal.is_published(id) THEN cdc_internal.natural_key(relation) ELSE '{}' END
+        key = cdc_internal.published_key(was)
     WHERE id = was.id RETURNING * INTO source;
     IF source.key <> was.key AND refits THEN
-        PERFORM cdc_internal.check_table(source.relation, cdc_internal.needs_old_rows(source.relation));
+        PERFORM cdc_internal.check_writes(source.relation, cdc_internal.needs_old_rows(source.relation));
         PERFORM cdc_internal.fit_leaf(relation) FROM cdc_internal.leaves WHERE source_id = source.id;
     END IF;
     RETURN source;
 END $$;
 
-/* The partitions that have come or gone since we recorded them.  One that has never held a page moves no row. */
+/*
+ * The leaves that have come or gone since we recorded them.  A partition that has never held a page moves no row.  A
+ * table that is made unlogged keeps its rows, so that is neither a removal nor an addition, and "is_removal" is NULL.
+ */
 CREATE FUNCTION cdc_internal.partition_changes(source cdc_internal.sources)
 RETURNS TABLE (change text, moves_rows boolean, is_removal boolean, bound jsonb)
 LANGUAGE sql AS $$
     SELECT CASE WHEN c.oid IS NULL THEN 'a partition dropped'
-                WHEN now.relation IS NULL THEN format('partition %s detached', relation)
-                ELSE format('partition %s attached', relation) END,
-           coalesce(pg_relation_size(c.oid) > 0, true), now.relation IS NULL, was.bound
+                WHEN was.relation IS NULL AND relation = ANY (source.watched)
+                    THEN format('table %s made logged', relation)
+                WHEN was.relation IS NULL THEN format('partition %s attached', relation)
+                WHEN relpersistence <> 'p' THEN format('table %s made unlogged', relation)
+                ELSE format('partition %s detached', relation) END,
+           coalesce(pg_relation_size(c.oid) > 0, true)
+               OR relation = ANY (source.watched) AND (was.relation IS NULL OR relpersistence <> 'p'),
+           CASE WHEN was.relation IS NULL THEN false WHEN relation <> source.relation THEN true END, was.bound
     FROM (SELECT relation, bound FROM cdc_internal.leaves WHERE source_id = source.id) was
     FULL JOIN (SELECT relation FROM cdc_internal.tree(source.relation) WHERE is_leaf) now USING (relation)
     LEFT JOIN pg_class c ON c.oid = relation

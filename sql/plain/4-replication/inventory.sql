@@ -55,7 +55,7 @@ LANGUAGE sql SET jit = off AS $$
         WHERE CASE WHEN relkind = 'r' AND relnamespace::regnamespace::text !~ '^(cdc|cdc_internal)$'
                     AND (cdc_internal.is_users(tableoid, oid, relnamespace)
                          OR oid IN (SELECT unnest(extconfig) FROM pg_extension))
-                    AND oid NOT IN (SELECT t.relation FROM published, cdc_internal.tree(relation) t)
+                    AND oid NOT IN (SELECT t.relation FROM published, cdc_internal.tree(relation) t WHERE is_leaf)
                    THEN pg_relation_size(oid::regclass) > 0 END
         UNION ALL
         SELECT 'rows', format('of %s outside %s', relation, filter), NULL FROM published WHERE filter IS NOT NULL

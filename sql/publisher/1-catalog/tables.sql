@@ -49,3 +49,8 @@ CREATE TABLE cdc_internal.stamps (
 CREATE TABLE cdc_internal.own_ddl (
     id uuid PRIMARY KEY DEFAULT gen_random_uuid()
 );
+
+/* The tables that have left our publication for the length of the current command.  See unlogging.sql. */
+CREATE TABLE cdc_internal.unlogging (
+    relation oid PRIMARY KEY
+);

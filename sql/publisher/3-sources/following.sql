@@ -147,8 +147,7 @@ BEGIN
         VALUES (used, cdc_internal.describe(used), cdc_internal.watched(used));
     END IF;
     UPDATE cdc_internal.tables SET uses = new_uses WHERE relation = used;
-    UPDATE cdc_internal.sources
-    SET key = CASE WHEN cdc_internal.is_published(id) THEN cdc_internal.natural_key(used) ELSE '{}' END
+    UPDATE cdc_internal.sources s SET key = cdc_internal.published_key(s)
     WHERE relation = used RETURNING * INTO source;
     PERFORM cdc_internal.fit_leaf(relation) FROM cdc_internal.leaves WHERE source_id = source.id;
     PERFORM cdc_internal.update_leaves(source, is_used => true);

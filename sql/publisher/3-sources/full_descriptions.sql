@@ -39,8 +39,8 @@ BEGIN
                 MESSAGE = format('cannot drop a column of table %s that a row filter reads', source.relation),
                 HINT = article.advice;
         END IF;
-        PERFORM cdc_internal.check_columns(source, cdc_internal.present_columns(source.relation, article.columns),
-                                           article.advice);
+        PERFORM cdc_internal.check_columns(
+            source.relation, cdc_internal.present_columns(source.relation, article.columns), article.advice);
     END LOOP;
 END $$;
 
@@ -136,7 +136,7 @@ BEGIN
 
     RETURN result || jsonb_strip_nulls(jsonb_build_object('hazard', cdc_internal.objection(described, false, source)))
                   || jsonb_build_object(
-        'leaves', leaves::oid[]::bigint[],
+        'leaves', leaves::oid[]::bigint[], 'unlogged', ARRAY(SELECT cdc_internal.unlogged_tables(described) ORDER BY 1),
         'bounds', cdc_internal.recorded_bounds(source.id),
         'definitions', (
             SELECT coalesce(jsonb_object_agg(numbers::text, cdc_internal.define_table(described, numbers)), '{}')

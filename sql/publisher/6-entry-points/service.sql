@@ -55,7 +55,7 @@ BEGIN
     CALL cdc_internal.clear();
     COMMIT;
     SET LOCAL client_min_messages = warning;
-    DROP EVENT TRIGGER IF EXISTS pg_cdc_ddl, pg_cdc_rewrite, pg_cdc_index;
+    DROP EVENT TRIGGER IF EXISTS pg_cdc_ddl, pg_cdc_rewrite, pg_cdc_index, pg_cdc_unlogging;
     DROP PUBLICATION IF EXISTS pg_cdc, pg_cdc_parents;
     DROP ROUTINE cdc.set_context, cdc.remove_pg_cdc;
     DROP SCHEMA cdc;

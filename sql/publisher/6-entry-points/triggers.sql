@@ -137,6 +137,7 @@ BEGIN
     PERFORM cdc_internal.refuse_publication_change('pg_cdc_parents') WHERE cdc_internal.parents_publication() IS NULL;
     PERFORM cdc_internal.check_other_publications() WHERE TG_TAG IN ('CREATE PUBLICATION', 'ALTER PUBLICATION');
     PERFORM cdc_internal.lock_altered_types() WHERE TG_TAG IN ('ALTER TYPE', 'ALTER DOMAIN');
+    PERFORM cdc_internal.end_unlogging();
 
     tables := cdc_internal.reached_tables(TG_TAG);
     PERFORM cdc_internal.lock_for_new_forms(ARRAY(SELECT id FROM cdc_internal.sources WHERE relation = ANY (tables)))
@@ -154,6 +155,7 @@ BEGIN
             is_late := cdc_internal.has_unseen_change(source);
             PERFORM cdc_internal.lock_for_new_forms(ARRAY[source.id]) WHERE is_late;
             news := cdc_internal.follow(source, is_late) || jsonb_build_object('is_late', is_late);
+            PERFORM cdc_internal.restore_old_rows(source.id, cdc_internal.locked_relations());
             PERFORM cdc_internal.check_uses(s) FROM cdc_internal.sources s WHERE id = source.id;
         END LOOP;
         entries := entries || cdc_internal.entry(reached, news);
@@ -190,6 +192,8 @@ BEGIN
     UPDATE cdc_internal.sources s
     SET fills = cdc_internal.fills_of(rewritten), rewrite = ARRAY(
         SELECT unnest(rewrite)
+        UNION
+        SELECT cdc_internal.zone_changes(s.relation, s.description)
         UNION
         SELECT (value->>0)::name
         FROM jsonb_each(cdc_internal.traces_of(s)->'columns'),
@@ -229,15 +233,8 @@ BEGIN
     ALTER EVENT TRIGGER pg_cdc_ddl ENABLE ALWAYS;
     ALTER EVENT TRIGGER pg_cdc_rewrite ENABLE ALWAYS;
     ALTER EVENT TRIGGER pg_cdc_index ENABLE ALWAYS;
+    PERFORM cdc_internal.create_unlogging_trigger();
     RETURN true;
 EXCEPTION WHEN insufficient_privilege THEN
     RETURN false;
 END $$;
-
-/* Whether our event triggers always fire, or NULL where we have none. */
-CREATE FUNCTION cdc_internal.triggers_fire() RETURNS boolean
-LANGUAGE sql STABLE
-RETURN (SELECT (SELECT count(*) = 2 FROM pg_event_trigger
-                WHERE evtname IN ('pg_cdc_ddl', 'pg_cdc_rewrite') AND evtenabled = 'A')
-               AND current_setting('event_triggers', true) IS DISTINCT FROM 'off'
-        FROM cdc_internal.service WHERE has_triggers);

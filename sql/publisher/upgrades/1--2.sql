@@ -2,6 +2,11 @@
 
 ALTER TABLE cdc_internal.service ALTER format SET DEFAULT 2;
 
+DROP VIEW cdc_internal.uses;
+CREATE TABLE cdc_internal.unlogging (
+    relation oid PRIMARY KEY
+);
+
 ALTER TABLE cdc_internal.service ADD parents_lsn pg_lsn;
 ALTER TABLE cdc_internal.service ALTER parents_lsn SET DEFAULT '0/0';
 

@@ -3,5 +3,6 @@ SELECT cdc_internal.require_version(current_setting('server_version_num')::integ
 
 /* Without its stamp a table is looked at again, and reported if this release describes it differently. */
 DELETE FROM cdc_internal.stamps;
+SELECT cdc_internal.create_unlogging_trigger() FROM cdc_internal.service WHERE has_triggers;
 UPDATE cdc_internal.service SET format = DEFAULT;
 DELETE FROM cdc_internal.own_ddl;

@@ -34,6 +34,7 @@ const CODE: &str = script!(
     "publisher/3-sources/parents",
     "publisher/3-sources/full_descriptions",
     "publisher/3-sources/following",
+    "publisher/3-sources/unlogging",
     "publisher/6-entry-points/triggers",
     "publisher/6-entry-points/polling",
     "publisher/6-entry-points/service",

@@ -72,7 +72,7 @@ impl Properties {
             is_observed: found.is_observed
                 || found.restless.iter().any(|column| column.as_ref().is_none_or(|name| table.has_extra(name))),
             takes_sets: !columns.iter().any(|column| column.is_nameless)
-                && if *has_key { has_unique_key } else { columns.len() <= KEYLESS_COLUMNS },
+                && if *has_key { has_unique_key } else { (1..=KEYLESS_COLUMNS).contains(&columns.len()) },
             identity: Identity {
                 has_key: *has_key,
                 identifies: columns.iter().map(|column| column.identifies).collect(),

@@ -60,6 +60,7 @@ impl Shape {
     pub fn sql(&self, destination: &Destination, spell: Spelling) -> String {
         let Destination { name: table, rows, columns, .. } = destination;
         match self {
+            Self::Insert if columns.is_empty() => format!("INSERT INTO {table} DEFAULT VALUES"),
             Self::Insert => {
                 let (names, values): (Vec<_>, Vec<_>) =
                     parameters(columns, 0, spell).map(|(column, value)| (&column.name, value)).unzip();
