@@ -22,7 +22,8 @@ pub const LINGER: Duration = Duration::from_millis(100);
 pub const MAX_MESSAGE: usize = 1_000_000_000;
 
 /// What is said of a larger one.
-pub const TOO_LARGE: &str = "A row is too large to decode: its old and new values print as more than 1 GB.";
+pub const TOO_LARGE: &str = "A row is too large to decode: its old and new values print as more than 1 GB. Or it has \
+                             bytes that no UTF-8 stands for.";
 
 /// A batch that is being filled.
 #[derive(Default)]

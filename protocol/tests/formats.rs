@@ -32,6 +32,8 @@ fn every_entry<'a>(old: Row<'a>, new: Row<'a>) -> Vec<Entry<'a>> {
         Entry::Command(article, Command::Delete(old)),
         Entry::Truncate(vec![article, ArticleId(10)]),
         Entry::Remove(article, "id < 5"),
+        Entry::Attach(article, RelationId(16_384)),
+        Entry::Partition(article, RelationId(u32::MAX)),
         Entry::Gap(article, "why"),
         Entry::Alter(article, "{}"),
         Entry::Tracer(7),
@@ -84,7 +86,7 @@ proptest! {
         let read = Segment::decode(&segment_of(&entries).encode())?;
         prop_assert_eq!(read.entries().collect::<Result<Vec<_>, _>>()?, entries);
         let lsn = TRANSACTION.lsn;
-        prop_assert_eq!(read.after, Head { segments: 1, transactions: 1, commands: 8, complete_lsn: lsn, last_lsn: lsn, last_commit_time: -5 });
+        prop_assert_eq!(read.after, Head { segments: 1, transactions: 1, commands: 9, complete_lsn: lsn, last_lsn: lsn, last_commit_time: -5 });
     }
 
     #[test]

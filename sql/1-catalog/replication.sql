@@ -5,7 +5,8 @@ CREATE TABLE cdc_internal.publications (
     name           text NOT NULL UNIQUE,
     max_queue_age  interval,
     max_queue_size bigint,
-    has_details    boolean  -- see require_details()
+    has_details    boolean,  -- see require_details()
+    is_whole       boolean   -- it has the whole database
 );
 
 /* The schemas whose tables are all articles, but for those that were dropped by name. */
@@ -15,6 +16,13 @@ CREATE TABLE cdc_internal.published_schemas (
     name           name NOT NULL,
     schema         oid  -- NULL while no schema has that name.  pg_upgrade would refuse a regnamespace.
 );
+
+/* Those, and every schema for a publication of the whole database. */
+CREATE VIEW cdc_internal.schemas_in_publications AS
+    SELECT publication_id, name, schema FROM cdc_internal.published_schemas
+    UNION ALL
+    SELECT p.id, nspname, n.oid FROM cdc_internal.publications p, pg_namespace n
+    WHERE is_whole AND nspname !~ '^(pg_|(information_schema|pgcdc|cdc|cdc_internal)$)';
 
 CREATE TABLE cdc_internal.exclusions (
     publication_id integer REFERENCES cdc_internal.publications ON DELETE CASCADE,
@@ -37,6 +45,9 @@ CREATE TABLE cdc_internal.articles (
 );
 CREATE UNIQUE INDEX ON cdc_internal.articles (publication_id, (definition->>'schema'), (definition->>'name'));
 
+/* DDL on partitions that their articles have yet to follow.  See postponing.sql. */
+CREATE TABLE cdc_internal.postponed (source_id integer NOT NULL, relations oid[] NOT NULL);
+
 /* The former names of renamed or dropped articles.  A table that takes one is probably meant to be published. */
 CREATE TABLE cdc_internal.former_names (
     publication_id integer REFERENCES cdc_internal.publications ON DELETE CASCADE,
@@ -57,7 +68,8 @@ CREATE TABLE cdc_internal.subscriptions (
     fast_copy      text NOT NULL,
     copy_jobs      integer,  -- NULL leaves it to the agent
     is_paused      boolean NOT NULL DEFAULT false,
-    origin         jsonb  -- under snapshot => false: the point of the stream that the subscriber is said to be at
+    origin         jsonb,  -- under snapshot => false: the point of the stream that the subscriber is said to be at
+    on_drop        text    -- NULL for 'keep'
 );
 
 /* What agents report.  The subscriber's own record of its position is the true one, and may be ahead. */
@@ -81,7 +93,8 @@ CREATE TABLE cdc_internal.deliveries (
     copied_rows     bigint,  -- of a copy that is under way
     copied_percent  integer,
     error           jsonb,
-    witnesses       uuid[]  -- see former_columns.sql
+    witnesses       uuid[],  -- see former_columns.sql
+    dropped_tables  text[]   -- the subscriber's copies of tables that the publisher has dropped
 );
 
 CREATE TABLE cdc_internal.article_deliveries (

@@ -21,6 +21,7 @@ LANGUAGE sql STABLE AS $$
             FROM jsonb_array_elements(definition->'columns') c),
         'parts', ARRAY(SELECT p FROM jsonb_array_elements(definition->'parts') p
                        WHERE former->'parts' @> jsonb_build_array(jsonb_build_object('print', p->'print'))),
+        'partitions', coalesce(former->'partitions', '{}'),
         'foreign_keys', ARRAY(SELECT k FROM jsonb_array_elements(definition->'foreign_keys') k
                               WHERE former->'foreign_keys' @> jsonb_build_array(k)),
         'types', ARRAY(
@@ -61,9 +62,11 @@ BEGIN
                                   FROM cdc_internal.log_reader)),
         'schema', coalesce(article.destination[1], source.description->>'schema'),
         'name', coalesce(article.destination[2], source.description->>'name'),
+        'source_schema', source.description->>'schema',
+        'is_of_schema', article.is_of_schema,
         'is_filtered', article.filter IS NOT NULL,
         'key', source.key
     ) || CASE WHEN source.description ? 'origin'
               THEN cdc_internal.reported_definition(source.relation, numbers, article.definition)
-              ELSE cdc_internal.define_table(source.relation, numbers) END;
+              ELSE cdc_internal.define_table(source.relation, numbers, article.definition, among) END;
 END $$;

@@ -11,8 +11,11 @@ BEGIN
     PERFORM cdc_internal.require_replicator(caller);
     PERFORM cdc_internal.require_enabled();
     RETURN to_jsonb(ARRAY(
-        SELECT to_jsonb(s) - 'origin' || jsonb_build_object('epoch', epoch, 'revision', revision, 'state', state)
-        FROM cdc_internal.subscriptions s JOIN cdc_internal.deliveries ON subscription_id = id ORDER BY name));
+        SELECT to_jsonb(s) - 'origin' || jsonb_build_object(
+            'epoch', epoch, 'revision', revision, 'state', state, 'is_whole', is_whole IS TRUE,
+            'on_drop', coalesce(on_drop, CASE WHEN is_whole THEN 'drop' ELSE 'keep' END))
+        FROM cdc_internal.subscriptions s JOIN cdc_internal.deliveries ON subscription_id = s.id
+        JOIN cdc_internal.publications p ON p.id = publication_id ORDER BY s.name));
 END $$;
 
 /* Records this connection as the agent of these subscriptions, unless another one is. */
@@ -236,6 +239,18 @@ BEGIN
 EXCEPTION WHEN lock_not_available THEN
     RETURN;
 END $$;
+
+CREATE FUNCTION cdc_internal.agent_report_dropped(caller cdc_internal.caller, subscription uuid, names jsonb)
+RETURNS void
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT cdc_internal.require_replicator(caller);
+
+    WITH reported(kept) AS (SELECT array_agg(name ORDER BY name) FROM jsonb_array_elements_text(names) name)
+    UPDATE cdc_internal.deliveries SET dropped_tables = (TABLE reported)
+    WHERE subscription_id = (SELECT subscription_id FROM cdc_internal.deliveries
+                             WHERE subscription_id = subscription AND dropped_tables IS DISTINCT FROM (TABLE reported)
+                             FOR UPDATE SKIP LOCKED);
+$$;
 
 CREATE FUNCTION cdc_internal.agent_report_progress(
     caller cdc_internal.caller, subscription uuid, row_count bigint, percent integer) RETURNS void

@@ -76,7 +76,7 @@ BEGIN
     ELSIF columns = '{}' OR lacking IS NOT NULL AND columns IS DISTINCT FROM article.columns THEN
         RAISE invalid_column_reference USING
             MESSAGE = format('cannot publish table %s with this column list', source),
-            DETAIL = CASE WHEN lacking IS NULL THEN 'It has no column.' ELSE format(
+            DETAIL = CASE WHEN columns = '{}' THEN 'It has no column.' ELSE format(
                 'It lacks %I, which is in the key by which subscribers find a row.', lacking) END,
             HINT = 'Add what is lacking to columns.';
     END IF;
@@ -130,8 +130,8 @@ LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM cdc_internal.lock_sources(ARRAY[article.source_id]);
     PERFORM cdc_internal.hold_source(article.source_id);
-    PERFORM cdc_internal.settle(
-        article.source_id, jsonb_build_object('articles', cdc_internal.remove_articles(ARRAY[article.id])));
+    PERFORM cdc_internal.settle(article.source_id, jsonb_build_object(
+        'articles', cdc_internal.remove_articles(ARRAY[article.id], is_dropped => false)));
 END $$;
 
 /* Names the inheriting tables that are not published.  A query of the parent has their rows, so users expect them. */
@@ -236,7 +236,7 @@ BEGIN
     holder := cdc_internal.publication_id(publication);
     DELETE FROM cdc_internal.former_names WHERE publication_id = holder AND to_regclass(name) = source;
     INSERT INTO cdc_internal.exclusions
-    SELECT publication_id, source FROM cdc_internal.published_schemas JOIN pg_class ON relnamespace = schema
+    SELECT publication_id, source FROM cdc_internal.schemas_in_publications JOIN pg_class ON relnamespace = schema
     WHERE publication_id = holder AND oid = source ON CONFLICT DO NOTHING;
     IF if_exists AND NOT EXISTS (SELECT FROM cdc_internal.published_tables(holder) WHERE relation = source) THEN
         RAISE NOTICE 'table % is not in publication "%", skipping', source, publication;

@@ -36,6 +36,17 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     FROM cdc_internal.agent_publication(caller, subscription, revision)
 $$;
 
+/* Keeping the application from writing is more than a REPLICATION role may do. */
+CREATE FUNCTION cdc_internal.cutover_close(
+    caller cdc_internal.caller, subscription uuid, revision integer, is_closed boolean) RETURNS jsonb
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT cdc_internal.require_replicator(caller);
+
+    SELECT cdc_internal.close_tables(cdc_internal.agent_articles(caller, subscription, revision), is_closed)
+    WHERE cdc_internal.is_superuser(caller);
+    SELECT to_jsonb(cdc_internal.is_superuser(caller));
+$$;
+
 /* The application is about to write to the subscriber, so its tables must no longer refuse that. */
 CREATE FUNCTION cdc_internal.cutover_done(caller cdc_internal.caller, subscription uuid, revision integer, summary text)
 RETURNS void

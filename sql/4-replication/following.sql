@@ -23,6 +23,12 @@ DECLARE
     rival   regclass;
     is_news boolean;
 BEGIN
+    IF num_nonnulls(article.destination, article.columns, article.filter) > 0
+       AND (SELECT is_whole FROM cdc_internal.publications WHERE id = article.publication_id) THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = 'an article of the whole database takes no destination, columns or where_clause',
+            HINT = 'Publish that table in a publication of its own.';
+    END IF;
     PERFORM cdc_internal.check_columns(source.relation, cdc_internal.published_columns(article, source.relation),
                                        advice);
     article.definition := cdc_internal.define(article, source, among);
@@ -143,10 +149,10 @@ LANGUAGE sql AS $$
 $$;
 
 /* Deletes articles, and returns the news of it. */
-CREATE FUNCTION cdc_internal.remove_articles(ids integer[]) RETURNS jsonb
+CREATE FUNCTION cdc_internal.remove_articles(ids integer[], is_dropped boolean) RETURNS jsonb
 LANGUAGE sql AS $$
     WITH gone AS (DELETE FROM cdc_internal.articles WHERE id = ANY (ids) RETURNING *)
     SELECT jsonb_agg(jsonb_build_object('id', id, 'publication', publication_id, 'change', jsonb_build_object(
-        'version', version + 1, 'departed', cdc_internal.name_in(definition))))
+        'version', version + 1, 'departed', cdc_internal.name_in(definition), 'is_dropped', is_dropped)))
     FROM gone
 $$;

@@ -15,7 +15,8 @@ BEGIN
 END $$;
 
 CREATE FUNCTION cdc_internal.create_publication(
-    caller cdc_internal.caller, new_name text, tables regclass[], schemas name[], age interval, size text) RETURNS void
+    caller cdc_internal.caller, new_name text, tables regclass[], schemas name[], age interval, size text,
+    whole boolean) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     publication integer;
@@ -28,14 +29,18 @@ BEGIN
         RAISE invalid_parameter_value USING
             MESSAGE = 'tables must hold no null',
             HINT = 'For example: tables => ''{orders,order_items}''.';
+    ELSIF whole AND tables <> '{}' THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = 'a publication of the whole database takes no tables', HINT = 'It has them all.';
     END IF;
 
-    INSERT INTO cdc_internal.publications (name) VALUES (new_name) ON CONFLICT DO NOTHING RETURNING id INTO publication;
+    INSERT INTO cdc_internal.publications (name, is_whole) VALUES (new_name, whole)
+    ON CONFLICT DO NOTHING RETURNING id INTO publication;
     PERFORM cdc_internal.refuse_duplicate('publication', new_name) WHERE NOT FOUND;
     PERFORM cdc_internal.set_queue_limits(publication, age, size);
 
     PERFORM cdc_internal.lock_for_use(tables, needs_old_rows => false) WHERE coalesce(schemas, '{}') = '{}';
-    PERFORM cdc_internal.set_schemas(publication, schemas, tables) WHERE schemas <> '{}';
+    PERFORM cdc_internal.set_schemas(publication, schemas, tables) WHERE schemas <> '{}' OR whole;
     PERFORM cdc_internal.publish(publication, t, 'snapshot', false) FROM unnest(tables) t;
     PERFORM cdc_internal.admit_tables(publication, 'snapshot');
     PERFORM cdc_internal.mention_children(publication, tables);
@@ -43,10 +48,11 @@ END $$;
 
 CREATE PROCEDURE cdc.create_publication(
     name text, tables regclass[] DEFAULT '{}', schemas name[] DEFAULT '{}',
-    max_queue_age interval DEFAULT '3 days', max_queue_size anycompatible DEFAULT NULL::text)
+    max_queue_age interval DEFAULT '3 days', max_queue_size anycompatible DEFAULT NULL::text,
+    whole_database boolean DEFAULT false)
 LANGUAGE sql AS $$
     SELECT cdc_internal.create_publication(
-        cdc_internal.caller(), name, tables, schemas, max_queue_age, max_queue_size::pg_catalog.text)
+        cdc_internal.caller(), name, tables, schemas, max_queue_age, max_queue_size::pg_catalog.text, whole_database)
 $$;
 COMMENT ON PROCEDURE cdc.create_publication IS 'starts to queue the changes of a set of tables for subscribers';
 
@@ -102,6 +108,8 @@ BEGIN
             HINT = 'Call cdc.drop_subscription() for each first.';
     END IF;
 
+    PERFORM cdc_internal.close_table(relation, is_closed => false) FROM cdc_internal.published_tables(publication)
+    WHERE (SELECT is_whole FROM cdc_internal.publications WHERE id = publication);
     WITH gone AS (DELETE FROM cdc_internal.articles WHERE publication_id = publication RETURNING source_id)
     SELECT array_agg(source_id) INTO source_ids FROM gone;
     DELETE FROM cdc_internal.publications WHERE id = publication;

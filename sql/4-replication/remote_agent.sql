@@ -32,7 +32,8 @@ CREATE FUNCTION cdc_internal.agent_meeting(
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     publication integer := cdc_internal.agent_publication(caller, subscription, revision);
-    schemas     name[] := ARRAY(SELECT name FROM cdc_internal.published_schemas WHERE publication_id = publication);
+    schemas     name[] := ARRAY(SELECT name FROM cdc_internal.schemas_in_publications
+                                WHERE publication_id = publication);
 BEGIN
     PERFORM cdc_internal.require_capture();
     -- While capture is paused, what was read could not be committed.  Until the LSN offset is raised, the horizon would

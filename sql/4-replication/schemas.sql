@@ -9,7 +9,7 @@
 CREATE FUNCTION cdc_internal.is_in_schemas(publication integer, relation oid) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN EXISTS (SELECT FROM pg_class JOIN cdc_internal.published_schemas ON schema = relnamespace
+    RETURN EXISTS (SELECT FROM pg_class JOIN cdc_internal.schemas_in_publications ON schema = relnamespace
                    WHERE oid = relation AND publication_id = publication
                      AND relkind IN ('r', 'p') AND relpersistence = 'p');
 END $$;
@@ -36,7 +36,7 @@ RETURNS TABLE (relation regclass, article integer)
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     among := coalesce(among, ARRAY(
-        SELECT oid FROM pg_class JOIN cdc_internal.published_schemas ON schema = relnamespace
+        SELECT oid FROM pg_class JOIN cdc_internal.schemas_in_publications ON schema = relnamespace
         WHERE publication_id = publication AND relkind IN ('r', 'p')
         UNION SELECT t.relation FROM cdc_internal.published_tables(publication) t WHERE is_of_schema));
     RETURN QUERY
@@ -55,7 +55,11 @@ DECLARE
     refused text := (SELECT min(coalesce(s, 'NULL')) FROM unnest(schemas) s LEFT JOIN pg_namespace ON nspname = s
                      WHERE oid IS NULL OR cdc_internal.is_system_schema(s));
 BEGIN
-    IF refused IS NOT NULL THEN
+    IF schemas <> '{}' AND (SELECT is_whole FROM cdc_internal.publications WHERE id = publication) THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = 'a publication of the whole database takes no schemas',
+            HINT = 'It has them all.  cdc.drop_article() leaves out a table''s rows.';
+    ELSIF refused IS NOT NULL THEN
         RAISE invalid_schema_name USING
             MESSAGE = format('schema "%s" does not exist, or is a system schema', refused),
             HINT = 'Name each as it is stored, with no further quotes: schemas => ''{public,Sales}''.';
@@ -122,7 +126,7 @@ $$;
 CREATE FUNCTION cdc_internal.stray_tables(publication integer) RETURNS oid[]
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN ARRAY(SELECT oid FROM pg_class JOIN cdc_internal.published_schemas ON schema = relnamespace
+    RETURN ARRAY(SELECT oid FROM pg_class JOIN cdc_internal.schemas_in_publications ON schema = relnamespace
                  WHERE publication_id = publication AND relkind = 'r' AND NOT relispartition
                  EXCEPT SELECT relation FROM cdc_internal.sources);
 END $$;
@@ -140,7 +144,7 @@ BEGIN
     PERFORM cdc_internal.admit_tables(
         id, 'stream', CASE WHEN among <> '{}' THEN among || cdc_internal.stray_tables(id) ELSE among END)
     FROM unnest(cdc_internal.run_at_latest_snapshot(
-        'SELECT ARRAY(SELECT DISTINCT publication_id FROM cdc_internal.published_schemas '
+        'SELECT ARRAY(SELECT DISTINCT publication_id FROM cdc_internal.schemas_in_publications '
         'WHERE cdc_internal.is_at_home())'
     )::integer[]) id;
 END $$;

@@ -15,7 +15,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION cdc_internal.check_subscription(
-    address text, if_not_empty text, apply_mode text, fast_copy text, copy_jobs integer) RETURNS void
+    address text, if_not_empty text, apply_mode text, fast_copy text, copy_jobs integer, on_drop text) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF trim(address) = '' THEN
@@ -31,6 +31,7 @@ BEGIN
     PERFORM cdc_internal.require_choice('if_not_empty', if_not_empty, '{error, truncate}');
     PERFORM cdc_internal.require_choice('apply_mode', apply_mode, '{auto, ordered}');
     PERFORM cdc_internal.require_choice('fast_copy', fast_copy, '{auto, require, off}');
+    PERFORM cdc_internal.require_choice('on_drop', coalesce(on_drop, 'keep'), '{keep, drop}');
     IF copy_jobs NOT BETWEEN 1 AND 64 THEN
         RAISE invalid_parameter_value USING MESSAGE = 'copy_jobs must be from 1 to 64';
     END IF;
@@ -60,7 +61,7 @@ RETURN cdc_internal.run_at_latest_snapshot(format('SELECT cdc_internal.settled_l
 
 CREATE FUNCTION cdc_internal.create_subscription(
     caller cdc_internal.caller, new_name text, publication text, address text, snapshot boolean, if_not_empty text,
-    read_only boolean, apply_mode text, fast_copy text, copy_jobs integer) RETURNS void
+    read_only boolean, apply_mode text, fast_copy text, copy_jobs integer, on_drop text) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     subscription cdc_internal.subscriptions;
@@ -68,14 +69,14 @@ BEGIN
     PERFORM cdc_internal.require_superuser(caller, 'create a subscription');
     PERFORM cdc_internal.begin_declaration();
     PERFORM cdc_internal.require_name(new_name),
-            cdc_internal.check_subscription(address, if_not_empty, apply_mode, fast_copy, copy_jobs),
+            cdc_internal.check_subscription(address, if_not_empty, apply_mode, fast_copy, copy_jobs, on_drop),
             cdc_internal.require_argument('snapshot', snapshot), cdc_internal.require_argument('read_only', read_only);
 
     PERFORM cdc_internal.catch_up_for_origin() WHERE NOT snapshot;
     INSERT INTO cdc_internal.subscriptions (
-        name, publication_id, subscriber, if_not_empty, read_only, apply_mode, fast_copy, copy_jobs)
+        name, publication_id, subscriber, if_not_empty, read_only, apply_mode, fast_copy, copy_jobs, on_drop)
     VALUES (new_name, cdc_internal.publication_id(publication), address, if_not_empty, read_only, apply_mode,
-            fast_copy, copy_jobs)
+            fast_copy, copy_jobs, on_drop)
     ON CONFLICT DO NOTHING RETURNING * INTO subscription;
     PERFORM cdc_internal.refuse_duplicate('subscription', new_name) WHERE NOT FOUND;
     INSERT INTO cdc_internal.deliveries (subscription_id, kept_lsn)
@@ -94,10 +95,10 @@ END $$;
 CREATE PROCEDURE cdc.create_subscription(
     name text, publication text, subscriber text DEFAULT NULL, snapshot boolean DEFAULT true,
     if_not_empty text DEFAULT 'error', read_only boolean DEFAULT false, apply_mode text DEFAULT 'auto',
-    fast_copy text DEFAULT 'auto', copy_jobs integer DEFAULT NULL)
+    fast_copy text DEFAULT 'auto', copy_jobs integer DEFAULT NULL, on_drop text DEFAULT NULL)
 BEGIN ATOMIC
     SELECT cdc_internal.create_subscription(cdc_internal.caller(), name, publication, subscriber, snapshot,
-                                            if_not_empty, read_only, apply_mode, fast_copy, copy_jobs);
+                                            if_not_empty, read_only, apply_mode, fast_copy, copy_jobs, on_drop);
 END;
 COMMENT ON PROCEDURE cdc.create_subscription IS
     'keeps a publication''s queue for one more database, which pgcdc agent fills and feeds';

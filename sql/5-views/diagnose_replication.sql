@@ -31,14 +31,16 @@ LANGUAGE sql AS $$
            'Make it a logged table.  Subscribers then get a new copy.'
     FROM cdc_internal.publications p, cdc_internal.published_tables(p.id),
          cdc_internal.unlogged_tables(relation) unlogged
+    WHERE is_whole IS NOT TRUE
     UNION ALL
     SELECT 'warning', 'schema', 'publication ' || p.name,
            format('Table %s is in one of its schemas, but is unlogged, so it is not published.', c.oid::regclass),
            format('Make it logged, or leave it out for good: CALL cdc.drop_article(%L, %L, if_exists => true).',
                   p.name, c.oid::regclass)
-    FROM cdc_internal.publications p JOIN cdc_internal.published_schemas ON publication_id = p.id
+    FROM cdc_internal.publications p JOIN cdc_internal.schemas_in_publications ON publication_id = p.id
     JOIN pg_class c ON relnamespace = schema AND relkind = 'r' AND relpersistence = 'u' AND NOT relispartition
-    WHERE c.oid NOT IN (SELECT relation FROM cdc_internal.exclusions WHERE publication_id = p.id
+    WHERE is_whole IS NOT TRUE  -- a cutover copies it
+      AND c.oid NOT IN (SELECT relation FROM cdc_internal.exclusions WHERE publication_id = p.id
                         UNION ALL SELECT relation FROM cdc_internal.published_tables(p.id))
 $$;
 
@@ -107,6 +109,12 @@ LANGUAGE sql AS $$
         (aside.tables IS NOT NULL, 'warning', 'subscriber', format('It has %s.', aside.tables),
          format('Put back the rows that you need, and drop that table.  '
                 'CALL cdc.resume_subscription(%L) ends this warning.', subscription)),
+        (d.dropped_tables IS NOT NULL, 'warning', 'schema',
+         format('Its subscriber still has tables that the publisher has dropped: %s.',
+                array_to_string(d.dropped_tables, ', ')),
+         format('CALL cdc.alter_subscription(%1$L, on_drop => ''drop'') drops each that has no rows or objects of the '
+                'subscriber''s own.  Or drop or rename them there, and CALL cdc.resume_subscription(%1$L).',
+                subscription)),
         (differing IS NOT NULL, 'error', 'subscriber', format('When it was last validated, %s differed.', differing),
          format('Run pgcdc validate %s %s --repair', here, there))
     ) finding(holds, severity, leg, problem, advice)

@@ -7,7 +7,8 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT cdc_internal.require_replicator(caller);
 
     SELECT p.name,
-           ARRAY(SELECT DISTINCT name FROM cdc_internal.published_schemas WHERE publication_id = p.id ORDER BY 1),
+           ARRAY(SELECT DISTINCT name FROM cdc_internal.schemas_in_publications
+                 WHERE publication_id = p.id ORDER BY 1),
            (SELECT count(*) FROM cdc_internal.articles WHERE publication_id = p.id),
            (SELECT count(*) FROM cdc_internal.subscriptions WHERE publication_id = p.id),
            p.max_queue_age, p.max_queue_size, coalesce(b.age, '0'), coalesce(b.bytes, 0)

@@ -10,7 +10,8 @@ DECLARE
     departed jsonb;
 BEGIN
     PERFORM cdc_internal.note_former_name(a, source) FROM cdc_internal.articles a WHERE source_id = source.id;
-    departed := cdc_internal.remove_articles(ARRAY(SELECT id FROM cdc_internal.articles WHERE source_id = source.id));
+    departed := cdc_internal.remove_articles(
+        ARRAY(SELECT id FROM cdc_internal.articles WHERE source_id = source.id), is_dropped => true);
     PERFORM cdc_internal.settle(source.id, jsonb_build_object(
         'command', command, 'change', 'table dropped', 'instances', cdc_internal.close_instances(source),
         'articles', departed, 'is_drop', true));
@@ -31,6 +32,7 @@ DECLARE
     changes    text[];
     moved_rows text;
     added_rows text;
+    attached   jsonb;
     removed    jsonb;
     affected   jsonb;
     articles   jsonb;
@@ -49,12 +51,13 @@ BEGIN
             || ARRAY(SELECT cdc_internal.change_in_words(c) FROM unnest(altered) c);
     SELECT changes || array_agg(DISTINCT change), min(change) FILTER (WHERE moves_rows),
            min(change) FILTER (WHERE moves_rows AND NOT is_removal),
+           jsonb_agg(leaf) FILTER (WHERE moves_rows AND NOT is_removal),
            jsonb_agg(bound) FILTER (WHERE moves_rows AND is_removal)
-    INTO changes, moved_rows, added_rows, removed
+    INTO changes, moved_rows, added_rows, attached, removed
     FROM (SELECT * FROM cdc_internal.partition_changes(source)
           UNION ALL
           SELECT * FROM jsonb_to_recordset(partitions)
-              AS (change text, moves_rows boolean, is_removal boolean, bound jsonb)) p;
+              AS (change text, moves_rows boolean, is_removal boolean, bound jsonb, leaf bigint)) p;
     PERFORM cdc_internal.lock_for_new_forms(ARRAY[source.id]);
 
     SELECT jsonb_agg(jsonb_build_object('id', i.id, 'name', i.name, 'is_retype', f.is_retype, 'converted', f.converted,
@@ -76,11 +79,17 @@ BEGIN
     END IF;
     PERFORM cdc_internal.restore_old_rows(source.id, among);
 
-    articles := cdc_internal.follow_articles(was, source, altered, added_rows, among);
+    -- Rows that came in known partitions are copied by themselves.
+    IF attached @> 'null' THEN
+        attached := NULL;
+    END IF;
+    articles := cdc_internal.follow_articles(
+        was, source, altered, CASE WHEN attached IS NULL THEN added_rows END, among);
     IF is_moved OR articles IS NOT NULL OR source.key <> was.key THEN
         PERFORM cdc_internal.announce(source, jsonb_build_object(
             'command', command, 'change', array_to_string(changes, '; '),
-            'instances', CASE WHEN changes <> '{}' THEN affected END, 'articles', articles, 'removed', removed));
+            'instances', CASE WHEN changes <> '{}' THEN affected END, 'articles', articles, 'removed', removed,
+            'attached', attached));
     END IF;
 END $$;
 
@@ -153,6 +162,7 @@ BEGIN
         PERFORM cdc_internal.check_shadows(everything => tag LIKE 'DROP %' OR tag ~ '^ALTER (TYPE|SCHEMA|EXTENSION)');
     END IF;
     PERFORM cdc_internal.check_own_tables() WHERE tag IN ('ALTER TABLE', 'CREATE TRIGGER');
+    PERFORM cdc_internal.note_chosen_identity(command) WHERE tag = 'ALTER TABLE';
     PERFORM cdc_internal.lock_altered_types() WHERE tag IN ('ALTER TYPE', 'ALTER DOMAIN');
 
     -- Under REPEATABLE READ the transaction's own snapshot would miss a table that was made or enabled after it.
@@ -165,7 +175,8 @@ BEGIN
         PERFORM cdc_internal.check_other_publications();
     END IF;
     PERFORM cdc_internal.lock_for_new_forms(outdated) WHERE cardinality(outdated) > 1;
-    PERFORM cdc_internal.follow_source(id, command, among => reached) FROM unnest(outdated) id;
+    PERFORM cdc_internal.follow_source(id, command, among => reached) FROM unnest(outdated) id
+    WHERE NOT cdc_internal.postpone(id, tag, reached);
     IF (has_table OR tag LIKE 'DROP %' AND reached <> '{}')
        AND NOT cdc_internal.run_at_latest_snapshot('SELECT cdc_internal.is_at_home()')::boolean THEN
         PERFORM cdc_internal.let_go_of_keyless();

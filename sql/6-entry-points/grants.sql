@@ -88,6 +88,7 @@ GRANT EXECUTE ON FUNCTION
     cdc_internal.agent_start, cdc_internal.agent_articles, cdc_internal.agent_snapshot,
     cdc_internal.agent_record_snapshot, cdc_internal.agent_read, cdc_internal.agent_report,
     cdc_internal.agent_report_block, cdc_internal.agent_report_progress, cdc_internal.agent_report_articles,
+    cdc_internal.agent_report_dropped, cdc_internal.agent_follow_postponed, cdc_internal.cutover_close,
     cdc_internal.agent_note, cdc_internal.cutover_writers, cdc_internal.cutover_doubt, cdc_internal.cutover_commands,
     cdc_internal.cutover_inventory, cdc_internal.cutover_done, cdc_internal.agent_publisher,
     cdc_internal.agent_meeting, cdc_internal.agent_wait, cdc_internal.record_copy, cdc_internal.status

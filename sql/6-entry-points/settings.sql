@@ -7,6 +7,7 @@ SELECT cdc_internal.pin_settings('{follow_source, note_rewrite, read_changes, re
  * check, so we have that come early.
  */
 ALTER FUNCTION cdc_internal.fit_leaf SET pg_cdc.is_own_ddl = on;
+ALTER FUNCTION cdc_internal.close_table SET pg_cdc.is_own_ddl = on;
 ALTER FUNCTION cdc_internal.lock_tables SET deadlock_timeout = '20ms';
 
 /* A change table may have no statistics yet.  It is in the order of its index, which is right for any range. */

@@ -91,9 +91,20 @@ DELETE FROM pg_statistic USING pg_class c
 WHERE starelid = c.oid AND relnamespace = 'cdc_internal'::regnamespace AND relrowsecurity;
 
 DROP VIEW cdc_internal.uses;
+ALTER TABLE cdc_internal.publications ADD is_whole boolean;
+ALTER TABLE cdc_internal.subscriptions ADD on_drop text;
+ALTER TABLE cdc_internal.deliveries ADD dropped_tables text[];
+CREATE TABLE cdc_internal.postponed (source_id integer NOT NULL, relations oid[] NOT NULL);
+
+/* These have got further options. */
+DROP PROCEDURE cdc.create_publication, cdc.create_subscription, cdc.alter_subscription;
 
 /* The routines that are gone, or whose arguments or results have changed. */
 DROP ROUTINE IF EXISTS
+    cdc_internal.create_publication,
+    cdc_internal.create_subscription,
+    cdc_internal.alter_subscription,
+    cdc_internal.check_subscription,
     cdc_internal.agent_witness(cdc_internal.caller, uuid, integer, uuid),
     cdc_internal.reader_errands(),
     cdc_internal.list_changes(cdc_internal.sources, jsonb),
@@ -111,6 +122,11 @@ DROP ROUTINE IF EXISTS
     cdc_internal.refuse_metadata_name(regclass, name),
     cdc_internal.key_numbers(cdc_internal.instances),
     cdc_internal.lacks_old_rows(integer),
+    cdc_internal.define_parts(regclass, smallint[], oid[]),
+    cdc_internal.define_needs(regclass, smallint[], oid[]),
+    cdc_internal.define_table(regclass, smallint[]),
+    cdc_internal.partition_changes(cdc_internal.sources),
+    cdc_internal.remove_articles(integer[]),
     cdc_internal.protect(regclass, boolean),
     cdc_internal.check_article(cdc_internal.articles, cdc_internal.sources, text),
     cdc_internal.redefine(cdc_internal.articles, cdc_internal.sources, text, text, jsonb),

@@ -9,14 +9,17 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tempfile::NamedTempFile;
 
-use crate::installation::product_folder;
+use crate::installation::{Build, product_folder};
 use crate::server::clear_pg_variables;
 use crate::{Database, wait_for};
 
-/// The `pgcdc` that was built, with no `PG*` variable set.
+/// The `pgcdc` that was built, with no `PG*` variable set. It finds the `pg_dump` of this pass's server.
 pub fn pgcdc() -> Result<Command> {
     let mut command = Command::new(product_folder()?.join("pgcdc"));
     clear_pg_variables(&mut command);
+    let inherited = std::env::var_os("PATH").unwrap_or_default();
+    let folders = [Build::current()?.ask("--bindir")?].into_iter().chain(std::env::split_paths(&inherited));
+    command.env("PATH", std::env::join_paths(folders)?);
     Ok(command)
 }
 

@@ -45,7 +45,7 @@ impl Build {
         Ok(digits.context("pg_config gave no version")?.parse()?)
     }
 
-    fn ask(&self, option: &str) -> Result<PathBuf> {
+    pub fn ask(&self, option: &str) -> Result<PathBuf> {
         let output = Command::new(&self.pg_config).arg(option).output();
         let output = output.with_context(|| format!("could not run {}: set PG_CONFIG", self.pg_config.display()))?;
         ensure!(output.status.success(), "pg_config {option} failed");

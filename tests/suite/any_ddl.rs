@@ -169,12 +169,10 @@ fn ddl_on_one_table_neither_waits_nor_fails_for_ddl_on_another() -> Result<()> {
 #[test]
 fn the_owners_backup_works_and_shows_no_history() -> Result<()> {
     let server = server()?;
-    let db = publisher(&server, &format!("{T} CREATE ROLE shop LOGIN; ALTER TABLE t OWNER TO shop"))?;
+    let db = publisher(&server, &format!("{T} CREATE ROLE shop LOGIN ROLE postgres; ALTER TABLE t OWNER TO shop"))?;
     db.run("ALTER DATABASE publisher OWNER TO shop; CREATE ROLE backup LOGIN IN ROLE pg_read_all_data")?;
     if db.is_local() {
         db.run("CREATE EXTENSION pg_cdc_sqlserver")?;
-    } else if !db.has_event_triggers() {
-        db.run("DO $$ BEGIN EXECUTE (SELECT format('GRANT shop TO %s', nspowner::regrole) FROM pg_namespace WHERE nspname = 'cdc'); END $$")?;
     }
     db.run(
         "CALL cdc.enable_table('t'); CALL cdc.create_publication('p', '{t}'); CALL cdc.create_subscription('s', 'p')",
@@ -188,10 +186,11 @@ fn the_owners_backup_works_and_shows_no_history() -> Result<()> {
         load(&copy, &dump)?;
         copy.run("UPDATE t SET v = 'restored'")?;
         if db.is_local() {
+            copy.run("DROP PUBLICATION pg_cdc")?;
             copy.enable()?;
             copy.run("CALL cdc.enable_table('t'); DELETE FROM t")?;
             assert_eq!(captured(&copy, "SELECT v FROM cdc.get_all_changes_public_t()")?, ["restored"]);
-            let said = server.client("pg_dump").args(["-U", role, "-f", "/dev/null", "publisher"]).end_with(0)?;
+            let said = server.client("pg_dump").args(["-v", "-U", role, "publisher"]).end_with(0)?;
             assert_mentions(&said, &["leaves out pg_cdc's history"]);
         }
     }

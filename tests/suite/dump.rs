@@ -4,6 +4,7 @@ use std::fs;
 
 use anyhow::{Result, ensure};
 use pg_cdc_tests::{Database, Program};
+use regex::Regex;
 
 /// What pg_dump prints. The key is fixed, so that two dumps of the same are equal.
 pub fn pg_dump(database: &Database, options: &[&str]) -> Result<String> {
@@ -14,6 +15,8 @@ pub fn pg_dump(database: &Database, options: &[&str]) -> Result<String> {
 pub fn public_schema(database: &Database) -> Result<Vec<String>> {
     let text = pg_dump(database, &["--schema-only", "--no-publications", "--schema=public"])?;
     ensure!(text.contains("CREATE TABLE"), "{} has no table:\n{text}", database.name());
+    // From 18 on a NOT NULL has a name, which is that of the table it was first made for.
+    let text = Regex::new(r"CONSTRAINT \w+_not_null ")?.replace_all(&text, "");
     let mut lines: Vec<_> = text.lines().filter(|line| !line.contains("REPLICA IDENTITY")).map(String::from).collect();
     lines.retain(|line| !line.is_empty() && !line.starts_with("--"));
     lines.sort();

@@ -57,8 +57,18 @@ fn a_lack_of_workers_is_named() -> Result<()> {
 #[test]
 fn an_encoding_that_needs_conversion_is_refused() -> Result<()> {
     let server = server()?;
-    server.database("postgres").run("CREATE DATABASE latin TEMPLATE template0 ENCODING LATIN1 LOCALE 'C'")?;
-    assert_refused(&server.database("latin"), "0A000", &["LATIN1", "UTF8"])
+    server.database("postgres").run("CREATE DATABASE latin TEMPLATE template0 ENCODING MULE_INTERNAL LOCALE 'C'")?;
+    let mut psql = server.client("psql");
+    psql.env("PGCLIENTENCODING", "SQL_ASCII").args([
+        "-X",
+        "latin",
+        "-c",
+        "CREATE EXTENSION pg_cdc",
+        "-c",
+        "CALL cdc.enable_db()",
+    ]);
+    assert_mentions(&psql.end_with(1)?, &["MULE_INTERNAL", "UTF8"]);
+    Ok(())
 }
 
 #[test]

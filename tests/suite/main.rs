@@ -19,6 +19,7 @@ mod demo;
 mod dropped;
 mod dump;
 mod enabling;
+mod encodings;
 mod erasure;
 mod failover;
 mod fast_snapshot;
@@ -65,6 +66,7 @@ mod tags;
 mod validation;
 mod values;
 mod versions;
+mod whole;
 
 fn main() -> anyhow::Result<std::process::ExitCode> {
     runner::run()

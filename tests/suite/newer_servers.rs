@@ -61,28 +61,23 @@ fn ddl_of_18_reaches_a_subscriber() -> Result<()> {
 }
 
 #[test]
-#[tag(Before(16), "later versions quote the word themselves")]
-fn a_name_that_a_newer_subscriber_would_take_for_a_keyword_is_refused() -> Result<()> {
-    let server = server()?;
-    let replica = Replica::of_schema(&server, T)?;
-    assert_error(replica.publisher.error(RESERVED_FROM_16)?, "0A000", &["system_user", "Rename"]);
-    Ok(())
-}
-
-#[test]
-#[tag(Since(16), "SYSTEM_USER came with 16")]
-fn a_name_that_the_publisher_quotes_reaches_a_subscriber() -> Result<()> {
+fn a_name_that_later_versions_reserve_reaches_a_subscriber() -> Result<()> {
     let server = server()?;
     Replica::of_schema(&server, T)?.deliver(RESERVED_FROM_16).map(drop)
 }
 
 #[test]
 #[tag(Since(16), "a partition can have an expression of its own from 16 on")]
-fn a_partition_that_generates_a_column_in_its_own_way_is_refused() -> Result<()> {
+fn a_partition_that_generates_a_column_in_its_own_way_does_so_on_the_subscriber_or_stops_it() -> Result<()> {
     let server = server()?;
     let schema = "CREATE TABLE p (a int, g int GENERATED ALWAYS AS (a * 2) STORED) PARTITION BY LIST (a)";
     let own_way = "CREATE TABLE p1 PARTITION OF p (g GENERATED ALWAYS AS (a * 100) STORED) DEFAULT";
-    assert_error(Replica::of_schema(&server, schema)?.publisher.error(own_way)?, "0A000", &["p1", "way of its own"]);
+    let replica = Replica::of_schema(&server, schema)?;
+    replica.deliver(&format!("{own_way}; INSERT INTO p VALUES (1)"))?;
+    assert_eq!(replica.subscriber.rows("TABLE p")?, ["1|100"]);
+
+    replica.subscriber.run("DROP TABLE p; CREATE TABLE p (a int, g int GENERATED ALWAYS AS (a * 2) STORED)")?;
+    assert_mentions(&replica.fail("CALL cdc.reinitialize_subscription('s')")?, &["p1", "way of its own"]);
     Ok(())
 }
 

@@ -41,7 +41,8 @@ fn each_instance_has_its_own_columns_and_key() -> Result<()> {
         ["chosen|u_pkey|{id}|{id,code}", "keyless|NULL|{}|{hidden}", "open|by_code|{part,code}|{id,code,part,later}"]
     );
     assert_error(db.error("SELECT cdc.get_net_changes('keyless')")?, "22023", &["net changes"]);
-    assert_error(db.error("DROP INDEX by_code")?, "0A000", &["its key"]);
+    db.run("DROP INDEX by_code")?;
+    assert_eq!(db.value("SELECT key_columns FROM cdc.capture_instances WHERE capture_instance = 'open'")?, "{id}");
     Ok(())
 }
 

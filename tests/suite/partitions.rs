@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use crate::stage::{T, assert_error, assert_past, captured, publisher, server};
+use crate::stage::{T, assert_past, captured, publisher, server};
 
 tag_module!(NotOrdered, "they have no subscriber");
 
@@ -61,17 +61,6 @@ fn a_root_and_its_partition_are_each_captured_through_column_changes() -> Result
     db.step("CALL cdc.disable_table('p1'); ALTER TABLE p ALTER name TYPE text USING upper(name); DELETE FROM p")?;
     let rows = r#"SELECT "__$operation", name FROM cdc.get_net_changes_public_p(markers => true)"#;
     assert_eq!(captured(&db, rows)?, ["7|NULL", "1|A"]);
-    Ok(())
-}
-
-#[test]
-#[tag(NotLimited, "it expects DDL to be refused or to wait; see remote::following")]
-fn a_partition_whose_changes_would_be_lost_is_refused() -> Result<()> {
-    let server = server()?;
-    let db = publisher(&server, &format!("{P} CREATE TABLE p1 PARTITION OF p FOR VALUES FROM (0) TO (10)"))?;
-    db.run("CALL cdc.enable_table('p')")?;
-    assert_error(db.error("CREATE UNLOGGED TABLE p2 PARTITION OF p DEFAULT")?, "0A000", &["unlogged"]);
-    assert_error(db.error("ALTER TABLE p1 REPLICA IDENTITY DEFAULT")?, "0A000", &["replica identity"]);
     Ok(())
 }
 

@@ -5,10 +5,10 @@ use pg_cdc_tests::{Agent, Database, Program, Server, pgcdc};
 
 use crate::stage::publisher;
 
-/// Each article's table, its columns and its filter, and a query for its rows on a subscriber.
+/// Each article's table, its columns, its filter and its destination.
 const ARTICLES: &str = "
     SELECT to_json(ARRAY(SELECT json_build_array(
-        source::text, list, coalesce(where_clause, 'true'), format('(SELECT %s FROM ONLY %s)', list, destination))
+        source::text, list, coalesce(where_clause, 'true'), destination)
     FROM cdc.articles, LATERAL (SELECT coalesce(string_agg(quote_ident(c), ', '), '') FROM unnest(columns) c) names(list)))";
 
 pub const PUBLISH_SCHEMA: &str = "CALL cdc.create_publication('p', schemas => '{public}')";
@@ -80,17 +80,19 @@ pub fn command(publisher: &Database, status: i32, arguments: &[&str]) -> Result<
 pub fn ensure_articles_equal(publisher: &Database, subscriber: &Database) -> Result<()> {
     let articles: Vec<[String; 4]> = serde_json::from_str(&publisher.distributor().value(ARTICLES)?)?;
     ensure!(!articles.is_empty(), "there is no article to compare");
-    for [source, list, filter, theirs] in articles {
-        let kind = format!(
-            "SELECT relkind FROM pg_class WHERE oid = E'{}'::regclass",
-            source.replace('\\', "\\\\").replace('\'', "''")
-        );
-        let only = if publisher.value(&kind)? == "r" { "ONLY" } else { "" };
-        let published = format!("(SELECT {list} FROM {only} {source} WHERE {filter})");
+    for [source, list, filter, destination] in articles {
+        let published = format!("(SELECT {list} FROM {} WHERE {filter})", own_rows(publisher, &source)?);
+        let theirs = format!("(SELECT {list} FROM {})", own_rows(subscriber, &destination)?);
         let (expected, found) = (publisher.digest(&published)?, subscriber.digest(&theirs)?);
         ensure!(found == expected, "{published} is {expected}, and {theirs} in {} is {found}", subscriber.name());
     }
     Ok(())
+}
+
+/// A table with its partitions, and without those that inherit from it.
+fn own_rows(database: &Database, table: &str) -> Result<String> {
+    let kind = database.value(&format!("SELECT relkind FROM pg_class WHERE oid = $name${table}$name$::regclass"))?;
+    Ok(format!("{} {table}", if kind == "r" { "ONLY" } else { "" }))
 }
 
 /// Runs each step after the snapshot of schema `public`, and finds the subscriber equal and `query` giving `expected`

@@ -184,12 +184,13 @@ fn blanket_grants_do_not_open_our_tables() -> Result<()> {
 }
 
 #[test]
-fn no_users_code_runs_in_the_log_reader_or_travels_to_a_subscriber() -> Result<()> {
+fn no_users_code_runs_in_the_log_reader_or_travels_with_a_domain() -> Result<()> {
     let server = server()?;
     let pair = Pair::new(
         &server,
         "CREATE FUNCTION only_here(int) RETURNS boolean IMMUTABLE LANGUAGE plpgsql AS
              $$ BEGIN ASSERT current_setting('application_name') = 'application'; RETURN true; END $$;
+         CREATE ROLE author; ALTER FUNCTION only_here OWNER TO author;
          CREATE DOMAIN checked AS int CHECK (only_here(VALUE)); CREATE TYPE wrapped AS (c checked);
          CREATE TABLE t (c checked, a checked[], w wrapped,
                          CONSTRAINT sneaky CHECK (query_to_xml('SELECT 1', true, true, '') IS NOT NULL))",

@@ -252,18 +252,6 @@ fn any_legal_name_is_followed() -> Result<()> {
 }
 
 #[test]
-#[tag(NotRemote, "it expects DDL to be refused for what only the distributor knows")]
-fn a_column_cannot_take_the_name_of_one_of_ours() -> Result<()> {
-    let server = server()?;
-    let db = publisher(&server, T)?;
-    db.run(ENABLE)?;
-    for ddl in [r#"ADD "__$seqval" int"#, r#"RENAME v TO "__$operation""#] {
-        assert_error(db.error(&format!("ALTER TABLE t {ddl}"))?, "42701", &["metadata column"]);
-    }
-    Ok(())
-}
-
-#[test]
 fn bytes_that_are_no_utf8_are_kept_in_a_sql_ascii_database() -> Result<()> {
     let server = server()?;
     server.database("postgres").run("CREATE DATABASE bytes ENCODING SQL_ASCII LOCALE 'C' TEMPLATE template0")?;

@@ -63,7 +63,7 @@ fn what_needs_an_unpublished_object_stays_behind_with_a_warning() -> Result<()> 
     let server = server()?;
     let db = publisher(
         &server,
-        "CREATE FUNCTION f(int) RETURNS int IMMUTABLE RETURN $1; CREATE TABLE private (id int PRIMARY KEY);
+        "CREATE TABLE private (id int PRIMARY KEY); CREATE FUNCTION f(int) RETURNS int IMMUTABLE RETURN $1 + (SELECT count(*) FROM private);
          CREATE TABLE t (id int PRIMARY KEY DEFAULT f(1), p int REFERENCES private); CREATE INDEX by_f ON t (f(id));
          INSERT INTO t VALUES (1)",
     )?;

@@ -1,7 +1,11 @@
 //! Declaring and dropping publications and subscriptions.
 
+mod dependencies;
+mod dropped;
 mod feeders;
+mod locks;
 mod own_rows;
+mod partitions;
 mod swaps;
 
 use anyhow::Result;

@@ -113,6 +113,11 @@ impl Keywords {
         self.0.insert(keyword, value.into());
     }
 
+    /// Each that has been given, with its value.
+    pub fn pairs(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.0.iter().map(|(keyword, value)| (*keyword, value.as_str()))
+    }
+
     /// Takes from `other` what has not been given here.
     pub fn fill_from(&mut self, other: Self) {
         for (keyword, value) in other.0 {

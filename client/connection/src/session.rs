@@ -75,7 +75,7 @@ pub struct Session {
     has_signed: Cell<bool>,
     is_pooled: Cell<bool>,
     transaction: Cell<Option<OpenTransaction>>,
-    prepared: RefCell<HashMap<&'static str, Statement>>,
+    prepared: RefCell<HashMap<String, Statement>>,
 }
 
 /// The transaction that a session is in.
@@ -194,9 +194,7 @@ impl Session {
     /// The JSON that a query gives in the open transaction. No row counts as null. Its arguments are text.
     pub async fn read<T: DeserializeOwned>(&self, sql: &str, arguments: &[&str]) -> Result<T> {
         let arguments: Vec<(&(dyn ToSql + Sync), _)> = arguments.iter().map(|text| (text as _, Type::TEXT)).collect();
-        let row = self.query_typed_opt(sql, &arguments).await?;
-        let found: Option<Json<T>> = row.map(|row| row.try_get(0)).transpose()?.flatten();
-        found.map_or_else(|| Ok(serde_json::from_str("null")?), |json| Ok(json.0))
+        json_in(self.query_typed_opt(sql, &arguments).await?)
     }
 
     /// The same in a transaction of its own.
@@ -204,18 +202,22 @@ impl Session {
         self.alone(self.read(sql, arguments)).await
     }
 
-    /// As `read`, for a query with one row that is worth planning only once.
-    pub async fn read_often<T: DeserializeOwned>(&self, sql: &'static str, argument: &str) -> Result<T> {
+    /// As `read`, for a query that is worth planning only once. Its first call takes two requests.
+    pub async fn read_often<T: DeserializeOwned>(&self, sql: &str, arguments: &[&str]) -> Result<T> {
         if self.is_pooled() {
-            return self.read(sql, &[argument]).await;
+            return self.read(sql, arguments).await;
         }
         let known = self.prepared.borrow().get(sql).cloned();
         let statement = match known {
             Some(statement) => statement,
-            None => self.prepare(sql).await?,
+            None => {
+                let statement = self.prepare_typed(sql, &vec![Type::TEXT; arguments.len()]).await?;
+                self.prepared.borrow_mut().insert(sql.into(), statement.clone());
+                statement
+            }
         };
-        self.prepared.borrow_mut().insert(sql, statement.clone());
-        Ok(self.query_one(&statement, &[&argument]).await?.try_get::<_, Json<T>>(0)?.0)
+        let arguments: Vec<&(dyn ToSql + Sync)> = arguments.iter().map(|text| text as _).collect();
+        json_in(self.query_opt(&statement, &arguments).await?)
     }
 
     /// Gives `work`, which must be one request, a transaction of its own. All three are sent at once.
@@ -249,4 +251,9 @@ impl Deref for Session {
     fn deref(&self) -> &Client {
         &self.connection
     }
+}
+
+fn json_in<T: DeserializeOwned>(row: Option<tokio_postgres::Row>) -> Result<T> {
+    let found: Option<Json<T>> = row.map(|row| row.try_get(0)).transpose()?.flatten();
+    found.map_or_else(|| Ok(serde_json::from_str("null")?), |json| Ok(json.0))
 }

@@ -18,6 +18,8 @@ use crate::{conninfo, service_file};
 /// A database and how to reach it. `Display` and `Debug` show its name, user, hosts and ports, and no more.
 #[derive(Clone)]
 pub struct Target {
+    /// As it was given.
+    text: String,
     pub(super) hosts: Vec<Host>,
     pub(super) user: String,
     pub(super) dbname: String,
@@ -80,6 +82,7 @@ impl Target {
         let owned = |keyword| keywords.text(keyword).map(String::from);
         let user = owned("user").map_or_else(system_user, Ok)?;
         Ok(Self {
+            text: text.into(),
             hosts: Host::list(&keywords)?,
             dbname: owned("dbname").unwrap_or_else(|| user.clone()),
             user,
@@ -105,6 +108,16 @@ impl Target {
     /// Whether a text that starts with `word=` is meant as keywords.
     pub fn is_keyword(word: &str) -> bool {
         keywords::is_known(word)
+    }
+
+    /// For a program that uses libpq: keywords that are safe on its command line, and the password for its environment.
+    pub fn for_libpq(&self) -> Result<(String, Option<String>), ConnectionError> {
+        let given = conninfo::parse(&self.text)?;
+        let pairs = given.pairs().filter(|(keyword, _)| !keyword.ends_with("password"));
+        let pairs =
+            pairs.map(|(keyword, value)| format!("{keyword}='{}' ", value.replace('\\', "\\\\").replace('\'', "\\'")));
+        let defaults = String::from("fallback_application_name=pgcdc connect_timeout=10 ");
+        Ok((defaults + &pairs.collect::<String>(), given.given("password").map(String::from)))
     }
 
     /// The role that it logs in as.

@@ -29,8 +29,9 @@ pub fn advise(error: Error, subscription: &str, articles: &[Article]) -> Error {
         (Some(hint), _) => format!("{hint} Then {resume}."),
         (None, _) if error.is_conflict() => format!(
             "The subscriber's rows were changed by hand, or it has a unique index of its own. \
+             pgcdc validate --repair gives it the publisher's rows wherever they differ, and gets it going. \
              CALL cdc.resume_subscription({name}, on_conflict => 'overwrite') \
-             lets the publisher's win. Or put the row right or drop that index, and {resume}.{skip}"
+             does that for this transaction alone. Or put the row right or drop that index, and {resume}.{skip}"
         ),
         (None, code) if code.starts_with("23") || code.starts_with("22") => format!(
             "A constraint or type on the subscriber refuses what the publisher took. \

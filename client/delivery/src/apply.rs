@@ -27,6 +27,7 @@ impl<K: Sink> Applier<'_, K> {
     pub async fn apply(&mut self, segments: &[Segment]) -> Result<()> {
         self.tracker.may_merge = self.source.subscription().apply_mode == ApplyMode::Auto
             && segments.iter().map(Segment::size).sum::<usize>() < MERGED_BYTES;
+        self.tracker.copies_partitions = K::COPIES_PARTITIONS;
         self.try_to_apply(segments).await.map_err(|error| self.tracker.narrow_down(error))
     }
 
@@ -113,6 +114,7 @@ impl<K: Sink> Applier<'_, K> {
         }
         let message = match (altered, &change.definition) {
             (Altered::LeftOut, _) => format!("left out a schema change of {table}"),
+            (_, None) if was_fed && change.is_dropped => format!("{table} has been dropped on the publisher"),
             (_, None) if was_fed => format!("{table} has left the publication, and stays as it is"),
             (_, None) => return Ok(()),
             _ if self.tracker.is_stale(id) => return Ok(()),
@@ -124,10 +126,11 @@ impl<K: Sink> Applier<'_, K> {
     }
 
     /// Replaces the rows of the stale tables, which are `articles`, between two transactions of the stream.
-    pub async fn copy(&mut self, articles: &[Article]) -> Result<()> {
+    pub async fn copy(&mut self, articles: &mut [Article]) -> Result<()> {
         let Some(mut resync) = self.tracker.resync.take() else { return Ok(()) };
         let stale = std::mem::take(&mut resync.stale);
-        for (article, stale) in articles.iter().zip(stale.values()) {
+        for (article, stale) in articles.iter_mut().zip(stale.values()) {
+            article.attached = stale.partitions.clone().unwrap_or_default();
             info!("copying {}, because {}", article.definition.shown(), stale.reason);
         }
         let (requests, reached) = (&self.tracker.state.requests, self.tracker.reached());
@@ -139,7 +142,12 @@ impl<K: Sink> Applier<'_, K> {
             let (table, rows) = (article.definition.shown(), rows.get(&id).unwrap_or(&0));
             let message = format!("copied {rows} rows of {table}, because {}", stale.reason);
             self.note(id, table, Note { copy: report.take(), ..Note::new(Event::Copy, message, None) });
-            resync.copied.insert(id, meeting.visibility.clone());
+            match stale.partitions {
+                None => _ = resync.copied.insert(id, meeting.visibility.clone()),
+                Some(partitions) => resync
+                    .copied_partitions
+                    .extend(partitions.into_iter().map(|partition| ((id, partition), meeting.visibility.clone()))),
+            }
         }
         self.tracker.resync = Some(resync);
         Ok(())

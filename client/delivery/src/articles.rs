@@ -15,6 +15,9 @@ pub struct ArticleState {
     version: u32,
     /// The article has left the publication. Its table stays, and is used again if the name comes back.
     pub is_former: bool,
+    /// That is because the publisher has dropped it.
+    #[serde(default)]
+    pub is_dropped: bool,
     /// The schema and name before the last rename, while the subscriber's own objects may still mean that name.
     pub renamed_from: Option<(String, String)>,
     /// The last request for a new copy that has been carried out.
@@ -79,7 +82,8 @@ impl Articles {
     pub fn record(&mut self, id: ArticleId, version: u32, definition: &Definition) {
         self.changed.insert(id);
         let state = self.states.entry(id).or_default();
-        (state.definition, state.version, state.is_former) = (definition.clone(), version, false);
+        (state.definition, state.version) = (definition.clone(), version);
+        (state.is_former, state.is_dropped) = (false, false);
     }
 
     /// Takes note of a copy, which fulfils the article's request if it has one.

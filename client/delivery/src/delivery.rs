@@ -37,6 +37,8 @@ pub struct Delivery<K: Sink> {
     subscriber: K::Subscriber,
     /// For `validate --repair`: a conflict is not for a person to decide.
     pub may_overwrite: bool,
+    /// False for a command that has no time for [`Sink::use_lull`].
+    pub uses_lulls: bool,
     tracker: Tracker,
     /// The subscriber's position when the queue was last found to lack what follows.
     missing_after: Option<Option<Lsn>>,
@@ -50,7 +52,15 @@ impl<K: Sink> Delivery<K> {
         subscriber: K::Subscriber,
     ) -> Self {
         let tracker = Tracker::default();
-        Self { subscription, distributor, subscriber, may_overwrite: false, tracker, missing_after: None }
+        Self {
+            subscription,
+            distributor,
+            subscriber,
+            may_overwrite: false,
+            uses_lulls: true,
+            tracker,
+            missing_after: None,
+        }
     }
 
     /// Delivers all that has committed so far.
@@ -200,6 +210,7 @@ impl<K: Sink> Delivery<K> {
         let (position, state) = start(source, sink).await?;
         // Until something has gone through, or nothing is left, an earlier error stays on show.
         let (mut may_report, mut reported) = (state.acknowledged_lsn.is_none(), None);
+        let uses_lulls = self.uses_lulls;
         let mut stream = self.stream(source, sink, position, state);
         stream.take_requests().await?;
         loop {
@@ -219,7 +230,11 @@ impl<K: Sink> Delivery<K> {
             if is_well {
                 retries.recover();
             }
-            if until.is_some_and(|until| is_drained || applied >= until) {
+            let is_done = until.is_some_and(|until| is_drained || applied >= until);
+            if (is_done || is_drained) && uses_lulls && stream.applier.tracker.open.is_none() {
+                stream.sink().use_lull().await?;
+            }
+            if is_done {
                 return Ok(());
             }
             if is_drained {

@@ -57,6 +57,12 @@ impl Feeder {
 }
 
 impl Position {
+    /// One that no subscription's epoch matches, for a sink that must commit something before its snapshot.
+    pub fn before_snapshot() -> Self {
+        let nil = "00000000-0000-0000-0000-000000000000";
+        Self { epoch: nil.into(), snapshot_id: nil.into(), ..Self::default() }
+    }
+
     /// Whether the subscriber has this transaction, by the stream or by a snapshot.
     pub(crate) fn has(&self, transaction: Transaction) -> bool {
         transaction.lsn <= self.applied_lsn || self.visibility.sees(transaction)

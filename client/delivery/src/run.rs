@@ -151,16 +151,23 @@ impl<'r, 's> Run<'r, 's> {
                 if tracker.cannot_force(id) && tracker.lacks(id)? {
                     tracker.mark_stale(id, NOT_FORCED)?;
                 }
+                if tracker.is_in_copied_partition(id) {
+                    return Ok(None);
+                }
                 return Ok(self.admit(id, command.removes_key())?.then_some(Change::Row(id, command)));
             }
             Entry::Truncate(ids) => {
                 let mut admitted = Vec::new();
                 for id in ids {
-                    admitted.extend(self.admit(id, true)?.then_some(id));
+                    admitted.extend(self.admit_removal(id)?.then_some(id));
                 }
                 return Ok((!admitted.is_empty()).then_some(Change::Truncate(admitted)));
             }
-            Entry::Remove(id, condition) => return Ok(self.admit(id, true)?.then_some(Change::Remove(id, condition))),
+            Entry::Remove(id, condition) => {
+                return Ok(self.admit_removal(id)?.then_some(Change::Remove(id, condition)));
+            }
+            Entry::Partition(id, partition) => _ = tracker.partitions.insert(id, partition),
+            Entry::Attach(id, partition) if tracker.lacks(id)? => tracker.mark_attached(id, partition)?,
             Entry::Gap(id, reason) if tracker.lacks(id)? => tracker.mark_stale(id, reason)?,
             Entry::Alter(id, change) if tracker.lacks(id)? => self.end = Some(End::Alter(id, change)),
             Entry::Origin(name) => tracker.origin = Some(name.into()),
@@ -169,10 +176,18 @@ impl<'r, 's> Run<'r, 's> {
             Entry::Author(author) if tracker.current.is_some_and(|current| !tracker.position.has(current)) => {
                 return Ok(Some(Change::Author(author)));
             }
-            Entry::Gap(..) | Entry::Alter(..) | Entry::Tracer(_) | Entry::Author(_) => {}
+            Entry::Attach(..) | Entry::Gap(..) | Entry::Alter(..) | Entry::Tracer(_) | Entry::Author(_) => {}
             Entry::Commit => self.end = tracker.end_transaction(self.last_fetched).then_some(End::Commit),
         }
         Ok(None)
+    }
+
+    /// As `admit`, for a change that names no row.
+    fn admit_removal(&mut self, id: ArticleId) -> Result<bool> {
+        if self.tracker.resync.as_ref().is_some_and(|resync| resync.has_partition_of(id)) && self.tracker.lacks(id)? {
+            self.tracker.mark_stale(id, "it lost rows while a partition was being copied")?;
+        }
+        self.admit(id, true)
     }
 
     /// Whether the sink is to apply a change that the current transaction made to the article.

@@ -26,6 +26,9 @@ pub trait Sink: Sized {
     /// Where the subscriber is, and whatever else outlasts one connection.
     type Subscriber;
 
+    /// Whether `copy` heeds [`Article::attached`].
+    const COPIES_PARTITIONS: bool = false;
+
     /// Connects on behalf of the source's subscription.
     async fn connect(subscriber: &Self::Subscriber, source: Rc<Self::Source>) -> Result<Self>;
 
@@ -74,6 +77,11 @@ pub trait Sink: Sized {
 
     /// Commits the open transaction, with `position` as the subscriber's. It returns once that is on disk.
     async fn commit(&mut self, position: &Position) -> Result<()>;
+
+    /// Is called whenever the queue has been drained, with no transaction open, for work that no change waits for.
+    async fn use_lull(&mut self) -> Result<()> {
+        Ok(())
+    }
 
     /// Runs beside all of the above, to report whom the subscriber waits for.
     fn watch(&self) -> impl Future<Output = Infallible> + use<Self> {

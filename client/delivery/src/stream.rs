@@ -88,7 +88,7 @@ impl<'a, K: Sink> Stream<'a, K> {
             let mut articles = source.articles().await?;
             articles.retain(|article| stale.iter().any(|&(id, _)| id == article.id));
             if Article::versions(&articles) == stale {
-                self.applier.copy(&articles).await?;
+                self.applier.copy(&mut articles).await?;
             } else {
                 tokio::time::sleep(NAP).await;
             }

@@ -8,7 +8,7 @@ use std::rc::Rc;
 
 use foldhash::HashMap;
 use pg_cdc_protocol::documents::{ArticleReport, Decision, Note, SubscriptionState, Tally, Visibility};
-use pg_cdc_protocol::{ArticleId, FormatError, Lsn, Table, Transaction};
+use pg_cdc_protocol::{ArticleId, FormatError, Lsn, RelationId, Table, Transaction};
 use pgcdc_error::{Error, Result};
 use tracing::info;
 
@@ -59,6 +59,10 @@ pub struct Tracker {
     pub state: SubscriptionState,
     /// Each article's table as the stream last described it, encoded and decoded.
     pub tables: HashMap<ArticleId, (Vec<u8>, Rc<Table>)>,
+    /// The partition that each partitioned article's commands are for.
+    pub partitions: HashMap<ArticleId, RelationId>,
+    /// Whether the sink can add the rows of one partition to a table.
+    pub copies_partitions: bool,
     /// The transaction that is being read, or was last.
     pub current: Option<Transaction>,
     pub is_inside: bool,
@@ -129,7 +133,13 @@ impl Tracker {
     }
 
     pub fn is_stale(&self, id: ArticleId) -> bool {
-        self.resync.as_ref().is_some_and(|resync| resync.stale.contains_key(&id))
+        self.resync.as_ref().is_some_and(|resync| resync.stale.get(&id).is_some_and(|it| it.partitions.is_none()))
+    }
+
+    /// Whether the article's next command is for a partition whose copy covers it.
+    pub fn is_in_copied_partition(&self, id: ArticleId) -> bool {
+        let (Some(resync), Some(transaction)) = (&self.resync, self.current) else { return false };
+        self.partitions.get(&id).is_some_and(|&partition| resync.covers(id, partition, transaction))
     }
 
     /// Whether an earlier attempt has found that the current transaction takes a new copy of the article.
@@ -138,6 +148,23 @@ impl Tracker {
     }
 
     pub fn mark_stale(&mut self, id: ArticleId, reason: &str) -> Result<()> {
+        let stale = self.stale(id, reason)?;
+        if stale.partitions.take().is_some() {
+            stale.reason = reason.into();
+        }
+        Ok(())
+    }
+
+    pub fn mark_attached(&mut self, id: ArticleId, partition: RelationId) -> Result<()> {
+        let reason = "a partition was attached with its rows";
+        if !self.copies_partitions {
+            return self.mark_stale(id, reason);
+        }
+        self.stale(id, reason)?.partitions.iter_mut().for_each(|partitions| partitions.push(partition));
+        Ok(())
+    }
+
+    fn stale(&mut self, id: ArticleId, reason: &str) -> Result<&mut Stale> {
         self.refuse_under_limit()?;
         // Should the copy fail, all before this transaction must have been applied.
         if let (None, Some(last)) = (&self.resync, self.open.as_ref().and_then(|open| open.last)) {
@@ -146,8 +173,8 @@ impl Tracker {
         }
         let cause = self.current.map(|current| current.lsn);
         let resync = self.resync.get_or_insert_with(|| Resync { cause, ..Resync::default() });
-        resync.stale.entry(id).or_insert_with(|| Stale { reason: reason.into(), version: None });
-        Ok(())
+        let new = || Stale { reason: reason.into(), version: None, partitions: Some(Vec::new()) };
+        Ok(resync.stale.entry(id).or_insert_with(new))
     }
 
     pub fn refuse_under_limit(&self) -> Result<()> {

@@ -78,10 +78,12 @@ impl Distributor {
         self.fetch("SELECT cdc_internal.agent_subscriptions(cdc_internal.caller())", &[]).await
     }
 
-    /// Makes this connection the sign that an agent serves these subscriptions.
+    /// Makes this connection the sign that an agent serves these subscriptions. It also has the DDL followed that could
+    /// not wait for its table.
     pub async fn show_presence(&self, subscriptions: &[Subscription], is_once: bool) -> Result<()> {
         let ids = format!("{{{}}}", list(subscriptions.iter().map(|subscription| &subscription.id)));
-        self.tell("agent_heartbeat", "$1::uuid[], $2::boolean", &[&ids, &is_once.to_string()]).await
+        self.tell("agent_heartbeat", "$1::uuid[], $2::boolean", &[&ids, &is_once.to_string()]).await?;
+        self.fetch("SELECT NULL::json FROM cdc_internal.agent_follow_postponed(cdc_internal.caller())", &[]).await
     }
 
     /// `None` where the publisher is this database.

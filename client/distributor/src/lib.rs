@@ -11,10 +11,12 @@ mod log_reader;
 mod publisher;
 pub mod remote;
 mod remote_snapshot;
+mod setup;
 mod snapshot;
 mod source;
 
 pub use self::distributor::{Address, Distributor, ReadWal};
 pub use self::log_reader::LogReaderSession;
 pub use self::publisher::Publisher;
-pub use self::snapshot::{Snapshot, is_whole, published_rows};
+pub use self::setup::Setup;
+pub use self::snapshot::{Readers, Snapshot, is_whole, published_rows};

@@ -25,13 +25,18 @@ pub fn source_table(article: &Article) -> String {
     format!("{only}{}", Quoted::qualified(&article.schema, &article.name))
 }
 
-/// What begins a transaction that reads these articles, under the snapshot that the statement `snapshot` sets, if any.
+/// What begins a transaction that reads these articles. It takes their locks, unless a statement imports its
+/// `snapshot`.
 ///
 /// Sandboxes are made in a transaction before it: one that has written keeps every logical slot from letting go of WAL.
 /// They are sent together, so a pooler gives both one backend.
 pub fn opening(articles: &[Article], snapshot: &str) -> String {
     let (tables, provision) = (list(articles.iter().map(source_table)), Reader::provision(&relations(articles)));
-    let lock = if articles.is_empty() { String::new() } else { format!("LOCK {tables} IN ACCESS SHARE MODE") };
+    let lock = if articles.is_empty() || !snapshot.is_empty() {
+        String::new()
+    } else {
+        format!("LOCK {tables} IN ACCESS SHARE MODE")
+    };
     let settings = "SET LOCAL ROLE NONE; SET LOCAL statement_timeout = 0; SET LOCAL search_path = pg_catalog, pg_temp";
     format!(
         "BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE; {settings}; SET LOCAL synchronous_commit = off;
@@ -39,6 +44,20 @@ pub fn opening(articles: &[Article], snapshot: &str) -> String {
          BEGIN ISOLATION LEVEL REPEATABLE READ READ WRITE; {snapshot}; {settings}; SET LOCAL lock_timeout = '100ms';
          {lock}"
     )
+}
+
+/// Locks tables that are to be read in this order. Only a rollback lets go of a lock, so each gets a savepoint, and the
+/// first to be read is the innermost.
+pub fn locks_in_order(articles: &[&Article]) -> String {
+    let locks = articles.iter().enumerate().rev().map(|(place, article)| {
+        format!("SAVEPOINT read_{place}; LOCK {} IN ACCESS SHARE MODE; ", source_table(article))
+    });
+    format!("SET LOCAL lock_timeout = '100ms'; {}SET LOCAL lock_timeout = 0", locks.collect::<String>())
+}
+
+/// Lets go of the first `count` of those, which must be at least one.
+pub async fn release_first(session: &Session, count: usize) -> Result<()> {
+    session.run(&format!("ROLLBACK TO read_{}; SET LOCAL lock_timeout = 0", count - 1)).await
 }
 
 /// Opens a transaction in `session` that has the `listed` tables locked.

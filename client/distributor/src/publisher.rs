@@ -3,11 +3,11 @@
 use std::cell::RefCell;
 
 use pg_cdc_protocol::documents::{RemotePublisher, Subscription};
-use pgcdc_connection::Session;
+use pgcdc_connection::{Session, Target};
 use pgcdc_error::{Error, Result, SqlState};
 use pgcdc_pgcopy::Progress;
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::distributor::{Address, Distributor};
 use crate::remote;
@@ -64,6 +64,11 @@ impl Publisher {
     /// Whether it is another database than the distributor, and so can be away while its queue is delivered.
     pub fn is_remote(&self) -> bool {
         self.remote.is_some()
+    }
+
+    /// Where it is.
+    pub fn target(&self) -> Result<Target> {
+        self.remote.as_ref().map_or_else(|| Ok(self.address.target.clone()), |it| remote::parse_address(&it.address))
     }
 
     /// The JSON of a query on the publisher.
@@ -123,6 +128,12 @@ impl Publisher {
         self.distributor.tell("agent_report_progress", "$1::uuid, $2::bigint, $3::integer", &arguments).await
     }
 
+    /// The subscriber's copies of tables that the publisher has dropped, for `cdc.diagnose()`.
+    pub async fn report_dropped(&self, tables: &[String]) -> Result<()> {
+        let arguments = [self.subscription.id.as_str(), &json!(tables).to_string()];
+        self.distributor.tell("agent_report_dropped", "$1::uuid, $2::jsonb", &arguments).await
+    }
+
     /// Why the subscriber may differ from the publisher, if there is a reason.
     pub async fn doubt(&self) -> Result<Option<String>> {
         self.ask("cutover_doubt", "", &[]).await
@@ -149,6 +160,16 @@ impl Publisher {
         }
         let articles = self.latest_articles::<Value>().await?.to_string();
         self.fetch(&format!("SELECT cdc_internal.{function}($1::jsonb)"), &[&articles]).await
+    }
+
+    /// Has the published tables refuse all writes, or take them again. False where our role may not do that.
+    pub async fn close_tables(&self, is_closed: bool) -> Result<bool> {
+        if !self.is_remote() {
+            return self.ask("cutover_close", ", $3::boolean", &[&is_closed.to_string()]).await;
+        }
+        let articles = self.latest_articles::<Value>().await?.to_string();
+        let sql = "SELECT to_json(cdc_internal.close_articles($1::jsonb, $2::boolean))";
+        self.fetch(sql, &[&articles, &is_closed.to_string()]).await
     }
 
     /// Records a cutover, and turns `read_only` off.

@@ -2,9 +2,9 @@
 
 use std::collections::HashMap;
 
-use pg_cdc_protocol::ArticleId;
 use pg_cdc_protocol::documents::{Article, SnapshotInfo, Subscription};
 use pg_cdc_protocol::name::{Quoted, list};
+use pg_cdc_protocol::{ArticleId, RelationId};
 use pgcdc_connection::{STREAMING, Session};
 use pgcdc_delivery::Blocker;
 use pgcdc_error::{Error, Result};
@@ -12,9 +12,9 @@ use pgcdc_pgcopy::{READING, followers};
 use pgcdc_sandbox::Reader;
 
 use crate::distributor::Distributor;
-use crate::locking::{chosen, lock, opening, refuse_renamed, relations, source_table};
+use crate::locking::{chosen, lock, locks_in_order, opening, refuse_renamed, relations, release_first, source_table};
 use crate::publisher::Publisher;
-use crate::{remote, remote_snapshot};
+use crate::remote_snapshot;
 
 /// An open transaction on a connection of its own, in which no DDL can change the articles' tables.
 pub struct Snapshot {
@@ -66,6 +66,18 @@ impl Snapshot {
         if needs_views { "" } else { "SET TRANSACTION READ ONLY" }
     }
 
+    /// Has only these partitions of an article read. Their bounds spare the publisher a scan of the others.
+    pub async fn keep_only(&mut self, id: ArticleId, partitions: &[RelationId]) -> Result<()> {
+        let Some(article) = self.info.articles.iter_mut().find(|article| article.id == id) else { return Ok(()) };
+        article.leaves.iter_mut().for_each(|leaves| leaves.retain(|leaf| partitions.contains(leaf)));
+        let sql = "SELECT to_json(string_agg(coalesce(pg_get_partition_constraintdef(leaf), 'true'), ' OR '))
+                   FROM unnest($1::oid[]) leaf";
+        let leaves = format!("{{{}}}", list(article.leaves.iter().flatten().map(|leaf| leaf.0)));
+        let bounds = self.session.read::<Option<String>>(sql, &[&leaves]).await?.unwrap_or_else(|| "false".into());
+        article.filter = Some(format!("({bounds}) AND ({})", article.filter.as_deref().unwrap_or("true")));
+        Ok(())
+    }
+
     /// Every query on an article's table must go through this.
     pub fn reader(&self, article: &Article) -> &Reader {
         self.readers.get(&article.id).unwrap_or(&Reader::Direct)
@@ -97,15 +109,21 @@ impl Snapshot {
         &self.session
     }
 
-    /// Up to `count` more sessions that see the same, and have the same locks and sandboxes.
-    pub async fn followers(&self, publisher: &Publisher, count: usize) -> Result<Vec<Session>> {
+    /// Up to `count` sessions that see the same, and are to read the articles in this `order`. If any opens, it takes
+    /// over from the snapshot's own, which could not let go of one table before the others.
+    pub async fn readers(&self, publisher: &Publisher, count: usize, order: &[ArticleId]) -> Result<Readers<'_>> {
         self.session().run(&format!("{STREAMING}; {READING}")).await?;
-        let address = publisher
-            .remote
-            .as_ref()
-            .map_or_else(|| Ok(publisher.address.target.clone()), |it| remote::parse_address(&it.address))?;
-        followers(self.session(), &address, count, |import| opening(&self.info.articles, import), self.restriction())
-            .await
+        let articles = &self.info.articles;
+        let ordered: Vec<_> = order.iter().filter_map(|&id| articles.iter().find(|article| article.id == id)).collect();
+        let settings = format!("{}; {}", self.restriction(), locks_in_order(&ordered));
+        let count = if count == 1 && (order.len() <= 1 || self.session.is_pooled()) { 0 } else { count };
+        let followers =
+            followers(self.session(), &publisher.target()?, count, |import| opening(articles, import), &settings)
+                .await?;
+        if !followers.is_empty() {
+            self.session.commit().await?;
+        }
+        Ok(Readers { own: &self.session, followers, order: order.into() })
     }
 
     /// Values are printed by today's catalog, and ALTER TYPE waits for no reader. So what was read counts only after
@@ -122,10 +140,40 @@ impl Snapshot {
             None => Ok(()),
         }
     }
+}
 
-    /// Lets go of the locks.
-    pub async fn end(&self) -> Result<()> {
-        self.session().commit().await
+/// The sessions that read a snapshot's tables.
+pub struct Readers<'s> {
+    own: &'s Session,
+    followers: Vec<Session>,
+    order: Vec<ArticleId>,
+}
+
+impl Readers<'_> {
+    /// There is at least one.
+    pub fn sessions(&self) -> Vec<&Session> {
+        if self.followers.is_empty() { vec![self.own] } else { self.followers.iter().collect() }
+    }
+
+    /// Has one of them let go of the tables that come before this article's, or before and with it if it `is_read`.
+    pub async fn reach(&self, session: &Session, id: ArticleId, is_read: bool) -> Result<()> {
+        let count = self.order.iter().position(|&other| other == id).map_or(0, |place| place + usize::from(is_read));
+        if count > 0 && !self.followers.is_empty() {
+            release_first(session, count).await?;
+        }
+        Ok(())
+    }
+
+    /// Lets go of the rest.
+    pub async fn end(self) -> Result<()> {
+        if self.followers.is_empty() {
+            return self.own.commit().await;
+        }
+        for follower in self.followers {
+            follower.roll_back().await?;
+            follower.close().await;
+        }
+        Ok(())
     }
 }
 

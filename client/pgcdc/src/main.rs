@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod agent;
+mod moving;
 
 use std::fmt::Display;
 use std::io::{IsTerminal, Write};
@@ -108,6 +109,21 @@ enum Command {
         /// Only check and list; change nothing
         #[arg(long)]
         check: bool,
+    },
+
+    /// Move a whole database to another server, with a pause of seconds for the application
+    Move {
+        /// The database to move to, as psql takes it. It must exist
+        #[arg(long, value_name = "CONN")]
+        to: String,
+
+        /// The name of the publication and the subscription
+        #[arg(long, value_name = "NAME", default_value = "move")]
+        name: String,
+
+        /// The application has been stopped, so cut over without asking
+        #[arg(long)]
+        cutover: bool,
     },
 
     /// Copy rows between PostgreSQL, CSV, Parquet and Delta Lake, all or nothing; with -d it is recorded there
@@ -245,8 +261,16 @@ fn prepare(command: Command, dbname: Option<&str>) -> Result<Work> {
         Command::Cutover { one, check } => {
             let addresses = addresses(one.subscriber.as_deref())?;
             Box::pin(async move {
-                let report = cutover::run(agent::named(&addresses, &one.subscription).await?, check).await?;
-                Ok(print(&report, one.json))
+                let report =
+                    cutover::run(agent::named(&addresses, &one.subscription).await?, check, Default::default()).await?;
+                Ok(print(&report, one.json) && report.is_complete())
+            })
+        }
+        Command::Move { to, name, cutover } => {
+            let addresses = addresses(Some(&to))?;
+            Box::pin(async move {
+                let report = moving::run(&addresses, &name, cutover).await?;
+                Ok(report.is_none_or(|report| print(&report, false) && report.is_complete()))
             })
         }
         #[cfg(feature = "copy")]

@@ -17,7 +17,7 @@ pub struct UntrustedCode {
 impl UntrustedCode {
     /// What writing these columns of a table could run; or, for `None`, planning a query on it.
     pub async fn of_table(session: &Session, table: u32, written: Option<&[&str]>) -> Result<Option<Self>> {
-        session.read(include_str!("code.sql"), &[&table.to_string(), &json!(written).to_string()]).await
+        session.read_often(include_str!("code.sql"), &[&table.to_string(), &json!(written).to_string()]).await
     }
 
     /// The error for a subscriber's table that has no sandbox.

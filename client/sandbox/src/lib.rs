@@ -23,8 +23,10 @@
 
 mod code;
 mod owner;
+mod path;
 mod reader;
 
 pub use self::code::UntrustedCode;
 pub use self::owner::{OWNER, Owner};
+pub use self::path::{PINNED_PATH, with_users_path};
 pub use self::reader::Reader;

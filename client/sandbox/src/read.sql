@@ -1,16 +1,18 @@
 -- Makes the functions through which reader.rs queries the tables with these OIDs, for each owner who lacks the agent's
--- rights.  They are made anew, since their owner's code may have altered them.
+-- rights, or whose table has a function that the planner may call.  They are made anew, since their owner's code may
+-- have altered them.
 DO $provision$
 DECLARE
-    owner  regrole;
-    reader text;
+    owner    regrole;
+    has_code boolean;
+    reader   text;
 BEGIN
-    FOR owner IN
+    FOR owner, has_code IN
         WITH RECURSIVE tree(id) AS (
             SELECT unnest('{{tables}}'::oid[])
             UNION SELECT inhrelid FROM tree JOIN pg_inherits ON inhparent = id)
-        SELECT DISTINCT relowner FROM tree JOIN pg_class ON oid = id
-        WHERE NOT pg_has_role(relowner, session_user, 'USAGE')
+        SELECT relowner, bool_or(calls) FROM tree JOIN pg_class c ON oid = id, LATERAL (SELECT {plans_code}) code(calls)
+        WHERE calls OR NOT pg_has_role(relowner, session_user, 'USAGE') GROUP BY relowner
     LOOP
         BEGIN
             -- The application's event triggers need not hear of this.
@@ -64,6 +66,9 @@ BEGIN
                                       string_agg(grantee::regrole::text, ', '))
                      FROM pg_proc, aclexplode(proacl)
                      WHERE oid = to_regprocedure(reader) AND grantee NOT IN (0, proowner));
+            IF has_code THEN
+                EXECUTE format('ALTER FUNCTION %s SET search_path = %s', reader, ({path}));
+            END IF;
             EXECUTE format('ALTER FUNCTION %s OWNER TO %s', reader, owner);
         EXCEPTION WHEN insufficient_privilege THEN
             NULL;  -- reader.rs finds the function missing

@@ -7,6 +7,15 @@ use postgres_protocol::escape::escape_literal;
 use serde::Deserialize;
 
 use crate::code::UntrustedCode;
+use crate::path::path_of;
+
+/// Whether an index, statistics or a check of table `c` calls a user's function.
+const PLANS_CODE: &str = "EXISTS (
+    SELECT FROM pg_depend part, LATERAL (
+        SELECT FROM pg_depend
+        WHERE (classid, objid, refclassid) = (part.classid, part.objid, 'pg_proc'::regclass::oid) OFFSET 0) calls
+    WHERE (part.refclassid, part.refobjid, part.deptype) = (c.tableoid, c.oid, 'a')
+      AND part.classid::regclass::text IN ('pg_class', 'pg_statistic_ext', 'pg_constraint'))";
 
 /// How queries on one table are run.
 pub enum Reader {
@@ -31,13 +40,16 @@ struct Found {
 impl Reader {
     /// Makes the sandboxes for these tables, where the agent's role can. It takes no lock on them.
     pub fn provision(tables: &[u32]) -> String {
-        include_str!("read.sql").replace("{tables}", &list(tables))
+        let path = path_of("pg_get_userbyid(owner::oid)", "NOT pg_has_role(owner::oid, session_user, 'USAGE')");
+        let template = include_str!("read.sql").replace("{plans_code}", PLANS_CODE).replace("{path}", &path);
+        template.replace("{tables}", &list(tables))
     }
 
     /// For tables that are locked, after their `provision`.
     pub async fn of(session: &Session, tables: &[u32]) -> Result<Vec<Self>> {
         let oids = format!("{{{}}}", list(tables));
-        let found: Vec<Option<Found>> = session.read(include_str!("readers.sql"), &[&oids]).await?;
+        let found: Vec<Option<Found>> =
+            session.read_often(&include_str!("readers.sql").replace("{plans_code}", PLANS_CODE), &[&oids]).await?;
         let mut readers = Vec::new();
         for (&table, found) in tables.iter().zip(found) {
             readers.push(match found {

@@ -1,5 +1,6 @@
 -- For each table whose OID is in the array $1, in that order, what reader.rs reads.  The owner is the first in its
--- partition tree who lacks the agent's rights, and the entry is null where there is none.
+-- partition tree who lacks the agent's rights, or else whose table has code for the planner.  The entry is null where
+-- there is none.
 SELECT coalesce(json_agg((
     WITH RECURSIVE tree(id, depth) AS (
         SELECT root, 0
@@ -18,6 +19,6 @@ SELECT coalesce(json_agg((
         'may_read', has_table_privilege(c.relowner, r.oid, 'SELECT')
                     AND has_schema_privilege(c.relowner, r.relnamespace, 'USAGE')
                     AND NOT (r.relrowsecurity AND (r.relforcerowsecurity OR c.relowner <> r.relowner)))
-    FROM tree JOIN pg_class c ON c.oid = id WHERE NOT pg_has_role(c.relowner, session_user, 'USAGE')
-    ORDER BY depth, id LIMIT 1) ORDER BY place), '[]')
+    FROM tree JOIN pg_class c ON c.oid = id WHERE NOT pg_has_role(c.relowner, session_user, 'USAGE') OR {plans_code}
+    ORDER BY pg_has_role(c.relowner, session_user, 'USAGE'), depth, id LIMIT 1) ORDER BY place), '[]')
 FROM unnest($1::oid[]) WITH ORDINALITY tables(root, place) LEFT JOIN pg_class r ON r.oid = root

@@ -1,5 +1,6 @@
 //! One subscription's connections to its publisher and its subscriber.
 
+use std::cell::Cell;
 use std::convert::Infallible;
 use std::rc::Rc;
 use std::time::Duration;
@@ -36,6 +37,8 @@ pub struct Connections {
     /// For further connections.
     pub subscriber_address: Target,
     pub staged: Staged,
+    /// DDL is asking for a lock in short tries, between which no catalog shows whom it waits for.
+    pub is_waiting: Cell<bool>,
 }
 
 impl Connections {
@@ -51,7 +54,14 @@ impl Connections {
         let subscriber =
             Session::connect(&subscriber_address, APPLYING).await.map_err(|error| error.context("subscriber"))?;
         publisher.refuse_itself(&subscriber).await?;
-        Ok(Self { subscription, publisher, subscriber, subscriber_address, staged: staged.clone() })
+        Ok(Self {
+            subscription,
+            publisher,
+            subscriber,
+            subscriber_address,
+            staged: staged.clone(),
+            is_waiting: Cell::default(),
+        })
     }
 
     /// Runs beside the work, and reports whom the subscriber's session waits for. It never gets in the way of that
@@ -59,10 +69,11 @@ impl Connections {
     pub async fn watch(&self) -> Infallible {
         let (mut watcher, mut reported) = (None, None);
         loop {
-            tokio::time::sleep(WATCH_INTERVAL).await;
+            let is_between_tries = self.is_waiting.get() && reported.is_none();
+            tokio::time::sleep(if is_between_tries { WATCH_INTERVAL / 20 } else { WATCH_INTERVAL }).await;
             let looked = async {
                 let blocker = self.blocker(&mut watcher).await?;
-                if blocker != reported {
+                if blocker != reported && (blocker.is_some() || !self.is_waiting.get()) {
                     blocker.iter().for_each(|blocker| warn!("waiting for a lock that is held by {blocker}"));
                     self.publisher.report_blocker(blocker.as_deref()).await?;
                     reported = blocker;

@@ -32,7 +32,7 @@ struct Key {
 
 impl Deferrable {
     pub async fn read(subscriber: &Session, table: u32) -> Result<Vec<Self>> {
-        subscriber.read(include_str!("deferrable.sql"), &[&table.to_string()]).await
+        subscriber.read_often(include_str!("deferrable.sql"), &[&table.to_string()]).await
     }
 
     pub fn columns(&self) -> impl Iterator<Item = &str> {

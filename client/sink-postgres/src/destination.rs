@@ -1,6 +1,6 @@
 //! A table on the subscriber, checked against the article that feeds it.
 
-use pg_cdc_protocol::documents::Definition;
+use pg_cdc_protocol::documents::{Definition, NeedKind};
 use pg_cdc_protocol::name::{Quoted, list};
 use pg_cdc_protocol::type_name::holds;
 use pg_cdc_protocol::{Row, Table, Value};
@@ -44,6 +44,7 @@ pub struct Destination {
     pub name: Quoted,
     /// The name with ONLY, unless it is partitioned and so has no rows of its own.
     pub rows: String,
+    pub is_partitioned: bool,
     pub owner: Owner,
     /// COPY would pass them over.
     pub has_rules: bool,
@@ -99,7 +100,7 @@ impl Column {
 #[derive(Deserialize)]
 pub struct Found {
     pub oid: u32,
-    is_partitioned: bool,
+    pub is_partitioned: bool,
     is_logged: bool,
     stamp: i64,
     pub owner: Owner,
@@ -124,7 +125,7 @@ pub struct FoundColumn {
 impl Found {
     pub async fn read(subscriber: &Session, name: &Quoted) -> Result<Option<Self>> {
         let sql = include_str!("destination.sql").replace("{stamp}", STAMP).replace("{owner}", OWNER);
-        subscriber.read(&sql, &[name.as_str()]).await
+        subscriber.read_often(&sql, &[name.as_str()]).await
     }
 
     pub fn column(&self, name: &str) -> Option<&FoundColumn> {
@@ -175,17 +176,30 @@ pub fn missing_table(shown: String) -> Error {
     Error::new(&SqlState::UNDEFINED_TABLE, format!("the subscriber has no table {shown}")).in_table(shown)
 }
 
-/// The owner of a table that must be there.
+/// The owner of a table that must be there, and that may be about to get its definition's code.
 pub async fn owner_of(subscriber: &Session, table: &Definition) -> Result<Owner> {
-    Owner::find(subscriber, table.destination().as_str()).await?.ok_or_else(|| missing_table(table.shown()))
+    let owner = Owner::find(subscriber, table.destination().as_str()).await?;
+    let owner = owner.ok_or_else(|| missing_table(table.shown()))?;
+    Ok(Owner { has_code: owner.has_code || table.needs(NeedKind::Function).next().is_some(), ..owner })
 }
 
 impl Destination {
     /// An error where the subscriber has no table that can hold `table`'s rows as they are.
     pub async fn find(subscriber: &Session, table: &Table) -> Result<Self> {
+        Self::find_as(subscriber, table, true).await
+    }
+
+    /// The same for rows that no position vouches for.
+    pub async fn find_logged_or_not(subscriber: &Session, table: &Table) -> Result<Self> {
+        Self::find_as(subscriber, table, false).await
+    }
+
+    async fn find_as(subscriber: &Session, table: &Table, must_be_logged: bool) -> Result<Self> {
         let name = Quoted::qualified(&table.schema, &table.name);
         let mut found = Found::read(subscriber, &name).await?.ok_or_else(|| missing_table(table.shown()))?;
-        found.check_kind(&table.shown())?;
+        if must_be_logged {
+            found.check_kind(&table.shown())?;
+        }
         found.check_code(subscriber, table).await?;
         found.columns.retain(|column| !column.is_generated);
         let is_trusted = found.owner.is_trusted;
@@ -221,6 +235,7 @@ impl Destination {
             oid: found.oid,
             name,
             rows,
+            is_partitioned: found.is_partitioned,
             owner: found.owner,
             has_rules: found.has_rules,
             deferrables: Deferrable::read(subscriber, found.oid).await?,

@@ -2,7 +2,7 @@
 //!
 //! `sink` is what delivery calls. It keeps the subscriber's `position`, has a `snapshot` loaded, and has changes
 //! applied (`apply`) to each `destination`, whose `schema` follows the publisher's. `validate` and `cutover` are the
-//! commands that work on such a subscriber.
+//! commands that work on such a subscriber, and `whole` brings the rest of a whole database.
 
 #![forbid(unsafe_code)]
 
@@ -18,6 +18,7 @@ mod sink;
 mod snapshot;
 mod staged;
 pub mod validate;
+pub mod whole;
 mod writing;
 
 pub use self::connections::Subscriber;

@@ -16,24 +16,35 @@ struct Named {
 }
 
 impl Named {
-    async fn find(subscriber: &Session, sql: &str, must_exist: bool) -> Result<Option<Self>> {
+    /// `wanted` is `types`, `code`, or `missing`; see `named.sql`.
+    async fn find(subscriber: &Session, sql: &str, wanted: &str) -> Result<Option<Self>> {
         if !sql.contains('.') {
             return Ok(None);
         }
-        subscriber.read(include_str!("named.sql"), &[sql, &must_exist.to_string()]).await
+        subscriber.read_often(include_str!("named.sql"), &[sql, wanted]).await
     }
+}
+
+/// The first lesser role whose object the publisher's `sql` names.
+pub async fn lesser_owner(subscriber: &Session, sql: &str) -> Result<Option<Owner>> {
+    Ok(Named::find(subscriber, sql, "code").await?.and_then(|named| named.owner))
+}
+
+/// As `confine`, for a statement that only parses the `sql`, or else runs it as the table's owner by itself.
+pub async fn confine_constants(subscriber: &Session, sql: &str, statement: String) -> Result<String> {
+    let owner = Named::find(subscriber, sql, "types").await?.and_then(|named| named.owner);
+    Ok(owner.map_or_else(|| statement.clone(), |owner| owner.script(&statement)))
 }
 
 /// Has a `statement` that holds the publisher's `sql` run as the lesser role whose object that names, if there is one.
 pub async fn confine(subscriber: &Session, sql: &str, statement: String) -> Result<String> {
-    let owner = Named::find(subscriber, sql, false).await?.and_then(|named| named.owner);
-    Ok(owner.map_or_else(|| statement.clone(), |owner| owner.script(&statement)))
+    Ok(lesser_owner(subscriber, sql).await?.map_or_else(|| statement.clone(), |owner| owner.script(&statement)))
 }
 
 /// The lesser role whose object the `sql` of a new table names, if that role could have created the table itself.
 /// It gains nothing by owning it, and gives it a sandbox.
 pub async fn creator(subscriber: &Session, table: &Definition, sql: &str) -> Result<Option<Owner>> {
-    let Some(owner) = Named::find(subscriber, sql, false).await?.and_then(|named| named.owner) else { return Ok(None) };
+    let Some(owner) = lesser_owner(subscriber, sql).await? else { return Ok(None) };
     let sql = "SELECT to_json(EXISTS (SELECT FROM pg_namespace
                                       WHERE nspname = $2 AND has_schema_privilege($1::oid, oid, 'CREATE')))";
     Ok(subscriber.read::<bool>(sql, &[&owner.oid.to_string(), &table.schema]).await?.then_some(owner))
@@ -41,13 +52,16 @@ pub async fn creator(subscriber: &Session, table: &Definition, sql: &str) -> Res
 
 /// Fails if the publisher's `sql` names untrusted code, and is for a table that has no sandbox.
 pub async fn check_names(subscriber: &Session, table: &Definition, sql: &str, must_exist: bool) -> Result<()> {
-    let Some(Named { name, owner }) = Named::find(subscriber, sql, must_exist).await? else { return Ok(()) };
+    let Some(Named { name, owner }) = Named::find(subscriber, sql, if must_exist { "missing" } else { "code" }).await?
+    else {
+        return Ok(());
+    };
     if Owner::find(subscriber, table.destination().as_str()).await?.is_some_and(|owner| !owner.is_trusted) {
         return Ok(());
     }
     let Some(owner) = owner else {
         let message = format!("{} needs {name}, which does not exist on the subscriber", table.shown());
-        let hint = "Functions and grants are not copied: provide what is missing, or create the table yourself.";
+        let hint = "Provide it there, or create the table yourself.";
         return Err(Error::new(&SqlState::UNDEFINED_FUNCTION, message).hint(hint).in_table(table.shown()));
     };
     Err(UntrustedCode { name, owner: owner.name }.refusal(table.shown()))

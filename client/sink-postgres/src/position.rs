@@ -132,7 +132,7 @@ impl StoredPosition {
     /// Deletes all record of another subscription, whose agent then stops. No foreign key acts for a replica.
     pub async fn forget(subscriber: &Session, subscription: &str) -> Result<()> {
         subscriber.read::<()>("DELETE FROM pgcdc.subscriptions WHERE id = $1::uuid", &[subscription]).await?;
-        for table in ["articles", "types", "publishers", "row_counts"] {
+        for table in ["articles", "types", "publishers", "row_counts", "objects"] {
             let sql = format!("DELETE FROM pgcdc.{table} WHERE subscription = $1::uuid");
             subscriber.read::<()>(&sql, &[subscription]).await?;
         }

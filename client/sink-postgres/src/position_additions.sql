@@ -16,6 +16,17 @@ CREATE TABLE pgcdc.row_counts (
     PRIMARY KEY (subscription, article)
 );
 
+-- For a whole database: what whole/objects.rs remembers of the objects other than tables.
+CREATE TABLE pgcdc.objects (
+    subscription uuid PRIMARY KEY REFERENCES pgcdc.subscriptions ON DELETE CASCADE,
+    state        json NOT NULL
+);
+CREATE TABLE pgcdc.large_objects (id oid PRIMARY KEY);  -- those that we have brought
+
+CREATE TRIGGER refuse_outsider BEFORE INSERT OR UPDATE OR DELETE ON pgcdc.large_objects
+    EXECUTE FUNCTION pgcdc.refuse_outsider();
+CREATE TRIGGER refuse_outsider BEFORE INSERT OR UPDATE OR DELETE ON pgcdc.objects
+    EXECUTE FUNCTION pgcdc.refuse_outsider();
 CREATE TRIGGER refuse_outsider BEFORE INSERT OR UPDATE OR DELETE ON pgcdc.publishers
     EXECUTE FUNCTION pgcdc.refuse_outsider();
 CREATE TRIGGER refuse_outsider BEFORE INSERT OR UPDATE OR DELETE ON pgcdc.row_counts

@@ -16,8 +16,9 @@ use crate::connections::{Connections, Subscriber};
 use crate::destination::Destination;
 use crate::position::{StoredPosition, record_publisher};
 use crate::schema::{Purpose, Replica, refuse_loop};
-use crate::snapshot::{load, wanted};
+use crate::snapshot::{load, translated, wanted};
 use crate::staged::lock_for_copying;
+use crate::whole::{LastLook, require_ready};
 
 /// A connection to a subscriber that is a PostgreSQL database.
 pub struct PostgresSink {
@@ -26,6 +27,7 @@ pub struct PostgresSink {
     pub(crate) stored: Option<StoredPosition>,
     pub(crate) replica: Replica,
     applier: Applier,
+    pub(crate) last_look: LastLook,
 }
 
 impl PostgresSink {
@@ -84,10 +86,18 @@ impl Sink for PostgresSink {
     type Source = Publisher;
     type Subscriber = Subscriber;
 
+    const COPIES_PARTITIONS: bool = true;
+
     async fn connect(subscriber: &Subscriber, publisher: Rc<Publisher>) -> Result<Self> {
         let connections = Rc::new(Connections::open(subscriber, publisher).await?);
         StoredPosition::upgrade(&connections.subscriber).await?;
-        Ok(Self { connections, stored: None, replica: Replica::default(), applier: Applier::default() })
+        Ok(Self {
+            connections,
+            stored: None,
+            replica: Replica::default(),
+            applier: Applier::default(),
+            last_look: LastLook::default(),
+        })
     }
 
     /// This is also when a change of `read_only` is carried out.
@@ -98,6 +108,7 @@ impl Sink for PostgresSink {
         let position = self.take_up(stored.filter(|stored| stored.position.epoch == subscription.epoch)).await?;
         if position.is_some() {
             self.replica.guard(subscriber, subscription).await?;
+            self.replica.report_dropped(&self.connections).await?;
         }
         subscriber.commit().await.map(|()| position)
     }
@@ -131,6 +142,9 @@ impl Sink for PostgresSink {
             return Ok(loaded);
         }
         let (connections, replica) = (&*self.connections, &mut self.replica);
+        if connections.subscription.is_whole {
+            require_ready(connections).await?;
+        }
         StoredPosition::prepare(&connections.subscriber).await?;
         refuse_loop(connections, &articles.iter().map(|article| &article.definition).collect::<Vec<_>>()).await?;
         let gone =
@@ -138,12 +152,18 @@ impl Sink for PostgresSink {
         for id in gone.collect::<Vec<_>>() {
             replica.release(&connections.subscriber, id).await?;
         }
-        load(connections, replica, (articles, Purpose::Snapshot), requests, snapshot).await
+        let loaded = load(connections, replica, (articles, Purpose::Snapshot), requests, snapshot).await?;
+        let former = replica.tables.all().filter(|(_, copy)| copy.is_former && connections.subscription.is_whole);
+        for id in former.map(|(id, _)| id).collect::<Vec<_>>() {
+            replica.follow_drop(connections, id).await?;
+        }
+        Ok(loaded)
     }
 
     async fn assume(&mut self, articles: &[Article], requests: &CopyRequests) -> Result<()> {
         StoredPosition::prepare(&self.connections.subscriber).await?;
-        self.replica.claim(&self.connections, &wanted(articles), Purpose::Trust, requests).await.map(drop)
+        let articles = translated(&self.connections, &self.replica, articles).await?;
+        self.replica.claim(&self.connections, &wanted(&articles), Purpose::Trust, requests).await.map(drop)
     }
 
     async fn start(&mut self, position: &Position) -> Result<()> {
@@ -163,6 +183,12 @@ impl Sink for PostgresSink {
         if own_rows.uncounted(tables).next().is_some() {
             stored.begin(subscriber).await?;
             own_rows.assume_counts(connections, tables).await?;
+            subscriber.commit().await?;
+        }
+        if self.replica.has_drops_due(connections) {
+            stored.begin(subscriber).await?;
+            self.replica.attempt(connections, &[], async |replica| replica.discard_dropped(connections).await).await?;
+            self.replica.settle(connections, false).await?;
             subscriber.commit().await?;
         }
         Ok(())
@@ -221,6 +247,10 @@ impl Sink for PostgresSink {
         Ok(())
     }
 
+    async fn use_lull(&mut self) -> Result<()> {
+        if self.connections.subscription.is_whole { self.follow_objects_at_leisure().await } else { Ok(()) }
+    }
+
     fn watch(&self) -> impl Future<Output = Infallible> + use<> {
         let connections = Rc::clone(&self.connections);
         async move { connections.watch().await }
@@ -250,21 +280,31 @@ async fn follow(
     connections: &Connections,
     replica: &mut Replica,
     id: ArticleId,
-    SchemaChange { version, definition, fills, .. }: &SchemaChange,
+    SchemaChange { version, definition, is_dropped, fills, .. }: &SchemaChange,
     is_stale: bool,
 ) -> Result<Altered> {
-    match definition {
-        None => replica.release(&connections.subscriber, id).await?,
-        Some(new) if is_stale => replica.keep_up(connections, id, new).await?,
-        Some(new) if replica.tables.definition(id).is_some() => {
+    let old = replica.tables.definition(id).cloned();
+    let follow = async |replica: &mut Replica| {
+        let new = match definition {
+            // The cutover of a whole database makes a table anew that has only left, as by becoming unlogged.
+            None if *is_dropped || connections.subscription.is_whole => {
+                return replica.follow_drop(connections, id).await.map(|()| Altered::Done);
+            }
+            None => return replica.release(&connections.subscriber, id).await.map(|()| Altered::Done),
+            Some(new) if replica.has_absorbed(new) => return Ok(Altered::Done),
+            Some(new) => &replica.objects.translate(connections, new).await?,
+        };
+        if is_stale {
+            replica.keep_up(connections, id, new).await?;
+        } else if old.is_some() {
             return replica.alter(connections, (id, *version), new, fills).await;
-        }
-        Some(new) => {
+        } else {
             let requests = CopyRequests::new();
             for claim in replica.claim(connections, &[(id, *version, new)], Purpose::Resync, &requests).await? {
                 replica.finish(&connections.subscriber, &claim, None, &requests).await?;
             }
         }
-    }
-    Ok(Altered::Done)
+        Ok(Altered::Done)
+    };
+    replica.attempt(connections, &old.iter().chain(definition).collect::<Vec<_>>(), follow).await
 }

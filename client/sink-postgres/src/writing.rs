@@ -45,7 +45,7 @@ pub async fn send(
         let inlet = Inlet::new(&destination.name, names, format, lock == Lock::New);
         subscriber.run(&destination.owner.set_role()).await?;
         let counts = relay(readers, parts, (subscriber, &inlet), progress).await?;
-        subscriber.run("SET LOCAL ROLE NONE").await.map(|()| counts)?
+        subscriber.run(&destination.owner.reset_role()).await.map(|()| counts)?
     } else {
         insert(readers, parts, (subscriber, destination), progress).await?
     };

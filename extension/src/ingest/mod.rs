@@ -217,7 +217,7 @@ impl Ingest {
                 _ if !is_new => {}
                 Some(layout) if route.can_carry(&change, layout.len()) => {
                     history.add(route, current, layout, change);
-                    self.queues.add(route, current, layout, change);
+                    self.queues.add(route, current, (relation, layout), change);
                 }
                 _ => break_off(route, current.transaction, ALTERED, &mut self.queues),
             }

@@ -1,6 +1,6 @@
 //! A batch's way into the queues: one segment for each publication that it touches.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, hash_map};
 
 use pg_cdc_protocol::documents::{ArticleNews, Bound, News, PublicationId};
 use pg_cdc_protocol::pgoutput::Change;
@@ -24,13 +24,16 @@ impl Queues {
         Self { queues, buffers: Buffers::default() }
     }
 
-    pub fn add(&mut self, route: &Route, current: &Current, layout: &Layout, change: Change) {
+    pub fn add(&mut self, route: &Route, current: &Current, (leaf, layout): (RelationId, &Layout), change: Change) {
         let may_be_reordered = route.is_partitioned || layout.len() > route.table.columns.len();
         for article in &route.articles {
             let queue = self.queues.entry(article.publication).or_default();
             match article.command(change, layout, may_be_reordered, &mut self.buffers) {
                 Ok(Some((command, old))) => {
                     queue.announce_change(article, current);
+                    if route.is_partitioned && queue.described.insert(article.id, Some(leaf)) != Some(Some(leaf)) {
+                        queue.segment.push(&Entry::Partition(article.id, leaf));
+                    }
                     if let Some(old) = old.filter(|_| article.has_details) {
                         queue.segment.push(&Entry::OldRow(old));
                     }
@@ -91,10 +94,16 @@ impl Queues {
         for article in &route.articles {
             self.queues.entry(article.publication).or_default().described.remove(&article.id);
         }
-        let Some(News { articles, removed, .. }) = news else { return };
+        let Some(News { articles, removed, attached, .. }) = news else { return };
 
         for bound in removed.iter().flatten() {
             self.add_removal(route, current, bound.as_ref());
+        }
+        for (article, &leaf) in
+            route.articles.iter().flat_map(|it| attached.iter().flatten().map(move |leaf| (it, leaf)))
+        {
+            let queue = self.queues.entry(article.publication).or_default();
+            queue.push(article, current.transaction, &Entry::Attach(article.id, leaf));
         }
         for ArticleNews { id, publication, copy, change } in articles.into_iter().flatten() {
             let queue = self.queues.entry(publication).or_default();
@@ -136,7 +145,8 @@ impl Queues {
 struct Queue {
     segment: Segment,
     xids: Vec<Xid>,
-    described: HashSet<ArticleId>,
+    /// Each with the partition that was last named for it.
+    described: HashMap<ArticleId, Option<RelationId>>,
     /// The ordinal that a reader gives the next change, once this segment has told it one for the transaction.
     next_ordinal: Option<i64>,
 }
@@ -149,7 +159,7 @@ impl Default for Queue {
 
 impl Queue {
     fn after(head: Head) -> Self {
-        Self { segment: Segment::following(head), xids: Vec::new(), described: HashSet::new(), next_ordinal: None }
+        Self { segment: Segment::following(head), xids: Vec::new(), described: HashMap::new(), next_ordinal: None }
     }
 
     fn enter(&mut self, transaction: Transaction) {
@@ -163,7 +173,8 @@ impl Queue {
     /// Adds what a reader must know before an entry for the article, unless this segment has said it.
     fn describe(&mut self, article: &Article, transaction: Transaction) {
         self.enter(transaction);
-        if self.described.insert(article.id) {
+        if let hash_map::Entry::Vacant(place) = self.described.entry(article.id) {
+            place.insert(None);
             self.segment.push(&Entry::Table(article.id, &article.description));
         }
     }

@@ -174,7 +174,7 @@ impl ColumnInput {
             Field::Null => None,
             Field::Text(text) if self.type_oid != pg_sys::TEXTOID => {
                 terminated.clear();
-                terminated.extend_from_slice(text);
+                terminated.extend_from_slice(&super::encoding::to_server(text));
                 terminated.push(0);
                 let text = terminated.as_mut_ptr().cast();
                 // SAFETY: the function and its parameters are this column's, and it keeps no pointer to the text.

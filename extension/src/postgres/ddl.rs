@@ -6,8 +6,10 @@ use std::ffi::{CStr, c_char};
 use pgrx::pg_sys::{self, NodeTag, Oid};
 use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting, PgList};
 
+use super::encoding;
+
 thread_local! {
-    static COMMAND: RefCell<Option<String>> = const { RefCell::new(None) };
+    static COMMAND: RefCell<Option<Vec<u8>>> = const { RefCell::new(None) };
 }
 
 static IS_OWN: GucSetting<bool> = GucSetting::<bool>::new(false);
@@ -30,13 +32,13 @@ pub(super) unsafe fn note_command(statement: &pg_sys::PlannedStmt, query: *const
             let (mut location, mut length) = (statement.stmt_location, statement.stmt_len);
             let start = pg_sys::CleanQuerytext(query, &mut location, &mut length);
             let text = std::slice::from_raw_parts(start.cast(), length as usize);
-            COMMAND.set(Some(String::from_utf8_lossy(text).into_owned()));
+            COMMAND.set(Some(text.to_vec()));
         }
     }
 }
 
 pub(super) fn command() -> Option<String> {
-    COMMAND.with_borrow(Clone::clone)
+    COMMAND.with_borrow(Clone::clone).map(|text| encoding::to_string(&text))
 }
 
 /// The command by which this transaction has dropped a relation, if it has.
@@ -80,7 +82,7 @@ pub(super) unsafe fn rewritten_columns(call: pg_sys::FunctionCallInfo) -> Vec<Ve
             .filter(|&command| (*command).subtype == pg_sys::AlterTableType::AT_AlterColumnType)
             .map(|command| (CStr::from_ptr((*command).name), &*(*command).def.cast::<pg_sys::ColumnDef>()))
             .filter(|(name, column)| !column.raw_default.is_null() && !is_plain_cast(name, column))
-            .map(|(name, _)| name.to_bytes().into())
+            .map(|(name, _)| encoding::to_utf8(name.to_bytes()).into())
             .collect()
     }
 }

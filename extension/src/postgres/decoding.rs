@@ -240,8 +240,8 @@ unsafe extern "C-unwind" fn begin_at_local_time(
     }
 }
 
-/// A row can be small on disk and still print as more than PostgreSQL can hold. The error would come again at
-/// every restart and stop all tables, so a message that says so takes the row's place.
+/// A row can be small on disk and still print as more than PostgreSQL can hold, or have a byte that Unicode lacks. The
+/// error would come again at every restart and stop all tables, so a message that says so takes the row's place.
 #[pg_guard]
 unsafe extern "C-unwind" fn print_change(
     context: *mut LogicalDecodingContext,
@@ -255,7 +255,7 @@ unsafe extern "C-unwind" fn print_change(
     unsafe {
         let memory = pg_sys::CurrentMemoryContext;
         let print = || pg_sys::ffi::pg_guard_ffi_boundary(|| pgoutput_change(context, transaction, relation, change));
-        if Failure::catch(Failure::is_about_size, print).is_err() {
+        if Failure::catch(Failure::is_about_printing, print).is_err() {
             pg_sys::CurrentMemoryContext = memory;
             let sink = (*context).output_writer_private.cast::<Sink>();
             (*sink)(&pgoutput::too_large(RelationId((*relation).rd_id.to_u32())));

@@ -70,7 +70,7 @@ impl Failure {
         let is_in = |class: PgSqlErrorCode| self.code as i32 & 0xfff == class as i32; // ERRCODE_TO_CATEGORY
         match ACTIVITY.replace(Activity::Storing) {
             // The row is too large, or its table has lost a column to DROP ... CASCADE.
-            Activity::Storing => self.is_about_size() || self.code == ERRCODE_DATATYPE_MISMATCH,
+            Activity::Storing => self.is_about_printing() || self.code == ERRCODE_DATATYPE_MISMATCH,
             // Some types refuse a value with no code, or with one of their own, which pgrx gives as XX000 too.
             Activity::Computing if self.code == ERRCODE_INTERNAL_ERROR => !self.is_from_storage,
             Activity::Computing => {
@@ -104,10 +104,12 @@ impl Failure {
     }
 
     /// Whether a value was too large or too deep to print. The allocator's refusal has no code of its own.
-    pub(super) fn is_about_size(&self) -> bool {
+    pub(super) fn is_about_printing(&self) -> bool {
         use PgSqlErrorCode::*;
-        matches!(self.code, ERRCODE_PROGRAM_LIMIT_EXCEEDED | ERRCODE_STATEMENT_TOO_COMPLEX)
-            || self.message.starts_with("invalid memory alloc request size")
+        matches!(
+            self.code,
+            ERRCODE_PROGRAM_LIMIT_EXCEEDED | ERRCODE_STATEMENT_TOO_COMPLEX | ERRCODE_UNTRANSLATABLE_CHARACTER
+        ) || self.message.starts_with("invalid memory alloc request size")
     }
 
     fn report(&self) -> ErrorReport {

@@ -12,11 +12,20 @@ use pgrx::iter::SetOfIterator;
 use pgrx::pg_sys::{self, Datum, Oid};
 use pgrx::{pg_extern, pg_guard};
 
+use super::encoding;
 use super::error::OrRaise;
 use super::field::Field;
 use super::{altered, clock, commit, ddl, filter, hooks, publication, shared, slot, spi, wal, worker};
 use crate::reader_state::ReaderState;
 use crate::{browse, decoder, launcher, log_reader, mask, mentions, notifications, pending, remote};
+
+/// A value of type text, in the database's encoding. pgrx would take a `String` only in UTF-8, so text travels as
+/// bytes.
+type Text = Vec<u8>;
+
+fn text(string: String) -> Text {
+    encoding::to_server(string.as_bytes()).into()
+}
 
 pgrx::pg_module_magic!();
 
@@ -145,8 +154,8 @@ fn forget_alterations() {
 
 /// The text of the last statement that fires event triggers.
 #[pg_extern]
-fn ddl_command() -> Option<String> {
-    ddl::command()
+fn ddl_command() -> Option<Text> {
+    ddl::command().map(text)
 }
 
 /// Whether an extension's script is running, so that whatever is created becomes a part of it.
@@ -174,19 +183,19 @@ fn is_own_ddl() -> bool {
 
 /// Runs a query under a new snapshot, whatever the transaction's isolation, and returns its first value, if any.
 #[pg_extern]
-fn run_at_latest_snapshot(query: &str) -> Option<String> {
+fn run_at_latest_snapshot(query: &[u8]) -> Option<Text> {
     first_value(query, None)
 }
 
 /// Runs a query under a snapshot from just before this transaction dropped the relation, if it has.
 #[pg_extern]
-fn run_before_drop(relation: Oid, query: &str) -> Option<String> {
+fn run_before_drop(relation: Oid, query: &[u8]) -> Option<Text> {
     first_value(query, ddl::dropping_command(relation))
 }
 
-fn first_value(query: &str, before: Option<pg_sys::CommandId>) -> Option<String> {
+fn first_value(query: &[u8], before: Option<pg_sys::CommandId>) -> Option<Text> {
     let value = spi::query_at_latest_snapshot(&CString::new(query).or_raise("the query"), before);
-    (!value.is_empty()).then(|| String::from_utf8_lossy(&value).into_owned())
+    (!value.is_empty()).then(|| text(String::from_utf8_lossy(&value).into_owned()))
 }
 
 /// Flushes all that is in the WAL, has the log reader read it, and returns where it ends.
@@ -218,8 +227,8 @@ fn mark_for_failover(failover: bool) {
 
 /// The log reader's state as JSON, or NULL where the launcher keeps none for this database.
 #[pg_extern]
-fn reader_report() -> Option<String> {
-    own_reader().map(ReaderState::report)
+fn reader_report() -> Option<Text> {
+    own_reader().map(ReaderState::report).map(text)
 }
 
 /// Has the log reader wake agents once this transaction has committed.
@@ -274,26 +283,29 @@ fn first_pending(segment: &[u8], applied_lsn: &str) -> Option<String> {
 
 /// Whether a segment holds the row that `wanted` describes.
 #[pg_extern]
-fn segment_mentions(segment: &[u8], wanted: &str) -> bool {
-    serde_json::from_str::<mentions::Wanted>(wanted).or_raise("the key").is_in(segment).or_raise("a queue segment")
+fn segment_mentions(segment: &[u8], wanted: &[u8]) -> bool {
+    serde_json::from_slice::<mentions::Wanted>(&encoding::to_utf8(wanted))
+        .or_raise("the key")
+        .is_in(segment)
+        .or_raise("a queue segment")
 }
 
 /// The distinct texts that a segment has in one column of a table.
 #[pg_extern]
-fn segment_values(segment: &[u8], relation: Oid, number: i16) -> SetOfIterator<'static, String> {
+fn segment_values(segment: &[u8], relation: Oid, number: i16) -> SetOfIterator<'static, Text> {
     let values = mentions::values(segment, RelationId(relation.to_u32()), ColumnNumber(number));
-    SetOfIterator::new(values.or_raise("a queue segment"))
+    SetOfIterator::new(values.or_raise("a queue segment").into_iter().map(text))
 }
 
 /// A segment's entries for people to read, each as JSON.
 #[pg_extern]
-fn segment_commands(segment: &[u8]) -> SetOfIterator<'static, String> {
-    SetOfIterator::new(browse::commands(segment).or_raise("a queue segment"))
+fn segment_commands(segment: &[u8]) -> SetOfIterator<'static, Text> {
+    SetOfIterator::new(browse::commands(segment).or_raise("a queue segment").into_iter().map(text))
 }
 
 /// Raises an error unless the text can stand between parentheses without reaching out of them.
 #[pg_extern]
-fn check_expression(expression: &str) {
+fn check_expression(expression: &[u8]) {
     filter::check_syntax(&CString::new(expression).or_raise("the expression"));
 }
 

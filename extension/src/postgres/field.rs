@@ -3,10 +3,12 @@
 use pg_cdc_protocol::{Lsn, Xid};
 use pgrx::pg_sys::{self, Datum, Oid};
 
+use super::encoding;
+
 #[derive(Clone, Copy)]
 pub enum Field<'a> {
     Null,
-    /// In the database's encoding. For a column, the text form of whatever type it has.
+    /// In UTF-8. For a column, the text form of whatever type it has.
     Text(&'a [u8]),
     Bytes(&'a [u8]),
     Boolean(bool),
@@ -38,7 +40,8 @@ impl Field<'_> {
     pub(super) fn datum(self) -> Option<Datum> {
         Some(match self {
             Self::Null => return None,
-            Self::Text(bytes) | Self::Bytes(bytes) => {
+            Self::Text(text) => return Field::Bytes(&encoding::to_server(text)).datum(),
+            Self::Bytes(bytes) => {
                 let length = bytes.len().try_into().unwrap_or(i32::MAX);
                 // SAFETY: text and bytea have one layout; a length past the limit is an ERROR before any read.
                 Datum::from(unsafe { pg_sys::cstring_to_text_with_len(bytes.as_ptr().cast(), length) })

@@ -83,6 +83,7 @@ impl Filter {
                     (*(*slot).tts_values.add(index), *(*slot).tts_isnull.add(index)) = (Datum::null(), true);
                     continue;
                 };
+                let text = super::encoding::to_server(text);
                 let text = pg_sys::pnstrdup(text.as_ptr().cast(), text.len());
                 *(*slot).tts_values.add(index) = pg_sys::OidInputFunctionCall(function, text, parameter, typmod);
                 *(*slot).tts_isnull.add(index) = false;

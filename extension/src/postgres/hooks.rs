@@ -10,7 +10,7 @@ use pgrx::pg_sys::{self, NodeTag, Oid};
 use pgrx::{PgList, pg_guard};
 
 use super::field::Field;
-use super::{altered, ddl, dump, publication, shared, spi, version, worker};
+use super::{altered, ddl, dump, encoding, publication, shared, spi, version, worker};
 
 static NEXT_UTILITY_HOOK: OnceLock<pg_sys::ProcessUtility_hook_type> = OnceLock::new();
 static NEXT_ACCESS_HOOK: OnceLock<pg_sys::object_access_hook_type> = OnceLock::new();
@@ -194,7 +194,8 @@ unsafe fn before_types_go(drop: &pg_sys::DropStmt) {
     // SAFETY: both kinds of object are named by a String.
     unsafe {
         for name in PgList::<pg_sys::String>::from_pg(drop.objects).iter_ptr() {
-            let arguments = [Field::Text(kind), Field::Text(CStr::from_ptr((*name).sval).to_bytes()), cascades];
+            let name = encoding::to_utf8(CStr::from_ptr((*name).sval).to_bytes());
+            let arguments = [Field::Text(kind), Field::Text(&name), cascades];
             spi::query(c"SELECT cdc_internal.keep_values_as_text(cdc_internal.caller(), $1, $2, $3)", &arguments);
         }
     }

@@ -13,6 +13,7 @@ mod commit;
 mod ddl;
 pub mod decoding;
 mod dump;
+mod encoding;
 pub mod error;
 mod exports;
 pub mod field;

@@ -5,6 +5,7 @@ use std::ffi::{CStr, c_char};
 
 use pgrx::pg_sys;
 
+use super::encoding;
 use super::field::Field;
 
 /// Runs a statement, and returns the text of its first value; empty where there is none.
@@ -52,7 +53,7 @@ fn execute(sql: &CStr, arguments: &[Field], read_only: bool) -> Vec<u8> {
         if pg_sys::SPI_processed > 0 && !pg_sys::SPI_tuptable.is_null() {
             let text = pg_sys::SPI_getvalue(*(*pg_sys::SPI_tuptable).vals, (*pg_sys::SPI_tuptable).tupdesc, 1);
             if !text.is_null() {
-                result.extend(CStr::from_ptr(text).to_bytes());
+                result.extend(encoding::to_utf8(CStr::from_ptr(text).to_bytes()).iter());
             }
         }
         pg_sys::SPI_finish();

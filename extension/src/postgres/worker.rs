@@ -150,8 +150,8 @@ pub(super) fn serve(post: fn(&ReaderState) -> &AtomicI32, body: fn(&ReaderState,
     for (name, value) in settings::PINNED.iter().chain(settings::PINNED_WHERE_KNOWN) {
         set(name, value);
     }
-    // SAFETY: returns a static string.
-    set("client_encoding", &unsafe { CStr::from_ptr(pg_sys::GetDatabaseEncodingName()) }.to_string_lossy());
+    // Its conversion is looked up in the catalog.
+    super::transaction::in_transaction(|| set("client_encoding", super::encoding::of_stream()));
 
     PgTryBuilder::new(AssertUnwindSafe(|| body(state, assignment)))
         .catch_others(|error| {

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use serde::{Deserialize, Serialize};
 
-use crate::name::Quoted;
+use crate::name::{Quoted, list};
 use crate::{ColumnNumber, FormatError, RelationId, Table};
 
 /// An article's next definition, as the queue holds it.
@@ -17,6 +17,9 @@ pub struct SchemaChange {
     pub definition: Option<Definition>,
     /// The name that such an article had.
     pub departed: Option<String>,
+    /// It has left because its table was dropped.
+    #[serde(default)]
+    pub is_dropped: bool,
     #[serde(default)]
     pub fills: Fills,
 }
@@ -48,6 +51,34 @@ pub struct Definition {
     /// Each after those that it is made of.
     pub types: Vec<UserType>,
     pub needs: Vec<Need>,
+    /// Release 0.1.0 had none of the rest.
+    #[serde(default)]
+    pub source_schema: String,
+    /// It is an article because its schema is published.
+    #[serde(default)]
+    pub is_of_schema: bool,
+    /// The options of CREATE COLLATION for the publisher's default one.
+    pub locale: Option<String>,
+    /// What follows PARTITION BY.
+    pub partition_key: Option<String>,
+    /// Those of all levels, by OID.
+    #[serde(default)]
+    pub partitions: BTreeMap<u32, Partition>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Partition {
+    pub parent: RelationId,
+    pub schema: String,
+    pub name: String,
+    /// FOR VALUES and so on, or DEFAULT.
+    pub bound: String,
+    pub partition_key: Option<String>,
+    /// Those that it does not have from its parent.
+    #[serde(default)]
+    pub parts: Vec<Part>,
+    /// Its columns in their order, each with its generation expression. `None` where they are as its parent's.
+    pub layout: Option<Vec<(String, Option<String>)>>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -147,14 +178,41 @@ pub struct Domain {
     pub checks: BTreeMap<String, Option<String>>,
 }
 
-/// An extension, collation or sequence, which is made once and then left alone.
-#[derive(Clone, Serialize, Deserialize)]
+/// An object other than a type that tables share.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Need {
+    /// Its OID. Release 0.1.0 gave none, nor a `bare_name`.
+    pub id: Option<u32>,
     pub schema: String,
-    pub kind: String,
-    /// As SQL spells it, but for an extension's.
+    pub kind: NeedKind,
+    #[serde(default)]
+    pub bare_name: String,
+    /// As SQL spells it, but for an extension's. A function's has its arguments' types.
     pub name: String,
     pub statement: String,
+    /// The owner of a function that is not a superuser's.
+    pub author: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum NeedKind {
+    Extension,
+    Collation,
+    Sequence,
+    Function,
+}
+
+impl NeedKind {
+    /// As DDL names it.
+    pub fn keyword(self) -> &'static str {
+        match self {
+            Self::Extension => "extension",
+            Self::Collation => "collation",
+            Self::Sequence => "sequence",
+            Self::Function => "function",
+        }
+    }
 }
 
 impl Definition {
@@ -211,12 +269,51 @@ impl Definition {
         checks
     }
 
-    /// The SQL of its types, checks and indexes, in which to look for names.
+    /// The SQL of its types, checks, indexes and partition keys, in which to look for names.
     pub fn code(&self) -> String {
         let mut sql: Vec<_> =
             self.types.iter().map(|used| used.qualified_name().to_string()).chain(self.checks()).collect();
-        sql.extend(self.parts.iter().flat_map(|part| part.body.clone()));
+        let parts = self.parts.iter().chain(self.partitions.values().flat_map(|partition| &partition.parts));
+        sql.extend(parts.flat_map(|part| part.body.clone()));
+        sql.extend(self.partitions.values().flat_map(|partition| partition.partition_key.clone()));
+        sql.extend(self.partition_key.clone());
         sql.join(" ")
+    }
+
+    /// That, and the expressions of its generated columns.
+    pub fn code_with_generated(&self) -> String {
+        format!("{} {}", self.code(), list(self.columns.iter().flat_map(|column| &column.generated)))
+    }
+
+    pub fn needs(&self, kind: NeedKind) -> impl Iterator<Item = &Need> {
+        self.needs.iter().filter(move |need| need.kind == kind)
+    }
+
+    /// Each piece of SQL in it that can name another object.
+    pub fn sql_mut(&mut self) -> Vec<&mut String> {
+        let mut sql = Vec::from_iter(&mut self.partition_key);
+        for Column { type_name, collate, generated, default, .. } in &mut self.columns {
+            sql.extend([type_name, collate].into_iter().chain(generated).chain(default));
+        }
+        sql.extend(self.parts.iter_mut().flat_map(|part| &mut part.body));
+        for Partition { partition_key, parts, layout, .. } in self.partitions.values_mut() {
+            sql.extend(parts.iter_mut().flat_map(|part| &mut part.body).chain(partition_key));
+            sql.extend(layout.iter_mut().flatten().flat_map(|(_, expression)| expression));
+        }
+        for used in &mut self.types {
+            match &mut used.form {
+                Form::Enum { .. } => {}
+                Form::Composite { attributes } => sql.extend(attributes.iter_mut().map(|it| &mut it.type_name)),
+                Form::Range { base, options } => sql.extend([base, options]),
+                Form::Domain(Domain { base, default, checks, .. }) => {
+                    sql.extend([base].into_iter().chain(default).chain(checks.values_mut().flatten()));
+                }
+            }
+        }
+        for Need { name, statement, .. } in self.needs.iter_mut().filter(|need| need.kind == NeedKind::Function) {
+            sql.extend([name, statement]);
+        }
+        sql
     }
 
     pub fn is_of_same_table(&self, other: &Self) -> bool {

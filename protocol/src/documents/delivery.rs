@@ -21,6 +21,9 @@ pub struct Subscription {
     pub apply_mode: ApplyMode,
     pub fast_copy: Fast,
     pub copy_jobs: Option<usize>,
+    pub on_drop: OnDrop,
+    /// Its publication has the whole database.
+    pub is_whole: bool,
     pub is_paused: bool,
     /// It changes when the subscription is reinitialized.
     pub epoch: String,
@@ -34,6 +37,14 @@ pub struct Subscription {
 pub enum IfNotEmpty {
     Error,
     Truncate,
+}
+
+/// What becomes of the subscriber's copy of a table that the publisher drops.
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum OnDrop {
+    Keep,
+    Drop,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
@@ -131,7 +142,7 @@ pub struct SnapshotInfo {
     pub articles: Vec<Article>,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 pub struct Article {
     pub id: ArticleId,
     /// It rises with each new definition.
@@ -143,6 +154,9 @@ pub struct Article {
     pub filter: Option<String>,
     /// The partitions that hold its rows. `None` unless it is partitioned.
     pub leaves: Option<Vec<RelationId>>,
+    /// For a copy: the subscriber lacks only the rows of these partitions, which are to be added.
+    #[serde(skip)]
+    pub attached: Vec<RelationId>,
 }
 
 impl Article {

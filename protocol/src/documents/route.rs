@@ -75,6 +75,8 @@ pub struct News {
     pub articles: Option<Vec<ArticleNews>>,
     /// The partitions that took rows away.
     pub removed: Option<Vec<Option<Bound>>>,
+    /// Those that brought rows.
+    pub attached: Option<Vec<RelationId>>,
 }
 
 #[derive(Deserialize)]

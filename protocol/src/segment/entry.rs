@@ -1,7 +1,7 @@
 //! The entries of a segment. Each is a tag byte and its fields.
 
 use crate::wire::{Cursor, put_counted};
-use crate::{ArticleId, FormatError, Lsn, Row, Table, Transaction, Xid};
+use crate::{ArticleId, FormatError, Lsn, RelationId, Row, Table, Transaction, Xid};
 
 /// One step of a publication's stream.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -16,6 +16,10 @@ pub enum Entry<'a> {
     Truncate(Vec<ArticleId>),
     /// The article lost the rows that meet this SQL condition, with a partition.
     Remove(ArticleId, &'a str),
+    /// The article has got the rows of this partition, which must be copied.
+    Attach(ArticleId, RelationId),
+    /// The article's next commands are for rows of this partition. Each segment repeats it.
+    Partition(ArticleId, RelationId),
     /// The WAL does not tell how the article's rows changed here, for this reason. It must be copied again.
     Gap(ArticleId, &'a str),
     /// The article has a new definition, or has left. This is a [`SchemaChange`](crate::documents::SchemaChange) in
@@ -107,6 +111,10 @@ impl<'a> Entry<'a> {
                 start(tag, article.0);
                 put_counted(out, text.as_bytes());
             }
+            Self::Attach(article, partition) | Self::Partition(article, partition) => {
+                start(if matches!(self, Self::Attach(..)) { b'J' } else { b'L' }, article.0);
+                out.extend(partition.0.to_be_bytes());
+            }
             Self::Tracer(number) | Self::Ordinal(number) => {
                 out.push(if matches!(self, Self::Tracer(_)) { b'M' } else { b'N' });
                 out.extend(number.to_be_bytes());
@@ -143,6 +151,8 @@ impl<'a> Entry<'a> {
             b'D' => Self::Command(article(cursor)?, Command::Delete(Row::parse(cursor)?)),
             b'T' => Self::Truncate((0..cursor.u32()?).map(|_| article(cursor)).collect::<Result<_, _>>()?),
             b'P' => Self::Remove(article(cursor)?, text(cursor)?),
+            b'J' => Self::Attach(article(cursor)?, RelationId(cursor.u32()?)),
+            b'L' => Self::Partition(article(cursor)?, RelationId(cursor.u32()?)),
             b'G' => Self::Gap(article(cursor)?, text(cursor)?),
             b'A' => Self::Alter(article(cursor)?, text(cursor)?),
             b'M' => Self::Tracer(cursor.u64()?),

@@ -55,14 +55,13 @@ impl Head {
             Entry::Transaction(transaction) => {
                 (self.last_lsn, self.last_commit_time) = (transaction.lsn, transaction.commit_time)
             }
-            Entry::Command(..) | Entry::Truncate(_) | Entry::Remove(..) | Entry::Gap(..) | Entry::Alter(..) => {
-                self.commands += 1
-            }
+            Entry::Command(..) | Entry::Truncate(_) | Entry::Remove(..) => self.commands += 1,
+            Entry::Attach(..) | Entry::Gap(..) | Entry::Alter(..) => self.commands += 1,
             Entry::Commit => {
                 self.transactions += 1;
                 self.complete_lsn = self.last_lsn;
             }
-            Entry::Table(..) | Entry::Tracer(_) => {}
+            Entry::Table(..) | Entry::Partition(..) | Entry::Tracer(_) => {}
             Entry::Origin(_) | Entry::Ordinal(_) | Entry::OldRow(_) | Entry::Author(_) => {}
         }
     }

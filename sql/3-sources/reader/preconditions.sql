@@ -54,10 +54,10 @@ BEGIN
         RAISE object_not_in_prerequisite_state USING
             MESSAGE = format('wal_level is %s, and pg_cdc needs logical', current_setting('wal_level')),
             HINT = 'Run ALTER SYSTEM SET wal_level = logical, and restart the server.';
-    ELSIF getdatabaseencoding() NOT IN ('UTF8', 'SQL_ASCII') THEN
+    ELSIF getdatabaseencoding() = 'MULE_INTERNAL' THEN
         RAISE feature_not_supported USING
-            MESSAGE = format('pg_cdc does not support the database encoding %s', getdatabaseencoding()),
-            HINT = 'Use a database whose encoding is UTF8.';
+            MESSAGE = format('the database encoding %s has no conversion to UTF8', getdatabaseencoding()),
+            HINT = 'Use a database with any other encoding.';
     END IF;
 END $$;
 

@@ -174,6 +174,12 @@ END $$;
 CREATE FUNCTION cdc_internal.read_as_of(
     instance_id integer, types cdc_internal.column_type[], point pg_lsn, moment timestamptz) RETURNS SETOF record
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET row_security = off AS $$
+DECLARE
+    query text := cdc_internal.as_of_query(cdc_internal.caller(), instance_id, types, point, moment);
 BEGIN
-    RETURN QUERY EXECUTE cdc_internal.as_of_query(cdc_internal.caller(), instance_id, types, point, moment);
+    RETURN QUERY EXECUTE query;
+EXCEPTION WHEN undefined_function OR undefined_table OR undefined_object THEN
+    -- The planner has read a function of one of the table's indexes, which names something without its schema.
+    SET LOCAL search_path TO DEFAULT;
+    RETURN QUERY EXECUTE query;
 END $$;

@@ -43,7 +43,7 @@ LANGUAGE sql AS $$
             FROM cdc_internal.requests GROUP BY origin ORDER BY min(id)),
         'tracers', ARRAY(SELECT jsonb_build_array(publication_id, id)
                          FROM cdc_internal.unsent_tracers JOIN cdc_internal.tracers USING (id) ORDER BY id),
-        'schemas', ARRAY(SELECT DISTINCT name FROM cdc_internal.published_schemas ORDER BY 1))
+        'schemas', ARRAY(SELECT DISTINCT name FROM cdc_internal.schemas_in_publications ORDER BY 1))
 $$;
 
 /* Holds off disable_db() and restart_capture(), and makes sure that neither has come since the requests were read. */
@@ -113,7 +113,8 @@ BEGIN
     RESET synchronous_commit;
     PERFORM set_config('pgcdc.seen', seen::text, true);
     UPDATE cdc_internal.shadows SET early_description = later
-    FROM jsonb_array_elements(convert_from(decode(early_descriptions, 'hex'), getdatabaseencoding())::jsonb) later
+    FROM jsonb_array_elements(convert_from(decode(early_descriptions, 'hex'),
+                                           cdc_internal.stream_encoding())::jsonb) later
     WHERE origin = (later->>'relation')::oid AND serial > 0 AND serial < (later->'serial')::bigint;
     PERFORM cdc_internal.ingest(batches, EXISTS (SELECT FROM cdc_internal.shadows WHERE early_description IS NOT NULL));
     UPDATE cdc_internal.reader_post SET neighbours = neighbours || new_neighbours WHERE new_neighbours IS NOT NULL;

@@ -66,7 +66,9 @@ BEGIN
     PERFORM cdc_internal.renumber_columns(source) WHERE was.origin IS NULL;
     IF full_description @> '{"is_lost": true}' THEN
         PERFORM cdc_internal.lose_track(
-            lsn, source, coalesce(full_description#>>'{hazard,detail}', 'Not all of its changes are in the stream.'),
+            lsn, source, coalesce(
+                full_description#>>'{hazard,detail}',
+                'For a time, its replica identity or publication pg_cdc kept changes out of the stream.'),
             full_description#>>'{hazard,hint}');
         RETURN;
     END IF;

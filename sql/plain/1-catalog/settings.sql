@@ -19,3 +19,8 @@ BEGIN
         END IF;
     END LOOP;
 END $$;
+
+/* The encoding in which this database's text travels.  SQL_ASCII is any bytes, which cannot be converted. */
+CREATE FUNCTION cdc_internal.stream_encoding() RETURNS name
+LANGUAGE sql STABLE
+RETURN CASE getdatabaseencoding() WHEN 'SQL_ASCII' THEN 'SQL_ASCII' ELSE 'UTF8' END;

@@ -3,14 +3,10 @@
  * reads it.  The agent turns the difference between two definitions into DDL, so each part has an identity that a
  * rename keeps: a column its number, a type or label its OID, an index or constraint a fingerprint of its structure.
  *
- * No function of a user's travels: it would run with the agent's rights.  A default, check or index that needs
- * one stays behind.  So does a check that could refuse a row which the publisher has: one that is not immutable,
- * or not valid.  Everything is named in full, because search_path is pinned.
+ * A default, check or index stays behind if it needs something that cannot travel.  So does a check that could refuse a
+ * row which the publisher has: one that is not immutable, or not valid.  Everything is named in full, because
+ * search_path is pinned.
  */
-
-CREATE FUNCTION cdc_internal.extension_of(class regclass, object oid) RETURNS oid
-LANGUAGE sql STABLE
-RETURN (SELECT refobjid FROM pg_depend WHERE (classid, objid) = (class, object) AND deptype = 'e');
 
 /* Whether a subscriber that has the table and these types has, or can be given, all that an object refers to. */
 CREATE FUNCTION cdc_internal.can_travel(class regclass, object oid, source regclass, types oid[]) RETURNS boolean
@@ -26,6 +22,9 @@ BEGIN
               WHEN 'pg_class'::regclass
                   THEN (SELECT oid = source OR relkind = 'S' OR reltype = ANY (types) FROM pg_class
                         WHERE oid = refobjid)
+              WHEN 'pg_proc'::regclass THEN cdc_internal.function_travels(
+                  refobjid, class = 'pg_type'::regclass OR EXISTS (
+                      SELECT FROM pg_constraint WHERE (tableoid, oid) = (class, object) AND contypid <> 0))
               ELSE refclassid IN ('pg_namespace'::regclass, 'pg_collation'::regclass) END);
 END $$;
 
@@ -101,8 +100,12 @@ BEGIN
         WHERE attrelid = source AND attnum = ANY (numbers) ORDER BY attnum));
 END $$;
 
-/* Indexes and constraints, other than foreign keys.  One that stays behind has no body. */
-CREATE FUNCTION cdc_internal.define_parts(source regclass, numbers smallint[], types oid[]) RETURNS jsonb
+/*
+ * Indexes and constraints, other than foreign keys.  One that stays behind has no body.  "own_only" leaves out those
+ * that a partition has from its parent.  An index counts as that once the parent's has all its partitions.
+ */
+CREATE FUNCTION cdc_internal.define_parts(source regclass, numbers smallint[], types oid[], own_only boolean)
+RETURNS jsonb
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN to_jsonb(ARRAY(
@@ -129,6 +132,9 @@ BEGIN
         LEFT JOIN LATERAL (SELECT * FROM pg_class WHERE oid = indexrelid OFFSET 0) r ON true
         LEFT JOIN pg_constraint c ON c.oid = own.id
         WHERE (contype = 'c' OR indexrelid IS NOT NULL)
+          AND NOT (own_only AND CASE WHEN indexrelid IS NULL THEN coninhcount > 0 ELSE EXISTS (
+              SELECT FROM pg_inherits JOIN pg_index above ON above.indexrelid = inhparent
+              WHERE inhrelid = r.oid AND above.indisvalid) END)
           AND cdc_internal.reads_only('pg_constraint', c.oid, source, numbers)
           AND cdc_internal.reads_only('pg_class', indexrelid, source, numbers)
         ORDER BY coalesce(conname, relname)));
@@ -194,23 +200,34 @@ BEGIN
         WHERE typtype IN ('e', 'c', 'r', 'd') AND cdc_internal.extension_of('pg_type', t.oid) IS NULL ORDER BY place));
 END $$;
 
-/* The schemas, extensions, collations and sequences that the rest refers to, in the order to create them in. */
-CREATE FUNCTION cdc_internal.define_needs(source regclass, numbers smallint[], types oid[]) RETURNS jsonb
+/* What CREATE COLLATION takes for a row of pg_collation, or of pg_database.  Each version has only some fields. */
+CREATE FUNCTION cdc_internal.locale_options(fields jsonb) RETURNS text
+LANGUAGE sql STABLE AS $$
+    SELECT CASE coalesce(f->>'provider', f->>'locprovider')
+        WHEN 'i' THEN format('provider = icu, locale = %L', coalesce(f->>'locale', f->>'iculocale'))
+                      || coalesce(', rules = ' || quote_literal(f->>'icurules'), '')
+        WHEN 'b' THEN format('provider = builtin, locale = %L', f->>'locale')
+        ELSE format('lc_collate = %L, lc_ctype = %L', f->>'collate', f->>'ctype') END
+    FROM (SELECT jsonb_object_agg(regexp_replace(key, '^(coll|dat)', ''), value) FROM jsonb_each(fields)) bare(f)
+$$;
+
+/*
+ * The extensions, collations, sequences and functions that the rest refers to, in the order to create them in.  A
+ * function has an "author" unless it is a superuser's.
+ */
+CREATE FUNCTION cdc_internal.define_needs(source regclass, numbers smallint[], types oid[], functions oid[])
+RETURNS jsonb
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN to_jsonb(ARRAY(
-        WITH holders(class, id) AS (
-            SELECT tableoid, oid FROM pg_attrdef WHERE adrelid = source AND adnum = ANY (numbers)
-            UNION ALL SELECT tableoid, oid FROM pg_constraint WHERE conrelid = source AND contype <> 'f'
-            UNION ALL SELECT tableoid, oid FROM pg_constraint WHERE conrelid = 0 AND contypid = ANY (types)
-            UNION ALL SELECT 'pg_class'::regclass, indexrelid FROM pg_index WHERE indrelid = source
-            UNION ALL SELECT tableoid, oid FROM pg_type
-                      WHERE oid = ANY (types) AND cdc_internal.extension_of(tableoid, oid) IS NULL
+        WITH called AS (
+            SELECT * FROM cdc_internal.function_closure(functions) WHERE class = 'pg_proc'::regclass
         ), used(class, id) AS (
             SELECT refclassid, refobjid
-            FROM holders,
+            FROM cdc_internal.holders_of(source, numbers, types),
                  LATERAL (SELECT * FROM pg_depend WHERE (classid, objid) = (class, id) AND deptype = 'n' OFFSET 0) d
             WHERE cdc_internal.reads_only(class, id, source, numbers)
+            UNION SELECT class, object FROM called
             UNION SELECT 'pg_type'::regclass, unnest(types)
             UNION SELECT 'pg_class'::regclass, sequence FROM cdc_internal.owned_sequences(source)
                   WHERE number = ANY (numbers) AND NOT is_identity
@@ -220,49 +237,102 @@ BEGIN
                   WHERE attrelid = ANY (ARRAY(SELECT typrelid FROM pg_type WHERE oid = ANY (types)))
         ), owned AS (
             SELECT class, id, cdc_internal.extension_of(class, id) AS extension FROM used WHERE id >= 16384
-        ), needs(stage, schema, kind, name, statement) AS (
-            SELECT 1, extnamespace, 'extension', extname::text,
-                   format('CREATE EXTENSION %I SCHEMA %s CASCADE', extname, extnamespace::regnamespace)
+        ), needs(stage, id, schema, kind, bare_name, name, statement, author) AS (
+            SELECT 1, oid, extnamespace, 'extension', extname, extname::text,
+                   format('CREATE EXTENSION %I SCHEMA %s CASCADE', extname, extnamespace::regnamespace), NULL::name
             FROM pg_extension WHERE oid IN (SELECT extension FROM owned)
             UNION ALL
-            SELECT 2, collnamespace, 'collation', oid::regcollation::text,
+            SELECT 2, oid, collnamespace, 'collation', collname, oid::regcollation::text,
                    format('CREATE COLLATION %s (%s, deterministic = %L)', oid::regcollation,
-                          CASE collprovider
-                              WHEN 'i' THEN format('provider = icu, locale = %L',
-                                                   coalesce(fields->>'colllocale', fields->>'colliculocale'))
-                                            || coalesce(', rules = ' || quote_literal(fields->>'collicurules'), '')
-                              WHEN 'b' THEN format('provider = builtin, locale = %L', fields->>'colllocale')
-                              ELSE format('lc_collate = %L, lc_ctype = %L', collcollate, collctype) END,
-                          collisdeterministic::text)
-            -- Each version has only some of the fields.
-            FROM pg_collation c, to_jsonb(c) fields
+                          cdc_internal.locale_options(to_jsonb(c)), collisdeterministic::text), NULL
+            FROM pg_collation c
             WHERE oid = ANY (ARRAY(SELECT id FROM owned WHERE class = 'pg_collation'::regclass AND extension IS NULL))
             UNION ALL
-            SELECT 3, (SELECT relnamespace FROM pg_class WHERE oid = seqrelid), 'sequence', seqrelid::regclass::text,
+            SELECT 3, seqrelid, relnamespace, 'sequence', relname, seqrelid::regclass::text,
                    format('CREATE SEQUENCE %s AS %s %s',
-                          seqrelid::regclass, seqtypid::regtype, cdc_internal.sequence_options(seqrelid))
-            FROM pg_sequence
+                          seqrelid::regclass, seqtypid::regtype, cdc_internal.sequence_options(seqrelid)), NULL
+            FROM pg_sequence, LATERAL (SELECT * FROM pg_class WHERE oid = seqrelid OFFSET 0) c
             WHERE seqrelid = ANY (ARRAY(SELECT id FROM owned WHERE class = 'pg_class'::regclass AND extension IS NULL))
+            UNION ALL
+            SELECT 100 - depth, object, pronamespace, 'function', proname, object::regprocedure::text,
+                   -- Only a generated column brings such a function, which must lend nobody the agent's rights.
+                   regexp_replace(pg_get_functiondef(object), '(\n LANGUAGE \S+\n[A-Z ]*) SECURITY DEFINER', '\1'),
+                   (SELECT rolname FROM pg_roles WHERE oid = proowner AND NOT rolsuper)
+            FROM called, LATERAL (SELECT * FROM pg_proc WHERE oid = object OFFSET 0) p
+            WHERE cdc_internal.extension_of(class, object) IS NULL AND prokind = 'f'
+              AND prolang IN (SELECT oid FROM pg_language WHERE lanpltrusted)
         )
-        SELECT jsonb_build_object('schema', nspname, 'kind', kind, 'name', name, 'statement', statement)
+        SELECT jsonb_strip_nulls(jsonb_build_object(
+                   'id', id::bigint, 'schema', nspname, 'kind', kind, 'bare_name', bare_name, 'name', name,
+                   'statement', statement, 'author', author))
         FROM needs JOIN pg_namespace n ON n.oid = schema ORDER BY stage, name));
 END $$;
 
+/* A partition's columns in their order, each with its expression if it is generated. */
+CREATE FUNCTION cdc_internal.layout_of(relation regclass) RETURNS jsonb
+LANGUAGE sql STABLE
+RETURN (SELECT jsonb_agg(jsonb_build_array(attname, (
+                   SELECT pg_get_expr(adbin, adrelid) FROM pg_attrdef
+                   WHERE (adrelid, adnum) = (attrelid, attnum) AND attgenerated <> '')) ORDER BY attnum)
+        FROM pg_attribute WHERE attrelid = relation AND attnum > 0 AND NOT attisdropped);
+
+/* What a partition has of its own.  Its "layout" is there only if it differs from its parent's. */
+CREATE FUNCTION cdc_internal.define_partition(partition regclass, names name[], types oid[]) RETURNS jsonb
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    numbers smallint[] := ARRAY(SELECT attnum FROM pg_attribute WHERE attrelid = partition AND attname = ANY (names));
+BEGIN
+    RETURN (SELECT jsonb_strip_nulls(jsonb_build_object(
+                       'parent', inhparent::bigint, 'schema', nspname, 'name', relname,
+                       'bound', pg_get_expr(relpartbound, 0), 'partition_key', pg_get_partkeydef(c.oid),
+                       'parts', nullif(cdc_internal.define_parts(partition, numbers, types, own_only => true), '[]'),
+                       'layout', nullif(cdc_internal.layout_of(partition), cdc_internal.layout_of(inhparent))))
+            FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace JOIN pg_inherits ON inhrelid = c.oid
+            WHERE c.oid = partition);
+END $$;
+
+/* A table's partitions at all levels, by OID.  Those that are not "among" the changed ones are as they "were". */
+CREATE FUNCTION cdc_internal.define_partitions(
+    source regclass, numbers smallint[], types oid[], were jsonb, among oid[]) RETURNS jsonb
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    names name[] := cdc_internal.names_of(source, numbers);
+BEGIN
+    RETURN (SELECT coalesce(jsonb_object_agg(relation::oid, coalesce(
+                       CASE WHEN relation <> ALL (among) THEN were->relation::oid::text END,
+                       cdc_internal.define_partition(relation, names, types))), '{}')
+            FROM cdc_internal.tree(source) WHERE relation <> source);
+END $$;
+
 /* All of a definition that follows from the table and the published columns. */
-CREATE FUNCTION cdc_internal.define_table(relation regclass, numbers smallint[]) RETURNS jsonb
+CREATE FUNCTION cdc_internal.define_table(
+    relation regclass, numbers smallint[], former jsonb DEFAULT NULL, among oid[] DEFAULT NULL) RETURNS jsonb
 LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
-    types oid[] := cdc_internal.type_closure(
+    types     oid[] := cdc_internal.type_closure(
         ARRAY(SELECT atttypid FROM pg_attribute WHERE attrelid = relation AND attnum = ANY (numbers)));
+    functions oid[] := cdc_internal.functions_needed(relation, numbers, types);
+    key       text := pg_get_partkeydef(relation);
 BEGIN
+    IF functions IS NOT NULL THEN
+        types := cdc_internal.type_closure(types || ARRAY(
+            SELECT object FROM cdc_internal.function_closure(functions) JOIN pg_type t ON t.oid = object
+            LEFT JOIN pg_class c ON c.oid = typrelid
+            WHERE class = 'pg_type'::regclass AND coalesce(relkind = 'c', true)));
+    END IF;
     RETURN jsonb_build_object(
         'relation', relation::oid::bigint,
+        'locale', (SELECT cdc_internal.locale_options(to_jsonb(d)) FROM pg_database d
+                   WHERE datname = current_database()),
         'columns', cdc_internal.define_columns(relation, numbers, types),
-        'parts', cdc_internal.define_parts(relation, numbers, types),
+        'parts', cdc_internal.define_parts(relation, numbers, types, own_only => false),
         'foreign_keys', cdc_internal.define_foreign_keys(relation, numbers),
         'parents', ARRAY(SELECT inhparent::bigint FROM pg_inherits
                          WHERE inhrelid = relation AND (SELECT relkind = 'r' FROM pg_class WHERE oid = inhparent)
                          ORDER BY inhseqno),
         'types', cdc_internal.define_types(relation, types),
-        'needs', cdc_internal.define_needs(relation, numbers, types));
+        'needs', cdc_internal.define_needs(relation, numbers, types, functions)
+    ) || CASE WHEN key IS NULL THEN '{}' ELSE jsonb_build_object(
+        'partition_key', key,
+        'partitions', cdc_internal.define_partitions(relation, numbers, types, former->'partitions', among)) END;
 END $$;

@@ -136,6 +136,15 @@ BEGIN
                             AND (NOT has_key OR t.qual IS NOT NULL)));
 END $$;
 
+CREATE FUNCTION cdc_internal.try_to_lock(relation regclass, mode text) RETURNS boolean
+LANGUAGE plpgsql AS $$
+BEGIN
+    EXECUTE format('LOCK TABLE ONLY %s IN %s MODE NOWAIT', relation, mode);
+    RETURN true;
+EXCEPTION WHEN lock_not_available OR undefined_table THEN
+    RETURN false;
+END $$;
+
 /* Gives a locked table the place in our publication and the replica identity that its uses need, and no more. */
 CREATE FUNCTION cdc_internal.fit_leaf(leaf regclass) RETURNS void
 LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
@@ -159,6 +168,10 @@ BEGIN
 
     IF NOT cdc_internal.needs_old_rows(leaf) THEN
         clause := cdc_internal.former_identity(leaf);
+        -- FULL serves any key, so a command that gives a table one does not wait for its partitions.
+        IF clause IS NOT NULL AND is_used AND NOT cdc_internal.try_to_lock(leaf, 'ACCESS EXCLUSIVE') THEN
+            RETURN;
+        END IF;
         DELETE FROM cdc_internal.identities WHERE relation = leaf AND (clause IS NOT NULL OR NOT is_used);
         IF clause IS NOT NULL THEN
             EXECUTE format('ALTER TABLE ONLY %s REPLICA IDENTITY %s', leaf, clause);
@@ -182,6 +195,15 @@ BEGIN
                                       THEN cdc_internal.lacks_old_rows(source, ARRAY[relation::oid]) END;
 END $$;
 
+/* A table whose owner asks for the REPLICA IDENTITY FULL that we have given it keeps that when we let go. */
+CREATE FUNCTION cdc_internal.note_chosen_identity(command text) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF command ~* '\mREPLICA\s+IDENTITY\s+FULL\M' THEN
+        DELETE FROM cdc_internal.identities USING pg_event_trigger_ddl_commands() WHERE relation = objid;
+    END IF;
+END $$;
+
 /* Records a source's leaves, which are none once it is unused, and fits those that came or went. */
 CREATE FUNCTION cdc_internal.update_leaves(source cdc_internal.sources, is_used boolean) RETURNS void
 LANGUAGE plpgsql AS $$
@@ -197,6 +219,7 @@ BEGIN
 
     PERFORM cdc_internal.lock_tables(ARRAY(SELECT oid FROM pg_class WHERE oid = ANY (changed)), '{}');
     PERFORM cdc_internal.fit_leaf(leaf) FROM unnest(changed) leaf;
+    PERFORM cdc_internal.close_table(source.relation, is_closed => false) WHERE NOT is_used;
 END $$;
 
 /*
@@ -225,7 +248,7 @@ END $$;
  * table that is made unlogged keeps its rows, so that is neither a removal nor an addition, and "is_removal" is NULL.
  */
 CREATE FUNCTION cdc_internal.partition_changes(source cdc_internal.sources)
-RETURNS TABLE (change text, moves_rows boolean, is_removal boolean, bound jsonb)
+RETURNS TABLE (change text, moves_rows boolean, is_removal boolean, bound jsonb, leaf bigint)
 LANGUAGE sql AS $$
     SELECT CASE WHEN c.oid IS NULL THEN 'a partition dropped'
                 WHEN was.relation IS NULL AND relation = ANY (source.watched)
@@ -235,7 +258,8 @@ LANGUAGE sql AS $$
                 ELSE format('partition %s detached', relation) END,
            coalesce(pg_relation_size(c.oid) > 0, true)
                OR relation = ANY (source.watched) AND (was.relation IS NULL OR relpersistence <> 'p'),
-           CASE WHEN was.relation IS NULL THEN false WHEN relation <> source.relation THEN true END, was.bound
+           CASE WHEN was.relation IS NULL THEN false WHEN relation <> source.relation THEN true END, was.bound,
+           nullif(relation, source.relation)::oid::bigint
     FROM (SELECT relation, bound FROM cdc_internal.leaves WHERE source_id = source.id) was
     FULL JOIN (SELECT relation FROM cdc_internal.tree(source.relation) WHERE is_leaf) now USING (relation)
     LEFT JOIN pg_class c ON c.oid = relation

@@ -32,7 +32,7 @@ BEGIN
     RETURN ARRAY(
         WITH RECURSIVE reached(class, id) AS (
             SELECT classid, objid FROM pg_event_trigger_ddl_commands()
-            WHERE tag NOT IN ('COMMENT', 'SECURITY LABEL', 'CREATE FUNCTION')
+            WHERE tag NOT IN ('COMMENT', 'SECURITY LABEL')
             UNION SELECT 'pg_class'::regclass::oid, unnest(relations)
             UNION SELECT 'pg_type'::regclass::oid, unnest(types)
             UNION
@@ -46,6 +46,17 @@ BEGIN
                 -- An index, a constraint, a default or a partition is a part of its table.
                 SELECT refclassid, refobjid FROM pg_depend
                 WHERE (classid, objid) = (class, id) AND deptype IN ('a', 'i')
+                UNION ALL
+                -- A function's callers may only name it in their bodies.
+                SELECT tableoid, oid FROM pg_proc
+                WHERE class = 'pg_proc'::regclass AND oid >= 16384 AND strpos(lower(prosrc COLLATE "C"), (
+                          SELECT lower(proname COLLATE "C") FROM pg_proc WHERE oid = id)) > 0
+                  AND pronamespace NOT IN ('cdc'::regnamespace, 'cdc_internal'::regnamespace)
                 OFFSET 0) next)
         SELECT id FROM reached WHERE class = 'pg_class'::regclass);
 END $$;
+
+/* Whether a command with this tag may change a partition's indexes or constraints, and nothing else. */
+CREATE FUNCTION cdc_internal.is_partitions_own(tag text) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN tag IN ('CREATE INDEX', 'ALTER INDEX', 'DROP INDEX', 'ALTER TABLE');

@@ -50,21 +50,23 @@ LANGUAGE sql SET jit = off AS $$
                       UNION SELECT refobjid FROM pg_attrdef f JOIN pg_depend ON (classid, objid) = (f.tableoid, f.oid)
                             JOIN pg_sequence ON refclassid = 'pg_class'::regclass AND seqrelid = refobjid
                             WHERE (adrelid, adnum) = (attrelid, attnum)) found(sequence)
-    ), contents(kind, name, whole) AS (
-        SELECT 'rows', format('of %s', oid::regclass), jsonb_build_array('table', oid::regclass) FROM pg_class
+    ), contents(kind, name, whole, is_copied_at_cutover) AS (
+        SELECT 'rows', format('of %s', oid::regclass), jsonb_build_array('table', oid::regclass),
+               relpersistence = 'u' OR cdc_internal.extension_of(tableoid, oid) IS NOT NULL
+        FROM pg_class
         WHERE CASE WHEN relkind = 'r' AND relnamespace::regnamespace::text !~ '^(cdc|cdc_internal)$'
                     AND (cdc_internal.is_users(tableoid, oid, relnamespace)
                          OR oid IN (SELECT unnest(extconfig) FROM pg_extension))
                     AND oid NOT IN (SELECT t.relation FROM published, cdc_internal.tree(relation) t WHERE is_leaf)
                    THEN pg_relation_size(oid::regclass) > 0 END
         UNION ALL
-        SELECT 'rows', format('of %s outside %s', relation, filter), NULL FROM published WHERE filter IS NOT NULL
+        SELECT 'rows', format('of %s outside %s', relation, filter), NULL, false FROM published WHERE filter IS NOT NULL
         UNION ALL
-        SELECT 'values', format('of %s', name), jsonb_build_array('column', name)
+        SELECT 'values', format('of %s', name), jsonb_build_array('column', name), false
         FROM published JOIN pg_attribute ON attrelid = relation, format('%s.%I', relation, attname) name
         WHERE attnum > 0 AND NOT attisdropped AND attgenerated = '' AND attnum <> ALL (numbers)
         UNION ALL
-        SELECT 'large objects', format('(%s)', count(*)), NULL FROM pg_largeobject_metadata HAVING count(*) > 0
+        SELECT 'large objects', format('(%s)', count(*)), NULL, true FROM pg_largeobject_metadata HAVING count(*) > 0
     )
     SELECT jsonb_build_object(
         'sequences', ARRAY(

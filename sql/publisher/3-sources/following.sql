@@ -113,7 +113,10 @@ BEGIN
 
     source := cdc_internal.record_description(was, now, refits => (SELECT has_triggers FROM cdc_internal.service));
     PERFORM cdc_internal.update_leaves(source, is_used => true);
-    PERFORM cdc_internal.record_bounds(source, everything => is_late OR now <> was.description);
+    -- It locks a default partition, which a command on the table alone must not wait for.
+    PERFORM cdc_internal.record_bounds(source, everything => is_late OR now <> was.description)
+    WHERE is_late OR now <> was.description OR source.watched <> was.watched OR partitions <> '[]'
+       OR NOT EXISTS (SELECT FROM cdc_internal.leaves WHERE source_id = source.id AND bound IS NOT NULL);
     PERFORM cdc_internal.fit_parent(source.relation) WHERE is_late;
     PERFORM cdc_internal.fit_truncate(was.watched || source.watched) WHERE partitions <> '[]';
     RETURN jsonb_build_object('rewrite', was.rewrite, 'fills', was.fills, 'partitions', partitions);
@@ -158,10 +161,11 @@ BEGIN
 END $$;
 
 /* A held table's part of a report, or NULL if there is nothing to say. */
-CREATE FUNCTION cdc_internal.entry(held regclass, news jsonb, is_forced boolean DEFAULT false) RETURNS jsonb
+CREATE FUNCTION cdc_internal.entry(held regclass, news jsonb, is_forced boolean DEFAULT false, among oid[] DEFAULT NULL)
+RETURNS jsonb
 LANGUAGE plpgsql AS $$
 DECLARE
-    now jsonb := cdc_internal.describe_fully(held);
+    now jsonb := cdc_internal.describe_fully(held, among);
 BEGIN
     IF now IS NULL THEN
         PERFORM cdc_internal.release(s) FROM cdc_internal.sources s WHERE relation = held;

@@ -92,8 +92,8 @@ $$;
 CREATE FUNCTION cdc_internal.traces_of(source cdc_internal.sources) RETURNS jsonb
 LANGUAGE sql STABLE AS $$
     SELECT jsonb_build_object(
-        'columns', (SELECT jsonb_object_agg(attnum, jsonb_build_array(CASE WHEN NOT attisdropped THEN attname END,
-                                                                      xmin::text, ctid::text))
+        'columns', (SELECT coalesce(jsonb_object_agg(attnum, jsonb_build_array(
+                               CASE WHEN NOT attisdropped THEN attname END, xmin::text, ctid::text)), '{}')
                     FROM pg_attribute WHERE attrelid = source.relation AND attnum > 0),
         'forms', cdc_internal.describe(source.relation)->'forms',
         'attachments', (
@@ -106,8 +106,11 @@ LANGUAGE sql STABLE AS $$
     FROM cdc_internal.leaves l JOIN pg_class c ON c.oid = l.relation WHERE source_id = source.id
 $$;
 
-/* A table's full description, or NULL if it is gone. */
-CREATE FUNCTION cdc_internal.describe_fully(described regclass) RETURNS jsonb
+/*
+ * A table's full description, or NULL if it is gone.  To define a partition locks it, so one that is not "among" those
+ * that may have changed is taken from the last report.
+ */
+CREATE FUNCTION cdc_internal.describe_fully(described regclass, among oid[] DEFAULT NULL) RETURNS jsonb
 LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     source   cdc_internal.sources := (SELECT s FROM cdc_internal.sources s WHERE relation = described);
@@ -139,7 +142,9 @@ BEGIN
         'leaves', leaves::oid[]::bigint[], 'unlogged', ARRAY(SELECT cdc_internal.unlogged_tables(described) ORDER BY 1),
         'bounds', cdc_internal.recorded_bounds(source.id),
         'definitions', (
-            SELECT coalesce(jsonb_object_agg(numbers::text, cdc_internal.define_table(described, numbers)), '{}')
+            SELECT coalesce(jsonb_object_agg(numbers::text, cdc_internal.define_table(
+                       described, numbers, (SELECT portrait->'definitions'->numbers::text FROM cdc_internal.tables
+                                            WHERE relation = described), among)), '{}')
             FROM (SELECT DISTINCT cdc_internal.present_columns(described, columns) FROM cdc_internal.uses
                   WHERE source_id = source.id AND use = 'published') lists(numbers)),
         'traces', cdc_internal.traces_of(source),

@@ -31,13 +31,16 @@ LANGUAGE sql STABLE AS $$
             UNION ALL SELECT indrelid, c.xmin, c.ctid FROM pg_index JOIN pg_class c ON c.oid = indexrelid
             UNION ALL SELECT unnest(ARRAY[inhparent, inhrelid]), xmin, ctid FROM pg_inherits
             UNION ALL SELECT prrelid, xmin, ctid FROM pg_publication_rel
-            UNION ALL SELECT refobjid, s.xmin, s.ctid FROM pg_sequence s
+            UNION ALL SELECT refobjid, v.* FROM pg_sequence s JOIN pg_class c ON c.oid = seqrelid
+                      CROSS JOIN LATERAL (VALUES (s.xmin, s.ctid), (c.xmin, c.ctid)) v
                       JOIN pg_depend
                           ON (classid, objid, refclassid) = ('pg_class'::regclass, seqrelid, 'pg_class'::regclass)
         ) versions(id, version, place) WHERE id >= 16384 GROUP BY id
     ), shared AS (
         SELECT cdc_internal.types_stamp() + coalesce(sum(cdc_internal.version_of(version, place)), 0) AS stamp FROM (
             SELECT xmin, ctid FROM pg_publication
+            UNION ALL SELECT xmin, ctid FROM pg_proc WHERE oid >= 16384 AND provolatile = 'i'
+                      AND pronamespace IN (SELECT oid FROM cdc_internal.user_schemas)
             UNION ALL SELECT xmin, ctid FROM pg_auth_members) versions(version, place)
     ), now AS (
         SELECT t.oid, sum(own.stamp) + (TABLE shared) AS stamp
@@ -109,7 +112,7 @@ CREATE FUNCTION cdc_internal.latest(known bigint) RETURNS jsonb
 LANGUAGE sql STABLE AS $$
     SELECT jsonb_build_array(
         encode(convert_to(coalesce(jsonb_agg(portrait || jsonb_build_object('serial', serial)), '[]')::text,
-                          getdatabaseencoding()), 'hex'),
+                          cdc_internal.stream_encoding()), 'hex'),
         coalesce(max(serial), known))
     FROM cdc_internal.tables WHERE serial > known AND uses <> '[]'
 $$;

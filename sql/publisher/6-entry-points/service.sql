@@ -183,6 +183,15 @@ BEGIN
                        THEN portrait - 'traces' IS DISTINCT FROM cdc_internal.describe_fully(relation) - 'traces' END));
 END $$;
 
+/* For a cutover. */
+CREATE FUNCTION cdc_internal.close_articles(articles jsonb, is_closed boolean) RETURNS boolean
+LANGUAGE sql AS $$
+    INSERT INTO cdc_internal.own_ddl DEFAULT VALUES;
+    SELECT cdc_internal.close_tables(articles, is_closed);
+    DELETE FROM cdc_internal.own_ddl;
+    SELECT true;
+$$;
+
 /* Has the log reader look at these tables again, whatever their stamps say. */
 CREATE FUNCTION cdc_internal.forget_stamps(relations oid[]) RETURNS void
 LANGUAGE sql AS $$ DELETE FROM cdc_internal.stamps WHERE relation = ANY (relations) $$;

@@ -20,8 +20,8 @@ DECLARE
 BEGIN
     IF cdc_internal.is_outdated(source) THEN
         RETURN true;
-    ELSIF is_locked OR reported @? '$.definitions.*.types[*]' THEN
-        RETURN reported IS DISTINCT FROM cdc_internal.describe_fully(source.relation);
+    ELSIF is_locked OR reported @? '$.definitions.*.types[*]' OR reported @? '$.definitions.*.needs[*]' THEN
+        RETURN reported IS DISTINCT FROM cdc_internal.describe_fully(source.relation, cdc_internal.locked_relations());
     END IF;
     RETURN reported->'hazard'
            IS DISTINCT FROM jsonb_strip_nulls(cdc_internal.objection(source.relation, false, source));
@@ -68,6 +68,24 @@ BEGIN
            AND EXISTS (SELECT FROM jsonb_each(now->'files') WHERE value <> was->'files'->key));
 END $$;
 
+/*
+ * Whether a command has changed only a partition's indexes or constraints, while another holds the partitioned table.
+ * That one may be waiting for this very partition, so the log reader's next look is to find the change.  It
+ * always finds a new index, since to hold the table would last as long as the transaction.
+ */
+CREATE FUNCTION cdc_internal.is_left_to_poll(reached regclass, tag text) RETURNS boolean
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF NOT cdc_internal.is_partitions_own(tag) OR (SELECT relkind <> 'p' FROM pg_class WHERE oid = reached) THEN
+        RETURN false;
+    END IF;
+    PERFORM FROM cdc_internal.tables
+    WHERE relation = reached AND (tag <> 'CREATE INDEX' OR relation = ANY (cdc_internal.locked_relations()))
+    FOR UPDATE SKIP LOCKED;
+    RETURN NOT FOUND AND EXISTS (SELECT FROM cdc_internal.sources s WHERE relation = reached
+                                   AND NOT cdc_internal.is_outdated(s) AND NOT cdc_internal.lacks_old_rows(id));
+END $$;
+
 /* The tables that a command may have changed.  It does not name all that it reaches, but it has locked them. */
 CREATE FUNCTION cdc_internal.reached_tables(tag text) RETURNS regclass[]
 LANGUAGE plpgsql AS $$
@@ -88,7 +106,8 @@ BEGIN
         SELECT relation FROM (
             SELECT relation FROM cdc_internal.sources s
             WHERE CASE WHEN reached IS NULL OR watched && reached
-                       THEN cdc_internal.has_changed(s, watched && (named || locked)) END
+                       THEN CASE WHEN NOT cdc_internal.is_left_to_poll(relation, tag)
+                                 THEN cdc_internal.has_changed(s, watched && (named || locked)) END END
             UNION SELECT oid FROM cdc_internal.user_tables WHERE oid = ANY (named)
             UNION SELECT relation FROM cdc_internal.tables LEFT JOIN cdc_internal.user_tables ON oid = relation
                   WHERE CASE WHEN tag = 'ALTER SCHEMA' THEN nspname IS DISTINCT FROM portrait#>>'{description,schema}'
@@ -138,11 +157,13 @@ BEGIN
     PERFORM cdc_internal.check_other_publications() WHERE TG_TAG IN ('CREATE PUBLICATION', 'ALTER PUBLICATION');
     PERFORM cdc_internal.lock_altered_types() WHERE TG_TAG IN ('ALTER TYPE', 'ALTER DOMAIN');
     PERFORM cdc_internal.end_unlogging();
+    PERFORM cdc_internal.note_chosen_identity(cdc_internal.ddl_command(TG_TAG)) WHERE TG_TAG = 'ALTER TABLE';
 
     tables := cdc_internal.reached_tables(TG_TAG);
     PERFORM cdc_internal.lock_for_new_forms(ARRAY(SELECT id FROM cdc_internal.sources WHERE relation = ANY (tables)))
     WHERE cardinality(tables) > 1;
     FOREACH reached IN ARRAY tables LOOP
+        CONTINUE WHEN cdc_internal.is_left_to_poll(reached, TG_TAG);
         INSERT INTO cdc_internal.own_ddl DEFAULT VALUES;
         IF (cdc_internal.hold_table(reached)).portrait IS NULL AND TG_TAG = 'CREATE TABLE'
            AND EXISTS (SELECT FROM pg_event_trigger_ddl_commands() WHERE objid = reached AND command_tag = TG_TAG) THEN
@@ -158,7 +179,7 @@ BEGIN
             PERFORM cdc_internal.restore_old_rows(source.id, cdc_internal.locked_relations());
             PERFORM cdc_internal.check_uses(s) FROM cdc_internal.sources s WHERE id = source.id;
         END LOOP;
-        entries := entries || cdc_internal.entry(reached, news);
+        entries := entries || cdc_internal.entry(reached, news, among => cdc_internal.locked_relations());
         DELETE FROM cdc_internal.own_ddl;
     END LOOP;
     PERFORM cdc_internal.report(entries, jsonb_build_object('command', cdc_internal.ddl_command(TG_TAG))

@@ -16,7 +16,7 @@ const PROBE: &str = "
         BEGIN PERFORM set_config('role', 'none', true); EXCEPTION WHEN insufficient_privilege THEN END;
         BEGIN PERFORM set_config('session_authorization', 'postgres', true);
         EXCEPTION WHEN insufficient_privilege THEN END;
-        ASSERT current_user = 'app', 'the probe ran as ' || current_user;
+        ASSERT current_user IN ('app', 'pgcdc_app'), 'the probe ran as ' || current_user;
         RETURN 0;
     END $$;
     CREATE FUNCTION probing() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM public.probe(); RETURN NULL; END';";

@@ -1,10 +1,10 @@
 //! Schema changes where they differ from local ones. Without event triggers each is followed, marked, or a gap.
 
 use anyhow::Result;
-use pg_cdc_tests::{Agent, Role};
+use pg_cdc_tests::Role;
 
 use super::server;
-use crate::replica::{Replica, ensure_articles_equal};
+use crate::replica::Replica;
 use crate::stage::{T, assert_error, assert_mentions, captured, publisher};
 
 tag_module!(Slow, "each takes a publisher and a distributor through many steps");
@@ -67,20 +67,15 @@ fn what_would_have_been_refused_is_reported() -> Result<()> {
     );
     db.run("DROP PUBLICATION theirs")?;
 
-    for (id, (ddl, cure, cause)) in (1..).zip([
-        ("ALTER TABLE t REPLICA IDENTITY DEFAULT", "", "replica identity"),
-        ("ALTER TABLE t DROP CONSTRAINT t_pkey", "ALTER TABLE t ADD PRIMARY KEY (id)", "its key"),
-    ]) {
-        let start = db.value("SELECT cdc.wait_for_capture() + 1")?;
-        db.run(&format!("{ddl}; INSERT INTO t VALUES ({id}); UPDATE t SET v = 'x'; INSERT INTO u VALUES ({id})"))?;
-        assert_eq!(captured(db, &format!("SELECT i FROM cdc.get_all_changes_public_u('{start}')"))?, [id.to_string()]);
-        assert_error(db.error(&format!("SELECT cdc.get_all_changes_public_t('{start}')"))?, "ZC001", &["gap"]);
-        assert_mentions(&db.value("SELECT problem FROM cdc.diagnose() WHERE object = 'table public.t'")?, &[cause]);
-        db.run(cure).and_then(|()| db.run("CALL cdc.restart_capture()"))?;
-        Agent::once(db)?;
-        ensure_articles_equal(db, &replica.subscriber)?;
-        assert_eq!(db.rows("SELECT problem FROM cdc.diagnose()")?, [""; 0]);
-    }
+    let start = db.value("SELECT cdc.wait_for_capture() + 1")?;
+    db.run("ALTER TABLE t REPLICA IDENTITY DEFAULT; INSERT INTO t VALUES (1); UPDATE t SET v = 'x'; INSERT INTO u VALUES (1)")?;
+    assert_eq!(captured(db, &format!("SELECT i FROM cdc.get_all_changes_public_u('{start}')"))?, ["1"]);
+    assert_error(db.error(&format!("SELECT cdc.get_all_changes_public_t('{start}')"))?, "ZC001", &["gap"]);
+    let problem = db.value("SELECT problem FROM cdc.diagnose() WHERE object = 'table public.t'")?;
+    assert_mentions(&problem, &["replica identity"]);
+    db.run("CALL cdc.restart_capture()")?;
+    replica.deliver("")?;
+    assert_eq!(db.rows("SELECT problem FROM cdc.diagnose()")?, [""; 0]);
     Ok(())
 }
 

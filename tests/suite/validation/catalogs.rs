@@ -72,11 +72,10 @@ fn the_list_names_all_that_pg_dump_finds_only_on_the_publisher() -> Result<()> {
     assert_eq!(unnamed.collect::<Vec<_>>(), [] as [&&str; 0], "{list:#?}");
     assert!(lacking.len() > 30, "{lacking:#?}");
 
-    for line in ["missing row security of public.t", "missing index ev1_own of public.ev1", "missing extension citext"]
-    {
+    for line in ["missing row security of public.t", "missing view public.open", "missing extension citext"] {
         assert!(list.contains(line), "{line} is not in {list:#?}");
     }
-    let arrived = ["t_pkey", "t_by_state", "t_state_check", "mood", "public.plain", "t_id_seq"];
+    let arrived = ["t_pkey", "t_by_state", "t_state_check", "mood", "public.plain", "t_id_seq", "ev1_own"];
     assert!(!list.iter().any(|line| arrived.iter().any(|name| line.contains(name))), "{list:#?}");
     Ok(())
 }

@@ -20,12 +20,11 @@ fn generated(expression: &str) -> String {
 }
 
 #[test]
-fn another_locale_stops_a_column_that_depends_on_it_until_that_has_a_collation() -> Result<()> {
+fn another_locale_stops_the_subscribers_own_column_until_that_has_a_collation() -> Result<()> {
     let server = server()?;
     let table = |expression| format!("CREATE TABLE t (id int PRIMARY KEY, v varchar, {});", generated(expression));
     let replica = with_locale(&server, &(table("lower(v)") + "INSERT INTO t VALUES (1, 'É')"), "LOCALE 'C'")?;
     let refusal = [r#"generated column "g" of public.t"#, "depends on the locale", "COLLATE"];
-    assert_mentions(&replica.fail("")?, &refusal);
     replica.subscriber.run(&table(r#"lower(v COLLATE "POSIX")"#))?;
     assert_mentions(&replica.fail("")?, &refusal);
 
@@ -64,18 +63,18 @@ fn add_columns(options: &str, passing: &[&str], stopping: &[&str]) -> Result<()>
 }
 
 #[test]
-fn only_what_depends_on_the_difference_is_stopped() -> Result<()> {
+fn only_what_no_collation_can_mend_is_stopped() -> Result<()> {
     let blind = ["md5(v) || btrim(v) || (j->>'k')", "split_part(replace(v, 'b', 'c'), ' ', 2)", "lower(c)"];
-    add_columns("LOCALE 'C'", &blind, &["v ~ '^\\w'", "to_tsvector('simple', c)"])?;
+    add_columns("LOCALE 'C'", &[&blind[..], &["v ~ '^\\w'"]].concat(), &["to_tsvector('simple', c)"])?;
 
     add_columns("ENCODING LATIN1 LOCALE 'C'", &["left(v, 2) || 'x'"], &["md5(v)"])
 }
 
 #[test]
 #[tag(Icu, "the subscriber has an ICU locale")]
-fn so_it_is_under_another_locale_provider() -> Result<()> {
+fn another_locale_provider_stops_nothing() -> Result<()> {
     let icu = "LOCALE_PROVIDER icu ICU_LOCALE 'en'";
-    add_columns(icu, &["to_tsvector('simple', v)", "v IN ('a', 'b')"], &["greatest(v, 'f')", "(v, id) < ('f', 0)"])
+    add_columns(icu, &["to_tsvector('simple', v)", "v IN ('a', 'b')", "greatest(v, 'f')", "(v, id) < ('f', 0)"], &[])
 }
 
 #[test]

@@ -33,16 +33,10 @@ fn a_detached_partition_is_detached_there_too_and_its_name_can_be_used_again() -
     let db = &replica.publisher;
     ensure_equal(&replica, &["ev"])?;
     db.run("ALTER TABLE ev DETACH PARTITION ev1; CREATE TABLE other AS SELECT 1 AS n")?;
-    // Where DDL is found only by looking, the partition's rows are not deleted first, so a person must detach it.
-    if !db.has_event_triggers() {
-        assert_mentions(&replica.fail("")?, &[DETACH, "empty it too"]);
-        replica.subscriber.run(&format!("{DETACH}; TRUNCATE ev1"))?;
-    }
     ensure_equal(&replica, &["ev", "ev1", "other"])?;
 
     db.step(&format!("ALTER TABLE ev1 RENAME TO old; {NEW_PARTITION}"))?;
-    assert_mentions(&replica.fail("INSERT INTO ev VALUES (2); TRUNCATE old")?, &["no partition"]);
-    replica.subscriber.run(NEW_PARTITION)?;
+    db.run("INSERT INTO ev VALUES (2); TRUNCATE old")?;
     ensure_equal(&replica, &["ev", "old"])?;
     assert_eq!(replica.subscriber.rows("TABLE ev")?, ["2"]);
     Ok(())

@@ -92,6 +92,9 @@ impl Query {
             }
             let needs_currency = catalog::currency(&session).await?.is_some();
             settings = format!("{USERS_SETTINGS}; {}", if needs_currency { USERS_MONEY } else { "" });
+        } else if session.try_to(&format!("EXPLAIN SELECT FROM {from}")).await?.is_err() {
+            // The planner reads the functions of the table's indexes, which may name others without their schema.
+            settings = "SET LOCAL search_path TO DEFAULT".into();
         }
         session.run(&format!("{STREAMING}; {}; {settings}", if extent.is_ok() { READING } else { "" })).await?;
         let rows = format!("{from} WHERE ({}\n)", filter.unwrap_or("true"));

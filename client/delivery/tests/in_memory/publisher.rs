@@ -59,7 +59,16 @@ impl Database {
     fn articles(&self, wanted: Option<&[ArticleId]>, is_included: impl Fn(Transaction) -> bool) -> Vec<Article> {
         let article = |id| {
             let (version, (schema, name)) = (self.table(id, &is_included).1, Default::default());
-            Article { id, version, definition: Definition::default(), schema, name, filter: None, leaves: None }
+            Article {
+                attached: Vec::new(),
+                id,
+                version,
+                definition: Definition::default(),
+                schema,
+                name,
+                filter: None,
+                leaves: None,
+            }
         };
         ARTICLES.into_iter().filter(|id| wanted.is_none_or(|wanted| wanted.contains(id))).map(article).collect()
     }

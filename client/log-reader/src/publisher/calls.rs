@@ -161,10 +161,10 @@ impl Publisher {
                 "Set wal_level = logical there, or the service's switch for logical replication, and restart it."
                     .into(),
             )
-        } else if *encoding != assignment.encoding {
+        } else if *encoding != assignment.encoding && (assignment.encoding != "UTF8" || encoding == "SQL_ASCII") {
             (
                 format!("the publisher's encoding is {encoding}, and the distributor's is {}", assignment.encoding),
-                String::from("Both must be UTF8, or both SQL_ASCII."),
+                String::from("Give the distributor the publisher's encoding, or UTF8 unless that is SQL_ASCII."),
             )
         } else {
             return Ok(());
@@ -181,7 +181,7 @@ impl Publisher {
             let mut walsender =
                 self.target.clone().with_default_timeout(CONNECT_TIMEOUT).connect_for_replication().await?;
             let system = walsender.query("IDENTIFY_SYSTEM").await?;
-            let encoding = escape_literal(&assignment.encoding);
+            let encoding = escape_literal(if assignment.encoding == "SQL_ASCII" { "SQL_ASCII" } else { "UTF8" });
             walsender
                 .query(&format!(
                     "SELECT {}, pg_catalog.set_config('client_encoding', {encoding}, false)",

@@ -22,10 +22,12 @@ const CODE: &str = script!(
     "plain/1-catalog/settings",
     "plain/2-descriptions/types",
     "plain/2-descriptions/description",
+    "plain/2-descriptions/functions",
     "plain/2-descriptions/definition",
     "plain/3-sources/reach",
     "plain/3-sources/control",
     "plain/3-sources/slot",
+    "plain/3-sources/closing",
     "plain/3-sources/leaves",
     "plain/3-sources/locking",
     "plain/3-sources/guard",
@@ -81,7 +83,7 @@ impl Publisher {
         self.session.fetch(sql, &[]).await.map_err(|error| {
             there(error).hint(
                 "pg_cdc's objects there belong to another role. Connect as that one, or have it CALL \
-                               cdc.remove_pg_cdc().",
+                 cdc.remove_pg_cdc().",
             )
         })
     }

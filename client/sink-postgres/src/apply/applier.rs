@@ -149,7 +149,13 @@ impl<'a> Pass<'_, '_, '_, 'a> {
         // The last table's owner may have no right to look in this one's schema.
         subscriber.run("SET LOCAL ROLE NONE").await?;
         self.replica.check_destination(self.connections, id, definition).await?;
-        let table = Rc::new(Prepared::new(Destination::find(subscriber, &described).await?, definition));
+        // The stream names types as the publisher does.
+        let mut table = Table::clone(&described);
+        for column in &mut table.columns {
+            let same = definition.column(column.number).filter(|it| it.type_id == (column.type_oid, column.typmod));
+            same.inspect(|same| column.type_name.clone_from(&same.type_name));
+        }
+        let table = Rc::new(Prepared::new(Destination::find(subscriber, &table).await?, definition));
         self.applier.prepared.insert(id, (described, Rc::clone(&table)));
         Ok(table)
     }

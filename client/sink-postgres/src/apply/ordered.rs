@@ -15,7 +15,7 @@ use pg_cdc_protocol::segment::Command;
 use pg_cdc_protocol::{FormatError, Row, Value};
 use pgcdc_connection::Session;
 use pgcdc_error::{Error, Result, SqlState};
-use pgcdc_sandbox::Owner;
+use pgcdc_sandbox::{Owner, PINNED_PATH};
 use serde::de::DeserializeOwned;
 use tokio_postgres::Statement;
 use tokio_postgres::types::Type;
@@ -124,15 +124,17 @@ impl<'a> Pipeline<'a> {
 
     /// The JSON that a query gives once all that was sent is done.
     pub async fn ask<T: DeserializeOwned>(&mut self, sql: &'static str, argument: &str) -> Result<T> {
+        self.pin_path().await?;
         let subscriber = self.subscriber;
-        let (collected, answer) = tokio::join!(self.collect(0), subscriber.read_often(sql, argument));
+        let arguments = [argument];
+        let (collected, answer) = tokio::join!(self.collect(0), subscriber.read_often(sql, &arguments));
         collected.and(answer)
     }
 
     /// Comes before a transaction's first change to a table.
     pub async fn pin(&mut self, table: &Rc<Prepared>) -> Result<()> {
         self.end_run().await?;
-        self.become_owner(table);
+        self.take_role(table, &Owner { has_code: false, ..table.destination.owner.clone() });
         let (subscriber, sql) = (self.subscriber, table.destination.pin());
         let answer = async move {
             match subscriber.run(&sql).await {
@@ -203,6 +205,7 @@ impl<'a> Pipeline<'a> {
     pub async fn finish(&mut self) -> Result<()> {
         self.end_run().await?;
         self.collect(0).await?;
+        self.pin_path().await?;
         // The caller may change the role, roll back, or get another backend.
         self.role = None;
         self.provided.clear();
@@ -298,11 +301,25 @@ impl<'a> Pipeline<'a> {
     }
 
     fn become_owner(&mut self, table: &Rc<Prepared>) {
-        let owner = &table.destination.owner;
-        if self.role.as_ref() == Some(owner) {
+        self.take_role(table, &table.destination.owner);
+    }
+
+    /// Takes back the `search_path` of a table's code, once all that was sent is done.
+    async fn pin_path(&mut self) -> Result<()> {
+        if self.role.take_if(|owner| owner.has_code).is_some() {
+            self.collect(0).await?;
+            self.subscriber.run(PINNED_PATH).await?;
+        }
+        Ok(())
+    }
+
+    fn take_role(&mut self, table: &Rc<Prepared>, owner: &Owner) {
+        if self.role.as_ref().is_some_and(|role| role == owner && role.has_code == owner.has_code) {
             return;
         }
-        self.role = Some(owner.clone());
+        if self.role.replace(owner.clone()).is_some_and(|former| former.has_code) {
+            self.enqueue_text(table, PINNED_PATH.into());
+        }
         self.enqueue_text(table, if owner.is_trusted { owner.set_role() } else { "SET LOCAL ROLE NONE".into() });
         if !owner.is_trusted && !self.provided.contains(owner) {
             self.provided.push(owner.clone());

@@ -1,12 +1,14 @@
 //! `pgcdc cutover`: getting a subscriber ready to take the application's writes.
 //!
-//! It stops no writer itself. It checks that they have stopped, before it drains the queue and again at the end.
+//! It checks that the writers have stopped, before it drains the queue and again at the end. In between it closes a
+//! whole database's tables to them, and opens those again if it fails.
 
 mod catalog;
 mod sequences;
 
 use std::collections::HashMap;
 use std::fmt;
+use std::rc::Rc;
 use std::time::Duration;
 
 use pg_cdc_protocol::documents::{DeliveryStatus, Subscription};
@@ -16,12 +18,14 @@ use pgcdc_error::{Error, Result, SqlState, literal, printable};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+pub(crate) use self::catalog::is_same_sql;
 use self::catalog::{Contents, Difference, State};
 use self::sequences::{Sequence, Setting};
 use crate::connections::Connections;
 use crate::position::StoredPosition;
 use crate::schema::Replica;
 use crate::sink::PostgresSink;
+use crate::whole::{self, Outcome, Refreshed, Stage};
 
 /// Nothing may be written for this long.
 const QUIET: Duration = Duration::from_secs(2);
@@ -33,6 +37,11 @@ pub struct Report {
     is_check: bool,
     sequences: Vec<Setting>,
     unpublished: Vec<Difference>,
+    /// For a whole database: what the subscriber had beyond the publisher, and what could not be brought.
+    dropped: Vec<String>,
+    failures: Vec<String>,
+    /// The publisher's tables now refuse writes.
+    is_closed: bool,
 }
 
 /// `cdc_internal.inventory()`.
@@ -46,11 +55,26 @@ struct Inventory {
 }
 
 /// With `is_check` it changes nothing, and fails only where the real run would.
-pub async fn run(mut delivery: Delivery<PostgresSink>, is_check: bool) -> Result<Report> {
+pub async fn run(mut delivery: Delivery<PostgresSink>, is_check: bool, refreshed: Refreshed) -> Result<Report> {
+    delivery.uses_lulls = false;
     let mut sink = delivery.connect().await?;
+    let report = cut_over(&mut delivery, &mut sink, is_check, refreshed).await?;
+    sink.close().await;
+    Ok(report)
+}
+
+async fn cut_over(
+    delivery: &mut Delivery<PostgresSink>,
+    sink: &mut PostgresSink,
+    is_check: bool,
+    refreshed: Refreshed,
+) -> Result<Report> {
     refuse_if_halted(&sink.connections.subscription, is_check)?;
     sink.require_snapshot().await?;
-    let connections @ Connections { subscriber, subscription, publisher, .. } = &*sink.connections;
+    let connections @ Connections { subscription, publisher, .. } = &*Rc::clone(&sink.connections);
+    if subscription.is_whole {
+        whole::require_ready(connections).await?;
+    }
     if let Some(doubt) = publisher.doubt().await? {
         let message = format!("the subscriber may differ from the publisher: {doubt}");
         return Err(
@@ -64,6 +88,31 @@ pub async fn run(mut delivery: Delivery<PostgresSink>, is_check: bool) -> Result
         delivery.catch_up().await?;
     }
 
+    // Once it is the application's, nothing on the subscriber may be dropped or replaced.
+    let is_whole = subscription.is_whole && !is_check && !sink.is_cut_over();
+    let is_closed = is_whole && publisher.close_tables(true).await?;
+    let finished = finish(sink, (is_check, is_whole), commands, refreshed).await;
+    if is_closed && !finished.as_ref().is_ok_and(Report::is_complete) {
+        publisher.close_tables(false).await?;
+    }
+    finished.map(|report| Report { is_closed: is_closed && report.is_complete(), ..report })
+}
+
+/// What follows once the queue is drained, and had these `commands`.
+async fn finish(
+    sink: &mut PostgresSink,
+    (is_check, is_whole): (bool, bool),
+    commands: u64,
+    mut refreshed: Refreshed,
+) -> Result<Report> {
+    let connections @ Connections { subscriber, subscription, publisher, .. } = &*Rc::clone(&sink.connections);
+    let mut outcome = Outcome::default();
+    if is_whole {
+        sink.require_snapshot().await?;
+        outcome = sink.follow_objects(Stage::Cutover).await?;
+        sink.copy_contents(Stage::Cutover, &mut refreshed, &mut outcome).await?;
+    }
+
     // This fails if the subscription has been paused or otherwise steered meanwhile.
     let Inventory { sequences, mut destinations, identities, mut contents } = publisher.inventory().await?;
     subscriber.begin().await?;
@@ -74,13 +123,18 @@ pub async fn run(mut delivery: Delivery<PostgresSink>, is_check: bool) -> Result
     let settings = sequences::set(subscriber, &sequences, is_check).await?;
     subscriber.commit().await?;
 
+    contents.retain(|contents| !subscription.is_whole || !contents.is_copied_at_cutover);
     destinations.extend(settings.iter().filter_map(Setting::new_name));
     contents.extend(sequences.iter().filter_map(Sequence::unread_value));
     let mut unpublished = catalog::compare(connections, &destinations, &identities, contents).await?;
     // A check has altered no sequence, and is to list what the real run would.
     unpublished.retain(|difference| !settings.iter().any(|setting| setting.mends(difference)));
 
-    if !is_check {
+    if is_whole && outcome.failures.is_empty() {
+        let missing = unpublished.iter().filter(|it| it.state == State::Missing && it.kind != "setting");
+        outcome.failures.extend(missing.map(|it| format!("{} {}", it.kind, it.name)));
+    }
+    if !is_check && outcome.failures.is_empty() {
         ensure_quiet(publisher, Some(commands)).await?;
         let summary = format!("Writes had stopped, the queue was drained, and {} sequences were set.", settings.len());
         publisher.finish_cutover(&summary).await?;
@@ -90,9 +144,8 @@ pub async fn run(mut delivery: Delivery<PostgresSink>, is_check: bool) -> Result
         Replica::read(subscriber, &writable).await?.guard(subscriber, &writable).await?;
         subscriber.commit().await?;
     }
-    let report = Report { subscription: subscription.name.clone(), is_check, sequences: settings, unpublished };
-    sink.close().await;
-    Ok(report)
+    let (subscription, Outcome { dropped, failures, .. }) = (subscription.name.clone(), outcome);
+    Ok(Report { subscription, is_check, sequences: settings, unpublished, dropped, failures, is_closed: false })
 }
 
 /// The real run tries a stopped subscription again, as any agent does.
@@ -124,6 +177,13 @@ async fn ensure_quiet(publisher: &Publisher, before: Option<u64>) -> Result<u64>
     ))
 }
 
+impl Report {
+    /// False where an object of a whole database could not be brought.
+    pub fn is_complete(&self) -> bool {
+        self.failures.is_empty()
+    }
+}
+
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "Writes to the published tables have stopped.")?;
@@ -148,7 +208,24 @@ impl fmt::Display for Report {
                 writeln!(f, "  {}", printable(&format!("{kind} {name}")))
             })?;
         }
-        if self.is_check {
+        for (lines, heading) in [
+            (&self.dropped, "These were dropped, since the publisher does not have them:"),
+            (&self.failures, "These could not be brought:"),
+        ] {
+            if !lines.is_empty() {
+                writeln!(f, "\n{heading}")?;
+            }
+            lines.iter().try_for_each(|line| writeln!(f, "  {}", printable(line)))?;
+        }
+        if self.is_closed {
+            writeln!(f, "\nThe publisher's tables now refuse writes.")?;
+        }
+        if !self.is_complete() {
+            return writeln!(
+                f,
+                "\nIt has not been cut over. Mend those, or make them there by hand, and run this again."
+            );
+        } else if self.is_check {
             return writeln!(f, "\nNothing was changed. Run it without --check to cut over.");
         }
         let name = literal(&self.subscription);

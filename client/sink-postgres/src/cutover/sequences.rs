@@ -163,7 +163,7 @@ impl Sequence {
     /// For one that could not be read, and so was not set.
     pub fn unread_value(&self) -> Option<Contents> {
         let (name, whole) = (format!("of sequence {}", self.name), Some(("sequence".into(), self.name.clone())));
-        self.state.is_none().then(|| Contents { kind: "value".into(), name, whole })
+        self.state.is_none().then(|| Contents { kind: "value".into(), name, whole, is_copied_at_cutover: false })
     }
 }
 

@@ -1,19 +1,21 @@
 //! Getting tables ready for their rows: each is made, or else checked, emptied and brought up to date.
 
 use pg_cdc_protocol::ArticleId;
-use pg_cdc_protocol::documents::{CopyRequests, Definition, IfNotEmpty};
+use pg_cdc_protocol::documents::{CopyRequests, Definition, IfNotEmpty, NeedKind};
 use pg_cdc_protocol::name::list;
 use pgcdc_connection::Session;
 use pgcdc_error::{Error, Result, SqlState, literal};
+use pgcdc_sandbox::with_users_path;
 
+use super::columns::Creator;
 use super::ddl::provide_schema;
 use super::feeders::refuse_second_feeder;
-use super::overlap::{follow_detach, refuse_overlap};
+use super::objects::Scope;
+use super::overlap::{detached_meanwhile, follow_detach, refuse_overlap};
 use super::own_rows::Cause;
 use super::parts::Plan;
 use super::replica::Replica;
-use super::types::Scope;
-use super::{columns, generated, needs};
+use super::{columns, generated, guests, partitions};
 use crate::connections::Connections;
 use crate::destination::{Destination, Found, missing_table};
 use crate::named::{check_names, creator};
@@ -35,9 +37,22 @@ pub struct Claim<'d> {
     /// It was made in this transaction.
     pub is_new: bool,
     pub definition: &'d Definition,
+    /// What the table was made from. It is empty for a new one.
+    old: Definition,
     pub(super) parts: Plan<'d>,
     /// The sequences that were made for it.
     pub(super) made: Vec<&'d str>,
+}
+
+impl<'d> Claim<'d> {
+    /// For a table that is as its definition says, and keeps what rows it has.
+    pub async fn as_it_is(subscriber: &Session, id: ArticleId, definition: &'d Definition) -> Result<Self> {
+        let name = definition.destination();
+        subscriber.run(&format!("LOCK {name} IN EXCLUSIVE MODE")).await?;
+        let (destination, parts) =
+            (Destination::find(subscriber, &definition.table()).await?, Plan::new(id, definition, definition));
+        Ok(Self { id, destination, is_new: false, definition, old: definition.clone(), parts, made: Vec::new() })
+    }
 }
 
 /// A table that is being claimed.
@@ -65,17 +80,21 @@ impl Replica {
         for &(id, _, new) in articles {
             self.links.unlink(subscriber, &self.tables, id, Some(new)).await?;
             self.rename(connections, id, new).await?;
+            self.absorb_partitions(connections, new).await?;
+            guests::sandbox_table(connections, new).await?;
         }
-        for &(id, _, new) in articles {
+        let mut given: Vec<_> = articles.iter().map(|&(id, _, new)| (id, new)).collect();
+        let detached = detached_meanwhile(subscriber, &self.tables, &given).await?;
+        given.retain(|(id, _)| !detached.contains(id));
+        for &(id, new) in &given {
             if purpose == Purpose::Resync && self.tables.definition(id).is_none() {
                 follow_detach(subscriber, &self.tables, new).await?;
             }
         }
-        refuse_overlap(subscriber, &self.tables, &articles.iter().map(|&(id, _, new)| (id, new)).collect::<Vec<_>>())
-            .await?;
+        refuse_overlap(subscriber, &self.tables, &given).await?;
         let mut candidates = Vec::new();
         for &(id, version, new) in articles {
-            let found = Found::read(subscriber, &new.destination()).await?;
+            let found = Found::read(subscriber, &new.destination()).await?.filter(|_| !detached.contains(&id));
             let old = self.predecessor(id, new).filter(|_| found.is_some());
             candidates.push(Candidate { id, version, new, old, found });
         }
@@ -94,11 +113,11 @@ impl Replica {
         }
 
         // A table whose rows are a column's type has fewer types than the table with that column.
-        candidates.sort_by_key(|candidate| candidate.new.types.len());
+        candidates.sort_by_key(|candidate| (detached.contains(&candidate.id), candidate.new.types.len()));
         let mut claims = Vec::new();
         for candidate in candidates {
             let shown = candidate.new.shown();
-            claims.push(self.fit(subscriber, candidate, purpose).await.map_err(|error| error.in_table(shown))?);
+            claims.push(self.fit(connections, candidate, purpose).await.map_err(|error| error.in_table(shown))?);
         }
         for claim in &claims {
             generated::check_expressions(connections, claim.definition).await?;
@@ -125,8 +144,13 @@ impl Replica {
         Some(old)
     }
 
-    async fn fit<'d>(&mut self, subscriber: &Session, candidate: Candidate<'d>, purpose: Purpose) -> Result<Claim<'d>> {
-        let Candidate { id, version, new, old, found } = candidate;
+    async fn fit<'d>(
+        &mut self,
+        connections: &Connections,
+        candidate: Candidate<'d>,
+        purpose: Purpose,
+    ) -> Result<Claim<'d>> {
+        let (subscriber, Candidate { id, version, new, old, found }) = (&connections.subscriber, candidate);
         let is_new = found.is_none();
         if is_new && purpose == Purpose::Trust {
             return Err(
@@ -137,29 +161,38 @@ impl Replica {
         let is_ours = is_new || old.is_some();
         let old = old.unwrap_or_else(|| if is_new { Definition::default() } else { new.clone() });
         self.make_room(subscriber, new).await?;
-        let (made, parts) = (needs::provide(subscriber, &old, new).await?, Plan::new(id, &old, new));
-        let generated = list(new.columns.iter().flat_map(|column| &column.generated));
-        let creator =
-            if is_new { creator(subscriber, new, &format!("{} {generated}", new.code())).await? } else { None };
-        if creator.is_none() {
+        let made = self.objects.provide(connections, &self.tables, new, Scope::All).await?;
+        let creator = if !is_new {
+            guests::sandbox_table(connections, new).await.map(|()| Creator::Agent)?
+        } else if let Some(guest) = guests::for_table(connections, new).await? {
+            Creator::Guest(guest)
+        } else {
+            creator(subscriber, new, &new.code_with_generated()).await?.map_or(Creator::Agent, Creator::Role)
+        };
+        if matches!(creator, Creator::Agent) {
             check_names(subscriber, new, &new.code(), false).await?;
         }
-        self.types.fit(subscriber, new, Scope::All).await?;
+        let parts = Plan::new(id, &old, new);
         parts.remove(subscriber).await?;
         match Found::read(subscriber, &new.destination()).await? {
             None => {
                 provide_schema(subscriber, &new.schema).await?;
                 columns::create(subscriber, new, creator, &made).await?;
             }
-            Some(found) if is_ours => columns::reshape(subscriber, found, (&old, new), None, &made).await?,
+            Some(found) if is_ours => {
+                partitions::remove(subscriber, id, &old, new).await?;
+                columns::reshape(subscriber, found, (&old, new), None, &made).await?;
+            }
             Some(_) => {}
         }
+        partitions::add(subscriber, (!is_ours).then_some(&old), new).await?;
+        partitions::check_expressions(subscriber, new).await?;
 
         let destination = Destination::find(subscriber, &new.table()).await?;
         self.tables.record(id, version, new);
         self.own_rows.set_count(id, (purpose != Purpose::Trust).then_some(0));
         self.links.note(&self.tables, id, &old);
-        Ok(Claim { id, destination, is_new, definition: new, parts, made })
+        Ok(Claim { id, destination, is_new, definition: new, old, parts, made })
     }
 
     /// Builds the table's indexes. `requests` are the calls for a new copy that these rows answer.
@@ -170,9 +203,18 @@ impl Replica {
         rows: Option<u64>,
         requests: &CopyRequests,
     ) -> Result<()> {
-        claim.parts.add(subscriber).await.map_err(|error| claim.destination.blame(error, None))?;
+        let indexed = async {
+            claim.parts.add(subscriber).await?;
+            partitions::add_parts(subscriber, claim.id, &claim.old, claim.definition).await
+        };
+        indexed.await.map_err(|error| claim.destination.blame(error, None))?;
         if claim.is_new && rows.is_some() {
-            subscriber.run(&format!("ANALYZE {}", claim.destination.name)).await?;
+            let analysis = format!("ANALYZE {}", claim.destination.name);
+            match claim.definition.needs(NeedKind::Function).next() {
+                None => subscriber.run(&analysis).await?,
+                // It evaluates indexes' expressions, perhaps under too short a path.
+                Some(_) => _ = subscriber.try_to(&with_users_path(&analysis)).await?,
+            }
         }
         if let Some(rows) = rows {
             self.own_rows.set_count(claim.id, Some(rows));
@@ -193,7 +235,9 @@ async fn lock<'c, 'd>(
         let Some(found) = found else { continue };
         found.check_kind(&new.shown())?;
         let has_rows = async {
-            subscriber.run(&format!("LOCK {} IN EXCLUSIVE MODE", found.rows(&new.destination()))).await?;
+            // An attempt that finds no lock later has emptied the table in vain.
+            let mode = if old.as_ref().is_some_and(|old| old.columns != new.columns) { "ACCESS" } else { "" };
+            subscriber.run(&format!("LOCK {} IN {mode} EXCLUSIVE MODE", found.rows(&new.destination()))).await?;
             found.check_code(subscriber, &new.table()).await?;
             found.has_rows(subscriber, &new.destination()).await
         };

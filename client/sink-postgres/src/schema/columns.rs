@@ -3,18 +3,21 @@
 //! Each step looks at what the subscriber has, since its table may be wider than the publisher's, and a person may
 //! have been there first.
 
-use pg_cdc_protocol::documents::{Column, Definition, Fills};
+use pg_cdc_protocol::documents::{Column, Definition, Fills, NeedKind};
 use pg_cdc_protocol::name::{Quoted, list};
 use pg_cdc_protocol::type_name::holds;
 use pgcdc_connection::Session;
 use pgcdc_error::{Error, Result, SqlState};
-use pgcdc_sandbox::Owner;
+use pgcdc_sandbox::{Owner, with_users_path};
 use postgres_protocol::escape::escape_literal;
 use tracing::warn;
 
 use super::ddl::{make, make_if_known};
+use super::translation::mentions;
+use super::views::Views;
+use super::{guests, sequences};
 use crate::destination::{Found, owner_of};
-use crate::named::{check_names, confine};
+use crate::named::{check_names, confine_constants};
 
 pub fn declaration(column: &Column) -> String {
     let generated = column.generated.as_ref().map(|expression| format!(" GENERATED ALWAYS AS ({expression}) STORED"));
@@ -28,31 +31,48 @@ pub fn declaration(column: &Column) -> String {
     )
 }
 
-/// By default the agent's role owns it. `made` are the sequences that were just made for it.
-pub async fn create(subscriber: &Session, new: &Definition, owner: Option<Owner>, made: &[&str]) -> Result<()> {
-    let mut sql = format!("CREATE TABLE {} ({})", new.destination(), list(new.columns.iter().map(declaration)));
-    if let Some(owner) = owner {
-        sql = owner.script(&sql);
-        for sequence in new.columns.iter().flat_map(|column| &column.sequences) {
-            if made.contains(&sequence.as_str()) {
-                sql += &format!("; ALTER SEQUENCE {sequence} OWNER TO {}", owner.name());
-            }
+/// Who is to make a table, and so to own it.
+pub enum Creator {
+    Agent,
+    /// A lesser role whose object it uses, and who may create in its schema.
+    Role(Owner),
+    Guest(Owner),
+}
+
+/// `made` are the sequences that were just made for it.
+pub async fn create(subscriber: &Session, new: &Definition, creator: Creator, made: &[&str]) -> Result<()> {
+    let has_code = new.needs(NeedKind::Function).next().is_some();
+    let creation = |partitioning: &str| {
+        let body = format!("({}) {partitioning}", list(new.columns.iter().map(declaration)));
+        let sql = format!("CREATE TABLE {} {body}", new.destination());
+        match &creator {
+            // The server inlines a generated column's function, to see that it is immutable.
+            Creator::Agent if has_code => with_users_path(&sql),
+            Creator::Agent => sql,
+            Creator::Role(owner) => Owner { has_code, ..owner.clone() }.script(&sql),
+            Creator::Guest(guest) => guests::creation(guest, new, &body),
         }
-    } else {
-        for column in &new.columns {
-            check_expression(subscriber, new, column).await?;
-        }
+    };
+    for column in new.columns.iter().filter(|_| matches!(creator, Creator::Agent)) {
+        check_expression(subscriber, new, column).await?;
     }
-    make(subscriber, "table", &new.shown(), &sql).await?;
+    // Its key may read a column that is not published, or need what stays behind.
+    let is_partitioned = match &new.partition_key {
+        Some(key) => subscriber.try_to(&creation(&format!("PARTITION BY {key}"))).await?.is_ok(),
+        None => false,
+    };
+    if !is_partitioned {
+        make(subscriber, "table", &new.shown(), &creation("")).await?;
+    }
     complete(subscriber, new, made).await
 }
 
-/// Gives a table that has just the `declaration`s of its columns their defaults and identities.
+/// Gives a table that has just the `declaration`s of its columns their defaults, identities and sequences.
 pub async fn complete(subscriber: &Session, new: &Definition, made: &[&str]) -> Result<()> {
     for column in &new.columns {
-        fit_properties(subscriber, new, &bare(column), column, false, made).await?;
+        fit_properties(subscriber, new, &bare(column), column, false).await?;
     }
-    Ok(())
+    sequences::assign(subscriber, &Definition::default(), new, made).await
 }
 
 /// A column as `declaration` leaves it.
@@ -87,10 +107,10 @@ pub async fn reshape(
     fills: Option<&Fills>,
     made: &[&str],
 ) -> Result<()> {
-    let mut actions = drops_and_renames(&mut found, old, new);
-    let mut kept = Vec::new();
-    let (generated, plain): (Vec<_>, Vec<_>) = new.columns.iter().partition(|column| column.generated.is_some());
-    for column in plain.into_iter().chain(generated) {
+    let released = sequences::release(subscriber, old, Some(new)).await?;
+    alter(subscriber, new, drops_and_renames(&mut found, old, new)).await?;
+    let (mut actions, mut kept, mut retyped) = (Vec::new(), Vec::new(), Vec::new());
+    for column in in_order(&found, new) {
         let (name, was) = (Quoted::new(&column.name), old.column(column.number));
         let Some(present) = found.column(&column.name) else {
             let is_missed = fills.is_none() && column.generated.is_none();
@@ -117,28 +137,53 @@ pub async fn reshape(
             }
             let using = if fills.is_none() && column.generated.is_none() { " USING NULL" } else { "" };
             actions.push(format!("ALTER {name} TYPE {}{}{using}", column.type_name, column.collate));
+            retyped.push(column.name.as_str());
         }
         if let Some(expression) = column.new_expression(&was).filter(|_| present.is_generated) {
-            require_set_expression(subscriber, new, column).await?;
             check_expression(subscriber, new, column).await?;
+            require_set_expression(subscriber, new, column).await?;
             actions.push(format!("ALTER {name} SET EXPRESSION AS ({expression})"));
         }
         kept.push((was, column, present.is_identity));
     }
 
-    // These can run the table's checks, which are its owner's code.
-    if !actions.is_empty() {
-        let statements: Vec<_> =
-            actions.iter().map(|action| format!("ALTER TABLE {} {action}", new.destination())).collect();
-        subscriber.run(&found.owner.script(&statements.join("; "))).await?;
-    }
+    let views = Views::take_off(subscriber, &new.destination(), &retyped).await?;
+    alter(subscriber, new, actions).await?;
+    views.put_back(subscriber).await?;
     for (was, column, is_identity) in kept {
-        fit_properties(subscriber, new, &was, column, is_identity, made).await?;
+        fit_properties(subscriber, new, &was, column, is_identity).await?;
+    }
+    sequences::assign(subscriber, old, new, made).await?;
+    // One that only lost its owner may be another table's now, or nobody's.
+    let has_lost_column = old.columns.iter().any(|was| !was.sequences.is_empty() && new.column(was.number).is_none());
+    sequences::drop_unused(subscriber, if has_lost_column { &released } else { &[] }, Some(new)).await
+}
+
+/// Inputs come before what is generated from them. Apart from that, new columns keep the publisher's order.
+fn in_order<'d>(found: &Found, new: &'d Definition) -> Vec<&'d Column> {
+    let is_new = |column: &Column| found.column(&column.name).is_none();
+    let mut columns: Vec<_> = new.columns.iter().collect();
+    columns.sort_by_key(|column| match &column.generated {
+        None => u8::from(is_new(column)),
+        Some(expression) => {
+            let mut later = new.columns.iter().filter(|other| other.number.0 > column.number.0 && is_new(other));
+            if is_new(column) && !later.any(|other| mentions(expression, &other.name)) { 1 } else { 2 }
+        }
+    });
+    columns
+}
+
+/// These can run the table's checks, which are its owner's code.
+async fn alter(subscriber: &Session, table: &Definition, actions: Vec<String>) -> Result<()> {
+    let statements: Vec<_> =
+        actions.iter().map(|action| format!("ALTER TABLE {} {action}", table.destination())).collect();
+    if !statements.is_empty() {
+        subscriber.run(&owner_of(subscriber, table).await?.script(&statements.join("; "))).await?;
     }
     Ok(())
 }
 
-/// A generated column is the one way in which the publisher has us call a user's function.
+/// A generated column cannot stay behind, so its functions must be there.
 async fn check_expression(subscriber: &Session, table: &Definition, column: &Column) -> Result<()> {
     check_names(subscriber, table, column.generated.as_deref().unwrap_or_default(), true).await
 }
@@ -189,7 +234,6 @@ async fn fit_properties(
     was: &Column,
     column: &Column,
     is_identity: bool,
-    made: &[&str],
 ) -> Result<()> {
     let mut actions = Vec::new();
     if was.identity.is_some() && column.identity.is_none() {
@@ -222,7 +266,7 @@ async fn fit_properties(
     for action in actions {
         let sql = format!("ALTER TABLE {destination} ALTER {name} {action}");
         if action.starts_with("SET DEFAULT") {
-            let sql = confine(subscriber, &action, sql).await?;
+            let sql = confine_constants(subscriber, &action, sql).await?;
             make_if_known(subscriber, "default of", &format!("{}.{}", table.shown(), column.name), &sql).await?;
         } else if action == "SET NOT NULL" {
             // It looks for a proof in the table's checks, which runs their functions.
@@ -230,10 +274,6 @@ async fn fit_properties(
         } else {
             subscriber.run(&sql).await?;
         }
-    }
-    for sequence in column.sequences.iter().filter(|sequence| made.contains(&sequence.as_str())) {
-        // A sequence can belong only to a table with its own schema and owner. Otherwise it stays free.
-        let _ = subscriber.try_to(&format!("ALTER SEQUENCE {sequence} OWNED BY {destination}.{name}")).await?;
     }
     Ok(())
 }

@@ -28,7 +28,7 @@ fn could_not_make(error: Error, kind: &str, name: &str) -> Error {
     } else if error.is_transient() || error.sqlstate().starts_with("23") {
         error
     } else {
-        error.hint("Functions and grants are not copied: provide what is missing, or create it yourself.")
+        error.hint("Provide what is missing there, or create it yourself.")
     }
 }
 

@@ -6,7 +6,7 @@
 
 use std::collections::HashMap;
 
-use pg_cdc_protocol::documents::{Column, Definition};
+use pg_cdc_protocol::documents::{Column, Definition, NeedKind};
 use pgcdc_error::{Error, Result, SqlState, literal};
 use serde::Deserialize;
 use serde_json::json;
@@ -93,7 +93,7 @@ async fn compare_functions(
     columns: &[(&Column, Generated)],
 ) -> Result<()> {
     for (column, found) in columns {
-        if let Some(function) = other_function(connections, &found.functions).await? {
+        if let Some(function) = other_function(connections, table, &found.functions).await? {
             let cause = format!("function {function} is not the publisher's");
             return Err(differs(table, column, &cause).hint("Give that function the publisher's body there."));
         }
@@ -101,11 +101,17 @@ async fn compare_functions(
     Ok(())
 }
 
-/// One of these functions that has another body on the publisher.
-async fn other_function(connections: &Connections, functions: &[String]) -> Result<Option<String>> {
-    let names = json!(functions).to_string();
-    let own: HashMap<String, String> =
-        if functions.is_empty() { HashMap::new() } else { connections.subscriber.read(BODIES, &[&names]).await? };
+/// One of these functions that is not as the table's definition has it, and has another body on the publisher.
+async fn other_function(connections: &Connections, table: &Definition, functions: &[String]) -> Result<Option<String>> {
+    let (subscriber, names) = (&connections.subscriber, json!(functions).to_string());
+    let mut own: HashMap<String, String> =
+        if functions.is_empty() { HashMap::new() } else { subscriber.read(BODIES, &[&names]).await? };
+    for need in table.needs(NeedKind::Function).filter(|need| functions.contains(&need.name)) {
+        let sql = "SELECT to_json(pg_get_functiondef($1::regprocedure) = $2)";
+        if subscriber.read(sql, &[&need.name, &need.statement]).await? {
+            own.remove(&need.name);
+        }
+    }
     if own.is_empty() {
         return Ok(None);
     }
@@ -252,7 +258,7 @@ fn split_name(sql: &str) -> (String, &str) {
 
 /// An expression without what two servers may print differently for the same values: parentheses and quotes, the casts
 /// that varchar needs and text does not, and collations, which are compared by their locales.
-fn outline(expression: &str) -> String {
+pub fn outline(expression: &str) -> String {
     let mut pieces = expression.split(" COLLATE ");
     let plain: String = pieces.next().into_iter().chain(pieces.map(|rest| split_name(rest).1)).collect();
     plain.replace("::text[]", "").replace("::text", "").replace("::character varying", "").replace(['(', ')', '"'], "")

@@ -11,7 +11,7 @@ use pg_cdc_protocol::{ArticleId, ColumnNumber, RelationId};
 use pgcdc_connection::Session;
 use pgcdc_delivery::Articles;
 use pgcdc_error::{Result, SqlState};
-use pgcdc_sandbox::Owner;
+use pgcdc_sandbox::{Owner, with_users_path};
 use tracing::warn;
 
 use super::parts::Plan;
@@ -229,6 +229,7 @@ async fn add_foreign_key(subscriber: &Session, tables: &Articles, table: &Defini
             warn!("{shown} is NOT VALID on the subscriber, since {} has an owner with fewer rights", target.shown());
             unvalidated.clone()
         }
+        (Some(own), Some(theirs)) if own.has_code || theirs.has_code => with_users_path(&statement),
         _ => statement,
     };
     let mut outcome = subscriber.try_to(&sql).await?;

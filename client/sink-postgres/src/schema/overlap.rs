@@ -74,8 +74,27 @@ pub async fn follow_detach(subscriber: &Session, articles: &Articles, new: &Defi
     Ok(())
 }
 
+/// The tables that come as articles of their own while the table that they were partitions of is copied again. What the
+/// subscriber has under such a name goes with that table's old rows.
+pub async fn detached_meanwhile(
+    subscriber: &Session,
+    articles: &Articles,
+    tables: &[(ArticleId, &Definition)],
+) -> Result<Vec<ArticleId>> {
+    let (mut gone, mut detached) = (Vec::<u32>::new(), Vec::new());
+    for (old, new) in tables.iter().filter_map(|&(id, new)| Some((articles.definition(id)?, new))) {
+        gone.extend(old.partitions.keys().filter(|id| old.is_of_same_table(new) && !new.partitions.contains_key(id)));
+    }
+    for &(id, table) in tables.iter().filter(|(_, table)| gone.contains(&table.relation.0)) {
+        if relatives_of(subscriber, table).await?.iter().any(|relative| relative.is_above) {
+            detached.push(id);
+        }
+    }
+    Ok(detached)
+}
+
 async fn relatives_of(subscriber: &Session, table: &Definition) -> Result<Vec<Relative>> {
-    subscriber.read(RELATIVES, &[table.destination().as_str()]).await
+    subscriber.read_often(RELATIVES, &[table.destination().as_str()]).await
 }
 
 fn find_among<'r, 'd>(

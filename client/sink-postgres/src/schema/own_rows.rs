@@ -106,6 +106,24 @@ impl OwnRows {
         (count.rows, count.is_assumed) = (rows.and_then(|rows| rows.try_into().ok()), false);
     }
 
+    /// A partition has brought so many more.
+    pub fn add_count(&mut self, id: ArticleId, added: u64) {
+        let count = self.counts.entry(id).or_default();
+        count.rows = count.rows.map(|rows| rows.saturating_add_unsigned(added));
+    }
+
+    /// False where a locked table holds just as many rows as we have put there.
+    pub(super) async fn may_have_any(
+        &self,
+        subscriber: &Session,
+        (id, found): (ArticleId, &Found),
+        table: &Definition,
+    ) -> Result<bool> {
+        let (rows, _) = count_rows(subscriber, found, table, "true").await?;
+        let ours = self.counts.get(&id).and_then(|count| count.rows);
+        Ok(rows > 0 && ours != Some(rows) || self.saved.iter().any(|saved| saved.article == id))
+    }
+
     /// For an article that takes over the table of a `former` one, which has not been kept up to date.
     pub(super) fn inherit(&mut self, id: ArticleId, former: ArticleId) {
         let former = self.counts.entry(former).or_default();

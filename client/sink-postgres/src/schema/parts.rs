@@ -7,11 +7,12 @@ use pg_cdc_protocol::documents::{Definition, Part};
 use pg_cdc_protocol::name::{Quoted, list, numbered};
 use pgcdc_connection::Session;
 use pgcdc_error::Result;
+use pgcdc_sandbox::with_users_path;
 use tracing::warn;
 
 use super::ddl::{LEFT_BEHIND, make, make_if_known};
 use crate::destination::owner_of;
-use crate::named::confine;
+use crate::named::confine_constants;
 
 /// What becomes of a table's parts between two definitions.
 pub struct Plan<'d> {
@@ -54,6 +55,7 @@ impl<'d> Plan<'d> {
         let (table, schema) = (self.table.destination(), &self.table.schema);
         for part in &self.dropped {
             match self.find(subscriber, part).await? {
+                Some((name, _)) if self.is_attached(subscriber, &name).await? => {}
                 Some((name, true)) => {
                     subscriber.run(&format!("ALTER TABLE {table} DROP CONSTRAINT {}", Quoted::new(&name))).await?
                 }
@@ -96,7 +98,8 @@ impl<'d> Plan<'d> {
             let sql = match kind.as_str() {
                 "index" => {
                     let unique = if part.is_unique { "UNIQUE" } else { "" };
-                    confine(subscriber, body, format!("CREATE {unique} INDEX {free} ON {table} {body}")).await?
+                    self.confine_index(subscriber, body, format!("CREATE {unique} INDEX {free} ON {table} {body}"))
+                        .await?
                 }
                 _ => {
                     self.confine(subscriber, part, format!("ALTER TABLE {table} ADD CONSTRAINT {free} {body}")).await?
@@ -116,7 +119,7 @@ impl<'d> Plan<'d> {
     async fn confine(&self, subscriber: &Session, part: &Part, addition: String) -> Result<String> {
         let owner = owner_of(subscriber, self.table).await?;
         Ok(match part.kind.as_str() {
-            "check" if !owner.is_trusted => owner.script(&addition),
+            "check" if !owner.is_trusted || owner.has_code => owner.script(&addition),
             // It makes its columns NOT NULL, for which it looks for a proof in the table's checks.
             "primary key" if !owner.is_trusted => {
                 let columns = self.table.columns.iter().filter(|column| column.is_not_null);
@@ -124,8 +127,28 @@ impl<'d> Plan<'d> {
                 let actions = list(keys.map(|column| format!("ALTER {} SET NOT NULL", Quoted::new(&column.name))));
                 format!("{}; {addition}", owner.script(&format!("ALTER TABLE {} {actions}", self.table.destination())))
             }
-            _ => confine(subscriber, part.body.as_deref().unwrap_or_default(), addition).await?,
+            _ => self.confine_index(subscriber, part.body.as_deref().unwrap_or_default(), addition).await?,
         })
+    }
+
+    /// An index may call a user's function. Only in a sandbox does that get all of its `search_path`.
+    async fn confine_index(&self, subscriber: &Session, body: &str, creation: String) -> Result<String> {
+        if !body.contains('.') {
+            return Ok(creation);
+        }
+        let owner = owner_of(subscriber, self.table).await?;
+        let sql = "SELECT to_json(has_schema_privilege($1::oid, $2, 'CREATE'))";
+        if !owner.is_trusted && subscriber.read(sql, &[&owner.oid.to_string(), &self.table.schema]).await? {
+            return Ok(owner.script(&creation));
+        }
+        Ok(with_users_path(&confine_constants(subscriber, body, creation).await?))
+    }
+
+    /// Whether the index of that name is a partition of another, and so goes only with that.
+    async fn is_attached(&self, subscriber: &Session, name: &str) -> Result<bool> {
+        let sql = "SELECT to_json(EXISTS (SELECT FROM pg_index JOIN pg_inherits ON inhrelid = indexrelid
+                                          WHERE indexrelid = to_regclass($1)::oid))";
+        subscriber.read(sql, &[Quoted::qualified(&self.table.schema, name).as_str()]).await
     }
 
     /// Its name on the subscriber, and whether it is a constraint there.
@@ -136,7 +159,7 @@ impl<'d> Plan<'d> {
                        FROM pg_index WHERE indrelid = $1::regclass
                    ) parts(name, is_constraint) WHERE name IN ($2, $3) ORDER BY name = $2, is_constraint DESC LIMIT 1";
         subscriber
-            .read(sql, &[self.table.destination().as_str(), &part.name, &numbered(&part.name, self.article.0)])
+            .read_often(sql, &[self.table.destination().as_str(), &part.name, &numbered(&part.name, self.article.0)])
             .await
     }
 

@@ -1,25 +1,22 @@
 //! What one subscription has made of the subscriber, and taking a table with rows to its next definition.
 
 use pg_cdc_protocol::ArticleId;
-use pg_cdc_protocol::documents::{Definition, Fills, Form, Subscription, UserType};
-use pg_cdc_protocol::name::{Quoted, numbered};
+use pg_cdc_protocol::documents::{Definition, Fills, Subscription};
 use pgcdc_connection::Session;
 use pgcdc_delivery::{Altered, Articles};
 use pgcdc_error::Result;
 use serde::Deserialize;
 use serde_json::json;
-use tracing::warn;
 
-use super::ddl::move_to;
 use super::dependents::{VacatedNames, refuse_stranded_views};
-use super::feeders::refuse_second_feeder;
+use super::guests::sandbox_table;
 use super::links::Links;
 use super::loops::Upstream;
+use super::objects::{Objects, Scope};
 use super::overlap::refuse_overlap;
 use super::own_rows::OwnRows;
 use super::parts::Plan;
-use super::types::{Scope, Types};
-use super::{columns, generated, needs, read_only};
+use super::{columns, generated, partitions, read_only};
 use crate::connections::Connections;
 use crate::destination::{Found, missing_table};
 use crate::named::check_names;
@@ -27,7 +24,7 @@ use crate::named::check_names;
 #[derive(Clone, Default, Deserialize)]
 pub struct Replica {
     pub tables: Articles,
-    pub(super) types: Types,
+    pub objects: Objects,
     #[serde(skip)]
     pub own_rows: OwnRows,
     #[serde(skip)]
@@ -36,13 +33,13 @@ pub struct Replica {
     #[serde(skip)]
     pub(super) links: Links,
     #[serde(skip)]
-    vacated: VacatedNames,
+    pub(super) vacated: VacatedNames,
 }
 
 impl Replica {
     /// It needs a transaction, and a position.
     pub async fn read(subscriber: &Session, subscription: &Subscription) -> Result<Self> {
-        let sql = "SELECT json_build_object('types', state, 'tables', (
+        let sql = "SELECT json_build_object('objects', state, 'tables', (
                        SELECT coalesce(json_object_agg(article, state), '{}') FROM pgcdc.articles
                        WHERE subscription = $1::uuid))
                    FROM pgcdc.types WHERE subscription = $1::uuid";
@@ -69,33 +66,40 @@ impl Replica {
         let subscriber = &connections.subscriber;
         self.rename(connections, id, new).await?;
         let found = Found::read(subscriber, &new.destination()).await?.ok_or_else(|| missing_table(new.shown()))?;
-        found.check_code(subscriber, &new.table()).await?;
         let old = self.tables.definition(id).cloned().unwrap_or_default();
         if let Some(reason) = columns::reason_to_copy(&found, &old, new) {
             return Ok(Altered::NeedsCopy(reason));
         }
 
+        self.absorb_partitions(connections, new).await?;
         self.make_room(subscriber, new).await?;
-        let (made, plan) = (needs::provide(subscriber, &old, new).await?, Plan::new(id, &old, new));
+        let made = self.objects.provide(connections, &self.tables, new, Scope::Changed).await?;
+        sandbox_table(connections, new).await?;
+        let found = Found::read(subscriber, &new.destination()).await?.unwrap_or(found);
+        found.check_code(subscriber, &new.table()).await?;
         check_names(subscriber, new, &new.code(), false).await?;
-        self.types.fit(subscriber, new, Scope::Changed).await?;
+
+        let plan = Plan::new(id, &old, new);
         self.links.unlink(subscriber, &self.tables, id, Some(new)).await?;
         plan.remove(subscriber).await?;
-        let found = Found::read(subscriber, &new.destination()).await?.unwrap_or(found);
+        partitions::remove(subscriber, id, &old, new).await?;
         columns::reshape(subscriber, found, (&old, new), Some(fills), &made).await?;
         generated::check_changes(connections, &old, new).await?;
+        partitions::add(subscriber, Some(&old), new).await?;
+        partitions::check_expressions(subscriber, new).await?;
         plan.add(subscriber).await?;
+        partitions::add_parts(subscriber, id, &old, new).await?;
         self.tables.record(id, version, new);
         self.links.note(&self.tables, id, &old);
         Ok(Altered::Done)
     }
 
-    /// Of a change to a table that is to be copied, only what other tables can see cannot wait: its name, and its
-    /// types.
+    /// Of a change to a table that is to be copied, only what other tables can see cannot wait: its name, and the
+    /// objects that it shares.
     pub async fn keep_up(&mut self, connections: &Connections, id: ArticleId, new: &Definition) -> Result<()> {
         self.rename(connections, id, new).await?;
         self.tables.mark_changed(id);
-        self.types.fit(&connections.subscriber, new, Scope::Known).await
+        self.objects.provide(connections, &self.tables, new, Scope::Known).await.map(drop)
     }
 
     /// The table stays as it is, but no longer keeps others from changing, nor refuses writers.
@@ -110,63 +114,15 @@ impl Replica {
         Ok(())
     }
 
-    pub(super) async fn rename(&mut self, connections: &Connections, id: ArticleId, new: &Definition) -> Result<()> {
-        let Some(old) = self.tables.definition(id).filter(|old| old.destination() != new.destination()) else {
-            return Ok(());
-        };
-        let (subscriber, from) = (&connections.subscriber, (old.schema.clone(), old.name.clone()));
-        let is_there = Found::read(subscriber, &old.destination()).await?.is_some();
-        refuse_second_feeder(connections, &[new]).await?;
-        if is_there {
-            self.vacated.add(subscriber, &self.tables, id, Quoted::qualified(&from.0, &from.1)).await?;
-            self.set_aside(subscriber, &new.destination()).await?;
-            self.set_aside_type(subscriber, new).await?;
-            move_to(subscriber, "TABLE", (&from.0, &from.1), (&new.schema, &new.name)).await?;
-        }
-        if let Some(copy) = self.tables.get_mut(id) {
-            copy.renamed_from = is_there.then_some(from);
-            (copy.definition.schema, copy.definition.name) = (new.schema.clone(), new.name.clone());
-        }
-        Ok(())
-    }
-
-    /// A table and a type cannot share a name, and what the publisher has dropped is still there on the subscriber.
-    pub(super) async fn make_room(&mut self, subscriber: &Session, new: &Definition) -> Result<()> {
-        // A composite may be the row type of that very table.
-        for user_type in new.types.iter().filter(|user_type| !matches!(user_type.form, Form::Composite { .. })) {
-            let name = Quoted::qualified(&user_type.schema, &user_type.name);
-            if self.tables.live().all(|(_, table)| table.destination() != name) {
-                self.set_aside(subscriber, &name).await?;
-            }
-        }
-        self.set_aside_type(subscriber, new).await
-    }
-
-    async fn set_aside_type(&mut self, subscriber: &Session, table: &Definition) -> Result<()> {
-        let is_row_type = |used: &UserType| {
-            (&used.schema, &used.name) == (&table.schema, &table.name) && matches!(used.form, Form::Composite { .. })
-        };
-        if self.tables.live().any(|(_, definition)| definition.types.iter().any(is_row_type)) {
-            return Ok(());
-        }
-        self.types.set_aside(subscriber, (&table.schema, &table.name), None).await
-    }
-
-    /// Frees a name that one of our own tables still has, after the publisher's was dropped or renamed.
-    async fn set_aside(&mut self, subscriber: &Session, name: &Quoted) -> Result<()> {
-        let holders = self.tables.all().filter(|(_, copy)| copy.definition.destination() == *name);
-        for (id, table) in holders.map(|(id, copy)| (id, copy.definition.clone())).collect::<Vec<_>>() {
-            let aside = numbered(&format!("{}_former", table.name), id.0);
-            if Found::read(subscriber, name).await?.is_some() {
-                warn!("the former copy of {} is now called {aside}, since its name has been taken", table.shown());
-                self.vacated.add(subscriber, &self.tables, id, name.clone()).await?;
-                move_to(subscriber, "TABLE", (&table.schema, &table.name), (&table.schema, &aside)).await?;
-            }
-            if let Some(copy) = self.tables.get_mut(id) {
-                copy.definition.name = aside;
-            }
-        }
-        Ok(())
+    /// For before the objects that no table needs are changed by another hand than the stream's.
+    pub async fn forget_unused_objects(&mut self, connections: &Connections) -> Result<()> {
+        let tables = || self.tables.all().map(|(_, copy)| &copy.definition);
+        let types = tables().flat_map(|table| &table.types).map(|used| used.id);
+        let used = types.chain(tables().flat_map(|table| &table.needs).filter_map(|need| need.id)).collect();
+        self.objects.types.retain(&used);
+        self.objects.needs.retain(&used);
+        let sql = "UPDATE pgcdc.types SET state = $2::json WHERE subscription = $1::uuid";
+        connections.subscriber.read(sql, &[&connections.subscription.id, &json!(self.objects).to_string()]).await
     }
 
     /// Gives every table the trigger that `read_only` asks for, or takes it away.
@@ -191,10 +147,18 @@ impl Replica {
         self.own_rows.set_aside(connections, &self.tables).await?;
         self.links.link(subscriber, &self.tables).await?;
         self.guard(subscriber, subscription).await?;
+        self.report_dropped(connections).await?;
 
-        let changed = self.tables.take_changed();
+        let changed = Vec::from_iter(self.tables.take_changed());
+        self.store(connections, &changed, false).await
+    }
+
+    /// Writes the record of these tables. Those that are not fed yet go in `as_former` ones, for the next to take over.
+    pub async fn store(&self, connections: &Connections, changed: &[ArticleId], as_former: bool) -> Result<()> {
+        let Connections { subscriber, subscription, .. } = connections;
         let rows = changed.iter().filter_map(|&id| {
-            let state = self.tables.get(id)?;
+            let mut state = self.tables.get(id)?.clone();
+            state.is_former |= as_former;
             let destination = (!state.is_former).then(|| state.definition.destination().to_string());
             Some(json!({ "subscription": subscription.id, "article": id, "destination": destination, "state": state }))
         });
@@ -206,6 +170,6 @@ impl Replica {
                                    SELECT * FROM json_populate_recordset(NULL::pgcdc.articles, $2::json))
                    INSERT INTO pgcdc.types VALUES ($1::uuid, $3::json)
                    ON CONFLICT (subscription) DO UPDATE SET state = excluded.state";
-        subscriber.read::<()>(sql, &[id, &rows, &json!(self.types).to_string()]).await
+        subscriber.read::<()>(sql, &[id, &rows, &json!(self.objects).to_string()]).await
     }
 }

@@ -1,8 +1,8 @@
-//! Enums, domains, composites and ranges on the subscriber. Tables share them, so they are followed once for all.
+//! Enums, domains, composites and ranges on the subscriber.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
-use pg_cdc_protocol::documents::{Attribute, Definition, Domain, Form, Label, UserType};
+use pg_cdc_protocol::documents::{Attribute, Domain, Form, Label, UserType};
 use pg_cdc_protocol::name::{Quoted, list, numbered};
 use pgcdc_connection::Session;
 use pgcdc_error::{Error, Result, SqlState};
@@ -13,12 +13,10 @@ use tracing::warn;
 use super::ddl::{LEFT_BEHIND, make, move_to, provide_schema};
 use crate::named::confine;
 
-/// The publisher's types as the subscriber last had them made, under the names that they have there.
+/// By their OIDs on the publisher, and under the names that they have on the subscriber.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Types {
-    installation: String,
-    known: BTreeMap<u32, UserType>,
-}
+#[serde(transparent)]
+pub struct Types(BTreeMap<u32, UserType>);
 
 #[derive(Deserialize)]
 struct Found {
@@ -31,28 +29,19 @@ struct Found {
     members: HashMap<String, u32>,
 }
 
-/// Which of a definition's types to look at.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Scope {
-    /// Those that have changed, of those that the subscriber has been given.
-    Known,
-    Changed,
-    All,
-}
-
 impl Types {
-    pub async fn fit(&mut self, subscriber: &Session, definition: &Definition, scope: Scope) -> Result<()> {
-        if self.installation != definition.installation {
-            *self = Self { installation: definition.installation.clone(), known: BTreeMap::new() };
-        }
-        for new in &definition.types {
-            let old = self.known.get(&new.id).cloned();
-            if scope == Scope::All || old.as_ref().map_or(scope == Scope::Changed, |old| old != new) {
-                self.set_aside(subscriber, (&new.schema, &new.name), Some(new.id)).await?;
-                fit_type(subscriber, old.as_ref(), new).await?;
-                self.known.insert(new.id, new.clone());
-            }
-        }
+    pub fn retain(&mut self, ids: &HashSet<u32>) {
+        self.0.retain(|id, _| ids.contains(id));
+    }
+
+    /// As it was last carried out.
+    pub fn get(&self, user_type: &UserType) -> Option<&UserType> {
+        self.0.get(&user_type.id)
+    }
+
+    pub async fn fit(&mut self, subscriber: &Session, new: &UserType) -> Result<()> {
+        fit_type(subscriber, self.get(new), new).await?;
+        self.0.insert(new.id, new.clone());
         Ok(())
     }
 
@@ -60,7 +49,7 @@ impl Types {
     pub async fn set_aside(&mut self, subscriber: &Session, name: (&str, &str), heir: Option<u32>) -> Result<()> {
         let is_namesake =
             |other: &&mut UserType| Some(other.id) != heir && (other.schema.as_str(), other.name.as_str()) == name;
-        if let Some(other) = self.known.values_mut().find(is_namesake) {
+        if let Some(other) = self.0.values_mut().find(is_namesake) {
             let aside = numbered(&format!("{}_former", other.name), other.id);
             if find(subscriber, other).await?.is_some_and(|found| !found.is_of_table) {
                 move_to(subscriber, "TYPE", (&other.schema, &other.name), (&other.schema, &aside)).await?;

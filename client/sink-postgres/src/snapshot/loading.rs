@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
+use futures_util::future::try_join_all;
 use pg_cdc_protocol::ArticleId;
 use pg_cdc_protocol::documents::{Article, CopyRequests, Definition, Mode};
 use pg_cdc_protocol::name::list;
@@ -15,6 +16,7 @@ use pgcdc_pgcopy::{Engine, Extent, Plan, Progress, default_jobs};
 use pgcdc_sandbox::Reader;
 use tracing::debug;
 
+use super::ahead;
 use super::staging::{Load, Staging};
 use crate::connections::Connections;
 use crate::schema::{Claim, Purpose, Replica};
@@ -29,6 +31,15 @@ pub fn wanted(articles: &[Article]) -> Vec<(ArticleId, u32, &Definition)> {
     articles.iter().map(|article| (article.id, article.version, &article.definition)).collect()
 }
 
+/// These articles, with their definitions in the subscriber's terms.
+pub async fn translated(connections: &Connections, replica: &Replica, articles: &[Article]) -> Result<Vec<Article>> {
+    let mut articles = articles.to_vec();
+    for article in &mut articles {
+        article.definition = replica.objects.translate(connections, &article.definition).await?;
+    }
+    Ok(articles)
+}
+
 /// Gives the subscriber these articles in its open transaction. The snapshot is opened once their tables are locked.
 pub async fn load(
     connections: &Connections,
@@ -37,18 +48,36 @@ pub async fn load(
     requests: &CopyRequests,
     snapshot: impl Future<Output = Result<Snapshot>>,
 ) -> Result<Loaded> {
+    let (whole, growing): (Vec<_>, Vec<_>) =
+        translated(connections, replica, articles).await?.into_iter().partition(|article| article.attached.is_empty());
     // The stream does not name the rows of a partition that has gone.
-    for article in articles.iter().filter(|article| article.leaves.is_some()) {
+    for article in whole.iter().filter(|article| article.leaves.is_some()) {
         replica.own_rows.expect_removals(article.id);
     }
-    let claims = replica.claim(connections, &wanted(articles), purpose, requests).await?;
-    let snapshot = snapshot.await?;
+    let made = match purpose {
+        Purpose::Snapshot => ahead::make_tables(connections, replica, &whole).await?,
+        _ => Default::default(),
+    };
+    let (made, wanted): (Vec<_>, Vec<_>) = wanted(&whole).into_iter().partition(|(id, ..)| made.contains(id));
+    let tables: Vec<_> = wanted.iter().map(|&(_, _, definition)| definition).collect();
+    let claim = async |replica: &mut Replica| replica.claim(connections, &wanted, purpose, requests).await;
+    let mut claims = replica.attempt(connections, &tables, claim).await?;
+    for (id, _, definition) in made.into_iter().chain(self::wanted(&growing)) {
+        claims.push(Claim::as_it_is(&connections.subscriber, id, definition).await?);
+    }
+    let mut snapshot = snapshot.await?;
+    for article in &growing {
+        snapshot.keep_only(article.id, &article.attached).await?;
+    }
 
     let (started, progress) = (Instant::now(), Progress::default());
     let copied = copy(connections, &snapshot, &claims, &progress).await;
     let (rows, plan) = snapshot.confirm(&connections.publisher).await.and(copied)?;
-    for claim in &claims {
+    for claim in &claims[..whole.len()] {
         replica.finish(&connections.subscriber, claim, rows.get(&claim.id).copied(), requests).await?;
+    }
+    for article in &growing {
+        replica.own_rows.add_count(article.id, rows.get(&article.id).copied().unwrap_or(0));
     }
     let tables = match articles.len() {
         1..=NAMED_TABLES => list(articles.iter().map(|article| format!("{}.{}", article.schema, article.name))),
@@ -115,22 +144,21 @@ async fn fill(
 ) -> Result<HashMap<ArticleId, u64>> {
     let jobs = if let Engine::Fast { jobs } = engine { jobs } else { 1 };
     let parts: usize = loads.iter().map(|load| load.parts.len()).sum();
-    let followers = snapshot.followers(&connections.publisher, jobs.min(parts).saturating_sub(1)).await?;
-    let readers: Vec<_> = [snapshot.session()].into_iter().chain(&followers).collect();
     let staging = Staging::begin(connections, loads, jobs).await?;
+    let direct: Vec<_> = loads.iter().filter(|load| !staging.has(load)).collect();
+    let order: Vec<_> = staging.loads().chain(direct.iter().copied()).map(|load| load.claim.id).collect();
+    let readers = snapshot.readers(&connections.publisher, jobs.min(parts), &order).await?;
+    let sessions = readers.sessions();
 
     let mut rows = staging.fill(&readers, progress).await?;
-    for Load { claim, parts, format, .. } in loads.iter().filter(|load| !staging.has(load)) {
-        let lock = if claim.is_new { Lock::New } else { Lock::Exclusive };
+    for Load { claim, parts, format, .. } in direct {
+        try_join_all(sessions.iter().map(|session| readers.reach(session, claim.id, false))).await?;
+        let lock = if claim.is_new && !claim.destination.is_partitioned { Lock::New } else { Lock::Exclusive };
         let sent =
-            send(&readers, parts, (&connections.subscriber, &claim.destination), (*format, lock), progress).await;
+            send(&sessions, parts, (&connections.subscriber, &claim.destination), (*format, lock), progress).await;
         rows.insert(claim.id, sent.map_err(|error| could_not_copy(error, &claim.destination))?);
     }
-    for follower in followers {
-        follower.commit().await?;
-        follower.close().await;
-    }
-    snapshot.end().await?;
+    readers.end().await?;
     progress.end();
     staging.finish(&connections.subscriber).await.map(|()| rows)
 }

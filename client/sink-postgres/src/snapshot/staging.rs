@@ -14,6 +14,7 @@ use futures_util::future::try_join_all;
 use pg_cdc_protocol::ArticleId;
 use pg_cdc_protocol::name::Quoted;
 use pgcdc_connection::Session;
+use pgcdc_distributor::Readers;
 use pgcdc_error::{Error, Result};
 use pgcdc_pgcopy::relay::{Format, Inlet, relay};
 use pgcdc_pgcopy::{Progress, those_that_open};
@@ -69,6 +70,7 @@ impl<'l> Staging<'l> {
             .collect();
         let is_candidate = |load: &&Load| {
             load.claim.is_new
+                && !load.claim.destination.is_partitioned
                 && load.claim.destination.owner.is_trusted
                 && load.bytes > 0
                 && load.claim.definition.types.is_empty()
@@ -98,13 +100,18 @@ impl<'l> Staging<'l> {
         Ok(Self { helpers, tables })
     }
 
+    /// Those that are staged, in the order in which they are filled.
+    pub fn loads(&self) -> impl Iterator<Item = &'l Load<'l>> {
+        self.tables.iter().map(|&(load, _)| load)
+    }
+
     pub fn has(&self, load: &Load) -> bool {
         self.tables.iter().any(|(staged, _)| staged.claim.id == load.claim.id)
     }
 
     /// Pairs each reader with a helper, and has the pairs share out all parts. It returns the staging tables' numbers
     /// of rows.
-    pub async fn fill(&self, readers: &[&Session], progress: &Progress) -> Result<HashMap<ArticleId, u64>> {
+    pub async fn fill(&self, readers: &Readers<'_>, progress: &Progress) -> Result<HashMap<ArticleId, u64>> {
         let work = RefCell::new(
             self.tables.iter().flat_map(|(load, table)| load.parts.chunks(1).map(move |part| (load, table, part))),
         );
@@ -119,6 +126,7 @@ impl<'l> Staging<'l> {
                     is_only_part,
                 );
                 let copied = async {
+                    readers.reach(reader, claim.id, false).await?;
                     helper.begin().await?;
                     // A staging table that nobody has flushed is flushed by the commit that adopts it.
                     let emptying = if is_only_part { format!("TRUNCATE {}", table.name) } else { String::new() };
@@ -131,7 +139,16 @@ impl<'l> Staging<'l> {
             }
             Ok::<_, Error>(())
         };
-        try_join_all(readers.iter().zip(&self.helpers).map(|(reader, helper)| lane(reader, helper))).await?;
+        let lanes = readers.sessions().into_iter().enumerate().map(async |(place, reader)| {
+            if let Some(helper) = self.helpers.get(place) {
+                lane(reader, helper).await?;
+            }
+            match self.loads().last() {
+                Some(last) => readers.reach(reader, last.claim.id, true).await,
+                None => Ok(()),
+            }
+        });
+        try_join_all(lanes).await?;
         Ok(rows.take())
     }
 

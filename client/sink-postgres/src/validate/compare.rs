@@ -10,7 +10,7 @@ use std::fmt;
 use std::pin::pin;
 
 use futures_util::{Stream, TryStreamExt};
-use pg_cdc_protocol::documents::Article;
+use pg_cdc_protocol::documents::{Article, Definition};
 use pg_cdc_protocol::name::{Quoted, list};
 use pg_cdc_protocol::type_name::holds;
 use pgcdc_connection::{STREAMING, Session};
@@ -76,6 +76,8 @@ struct Side<'a> {
     key: String,
     /// A row's bucket. It spares a second look most of the printing. `None` without a key: the row's own hash decides.
     bucket: Option<String>,
+    /// The two databases have different encodings.
+    is_recoded: bool,
 }
 
 /// The rows that have one key. There is one, unless the table has no key or the subscriber does not keep to it.
@@ -93,12 +95,18 @@ struct Repair {
     unwanted: Vec<i64>,
 }
 
+/// Text whose bytes are the same on both sides.
+fn hashable(text: &str, is_recoded: bool) -> String {
+    if is_recoded { format!("encode(convert_to({text}, 'UTF8'), 'hex') COLLATE \"C\"") } else { text.into() }
+}
+
 impl<'a> Side<'a> {
     /// `generated` are the values of the generated columns, which are not among `table`'s.
     fn new(
         session: &'a Session,
         rows: String,
         (table, generated): (&Destination, Vec<String>),
+        is_recoded: bool,
         value: impl Fn(&Column) -> String,
     ) -> Self {
         let text = |values: String| format!("(ROW({values})::text COLLATE \"C\")");
@@ -108,9 +116,16 @@ impl<'a> Side<'a> {
             [column] if ["integer", "bigint"].contains(&column.base_type.as_str()) => {
                 format!("hashint8({})", value(column))
             }
-            _ => format!("hashtext({key})"),
+            _ => format!("hashtext({})", hashable(&key, is_recoded)),
         });
-        Self { session, rows, row: text(list(table.columns.iter().map(&value).chain(generated))), key, bucket }
+        Self {
+            session,
+            rows,
+            row: text(list(table.columns.iter().map(&value).chain(generated))),
+            key,
+            bucket,
+            is_recoded,
+        }
     }
 
     fn is_in(&self, buckets: &str) -> String {
@@ -118,7 +133,7 @@ impl<'a> Side<'a> {
     }
 
     fn hash(&self) -> String {
-        format!("hashtextextended({}, 0)", self.row)
+        format!("hashtextextended({}, 0)", hashable(&self.row, self.is_recoded))
     }
 
     /// Each bucket's number, row count and sum.
@@ -160,8 +175,14 @@ impl<'a> Side<'a> {
 }
 
 impl<'a> Comparison<'a> {
-    pub async fn new(snapshot: &'a Snapshot, article: &'a Article, subscriber: &'a Session) -> Result<Self> {
-        let destination = Destination::find(subscriber, &article.definition.table()).await?;
+    /// `stored` is the article's definition in the subscriber's terms.
+    pub async fn new(
+        snapshot: &'a Snapshot,
+        article: &'a Article,
+        stored: &Definition,
+        (publisher, subscriber): (&'a Session, &'a Session),
+    ) -> Result<Self> {
+        let destination = Destination::find(subscriber, &stored.table()).await?;
         let found = Found::read(subscriber, &destination.name).await?;
         // A value is compared as the subscriber's type prints it, where that is a wider one.
         let widened = |name: &Quoted, wider: Option<&String>| {
@@ -178,11 +199,13 @@ impl<'a> Comparison<'a> {
             ours.push(widened(&name, is_wider.then_some(&own.type_name)));
             theirs.push(name.to_string());
         }
-        let ours = Side::new(snapshot.session(), published_rows(article), (&destination, ours), |column| {
+        let sql = "SELECT to_json(replace(getdatabaseencoding()::text, 'SQL_ASCII', 'UTF8'))";
+        let is_recoded = publisher.read::<String>(sql, &[]).await? != subscriber.read::<String>(sql, &[]).await?;
+        let ours = Side::new(publisher, published_rows(article), (&destination, ours), is_recoded, |column| {
             widened(&column.name, column.is_wider.then_some(&column.base_type))
         });
         let rows = format!("{} WHERE true", destination.rows);
-        let theirs = Side::new(subscriber, rows, (&destination, theirs), |column| column.name.to_string());
+        let theirs = Side::new(subscriber, rows, (&destination, theirs), is_recoded, |column| column.name.to_string());
         Ok(Self { snapshot, article, destination, missing_columns, ours, theirs })
     }
 

@@ -20,8 +20,8 @@ use pg_cdc_protocol::Lsn;
 use pg_cdc_protocol::documents::{Article, ArticleReport, Event, Note, SnapshotInfo};
 use pg_cdc_protocol::name::list;
 use pgcdc_connection::Session;
-use pgcdc_delivery::{Blocker, Delivery, Sink, Source};
-use pgcdc_distributor::Snapshot;
+use pgcdc_delivery::{Articles, Blocker, Delivery, Sink, Source};
+use pgcdc_distributor::{Publisher, Snapshot};
 use pgcdc_error::retry::despite_races;
 use pgcdc_error::{Error, Result, Retry, SqlState, printable};
 use serde::Serialize;
@@ -45,12 +45,12 @@ pub struct Report {
 
 /// Compares every article of a subscription, and with `repairs` makes the subscriber's equal.
 pub async fn run(mut delivery: Delivery<PostgresSink>, repairs: bool) -> Result<Report> {
-    delivery.may_overwrite = repairs;
+    (delivery.may_overwrite, delivery.uses_lulls) = (repairs, false);
     let mut sink = delivery.connect().await?;
     sink.require_snapshot().await?;
     sink.close().await;
     despite_races(async || {
-        delivery.catch_up().await.map_err(|error| suggest_repair(error, repairs).retry_as(Retry::Never))?;
+        delivery.catch_up().await.map_err(|error| error.retry_as(Retry::Never))?;
         attempt(&mut delivery, repairs).await.map_err(|error| match error.transaction() {
             // The delivery that comes next deals with the transaction at fault.
             Some(_) => error.retry_as(Retry::Soon),
@@ -58,15 +58,6 @@ pub async fn run(mut delivery: Delivery<PostgresSink>, repairs: bool) -> Result<
         })
     })
     .await
-}
-
-fn suggest_repair(error: Error, repairs: bool) -> Error {
-    if repairs || !error.is_conflict() {
-        return error;
-    }
-    let hint =
-        format!("pgcdc validate --repair mends this row and all others. {}", error.own_hint().unwrap_or_default());
-    error.remedy(hint)
 }
 
 async fn attempt(delivery: &mut Delivery<PostgresSink>, repairs: bool) -> Result<Report> {
@@ -113,12 +104,17 @@ async fn attempt(delivery: &mut Delivery<PostgresSink>, repairs: bool) -> Result
         keep_state(&reader, stream.sink(), articles).await?;
     }
 
-    let tables = compare_all(&snapshot, if repairs { subscriber } else { &reader }, repairs).await?;
+    let tables = compare_all(
+        (&snapshot, publisher),
+        stream.sink().articles(),
+        if repairs { subscriber } else { &reader },
+        repairs,
+    )
+    .await?;
     for (article, table) in articles.iter().zip(&tables).filter(|_| repairs) {
         stream.sink().replica.own_rows.set_count(article.id, Some(table.rows));
     }
     snapshot.confirm(publisher).await?;
-    snapshot.end().await?;
     Point::Compared.pass();
     let (lsn, is_equal) = (stream.commit().await?, tables.iter().all(|table| table.remaining() == 0));
 
@@ -133,10 +129,21 @@ async fn attempt(delivery: &mut Delivery<PostgresSink>, repairs: bool) -> Result
     Ok(report)
 }
 
-async fn compare_all(snapshot: &Snapshot, subscriber: &Session, repairs: bool) -> Result<Vec<Outcome>> {
-    let (mut comparisons, mut tables) = (Vec::new(), Vec::new());
-    for article in &snapshot.as_ref().articles {
-        let comparison = Comparison::new(snapshot, article, subscriber).await?;
+async fn compare_all(
+    (snapshot, publisher): (&Snapshot, &Publisher),
+    stored: &Articles,
+    subscriber: &Session,
+    repairs: bool,
+) -> Result<Vec<Outcome>> {
+    let articles = &snapshot.as_ref().articles;
+    let order: Vec<_> = articles.iter().map(|article| article.id).collect();
+    // A repair comes back to its tables, so it lets go of none.
+    let readers = snapshot.readers(publisher, usize::from(!repairs), &order).await?;
+    let (reader, mut comparisons, mut tables) = (readers.sessions()[0], Vec::new(), Vec::new());
+    for article in articles {
+        readers.reach(reader, article.id, false).await?;
+        let definition = stored.definition(article.id).unwrap_or(&article.definition);
+        let comparison = Comparison::new(snapshot, article, definition, (reader, subscriber)).await?;
         tables.push(comparison.run(repairs).await.map_err(|error| error.in_table(article.definition.shown()))?);
         comparisons.push(comparison);
     }
@@ -145,7 +152,8 @@ async fn compare_all(snapshot: &Snapshot, subscriber: &Session, repairs: bool) -
     for comparison in &comparisons[..in_doubt] {
         comparison.confirm().await?;
     }
-    Ok(tables)
+    drop(comparisons);
+    readers.end().await.map(|()| tables)
 }
 
 /// Opens a transaction that keeps the subscriber as the sink has left it. The locks keep a later TRUNCATE from emptying
@@ -164,7 +172,8 @@ async fn keep_state(reader: &Session, sink: &PostgresSink, articles: &[Article])
 }
 
 impl Report {
-    fn summary(&self) -> String {
+    /// Its last line.
+    pub fn summary(&self) -> String {
         let differing: Vec<_> = self.tables.iter().filter(|table| table.differences > 0).collect();
         let (rows, differences) = (
             self.tables.iter().map(|table| table.rows).sum::<u64>(),

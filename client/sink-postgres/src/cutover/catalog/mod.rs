@@ -38,6 +38,8 @@ pub struct Contents {
     pub name: String,
     /// The object that holds it.
     pub whole: Option<Key>,
+    /// That is so for a whole database.
+    pub is_copied_at_cutover: bool,
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -117,6 +119,11 @@ fn is_same(kind: &str, ours: &str, theirs: &str, is_one_version: bool) -> bool {
         }
     };
     ours == theirs || plain(ours) == plain(theirs)
+}
+
+/// Whether two expressions are the same, as servers of any two versions print them.
+pub fn is_same_sql(ours: &str, theirs: &str) -> bool {
+    is_same("", ours, theirs, false)
 }
 
 /// Without the quotes around a plain name, which one version needs for a keyword and another does not.
