@@ -11,6 +11,7 @@ mod history;
 mod latency;
 mod measure;
 mod memory;
+mod moving;
 mod remote;
 mod replication;
 mod snapshot;
@@ -28,7 +29,7 @@ const PATIENCE: Duration = Duration::from_secs(600);
 /// True where its targets were met.
 type Part = fn() -> Result<bool>;
 
-const PARTS: [(&str, Part); 16] = [
+const PARTS: [(&str, Part); 17] = [
     ("small", || replication::run(&replication::SMALL)),
     ("fan-out", || replication::run(&replication::FAN_OUT)),
     ("insert", || replication::run(&replication::INSERT)),
@@ -43,6 +44,7 @@ const PARTS: [(&str, Part); 16] = [
     ("validate", validate::run),
     ("history", history::run),
     ("snapshot", snapshot::run),
+    ("move", moving::run),
     ("files", copy::files),
     ("threshold", copy::threshold),
 ];

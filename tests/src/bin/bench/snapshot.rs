@@ -79,7 +79,7 @@ fn dump(source: &Database, destination: &Database) -> Result<()> {
 }
 
 /// With the settings that it is fastest at on two cores.
-fn pgcopydb(source: &Database, destination: &Database) -> Result<()> {
+pub fn pgcopydb(source: &Database, destination: &Database) -> Result<()> {
     let (folder, programs) = (tempfile::tempdir()?, source.server().client("pg_dump"));
     let programs = std::path::Path::new(programs.get_program()).parent().context("pg_dump has no folder")?;
     let mut command = Command::new("pgcopydb");
