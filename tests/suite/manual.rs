@@ -96,6 +96,15 @@ fn the_pages_on_capture_replication_and_copy() -> Result<()> {
 }
 
 #[test]
+fn the_page_on_moving() -> Result<()> {
+    let server = server()?;
+    let (shop, new) = (server.create_database("shop")?, server.create_database("new")?);
+    shop.run("CREATE TABLE orders (id serial); INSERT INTO orders DEFAULT VALUES; CREATE VIEW open AS TABLE orders")?;
+    follow(&shop, "docs/moving.md", &[("host=new dbname=shop", "dbname=new")])?;
+    shop.ensure_equal(&new, &["open"])
+}
+
+#[test]
 #[tag(Slow, "it waits for a remote log reader")]
 fn the_page_on_a_remote_publisher() -> Result<()> {
     let server = server()?;
