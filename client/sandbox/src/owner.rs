@@ -1,5 +1,7 @@
 //! Changing a table as its owner.
 
+use std::collections::HashMap;
+
 use pg_cdc_protocol::name::Quoted;
 use pgcdc_connection::Session;
 use pgcdc_error::{Error, Result, SqlState};
@@ -30,6 +32,14 @@ impl PartialEq for Owner {
 }
 
 impl Owner {
+    /// The roles that lack the agent's rights, by name: all of them, or `only` one. It is read in the open transaction.
+    pub async fn lesser(subscriber: &Session, only: Option<&str>) -> Result<HashMap<String, Self>> {
+        let sql = "SELECT coalesce(json_object_agg(rolname, json_build_object(
+                       'oid', oid::bigint, 'name', rolname, 'is_trusted', false, 'has_code', true)), '{}')
+                   FROM pg_roles WHERE $1 IN ('', rolname) AND NOT pg_has_role(oid, session_user, 'USAGE')";
+        subscriber.read(sql, &[only.unwrap_or_default()]).await
+    }
+
     /// Its name for a statement.
     pub fn name(&self) -> Quoted {
         Quoted::new(&self.name)

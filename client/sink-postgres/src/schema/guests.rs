@@ -23,9 +23,7 @@ const PREFIX: &str = "pgcdc_";
 async fn guest_of(subscriber: &Session, author: &str) -> Result<Owner> {
     let name = format!("{PREFIX}{}", author.trim_start_matches(PREFIX));
     let name = &name[..name.floor_char_boundary(63)];
-    let sql = "SELECT json_build_object('oid', oid::bigint, 'name', rolname, 'is_trusted', false, 'has_code', true)
-               FROM pg_roles WHERE rolname = $1";
-    if let Some(guest) = subscriber.read(sql, &[name]).await? {
+    if let Some(guest) = Owner::lesser(subscriber, Some(name)).await?.remove(name) {
         return Ok(guest);
     }
     let role = Quoted::new(name);
@@ -35,7 +33,8 @@ async fn guest_of(subscriber: &Session, author: &str) -> Result<Owner> {
             "On the subscriber, have a superuser run CREATE ROLE {role}, and grant it to the agent's role."
         ))
     })?;
-    subscriber.read(sql, &[name]).await
+    let oid = subscriber.read("SELECT to_json($1::regrole::oid::bigint)", &[role.as_str()]).await?;
+    Ok(Owner { oid, name: name.into(), is_trusted: false, has_code: true })
 }
 
 /// SQL that gives objects of these schemas to a guest. Only a superuser needs no CREATE for that.

@@ -4,7 +4,6 @@
 //! table with rows, nor to what one depends on: these are *pinned*. What the subscriber had before we came stays.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::rc::Rc;
 
 use pg_cdc_protocol::documents::{Definition, NeedKind};
@@ -41,14 +40,8 @@ const WITH_EXPRESSIONS: [&str; 15] = [
 struct Record {
     /// It had these of its own at the first.
     own: BTreeSet<String>,
-    /// A hash of the publisher's statements for each that we have made. Another version prints the result otherwise.
-    made: HashMap<String, u64>,
-}
-
-fn hash(entry: &Entry) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    entry.0.defn.hash(&mut hasher);
-    hasher.finish()
+    /// The publisher's statements for each that we have made. Another version prints the result otherwise.
+    made: HashMap<String, String>,
 }
 
 /// Whether the subscriber has a foreign key as the publisher does, only not valid.
@@ -110,7 +103,7 @@ impl Comparison<'_> {
 
     fn is_same(&self, ours: &Entry, theirs: &Entry) -> bool {
         (&ours.0.defn, &ours.0.tablespace) == (&theirs.0.defn, &theirs.0.tablespace)
-            || !ours.is(&["ACL"]) && self.record.made.get(&ours.key()) == Some(&hash(ours))
+            || !ours.is(&["ACL"]) && self.record.made.get(&ours.key()) == Some(&ours.0.defn)
             || awaits_validation(ours, theirs)
             // The stream has made it, and a cutover sets a sequence's options with its position.
             || ours.is(&["SEQUENCE", "EXTENSION", "SCHEMA"])
@@ -285,10 +278,7 @@ pub async fn follow(
         let own = theirs.entries.iter().filter(|entry| ours.counterpart(entry).is_none());
         Record { own: own.map(Entry::key).collect(), ..Record::default() }
     });
-    let sql = "SELECT coalesce(json_object_agg(rolname, json_build_object(
-                   'oid', oid::bigint, 'name', rolname, 'is_trusted', false, 'has_code', true)), '{}')
-               FROM pg_roles WHERE NOT pg_has_role(oid, session_user, 'USAGE')";
-    let (lesser, filled) = (subscriber.read(sql, &[]).await?, filled(subscriber, (ours, theirs), &fed).await?);
+    let (lesser, filled) = (Owner::lesser(subscriber, None).await?, filled(subscriber, (ours, theirs), &fed).await?);
     sink.replica.forget_unused_objects(&connections).await?;
     subscriber.commit().await?;
     let is_denied_replica_role = subscriber.is_denied_replica_role();
@@ -319,7 +309,7 @@ pub async fn follow(
                 if entry.is(&["VIEW", "MATERIALIZED VIEW", "RULE", "FUNCTION", "PROCEDURE", "POLICY"])
                     && (gone.contains(&entry.key()) || theirs.counterpart(entry).is_none()) =>
             {
-                made.insert(entry.key(), hash(entry));
+                made.insert(entry.key(), entry.0.defn.clone());
                 outcome.made += 1;
             }
             Ok(()) => outcome.made += 1,

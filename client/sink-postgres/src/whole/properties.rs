@@ -41,7 +41,7 @@ pub async fn follow(sink: &mut PostgresSink, stage: Stage, outcome: &mut Outcome
     let mut theirs: HashMap<_, _> = theirs.into_iter().map(|property| (property.key.clone(), property)).collect();
     let is_due = |property: &Property| stage == Stage::Cutover || !property.is_last;
 
-    let mut settings = Vec::new();
+    let (lesser, mut settings) = (subscriber.alone(Owner::lesser(subscriber, None)).await?, Vec::new());
     for property in ours.iter().filter(|property| is_due(property)) {
         let reset = match theirs.remove(&property.key) {
             Some(found) if is_same_sql(&found.value, &property.value) => continue,
@@ -50,11 +50,7 @@ pub async fn follow(sink: &mut PostgresSink, stage: Stage, outcome: &mut Outcome
         };
         let mut sql = format!("{reset}; {}", property.set);
         if let Some(owner) = &property.owner {
-            let find =
-                "SELECT json_build_object('oid', oid::bigint, 'name', rolname, 'is_trusted', false, 'has_code', true)
-                        FROM pg_roles WHERE rolname = $1 AND NOT pg_has_role(oid, session_user, 'USAGE')";
-            let lesser: Option<Owner> = subscriber.fetch(find, &[owner]).await?;
-            sql = lesser.map_or_else(|| with_users_path(&sql), |owner| owner.script(&sql));
+            sql = lesser.get(owner).map_or_else(|| with_users_path(&sql), |owner| owner.script(&sql));
         }
         settings.push((format!("could not set the {}", property.key), sql));
     }
