@@ -117,7 +117,8 @@ CREATE TABLE cdc_internal.consumers (
     next_lsn        pg_lsn,  -- the first that it has not acknowledged; NULL before its first load
     window_end      pg_lsn,  -- of the window that it has been given
     window_reload   text[],
-    acknowledged_at timestamptz
+    acknowledged_at timestamptz,
+    repeats_effects boolean  -- it runs cdc.marker_commands()
 );
 
 /* A record of each erasure.  It does not say which row was erased, since the key may be the secret. */

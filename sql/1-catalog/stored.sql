@@ -127,6 +127,7 @@ CREATE TABLE cdc_internal.ddl_history (
     left_marker   boolean NOT NULL,
     converted     smallint[],  -- the ordinals of the columns whose values it changed
     former_key    smallint[],  -- where it changed the instance's key
+    effect        jsonb,       -- of its marker: see sql/4-capture/history/marker_effects.sql
     PRIMARY KEY (instance_id, lsn, seqval)
 );
 

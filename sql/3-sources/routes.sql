@@ -61,7 +61,8 @@ DECLARE
         'source', source.id,
         'is_partitioned', EXISTS (SELECT FROM pg_class WHERE oid = source.relation AND relkind = 'p'),
         'leaves', to_jsonb(ARRAY(SELECT relation::oid::bigint FROM cdc_internal.leaves WHERE source_id = source.id)),
-        'bounds', cdc_internal.recorded_bounds(source.id),
+        'bounds', CASE WHEN cdc_internal.is_published(source.id) THEN cdc_internal.recorded_bounds(source.id)
+                       ELSE '{}' END,
         'table', source.description - '{generated,forms,origin}'::text[]
                  || jsonb_build_object('relation', source.relation::oid::bigint, 'key', source.key),
         'generated', source.description->'generated',

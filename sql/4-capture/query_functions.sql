@@ -1,6 +1,6 @@
 /*
  * An instance's typed functions, and the composite types that they return.  They hold no logic: each passes its
- * instance and its column types to read_changes() or read_as_of().
+ * instance and its column types to read_changes() or read_rows().
  *
  * They change with the table, in place.  At a retype, or where a user's object forbids it, the old ones are retired:
  * moved out of the way, still serving that object in their old shape, and dropped when nothing depends on them.
@@ -18,7 +18,8 @@ RETURN format('cdc.%I', CASE kind WHEN 'rows' THEN 'rows_' ELSE kind || '_change
 CREATE FUNCTION cdc_internal.functions_of(row_type regtype) RETURNS regprocedure[]
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN ARRAY(SELECT p.oid FROM pg_depend d, LATERAL (SELECT * FROM pg_proc WHERE oid = d.objid OFFSET 0) p
+    RETURN ARRAY(SELECT DISTINCT p.oid
+                 FROM pg_depend d, LATERAL (SELECT * FROM pg_proc WHERE oid = d.objid OFFSET 0) p
                  WHERE (d.refclassid, d.refobjid, d.classid) = ('pg_type'::regclass, row_type, 'pg_proc'::regclass)
                    AND p.prorettype = row_type
                    AND p.pronamespace IN ('cdc'::regnamespace, 'cdc_internal'::regnamespace));
@@ -133,45 +134,54 @@ BEGIN
     FROM cdc_internal.result_columns(instance, kind);
 END $$;
 
-/* Creates or replaces the query functions of one kind.  Without "is_bound" they name no instance, and only fail. */
+/*
+ * Creates or replaces the query functions of one kind.  Without "is_bound" they name no instance, and only fail.
+ * Those for changes list their columns, which lets the planner inline them.
+ */
 CREATE FUNCTION cdc_internal.define_functions(instance cdc_internal.instances, kind text, is_bound boolean) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
-    columns text := cdc_internal.result_list(instance.id, kind);
-    subject text := format('%s, %L', CASE WHEN is_bound THEN instance.id ELSE 0 END,
-                           ARRAY(SELECT type FROM cdc_internal.instance_columns
-                                 WHERE instance_id = instance.id ORDER BY ordinal));
-    changes text := format('read_changes(cdc_internal.caller(), %s, %L, $1, $2, $3, ', subject, kind = 'net');
-    f       record;
-    is_new  boolean;
+    bound_id integer := CASE WHEN is_bound THEN instance.id ELSE 0 END;
+    row_type text := cdc_internal.row_type(instance, kind);
+    columns  text;
+    call     text := format('read_rows(%s, ', bound_id);
+    f        record;
+    former   regprocedure;
 BEGIN
+    IF kind <> 'rows' THEN
+        columns := cdc_internal.result_list(instance.id, kind);
+        call := format('read_changes(cdc_internal.caller(), %s, %L, %L, $1, $2, $3, ', bound_id,
+                       ARRAY(SELECT type FROM cdc_internal.instance_columns
+                             WHERE instance_id = instance.id ORDER BY ordinal), kind = 'net');
+    END IF;
     FOR f IN
         SELECT format('cdc.%I', 'get_' || kind || '_changes_' || instance.name) AS name,
                format('from_lsn pg_lsn DEFAULT cdc.get_min_lsn(%L), to_lsn pg_lsn DEFAULT cdc.get_max_lsn(), '
                       'row_filter text DEFAULT ''all'', markers boolean DEFAULT false', instance.name) AS parameters,
-               'pg_lsn, pg_lsn, text, boolean' AS signature, changes || '$4)' AS call, false AS is_sqlserver
+               'pg_lsn, pg_lsn, text, boolean' AS signature,
+               format('* FROM cdc_internal.%s$4) AS (%s)', call, columns) AS body, false AS is_sqlserver
         WHERE kind <> 'rows'
         UNION ALL
         SELECT format('cdc.%I', 'fn_cdc_get_' || kind || '_changes_' || lower(instance.name COLLATE "C")),
                'from_lsn pg_lsn, to_lsn pg_lsn, row_filter_option text', 'pg_lsn, pg_lsn, text',
-               changes || 'false)', true
+               format('* FROM cdc_internal.%sfalse) AS (%s)', call, columns), true
         FROM pg_extension WHERE kind <> 'rows' AND extname = 'pg_cdc_sqlserver'
         UNION ALL
         -- An untyped literal resolves to the text overload, which decides whether it is an LSN or a time.
-        SELECT format('cdc.%I', 'get_rows_as_of_' || instance.name), parameter || ' ' || type, type,
-               format('read_as_of(%s, %s)', subject, point), false
+        SELECT format('cdc.%I', 'get_rows_as_of_' || instance.name), concat(parameter, ' ', type, ', markers ' || flag),
+               concat_ws(', ', type, flag),
+               format('cdc_internal.%sNULL::%s, %s, %s)', call, row_type, point, markers), false
         FROM (VALUES ('lsn', 'pg_lsn', '$1, NULL'), ('moment', 'timestamptz', 'NULL, $1'),
                      ('lsn_or_moment', 'text', 'cdc_internal.as_lsn($1), cdc_internal.as_moment($1)')
-             ) o(parameter, type, point)
+             ) o(parameter, type, point), (VALUES (NULL, 'false'), ('boolean', '$2')) m(flag, markers)
         WHERE kind = 'rows'
     LOOP
-        is_new := to_regprocedure(format('%s(%s)', f.name, f.signature)) IS NULL;
-        EXECUTE format('CREATE OR REPLACE FUNCTION %s(%s) RETURNS SETOF %s LANGUAGE sql %s '
-                       'BEGIN ATOMIC SELECT * FROM cdc_internal.%s AS (%s); END',
-                       f.name, f.parameters, cdc_internal.row_type(instance, kind),
-                       CASE kind WHEN 'rows' THEN 'VOLATILE' ELSE 'STABLE' END, f.call, columns);
+        former := to_regprocedure(format('%s(%s)', f.name, f.signature));
+        CONTINUE WHEN kind = 'rows' AND strpos(pg_get_function_sqlbody(former), call) > 0;
+        EXECUTE format('CREATE OR REPLACE FUNCTION %s(%s) RETURNS SETOF %s LANGUAGE sql %s BEGIN ATOMIC SELECT %s; END',
+                       f.name, f.parameters, row_type, CASE kind WHEN 'rows' THEN 'VOLATILE' ELSE 'STABLE' END, f.body);
         -- One that is replaced keeps what an administrator has revoked.
-        CONTINUE WHEN NOT is_new;
+        CONTINUE WHEN former IS NOT NULL;
         EXECUTE format('GRANT EXECUTE ON FUNCTION %1$s(%2$s) TO PUBLIC; COMMENT ON FUNCTION %1$s(%2$s) IS %3$L',
                        f.name, f.signature, CASE kind
                            WHEN 'all' THEN 'every change between two commit LSNs, both included, in commit order'

@@ -84,14 +84,15 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT name, owner, instances, next_lsn - 1, acknowledged_at,
            window_end, pending,
            CASE WHEN next_lsn IS NOT NULL THEN coalesce(statement_timestamp() - cdc.map_lsn_to_time(pending), '0') END,
-           ARRAY(SELECT name FROM unnest(readable) i WHERE cdc_internal.must_reload(whole, i, cdc.get_max_lsn())),
+           ARRAY(SELECT name FROM unnest(readable) i WHERE cdc_internal.must_reload(whole, i, last_lsn)),
            max_hold
     FROM (SELECT *, c AS whole,
                  ARRAY(SELECT i FROM cdc_internal.instances i
                        WHERE name = ANY (c.instances) AND cdc_internal.lacking_right(caller::oid, i) IS NULL)
                      AS readable
           FROM cdc_internal.consumers c WHERE cdc_internal.acts_as(caller, owner)) own,
-         cdc_internal.nth_change(readable, next_lsn, 1) pending
+         cdc_internal.first_unread(readable, next_lsn) pending,
+         cdc_internal.window_limit(whole, readable, cdc.get_max_lsn()) last_lsn
     ORDER BY name
 $$;
 

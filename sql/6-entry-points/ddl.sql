@@ -60,9 +60,16 @@ BEGIN
               AS (change text, moves_rows boolean, is_removal boolean, bound jsonb, leaf bigint)) p;
     PERFORM cdc_internal.lock_for_new_forms(ARRAY[source.id]);
 
-    SELECT jsonb_agg(jsonb_build_object('id', i.id, 'name', i.name, 'is_retype', f.is_retype, 'converted', f.converted,
-                                        'marker', coalesce(f.marker, moved_rows),
-                                        'former_key', cdc_internal.follow_key(i, source.relation)))
+    SELECT jsonb_agg(jsonb_build_object(
+               'id', i.id, 'name', i.name, 'is_retype', f.is_retype, 'converted', f.converted,
+               'marker', coalesce(f.marker, moved_rows), 'former_key', cdc_internal.follow_key(i, source.relation),
+               'effect', CASE
+                   -- A remote publisher's rename does not wait for the table's writers.
+                   WHEN f.marker IS NOT NULL AND moved_rows IS NULL AND NOT cdc_internal.is_remote()
+                       THEN cdc_internal.rename_effect(i.id, was.description, now, altered)
+                   WHEN f.marker IS NOT NULL OR removed IS NULL OR added_rows IS NOT NULL THEN NULL
+                   WHEN NOT EXISTS (SELECT FROM cdc_internal.unlogged_tables(source.relation))
+                       THEN cdc_internal.removal_effect(i.id, now, removed) END))
     INTO affected FROM cdc_internal.instances i, cdc_internal.follow_columns(i, source, now, altered) f
     WHERE i.source_id = source.id;
     IF affected @? '$[*].former_key.type() ? (@ == "array")' THEN

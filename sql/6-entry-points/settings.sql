@@ -1,6 +1,6 @@
-SELECT cdc_internal.pin_settings('{follow_source, note_rewrite, read_changes, read_as_of, changes_to_undo, audit,
-                                  erase_history, define, record_bounds, print_filter, follow_ddl, check_truncate,
-                                  check_index_drop}');
+SELECT cdc_internal.pin_settings('{follow_source, note_rewrite, read_changes, read_rows, read_as_of, changes_to_undo,
+                                  audit, erase_history, define, record_bounds, print_filter, follow_ddl,
+                                  check_truncate, check_index_drop}');
 
 /*
  * Only a superuser may attach these settings, so sql/plain cannot.  Autovacuum gives way to a waiter at its deadlock

@@ -57,12 +57,17 @@ SET max_commit_time = least(greatest(max_commit_time, (SELECT max(commit_time) F
 WHERE max_commit_time IS NOT NULL;
 
 /* 0.1.0 told of a conversion only in words. */
-ALTER TABLE cdc_internal.ddl_history ADD converted smallint[], ADD former_key smallint[];
+ALTER TABLE cdc_internal.ddl_history ADD converted smallint[], ADD former_key smallint[], ADD effect jsonb;
 UPDATE cdc_internal.ddl_history h SET converted = (
     SELECT array_agg(ordinal) FROM cdc_internal.instance_columns c
     WHERE c.instance_id = h.instance_id AND command ~* 'using' AND change ~ 'column .* (rewritten|changed from)'
       AND strpos(change, format('column %I ', name)) > 0)
 WHERE left_marker;
+
+/* 0.1.0 kept only a published table's bounds up to date. */
+UPDATE cdc_internal.leaves SET bound = NULL WHERE source_id NOT IN (SELECT source_id FROM cdc_internal.articles);
+ALTER TABLE cdc_internal.consumers ADD repeats_effects boolean;
+UPDATE cdc_internal.instances SET needs_refresh = true;
 
 /* New names. */
 ALTER TABLE cdc_internal.shadows RENAME portrait TO full_description;
@@ -97,10 +102,15 @@ ALTER TABLE cdc_internal.deliveries ADD dropped_tables text[];
 CREATE TABLE cdc_internal.postponed (source_id integer NOT NULL, relations oid[] NOT NULL);
 
 /* These have got further options. */
-DROP PROCEDURE cdc.create_publication, cdc.create_subscription, cdc.alter_subscription;
+DROP PROCEDURE cdc.create_consumer, cdc.create_publication, cdc.create_subscription, cdc.alter_subscription;
 
 /* The routines that are gone, or whose arguments or results have changed. */
 DROP ROUTINE IF EXISTS
+    cdc_internal.create_consumer,
+    cdc_internal.check_point,
+    cdc_internal.changes_to_undo,
+    cdc_internal.weigh_changes,
+    cdc_internal.as_of_query,
     cdc_internal.create_publication,
     cdc_internal.create_subscription,
     cdc_internal.alter_subscription,

@@ -124,3 +124,62 @@ fn the_books_balance_at_every_point_while_writers_run() -> Result<()> {
         writers.into_iter().try_for_each(|writer| writer.join().expect("a writer panicked")).and(outcome)
     })
 }
+
+#[test]
+fn a_renamed_label_is_given_as_it_was_at_the_point() -> Result<()> {
+    let server = server()?;
+    let db = publisher(
+        &server,
+        "CREATE TYPE mood AS ENUM ('sad', 'it''s ok'); CREATE DOMAIN feeling AS mood;
+         CREATE TABLE t (id int PRIMARY KEY, m mood, f feeling, note text DEFAULT 'sad');
+         INSERT INTO t VALUES (1, 'sad', 'it''s ok'), (2, 'it''s ok', NULL)",
+    )?;
+    db.run("CALL cdc.enable_table('t')")?;
+    let mut states = Vec::new();
+    for step in [
+        "INSERT INTO t VALUES (3, 'sad', 'sad')",
+        "ALTER TYPE mood RENAME VALUE 'sad' TO 'blue'",
+        "ALTER TYPE mood ADD VALUE 'sad'",
+        "UPDATE t SET m = 'sad' WHERE id < 3",
+        "DELETE FROM t WHERE id = 1; ALTER TYPE mood RENAME VALUE 'it''s ok' TO 'x'; INSERT INTO t VALUES (4, 'x')",
+        "ALTER TYPE mood RENAME VALUE 'blue' TO 'it''s ok'; ALTER TYPE mood RENAME VALUE 'x' TO 'blue'",
+        "ALTER TABLE t RENAME m TO humour; UPDATE t SET f = 'blue'",
+    ] {
+        db.run(step)?;
+        states.push((db.value("SELECT cdc.wait_for_capture()")?, db.rows("SELECT * FROM t ORDER BY id")?));
+    }
+    for (lsn, rows) in &states {
+        assert_eq!(&db.rows(&as_of(&format!("'{lsn}'")))?, rows);
+    }
+
+    // Inside an array, a label is only part of a text.
+    db.run("ALTER TABLE t ADD many mood[]; ALTER TYPE mood RENAME VALUE 'sad' TO 'low'")?;
+    assert_error(db.error(&as_of(&format!("'{}', true", states[6].0)))?, "ZC003", &["was altered"]);
+    Ok(())
+}
+
+#[test]
+fn the_rows_that_a_removed_partition_did_not_hold_are_given_on_request() -> Result<()> {
+    let server = server()?;
+    let db = publisher(
+        &server,
+        "CREATE TABLE t (id int, day date) PARTITION BY RANGE (day);
+         CREATE TABLE may PARTITION OF t FOR VALUES FROM ('2031-05-01') TO ('2031-06-01');
+         CREATE TABLE june PARTITION OF t FOR VALUES FROM ('2031-06-01') TO ('2031-07-01');
+         CREATE TABLE rest PARTITION OF t DEFAULT;
+         INSERT INTO t VALUES (1, '2031-05-09'), (2, '2031-05-31'), (3, '2031-06-01'), (4, '2031-06-02'), (5, NULL)",
+    )?;
+    db.run("CALL cdc.enable_table('t')")?;
+    let lsn = db.value("SELECT cdc.wait_for_capture()")?;
+    db.run("UPDATE t SET day = '2031-06-09' WHERE id = 2; UPDATE t SET day = '2031-05-02' WHERE id = 3")?;
+    db.run("SET DateStyle = 'SQL, DMY'; DROP TABLE may; INSERT INTO t VALUES (6, '2031-05-03')")?;
+
+    assert_error(db.error(&as_of(&format!("'{lsn}'")))?, "ZC003", &["partition dropped", "markers => true"]);
+    let untouched = as_of(&format!("'{lsn}', markers => true"));
+    assert_eq!(db.rows(&untouched)?, ["3|2031-06-01", "4|2031-06-02", "5|NULL"]);
+    db.run("ALTER TABLE t DETACH PARTITION rest")?;
+    assert_eq!(db.rows(&untouched)?, ["3|2031-06-01", "4|2031-06-02"]);
+    db.run("ALTER TABLE t ATTACH PARTITION rest DEFAULT")?;
+    assert_error(db.error(&untouched)?, "ZC003", &["attached"]);
+    Ok(())
+}

@@ -240,3 +240,103 @@ fn a_consumer_can_start_where_a_table_is_being_enabled() -> Result<()> {
     assert_eq!(captured(&db, window)?, ["{}|1"]);
     Ok(())
 }
+
+/// Keeps `copy` equal to `t`, and fails at a reload.
+const LOADER: &str = r#"
+    CREATE TABLE copy (id int, part int, m text);
+    CALL cdc.create_consumer('c', '{public_t}', markers => true);
+    CREATE PROCEDURE load() LANGUAGE plpgsql AS $$
+    DECLARE w record; command text;
+    BEGIN
+        LOOP
+            SELECT * INTO w FROM cdc.next_window('c');
+            EXIT WHEN NOT FOUND;
+            ASSERT w.reload = '{}';
+            FOR command IN SELECT cdc.marker_commands('public_t', 'public.Copy', w.from_lsn, w.to_lsn) LOOP
+                EXECUTE command;
+            END LOOP;
+            MERGE INTO copy o
+            USING (SELECT * FROM cdc.get_net_changes_public_t(w.from_lsn, w.to_lsn, markers => true)
+                   WHERE "__$operation" <> 7) c ON (c.id, c.part) = (o.id, o.part)
+            WHEN MATCHED AND "__$operation" = 1 THEN DELETE
+            WHEN MATCHED THEN UPDATE SET m = c.m
+            WHEN NOT MATCHED THEN INSERT VALUES (c.id, c.part, c.m);
+            CALL cdc.ack_window('c', w.to_lsn);
+        END LOOP;
+    END $$"#;
+
+fn partitioned_with_loader(server: &Server) -> Result<Database<'_>> {
+    let parts: String = (0..40).map(|n| format!("CREATE TABLE p{n} PARTITION OF t FOR VALUES IN ({n});")).collect();
+    let db = publisher(
+        server,
+        &format!(
+            "CREATE TYPE mood AS ENUM ('l0', 'other');
+             CREATE TABLE t (id int, part int, m mood, PRIMARY KEY (id, part)) PARTITION BY LIST (part); {parts}"
+        ),
+    )?;
+    commit(&db, "CALL cdc.enable_table('t')")?;
+    db.run(LOADER)?;
+    db.run("CALL cdc.seek_consumer('c', cdc.get_max_lsn())")?;
+    Ok(db)
+}
+
+#[test]
+fn a_consumer_that_repeats_markers_need_not_reload() -> Result<()> {
+    let server = server()?;
+    let db = partitioned_with_loader(&server)?;
+    let mut random = fastrand::Rng::with_seed(17);
+    let (mut first, mut label) = (0, 0);
+    for id in 0..60 {
+        let part = random.u32(first..first + 3);
+        let step = match random.u32(0..10) {
+            0 | 1 if db.is_local() => {
+                label += 1;
+                format!("ALTER TYPE mood RENAME VALUE 'l{}' TO 'l{label}'", label - 1)
+            }
+            2 | 3 => {
+                first += 1;
+                format!(
+                    "{} p{}",
+                    if random.bool() { "DROP TABLE" } else { "ALTER TABLE t DETACH PARTITION" },
+                    first - 1
+                )
+            }
+            4 => format!("UPDATE t SET part = {part}, m = 'other' WHERE id % 5 = {}", id % 5),
+            _ => format!("INSERT INTO t VALUES ({id}, {part}, 'l{label}')"),
+        };
+        db.run(&step)?;
+        if random.u32(0..5) == 0 || id == 59 {
+            db.run("SELECT cdc.wait_for_capture()")?;
+            assert_eq!(db.value("SELECT reload FROM cdc.consumers")?, "{}", "after {step}");
+            db.run("CALL load()")?;
+            assert_eq!(db.rows("TABLE copy ORDER BY 1")?, db.rows("TABLE t ORDER BY 1")?, "after {step}");
+        }
+    }
+    assert!(first > 3);
+    Ok(())
+}
+
+#[test]
+fn a_marker_that_cannot_be_repeated_ahead_of_the_changes_asks_for_a_reload() -> Result<()> {
+    let server = server()?;
+    let db = partitioned_with_loader(&server)?;
+    db.run("CALL cdc.create_consumer('plain', '{public_t}', cdc.get_max_lsn() + 1)")?;
+    let start = commit(&db, "INSERT INTO t SELECT n, n, 'l0' FROM generate_series(0, 4) n")?;
+    let end = commit(&db, "DROP TABLE p0")?;
+    assert_eq!(db.rows("SELECT consumer, reload FROM cdc.consumers")?, ["c|{}", "plain|{public_t}"]);
+    let commands = |from: &str| format!("SELECT cdc.marker_commands('public_t', '\"a;b\".C', '{from}', '{end}')");
+    assert_error(db.error(&commands(&start))?, "ZC003", &["partition dropped"]);
+    assert_eq!(db.rows(&commands(&end))?, [r#"DELETE FROM "a;b".c WHERE (((part IS NOT NULL) AND (part = 0)))"#]);
+
+    for step in [
+        "INSERT INTO t VALUES (9, 1); DROP TABLE p1",
+        "TRUNCATE p2",
+        "DROP TABLE p3; ALTER TABLE t RENAME part TO piece",
+    ] {
+        let before = commit(&db, "SELECT")?;
+        commit(&db, step)?;
+        db.run(&format!("CALL cdc.seek_consumer('c', '{before}')"))?;
+        assert_eq!(db.value(RELOAD)?, "{public_t}", "after {step}");
+    }
+    Ok(())
+}

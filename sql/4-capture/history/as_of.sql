@@ -6,6 +6,9 @@
  * that the snapshot sees brought it, +1 where such a one removed it.  The sums are how often each image was there
  * at the point.  That needs no key and no order, and a negative sum shows that history and table disagree.
  *
+ * A marker whose effect is known can be crossed: images get back their former labels, and those within the bounds of a
+ * removed partition are left out.
+ *
  * The live table is read with the caller's own rights.
  */
 
@@ -17,20 +20,35 @@ CREATE FUNCTION cdc_internal.as_moment(point text) RETURNS timestamptz
 LANGUAGE sql STABLE
 RETURN CASE WHEN cdc_internal.as_lsn(point) IS NULL THEN point::timestamptz END;
 
-/* Raises an error unless every change since the point is itemised. */
-CREATE FUNCTION cdc_internal.check_point(instance cdc_internal.instances, point pg_lsn) RETURNS void
+/* The markers after a point, up to an LSN, that as-of goes back across.  A removal of rows counts only on request. */
+CREATE FUNCTION cdc_internal.crossed_markers(instance integer, point pg_lsn, last_lsn pg_lsn, with_removals boolean)
+RETURNS cdc_internal.marker_effects[]
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN ARRAY(SELECT m FROM cdc_internal.marker_effects m
+                 WHERE instance_id = instance AND lsn > point AND lsn <= last_lsn
+                   AND (condition IS NULL OR with_removals));
+END $$;
+
+/* Raises an error unless every change since the point is itemised, or is one of these markers. */
+CREATE FUNCTION cdc_internal.check_point(
+    instance cdc_internal.instances, point pg_lsn, crossed cdc_internal.marker_effects[]) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    marker cdc_internal.markers;
+    marker record;
 BEGIN
     PERFORM cdc_internal.check_range(instance, least(point, cdc.get_max_lsn()) + 1, greatest(point, cdc.get_max_lsn()));
-    SELECT * INTO marker FROM cdc_internal.markers
-    WHERE instance_id = instance.id AND lsn > point ORDER BY lsn DESC LIMIT 1;
+    SELECT lsn, reason, bool_and(condition IS NOT NULL) OVER () AS are_removals INTO marker
+    FROM cdc_internal.markers LEFT JOIN cdc_internal.marker_effects USING (instance_id, lsn, seqval)
+    WHERE instance_id = instance.id AND lsn > point AND (lsn, seqval) NOT IN (SELECT lsn, seqval FROM unnest(crossed))
+    ORDER BY lsn DESC LIMIT 1;
     IF FOUND THEN
         RAISE SQLSTATE 'ZC003' USING
             MESSAGE = format('capture instance "%s" has a marker at %s: %s', instance.name, marker.lsn, marker.reason),
             DETAIL = 'The WAL does not list the rows that this changed, so no earlier state can be derived.',
-            HINT = 'Ask for that LSN or a later one.  A consumer calls cdc.next_window() again.';
+            HINT = concat('Ask for that LSN or a later one.  A consumer calls cdc.next_window() again.',
+                          CASE WHEN marker.are_removals
+                               THEN '  For the rows of the other partitions, pass markers => true.' END);
     END IF;
 END $$;
 
@@ -54,21 +72,26 @@ BEGIN
 END $$;
 
 CREATE FUNCTION cdc_internal.changes_to_undo(
-    caller cdc_internal.caller, instance_id integer, seen pg_snapshot, point pg_lsn)
+    caller cdc_internal.caller, instance_id integer, seen pg_snapshot, point pg_lsn, last_lsn pg_lsn,
+    with_removals boolean)
 RETURNS TABLE (image text[], weight integer)
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     PERFORM cdc_internal.readable_instance(caller, instance_id), cdc_internal.refuse_remote_as_of(),
             cdc.wait_for_capture();
     RETURN QUERY
-    SELECT * FROM cdc_internal.weigh_changes(cdc_internal.readable_instance(caller, instance_id), seen, point);
+    SELECT * FROM cdc_internal.weigh_changes(
+        cdc_internal.readable_instance(caller, instance_id), seen, point,
+        ARRAY(SELECT m FROM unnest(cdc_internal.crossed_markers(instance_id, point, last_lsn, with_removals)) m
+              JOIN cdc_internal.transactions t USING (lsn) WHERE pg_visible_in_snapshot(xid, seen)));
 END $$;
 
 /*
  * The row images that lead from the snapshot "seen" back to the point, with their weights.  A transaction at or before
  * the point may not have been visible to the snapshot yet, and is then redone rather than undone.
  */
-CREATE FUNCTION cdc_internal.weigh_changes(instance cdc_internal.instances, seen pg_snapshot, point pg_lsn)
+CREATE FUNCTION cdc_internal.weigh_changes(
+    instance cdc_internal.instances, seen pg_snapshot, point pg_lsn, crossed cdc_internal.marker_effects[])
 RETURNS TABLE (image text[], weight integer)
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -77,14 +100,15 @@ DECLARE
                                         AND instance.id = ANY (instances)));
     t     regclass;
 BEGIN
-    PERFORM cdc_internal.check_point(instance, start - 1);
+    PERFORM cdc_internal.check_point(instance, start - 1, crossed);
     FOREACH t IN ARRAY cdc_internal.change_tables_in(instance, start, cdc.get_max_lsn()) LOOP
         RETURN QUERY EXECUTE format(
             'SELECT ARRAY[%s], CASE WHEN (operation IN (2, 4)) = (lsn > $2) THEN -1 ELSE 1 END '
             'FROM %s c JOIN cdc_internal.transactions t USING (lsn) '
             'WHERE c.lsn >= $1 AND t.lsn >= $1 AND (lsn > $2) = pg_visible_in_snapshot(xid, $3)',
-            (SELECT string_agg(CASE WHEN c.number IS NULL THEN 'NULL'
-                                    ELSE cdc_internal.text_of(cdc_internal.converted(s.value, s.type, c.type)) END,
+            (SELECT string_agg(CASE WHEN c.number IS NULL THEN 'NULL' ELSE cdc_internal.with_former_labels(
+                                   cdc_internal.text_of(cdc_internal.converted(s.value, s.type, c.type)),
+                                   ordinal, 'lsn, seqval', crossed) END,
                                ', ' ORDER BY ordinal)
              FROM cdc_internal.stored_columns(instance.id, t) s JOIN cdc_internal.instance_columns c USING (ordinal)
              WHERE c.instance_id = instance.id), t)
@@ -131,8 +155,35 @@ BEGIN
     RETURN held;
 END $$;
 
+/* The query for a locked table's rows at a point.  It and changes_to_undo() cross the markers that are captured now. */
+CREATE FUNCTION cdc_internal.sum_of_images(
+    instance integer, live regclass, types cdc_internal.column_type[], point pg_lsn, with_removals boolean) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    at_end  constant text := 'pg_lsn ''FFFFFFFF/FFFFFFFF'', 0';
+    crossed cdc_internal.marker_effects[] :=
+        cdc_internal.crossed_markers(instance, point, cdc.get_max_lsn(), with_removals);
+BEGIN
+    RETURN format($query$
+        SELECT %s FROM (SELECT image, sum(weight) AS weight FROM (
+            SELECT ARRAY[%s], 1 FROM %s %s live
+            UNION ALL
+            SELECT * FROM cdc_internal.changes_to_undo(cdc_internal.caller(), %s, pg_current_snapshot(), %L, %L, %L)
+        ) images(image, weight) WHERE %s GROUP BY image) sums, generate_series(1, cdc_internal.copies(weight))$query$,
+        string_agg(cdc_internal.converted(format('image[%s]::%s', ordinal, cdc_internal.type_name(type)), type,
+                                          types[ordinal]),
+                   ', ' ORDER BY ordinal) FILTER (WHERE ordinal <= cardinality(types)),
+        string_agg(CASE WHEN number IS NULL THEN 'NULL' ELSE cdc_internal.with_former_labels(
+                       cdc_internal.text_of(format('live.%I', name)), ordinal, at_end, crossed) END,
+                   ', ' ORDER BY ordinal),
+        (SELECT 'ONLY' FROM pg_class WHERE oid = live AND relkind = 'r'), live,
+        instance, point, cdc.get_max_lsn(), with_removals, cdc_internal.is_untouched(crossed))
+    FROM cdc_internal.instance_columns WHERE instance_id = instance;
+END $$;
+
 CREATE FUNCTION cdc_internal.as_of_query(
-    caller cdc_internal.caller, instance_id integer, types cdc_internal.column_type[], point pg_lsn, moment timestamptz)
+    caller cdc_internal.caller, instance_id integer, types cdc_internal.column_type[], point pg_lsn, moment timestamptz,
+    markers boolean)
 RETURNS text
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -147,39 +198,39 @@ BEGIN
             HINT = 'cdc.get_all_changes() and cdc.audit() still give its changes.';
     END IF;
     PERFORM cdc_internal.require_argument('the LSN or time', coalesce(point::text, moment::text));
-    PERFORM cdc_internal.require_capture();
+    PERFORM cdc_internal.require_argument('markers', markers), cdc_internal.require_capture();
     -- A point that is not captured yet could get transactions which are younger than the snapshot.
-    PERFORM cdc_internal.check_point(instance, point) WHERE point IS NOT NULL;
+    PERFORM cdc_internal.check_point(
+        instance, point, cdc_internal.crossed_markers(instance.id, point, cdc.get_max_lsn(), markers))
+    WHERE point IS NOT NULL;
     PERFORM cdc.wait_for_capture();
     point := coalesce(point, cdc_internal.point_at(instance, moment));
     live := cdc_internal.lock_for_as_of(instance.source_id);
     PERFORM cdc_internal.check_types(instance.id, types);
-
-    RETURN (
-        SELECT format($query$
-            SELECT %s FROM (SELECT image, sum(weight) AS weight FROM (
-                SELECT ARRAY[%s], 1 FROM %s %s live
-                UNION ALL
-                SELECT * FROM cdc_internal.changes_to_undo(cdc_internal.caller(), %s, pg_current_snapshot(), %L)
-            ) images(image, weight) GROUP BY image) sums, generate_series(1, cdc_internal.copies(weight))$query$,
-            string_agg(cdc_internal.converted(format('image[%s]::%s', ordinal, cdc_internal.type_name(type)), type,
-                                              types[ordinal]),
-                       ', ' ORDER BY ordinal) FILTER (WHERE ordinal <= cardinality(types)),
-            string_agg(CASE WHEN number IS NULL THEN 'NULL' ELSE cdc_internal.text_of(format('live.%I', name)) END,
-                       ', ' ORDER BY ordinal),
-            (SELECT 'ONLY' FROM pg_class WHERE oid = live AND relkind = 'r'), live, instance.id, point)
-        FROM cdc_internal.instance_columns c WHERE c.instance_id = instance.id);
+    RETURN cdc_internal.sum_of_images(instance.id, live, types, point, markers);
 END $$;
 
-CREATE FUNCTION cdc_internal.read_as_of(
-    instance_id integer, types cdc_internal.column_type[], point pg_lsn, moment timestamptz) RETURNS SETOF record
+/* Gives rows of the type of "result", so that a function which calls it need not name the columns. */
+CREATE FUNCTION cdc_internal.read_rows(
+    instance_id integer, result anyelement, point pg_lsn, moment timestamptz, markers boolean) RETURNS SETOF anyelement
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET row_security = off AS $$
 DECLARE
-    query text := cdc_internal.as_of_query(cdc_internal.caller(), instance_id, types, point, moment);
+    types cdc_internal.column_type[] :=
+        ARRAY(SELECT (atttypid, atttypmod)::cdc_internal.column_type
+              FROM pg_type t JOIN pg_attribute ON attrelid = typrelid WHERE t.oid = pg_typeof(result) ORDER BY attnum);
+    query text := cdc_internal.as_of_query(cdc_internal.caller(), instance_id, types, point, moment, markers);
 BEGIN
     RETURN QUERY EXECUTE query;
 EXCEPTION WHEN undefined_function OR undefined_table OR undefined_object THEN
     -- The planner has read a function of one of the table's indexes, which names something without its schema.
     SET LOCAL search_path TO DEFAULT;
     RETURN QUERY EXECUTE query;
+END $$;
+
+/* What the query functions that 0.1.0 stored call, in a dump or where they are retired. */
+CREATE FUNCTION cdc_internal.read_as_of(
+    instance_id integer, types cdc_internal.column_type[], point pg_lsn, moment timestamptz) RETURNS SETOF record
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET row_security = off AS $$
+BEGIN
+    RETURN QUERY EXECUTE cdc_internal.as_of_query(cdc_internal.caller(), instance_id, types, point, moment, false);
 END $$;

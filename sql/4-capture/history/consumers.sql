@@ -42,10 +42,12 @@ BEGIN
 END $$;
 
 CREATE FUNCTION cdc_internal.create_consumer(
-    caller cdc_internal.caller, new_name text, instance_names text[], from_lsn pg_lsn, max_hold interval) RETURNS void
+    caller cdc_internal.caller, new_name text, instance_names text[], from_lsn pg_lsn, max_hold interval,
+    markers boolean) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    PERFORM cdc_internal.require_enabled(), cdc_internal.require_name(new_name);
+    PERFORM cdc_internal.require_enabled(), cdc_internal.require_name(new_name),
+            cdc_internal.require_argument('markers', markers);
     IF coalesce(cardinality(instance_names), 0) = 0 THEN
         RAISE invalid_parameter_value USING
             MESSAGE = 'capture_instances must name at least one capture instance',
@@ -62,17 +64,18 @@ BEGIN
     instance_names :=
         ARRAY(SELECT n FROM unnest(instance_names) WITH ORDINALITY u(n, place) GROUP BY n ORDER BY min(place));
 
-    INSERT INTO cdc_internal.consumers (name, owner, instances, instance_ids, max_hold, next_lsn)
+    INSERT INTO cdc_internal.consumers (name, owner, instances, instance_ids, max_hold, next_lsn, repeats_effects)
     VALUES (new_name, caller::oid, instance_names, cdc_internal.check_start(caller, instance_names, from_lsn),
-            max_hold, from_lsn)
+            max_hold, from_lsn, markers)
     ON CONFLICT DO NOTHING;
     PERFORM cdc_internal.refuse_duplicate('consumer', new_name) WHERE NOT FOUND;
 END $$;
 
 CREATE PROCEDURE cdc.create_consumer(
-    name text, capture_instances text[], from_lsn pg_lsn DEFAULT NULL, max_hold interval DEFAULT '7 days')
+    name text, capture_instances text[], from_lsn pg_lsn DEFAULT NULL, max_hold interval DEFAULT '7 days',
+    markers boolean DEFAULT false)
 BEGIN ATOMIC
-    SELECT cdc_internal.create_consumer(cdc_internal.caller(), name, capture_instances, from_lsn, max_hold);
+    SELECT cdc_internal.create_consumer(cdc_internal.caller(), name, capture_instances, from_lsn, max_hold, markers);
 END;
 COMMENT ON PROCEDURE cdc.create_consumer IS 'keeps a position in the history of some capture instances';
 
@@ -94,15 +97,13 @@ END;
 COMMENT ON PROCEDURE cdc.drop_consumer IS 'forgets a consumer, and no longer keeps history for it';
 
 /* Whether an instance's changes in a range do not lead from its first state to its last. */
-CREATE FUNCTION cdc_internal.is_broken(instance cdc_internal.instances, range_start pg_lsn, range_end pg_lsn)
-RETURNS boolean
+CREATE FUNCTION cdc_internal.is_broken(
+    instance cdc_internal.instances, range_start pg_lsn, range_end pg_lsn, repeats_effects boolean) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN range_start IS NULL
         OR range_start < (SELECT min_lsn FROM cdc_internal.low_marks WHERE instance_id = instance.id)
-        OR EXISTS (SELECT FROM (SELECT * FROM cdc_internal.markers WHERE NOT instance.has_net
-                                UNION ALL SELECT * FROM cdc_internal.net_markers WHERE instance.has_net) m
-                   WHERE instance_id = instance.id AND lsn BETWEEN range_start AND range_end)
+        OR EXISTS (SELECT FROM cdc_internal.breaking_markers(instance, range_start, range_end, repeats_effects))
         OR EXISTS (SELECT FROM cdc_internal.gaps
                    WHERE instance_id = instance.id AND from_lsn <= range_end AND coalesce(to_lsn >= range_start, true))
         OR EXISTS (SELECT FROM cdc_internal.erasures WHERE instance_id = instance.id AND last_lsn >= range_start);
@@ -117,7 +118,7 @@ CREATE FUNCTION cdc_internal.must_reload(
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN instance.id <> ALL (consumer.instance_ids) OR instance.name = ANY (coalesce(consumer.window_reload, '{}'))
-        OR cdc_internal.is_broken(instance, consumer.next_lsn, range_end)
+        OR cdc_internal.is_broken(instance, consumer.next_lsn, range_end, consumer.repeats_effects)
         OR EXISTS (SELECT FROM cdc_internal.ddl_history WHERE instance_id = instance.id AND is_retype AND left_marker
                                                           AND lsn BETWEEN consumer.next_lsn AND cdc.get_max_lsn());
 END $$;
@@ -137,6 +138,32 @@ BEGIN
         INTO nth USING start, cdc.get_max_lsn(), n;
     END IF;
     RETURN nth;
+END $$;
+
+/* The first transaction from an LSN on that has a change, or a marker to repeat, in some instances. */
+CREATE FUNCTION cdc_internal.first_unread(instances cdc_internal.instances[], start pg_lsn) RETURNS pg_lsn
+LANGUAGE sql STABLE AS $$
+    SELECT least(cdc_internal.nth_change(instances, start, 1), min(lsn))
+    FROM unnest(instances) i JOIN cdc_internal.marker_effects ON instance_id = i.id WHERE lsn >= start
+$$;
+
+/*
+ * How far a consumer's next window may reach.  It stops short of a marker that can be repeated once the changes before
+ * it are in, unless a reload is due by then.
+ */
+CREATE FUNCTION cdc_internal.window_limit(
+    consumer cdc_internal.consumers, instances cdc_internal.instances[], max_lsn pg_lsn) RETURNS pg_lsn
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    before pg_lsn := (SELECT min(lsn) - 1
+                      FROM unnest(instances) i JOIN cdc_internal.marker_effects ON instance_id = i.id
+                      WHERE CASE WHEN consumer.repeats_effects AND lsn BETWEEN consumer.next_lsn AND max_lsn
+                                 THEN lsn > cdc_internal.nth_change(ARRAY[i], consumer.next_lsn, 1) END);
+BEGIN
+    RETURN CASE WHEN before IS NULL THEN max_lsn
+                WHEN EXISTS (SELECT FROM unnest(instances) i WHERE cdc_internal.must_reload(consumer, i, before))
+                    THEN max_lsn
+                ELSE before END;
 END $$;
 
 /* The first DROP TABLE that lies ahead of a consumer, if any. */
@@ -163,12 +190,13 @@ BEGIN
     IF consumer.window_end IS NOT NULL AND NOT EXISTS (
         SELECT FROM unnest(instances) i
         WHERE CASE WHEN i.name = ANY (consumer.window_reload) AND i.id = ANY (consumer.instance_ids)
-                   THEN cdc_internal.is_broken(i, consumer.window_end + 1, max_lsn)
+                   THEN cdc_internal.is_broken(i, consumer.window_end + 1, max_lsn, false)
                    ELSE cdc_internal.must_reload(consumer, i, consumer.window_end) END)
     THEN
         RETURN consumer;
     END IF;
 
+    max_lsn := cdc_internal.window_limit(consumer, instances, max_lsn);
     consumer.window_reload :=
         ARRAY(SELECT name FROM unnest(instances) i WHERE cdc_internal.must_reload(consumer, i, max_lsn));
     consumer.instance_ids := ARRAY(SELECT id FROM unnest(instances));
@@ -176,7 +204,7 @@ BEGIN
     WHERE name = ANY (consumer.window_reload);
     consumer.window_end := CASE
         WHEN consumer.window_reload <> '{}' THEN max_lsn
-        WHEN (cdc_internal.nth_change(instances, consumer.next_lsn, 1) <= max_lsn) IS NOT TRUE THEN NULL
+        WHEN (cdc_internal.first_unread(instances, consumer.next_lsn) <= max_lsn) IS NOT TRUE THEN NULL
         WHEN max_changes IS NULL THEN max_lsn
         ELSE least(cdc_internal.nth_change(instances, consumer.next_lsn, max_changes), max_lsn)
     END;

@@ -19,7 +19,7 @@ CREATE TABLE cdc_internal.sources (
 CREATE TABLE cdc_internal.leaves (
     relation  regclass,
     source_id integer REFERENCES cdc_internal.sources,
-    bound     jsonb,  -- of a published table's partition: what tells its rows from the others', if anything does
+    bound     jsonb,  -- of a partition: what tells its rows from the others', if anything does
     PRIMARY KEY (relation, source_id)
 );
 CREATE INDEX ON cdc_internal.leaves (source_id);

@@ -1,6 +1,6 @@
 /*
- * A subscriber has a partitioned table's rows in one table.  When a partition is truncated, detached or dropped, the
- * agent deletes the rows that meet its bound, which is therefore recorded while the partition still exists.
+ * When a partition is truncated, detached or dropped, subscribers and consumers delete the rows that meet its bound,
+ * which is therefore recorded while the partition still exists.
  */
 
 /*
@@ -19,7 +19,7 @@ LANGUAGE sql STABLE AS $$
 $$;
 
 /*
- * Records the bounds of a published table's partitions.  Unless its columns have changed ("everything"), only new ones
+ * Records the bounds of a source's partitions.  Unless its columns have changed ("everything"), only new ones
  * and default ones need that: a default partition's bound is whatever the others leave.
  */
 CREATE FUNCTION cdc_internal.record_bounds(source cdc_internal.sources, everything boolean) RETURNS void
@@ -27,7 +27,7 @@ LANGUAGE plpgsql AS $$
 DECLARE
     root pg_class := (SELECT pg_class FROM pg_class WHERE oid = source.relation);
 BEGIN
-    IF root.relkind = 'p' AND cdc_internal.is_published(source.id) THEN
+    IF root.relkind = 'p' THEN
         -- The bounds of a source that is a partition itself would stop holding when it is detached.
         UPDATE cdc_internal.leaves
         SET bound = CASE WHEN NOT root.relispartition THEN cdc_internal.bound_of(relation) END

@@ -2,6 +2,10 @@
 
 ALTER TABLE cdc_internal.service ALTER format SET DEFAULT 2;
 
+/* 0.1.0 kept only a published table's bounds up to date. */
+UPDATE cdc_internal.leaves SET bound = NULL
+WHERE source_id NOT IN (SELECT source_id FROM cdc_internal.uses WHERE use = 'published');
+
 DROP VIEW cdc_internal.uses;
 CREATE TABLE cdc_internal.unlogging (
     relation oid PRIMARY KEY
