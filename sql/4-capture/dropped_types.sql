@@ -4,7 +4,7 @@
  * first.
  */
 
-/* Called from extension/src/postgres/hooks.rs, before an extension or a schema is dropped. */
+/* Called from extension/src/postgres/hooks.rs, before an extension is dropped, or a schema with CASCADE. */
 CREATE FUNCTION cdc_internal.keep_values_as_text(caller cdc_internal.caller, kind text, dropped text, cascades boolean)
 RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET pg_cdc.is_own_ddl = on
@@ -15,7 +15,7 @@ DECLARE
         JOIN pg_depend ON (refclassid, refobjid, deptype) = (e.tableoid, e.oid, 'e')
         JOIN pg_type t ON (t.tableoid, t.oid) = (classid, objid) AND typtype = 'b'
         WHERE CASE kind WHEN 'extension' THEN extname = dropped AND cdc_internal.acts_as(caller, extowner)
-                        ELSE nspname = dropped AND cascades AND cdc_internal.acts_as(caller, nspowner) END);
+                        ELSE nspname = dropped AND cdc_internal.acts_as(caller, nspowner) END);
     statement text;
 BEGIN
     -- The command is about to fail for a table that still has such a column.

@@ -140,9 +140,13 @@ BEGIN
     FROM (SELECT id, coalesce(own.nspname, name) AS name, coalesce(own.oid, heir.oid) AS schema
           FROM cdc_internal.published_schemas
           LEFT JOIN pg_namespace own ON own.oid = schema LEFT JOIN pg_namespace heir ON heir.nspname = name) now
-    WHERE p.id = now.id AND (p.name, p.schema) IS DISTINCT FROM (now.name, now.schema) AND cdc_internal.is_original();
+    WHERE p.id = now.id
+      AND CASE WHEN (p.name, p.schema) IS DISTINCT FROM (now.name, now.schema) THEN cdc_internal.is_original() END;
+    IF among = '{}' THEN
+        RETURN;
+    END IF;
     PERFORM cdc_internal.admit_tables(
-        id, 'stream', CASE WHEN among <> '{}' THEN among || cdc_internal.stray_tables(id) ELSE among END)
+        id, 'stream', CASE WHEN among IS NOT NULL THEN among || cdc_internal.stray_tables(id) END)
     FROM unnest(cdc_internal.run_at_latest_snapshot(
         'SELECT ARRAY(SELECT DISTINCT publication_id FROM cdc_internal.schemas_in_publications '
         'WHERE cdc_internal.is_at_home())'

@@ -179,9 +179,10 @@ fn is_installed() -> bool {
 
 /// See `sql/4-capture/dropped_types.sql`.
 unsafe fn before_types_go(drop: &pg_sys::DropStmt) {
+    let cascades = drop.behavior == pg_sys::DropBehavior::DROP_CASCADE;
     let kind: &[u8] = match drop.removeType {
         pg_sys::ObjectType::OBJECT_EXTENSION => b"extension",
-        pg_sys::ObjectType::OBJECT_SCHEMA => b"schema",
+        pg_sys::ObjectType::OBJECT_SCHEMA if cascades => b"schema",
         _ => return,
     };
     // The extension may have yet to be updated to this library's release.
@@ -190,12 +191,11 @@ unsafe fn before_types_go(drop: &pg_sys::DropStmt) {
     {
         return;
     }
-    let cascades = Field::Boolean(drop.behavior == pg_sys::DropBehavior::DROP_CASCADE);
     // SAFETY: both kinds of object are named by a String.
     unsafe {
         for name in PgList::<pg_sys::String>::from_pg(drop.objects).iter_ptr() {
             let name = encoding::to_utf8(CStr::from_ptr((*name).sval).to_bytes());
-            let arguments = [Field::Text(kind), Field::Text(&name), cascades];
+            let arguments = [Field::Text(kind), Field::Text(&name), Field::Boolean(cascades)];
             spi::query(c"SELECT cdc_internal.keep_values_as_text(cdc_internal.caller(), $1, $2, $3)", &arguments);
         }
     }

@@ -7,17 +7,20 @@
 CREATE FUNCTION cdc_internal.types_in(relation regclass) RETURNS TABLE (number smallint, type oid, row_type oid)
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
+    -- OFFSET keeps the planner, which expects many more rows, from scanning all of pg_type.
     RETURN QUERY
-    WITH RECURSIVE used(attnum, oid) AS (
-        SELECT attnum, atttypid FROM pg_attribute WHERE attrelid = relation AND attnum > 0
+    WITH RECURSIVE used(root, oid) AS (
+        SELECT DISTINCT atttypid, atttypid FROM pg_attribute WHERE attrelid = relation AND attnum > 0
         UNION
-        SELECT used.attnum, part
-        FROM used JOIN pg_type t USING (oid), cdc_internal.type_parts(t.oid, t.typbasetype, t.typelem, t.typrelid) part
+        SELECT root, part
+        FROM used, LATERAL (SELECT * FROM pg_type WHERE oid = used.oid OFFSET 0) t,
+             cdc_internal.type_parts(t.oid, t.typbasetype, t.typelem, t.typrelid) part
         WHERE t.typnamespace <> 'pg_catalog'::regnamespace
     )
-    -- OFFSET keeps the planner, which expects many more rows, from scanning all of pg_type.
-    SELECT attnum, t.oid, t.typrelid FROM used, LATERAL (SELECT * FROM pg_type WHERE oid = used.oid OFFSET 0) t
-    WHERE t.typtype IN ('e', 'c');
+    SELECT attnum, t.oid, t.typrelid
+    FROM used, LATERAL (SELECT * FROM pg_type WHERE oid = used.oid AND typtype IN ('e', 'c') OFFSET 0) t,
+         LATERAL (SELECT attnum FROM pg_attribute WHERE (attrelid, atttypid) = (relation, root) OFFSET 0) a
+    WHERE attnum > 0;
 END $$;
 
 /*

@@ -32,8 +32,9 @@ BEGIN
         UPDATE cdc_internal.leaves
         SET bound = CASE WHEN NOT root.relispartition THEN cdc_internal.bound_of(relation) END
         WHERE source_id = source.id
-          AND (everything OR bound IS NULL
-               OR EXISTS (SELECT FROM pg_partition_ancestors(relation) JOIN pg_partitioned_table ON partdefid = relid));
+          AND (everything OR bound IS NULL OR relation IN (
+              SELECT below.relation FROM pg_partitioned_table, cdc_internal.tree(partdefid) below
+              WHERE partrelid = ANY (source.watched)));
     END IF;
 END $$;
 

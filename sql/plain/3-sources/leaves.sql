@@ -95,8 +95,8 @@ CREATE FUNCTION cdc_internal.lacks_old_rows(source integer, among oid[] DEFAULT 
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN EXISTS (SELECT FROM cdc_internal.leaves JOIN pg_class ON oid = relation
-                   WHERE source_id = source AND relreplident <> 'f'
-                     AND CASE WHEN among IS NULL OR oid = ANY (among) THEN cdc_internal.needs_old_rows(relation) END);
+                   WHERE source_id = source AND (among IS NULL OR relation = ANY (among))
+                     AND CASE WHEN relreplident <> 'f' THEN cdc_internal.needs_old_rows(relation) END);
 END $$;
 
 /* Whether a command has given one of these tables another replica identity or persistence than a source relies on. */
@@ -211,9 +211,11 @@ DECLARE
     wanted  regclass[] := ARRAY(SELECT relation FROM cdc_internal.tree(source.relation) WHERE is_leaf AND is_used);
     changed regclass[];
 BEGIN
-    WITH went AS (DELETE FROM cdc_internal.leaves
-                  WHERE source_id = source.id AND relation <> ALL (wanted) RETURNING relation),
-         came AS (INSERT INTO cdc_internal.leaves SELECT unnest(wanted), source.id
+    WITH had AS (SELECT relation FROM cdc_internal.leaves WHERE source_id = source.id),
+         went AS (DELETE FROM cdc_internal.leaves
+                  WHERE source_id = source.id AND relation = ANY (ARRAY(TABLE had EXCEPT SELECT unnest(wanted)))
+                  RETURNING relation),
+         came AS (INSERT INTO cdc_internal.leaves SELECT *, source.id FROM (SELECT unnest(wanted) EXCEPT TABLE had) new
                   ON CONFLICT DO NOTHING RETURNING relation)
     SELECT array_agg(relation) INTO changed FROM (TABLE went UNION ALL TABLE came) l;
 

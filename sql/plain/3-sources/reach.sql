@@ -23,6 +23,8 @@ BEGIN
     -- A publication's options count for the partitions of its tables too, which it does not lock.
     IF tag LIKE '% PUBLICATION' THEN
         RETURN NULL;
+    ELSIF tag LIKE 'DROP %' AND relations = '{}' AND types = '{}' THEN  -- it lists no commands
+        RETURN '{}';
     END IF;
     -- A type that has left an extension is no longer tied to it.
     IF tag = 'ALTER EXTENSION' THEN
