@@ -77,6 +77,11 @@ impl<'a> Row<'a> {
         self.width.into()
     }
 
+    /// The bytes that it takes.
+    pub fn size(&self) -> usize {
+        self.values.len()
+    }
+
     /// The values, in column order.
     pub fn values(&self) -> impl Iterator<Item = Value<'a>> + use<'a> {
         let mut cursor = Cursor(self.values);

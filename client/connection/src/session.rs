@@ -22,6 +22,8 @@ use crate::target::Target;
 /// Where the user sets none. Without one, a server that does not answer would never be reported.
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
+const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE";
+
 /// These act between transactions. A server must notice within a minute that our host has died.
 const BETWEEN_TRANSACTIONS: &str = "SET idle_session_timeout = 0; SET tcp_keepalives_idle = 30;
                                     SET tcp_keepalives_interval = 10; SET tcp_keepalives_count = 3";
@@ -75,7 +77,9 @@ pub struct Session {
     has_signed: Cell<bool>,
     is_pooled: Cell<bool>,
     transaction: Cell<Option<OpenTransaction>>,
-    prepared: RefCell<HashMap<String, Statement>>,
+    /// `None` for one that is being prepared.
+    prepared: RefCell<HashMap<String, Option<Statement>>>,
+    round_trip: Cell<Duration>,
 }
 
 /// The transaction that a session is in.
@@ -115,6 +119,7 @@ impl Session {
             is_pooled,
             transaction,
             prepared,
+            round_trip: Cell::new(Duration::MAX),
         })
     }
 
@@ -125,21 +130,45 @@ impl Session {
 
     /// Opens a transaction that may write.
     pub async fn begin(&self) -> Result<()> {
-        self.begin_with("BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE").await
+        self.begin_with(BEGIN).await
+    }
+
+    /// The same for a caller that sends prepared statements without waiting for the answer. None of them runs on a
+    /// backend that may have another's under its name. The `settings` are SQL that follows our own.
+    pub async fn begin_ahead(&self, settings: &str) -> Result<()> {
+        let guard = format!(
+            "SELECT 1 OPERATOR(pg_catalog./) pg_catalog.count(*)
+             WHERE pg_catalog.current_setting('pgcdc.signature', true) OPERATOR(pg_catalog.=) '{}'",
+            self.signature
+        );
+        let guard = if self.has_signed.get() && !self.is_pooled() { &guard } else { "" };
+        match self.open(&format!("{BEGIN}; {guard}; {}; {settings}", self.pinning)).await {
+            Err(error) if error.is(&SqlState::DIVISION_BY_ZERO) => {
+                Err(Error::restart("a pooler has changed the backend"))
+            }
+            outcome => outcome,
+        }
     }
 
     /// `opening` holds the BEGIN, and whatever must come before the transaction's snapshot.
     pub async fn begin_with(&self, opening: &str) -> Result<()> {
-        let answer =
-            self.simple_query(&format!("{opening}; {}", self.pinning)).await.map_err(|error| match error.code() {
-                Some(&SqlState::FEATURE_NOT_SUPPORTED) => {
-                    Error::new(&SqlState::READ_ONLY_SQL_TRANSACTION, "the server is a standby")
-                        .hint("Connect to its primary, or promote it.")
-                }
-                _ => error.into(),
-            })?;
+        self.open(&format!("{opening}; {}", self.pinning)).await
+    }
+
+    async fn open(&self, sql: &str) -> Result<()> {
+        let sent = Instant::now();
+        let answer = self.simple_query(sql).await.map_err(|error| match error.code() {
+            Some(&SqlState::FEATURE_NOT_SUPPORTED) => {
+                Error::new(&SqlState::READ_ONLY_SQL_TRANSACTION, "the server is a standby")
+                    .hint("Connect to its primary, or promote it.")
+            }
+            _ => error.into(),
+        })?;
+        self.round_trip.set(self.round_trip().min(sent.elapsed()));
         for message in answer {
-            if let SimpleQueryMessage::Row(row) = message {
+            if let SimpleQueryMessage::Row(row) = message
+                && row.len() > 1
+            {
                 let expected = if self.has_signed.replace(true) { &self.signature } else { "" };
                 self.is_pooled.set(self.is_pooled() || row.try_get(1)?.unwrap_or("") != expected);
                 let backend = row.try_get(0)?.and_then(|pid| pid.parse().ok());
@@ -165,6 +194,11 @@ impl Session {
     /// Whether the backend has been seen to change, or to serve someone else. Then no prepared statement lasts.
     pub fn is_pooled(&self) -> bool {
         self.is_pooled.get()
+    }
+
+    /// The shortest time in which the server has opened a transaction.
+    pub fn round_trip(&self) -> Duration {
+        self.round_trip.get()
     }
 
     /// `None` between two.
@@ -202,22 +236,24 @@ impl Session {
         self.alone(self.read(sql, arguments)).await
     }
 
-    /// As `read`, for a query that is worth planning only once. Its first call takes two requests.
+    /// As `read`, for a query that is worth planning only once. It is sent at once all the same.
     pub async fn read_often<T: DeserializeOwned>(&self, sql: &str, arguments: &[&str]) -> Result<T> {
-        if self.is_pooled() {
-            return self.read(sql, arguments).await;
-        }
         let known = self.prepared.borrow().get(sql).cloned();
-        let statement = match known {
-            Some(statement) => statement,
-            None => {
-                let statement = self.prepare_typed(sql, &vec![Type::TEXT; arguments.len()]).await?;
-                self.prepared.borrow_mut().insert(sql.into(), statement.clone());
-                statement
+        match known {
+            Some(Some(statement)) if !self.is_pooled() => {
+                let arguments: Vec<&(dyn ToSql + Sync)> = arguments.iter().map(|text| text as _).collect();
+                json_in(self.query_opt(&statement, &arguments).await?)
             }
-        };
-        let arguments: Vec<&(dyn ToSql + Sync)> = arguments.iter().map(|text| text as _).collect();
-        json_in(self.query_opt(&statement, &arguments).await?)
+            None if !self.is_pooled() => {
+                self.prepared.borrow_mut().insert(sql.into(), None);
+                let types = vec![Type::TEXT; arguments.len()];
+                let (statement, answer) =
+                    tokio::join!(biased; self.prepare_typed(sql, &types), self.read(sql, arguments));
+                self.prepared.borrow_mut().insert(sql.into(), Some(statement?));
+                answer
+            }
+            _ => self.read(sql, arguments).await,
+        }
     }
 
     /// Gives `work`, which must be one request, a transaction of its own. All three are sent at once.

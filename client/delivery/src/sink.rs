@@ -59,7 +59,8 @@ pub trait Sink: Sized {
     /// Streaming is about to start. The `position` may have a new feeder and snapshot id, which must then be stored.
     async fn start(&mut self, position: &Position) -> Result<()>;
 
-    /// Opens a transaction. It fails with [`overtaken`](crate::overtaken) if another agent has moved the position.
+    /// Opens a transaction. If another agent has moved the position, this or a later call in that transaction fails
+    /// with [`overtaken`](crate::overtaken).
     async fn begin(&mut self) -> Result<()>;
 
     /// Applies the changes that `run` yields. When it returns, every error in them has been found.

@@ -1,5 +1,7 @@
 //! A table on the subscriber, checked against the article that feeds it.
 
+use std::collections::HashMap;
+
 use pg_cdc_protocol::documents::{Definition, NeedKind};
 use pg_cdc_protocol::name::{Quoted, list};
 use pg_cdc_protocol::type_name::holds;
@@ -9,6 +11,8 @@ use pgcdc_error::{Error, Result, SqlState};
 use pgcdc_pgcopy::relay::Format;
 use pgcdc_sandbox::{OWNER, Owner, UntrustedCode};
 use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::json;
 
 use crate::deferrable::Deferrable;
 
@@ -172,6 +176,11 @@ impl Found {
     }
 }
 
+/// What we had read of a table no longer holds.
+pub fn altered() -> Error {
+    Error::restart("a table was altered on the subscriber")
+}
+
 pub fn missing_table(shown: String) -> Error {
     Error::new(&SqlState::UNDEFINED_TABLE, format!("the subscriber has no table {shown}")).in_table(shown)
 }
@@ -200,7 +209,8 @@ impl Destination {
         if must_be_logged {
             found.check_kind(&table.shown())?;
         }
-        found.check_code(subscriber, table).await?;
+        let ((), deferrables) =
+            tokio::try_join!(biased; found.check_code(subscriber, table), Deferrable::read(subscriber, found.oid))?;
         found.columns.retain(|column| !column.is_generated);
         let is_trusted = found.owner.is_trusted;
 
@@ -238,7 +248,7 @@ impl Destination {
             is_partitioned: found.is_partitioned,
             owner: found.owner,
             has_rules: found.has_rules,
-            deferrables: Deferrable::read(subscriber, found.oid).await?,
+            deferrables,
             columns,
             extra_columns,
             has_key,
@@ -247,14 +257,21 @@ impl Destination {
         })
     }
 
-    /// Keeps the table as it is until the commit, and divides by zero if someone has altered it since it was found.
+    /// Keeps these tables as they are until the commit, and fails if someone has altered one since it was found.
     /// A narrower type would round values without a word. Only an error stops the statements that are already sent.
-    pub fn pin(&self) -> String {
-        let (Self { rows, stamp, .. }, name) = (self, postgres_protocol::escape::escape_literal(self.name.as_str()));
-        format!(
-            "LOCK {rows} IN ROW EXCLUSIVE MODE;
-             SELECT 1 / ({STAMP} = {stamp})::integer FROM pg_class c WHERE oid = {name}::regclass"
-        )
+    pub async fn pin(subscriber: &Session, tables: &[&Self]) -> Result<()> {
+        let lock = format!("LOCK {} IN ROW EXCLUSIVE MODE", list(tables.iter().map(|table| &table.rows)));
+        let check = format!(
+            "SELECT to_json(sum((SELECT 1 / ({STAMP} = stamp::bigint)::integer FROM pg_class c WHERE oid = name::regclass)))
+             FROM json_each_text($1::json) stamps(name, stamp)"
+        );
+        let stamps =
+            json!(HashMap::<_, _>::from_iter(tables.iter().map(|it| (it.name.as_str(), it.stamp)))).to_string();
+        let stamps = [stamps.as_str()];
+        match tokio::try_join!(biased; subscriber.run(&lock), subscriber.read_often::<IgnoredAny>(&check, &stamps)) {
+            Err(error) if error.is(&SqlState::DIVISION_BY_ZERO) => Err(altered()),
+            outcome => outcome.map(drop),
+        }
     }
 
     /// A statement that inserts the rows of `sent`, whose columns `v1`, `v2`, … are the article's as `varchar`.

@@ -9,6 +9,7 @@ use pgcdc_connection::Session;
 use pgcdc_delivery::{Feeder, Position, overtaken};
 use pgcdc_error::{Error, Result, SqlState};
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::json;
 
 use crate::staged::lock_for_copying;
@@ -143,26 +144,26 @@ impl StoredPosition {
         (&self.position.epoch, self.turn) == (&other.position.epoch, other.turn)
     }
 
-    /// Opens a transaction on the subscriber, unless another agent has been there or is there still.
+    /// Opens a transaction on the subscriber, unless another agent has been there or is there still. Statements may
+    /// follow at once, since a failure is the server's own, and aborts the transaction.
     pub async fn begin(&mut self, subscriber: &Session) -> Result<()> {
         let sql = format!(
-            "SELECT json_build_array(turn, {IS_REPUBLISHED}) FROM pgcdc.subscriptions WHERE id = $1::uuid FOR UPDATE"
+            "SELECT json_build_array({IS_REPUBLISHED}, 1 / count(*), set_config('lock_timeout', '0', true))
+             FROM (SELECT FROM pgcdc.subscriptions WHERE id = $1::uuid AND turn = $2::bigint FOR UPDATE) unmoved"
         );
-        let id = [self.id.as_str()];
+        let arguments = [self.id.as_str(), &self.turn.to_string()];
         let locked = tokio::try_join!(
             biased;
-            subscriber.begin(),
-            subscriber.run("SET LOCAL lock_timeout = '5s'"),
-            subscriber.read::<Option<(i64, bool)>>(&sql, &id),
             // A statement that is planned while its table is small must still use the key when it is not.
-            subscriber.run("SET LOCAL lock_timeout = 0; SET LOCAL enable_seqscan = off"),
+            subscriber.begin_ahead("SET LOCAL lock_timeout = '5s'; SET LOCAL enable_seqscan = off"),
+            subscriber.read_often::<(bool, IgnoredAny, IgnoredAny)>(&sql, &arguments),
         );
         match locked {
-            Ok(((), (), Some((turn, is_republished)), ())) if turn == self.turn => {
+            Ok(((), (is_republished, ..))) => {
                 self.is_republished = is_republished;
                 Ok(())
             }
-            Ok(_) => Err(overtaken()),
+            Err(error) if error.is(&SqlState::DIVISION_BY_ZERO) => Err(overtaken()),
             Err(error) if error.is(&SqlState::LOCK_NOT_AVAILABLE) => Err(Error::new(
                 &SqlState::LOCK_NOT_AVAILABLE,
                 "another agent, or pgcdc validate, has a transaction open on the subscriber",
@@ -180,7 +181,7 @@ impl StoredPosition {
         let Position { applied_lsn, mark, visibility, snapshot_id, .. } = position;
         let (lsn, mark, visibility) = (applied_lsn.to_string(), mark.to_string(), json!(visibility).to_string());
         let arguments = [self.id.as_str(), &lsn, &mark, &visibility, snapshot_id];
-        let (reset, moved) = (subscriber.run("SET LOCAL ROLE NONE"), subscriber.read::<()>(sql, &arguments));
+        let (reset, moved) = (subscriber.run("SET LOCAL ROLE NONE"), subscriber.read_often::<()>(sql, &arguments));
         tokio::try_join!(biased; reset, moved, subscriber.commit())?;
         (self.turn, self.position) = (self.turn + 1, position.clone());
         Ok(())

@@ -27,6 +27,8 @@ pub struct PostgresSink {
     pub(crate) stored: Option<StoredPosition>,
     pub(crate) replica: Replica,
     applier: Applier,
+    /// Delivery has begun a transaction, and the subscriber will hear of that with its first statements.
+    is_beginning: bool,
     pub(crate) last_look: LastLook,
 }
 
@@ -70,11 +72,17 @@ impl PostgresSink {
         subscriber.commit().await
     }
 
+    /// Opens the transaction that delivery has begun, unless that has been done.
+    pub(crate) async fn open(&mut self) -> Result<()> {
+        open(&self.connections, &mut self.stored, &mut self.is_beginning).await
+    }
+
     /// Runs DDL, or anything else that is not a change to a row, in the midst of the stream.
     async fn aside_from_rows<T>(
         &mut self,
         work: impl AsyncFnOnce(&Connections, &mut Replica) -> Result<T>,
     ) -> Result<T> {
+        self.open().await?;
         self.applier.forget_statements();
         self.connections.subscriber.run("SET LOCAL ROLE NONE; SET LOCAL enable_seqscan = on").await?;
         let outcome = work(&self.connections, &mut self.replica).await?;
@@ -96,6 +104,7 @@ impl Sink for PostgresSink {
             stored: None,
             replica: Replica::default(),
             applier: Applier::default(),
+            is_beginning: false,
             last_look: LastLook::default(),
         })
     }
@@ -195,11 +204,15 @@ impl Sink for PostgresSink {
     }
 
     async fn begin(&mut self) -> Result<()> {
-        self.stored.as_mut().ok_or_else(overtaken)?.begin(&self.connections.subscriber).await
+        self.is_beginning = true;
+        Ok(())
     }
 
     async fn apply(&mut self, run: &mut Run<'_, '_>) -> Result<()> {
-        self.applier.apply(&self.connections, &mut self.replica, run).await
+        let Self { connections, stored, is_beginning, applier, replica, .. } = self;
+        let applied = applier.apply(connections, replica, run);
+        let (opened, applied) = tokio::join!(biased; open(connections, stored, is_beginning), applied);
+        opened.and(applied)
     }
 
     async fn alter(
@@ -231,6 +244,7 @@ impl Sink for PostgresSink {
     }
 
     async fn commit(&mut self, position: &Position) -> Result<()> {
+        self.open().await?;
         let connections @ Connections { subscriber, subscription, staged, .. } = &*self.connections;
         let Some(stored) = &mut self.stored else {
             StoredPosition::create(subscriber, subscription, position).await?;
@@ -273,6 +287,13 @@ impl Sink for PostgresSink {
             publisher.close().await;
         }
     }
+}
+
+async fn open(connections: &Connections, stored: &mut Option<StoredPosition>, is_beginning: &mut bool) -> Result<()> {
+    if std::mem::take(is_beginning) {
+        stored.as_mut().ok_or_else(overtaken)?.begin(&connections.subscriber).await?;
+    }
+    Ok(())
 }
 
 /// Carries out an article's next definition.

@@ -1,9 +1,12 @@
 //! From a change to its table, and from its manner to the way that it takes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 
 use foldhash::{HashMap, HashSet};
+use futures_util::future::try_join_all;
+use pg_cdc_protocol::documents::Definition;
+use pg_cdc_protocol::name::Quoted;
 use pg_cdc_protocol::segment::Command;
 use pg_cdc_protocol::{ArticleId, FormatError, Table};
 use pgcdc_connection::Session;
@@ -13,6 +16,7 @@ use pgcdc_error::Result;
 use super::net::Merged;
 use super::ordered::Pipeline;
 use super::prepared::Prepared;
+use super::properties::{Facts, Properties};
 use super::recheck::Written;
 use super::sets::Batch;
 use crate::connections::Connections;
@@ -22,6 +26,9 @@ use crate::schema::{Replica, is_referred_to, refuse_second_feeder};
 /// A commit is due after about this many commands that go one by one. A row's dead versions cannot be pruned before it,
 /// so a row that every transaction updates gets slower to find with each one that shares the commit.
 const SINGLES_PER_COMMIT: u64 = 2000;
+
+/// At a table that is not prepared, so many changes are read ahead, and all their tables are prepared together.
+const LOOKAHEAD: usize = SINGLES_PER_COMMIT as usize;
 
 #[derive(Default)]
 pub struct Applier {
@@ -41,7 +48,15 @@ struct Pass<'p, 'r, 's, 'a> {
     connections: &'p Connections,
     replica: &'p mut Replica,
     run: &'p mut Run<'r, 's>,
+    /// Taken from the run, and not yet applied.
+    ahead: VecDeque<Step<'s>>,
     batch: Batch<'a>,
+}
+
+/// A change, with what the run said of it at the time.
+enum Step<'s> {
+    Row(ArticleId, Rc<Table>, Command<'s>, Manner),
+    Other(Change<'s>),
 }
 
 impl Applier {
@@ -53,26 +68,30 @@ impl Applier {
     ) -> Result<()> {
         let merged = Merged::new();
         let batch = Batch::new(Pipeline::new(&connections.subscriber), &merged);
-        let mut pass = Pass { applier: self, connections, replica, run, batch };
-        while let Some(change) = pass.run.next_change()? {
-            match change {
-                Change::Row(id, command) => pass.change_row(id, command).await?,
-                Change::Truncate(ids) => {
+        let mut pass = Pass { applier: self, connections, replica, run, ahead: VecDeque::new(), batch };
+        while let Some(step) = pass.ahead.pop_front().map_or_else(|| pass.next_step(), |step| Ok(Some(step)))? {
+            match step {
+                Step::Row(id, described, command, manner) => pass.change_row(id, &described, command, manner).await?,
+                Step::Other(Change::Truncate(ids)) => {
                     let mut tables = Vec::new();
                     for &id in &ids {
                         tables.push(pass.table_to_empty(id, None).await?);
                     }
                     pass.batch.in_order().await?.truncate(&tables, is_referred_to(&pass.replica.tables, &ids)).await?;
                 }
-                Change::Remove(id, condition) => {
+                Step::Other(Change::Remove(id, condition)) => {
                     let table = pass.table_to_empty(id, Some(condition)).await?;
                     pass.batch.in_order().await?.remove(&table, condition).await?;
                 }
-                Change::UnappliedRemoval(id) => pass.replica.own_rows.expect_removals(id),
-                Change::Author(_) => {}
+                Step::Other(Change::UnappliedRemoval(id)) => pass.replica.own_rows.expect_removals(id),
+                Step::Other(_) => {}
             }
         }
         pass.finish().await
+    }
+
+    fn table(&self, id: ArticleId, described: &Rc<Table>) -> Option<Rc<Prepared>> {
+        self.prepared.get(&id).filter(|(known, _)| Rc::ptr_eq(known, described)).map(|(_, table)| Rc::clone(table))
     }
 
     /// Statements name types and tables, and any of them may be about to change.
@@ -98,14 +117,29 @@ impl Applier {
     }
 }
 
-impl<'a> Pass<'_, '_, '_, 'a> {
+impl<'s, 'a> Pass<'_, '_, 's, 'a> {
+    fn next_step(&mut self) -> Result<Option<Step<'s>>> {
+        Ok(match self.run.next_change()? {
+            Some(Change::Row(id, command)) => {
+                Some(Step::Row(id, Rc::clone(self.run.table(id)?), command, self.run.manner()))
+            }
+            other => other.map(Step::Other),
+        })
+    }
+
     /// Sends all that is on its way, and checks the answers.
     async fn finish(&mut self) -> Result<()> {
         self.batch.in_order().await?.finish().await
     }
 
-    async fn change_row(&mut self, id: ArticleId, command: Command<'a>) -> Result<()> {
-        let (table, manner) = (self.table_to_change(id).await?, self.run.manner());
+    async fn change_row(
+        &mut self,
+        id: ArticleId,
+        described: &Rc<Table>,
+        command: Command<'a>,
+        manner: Manner,
+    ) -> Result<()> {
+        let table = self.table_to_change(id, described).await?;
         self.replica.own_rows.count(id, &command);
         if !matches!(command, Command::Insert(_)) && (manner != Manner::Merged || table.goes_singly.get()) {
             self.applier.singles += 1;
@@ -129,40 +163,56 @@ impl<'a> Pass<'_, '_, '_, 'a> {
     }
 
     /// The article's table, locked and checked.
-    async fn table_to_change(&mut self, id: ArticleId) -> Result<Rc<Prepared>> {
-        let described = self.run.table(id)?;
-        let table = match self.applier.prepared.get(&id) {
-            Some((known, table)) if Rc::ptr_eq(known, described) => Rc::clone(table),
-            _ => self.prepare(id, Rc::clone(described)).await?,
+    async fn table_to_change(&mut self, id: ArticleId, described: &Rc<Table>) -> Result<Rc<Prepared>> {
+        let table = loop {
+            match self.applier.table(id, described) {
+                Some(table) => break table,
+                None => self.prepare_ahead(id, described).await?,
+            }
         };
         if self.applier.pinned.insert(id) {
-            self.batch.pin(&table).await?;
+            self.batch.pin(&table);
         }
         Ok(table)
     }
 
-    async fn prepare(&mut self, id: ArticleId, described: Rc<Table>) -> Result<Rc<Prepared>> {
-        self.finish().await?;
-        let subscriber = &self.connections.subscriber;
-        let unknown = || FormatError::Malformed("a command is for a table that the subscriber was never given".into());
-        let definition = self.replica.tables.definition(id).ok_or_else(unknown)?;
-        // The last table's owner may have no right to look in this one's schema.
-        subscriber.run("SET LOCAL ROLE NONE").await?;
-        self.replica.check_destination(self.connections, id, definition).await?;
-        // The stream names types as the publisher does.
-        let mut table = Table::clone(&described);
-        for column in &mut table.columns {
-            let same = definition.column(column.number).filter(|it| it.type_id == (column.type_oid, column.typmod));
-            same.inspect(|same| column.type_name.clone_from(&same.type_name));
+    /// Prepares this table, and those of the next changes in the same round trips.
+    async fn prepare_ahead(&mut self, id: ArticleId, described: &Rc<Table>) -> Result<()> {
+        // What becomes of a change that overwrites decides which of the later ones are applied.
+        while self.ahead.len() < LOOKAHEAD
+            && self.run.manner() != Manner::Overwrite
+            && let Some(step) = self.next_step()?
+        {
+            self.ahead.push_back(step);
         }
-        let table = Rc::new(Prepared::new(Destination::find(subscriber, &table).await?, definition));
-        self.applier.prepared.insert(id, (described, Rc::clone(&table)));
-        Ok(table)
+        let mut wanted = BTreeMap::from([(id, Rc::clone(described))]);
+        for step in &self.ahead {
+            if let Step::Row(id, described, ..) = step
+                && !self.applier.prepared.contains_key(id)
+            {
+                wanted.entry(*id).or_insert_with(|| Rc::clone(described));
+            }
+        }
+        self.finish().await?;
+        let (connections, replica) = (self.connections, &*self.replica);
+        let names: Vec<_> = wanted.values().map(|table| Quoted::qualified(&table.schema, &table.name)).collect();
+        let ((), found, facts) = tokio::try_join!(
+            biased;
+            // The last table's owner may have no right to look in these ones' schemas.
+            connections.subscriber.run("SET LOCAL ROLE NONE"),
+            try_join_all(wanted.iter().map(|(&id, described)| find(connections, replica, id, described))),
+            Facts::read(&connections.subscriber, names.iter()),
+        )?;
+        for (((id, described), (destination, definition)), facts) in wanted.into_iter().zip(found).zip(facts) {
+            let properties = Properties::new(&destination, definition, facts);
+            self.applier.prepared.insert(id, (described, Rc::new(Prepared::new(destination, properties))));
+        }
+        Ok(())
     }
 
     /// As `table_to_change`, for a table that is to lose all its rows, or those that meet a `condition`.
     async fn table_to_empty(&mut self, id: ArticleId, condition: Option<&str>) -> Result<Rc<Prepared>> {
-        let table = self.table_to_change(id).await?;
+        let table = self.table_to_change(id, &Rc::clone(self.run.table(id)?)).await?;
         self.finish().await?;
         let (subscriber, Replica { tables, own_rows, .. }) = (&self.connections.subscriber, &mut *self.replica);
         // Release 0.1.0 let a second publisher in.
@@ -171,4 +221,24 @@ impl<'a> Pass<'_, '_, '_, 'a> {
         let saved = own_rows.before_removal(subscriber, tables, id, condition).await;
         saved.map_err(|error| table.destination.blame(error, None)).map(|()| table)
     }
+}
+
+/// The subscriber's table for an article that the stream has described so, and that article's definition.
+async fn find<'r>(
+    connections: &Connections,
+    replica: &'r Replica,
+    id: ArticleId,
+    described: &Table,
+) -> Result<(Destination, &'r Definition)> {
+    let unknown = || FormatError::Malformed("a command is for a table that the subscriber was never given".into());
+    let definition = replica.tables.definition(id).ok_or_else(unknown)?;
+    // The stream names types as the publisher does.
+    let mut table = described.clone();
+    for column in &mut table.columns {
+        let same = definition.column(column.number).filter(|it| it.type_id == (column.type_oid, column.typmod));
+        same.inspect(|same| column.type_name.clone_from(&same.type_name));
+    }
+    let checked = replica.check_destination(connections, id, definition);
+    let (checked, destination) = tokio::join!(biased; checked, Destination::find(&connections.subscriber, &table));
+    Ok((checked.and(destination)?, definition))
 }

@@ -1,9 +1,9 @@
 //! Ordered apply: every command as the publisher made it, in its order.
 //!
-//! Statements are prepared once and sent without waiting for their answers, each of which must say that
-//! exactly one row was hit. Behind a pooler none is prepared. A long run of inserts into one table goes by COPY, which
-//! keeps their order. A table whose owner lacks the agent's rights gets each statement through that owner's `sandbox`,
-//! and a set for COPY.
+//! Statements are sent without waiting for their answers, each of which must say that exactly one row was hit. Each is
+//! prepared beside its first use, unless there is a pooler. A long run of inserts into one table goes as sets, or by
+//! COPY, and both keep their order. A table whose owner lacks the agent's rights gets each statement through that
+//! owner's `sandbox`, which COPY cannot enter.
 
 use std::collections::VecDeque;
 use std::rc::Rc;
@@ -16,20 +16,28 @@ use pg_cdc_protocol::{FormatError, Row, Value};
 use pgcdc_connection::Session;
 use pgcdc_error::{Error, Result, SqlState};
 use pgcdc_sandbox::{Owner, PINNED_PATH};
-use serde::de::DeserializeOwned;
-use tokio_postgres::Statement;
 use tokio_postgres::types::Type;
 
 use super::prepared::{Prepared, Sql};
+use super::properties::Properties;
 use super::values::{Array, Parameter, constant, copy};
 use super::{set_statements, statements};
-use crate::destination::all_inserted;
+use crate::destination::{Destination, all_inserted};
 
 /// The most statements that may await their answer. Half are collected at a time, so that writes stay large.
 const WINDOW: usize = 1024;
 
-/// From this many inserts on, COPY is worth its two round trips.
-const COPY_FROM_ROWS: usize = 32;
+/// From this many inserts on, they go together.
+const SET_FROM_ROWS: usize = 32;
+
+/// The subscriber works on one statement while we encode the next.
+pub const ROWS_PER_STATEMENT: usize = 1000;
+
+/// COPY waits for the subscriber four times. In the time of one, it gains on a set what this many bytes of rows save.
+const COPY_BYTES_PER_MICROSECOND: u128 = 200;
+
+/// More is sent by COPY however far the subscriber is, since a set would hold its rows a second time.
+const LARGEST_SET: u128 = 16 << 20;
 
 /// Each pattern of unchanged large values is a statement of its own, and a wide table has many patterns.
 const STATEMENTS_PER_TABLE: usize = 100;
@@ -43,6 +51,8 @@ pub struct Pipeline<'a> {
     provided: Vec<Owner>,
     /// Inserts that are held back to see how long their run gets.
     run: Option<(Rc<Prepared>, Vec<Row<'a>>)>,
+    /// The tables that are to be pinned before the next statement.
+    unpinned: Vec<Rc<Prepared>>,
     sent: VecDeque<Sent<'a>>,
     /// The updates and deletes that were sent one by one.
     pub singles: usize,
@@ -60,7 +70,8 @@ struct Sent<'a> {
 
 impl<'a> Pipeline<'a> {
     pub fn new(subscriber: &'a Session) -> Self {
-        Self { subscriber, role: None, provided: Vec::new(), run: None, sent: VecDeque::new(), singles: 0 }
+        let (role, provided, run, unpinned, sent, singles) = Default::default();
+        Self { subscriber, role, provided, run, unpinned, sent, singles }
     }
 
     pub async fn send(&mut self, table: Rc<Prepared>, command: Command<'a>, may_copy: bool) -> Result<()> {
@@ -84,7 +95,7 @@ impl<'a> Pipeline<'a> {
     pub async fn send_set(&mut self, table: &Rc<Prepared>, sql: String, arrays: Vec<Array>, rows: u64) -> Result<()> {
         self.end_run().await?;
         self.become_owner(table);
-        let hits = self.request_set(table, sql, arrays).await?;
+        let hits = self.request_set(table, sql, arrays);
         let answer = async move {
             match hits.await? {
                 hits if hits == rows => Ok(hits),
@@ -100,7 +111,7 @@ impl<'a> Pipeline<'a> {
         self.end_run().await?;
         self.become_owner(table);
         self.collect(0).await?;
-        self.request_set(table, sql, arrays).await?.await
+        self.request_set(table, sql, arrays).await
     }
 
     /// Sends a statement whose rows are not counted.
@@ -122,30 +133,40 @@ impl<'a> Pipeline<'a> {
         Ok(())
     }
 
-    /// The JSON that a query gives once all that was sent is done.
-    pub async fn ask<T: DeserializeOwned>(&mut self, sql: &'static str, argument: &str) -> Result<T> {
-        self.pin_path().await?;
-        let subscriber = self.subscriber;
-        let arguments = [argument];
-        let (collected, answer) = tokio::join!(self.collect(0), subscriber.read_often(sql, &arguments));
-        collected.and(answer)
+    /// Has a table locked and checked before the next statement. That comes before a transaction's first change to it.
+    pub fn pin(&mut self, table: &Rc<Prepared>) {
+        self.unpinned.push(Rc::clone(table));
     }
 
-    /// Comes before a transaction's first change to a table.
-    pub async fn pin(&mut self, table: &Rc<Prepared>) -> Result<()> {
+    fn send_pins(&mut self) {
+        let unpinned = std::mem::take(&mut self.unpinned);
+        for tables in unpinned.chunk_by(|one, next| one.destination.owner == next.destination.owner) {
+            self.send_check(tables, async |subscriber, tables| {
+                Destination::pin(subscriber, &tables.iter().map(|table| &table.destination).collect::<Vec<_>>()).await
+            });
+        }
+    }
+
+    /// Has the transaction fail unless these tables still have the properties that were read.
+    pub async fn confirm(&mut self, tables: &[Rc<Prepared>]) -> Result<()> {
         self.end_run().await?;
-        self.take_role(table, &Owner { has_code: false, ..table.destination.owner.clone() });
-        let (subscriber, sql) = (self.subscriber, table.destination.pin());
-        let answer = async move {
-            match subscriber.run(&sql).await {
-                Err(error) if error.is(&SqlState::DIVISION_BY_ZERO) => {
-                    Err(Error::restart("it was altered on the subscriber"))
-                }
-                outcome => outcome.map(|()| 0),
-            }
-        };
-        self.enqueue(answer.boxed_local(), Rc::clone(table), None);
+        self.send_pins();
+        for tables in tables.chunk_by(|one, next| one.destination.owner == next.destination.owner) {
+            self.send_check(tables, Properties::confirm);
+        }
         Ok(())
+    }
+
+    /// Sends a check of one owner's tables, which runs with that owner's rights and our own `search_path`.
+    fn send_check(
+        &mut self,
+        tables: &[Rc<Prepared>],
+        check: impl AsyncFnOnce(&Session, &[Rc<Prepared>]) -> Result<()> + 'a,
+    ) {
+        let Some(first) = tables.first() else { return };
+        self.take_role(first, &Owner { has_code: false, ..first.destination.owner.clone() });
+        let (subscriber, tables) = (self.subscriber, tables.to_vec());
+        self.enqueue(async move { check(subscriber, &tables).await.map(|()| 0) }.boxed_local(), Rc::clone(first), None);
     }
 
     /// Makes the row what the publisher made it, whatever the subscriber had. False where the command does not say
@@ -175,7 +196,7 @@ impl<'a> Pipeline<'a> {
         self.end_run().await?;
         self.become_owner(table);
         self.collect(0).await?;
-        let hits = self.request_row(table, command).await?.await;
+        let hits = self.request_row(table, command)?.await;
         hits.map_err(|error| table.destination.blame(error, Some(statements::identifying_row(command))))
     }
 
@@ -204,6 +225,7 @@ impl<'a> Pipeline<'a> {
     /// Sends what is held back, and checks every answer.
     pub async fn finish(&mut self) -> Result<()> {
         self.end_run().await?;
+        self.send_pins();
         self.collect(0).await?;
         self.pin_path().await?;
         // The caller may change the role, roll back, or get another backend.
@@ -214,27 +236,33 @@ impl<'a> Pipeline<'a> {
 
     async fn end_run(&mut self) -> Result<()> {
         let Some((table, rows)) = self.run.take() else { return Ok(()) };
-        if rows.len() >= COPY_FROM_ROWS {
+        let Destination { owner, columns, .. } = &table.destination;
+        let (count, bytes) = (rows.len(), rows.iter().map(Row::size).sum::<usize>() as u128);
+        let worth_copying = (self.subscriber.round_trip().as_micros() * COPY_BYTES_PER_MICROSECOND).min(LARGEST_SET);
+        if owner.is_trusted && count >= SET_FROM_ROWS && bytes >= worth_copying && !columns.is_empty() {
             self.become_owner(&table);
             self.collect(0).await?;
-            let copied = if table.destination.owner.is_trusted {
-                copy(self.subscriber, &table.destination, &rows).await.map_err(Error::from)
-            } else {
-                let arrays = Array::columns(rows.iter().map(|row| row.values().collect()));
-                self.request_in_sandbox(&table, set_statements::insert(&table.destination), arrays).await
-            };
-            let checked = copied.and_then(|inserted| all_inserted(rows.len() as u64, inserted));
+            let copied = copy(self.subscriber, &table.destination, &rows).await.map_err(Error::from);
+            let checked = copied.and_then(|inserted| all_inserted(count as u64, inserted));
             return checked.map(drop).map_err(|error| table.destination.blame(error, None));
+        } else if count < SET_FROM_ROWS || columns.is_empty() || columns.iter().any(|column| column.is_nameless) {
+            for row in rows {
+                self.execute(Rc::clone(&table), Command::Insert(row)).await?;
+            }
+            return Ok(());
         }
-        for row in rows {
-            self.execute(Rc::clone(&table), Command::Insert(row)).await?;
+        self.become_owner(&table);
+        for rows in rows.chunks(ROWS_PER_STATEMENT) {
+            let (sent, arrays) = (rows.len() as u64, Array::columns(rows.iter().map(|row| row.values().collect())));
+            let inserted = self.request_set(&table, set_statements::insert(&table.destination), arrays);
+            self.enqueue(async move { all_inserted(sent, inserted.await?) }.boxed_local(), Rc::clone(&table), None);
         }
         Ok(())
     }
 
     async fn execute(&mut self, table: Rc<Prepared>, command: Command<'a>) -> Result<()> {
         self.become_owner(&table);
-        let answer = self.request_row(&table, command).await?;
+        let answer = self.request_row(&table, command)?;
         self.enqueue(answer, table, Some(command));
         if self.sent.len() >= WINDOW {
             self.collect(WINDOW / 2).await?;
@@ -242,10 +270,10 @@ impl<'a> Pipeline<'a> {
         Ok(())
     }
 
-    async fn request_row(&mut self, table: &Prepared, command: Command<'a>) -> Result<Answer<'a>> {
+    fn request_row(&mut self, table: &Rc<Prepared>, command: Command<'a>) -> Result<Answer<'a>> {
         let (shape, values) = statements::plan(&table.destination, command);
         if table.destination.owner.is_trusted {
-            return self.request(table, Sql::Row(shape), values.into_iter().map(Parameter::One).collect()).await;
+            return Ok(self.request(table, Sql::Row(shape), values.into_iter().map(Parameter::One).collect()));
         }
         let constants = values.into_iter().map(constant).collect::<Result<Vec<_>, _>>();
         let constants =
@@ -254,11 +282,11 @@ impl<'a> Pipeline<'a> {
         Ok(self.request_in_sandbox(table, sql, Vec::new()))
     }
 
-    async fn request_set(&mut self, table: &Prepared, sql: String, arrays: Vec<Array>) -> Result<Answer<'a>> {
+    fn request_set(&mut self, table: &Rc<Prepared>, sql: String, arrays: Vec<Array>) -> Answer<'a> {
         if table.destination.owner.is_trusted {
-            return self.request(table, Sql::Set(sql), arrays.into_iter().map(Parameter::Many).collect()).await;
+            return self.request(table, Sql::Set(sql), arrays.into_iter().map(Parameter::Many).collect());
         }
-        Ok(self.request_in_sandbox(table, sql, arrays))
+        self.request_in_sandbox(table, sql, arrays)
     }
 
     fn request_in_sandbox(&self, table: &Prepared, sql: String, arrays: Vec<Array>) -> Answer<'a> {
@@ -271,36 +299,40 @@ impl<'a> Pipeline<'a> {
     }
 
     /// The statement is sent when its answer is first polled.
-    async fn request(&mut self, table: &Prepared, sql: Sql, values: Vec<Parameter<'a>>) -> Result<Answer<'a>> {
-        let subscriber = self.subscriber;
-        if subscriber.is_pooled() {
-            let text = sql.text(&table.destination);
-            return Ok(Box::pin(async move {
-                let values: Vec<_> = values.iter().map(|value| (value as _, Type::UNKNOWN)).collect();
-                Ok(subscriber.execute_typed(&text, &values).await?)
-            }));
+    fn request(&mut self, table: &Rc<Prepared>, sql: Sql, values: Vec<Parameter<'a>>) -> Answer<'a> {
+        let (subscriber, known) = (self.subscriber, table.statements.borrow().get(&sql).cloned());
+        match known {
+            _ if subscriber.is_pooled() => {}
+            Some(Some(statement)) => {
+                return Box::pin(async move { Ok(subscriber.execute_raw(&statement, values).await?) });
+            }
+            Some(None) => {}
+            None => self.prepare(table, sql.clone()),
         }
-        let known = table.statements.borrow().get(&sql).cloned();
-        let statement = match known {
-            Some(statement) => statement,
-            None => self.prepare(table, sql).await?,
-        };
-        Ok(Box::pin(async move { Ok(subscriber.execute_raw(&statement, values).await?) }))
+        let text = sql.text(&table.destination);
+        Box::pin(async move {
+            let values: Vec<_> = values.iter().map(|value| (value as _, Type::UNKNOWN)).collect();
+            Ok(subscriber.execute_typed(&text, &values).await?)
+        })
     }
 
-    async fn prepare(&mut self, table: &Prepared, sql: Sql) -> Result<Statement> {
-        self.collect(0).await?;
-        let statement = self.subscriber.prepare(&sql.text(&table.destination)).await;
-        let statement = statement.map_err(|error| table.destination.blame(error.into(), None))?;
+    fn prepare(&mut self, table: &Rc<Prepared>, sql: Sql) {
         let mut statements = table.statements.borrow_mut();
         if statements.len() >= STATEMENTS_PER_TABLE {
             statements.clear();
         }
-        statements.insert(sql, statement.clone());
-        Ok(statement)
+        statements.insert(sql.clone(), None);
+        let (subscriber, prepared) = (self.subscriber, Rc::clone(table));
+        let answer = async move {
+            let statement = subscriber.prepare(&sql.text(&prepared.destination)).await?;
+            prepared.statements.borrow_mut().insert(sql, Some(statement));
+            Ok(0)
+        };
+        self.enqueue(answer.boxed_local(), Rc::clone(table), None);
     }
 
     fn become_owner(&mut self, table: &Rc<Prepared>) {
+        self.send_pins();
         self.take_role(table, &table.destination.owner);
     }
 

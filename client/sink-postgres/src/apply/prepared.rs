@@ -3,35 +3,23 @@
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 
-use pg_cdc_protocol::documents::Definition;
 use tokio_postgres::Statement;
 
+use super::properties::Properties;
 use super::statements::Shape;
 use crate::destination::Destination;
 
 /// A destination, and the statements that the subscriber has prepared for it.
 pub struct Prepared {
     pub destination: Destination,
-    pub published: Published,
+    pub properties: Properties,
     /// Whether most of its last updates and deletes found no set.
     pub goes_singly: Cell<bool>,
-    pub statements: RefCell<HashMap<Sql, Statement>>,
+    /// `None` for one that is being prepared.
+    pub statements: RefCell<HashMap<Sql, Option<Statement>>>,
 }
 
-/// What the publisher has held every version of a row to.
-pub struct Published {
-    pub checks: Vec<String>,
-    pub not_null: Vec<String>,
-}
-
-impl Published {
-    pub fn new(definition: &Definition) -> Self {
-        let not_null = definition.columns.iter().filter(|column| column.is_not_null).map(|column| column.name.clone());
-        Self { checks: definition.checks(), not_null: not_null.collect() }
-    }
-}
-
-#[derive(PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Sql {
     /// Its text is made only when it is needed.
     Row(Shape),
@@ -48,12 +36,7 @@ impl Sql {
 }
 
 impl Prepared {
-    pub fn new(destination: Destination, definition: &Definition) -> Self {
-        Self {
-            destination,
-            published: Published::new(definition),
-            goes_singly: Cell::new(true),
-            statements: RefCell::default(),
-        }
+    pub fn new(destination: Destination, properties: Properties) -> Self {
+        Self { destination, properties, goes_singly: Cell::new(true), statements: RefCell::default() }
     }
 }

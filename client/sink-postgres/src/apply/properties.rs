@@ -1,15 +1,19 @@
 //! What decides whether a subscriber's table can take sets.
 //!
-//! It is read again for every run, with the table locked, so a trigger counts from the moment that it is enabled.
+//! Every run that relies on it reads it again, with the table locked, and fails if it has changed.
 
-use pg_cdc_protocol::name::{Quoted, list};
+use std::rc::Rc;
+
+use pg_cdc_protocol::documents::Definition;
+use pg_cdc_protocol::name::Quoted;
+use pgcdc_connection::Session;
 use pgcdc_error::Result;
 use serde::Deserialize;
+use serde_json::json;
 
 use super::net::Identity;
-use super::ordered::Pipeline;
 use super::prepared::Prepared;
-use crate::destination::Destination;
+use crate::destination::{Destination, altered};
 
 /// A statement for a table without a key selects every column twice, and PostgreSQL allows 1,664.
 const KEYLESS_COLUMNS: usize = 800;
@@ -22,10 +26,12 @@ pub struct Properties {
     pub identity: Identity,
     /// The place of a column that an index starts with.
     pub indexed: Option<usize>,
+    facts: Facts,
 }
 
-#[derive(Deserialize)]
-struct Found {
+/// What the subscriber's catalog says.
+#[derive(PartialEq, Deserialize)]
+pub struct Facts {
     is_observed: bool,
     restless: Vec<Option<String>>,
     checks: Vec<String>,
@@ -33,7 +39,7 @@ struct Found {
     indexes: Vec<Index>,
 }
 
-#[derive(Deserialize)]
+#[derive(PartialEq, Deserialize)]
 struct Index {
     is_enforced: bool,
     /// It has every row of the table.
@@ -42,21 +48,28 @@ struct Index {
     columns: Option<Vec<String>>,
 }
 
+impl Facts {
+    pub async fn read(subscriber: &Session, tables: impl Iterator<Item = &Quoted>) -> Result<Vec<Self>> {
+        let names = json!(tables.map(Quoted::as_str).collect::<Vec<_>>()).to_string();
+        subscriber.read_often(include_str!("properties.sql"), &[&names]).await
+    }
+}
+
 impl Properties {
-    pub async fn read(pipeline: &mut Pipeline<'_>, tables: &[&Prepared]) -> Result<Vec<Self>> {
-        let oids = format!("{{{}}}", list(tables.iter().map(|table| table.destination.oid)));
-        let found: Vec<Found> = pipeline.ask(include_str!("properties.sql"), &oids).await?;
-        Ok(tables.iter().zip(found).map(|(table, found)| Self::new(table, &found)).collect())
+    /// Fails unless these tables are as they were when they were prepared.
+    pub async fn confirm(subscriber: &Session, tables: &[Rc<Prepared>]) -> Result<()> {
+        let now = Facts::read(subscriber, tables.iter().map(|table| &table.destination.name)).await?;
+        if now.iter().eq(tables.iter().map(|table| &table.properties.facts)) { Ok(()) } else { Err(altered()) }
     }
 
-    fn new(Prepared { destination: table, published, .. }: &Prepared, found: &Found) -> Self {
+    pub fn new(table: &Destination, published: &Definition, facts: Facts) -> Self {
         let Destination { columns, has_key, .. } = table;
         let place = |name: &String| {
             let name = Quoted::new(name);
             columns.iter().position(|column| column.name == name)
         };
         let (mut has_unique_key, mut is_constrained) = (false, vec![false; columns.len()]);
-        for index in found.indexes.iter().filter(|index| index.is_enforced) {
+        for index in facts.indexes.iter().filter(|index| index.is_enforced) {
             match index.columns.as_ref().and_then(|names| names.iter().map(place).collect::<Option<Vec<_>>>()) {
                 Some(places) if *has_key && places.iter().all(|&at| columns[at].identifies) => {
                     has_unique_key |= index.is_whole
@@ -65,12 +78,15 @@ impl Properties {
                 None => is_constrained.fill(true),
             }
         }
-        let has_own_check = found.checks.iter().any(|check| !published.checks.contains(check))
-            || found.not_null.iter().any(|name| !published.not_null.contains(name) && !table.has_extra(name));
+        // The publisher has held every version of a row to its own.
+        let checks = published.checks();
+        let is_required = |name: &String| published.columns.iter().any(|it| it.name == *name && it.is_not_null);
+        let has_own_check = facts.checks.iter().any(|check| !checks.contains(check))
+            || facts.not_null.iter().any(|name| !is_required(name) && !table.has_extra(name));
         let first_column = |index: &Index| place(index.columns.as_ref()?.first()?);
         Self {
-            is_observed: found.is_observed
-                || found.restless.iter().any(|column| column.as_ref().is_none_or(|name| table.has_extra(name))),
+            is_observed: facts.is_observed
+                || facts.restless.iter().any(|column| column.as_ref().is_none_or(|name| table.has_extra(name))),
             takes_sets: !columns.iter().any(|column| column.is_nameless)
                 && if *has_key { has_unique_key } else { (1..=KEYLESS_COLUMNS).contains(&columns.len()) },
             identity: Identity {
@@ -79,7 +95,8 @@ impl Properties {
                 is_constrained,
                 keeps_versions: has_own_check,
             },
-            indexed: found.indexes.iter().filter(|index| index.is_whole).find_map(first_column),
+            indexed: facts.indexes.iter().filter(|index| index.is_whole).find_map(first_column),
+            facts,
         }
     }
 }

@@ -1,4 +1,4 @@
--- For each table whose OID is in the array $1, in that order, what properties.rs reads.
+-- For each table whose name is in the JSON array $1, in that order, what properties.rs reads.
 SELECT json_agg(json_build_object(
     'is_observed',
         EXISTS (SELECT FROM pg_trigger WHERE tgrelid = ANY (tree) AND tgenabled IN ('A', 'R'))
@@ -9,7 +9,7 @@ SELECT json_agg(json_build_object(
                    WHERE pnnspid = ANY (ARRAY(SELECT relnamespace FROM pg_class WHERE oid = ANY (family)))),
     -- Expressions whose result may depend on when they run: a default with its column, and a check with none.
     'restless', ARRAY(
-        SELECT name FROM (
+        SELECT expressions.name FROM (
             SELECT attname, attidentity <> '', adbin
             FROM pg_attribute LEFT JOIN pg_attrdef ON (adrelid, adnum) = (root, attnum)
             WHERE attrelid = root AND (atthasdef OR attidentity <> '')
@@ -19,7 +19,8 @@ SELECT json_agg(json_build_object(
         WHERE is_identity OR EXISTS (
             SELECT FROM pg_proc
             WHERE (provolatile = 'v' OR provolatile = 's' AND pronamespace <> 'pg_catalog'::regnamespace)
-              AND oid = ANY (ARRAY(SELECT id[1]::oid FROM regexp_matches(nodes::text, 'funcid ([0-9]+)', 'g') id)))),
+              AND oid = ANY (ARRAY(SELECT id[1]::oid FROM regexp_matches(nodes::text, 'funcid ([0-9]+)', 'g') id)))
+        ORDER BY 1),
     -- Those of its domains too, as Definition::checks() spells them.
     'checks', ARRAY(
         SELECT pg_get_constraintdef(oid) FROM pg_constraint WHERE conrelid = ANY (tree) AND contype = 'c' AND conislocal
@@ -28,9 +29,10 @@ SELECT json_agg(json_build_object(
             ARRAY(SELECT pg_get_constraintdef(oid) FROM pg_constraint WHERE contypid = t.oid AND contype = 'c')
             || ARRAY(SELECT typname::text || ' NOT NULL' WHERE typnotnull))
         FROM pg_type t
-        WHERE typtype = 'd' AND oid = ANY (ARRAY(SELECT atttypid FROM pg_attribute WHERE attrelid = root))),
+        WHERE typtype = 'd' AND oid = ANY (ARRAY(SELECT atttypid FROM pg_attribute WHERE attrelid = root))
+        ORDER BY 1),
     'not_null', ARRAY(
-        SELECT DISTINCT attname FROM pg_attribute WHERE attrelid = ANY (tree) AND attnum > 0 AND attnotnull),
+        SELECT DISTINCT attname FROM pg_attribute WHERE attrelid = ANY (tree) AND attnum > 0 AND attnotnull ORDER BY 1),
     'indexes', ARRAY(
         SELECT json_build_object(
             'is_enforced', (indisunique OR indisexclusion) AND indimmediate,
@@ -47,6 +49,7 @@ SELECT json_agg(json_build_object(
           AND (indrelid = root OR NOT (SELECT relispartition FROM pg_class WHERE oid = indexrelid))
         ORDER BY indisunique DESC, indexrelid))
     ORDER BY place)
-FROM unnest($1::text::oid[]) WITH ORDINALITY tables(root, place),
+FROM json_array_elements_text($1::json) WITH ORDINALITY tables(name, place),
+     LATERAL (SELECT to_regclass(name)::oid OFFSET 0) found(root),
      LATERAL (SELECT root || ARRAY(SELECT relid::oid FROM pg_partition_tree(root)) OFFSET 0) below(tree),
      LATERAL (SELECT tree || ARRAY(SELECT relid::oid FROM pg_partition_ancestors(root)) OFFSET 0) around(family)

@@ -80,7 +80,7 @@ fn looked_up(given: Given) -> String {
     if given.0.is_array() { format!("t.{test} {value}") } else { format!("t.{test} ANY (ARRAY[{value}])") }
 }
 
-/// For a table in a sandbox, which COPY cannot enter.
+/// It inserts the rows in the order that they were sent.
 pub fn insert(destination: &Destination) -> String {
     destination.insert_from(&format!("({})", sent(destination, destination.columns.len())))
 }

@@ -19,7 +19,7 @@ use pg_cdc_protocol::{Row, Value};
 use pgcdc_error::Result;
 
 use super::net::{Merged, Net};
-use super::ordered::{Pipeline, check_fit};
+use super::ordered::{Pipeline, ROWS_PER_STATEMENT, check_fit};
 use super::prepared::Prepared;
 use super::properties::Properties;
 use super::set_statements::{self, Reach};
@@ -29,9 +29,6 @@ use super::values::Array;
 /// Printing every row of a table costs about as much as this many scans that only compare.
 const SCANS_PER_PRINTING: usize = 16;
 
-/// The subscriber works on one statement while we encode the next.
-const KEYS_PER_STATEMENT: usize = 1000;
-
 /// So many commands of a run go ahead, which keeps the subscriber at work while we gather and reduce the rest.
 const HEAD_START: usize = 4096;
 
@@ -40,8 +37,8 @@ pub struct Batch<'a> {
     pipeline: Pipeline<'a>,
     merged: &'a Merged,
     tables: Vec<Rc<Prepared>>,
-    /// Of the first so many `tables`.
-    properties: Vec<Properties>,
+    /// So many of those have had their properties confirmed.
+    confirmed: usize,
     /// By OID, the places in `tables`.
     places: HashMap<u32, usize>,
     commands: Vec<(usize, Command<'a>)>,
@@ -56,8 +53,8 @@ struct Part<'p, 'a> {
 
 impl<'a> Batch<'a> {
     pub fn new(pipeline: Pipeline<'a>, merged: &'a Merged) -> Self {
-        let (tables, properties, places, commands) = Default::default();
-        Self { pipeline, merged, tables, properties, places, commands }
+        let (tables, confirmed, places, commands) = Default::default();
+        Self { pipeline, merged, tables, confirmed, places, commands }
     }
 
     pub async fn gather(&mut self, table: Rc<Prepared>, command: Command<'a>) -> Result<()> {
@@ -68,7 +65,7 @@ impl<'a> Batch<'a> {
         }
         self.commands.push((place, command));
         // A table without a key would pay for it with one more scan.
-        let is_due = self.commands.len() == HEAD_START && self.properties.is_empty();
+        let is_due = self.commands.len() == HEAD_START && self.confirmed == 0;
         if is_due && self.tables.iter().all(|table| table.destination.has_key) {
             self.send_gathered().await?;
         }
@@ -76,33 +73,31 @@ impl<'a> Batch<'a> {
     }
 
     /// Comes before a transaction's first change to a table.
-    pub async fn pin(&mut self, table: &Rc<Prepared>) -> Result<()> {
-        self.pipeline.pin(table).await
+    pub fn pin(&mut self, table: &Rc<Prepared>) {
+        self.pipeline.pin(table);
     }
 
     /// Sends what has been gathered, and returns the pipeline for something that must follow it.
     pub async fn in_order(&mut self) -> Result<&mut Pipeline<'a>> {
         self.send_gathered().await?;
         self.tables.clear();
-        self.properties.clear();
+        self.confirmed = 0;
         self.places.clear();
         Ok(&mut self.pipeline)
     }
 
     async fn send_gathered(&mut self) -> Result<()> {
-        let Self { pipeline, merged, tables, properties, commands, .. } = self;
+        let Self { pipeline, merged, tables, confirmed, commands, .. } = self;
         if commands.len() > tables.len() {
-            let unread: Vec<_> = tables[properties.len()..].iter().map(Rc::as_ref).collect();
-            if !unread.is_empty() {
-                properties.extend(Properties::read(pipeline, &unread).await?);
-            }
-            for piece in
-                commands.chunk_by_mut(|one, next| !properties[one.0].is_observed && !properties[next.0].is_observed)
-            {
+            pipeline.confirm(&tables[std::mem::replace(confirmed, tables.len())..]).await?;
+            let is_observed = |&(place, _): &(usize, _)| tables[place].properties.is_observed;
+            for piece in commands.chunk_by_mut(|one, next| !is_observed(one) && !is_observed(next)) {
                 piece.sort_by_key(|&(place, _)| place);
                 for own in piece.chunk_by(|one, next| one.0 == next.0) {
                     let (place, own) = (own[0].0, own.iter().map(|&(_, command)| command).collect::<Vec<_>>());
-                    Part { pipeline, table: &tables[place], properties: &properties[place] }.send(&own, merged).await?;
+                    Part { pipeline, table: &tables[place], properties: &tables[place].properties }
+                        .send(&own, merged)
+                        .await?;
                 }
             }
         } else {
@@ -137,7 +132,7 @@ impl<'a> Part<'_, 'a> {
         Ok(())
     }
 
-    /// The pipeline sends a long run of inserts by COPY.
+    /// The pipeline sends a long run of inserts together.
     async fn send_each(&mut self, commands: &[Command<'a>]) -> Result<()> {
         for &command in commands {
             self.pipeline.send(Rc::clone(self.table), command, true).await?;
@@ -177,7 +172,7 @@ impl<'a> Part<'_, 'a> {
         let (table, (shape, _)) = (self.table, statements::plan(&self.table.destination, commands[0]));
         if table.destination.has_key {
             let sql = set_statements::by_key(&table.destination, &shape);
-            for some in commands.chunks(KEYS_PER_STATEMENT) {
+            for some in commands.chunks(ROWS_PER_STATEMENT) {
                 self.pipeline.send_set(table, sql.clone(), self.arrays(some), some.len() as u64).await?;
             }
             return Ok(());

@@ -7,7 +7,7 @@ use pg_cdc_protocol::{Row, Value};
 use crate::destination::{Column, Destination};
 
 /// All that a command's statement depends on, beside its table.
-#[derive(PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Shape {
     Insert,
     /// For each column, whether it is set.

@@ -152,7 +152,7 @@ impl OwnRows {
                    DO UPDATE SET row_count = excluded.row_count, is_assumed = excluded.is_assumed";
         let (subscriber, changed) = (&connections.subscriber, json!(changed).to_string());
         let arguments = [connections.subscription.id.as_str(), &changed];
-        tokio::try_join!(biased; subscriber.run("SET LOCAL ROLE NONE"), subscriber.read::<()>(sql, &arguments))
+        tokio::try_join!(biased; subscriber.run("SET LOCAL ROLE NONE"), subscriber.read_often::<()>(sql, &arguments))
             .map(drop)
     }
 
