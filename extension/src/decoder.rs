@@ -5,6 +5,7 @@
 //! what came before. So a transaction of any size needs no second spill to disk, the two work side
 //! by side, and the process that writes never has a historic snapshot.
 
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use pg_cdc_protocol::Lsn;
@@ -25,7 +26,7 @@ const NOTABLE_BYTES: u64 = 1 << 20;
 pub fn run(state: &ReaderState, assignment: Assignment) {
     let mut outbox = Outbox::new(Sender::attach(assignment.pipe), assignment.start);
     let mut decoding = Decoding::start(assignment.database, assignment.start);
-    let mut others = OthersWork::default();
+    let (mut others, mut confirmer) = (OthersWork::default(), Confirmer::default());
     loop {
         let round = Instant::now();
         // An asynchronous commit cannot be decoded until it is flushed.
@@ -39,16 +40,52 @@ pub fn run(state: &ReaderState, assignment: Assignment) {
             outbox.read_lsn = outbox.read_lsn.max(decoding.position());
             if outbox.is_due() {
                 outbox.send(others.is_worth_releasing(&outbox, &decoding));
-                decoding.confirm(state.stored.get());
+                confirmer.confirm(state, &mut decoding);
             }
         }
-        outbox.send(others.is_worth_releasing(&outbox, &decoding));
-        decoding.confirm(state.stored.get());
+        // Mere progress costs the log reader a transaction too, so that never hurries.
+        let has_changes = outbox.batch.size() > 0;
+        let is_sent = has_changes || outbox.sent.1.elapsed() >= NAP;
+        state.is_awaited.fetch_and(!has_changes, SeqCst);
+        if is_sent {
+            outbox.send(others.is_worth_releasing(&outbox, &decoding));
+        }
+        confirmer.confirm(state, &mut decoding);
 
-        latch::sleep_until(round + NAP);
+        nap(state, round + NAP);
         state.doorbell.arm();
         if state.committed.get() == committed {
-            latch::wait(IDLE_ROUND);
+            latch::wait(if is_sent { IDLE_ROUND } else { NAP.saturating_sub(outbox.sent.1.elapsed()) });
+        }
+    }
+}
+
+/// Lets changes gather until `deadline`, or until someone is ready for them.
+fn nap(state: &ReaderState, deadline: Instant) {
+    while !state.is_awaited.load(SeqCst)
+        && let Some(remaining) = deadline.checked_duration_since(Instant::now())
+    {
+        state.alarm.arm();
+        if !state.is_awaited.load(SeqCst) {
+            latch::wait(remaining);
+        }
+    }
+}
+
+/// Has the slot follow the stored position, once a crash cannot undo that. It flushes nothing itself.
+#[derive(Default)]
+struct Confirmer {
+    /// A position that had to wait, with the end of its commit. On a busy server the latest always has to.
+    earlier: Option<(Lsn, Lsn)>,
+}
+
+impl Confirmer {
+    fn confirm(&mut self, state: &ReaderState, decoding: &mut Decoding) {
+        let (latest, flushed) = ((state.stored.get(), state.stored_until.get()), wal::flushed());
+        let earlier = *self.earlier.get_or_insert(latest);
+        if let Some((position, _)) = [latest, earlier].into_iter().find(|&(_, until)| until <= flushed) {
+            decoding.confirm(position);
+            self.earlier = None;
         }
     }
 }

@@ -18,7 +18,7 @@ use crate::postgres::error::Failure;
 use crate::postgres::pipe::{Received, Receiver};
 use crate::postgres::transaction::in_transaction;
 use crate::postgres::worker::{self, Assignment};
-use crate::postgres::{latch, slot};
+use crate::postgres::{latch, slot, wal};
 use crate::reader_state::ReaderState;
 
 /// The least time between two looks at whether capture is still paused.
@@ -93,8 +93,10 @@ fn store_all(state: &ReaderState, ingest: &mut Ingest, batches: &[u8], has_clean
     while stream.peek().is_some() {
         let stored = in_transaction(|| (store::mode() == Mode::Reading).then(|| ingest.store(&mut stream)));
         let Some(captured) = stored else { return false };
+        let stored_until = wal::last_commit();
         Point::BatchCommitted.pass_with(latch::wait);
         notify(state);
+        state.stored_until.raise(stored_until);
         state.stored.raise(ingest.stored_lsn());
         state.set_captured(captured, has_cleaned);
     }

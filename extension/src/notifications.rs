@@ -25,17 +25,21 @@ pub fn defer(publication: i32) {
 /// Posts what a transaction has deferred, if it has committed. True if there was any.
 pub fn end_transaction(is_committed: bool) -> bool {
     DEFERRED.with_borrow_mut(|deferred| {
-        let mailbox = shared::mailbox().filter(|_| is_committed && !deferred.is_empty());
-        if let Some(places) = mailbox {
-            let database = worker::database().to_u32();
-            for publication in deferred.iter().map(|id| id.cast_unsigned()) {
-                let place = database.wrapping_mul(37).wrapping_add(publication) as usize % places.len();
-                places[place].store(u64::from(database) << 32 | u64::from(publication), SeqCst);
-            }
+        let is_posted = is_committed && !deferred.is_empty();
+        if is_posted {
+            post(deferred);
         }
         deferred.clear();
-        mailbox.is_some()
+        is_posted
     })
+}
+
+pub fn post(publications: &[i32]) {
+    let (Some(places), database) = (shared::mailbox(), worker::database().to_u32()) else { return };
+    for publication in publications.iter().map(|id| id.cast_unsigned()) {
+        let place = database.wrapping_mul(37).wrapping_add(publication) as usize % places.len();
+        places[place].store(u64::from(database) << 32 | u64::from(publication), SeqCst);
+    }
 }
 
 /// The notifications that were posted for this database.

@@ -23,10 +23,16 @@ pub struct ReaderState {
     pub doorbell: Doorbell,
     /// Rung when there are notifications to send. The log reader answers it.
     pub mail: Doorbell,
+    /// Someone has taken all that was stored, and is ready for more. Otherwise the decoder lets changes gather.
+    pub is_awaited: AtomicBool,
+    /// Rung when that becomes true.
+    pub alarm: Doorbell,
     /// The end of the last commit in the database.
     pub committed: RisingLsn,
-    /// The position that is stored and flushed. The slot may be confirmed up to it.
+    /// The position that is stored. The slot may be confirmed up to it, once `stored_until` is flushed.
     pub stored: RisingLsn,
+    /// The end of the commit that has stored it, or of a later one.
+    pub stored_until: RisingLsn,
     /// At or past `stored`, with nothing of ours in between.
     captured: RisingLsn,
     /// When a commit last found all earlier ones captured, in microseconds since 1970.
@@ -52,7 +58,8 @@ impl ReaderState {
 
     /// Starts afresh for another database, or none. No log reader may be running.
     pub fn assign(&self, database: Option<Oid>) {
-        for lsn in [&self.committed, &self.stored, &self.captured, &self.attempted, &self.failed_at] {
+        for lsn in [&self.committed, &self.stored, &self.stored_until, &self.captured, &self.attempted, &self.failed_at]
+        {
             lsn.0.store(0, SeqCst);
         }
         self.is_decoding.store(false, SeqCst);
@@ -70,6 +77,11 @@ impl ReaderState {
             }
             self.doorbell.ring();
         }
+    }
+
+    pub fn hurry(&self) {
+        self.is_awaited.store(true, SeqCst);
+        self.alarm.ring();
     }
 
     /// All that committed below `lsn` can be read. Failures are forgotten only once the work that failed has been done.

@@ -12,7 +12,7 @@ use crate::{FormatError, Lsn, Xid};
 /// The size at which a batch is handed over without waiting for the WAL to be drained.
 pub const FULL: usize = 1 << 20;
 
-/// The least time between two batches that are not full, so that a busy server's commits share one.
+/// The least time between two batches that are not full, unless someone is waiting. A busy server's commits share one.
 pub const NAP: Duration = Duration::from_millis(10);
 
 /// The longest that a change is held back while there is more log to read.
@@ -22,8 +22,8 @@ pub const LINGER: Duration = Duration::from_millis(100);
 pub const MAX_MESSAGE: usize = 1_000_000_000;
 
 /// What is said of a larger one.
-pub const TOO_LARGE: &str = "A row is too large to decode: its old and new values print as more than 1 GB. Or it has \
-                             bytes that no UTF-8 stands for.";
+pub const TOO_LARGE: &str = "A row has a character that UTF-8 lacks, or is too large to decode: its old and new values \
+                             print as more than 1 GB.";
 
 /// A batch that is being filled.
 #[derive(Default)]

@@ -61,6 +61,10 @@ CREATE FUNCTION cdc_internal.reader_report() RETURNS text
     LANGUAGE c AS 'MODULE_PATHNAME', 'reader_report_wrapper';
 CREATE FUNCTION cdc_internal.defer_notification(publication integer) RETURNS void
     LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'defer_notification_wrapper';
+CREATE FUNCTION cdc_internal.post_notification(publication integer) RETURNS void
+    LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'post_notification_wrapper';
+CREATE FUNCTION cdc_internal.hurry_decoder() RETURNS void
+    LANGUAGE c AS 'MODULE_PATHNAME', 'hurry_decoder_wrapper';
 
 /* For the log reader of a remote publisher. */
 CREATE FUNCTION cdc_internal.ask() RETURNS bigint

@@ -1,8 +1,11 @@
 /* Who may do what.  Each require_ function returns, or raises an error that names what is lacking. */
 
+/* Every batch asks this, and a function in SQL would be planned for each. */
 CREATE FUNCTION cdc_internal.is_superuser(caller cdc_internal.caller) RETURNS boolean
-LANGUAGE sql STABLE
-RETURN EXISTS (SELECT FROM pg_roles WHERE oid = caller::oid AND rolsuper);
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM pg_roles WHERE oid = caller::oid AND rolsuper);
+END $$;
 
 CREATE FUNCTION cdc_internal.require_superuser(caller cdc_internal.caller, action text) RETURNS void
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
@@ -16,8 +19,10 @@ END $$;
 
 /* A REPLICATION role can decode every table anyway, so it gains nothing from the queue. */
 CREATE FUNCTION cdc_internal.is_replicator(caller cdc_internal.caller) RETURNS boolean
-LANGUAGE sql STABLE
-RETURN EXISTS (SELECT FROM pg_roles WHERE oid = caller::oid AND (rolsuper OR rolreplication));
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM pg_roles WHERE oid = caller::oid AND (rolsuper OR rolreplication));
+END $$;
 
 CREATE FUNCTION cdc_internal.require_replicator(caller cdc_internal.caller) RETURNS void
 LANGUAGE plpgsql STABLE AS $$

@@ -158,22 +158,31 @@ BEGIN
 END $$;
 
 /*
- * The segments that follow a point, up to about two megabytes.  A NULL stands for one that has been
- * cleaned up; the agent finds any other that is missing by the heads that segments carry.
+ * The segments that follow a point, up to about two megabytes.  A NULL stands for one that has been cleaned up; the
+ * agent finds any other that is missing by the heads that segments carry.
+ *
+ * A last row has only a summary: whether those were all, and the revisions of the subscriptions that may have them.
  */
 CREATE FUNCTION cdc_internal.agent_read(
-    caller cdc_internal.caller, subscription uuid, revision integer, lsn pg_lsn, number bigint) RETURNS SETOF bytea
-LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS $$
+    caller cdc_internal.caller, subscription uuid, known_revision integer, lsn pg_lsn, number bigint)
+RETURNS TABLE (stored bytea, summary json)
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off
+SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
-    publication integer := cdc_internal.agent_publication(caller, subscription, revision);
+    publication integer := cdc_internal.agent_publication(caller, subscription, known_revision);
+    room        bigint := 2 * 1024 * 1024;
 BEGIN
-    RETURN QUERY
-    SELECT segment FROM (
-        SELECT segment, sum(octet_length(segment)) OVER (ORDER BY last_lsn, segments ROWS UNBOUNDED PRECEDING)
-                        - octet_length(segment) AS bytes_before
-        FROM cdc_internal.queue WHERE publication_id = publication AND (last_lsn, segments) > (lsn, number)
-        ORDER BY last_lsn, segments LIMIT 1000) following
-    WHERE coalesce(bytes_before, 0) < 2 * 1024 * 1024;
+    PERFORM cdc_internal.hurry_decoder();
+    FOR stored IN SELECT segment FROM cdc_internal.queue
+                  WHERE publication_id = publication AND (last_lsn, segments) > (lsn, number)
+                  ORDER BY last_lsn, segments LOOP
+        RETURN NEXT;
+        room := room - coalesce(octet_length(stored), room);
+        EXIT WHEN room <= 0;
+    END LOOP;
+    RETURN QUERY SELECT NULL::bytea, json_build_array(room > 0, json_object_agg(id, revision))
+    FROM cdc_internal.subscriptions JOIN cdc_internal.deliveries ON subscription_id = id
+    WHERE publication_id = publication AND state <> 'expired';
 END $$;
 
 /*

@@ -31,10 +31,11 @@ END $$;
 CREATE FUNCTION cdc_internal.clean_queue(publication integer) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
-    at_once   constant integer := 200;
+    at_once   constant integer := 10000;
+    room      constant bigint := 200 * 1024 * 1024;
     head      record;
     delivered pg_lsn;
-    removed   integer;
+    has_more  boolean;
 BEGIN
     SELECT last_lsn, segments INTO head FROM cdc_internal.queue_head(publication);
 
@@ -42,13 +43,15 @@ BEGIN
     FROM cdc_internal.subscriptions s JOIN cdc_internal.deliveries d ON d.subscription_id = s.id
     WHERE s.publication_id = publication AND d.state <> 'expired';
 
-    DELETE FROM cdc_internal.queue WHERE ctid = ANY (ARRAY(
-        SELECT ctid FROM cdc_internal.queue
-        WHERE publication_id = publication AND last_lsn <= delivered AND segments < head.segments
-        ORDER BY last_lsn, segments LIMIT at_once FOR UPDATE SKIP LOCKED));
-    GET DIAGNOSTICS removed = ROW_COUNT;
-    IF removed = at_once OR head.last_lsn > delivered THEN
-        RETURN removed = at_once;
+    WITH oldest AS (SELECT ctid, bytes_before FROM cdc_internal.queue
+                    WHERE publication_id = publication AND last_lsn <= delivered AND segments < head.segments
+                    ORDER BY last_lsn, segments LIMIT at_once FOR UPDATE SKIP LOCKED),
+         removed AS (DELETE FROM cdc_internal.queue WHERE ctid = ANY (ARRAY(
+                         SELECT ctid FROM oldest WHERE bytes_before < (SELECT min(bytes_before) FROM oldest) + room))
+                     RETURNING 1)
+    SELECT count(*) = at_once OR count(*) > (SELECT count(*) FROM removed) INTO has_more FROM oldest;
+    IF has_more OR head.last_lsn > delivered THEN
+        RETURN has_more;
     END IF;
 
     UPDATE cdc_internal.queue SET segment = NULL, unsettled_xids = NULL WHERE ctid = (

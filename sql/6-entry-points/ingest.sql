@@ -107,15 +107,20 @@ BEGIN
     PERFORM cdc_internal.wake_agents(publication);
 END $$;
 
+/*
+ * Readers of history act on what they see here, so it is flushed first.  So it is for a remote publisher, whose slot is
+ * confirmed next.  A queue alone need not wait: its transactions are on disk, and a crash has them queued again.
+ */
 CREATE FUNCTION cdc_internal.store_position(
-    previous bigint, read pg_lsn, partial pg_lsn, changes bigint, last_lsn pg_lsn, last_commit_time timestamptz)
+    previous bigint, read pg_lsn, partial pg_lsn, changes bigint, last_lsn pg_lsn, last_commit_time timestamptz,
+    must_flush boolean)
 RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
-    -- Agents act on what they see here, and the slot is confirmed next.  A stricter setting stays, but
-    -- once wake_agents() has notified, the commit must not wait for a standby that is named in this very moment.
+    -- A stricter setting stays, but once wake_agents() has notified, the commit must not wait for a standby that is
+    -- named in this very moment.
     IF current_setting('synchronous_commit') = 'off' OR NOT cdc_internal.has_synchronous_standby() THEN
-        SET LOCAL synchronous_commit = local;
+        PERFORM set_config('synchronous_commit', CASE WHEN must_flush THEN 'local' ELSE 'off' END, true);
     END IF;
     WITH old AS (DELETE FROM cdc_internal.positions WHERE id = previous RETURNING *)
     INSERT INTO cdc_internal.positions

@@ -39,6 +39,7 @@ BEGIN
                                       ELSE 'subscription "%s" is not being delivered' END, waited_for),
                 DETAIL = coalesce(why.problem, 'It is behind.'), HINT = coalesce(why.advice, 'Allow it more time.');
         END IF;
+        PERFORM cdc_internal.ask_for_reports() WHERE round % 50 = 1;
         PERFORM pg_sleep(least(0.001 * round, 0.02));
     END LOOP;
     RETURN delivery.applied_lsn;

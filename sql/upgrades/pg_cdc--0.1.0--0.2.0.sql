@@ -173,6 +173,8 @@ DROP ROUTINE IF EXISTS
     cdc_internal.follow(integer, text, jsonb),
     cdc_internal.ddl_command(),
     cdc_internal.flush_log(),
+    cdc_internal.agent_read(cdc_internal.caller, uuid, integer, pg_lsn, bigint),
+    cdc_internal.store_position(bigint, pg_lsn, pg_lsn, bigint, pg_lsn, timestamptz),
     cdc_internal.recast_shadow(regclass, jsonb),
     cdc_internal.refuse_misfit(text),
     cdc_internal.misfit(integer, jsonb),

@@ -7,7 +7,7 @@ use std::net::TcpListener;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::PathBuf;
 use std::process::Command;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::{Uid, User};
@@ -467,22 +467,25 @@ fn notifications_notices_and_closing() -> Result<()> {
     let target = site.target("", &[])?;
     let connection = site.runtime.block_on(site.runtime.spawn(async move { target.connect().await }))??;
     let run = |sql| site.runtime.block_on(connection.batch_execute(sql));
-    let is_notified = |limit| site.runtime.block_on(async { timeout(limit, connection.notified()).await.is_ok() });
+    let started = Instant::now();
 
     run("DO $$ BEGIN RAISE NOTICE 'so so'; RAISE WARNING 'look out'; END $$")?;
     let logged = fs::read_to_string(&log)?;
     assert!(logged.contains("DEBUG so so") && logged.contains("WARN look out"), "{logged}");
 
     run("LISTEN news")?;
-    assert!(!is_notified(Duration::ZERO));
+    assert!(!connection.is_notified("news", started));
     run("SELECT pg_notify('news', n::text) FROM generate_series(1, 1000) n")?;
-    assert!(is_notified(Duration::ZERO));
-    assert!(!is_notified(Duration::ZERO));
+    assert!(connection.is_notified("news", started) && !connection.is_notified("other", started));
+    let started = Instant::now();
+    assert!(!connection.is_notified("news", started));
+    let is_notified =
+        |since| site.runtime.block_on(async { timeout(DEADLINE, connection.notified("news", since)).await });
     database.run("NOTIFY news")?;
-    assert!(is_notified(DEADLINE));
+    assert!(is_notified(started)?);
 
     database.run("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = 'pgcdc'")?;
-    assert!(is_notified(DEADLINE) && is_notified(DEADLINE) && connection.is_closed());
+    assert!(!is_notified(Instant::now())? && connection.is_closed());
     assert!(fs::read_to_string(&log)?.contains("administrator command"));
 
     let sessions = |condition: &str| {

@@ -6,6 +6,7 @@ mod feeders;
 mod locks;
 mod own_rows;
 mod partitions;
+mod running;
 mod swaps;
 
 use anyhow::Result;

@@ -1,12 +1,14 @@
 //! A connection for SQL: tokio-postgres on a stream, and the task that drives it.
 
+use std::collections::HashMap;
 use std::error::Error;
 use std::future::poll_fn;
 use std::ops::{Deref, DerefMut};
+use std::time::Instant;
 use std::{fmt, iter};
 
-use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::sync::{Mutex, mpsc};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, duplex};
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio_postgres::config::{SslMode, SslNegotiation};
 use tokio_postgres::error::{DbError, Severity};
@@ -19,12 +21,15 @@ use crate::login;
 use crate::next::{Failure, Next};
 use crate::password_file::Password;
 use crate::target::{ServerKind, Target};
-use crate::tls::AlreadyEncrypted;
+use crate::tls::{AlreadyEncrypted, Encrypted};
+
+/// When each channel was last notified.
+type Notifications = HashMap<String, Instant>;
 
 /// An open connection. Dropping it closes the socket without waiting for a query in flight.
 pub struct Connection {
     client: Client,
-    notifications: Mutex<mpsc::Receiver<()>>,
+    notifications: watch::Receiver<Notifications>,
     /// The one task that owns the socket. A `JoinSet` aborts its tasks when dropped.
     driver: JoinSet<()>,
 }
@@ -37,11 +42,31 @@ impl Target {
 }
 
 impl Connection {
-    /// Returns once a NOTIFY has arrived since the last call, or the connection has closed.
-    ///
-    /// Any number of notifications count as one. None is lost if the future is dropped.
-    pub async fn notified(&self) {
-        self.notifications.lock().await.recv().await;
+    /// Returns once `channel` has been notified at or after `since`. False where the connection has closed first.
+    pub async fn notified(&self, channel: &str, since: Instant) -> bool {
+        self.notifications.clone().wait_for(|last| last.get(channel).is_some_and(|&last| last >= since)).await.is_ok()
+    }
+
+    /// Whether it has been, by now.
+    pub fn is_notified(&self, channel: &str, since: Instant) -> bool {
+        self.notifications.borrow().get(channel).is_some_and(|&last| last >= since)
+    }
+
+    /// Returns when the connection is lost.
+    pub async fn closed(&self) {
+        let _ = self.notifications.clone().wait_for(|_| false).await;
+    }
+
+    /// Whether it has a backend to itself. A server tells each client its backend's process id, for cancelling
+    /// queries, and a pooler that shares backends has to make one up.
+    pub(crate) async fn is_direct(&self) -> pgcdc_error::Result<bool> {
+        // tokio-postgres shows that id only in a request to cancel, so we have one written to memory.
+        let ((socket, mut written), mut request) = (duplex(64), Vec::new());
+        let socket = Encrypted { socket: Box::new(socket), binding: None };
+        self.cancel_token().cancel_query_raw(socket, AlreadyEncrypted).await?;
+        let _ = written.read_to_end(&mut request).await;
+        let pid: i32 = self.query_typed_one("SELECT pg_catalog.pg_backend_pid()", &[]).await?.try_get(0)?;
+        Ok(request.get(8..12) == Some(&pid.to_be_bytes()))
     }
 
     /// Waits for the queries in flight and says goodbye, so that the server does not count the session as abandoned.
@@ -57,13 +82,14 @@ impl Connection {
         T: TlsConnect<S, Stream: Send + 'static>,
     {
         let (client, mut connection) = config.connect_raw(stream, tls).await?;
-        let (notify, notifications) = mpsc::channel(1);
+        let (notify, notifications) = watch::channel(Notifications::new());
         let mut driver = JoinSet::new();
         driver.spawn(async move {
             while let Some(message) = poll_fn(|context| connection.poll_message(context)).await {
                 match message {
-                    // If the channel is full, the wake-up that is in it stands for this one too.
-                    Ok(AsyncMessage::Notification(_)) => _ = notify.try_send(()),
+                    Ok(AsyncMessage::Notification(heard)) => {
+                        notify.send_modify(|last| _ = last.insert(heard.channel().into(), Instant::now()));
+                    }
                     Ok(AsyncMessage::Notice(notice)) => log_notice(&notice),
                     Ok(_) => {}
                     // The client learns only that the connection is closed, so the cause is told here.
@@ -72,7 +98,7 @@ impl Connection {
                 }
             }
         });
-        Ok(Self { client, notifications: Mutex::new(notifications), driver })
+        Ok(Self { client, notifications, driver })
     }
 
     async fn ensure_kind(self, wanted: ServerKind) -> Result<Self, ConnectionError> {

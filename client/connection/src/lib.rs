@@ -37,6 +37,6 @@ mod walsender;
 pub use client::Connection;
 pub use environment::Environment;
 pub use error::ConnectionError;
-pub use session::{CONNECT_TIMEOUT, OpenTransaction, STREAMING, Session, describe_processes, pins};
+pub use session::{CONNECT_TIMEOUT, OpenTransaction, STREAMING, Session, connect_to_wait, describe_processes, pins};
 pub use target::Target;
 pub use walsender::Walsender;

@@ -2,6 +2,7 @@
 //!
 //! Every statement runs in a transaction that first sets what we rely on, and for that transaction alone.
 //! So a pooler may give each transaction another backend, and its other clients find none of our settings.
+//! Only a session that has its backend to itself may keep them, for the work that it does most often.
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
@@ -14,7 +15,7 @@ use pgcdc_error::{Error, Result, SqlState};
 use postgres_protocol::escape::escape_literal;
 use serde::de::DeserializeOwned;
 use tokio_postgres::types::{Json, ToSql, Type};
-use tokio_postgres::{Client, SimpleQueryMessage, Statement};
+use tokio_postgres::{Client, Row, SimpleQueryMessage, Statement};
 
 use crate::client::Connection;
 use crate::target::Target;
@@ -43,8 +44,11 @@ pub const STREAMING: &str = "SET LOCAL tcp_user_timeout = 0";
 /// Keeps ordinary triggers, rules and foreign keys from acting. A session that is refused it goes on without.
 const AS_REPLICA: (&str, &str) = ("session_replication_role", "'replica'");
 
-/// Some managed services allow that setting by this statement, and not by `set_config()`.
-const SET_REPLICA: &str = "SET LOCAL ROLE NONE; SET LOCAL session_replication_role = replica";
+/// Some managed services allow that setting by this statement, and not by `set_config()`. Each change of its value
+/// makes the server forget all its plans.
+fn set_replica(is_local: bool) -> String {
+    format!("SET LOCAL ROLE NONE; SET {} session_replication_role = replica", if is_local { "LOCAL" } else { "" })
+}
 
 /// The expressions that pin our settings, for the transaction or else for the session.
 pub fn pins(is_local: bool) -> impl Iterator<Item = String> {
@@ -67,15 +71,28 @@ pub fn describe_processes(pids: &str) -> String {
     )
 }
 
+/// A connection that may be idle for any length of time.
+pub async fn connect_to_wait(target: &Target) -> Result<Connection> {
+    let connection = target.clone().with_default_timeout(CONNECT_TIMEOUT).connect().await?;
+    connection.batch_execute(BETWEEN_TRANSACTIONS).await?;
+    Ok(connection)
+}
+
 /// A connection for SQL.
 pub struct Session {
     connection: Connection,
     /// The query that pins the settings. It also leaves `signature` on the backend, and returns the one that it found.
     pinning: String,
+    /// The same for longer than the transaction, without the caller's further settings.
+    /// `None` where there may be a pooler.
+    lasting_pinning: Option<String>,
+    /// That has been run, and no code since that might have changed a setting.
+    is_pinned: Cell<bool>,
     signature: String,
     is_denied_replica_role: bool,
     has_signed: Cell<bool>,
     is_pooled: Cell<bool>,
+    backend: Cell<i32>,
     transaction: Cell<Option<OpenTransaction>>,
     /// `None` for one that is being prepared.
     prepared: RefCell<HashMap<String, Option<Statement>>>,
@@ -94,25 +111,31 @@ pub struct OpenTransaction {
 impl Session {
     /// `more` are further settings, each with an SQL expression for its value.
     pub async fn connect(target: &Target, more: &[(&str, &str)]) -> Result<Self> {
-        let connection = target.clone().with_default_timeout(CONNECT_TIMEOUT).connect().await?;
-        connection.batch_execute(BETWEEN_TRANSACTIONS).await?;
+        let connection = connect_to_wait(target).await?;
         let wants_replica_role = more.contains(&AS_REPLICA);
-        let is_replica = wants_replica_role && may_be_replica(&connection).await?;
-        let more = more.iter().filter(|&&setting| setting != AS_REPLICA).chain([&CONNECTION_CHECK, &REPLY_TIMEOUT]);
-        let settings =
-            pins(true).chain(more.map(|(name, value)| format!("pg_catalog.set_config('{name}', {value}, true)")));
+        let is_replica = async { Ok(wants_replica_role && may_be_replica(&connection).await?) };
+        let (is_replica, is_direct) = tokio::try_join!(is_replica, connection.is_direct())?;
         let signature = fastrand::u64(..).to_string();
-        let pinning = format!(
-            "{}; SELECT pg_catalog.pg_backend_pid(), pg_catalog.current_setting('pgcdc.signature', true),
-                    pg_catalog.set_config('pgcdc.signature', '{signature}', false), {}",
-            if is_replica { SET_REPLICA } else { "" },
-            list(settings)
-        );
-        let (has_signed, is_pooled, transaction, prepared) = Default::default();
+        let pinning = |is_local| {
+            let more =
+                more.iter().filter(|&&it| is_local && it != AS_REPLICA).chain([&CONNECTION_CHECK, &REPLY_TIMEOUT]);
+            let more = more.map(|(name, value)| format!("pg_catalog.set_config('{name}', {value}, {is_local})"));
+            format!(
+                "{}; SELECT pg_catalog.pg_backend_pid(), pg_catalog.current_setting('pgcdc.signature', true),
+                        pg_catalog.set_config('pgcdc.signature', '{signature}', false), {}",
+                if is_replica { set_replica(is_local) } else { String::new() },
+                list(pins(is_local).chain(more))
+            )
+        };
+        let (pinning, lasting_pinning) = (pinning(true), is_direct.then(|| pinning(false)));
+        let (is_pinned, has_signed, is_pooled, backend, transaction, prepared) = Default::default();
         let is_denied_replica_role = wants_replica_role && !is_replica;
         Ok(Self {
             connection,
             pinning,
+            lasting_pinning,
+            is_pinned,
+            backend,
             signature,
             is_denied_replica_role,
             has_signed,
@@ -135,7 +158,13 @@ impl Session {
 
     /// The same for a caller that sends prepared statements without waiting for the answer. None of them runs on a
     /// backend that may have another's under its name. The `settings` are SQL that follows our own.
+    ///
+    /// Our own may be left from the last call. So whoever runs code that could change one must call `expect_settings`.
     pub async fn begin_ahead(&self, settings: &str) -> Result<()> {
+        if let Some(pinning) = &self.lasting_pinning {
+            let pinning = if self.is_pinned.replace(true) { "" } else { pinning };
+            return self.open(&format!("{BEGIN}; {pinning}; {settings}")).await;
+        }
         let guard = format!(
             "SELECT 1 OPERATOR(pg_catalog./) pg_catalog.count(*)
              WHERE pg_catalog.current_setting('pgcdc.signature', true) OPERATOR(pg_catalog.=) '{}'",
@@ -152,7 +181,13 @@ impl Session {
 
     /// `opening` holds the BEGIN, and whatever must come before the transaction's snapshot.
     pub async fn begin_with(&self, opening: &str) -> Result<()> {
+        self.expect_settings();
         self.open(&format!("{opening}; {}", self.pinning)).await
+    }
+
+    /// Says that a user's code is about to run, which may set anything for the rest of the session.
+    pub fn expect_settings(&self) {
+        self.is_pinned.set(false);
     }
 
     async fn open(&self, sql: &str) -> Result<()> {
@@ -171,10 +206,10 @@ impl Session {
             {
                 let expected = if self.has_signed.replace(true) { &self.signature } else { "" };
                 self.is_pooled.set(self.is_pooled() || row.try_get(1)?.unwrap_or("") != expected);
-                let backend = row.try_get(0)?.and_then(|pid| pid.parse().ok());
-                self.transaction.set(backend.map(|backend| OpenTransaction { backend, since: Instant::now() }));
+                self.backend.set(row.try_get(0)?.and_then(|pid| pid.parse().ok()).unwrap_or_default());
             }
         }
+        self.transaction.set(Some(OpenTransaction { backend: self.backend.get(), since: Instant::now() }));
         Ok(())
     }
 
@@ -188,6 +223,7 @@ impl Session {
     /// Undoes the open transaction.
     pub async fn roll_back(&self) -> Result<()> {
         self.transaction.set(None);
+        self.is_pinned.set(false);
         self.run("ROLLBACK").await
     }
 
@@ -227,8 +263,7 @@ impl Session {
 
     /// The JSON that a query gives in the open transaction. No row counts as null. Its arguments are text.
     pub async fn read<T: DeserializeOwned>(&self, sql: &str, arguments: &[&str]) -> Result<T> {
-        let arguments: Vec<(&(dyn ToSql + Sync), _)> = arguments.iter().map(|text| (text as _, Type::TEXT)).collect();
-        json_in(self.query_typed_opt(sql, &arguments).await?)
+        json_in(self.query_typed_opt(sql, &typed(arguments)).await?)
     }
 
     /// The same in a transaction of its own.
@@ -238,21 +273,36 @@ impl Session {
 
     /// As `read`, for a query that is worth planning only once. It is sent at once all the same.
     pub async fn read_often<T: DeserializeOwned>(&self, sql: &str, arguments: &[&str]) -> Result<T> {
-        let known = self.prepared.borrow().get(sql).cloned();
+        json_in(self.query_often(sql, arguments).await?.pop())
+    }
+
+    /// The rows of such a query, in a transaction of its own. It must run no user's code.
+    pub async fn fetch_often(&self, sql: &str, arguments: &[&str]) -> Result<Vec<Row>> {
+        if self.is_pinned.get() {
+            return self.query_often(sql, arguments).await;
+        } else if self.lasting_pinning.is_none() {
+            return self.alone(async { Ok(self.query_typed(sql, &typed(arguments)).await?) }).await;
+        }
+        let (begun, rows, committed) =
+            tokio::join!(biased; self.begin_ahead(""), self.query_often(sql, arguments), self.commit());
+        begun.and(committed).and(rows).inspect_err(|_| self.is_pinned.set(false))
+    }
+
+    async fn query_often(&self, sql: &str, arguments: &[&str]) -> Result<Vec<Row>> {
+        let (known, typed) = (self.prepared.borrow().get(sql).cloned(), typed(arguments));
         match known {
             Some(Some(statement)) if !self.is_pooled() => {
-                let arguments: Vec<&(dyn ToSql + Sync)> = arguments.iter().map(|text| text as _).collect();
-                json_in(self.query_opt(&statement, &arguments).await?)
+                Ok(self.query(&statement, &typed.iter().map(|&(text, _)| text).collect::<Vec<_>>()).await?)
             }
             None if !self.is_pooled() => {
                 self.prepared.borrow_mut().insert(sql.into(), None);
                 let types = vec![Type::TEXT; arguments.len()];
-                let (statement, answer) =
-                    tokio::join!(biased; self.prepare_typed(sql, &types), self.read(sql, arguments));
+                let (statement, rows) =
+                    tokio::join!(biased; self.prepare_typed(sql, &types), self.query_typed(sql, &typed));
                 self.prepared.borrow_mut().insert(sql.into(), Some(statement?));
-                answer
+                Ok(rows?)
             }
-            _ => self.read(sql, arguments).await,
+            _ => Ok(self.query_typed(sql, &typed).await?),
         }
     }
 
@@ -260,11 +310,6 @@ impl Session {
     pub async fn alone<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         let (begun, outcome, committed) = tokio::join!(biased; self.begin(), work, self.commit());
         begun.and(committed).and(outcome)
-    }
-
-    /// Returns once a NOTIFY has arrived since the last call, or the connection has closed.
-    pub async fn notified(&self) {
-        self.connection.notified().await;
     }
 
     /// Says goodbye, which spares the server's log a complaint.
@@ -275,21 +320,25 @@ impl Session {
 
 async fn may_be_replica(client: &Client) -> Result<bool> {
     // Statements that are sent together are one transaction.
-    match client.batch_execute(SET_REPLICA).await.map_err(Error::from) {
+    match client.batch_execute(&set_replica(true)).await.map_err(Error::from) {
         Err(error) if error.is(&SqlState::INSUFFICIENT_PRIVILEGE) => Ok(false),
         outcome => outcome.map(|()| true),
     }
 }
 
 impl Deref for Session {
-    type Target = Client;
+    type Target = Connection;
 
-    fn deref(&self) -> &Client {
+    fn deref(&self) -> &Connection {
         &self.connection
     }
 }
 
-fn json_in<T: DeserializeOwned>(row: Option<tokio_postgres::Row>) -> Result<T> {
+fn typed<'a>(arguments: &'a [&str]) -> Vec<(&'a (dyn ToSql + Sync), Type)> {
+    arguments.iter().map(|text| (text as _, Type::TEXT)).collect()
+}
+
+fn json_in<T: DeserializeOwned>(row: Option<Row>) -> Result<T> {
     let found: Option<Json<T>> = row.map(|row| row.try_get(0)).transpose()?.flatten();
     found.map_or_else(|| Ok(serde_json::from_str("null")?), |json| Ok(json.0))
 }

@@ -1,25 +1,35 @@
 //! Taking a sink through segments: its transactions, runs, schema changes and copies.
 
+use std::time::Duration;
+
+use futures_util::FutureExt;
 use pg_cdc_protocol::ArticleId;
 use pg_cdc_protocol::documents::{ApplyMode, Article, Decision, Definition, Event, Note, SchemaChange};
 use pg_cdc_protocol::segment::Segment;
 use pgcdc_error::{Error, Result};
+use tokio::time::Instant;
 use tracing::info;
 
 use crate::run::{End, Run};
 use crate::sink::{Altered, Loaded, Sink};
 use crate::snapshot;
 use crate::source::Source;
-use crate::tracker::{Open, Tracker};
+use crate::tracker::{Memory, Open, Tracker};
 
 /// A fetch of this size or more holds a huge row. It is applied in order, since merging would copy that row.
 const MERGED_BYTES: usize = 64 << 20;
+
+/// The subscriber's position is flushed and reported no more often than this, unless someone is waiting for that.
+const FLUSH_INTERVAL: Duration = Duration::from_secs(2);
 
 pub struct Applier<'a, K: Sink> {
     pub source: &'a K::Source,
     pub sink: &'a mut K,
     pub tracker: &'a mut Tracker,
     pub has_committed: bool,
+    /// Whether a commit may be left for a later flush. Then it is visible sooner, and costs the distributor no report.
+    pub is_leisurely: bool,
+    pub next_flush: Instant,
 }
 
 impl<K: Sink> Applier<'_, K> {
@@ -65,7 +75,7 @@ impl<K: Sink> Applier<'_, K> {
     /// Commits the subscriber's open transaction, at the end of a source transaction.
     pub async fn commit(&mut self) -> Result<()> {
         let tracker = &mut *self.tracker;
-        let Some(Open { last, tally, notes, altered, .. }) = tracker.open.take() else { return Ok(()) };
+        let Some(Open { last, tally, notes, altered, has_tracer, .. }) = tracker.open.take() else { return Ok(()) };
         let mut position = tracker.position.clone();
         if let Some(last) = last {
             // pgcdc validate gets here without `begin`, which makes the same check.
@@ -77,13 +87,24 @@ impl<K: Sink> Applier<'_, K> {
 
         notes.iter().for_each(|note| info!("{}", note.message));
         let memory = &mut tracker.memory;
-        memory.flushed = Some(position.applied_lsn);
+        memory.unflushed = Some(position.clone());
         memory.tally.transactions += tally.transactions;
         memory.tally.commands += tally.commands;
         memory.notes.extend(notes);
         memory.reports.extend(altered.into_iter().filter_map(|id| self.sink.articles().report(id)));
         (tracker.position, tracker.resync, self.has_committed) = (position, None, true);
+        let is_notable = has_tracer || !tracker.memory.notes.is_empty() || tracker.is_narrowing_down();
+        let is_awaited = !self.is_leisurely || self.source.awaited().now_or_never().is_some();
+        if is_notable || is_awaited || Instant::now() >= self.next_flush {
+            self.flush().await?;
+        }
         Ok(())
+    }
+
+    /// Has the subscriber flush what it has committed. It must have no transaction open.
+    pub async fn flush(&mut self) -> Result<()> {
+        self.next_flush = Instant::now() + FLUSH_INTERVAL;
+        flush(self.sink, &mut self.tracker.memory).await
     }
 
     async fn alter(&mut self, id: ArticleId, change: &str) -> Result<()> {
@@ -161,4 +182,13 @@ impl<K: Sink> Applier<'_, K> {
             open.is_full = true;
         }
     }
+}
+
+/// Only a position that the subscriber has flushed may be reported, since the queue is cleaned up to it.
+pub async fn flush(sink: &mut impl Sink, memory: &mut Memory) -> Result<()> {
+    if let Some(position) = &memory.unflushed {
+        sink.flush(position).await?;
+        (memory.flushed, memory.unflushed) = (Some(position.applied_lsn), None);
+    }
+    Ok(())
 }

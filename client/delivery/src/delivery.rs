@@ -11,7 +11,7 @@ use tokio::sync::watch;
 use tracing::{Instrument, debug, info, info_span, warn};
 
 use crate::advice::advise;
-use crate::apply::Applier;
+use crate::apply::{Applier, flush};
 use crate::position::{Position, overtaken};
 use crate::sink::Sink;
 use crate::snapshot;
@@ -103,7 +103,26 @@ impl<K: Sink> Delivery<K> {
             outcome = self.run(goal) => return outcome,
         }
         K::clean_up(&self.subscriber).await;
+        if self.flush_anew().await {
+            self.tell(K::Source::connect(&self.distributor, &self.subscription).await, DeliveryStatus::Idle, None)
+                .await;
+        }
         Ok(())
+    }
+
+    /// For a delivery that ends, so that its last report has all that the subscriber does. True if that is more.
+    async fn flush_anew(&mut self) -> bool {
+        if self.tracker.memory.unflushed.is_none() {
+            return false;
+        }
+        let flushed = async {
+            let source = Rc::new(K::Source::connect(&self.distributor, &self.subscription).await?);
+            let mut sink = K::connect(&self.subscriber, source).await?;
+            flush(&mut sink, &mut self.tracker.memory).await?;
+            sink.close().await;
+            Ok::<_, Error>(())
+        };
+        flushed.await.inspect_err(|cause| debug!("could not flush the subscriber: {cause}")).is_ok()
     }
 
     /// Turns an error into a restart where the next attempt may find things otherwise.
@@ -130,15 +149,20 @@ impl<K: Sink> Delivery<K> {
             let articles = if let Ok(source) = &source { source.articles().await.ok() } else { None };
             error = advise(error, &self.subscription.name, &articles.unwrap_or_default());
             state = DeliveryStatus::Stopped;
+            self.flush_anew().await;
         }
-        let recorded = async {
+        self.tell(source, state, Some(&error)).await;
+        error
+    }
+
+    async fn tell(&mut self, source: Result<K::Source>, state: DeliveryStatus, error: Option<&Error>) {
+        let told = async {
             let source = source?;
-            report(&source, &mut self.tracker.memory, state, Some(&error)).await?;
+            report(&source, &mut self.tracker.memory, state, error).await?;
             source.close().await;
             Ok::<_, Error>(())
         };
-        recorded.await.unwrap_or_else(|cause| debug!("could not record the error: {cause}"));
-        error
+        told.await.unwrap_or_else(|cause| debug!("could not tell the distributor: {cause}"));
     }
 
     /// Connects to the distributor, and takes the subscription as it is now.
@@ -171,7 +195,10 @@ impl<K: Sink> Delivery<K> {
         state: SubscriptionState,
     ) -> Stream<'a, K> {
         self.tracker = Tracker { memory: take(&mut self.tracker.memory), position, state, ..Tracker::default() };
-        self.tracker.memory.flushed = Some(self.tracker.position.applied_lsn);
+        // Whoever has committed the position may have ended before it was flushed.
+        let Tracker { memory, position, state, .. } = &mut self.tracker;
+        memory.flushed = state.acknowledged_lsn.min(Some(position.applied_lsn));
+        memory.unflushed = (memory.flushed != Some(position.applied_lsn)).then(|| position.clone());
         Stream::new(source, sink, &mut self.tracker)
     }
 
@@ -209,28 +236,28 @@ impl<K: Sink> Delivery<K> {
     ) -> Result<()> {
         let (position, state) = start(source, sink).await?;
         // Until something has gone through, or nothing is left, an earlier error stays on show.
-        let (mut may_report, mut reported) = (state.acknowledged_lsn.is_none(), None);
-        let uses_lulls = self.uses_lulls;
+        let (mut may_report, uses_lulls) = (state.acknowledged_lsn.is_none(), self.uses_lulls);
         let mut stream = self.stream(source, sink, position, state);
+        flush(stream.applier.sink, &mut stream.applier.tracker.memory).await?;
         stream.take_requests().await?;
         loop {
             // Only a read that starts after the goal is known can tell that the queue holds nothing more for it.
-            let until = match *goal.borrow_and_update() {
-                Goal::Until(lsn) => Some(lsn),
-                Goal::Never | Goal::Unknown => None,
-            };
-            let is_drained = stream.advance().await?;
+            let now = *goal.borrow_and_update();
+            stream.applier.is_leisurely = now == Goal::Never;
+            // Another agent may have got there, and leave no gap in which to apply more.
+            let Tracker { position, open, .. } = &*stream.applier.tracker;
+            let is_there = matches!(now, Goal::Until(until) if position.applied_lsn >= until) && open.is_none();
+            let is_drained = is_there || stream.advance().await? || now == Goal::Never && !stream.may_have_more();
             let Applier { tracker, has_committed, .. } = &stream.applier;
             let (applied, is_well) = (tracker.position.applied_lsn, *has_committed || is_drained);
             may_report |= is_well;
-            if may_report && (reported != Some(applied) || !tracker.memory.notes.is_empty()) {
-                stream.report().await?;
-                reported = Some(applied);
+            if may_report {
+                stream.report_news().await?;
             }
             if is_well {
                 retries.recover();
             }
-            let is_done = until.is_some_and(|until| is_drained || applied >= until);
+            let is_done = matches!(now, Goal::Until(until) if is_drained || applied >= until);
             if (is_done || is_drained) && uses_lulls && stream.applier.tracker.open.is_none() {
                 stream.sink().use_lull().await?;
             }
@@ -274,7 +301,6 @@ async fn start<K: Sink>(source: &K::Source, sink: &mut K) -> Result<(Position, S
         sink.start(&position).await?;
     }
     info!("streaming from {}", position.applied_lsn);
-    source.listen().await?;
     let articles = sink.articles();
     source.report_articles(&articles.live().filter_map(|(id, _)| articles.report(id)).collect::<Vec<_>>()).await?;
     Ok((position, state))

@@ -5,14 +5,14 @@
 //!
 //! 1. `delivery` connects the two, asks the sink for its `position`, and starts again after an error.
 //! 2. `snapshot` fills a sink that has no position, and shows why the snapshot and the stream meet.
-//! 3. `stream` fetches the next segments from the `queue` while the previous ones are applied.
+//! 3. `stream` fetches segments from the `queue`, and reports how far the sink has flushed them.
 //! 4. `apply` hands each `run` of changes to the sink, and commits it. The `tracker` decides which changes, and when.
 //! 5. `resync` copies a table again in the midst of the stream.
 //!
 //! Delivery keeps nothing of its own. It can be killed, moved or run twice at any time.
 
 #![forbid(unsafe_code)]
-#![expect(async_fn_in_trait, reason = "deliveries share one thread, so no future need be Send")]
+#![expect(async_fn_in_trait, reason = "a delivery stays on one thread, so no future need be Send")]
 
 mod advice;
 mod apply;

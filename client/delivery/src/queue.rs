@@ -1,6 +1,7 @@
 //! Reading a publication's queue, with proof that no segment is missing.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use pg_cdc_protocol::Lsn;
 use pg_cdc_protocol::segment::{Head, Segment};
@@ -17,7 +18,7 @@ pub struct QueueReader<'a, S> {
     /// After the last segment that was fetched.
     head: Option<Head>,
     /// Fetched, and still compressed.
-    waiting: VecDeque<Vec<u8>>,
+    waiting: VecDeque<Arc<[u8]>>,
 }
 
 impl<'a, S: Source> QueueReader<'a, S> {
@@ -28,7 +29,7 @@ impl<'a, S: Source> QueueReader<'a, S> {
 
     /// The next segments. None at the end of the queue.
     pub async fn read(&mut self) -> Result<Vec<Segment>> {
-        if self.waiting.iter().map(Vec::len).sum::<usize>() < RUN_BYTES / 2 {
+        if self.waiting.iter().map(|stored| stored.len()).sum::<usize>() < RUN_BYTES / 2 {
             self.fetch().await?;
         }
         let (mut segments, mut bytes) = (Vec::new(), 0);
@@ -42,10 +43,14 @@ impl<'a, S: Source> QueueReader<'a, S> {
         Ok(segments)
     }
 
+    /// False where all has been read that is known of.
+    pub fn may_have_more(&self) -> bool {
+        !self.waiting.is_empty() || self.source.may_have_segments()
+    }
+
     async fn fetch(&mut self) -> Result<()> {
         let after = self.head.map_or((self.start, i64::MAX), |head| (head.last_lsn, head.segments.cast_signed()));
-        for segment in self.source.read(after).await? {
-            let segment = segment.ok_or_else(|| self.missing())?;
+        for segment in self.source.read(after).await?.ok_or_else(|| self.missing())? {
             let (before, after) = Segment::heads(&segment)?;
             // Whatever began before the first segment must be something that the subscriber has.
             if !self.head.map_or(before.last_lsn <= self.start, |head| head == before) {

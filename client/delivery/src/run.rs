@@ -176,7 +176,8 @@ impl<'r, 's> Run<'r, 's> {
             Entry::Author(author) if tracker.current.is_some_and(|current| !tracker.position.has(current)) => {
                 return Ok(Some(Change::Author(author)));
             }
-            Entry::Attach(..) | Entry::Gap(..) | Entry::Alter(..) | Entry::Tracer(_) | Entry::Author(_) => {}
+            Entry::Tracer(_) => tracker.open.iter_mut().for_each(|open| open.has_tracer = true),
+            Entry::Attach(..) | Entry::Gap(..) | Entry::Alter(..) | Entry::Author(_) => {}
             Entry::Commit => self.end = tracker.end_transaction(self.last_fetched).then_some(End::Commit),
         }
         Ok(None)

@@ -76,8 +76,12 @@ pub trait Sink: Sized {
         is_optional: bool,
     ) -> Result<Altered>;
 
-    /// Commits the open transaction, with `position` as the subscriber's. It returns once that is on disk.
+    /// Commits the open transaction, with `position` as the subscriber's. A crash may undo it until `flush`.
     async fn commit(&mut self, position: &Position) -> Result<()>;
+
+    /// Returns once the subscriber has `position` on disk, whichever connection has committed that. It fails with
+    /// [`overtaken`](crate::overtaken) if the subscriber has lost it. No transaction is open.
+    async fn flush(&mut self, position: &Position) -> Result<()>;
 
     /// Is called whenever the queue has been drained, with no transaction open, for work that no change waits for.
     async fn use_lull(&mut self) -> Result<()> {

@@ -1,6 +1,6 @@
 //! What delivery asks of the distributor.
 
-use std::time::Duration;
+use std::sync::Arc;
 
 use pg_cdc_protocol::documents::{
     Article, ArticleReport, DeliveryReport, Note, SnapshotInfo, Subscription, SubscriptionState,
@@ -46,14 +46,18 @@ pub trait Source: Sized {
     /// Returns once all that has committed on the publisher is in the queue, with the LSN of the last of it.
     async fn wait_for_capture(&self) -> Result<Lsn>;
 
-    /// Some segments that follow the one with this `last_lsn` and number. `None` is one that has been cleaned up.
-    async fn read(&self, after: (Lsn, i64)) -> Result<Vec<Option<Vec<u8>>>>;
+    /// Some segments that follow the one with this `last_lsn` and number; none only if none did when the call began.
+    /// `None` where one has been cleaned up.
+    async fn read(&self, after: (Lsn, i64)) -> Result<Option<Vec<Arc<[u8]>>>>;
 
-    /// Has `wait_for_segments` notice those that are stored from now on.
-    async fn listen(&self) -> Result<()>;
+    /// False where the last `read` reached the end of the queue, and nothing has been heard since.
+    fn may_have_segments(&self) -> bool;
 
-    /// True where there may be new segments, or the connection is lost. False after `timeout`.
-    async fn wait_for_segments(&self, timeout: Duration) -> bool;
+    /// Returns when that is true. It may miss a segment, so it needs a timeout.
+    async fn wait_for_segments(&self) -> Result<()>;
+
+    /// Returns when someone is waiting for a report.
+    async fn awaited(&self);
 
     /// For `cdc.subscription_status`.
     async fn report(&self, report: &DeliveryReport<'_>) -> Result<()>;

@@ -1,4 +1,4 @@
-//! The stream from a queue into a sink: one fetch is applied while the next is read.
+//! The stream from a queue into a sink: a large fetch is applied while the next is read.
 
 use std::collections::BTreeMap;
 use std::mem::take;
@@ -8,6 +8,7 @@ use pg_cdc_protocol::Lsn;
 use pg_cdc_protocol::documents::{Article, ArticleReport, DeliveryReport, DeliveryStatus, Note, Visibility};
 use pg_cdc_protocol::segment::Segment;
 use pgcdc_error::{Error, Result};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::apply::Applier;
 use crate::queue::QueueReader;
@@ -21,17 +22,24 @@ pub const HEARTBEAT: Duration = Duration::from_secs(5);
 /// How long to wait for the rest of a transaction, or for a definition that is not yet queued.
 const NAP: Duration = Duration::from_millis(100);
 
+/// After less than this, the next fetch is not read ahead, and so has all that has come meanwhile.
+const READ_AHEAD_BYTES: usize = 256 << 10;
+
 /// A sink that is being fed.
 pub struct Stream<'a, K: Sink> {
     pub(crate) applier: Applier<'a, K>,
     queue: QueueReader<'a, K::Source>,
     fetched: Vec<Segment>,
+    /// The position in this stream's last report.
+    reported: Option<Lsn>,
 }
 
 impl<'a, K: Sink> Stream<'a, K> {
     pub(crate) fn new(source: &'a K::Source, sink: &'a mut K, tracker: &'a mut Tracker) -> Self {
         let queue = QueueReader::after(tracker.position.applied_lsn, source);
-        Self { applier: Applier { source, sink, tracker, has_committed: false }, queue, fetched: Vec::new() }
+        let applier =
+            Applier { source, sink, tracker, has_committed: false, is_leisurely: false, next_flush: Instant::now() };
+        Self { applier, queue, fetched: Vec::new(), reported: None }
     }
 
     /// Starts a resync of the articles that `cdc.reinitialize_subscription()` has named.
@@ -47,9 +55,18 @@ impl<'a, K: Sink> Stream<'a, K> {
 
     /// True where the queue held no more when the step began.
     async fn step(&mut self) -> Result<bool> {
-        let (applied, next) = tokio::join!(self.applier.apply(&self.fetched), self.queue.read());
+        let segments = if self.fetched.is_empty() { self.queue.read().await? } else { take(&mut self.fetched) };
+        if segments.iter().map(Segment::size).sum::<usize>() < READ_AHEAD_BYTES {
+            return self.applier.apply(&segments).await.map(|()| segments.is_empty());
+        }
+        let (applied, next) = tokio::join!(self.applier.apply(&segments), self.queue.read());
         self.fetched = applied.and(next)?;
         Ok(self.fetched.is_empty())
+    }
+
+    /// False where all has been applied that is known of.
+    pub(crate) fn may_have_more(&self) -> bool {
+        !self.fetched.is_empty() || self.queue.may_have_more()
     }
 
     /// Takes a step, and sees any resync through to its commit. True where nothing is left to apply.
@@ -69,7 +86,7 @@ impl<'a, K: Sink> Stream<'a, K> {
             let is_drained = self.step().await?;
             match self.applier.tracker.reached() {
                 Some(reached) if is_drained || reached >= target => return Ok(()),
-                None if is_drained => _ = self.applier.source.wait_for_segments(NAP).await,
+                None if is_drained => timeout(NAP, self.applier.source.wait_for_segments()).await.unwrap_or(Ok(()))?,
                 _ => {}
             }
         }
@@ -90,7 +107,7 @@ impl<'a, K: Sink> Stream<'a, K> {
             if Article::versions(&articles) == stale {
                 self.applier.copy(&mut articles).await?;
             } else {
-                tokio::time::sleep(NAP).await;
+                sleep(NAP).await;
             }
         }
     }
@@ -120,19 +137,33 @@ impl<'a, K: Sink> Stream<'a, K> {
         self.report().await
     }
 
-    pub(crate) async fn report(&mut self) -> Result<()> {
+    /// Reports, unless the last report says all.
+    pub(crate) async fn report_news(&mut self) -> Result<()> {
+        let Memory { flushed, notes, .. } = &self.applier.tracker.memory;
+        if self.reported == *flushed && notes.is_empty() { Ok(()) } else { self.report().await }
+    }
+
+    async fn report(&mut self) -> Result<()> {
+        self.reported = self.applier.tracker.memory.flushed;
         report(self.applier.source, &mut self.applier.tracker.memory, DeliveryStatus::Streaming, None).await
     }
 
-    /// Returns when there may be more in the queue.
+    /// Returns when there may be more in the queue. Meanwhile it reports the last commits, once that is due.
     pub(crate) async fn idle(&mut self) -> Result<()> {
-        let Applier { source, sink, tracker, .. } = &mut self.applier;
-        let has_segments = tokio::select! {
-            has_segments = source.wait_for_segments(HEARTBEAT) => has_segments,
-            outcome = sink.idle() => return outcome,
-        };
-        // Another agent, one with a wrong address say, may have left its error there.
-        if has_segments { Ok(()) } else { report(*source, &mut tracker.memory, DeliveryStatus::Idle, None).await }
+        loop {
+            let Applier { source, sink, tracker, next_flush, .. } = &mut self.applier;
+            let may_flush = tracker.memory.unflushed.is_some() && tracker.open.is_none();
+            tokio::select! {
+                biased;
+                outcome = source.wait_for_segments() => return outcome,
+                outcome = sink.idle() => return outcome,
+                _ = timeout_at(*next_flush, source.awaited()), if may_flush => {}
+                // Another agent, one with a wrong address say, may have left its error there.
+                () = sleep(HEARTBEAT) => return report(*source, &mut tracker.memory, DeliveryStatus::Idle, None).await,
+            }
+            self.applier.flush().await?;
+            self.report().await?;
+        }
     }
 }
 

@@ -34,8 +34,10 @@ pub enum Manner {
 /// What one attempt at a delivery leaves to the next.
 #[derive(Default)]
 pub struct Memory {
-    /// What the subscriber is known to have committed.
+    /// What the subscriber is known to have on disk.
     pub flushed: Option<Lsn>,
+    /// What it has committed since, if anything.
+    pub unflushed: Option<Position>,
     /// What it has committed and the distributor has not been told.
     pub tally: Tally,
     pub notes: Vec<Note>,
@@ -85,6 +87,7 @@ pub struct Open {
     has_left_out: bool,
     /// It is to take no further source transaction.
     pub is_full: bool,
+    pub has_tracer: bool,
     pub tally: Tally,
     pub notes: Vec<Note>,
     /// The articles that it has altered or copied.
@@ -179,6 +182,11 @@ impl Tracker {
 
     pub fn refuse_under_limit(&self) -> Result<()> {
         self.limit.as_ref().map_or(Ok(()), |_| Err(Error::restart("a table is being altered or copied")))
+    }
+
+    /// Whether the transaction at fault is being looked for.
+    pub fn is_narrowing_down(&self) -> bool {
+        self.last_begun() <= self.memory.ordered_until
     }
 
     /// False where the transaction stays open for a resync or a comparison.

@@ -1,6 +1,6 @@
 //! A connection to the distributor, and the calls that are not about one subscription.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::future::LocalBoxFuture;
 use pg_cdc_protocol::Lsn;
@@ -11,8 +11,13 @@ use pgcdc_error::{Error, Result, Retry, SqlState};
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
+use crate::listener::SharedListener;
+
 /// What `cdc_internal.agent_interface()` must say.
 const INTERFACE: i32 = 2;
+
+/// The channel of `cdc_internal.wake_agents()`.
+const SUBSCRIPTIONS: &str = "pg_cdc_subscriptions";
 
 /// Does one run of a remote log reader for the distributor at this address. False where another is running.
 pub type ReadWal = fn(&Target) -> LocalBoxFuture<'_, Result<bool>>;
@@ -22,8 +27,16 @@ pub type ReadWal = fn(&Target) -> LocalBoxFuture<'_, Result<bool>>;
 pub struct Address {
     /// The database.
     pub target: Target,
-    /// Stands in where a remote publisher has no log reader.
-    pub read_wal: ReadWal,
+    read_wal: ReadWal,
+    /// Clones share it.
+    pub(crate) listener: SharedListener,
+}
+
+impl Address {
+    /// `read_wal` stands in where a remote publisher has no log reader.
+    pub fn new(target: Target, read_wal: ReadWal) -> Self {
+        Self { target, read_wal, listener: SharedListener::default() }
+    }
 }
 
 /// A connection to a database that has the extension of this release.
@@ -114,14 +127,14 @@ impl Distributor {
         self.fetch("SELECT cdc_internal.agent_wait(cdc_internal.caller())", &[]).await
     }
 
-    /// Has `wait_for_notification` notice any change to a subscription.
+    /// Has `wait_for_subscriptions` notice any change to one.
     pub async fn listen_for_subscriptions(&self) -> Result<()> {
-        self.session.run("LISTEN pg_cdc_subscriptions").await
+        self.session.run(&format!("LISTEN {SUBSCRIPTIONS}")).await
     }
 
-    /// True at a notification or when the connection is lost; false after `timeout`.
-    pub async fn wait_for_notification(&self, timeout: Duration) -> bool {
-        tokio::time::timeout(timeout, self.session.notified()).await.is_ok()
+    /// Returns once one has changed `since` that time, the connection is lost, or `timeout` has passed.
+    pub async fn wait_for_subscriptions(&self, since: Instant, timeout: Duration) {
+        let _ = tokio::time::timeout(timeout, self.session.notified(SUBSCRIPTIONS, since)).await;
     }
 
     /// `max_lag` takes the place of the lags at which the diagnosis speaks up by itself.

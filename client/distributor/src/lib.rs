@@ -6,9 +6,12 @@
 #![forbid(unsafe_code)]
 
 mod distributor;
+mod listener;
 mod locking;
 mod log_reader;
 mod publisher;
+mod queue;
+mod recent;
 pub mod remote;
 mod remote_snapshot;
 mod setup;

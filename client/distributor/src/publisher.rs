@@ -10,6 +10,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::distributor::{Address, Distributor};
+use crate::queue::Queue;
 use crate::remote;
 
 /// The database's encoding, and its locale as `cdc_internal.default_collation()` spells it.
@@ -24,6 +25,7 @@ pub struct Publisher {
     pub(crate) subscription: Subscription,
     pub(crate) distributor: Distributor,
     pub(crate) address: Address,
+    pub(crate) queue: Queue,
     /// `None` where the publisher is the distributor's own database.
     pub(crate) remote: Option<RemotePublisher>,
     /// To a remote publisher, once it has been polled.

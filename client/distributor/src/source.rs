@@ -1,13 +1,12 @@
 //! The calls by which delivery reads a subscription's queue, and reports on it.
 
-use std::time::Duration;
+use std::sync::Arc;
 
 use pg_cdc_protocol::documents::{Article, ArticleReport, DeliveryReport, Note, Subscription, SubscriptionState};
 use pg_cdc_protocol::{ArticleId, Lsn};
 use pgcdc_delivery::{Blocker, Source};
 use pgcdc_error::{Error, Result, SqlState};
 use serde_json::json;
-use tokio_postgres::types::{ToSql, Type};
 
 use crate::distributor::{Address, Distributor};
 use crate::publisher::Publisher;
@@ -20,7 +19,14 @@ impl Source for Publisher {
     async fn connect(address: &Address, subscription: &Subscription) -> Result<Self> {
         let distributor = Distributor::connect(&address.target).await?;
         let (subscription, address) = (subscription.clone(), address.clone());
-        Ok(Self { subscription, distributor, address, remote: None, polling: Default::default() })
+        Ok(Self {
+            subscription,
+            distributor,
+            address,
+            queue: Default::default(),
+            remote: None,
+            polling: Default::default(),
+        })
     }
 
     async fn refresh(&mut self) -> Result<()> {
@@ -60,22 +66,20 @@ impl Source for Publisher {
         self.distributor.wait_for_capture(&self.address).await
     }
 
-    async fn read(&self, (lsn, number): (Lsn, i64)) -> Result<Vec<Option<Vec<u8>>>> {
-        let sql = "SELECT cdc_internal.agent_read(cdc_internal.caller(), $1::uuid, $2, $3::pg_lsn, $4)";
-        let (Subscription { id, revision, .. }, lsn, session) =
-            (&self.subscription, lsn.to_string(), &self.distributor.session);
-        let arguments: [(&(dyn ToSql + Sync), _); _] =
-            [(id, Type::TEXT), (revision, Type::INT4), (&lsn, Type::TEXT), (&number, Type::INT8)];
-        let rows = session.alone(async { Ok(session.query_typed(sql, &arguments).await?) }).await?;
-        Ok(rows.iter().map(|row| row.try_get(0)).collect::<Result<_, _>>()?)
+    async fn read(&self, after: (Lsn, i64)) -> Result<Option<Vec<Arc<[u8]>>>> {
+        self.read_queue(after).await
     }
 
-    async fn listen(&self) -> Result<()> {
-        self.distributor.session.run(&format!("LISTEN pg_cdc_queue_{}", self.subscription.publication_id)).await
+    fn may_have_segments(&self) -> bool {
+        self.may_have_more()
     }
 
-    async fn wait_for_segments(&self, timeout: Duration) -> bool {
-        self.distributor.wait_for_notification(timeout).await
+    async fn wait_for_segments(&self) -> Result<()> {
+        self.wait_for_more().await
+    }
+
+    async fn awaited(&self) {
+        self.wait_for_waiter().await;
     }
 
     async fn report(&self, report: &DeliveryReport<'_>) -> Result<()> {
@@ -106,6 +110,6 @@ impl Source for Publisher {
     }
 
     async fn close(self) {
-        self.distributor.close().await;
+        tokio::join!(self.distributor.close(), self.queue.close());
     }
 }

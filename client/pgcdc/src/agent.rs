@@ -1,11 +1,15 @@
 //! `pgcdc agent`: it finds the subscriptions, and picks the sink for each.
 //!
-//! Each gets a delivery of its own, with its own connections, so that none holds up another.
+//! Each gets a delivery of its own, with its own connections, so that none holds up another. They are spread
+//! over a thread for each core.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::future::pending;
 use std::net::SocketAddr;
+use std::num::NonZero;
+use std::thread::available_parallelism;
+use std::time::Instant;
 
 use futures_util::future::join_all;
 use pg_cdc_protocol::Lsn;
@@ -19,7 +23,8 @@ use pgcdc_monitor::metrics;
 use pgcdc_sink_postgres::{PostgresSink, Subscriber};
 use tokio::net::TcpListener;
 use tokio::sync::{oneshot, watch};
-use tokio::task::{JoinHandle, LocalSet, spawn_local};
+use tokio::task::{JoinHandle, LocalSet};
+use tokio_util::task::LocalPoolHandle;
 use tracing::{error, info, warn};
 
 /// Where a command finds its servers.
@@ -81,6 +86,10 @@ async fn deliver(
     outcome.inspect_err(|error| error!("{error}")).is_ok()
 }
 
+fn threads() -> LocalPoolHandle {
+    LocalPoolHandle::new(available_parallelism().map_or(1, NonZero::get))
+}
+
 async fn run_once(options: &Options) -> Result<()> {
     let distributor = Distributor::connect(&options.addresses.distributor.target).await?;
     let subscriptions = chosen(&distributor, &options.addresses, options.subscription.as_deref()).await?;
@@ -104,9 +113,11 @@ async fn run_once(options: &Options) -> Result<()> {
         set_goal.send_replace(Goal::Until(*captured.as_ref().unwrap_or(&Lsn(u64::MAX))));
         captured
     };
-    let deliveries = subscriptions
-        .iter()
-        .map(|subscription| deliver(subscription.clone(), options.addresses.clone(), goal.clone(), pending()));
+    let threads = threads();
+    let deliveries = subscriptions.iter().map(|subscription| {
+        let (subscription, addresses, goal) = (subscription.clone(), options.addresses.clone(), goal.clone());
+        threads.spawn_pinned(|| deliver(subscription, addresses, goal, pending()))
+    });
     let (captured, delivered) = tokio::select! {
         outcome = async { tokio::join!(captured, join_all(deliveries)) } => outcome,
         never = stay_present(&distributor, &subscriptions) => match never {},
@@ -114,7 +125,7 @@ async fn run_once(options: &Options) -> Result<()> {
     distributor.close().await;
 
     captured.map_err(|error| error.context("only what was already queued could be delivered"))?;
-    match delivered.iter().filter(|&&is_done| !is_done).count() {
+    match delivered.iter().filter(|is_done| !matches!(is_done, Ok(true))).count() {
         0 => Ok(()),
         failed => Err(Error::new(
             &SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE,
@@ -139,10 +150,10 @@ struct Running {
 }
 
 async fn run_continuously(options: &Options) -> Result<()> {
-    let mut deliveries = HashMap::new();
+    let (mut deliveries, threads) = (HashMap::new(), threads());
     let connect = async || Distributor::connect(&options.addresses.distributor.target).await;
     let Err(error) = despite_outages(connect, async |distributor| {
-        follow_subscriptions(&distributor, options, &mut deliveries).await
+        follow_subscriptions(&distributor, options, &threads, &mut deliveries).await
     })
     .await;
     for Running { stop, task, .. } in deliveries.into_values() {
@@ -157,12 +168,14 @@ async fn run_continuously(options: &Options) -> Result<()> {
 async fn follow_subscriptions(
     distributor: &Distributor,
     options: &Options,
+    threads: &LocalPoolHandle,
     deliveries: &mut HashMap<String, Running>,
 ) -> Result<Infallible> {
     distributor.listen_for_subscriptions().await?;
     info!("connected to {}", options.addresses.distributor.target);
     warn_of_unserved(distributor, options).await?;
     loop {
+        let started = Instant::now();
         let subscriptions = chosen(distributor, &options.addresses, options.subscription.as_deref()).await?;
         distributor.show_presence(&subscriptions, false).await?;
         deliveries.retain(|id, Running { revision, task, .. }| {
@@ -176,12 +189,12 @@ async fn follow_subscriptions(
             deliveries.entry(subscription.id.clone()).or_insert_with(|| {
                 let (revision, goal, (stop, stopped)) =
                     (subscription.revision, watch::channel(Goal::Never).1, oneshot::channel());
-                let task =
-                    spawn_local(deliver(subscription, options.addresses.clone(), goal, async { _ = stopped.await }));
+                let addresses = options.addresses.clone();
+                let task = threads.spawn_pinned(|| deliver(subscription, addresses, goal, async { _ = stopped.await }));
                 Running { revision, stop, task }
             });
         }
-        distributor.wait_for_notification(HEARTBEAT).await;
+        distributor.wait_for_subscriptions(started, HEARTBEAT).await;
     }
 }
 

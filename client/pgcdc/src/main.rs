@@ -229,7 +229,7 @@ type Work = LocalBoxFuture<'static, Result<bool>>;
 fn prepare(command: Command, dbname: Option<&str>) -> Result<Work> {
     let addresses = |subscriber: Option<&str>| {
         let target = Target::parse(dbname.unwrap_or_default())?;
-        let distributor = Address { target, read_wal: |target| Box::pin(log_reader::catch_up(target)) };
+        let distributor = Address::new(target, |target| Box::pin(log_reader::catch_up(target)));
         Ok::<_, ConnectionError>(Addresses { distributor, subscriber: subscriber.map(Target::parse).transpose()? })
     };
     Ok(match command {

@@ -173,7 +173,7 @@ impl StoredPosition {
         }
     }
 
-    /// Commits it, with the position moved.
+    /// Commits it, with the position moved. That does not wait for the disk.
     pub async fn commit(&mut self, subscriber: &Session, position: &Position) -> Result<()> {
         let sql = "UPDATE pgcdc.subscriptions
                    SET turn = turn + 1, applied_lsn = $2::pg_lsn, mark = $3::bigint, sight = $4::json,
@@ -181,10 +181,19 @@ impl StoredPosition {
         let Position { applied_lsn, mark, visibility, snapshot_id, .. } = position;
         let (lsn, mark, visibility) = (applied_lsn.to_string(), mark.to_string(), json!(visibility).to_string());
         let arguments = [self.id.as_str(), &lsn, &mark, &visibility, snapshot_id];
-        let (reset, moved) = (subscriber.run("SET LOCAL ROLE NONE"), subscriber.read_often::<()>(sql, &arguments));
-        tokio::try_join!(biased; reset, moved, subscriber.commit())?;
+        let settings = subscriber.run("SET LOCAL ROLE NONE; SET LOCAL synchronous_commit = off");
+        tokio::try_join!(biased; settings, subscriber.read_often::<()>(sql, &arguments), subscriber.commit())?;
         (self.turn, self.position) = (self.turn + 1, position.clone());
         Ok(())
+    }
+
+    /// Commits a row lock that is in nobody's way. That flushes every commit which it has seen, to standbys too.
+    pub async fn flush(subscriber: &Session, subscription: &Subscription, position: &Position) -> Result<()> {
+        let sql = "SELECT to_json(epoch = $2::uuid AND applied_lsn >= $3::pg_lsn)
+                   FROM pgcdc.subscriptions JOIN pgcdc.publishers p ON subscription = id
+                   WHERE id = $1::uuid FOR KEY SHARE OF p";
+        let arguments = [subscription.id.as_str(), &position.epoch, &position.applied_lsn.to_string()];
+        if subscriber.fetch::<Option<bool>>(sql, &arguments).await? == Some(true) { Ok(()) } else { Err(overtaken()) }
     }
 }
 

@@ -83,6 +83,7 @@ impl PostgresSink {
         work: impl AsyncFnOnce(&Connections, &mut Replica) -> Result<T>,
     ) -> Result<T> {
         self.open().await?;
+        self.connections.subscriber.expect_settings();
         self.applier.forget_statements();
         self.connections.subscriber.run("SET LOCAL ROLE NONE; SET LOCAL enable_seqscan = on").await?;
         let outcome = work(&self.connections, &mut self.replica).await?;
@@ -196,6 +197,7 @@ impl Sink for PostgresSink {
         }
         if self.replica.has_drops_due(connections) {
             stored.begin(subscriber).await?;
+            subscriber.expect_settings();
             self.replica.attempt(connections, &[], async |replica| replica.discard_dropped(connections).await).await?;
             self.replica.settle(connections, false).await?;
             subscriber.commit().await?;
@@ -261,6 +263,10 @@ impl Sink for PostgresSink {
         Ok(())
     }
 
+    async fn flush(&mut self, position: &Position) -> Result<()> {
+        StoredPosition::flush(&self.connections.subscriber, &self.connections.subscription, position).await
+    }
+
     async fn use_lull(&mut self) -> Result<()> {
         if self.connections.subscription.is_whole { self.follow_objects_at_leisure().await } else { Ok(()) }
     }
@@ -271,8 +277,7 @@ impl Sink for PostgresSink {
     }
 
     async fn idle(&self) -> Result<()> {
-        // Nothing is sent to an idle subscriber, so this means that its connection is lost.
-        self.connections.subscriber.notified().await;
+        self.connections.subscriber.closed().await;
         self.connections.subscriber.run("").await
     }
 

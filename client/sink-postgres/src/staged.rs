@@ -20,7 +20,7 @@ const COPY_LOCK: i64 = 0x70_67_63_64_63;
 /// The settings of a session that writes to a subscriber.
 pub const APPLYING: &[(&str, &str)] = &[
     ("session_replication_role", "'replica'"),
-    // A position is reported once it is committed, which must therefore mean flushed.
+    // A commit is flushed, unless it says otherwise.
     ("synchronous_commit", "pg_catalog.replace(pg_catalog.current_setting('synchronous_commit'), 'off', 'local')"),
 ];
 

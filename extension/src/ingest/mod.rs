@@ -160,7 +160,7 @@ impl Ingest {
             history.flush();
             self.queues.flush();
             self.position.read_lsn = read_lsn;
-            store::advance(&mut self.position, last_commit);
+            store::advance(&mut self.position, last_commit, self.is_remote || self.router.has_had_instances());
             Point::BatchWritten.pass_with(latch::wait);
         }
         Ok(read_lsn)

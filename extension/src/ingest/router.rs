@@ -20,6 +20,7 @@ pub struct Router {
     routes: HashMap<SourceId, Rc<Route>>,
     leaves: HashMap<RelationId, Leaf>,
     control: Option<RelationId>,
+    has_had_instances: bool,
     /// The sources that the current transaction has given a new route, each with the leaves that may be forgotten.
     replaced: Vec<(SourceId, Vec<RelationId>)>,
 }
@@ -46,6 +47,7 @@ impl Router {
     /// table again if it comes back, so what it said before can be forgotten.
     pub fn adopt(&mut self, stored: StoredRoute, is_final: bool) -> Result<Rc<Route>, FormatError> {
         let route = Rc::new(Route::new(stored)?);
+        self.has_had_instances |= !route.instances.is_empty();
         if let Some(former) = self.routes.insert(route.source, Rc::clone(&route)) {
             for &leaf in &former.leaves {
                 self.leaves.entry(leaf).or_default().feeds.retain(|feed| feed.route.source != route.source);
@@ -56,6 +58,11 @@ impl Router {
             self.leaves.entry(leaf).or_default().feeds.push(Feed { route: Rc::clone(&route), layout: OnceCell::new() });
         }
         Ok(route)
+    }
+
+    /// Whether any route has fed history since the log reader started.
+    pub fn has_had_instances(&self) -> bool {
+        self.has_had_instances
     }
 
     /// At a commit, forgets the sources that nothing takes any more, and the leaves that have left the publication.

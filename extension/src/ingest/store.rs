@@ -58,7 +58,7 @@ pub struct Tables {
     pub markers: RelationId,
 }
 
-fn fetch<T: DeserializeOwned>(sql: &std::ffi::CStr, arguments: &[Field]) -> T {
+fn fetch<T: DeserializeOwned>(sql: &'static std::ffi::CStr, arguments: &[Field]) -> T {
     serde_json::from_slice(&query(sql, arguments)).or_raise("pg_cdc's catalog")
 }
 
@@ -177,9 +177,9 @@ pub fn add_tracer(publication: PublicationId, token: u64, transaction: Transacti
 }
 
 /// Stores `position` as the successor of the one that it was loaded or last stored as.
-pub fn advance(position: &mut Position, last_commit: Option<Transaction>) {
+pub fn advance(position: &mut Position, last_commit: Option<Transaction>, must_flush: bool) {
     query(
-        c"SELECT cdc_internal.store_position($1, $2, $3::pg_lsn, $4::bigint, $5::pg_lsn, $6::timestamptz)",
+        c"SELECT cdc_internal.store_position($1, $2, $3::pg_lsn, $4::bigint, $5::pg_lsn, $6::timestamptz, $7)",
         &[
             Field::Bigint(position.id),
             Field::Lsn(position.read_lsn),
@@ -187,6 +187,7 @@ pub fn advance(position: &mut Position, last_commit: Option<Transaction>) {
             position.partial_changes.map_or(Field::Null, Field::Bigint),
             last_commit.map_or(Field::Null, |last| Field::Lsn(last.lsn)),
             last_commit.map_or(Field::Null, |last| Field::Time(last.commit_time)),
+            Field::Boolean(must_flush),
         ],
     );
     position.id += 1;

@@ -2,7 +2,6 @@
 
 use std::ffi::c_void;
 
-use pg_cdc_protocol::Lsn;
 use pgrx::pg_sys;
 
 use super::{altered, shared, wal, worker};
@@ -26,8 +25,7 @@ extern "C-unwind" fn after_transaction(event: pg_sys::XactEvent::Type, _: *mut c
         let has_posted = notifications::end_transaction(true);
         // The log reader's own commits must not wake it.
         let Some(state) = shared::reader_of(worker::database()).filter(|_| !worker::is_writer()) else { return };
-        // SAFETY: a plain global.
-        state.announce(Lsn(unsafe { pg_sys::XactLastCommitEnd }));
+        state.announce(wal::last_commit());
         if has_posted {
             state.mail.ring();
         }

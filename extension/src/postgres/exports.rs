@@ -203,7 +203,7 @@ fn first_value(query: &[u8], before: Option<pg_sys::CommandId>) -> Option<Text> 
 fn flush_log() -> i64 {
     let end = wal::inserted();
     wal::flush(end);
-    own_reader().inspect(|state| state.announce(end));
+    own_reader().inspect(|state| state.announce(end)).inspect(|state| state.hurry());
     end.0.cast_signed()
 }
 
@@ -235,6 +235,19 @@ fn reader_report() -> Option<Text> {
 #[pg_extern]
 fn defer_notification(publication: i32) {
     notifications::defer(publication);
+}
+
+/// The same at once.
+#[pg_extern]
+fn post_notification(publication: i32) {
+    notifications::post(&[publication]);
+    own_reader().inspect(|state| state.mail.ring());
+}
+
+/// Has the decoder hand on the next changes as soon as they have committed.
+#[pg_extern]
+fn hurry_decoder() {
+    own_reader().inspect(|state| state.hurry());
 }
 
 /// Where the WAL ended when the server started, or was promoted.

@@ -242,7 +242,7 @@ unsafe fn before_index(index: &pg_sys::IndexStmt) {
     }
 }
 
-fn check_relation(check: &CStr, name: &pg_sys::RangeVar) {
+fn check_relation(check: &'static CStr, name: &pg_sys::RangeVar) {
     let (lock, flags) = (pg_sys::NoLock as i32, pg_sys::RVROption::RVR_MISSING_OK);
     // SAFETY: utility statements run inside a transaction.
     let relation = unsafe { pg_sys::RangeVarGetRelidExtended(name, lock, flags, None, std::ptr::null_mut()) };

@@ -19,6 +19,12 @@ pub fn flush(end: Lsn) {
     unsafe { pg_sys::XLogFlush(end.0) };
 }
 
+/// The end of this process's last commit record.
+pub fn last_commit() -> Lsn {
+    // SAFETY: a plain global.
+    Lsn(unsafe { pg_sys::XactLastCommitEnd })
+}
+
 /// The end of the last record that anyone has begun to insert.
 pub fn inserted() -> Lsn {
     // SAFETY: reads shared memory under its spinlock, and a value that is fixed at start.

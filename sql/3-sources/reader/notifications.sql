@@ -12,7 +12,8 @@ RETURN current_setting('synchronous_standby_names') <> '';
 
 CREATE FUNCTION cdc_internal.channel(publication integer) RETURNS text
 LANGUAGE sql IMMUTABLE
-RETURN CASE publication WHEN 0 THEN 'pg_cdc_subscriptions' ELSE 'pg_cdc_queue_' || publication::text END;
+RETURN CASE publication WHEN 0 THEN 'pg_cdc_subscriptions' WHEN -1 THEN 'pg_cdc_awaited'
+                        ELSE 'pg_cdc_queue_' || publication::text END;
 
 /* Tells agents, at the commit, of a new segment in a publication's queue or, with 0, of a change to a subscription. */
 CREATE FUNCTION cdc_internal.wake_agents(publication integer DEFAULT 0) RETURNS void
@@ -24,6 +25,12 @@ BEGIN
         PERFORM pg_notify(cdc_internal.channel(publication), '');
     END IF;
 END $$;
+
+/* Has agents report each commit for the next two seconds, without waiting for this transaction's own. */
+CREATE FUNCTION cdc_internal.ask_for_reports() RETURNS void
+LANGUAGE sql AS $$
+    SELECT cdc_internal.post_notification(-1);
+$$;
 
 CREATE FUNCTION cdc_internal.send_notifications(publications integer[]) RETURNS void
 LANGUAGE plpgsql AS $$

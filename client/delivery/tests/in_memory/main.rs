@@ -7,15 +7,17 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 use futures_util::future::join_all;
+use futures_util::{StreamExt, stream};
 use pg_cdc_protocol::documents::{Decision, DeliveryStatus};
 use pg_cdc_protocol::segment::{Command, Entry};
 use pg_cdc_protocol::{ArticleId, Lsn, Row, Value};
-use pgcdc_delivery::Delivery;
+use pgcdc_delivery::{Delivery, Goal};
 use pgcdc_error::{Error, Result, SqlState};
 use serde_json::json;
+use tokio::sync::watch;
 
 use crate::publisher::{ARTICLES, Shared};
-use crate::subscriber::{MemorySink, Subscriber};
+use crate::subscriber::{MemorySink, Stored, Subscriber};
 
 const T: ArticleId = ARTICLES[0];
 
@@ -102,6 +104,35 @@ async fn every_state_of_the_subscriber_is_one_that_the_publisher_committed() {
     };
     let commits: usize = join_all((0..400).map(check)).await.into_iter().sum();
     assert!(commits > 1200, "only {commits} states were seen");
+}
+
+#[tokio::test]
+async fn no_position_is_reported_that_a_crash_could_undo() {
+    let check = async |seed: u64| {
+        let (pair, mut random, mut undone) = (Pair::new(seed), fastrand::Rng::with_seed(seed), 0);
+        pair.publisher.borrow_mut().to_commit = 100;
+        while pair.publisher.borrow().to_commit > 0 {
+            let (mut delivery, turns) = (pair.delivery()?, random.usize(..200));
+            tokio::select! {
+                biased;
+                _ = stream::iter(0..turns).for_each(|_| tokio::task::yield_now()) => {}
+                outcome = delivery.run(watch::channel(Goal::Never).1) => outcome?,
+            }
+            // Either the agent is killed, or the subscriber too.
+            let Subscriber { stored, flushed, .. } = &mut *pair.subscriber.borrow_mut();
+            let lsn = |state: &Stored| state.position.as_ref().map(|position| position.applied_lsn);
+            assert!(pair.publisher.borrow().acknowledged_lsn <= lsn(flushed), "seed {seed}");
+            if random.bool() {
+                undone += usize::from(lsn(stored) != lsn(flushed));
+                stored.clone_from(flushed);
+            }
+        }
+        pair.follow().await?;
+        assert!(pair.is_equal(), "seed {seed}");
+        Ok::<_, Error>(undone)
+    };
+    let undone: Result<usize> = join_all((0..200).map(check)).await.into_iter().sum();
+    assert!(matches!(undone, Ok(20..)), "{undone:?}");
 }
 
 #[tokio::test]

@@ -2,8 +2,9 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::future::pending;
 use std::rc::Rc;
-use std::time::Duration;
+use std::sync::Arc;
 
 use fastrand::Rng;
 use pg_cdc_protocol::documents::*;
@@ -261,21 +262,27 @@ impl Source for Publisher {
         Ok(database.last_lsn())
     }
 
-    async fn read(&self, after: (Lsn, i64)) -> Result<Vec<Option<Vec<u8>>>> {
+    async fn read(&self, after: (Lsn, i64)) -> Result<Option<Vec<Arc<[u8]>>>> {
         round_trip(&self.database).await?;
         let mut database = self.database.borrow_mut();
         let count = database.random.usize(1..5);
         let following = database.queue.iter().filter(|(head, _)| (head.last_lsn, head.segments.cast_signed()) > after);
-        Ok(following.take(count).map(|(_, segment)| segment.clone()).collect())
+        Ok(following.take(count).map(|(_, segment)| segment.as_deref().map(Arc::from)).collect())
     }
 
-    async fn listen(&self) -> Result<()> {
+    fn may_have_segments(&self) -> bool {
+        self.database.borrow_mut().random.bool()
+    }
+
+    async fn wait_for_segments(&self) -> Result<()> {
+        self.database.borrow_mut().flush();
         Ok(())
     }
 
-    async fn wait_for_segments(&self, _: Duration) -> bool {
-        self.database.borrow_mut().flush();
-        true
+    async fn awaited(&self) {
+        if self.database.borrow_mut().random.u8(..10) > 0 {
+            pending().await
+        }
     }
 
     async fn report(&self, report: &DeliveryReport<'_>) -> Result<()> {

@@ -23,6 +23,8 @@ pub struct Stored {
 #[derive(Default)]
 pub struct Subscriber {
     pub stored: Stored,
+    /// What a crash would leave.
+    pub flushed: Stored,
     /// Every state that a reader could have seen.
     pub history: Vec<(Position, Tables)>,
     /// The transaction, ordinal and old value of each row that came with details.
@@ -136,6 +138,14 @@ impl Sink for MemorySink {
         self.subscriber.borrow_mut().stored = self.own.clone();
         self.subscriber.borrow_mut().history.push((position.clone(), self.own.tables.clone()));
         round_trip(&self.publisher.database).await
+    }
+
+    async fn flush(&mut self, position: &Position) -> Result<()> {
+        round_trip(&self.publisher.database).await?;
+        let Subscriber { stored, flushed, .. } = &mut *self.subscriber.borrow_mut();
+        stored.position.as_ref().filter(|stored| stored.applied_lsn >= position.applied_lsn).ok_or_else(overtaken)?;
+        flushed.clone_from(stored);
+        Ok(())
     }
 }
 

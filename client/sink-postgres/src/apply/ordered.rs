@@ -349,6 +349,9 @@ impl<'a> Pipeline<'a> {
         if self.role.as_ref().is_some_and(|role| role == owner && role.has_code == owner.has_code) {
             return;
         }
+        if owner.has_code || !owner.is_trusted {
+            self.subscriber.expect_settings();
+        }
         if self.role.replace(owner.clone()).is_some_and(|former| former.has_code) {
             self.enqueue_text(table, PINNED_PATH.into());
         }

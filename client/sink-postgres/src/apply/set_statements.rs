@@ -60,10 +60,14 @@ impl<'c> Parts<'c> {
 
 /// A query for the rows that were sent in so many arrays.
 ///
-/// In a select list, unnest() hands on its values one by one. In FROM it would store them all first.
+/// In a select list, unnest() hands on its values one by one. In FROM it would store them all first. The subquery
+/// hides an array's length, for which the statement would be planned anew each time.
 fn sent(destination: &Destination, arrays: usize) -> String {
     if destination.owner.is_trusted {
-        return format!("SELECT {}", list((1..=arrays).map(|at| format!("unnest(${at}::varchar[]) AS v{at}"))));
+        return format!(
+            "SELECT {}",
+            list((1..=arrays).map(|at| format!("unnest((SELECT ${at}::varchar[])) AS v{at}")))
+        );
     }
     // The planner would copy the parameter for each place that names it.
     let columns = list((1..=arrays).map(|at| format!("unnest(stacked[{at}:{at}]) AS v{at}")));

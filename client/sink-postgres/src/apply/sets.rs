@@ -29,6 +29,9 @@ use super::values::Array;
 /// Printing every row of a table costs about as much as this many scans that only compare.
 const SCANS_PER_PRINTING: usize = 16;
 
+/// Sets must be able to spare so many statements, to make up for confirming the tables' properties.
+const FEWEST_SPARED: usize = 16;
+
 /// So many commands of a run go ahead, which keeps the subscriber at work while we gather and reduce the rest.
 const HEAD_START: usize = 4096;
 
@@ -88,7 +91,7 @@ impl<'a> Batch<'a> {
 
     async fn send_gathered(&mut self) -> Result<()> {
         let Self { pipeline, merged, tables, confirmed, commands, .. } = self;
-        if commands.len() > tables.len() {
+        if commands.len() >= tables.len() + FEWEST_SPARED {
             pipeline.confirm(&tables[std::mem::replace(confirmed, tables.len())..]).await?;
             let is_observed = |&(place, _): &(usize, _)| tables[place].properties.is_observed;
             for piece in commands.chunk_by_mut(|one, next| !is_observed(one) && !is_observed(next)) {

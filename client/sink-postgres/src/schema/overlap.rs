@@ -3,6 +3,7 @@
 //! A TRUNCATE, a new copy or a repair of either would change the other's rows, so no rows go to such a table.
 //! Inheritance shares no rows, since every statement says ONLY. `links` deals with the columns that it shares.
 
+use futures_util::future::try_join_all;
 use pg_cdc_protocol::ArticleId;
 use pg_cdc_protocol::documents::Definition;
 use pgcdc_connection::Session;
@@ -37,8 +38,8 @@ pub async fn refuse_overlap(
     // What `tables` says of an article is newer than our record.
     let others = articles.live().filter(|(id, _)| tables.iter().all(|(given, _)| given != id));
     let fed: Vec<_> = others.chain(tables.iter().copied()).map(|(_, definition)| definition).collect();
-    for &(_, table) in tables {
-        let relatives = relatives_of(subscriber, table).await?;
+    let relatives = try_join_all(tables.iter().map(|(_, table)| relatives_of(subscriber, table))).await?;
+    for (&(_, table), relatives) in tables.iter().zip(relatives) {
         if let Some((relative, other)) = find_among(&relatives, fed.iter().copied()) {
             let (inner, outer) = if relative.is_above { (table, other) } else { (other, table) };
             let message = format!(
