@@ -105,6 +105,22 @@ fn every_kind_of_object_arrives_from_a_snapshot() -> Result<()> {
 }
 
 #[test]
+fn a_cutover_fails_while_large_objects_are_written() -> Result<()> {
+    let server = server()?;
+    let trio = Trio::published(&server, &server, "CREATE TABLE first (id int)")?;
+    let (status, log) = std::thread::scope(|scope| {
+        let cutover = scope.spawn(|| Agent::spawn("cutover", &trio.publisher, &["--subscription", "s"])?.finish());
+        for id in (1..).take_while(|_| !cutover.is_finished()) {
+            trio.run(&format!("SELECT pg_sleep(0.3), lo_from_bytea({id}, 'late')"))?;
+        }
+        cutover.join().unwrap()
+    })?;
+    assert!(!status.success(), "{log}");
+    assert_mentions(&log, &["writes to large objects have not stopped"]);
+    trio.cut_over()
+}
+
+#[test]
 fn every_kind_of_object_arrives_while_it_streams() -> Result<()> {
     let server = server()?;
     let trio = Trio::published(&server, &server, "CREATE TABLE first (id int)")?;

@@ -82,35 +82,36 @@ async fn cut_over(
         );
     }
     let commands = ensure_quiet(publisher, None).await?;
+    // Once it is the application's, nothing on the subscriber may be dropped or replaced.
+    let is_whole = subscription.is_whole && !is_check && !sink.is_cut_over();
+    let large_objects = if is_whole { Some(whole::large_objects(connections).await?) } else { None };
     tokio::time::sleep(QUIET).await;
     ensure_quiet(publisher, Some(commands)).await?;
     if !is_check {
         delivery.catch_up().await?;
     }
 
-    // Once it is the application's, nothing on the subscriber may be dropped or replaced.
-    let is_whole = subscription.is_whole && !is_check && !sink.is_cut_over();
     let is_closed = is_whole && publisher.close_tables(true).await?;
-    let finished = finish(sink, (is_check, is_whole), commands, refreshed).await;
+    let finished = finish(sink, is_check, (commands, large_objects), refreshed).await;
     if is_closed && !finished.as_ref().is_ok_and(Report::is_complete) {
         publisher.close_tables(false).await?;
     }
     finished.map(|report| Report { is_closed: is_closed && report.is_complete(), ..report })
 }
 
-/// What follows once the queue is drained, and had these `commands`.
+/// What follows once the queue is drained, and had these `commands`. A whole database comes with its `large_objects`.
 async fn finish(
     sink: &mut PostgresSink,
-    (is_check, is_whole): (bool, bool),
-    commands: u64,
+    is_check: bool,
+    (commands, large_objects): (u64, Option<whole::LargeObjects>),
     mut refreshed: Refreshed,
 ) -> Result<Report> {
     let connections @ Connections { subscriber, subscription, publisher, .. } = &*Rc::clone(&sink.connections);
     let mut outcome = Outcome::default();
-    if is_whole {
+    if let Some(large_objects) = &large_objects {
         sink.require_snapshot().await?;
         outcome = sink.follow_objects(Stage::Cutover).await?;
-        sink.copy_contents(Stage::Cutover, &mut refreshed, &mut outcome).await?;
+        sink.copy_contents(Stage::Cutover, large_objects, &mut refreshed, &mut outcome).await?;
     }
 
     // This fails if the subscription has been paused or otherwise steered meanwhile.
@@ -130,7 +131,7 @@ async fn finish(
     // A check has altered no sequence, and is to list what the real run would.
     unpublished.retain(|difference| !settings.iter().any(|setting| setting.mends(difference)));
 
-    if is_whole && outcome.failures.is_empty() {
+    if large_objects.is_some() && outcome.failures.is_empty() {
         let missing = unpublished.iter().filter(|it| it.state == State::Missing && it.kind != "setting");
         outcome.failures.extend(missing.map(|it| format!("{} {}", it.kind, it.name)));
     }

@@ -127,11 +127,11 @@ pub async fn large_objects(database: &Session) -> Result<LargeObjects> {
     database.fetch(LARGE_OBJECTS, &[]).await
 }
 
-/// Those that differ, and returns the publisher's. One that only the subscriber has stays, unless we have brought it.
-pub async fn copy_large_objects(sink: &mut PostgresSink, publisher: &Session) -> Result<LargeObjects> {
+/// Those of the publisher's, `ours`, that differ. One that only the subscriber has stays, unless we have brought it.
+pub async fn copy_large_objects(sink: &mut PostgresSink, publisher: &Session, ours: &LargeObjects) -> Result<()> {
     let connections = Rc::clone(&sink.connections);
     let subscriber = &connections.subscriber;
-    let (ours, theirs) = tokio::try_join!(large_objects(publisher), large_objects(subscriber))?;
+    let theirs = large_objects(subscriber).await?;
     let sql = "SELECT to_json(ARRAY(SELECT id::bigint FROM pgcdc.large_objects))";
     let brought: Vec<u32> = subscriber.fetch(sql, &[]).await?;
     let gone = brought.iter().filter(|id| !ours.contains_key(id));
@@ -166,7 +166,7 @@ pub async fn copy_large_objects(sink: &mut PostgresSink, publisher: &Session) ->
             .await?;
         tokio::try_join!(subscriber.commit(), publisher.commit())?;
     }
-    Ok(ours)
+    Ok(())
 }
 
 /// Those that are populated on the publisher, unless they have been `refreshed` and the publisher's has not been since.

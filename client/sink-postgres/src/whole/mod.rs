@@ -22,10 +22,12 @@ use pgcdc_delivery::{Delivery, Sink};
 use pgcdc_error::{Error, Result, SqlState};
 use tracing::{info, warn};
 
+pub(crate) use self::contents::LargeObjects;
 pub use self::contents::Refreshed;
 use self::dump::PgDump;
 pub use self::readiness::missing;
 pub(crate) use self::readiness::require_ready;
+use crate::connections::Connections;
 use crate::sink::PostgresSink;
 
 /// The publisher's catalog is looked at no more often than this, nor for more than a twentieth of the time.
@@ -81,9 +83,18 @@ pub async fn prepare_cutover(delivery: &mut Delivery<PostgresSink>) -> Result<(R
         stored.position.refuse_cut_over(&sink.connections.subscription)?;
     }
     let mut outcome = sink.follow_objects(Stage::Streaming).await?;
-    sink.copy_contents(Stage::Streaming, &mut refreshed, &mut outcome).await?;
+    let large_objects = large_objects(&sink.connections).await?;
+    sink.copy_contents(Stage::Streaming, &large_objects, &mut refreshed, &mut outcome).await?;
     sink.close().await;
     Ok((refreshed, outcome.failures))
+}
+
+/// Those of the publisher, as they are now.
+pub(crate) async fn large_objects(connections: &Connections) -> Result<LargeObjects> {
+    let publisher = Session::connect(&connections.publisher.target()?, &[]).await?;
+    let objects = contents::large_objects(&publisher).await?;
+    publisher.close().await;
+    Ok(objects)
 }
 
 impl PostgresSink {
@@ -104,10 +115,12 @@ impl PostgresSink {
         properties::follow(self, stage, &mut outcome).await.map(|()| outcome)
     }
 
-    /// Brings what no stream carries. Tables' rows would be out of date before a cutover.
+    /// Brings what no stream carries. Tables' rows would be out of date before a cutover, which fails unless the
+    /// publisher has had these `large_objects` all along.
     pub(crate) async fn copy_contents(
         &mut self,
         stage: Stage,
+        large_objects: &LargeObjects,
         refreshed: &mut Refreshed,
         outcome: &mut Outcome,
     ) -> Result<()> {
@@ -115,16 +128,20 @@ impl PostgresSink {
         if stage == Stage::Cutover {
             contents::copy_tables(self, &publisher, outcome).await?;
         }
-        let copied = contents::copy_large_objects(self, &publisher).await?;
-        contents::refresh_views(self, refreshed, outcome).await?;
-        contents::analyze(self, outcome).await?;
+        let copied = contents::copy_large_objects(self, &publisher, large_objects).await;
+        if copied.is_ok() {
+            contents::refresh_views(self, refreshed, outcome).await?;
+            contents::analyze(self, outcome).await?;
+        } else {
+            publisher.roll_back().await?;
+        }
         // No trigger can keep the application from these.
-        if stage == Stage::Cutover && contents::large_objects(&publisher).await? != copied {
+        if stage == Stage::Cutover && contents::large_objects(&publisher).await? != *large_objects {
             let error = Error::new(&SqlState::OBJECT_IN_USE, "writes to large objects have not stopped");
             return Err(error.hint("Stop the application, and run this again. Do not switch before it succeeds."));
         }
         publisher.close().await;
-        Ok(())
+        copied
     }
 
     /// `follow_objects` for an agent that has nothing to deliver, if anything has changed. No row depends on it, so it
@@ -189,6 +206,7 @@ impl PostgresSink {
     async fn begin_for_ddl(&mut self) -> Result<()> {
         self.begin().await?;
         self.open().await?;
+        self.connections.subscriber.expect_settings();
         self.connections.subscriber.run("SET LOCAL enable_seqscan = on; SET LOCAL check_function_bodies = off").await
     }
 }
