@@ -1,10 +1,10 @@
 //! Publishers whose encoding is not UTF8.
 
 use anyhow::Result;
-use pg_cdc_tests::Server;
+use pg_cdc_tests::{Program, Server};
 
 use crate::replica::{PUBLISH_SCHEMA, Replica};
-use crate::stage::captured;
+use crate::stage::{assert_error, captured};
 
 #[test]
 fn history_and_subscribers_get_the_same_letters() -> Result<()> {
@@ -43,5 +43,25 @@ fn history_and_subscribers_get_the_same_letters() -> Result<()> {
         assert_eq!(replica.subscriber.rows(&rows)?, db.rows(&rows)?, "from {encoding}");
         assert_eq!(replica.subscriber.rows("TABLE filtered")?, [word; 2], "from {encoding}");
     }
+    Ok(())
+}
+
+#[test]
+#[tag(NotRemote, "its script does not wait for a distributor")]
+fn a_byte_that_unicode_lacks_fails_no_migration_and_loses_no_context() -> Result<()> {
+    let server = Server::builder().start()?;
+    server.database("postgres").run("CREATE DATABASE old TEMPLATE template0 ENCODING WIN1252 LOCALE 'C'")?;
+    let db = server.database("old");
+    db.run("CREATE TABLE t (id int PRIMARY KEY)")?;
+    db.enable()?;
+    db.run("CALL cdc.enable_table('t')")?;
+    let script = server.folder().join("migration.sql");
+    std::fs::write(
+        &script,
+        b"SET client_encoding = WIN1252; ALTER TABLE t /* \x80\x81 */ ADD v int; CREATE TABLE u (/* \x81 */)",
+    )?;
+    server.client("psql").args(["-Xv", "ON_ERROR_STOP=1", "old", "-f"]).arg(script).succeed()?;
+    assert_eq!(captured(&db, "SELECT count(*) FROM cdc.ddl_history WHERE ddl_command LIKE '%€? */ ADD v%'")?, ["1"]);
+    assert_error(db.error(r"SELECT cdc.set_context(to_jsonb(E'\x81'::text))")?, "22P05", &["0x81"]);
     Ok(())
 }

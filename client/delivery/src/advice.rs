@@ -33,6 +33,10 @@ pub fn advise(error: Error, subscription: &str, articles: &[Article]) -> Error {
              CALL cdc.resume_subscription({name}, on_conflict => 'overwrite') \
              does that for this transaction alone. Or put the row right or drop that index, and {resume}.{skip}"
         ),
+        (None, "22P05") => format!(
+            "A value or a definition on the publisher has a character that UTF-8 or the subscriber's encoding lacks. \
+             Correct it there, and {copy_again}."
+        ),
         (None, code) if code.starts_with("23") || code.starts_with("22") => format!(
             "A constraint or type on the subscriber refuses what the publisher took. \
              Drop or widen it there, or create the partition that is missing, and {resume}.{skip}"

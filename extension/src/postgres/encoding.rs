@@ -8,6 +8,8 @@ use std::ffi::{CStr, c_char, c_int};
 use pgrx::pg_sys;
 use pgrx::pg_sys::pg_enc::{PG_SQL_ASCII, PG_UTF8};
 
+use super::error::Failure;
+
 /// The `client_encoding` under which pgoutput gives us that.
 pub(super) fn of_stream() -> &'static str {
     // SAFETY: reads a variable.
@@ -33,8 +35,24 @@ pub(super) fn to_utf8(text: &[u8]) -> Cow<'_, [u8]> {
     if is_same(text) { text.into() } else { convert(text, pg_sys::pg_server_to_any) }
 }
 
-pub(super) fn to_string(text: &[u8]) -> String {
-    String::from_utf8_lossy(&to_utf8(text)).into_owned()
+/// For people to read. A character that Unicode lacks becomes U+FFFD.
+pub(super) fn to_string(mut text: &[u8]) -> String {
+    if is_same(text) {
+        return String::from_utf8_lossy(text).into_owned();
+    }
+    let mut string = String::new();
+    while !text.is_empty() {
+        // SAFETY: in a server's encodings, the first byte tells a character's length.
+        let length = unsafe { pg_sys::pg_encoding_mblen(pg_sys::GetDatabaseEncoding(), text.as_ptr().cast()) };
+        let (character, rest) = text.split_at((length as usize).clamp(1, text.len()));
+        // A conversion that fails leaves nothing to undo.
+        let convert = || string.push_str(&String::from_utf8_lossy(&to_utf8(character)));
+        if Failure::catch(Failure::is_about_printing, convert).is_err() {
+            string.push(char::REPLACEMENT_CHARACTER);
+        }
+        text = rest;
+    }
+    string
 }
 
 /// pgrx hands us the server's messages with U+FFFD for each byte that is no UTF-8, and no other encoding has that.

@@ -19,6 +19,8 @@ BEGIN
             MESSAGE = format('context must have at most 65536 bytes, not %s', octet_length(context::text)),
             HINT = 'Keep the rest in a table of your own, and pass its key.';
     END IF;
+    -- What the log reader could not decode would be lost.
+    PERFORM convert_to(context::text, 'UTF8') WHERE getdatabaseencoding() <> 'SQL_ASCII';
     -- A transaction that cannot write has no history to explain.
     PERFORM cdc_internal.send('context', session_user, context::text)
     WHERE current_setting('transaction_read_only') = 'off';
