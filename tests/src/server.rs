@@ -8,6 +8,8 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::Mutex;
+use std::sync::atomic::AtomicI32;
+use std::sync::atomic::Ordering::SeqCst;
 
 use anyhow::{Context, Result, anyhow, bail};
 use nix::sys::signal::{Signal, kill};
@@ -99,7 +101,15 @@ impl ServerBuilder {
         let build = self.major.map_or_else(Build::current, Build::of)?;
         let installation = Installation::create(&build, &folder.path().join("installation"), remote.is_some())?;
         let port = self.settings.iter().rfind(|(name, _)| name == "port").context("no port is set")?.1.parse()?;
-        let server = Server { postmaster: Mutex::new(None), user: server_user()?, port, installation, remote, folder };
+        let server = Server {
+            postmaster: Mutex::new(None),
+            stalled: 0.into(),
+            user: server_user()?,
+            port,
+            installation,
+            remote,
+            folder,
+        };
         server.hand_over(server.folder())?;
 
         fill(&server)?;
@@ -122,6 +132,8 @@ impl ServerBuilder {
 /// A server that is stopped and removed when dropped. Its superuser is `postgres`.
 pub struct Server {
     postmaster: Mutex<Option<Child>>,
+    /// The process id of a WAL writer that is stalled, or zero.
+    stalled: AtomicI32,
     user: Option<User>,
     port: u16,
     installation: Installation,
@@ -306,11 +318,34 @@ impl Server {
         self.shut_down(Signal::SIGQUIT)
     }
 
+    /// From now until a crash, WAL leaves the server's memory only if someone flushes it. So that crash loses all that
+    /// a power cut could. Meanwhile DROP DATABASE would hang.
+    pub fn stall_wal_writer(&self) -> Result<()> {
+        let sql = "SELECT pid FROM pg_stat_activity WHERE backend_type = 'walwriter'";
+        let database = self.database("postgres");
+        database.wait_until(&format!("SELECT EXISTS ({sql})"))?;
+        let pid = database.value(sql)?.parse()?;
+        // It must not be caught with a lock.
+        wait_for("the WAL writer to sleep", || {
+            kill(Pid::from_raw(pid), Signal::SIGSTOP)?;
+            wait_for("it to stop", || Ok(fs::read_to_string(format!("/proc/{pid}/stat"))?.contains(") T ")))?;
+            let is_asleep = database.rows(&format!("{sql} AND wait_event ILIKE 'WalWriterMain'"))?.len() == 1;
+            kill(Pid::from_raw(pid), (!is_asleep).then_some(Signal::SIGCONT))?;
+            Ok(is_asleep)
+        })?;
+        self.stalled.store(pid, SeqCst);
+        Ok(())
+    }
+
     fn shut_down(&self, signal: Signal) -> Result<()> {
         idle::close_all();
         let Some(mut postmaster) = self.replace_postmaster(None)? else { return Ok(()) };
         let pid = Pid::from_raw(postmaster.id().try_into()?);
         kill(pid, signal)?;
+        if let stalled @ 1.. = self.stalled.swap(0, SeqCst) {
+            let _ =
+                kill(Pid::from_raw(stalled), if signal == Signal::SIGQUIT { Signal::SIGKILL } else { Signal::SIGCONT });
+        }
         wait_for("the server to stop", || Ok(postmaster.try_wait()?.is_some())).inspect_err(|_| {
             let _ = kill(pid, Signal::SIGQUIT);
         })

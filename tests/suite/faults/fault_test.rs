@@ -205,7 +205,7 @@ impl<'s> FaultTest<'s> {
         second.run("SET synchronous_commit = local; CREATE EXTENSION pg_cdc; CREATE TABLE t (id int)")?;
         let mut psql = second.server().client("psql");
         psql.args(["-Xqc", "CALL cdc.enable_db()", &self.to_publisher.conninfo(&second)]);
-        self.arm(Point::ReaderStarting)?;
+        self.arm(Point::ReaderStarting, fault)?;
         // Whether the call was seen to succeed or not, it can be made again.
         let enabling = std::thread::spawn(move || psql.output());
         self.strike_when_reached(Point::ReaderStarting, fault)?;
@@ -235,7 +235,7 @@ impl<'s> FaultTest<'s> {
         self.publisher.run("SELECT cdc.wait_for_subscription('s', '80 s')")?;
         self.validate()?;
         self.subscriber.run("SET synchronous_commit = local; DELETE FROM ledger WHERE id = 1")?;
-        self.arm(Point::Compared)?;
+        self.arm(Point::Compared, fault)?;
         self.repair = Some(self.spawn("validate", &["--repair"])?);
         self.strike_when_reached(Point::Compared, fault)?;
         self.repair.take().map(Agent::finish).transpose()?;
@@ -246,12 +246,17 @@ impl<'s> FaultTest<'s> {
 
     /// Runs `sql`, which leads to `point`, and has the fault strike there.
     fn strike(&mut self, point: Point, fault: Fault, sql: &str) -> Result<()> {
-        self.arm(point)?;
+        self.arm(point, fault)?;
         self.run(sql)?;
         self.strike_when_reached(point, fault)
     }
 
-    fn arm(&self, point: Point) -> Result<()> {
+    fn arm(&self, point: Point, fault: Fault) -> Result<()> {
+        match fault {
+            Fault::PublisherCrashed => self.publisher.server().stall_wal_writer()?,
+            Fault::SubscriberCrashed => self.subscriber.server().stall_wal_writer()?,
+            _ => {}
+        }
         Ok(fs::write(self.publisher.server().folder().join(point.name()), "")?)
     }
 

@@ -2,6 +2,7 @@
 
 mod fault_test;
 mod full_disk;
+mod lost_writes;
 mod soak;
 
 use anyhow::{Context, Result};
