@@ -6,6 +6,7 @@ mod capture;
 mod contender;
 mod copy;
 mod ddl;
+mod distant;
 mod growth;
 mod history;
 mod latency;
@@ -14,7 +15,9 @@ mod memory;
 mod moving;
 mod remote;
 mod replication;
+mod slow_link;
 mod snapshot;
+mod trickle;
 mod validate;
 mod workload;
 
@@ -29,7 +32,7 @@ const PATIENCE: Duration = Duration::from_secs(600);
 /// True where its targets were met.
 type Part = fn() -> Result<bool>;
 
-const PARTS: [(&str, Part); 17] = [
+const PARTS: [(&str, Part); 20] = [
     ("small", || replication::run(&replication::SMALL)),
     ("fan-out", || replication::run(&replication::FAN_OUT)),
     ("insert", || replication::run(&replication::INSERT)),
@@ -38,7 +41,10 @@ const PARTS: [(&str, Part); 17] = [
     ("capture", capture::rate),
     ("overhead", capture::overhead),
     ("ddl", ddl::run),
-    ("latency", latency::run),
+    ("latency", latency::small),
+    ("large", latency::large),
+    ("distant", distant::run),
+    ("trickle", trickle::run),
     ("tenfold", growth::tenfold),
     ("extremes", growth::extremes),
     ("validate", validate::run),

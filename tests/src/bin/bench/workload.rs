@@ -106,12 +106,16 @@ impl Workload {
 }
 
 fn insert_orders(db: &Database, rows: u32) -> Result<()> {
-    db.run(&format!(
+    db.run(&insert_orders_from(1, rows))
+}
+
+pub fn insert_orders_from(first: u32, last: u32) -> String {
+    format!(
         "INSERT INTO orders
          SELECT g, (hashint4(g) & 2147483647) % 100000, timestamptz '2020-01-01' + g * interval '1.5 s', g % 100000 / 100.0,
                 (ARRAY['new', 'paid', 'shipped'])[g % 3 + 1], md5(g::text)
-         FROM generate_series(1, {rows}) g"
-    ))
+         FROM generate_series({first}, {last}) g"
+    )
 }
 
 /// Runs pgbench's own transaction with four clients, and returns its report.
