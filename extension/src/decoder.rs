@@ -27,9 +27,14 @@ pub fn run(state: &ReaderState, assignment: Assignment) {
     let mut outbox = Outbox::new(Sender::attach(assignment.pipe), assignment.start);
     let mut decoding = Decoding::start(assignment.database, assignment.start);
     let (mut others, mut confirmer) = (OthersWork::default(), Confirmer::default());
+    let mut next_flush = Instant::now();
     loop {
         let round = Instant::now();
-        // An asynchronous commit cannot be decoded until it is flushed.
+        // An asynchronous commit cannot be decoded until it is flushed. Nobody's hurry makes us do that more often.
+        if state.committed.get() > wal::flushed() {
+            latch::sleep_until(next_flush);
+            next_flush = Instant::now() + NAP;
+        }
         let committed = state.committed.get();
         wal::flush(committed);
 

@@ -172,7 +172,6 @@ DECLARE
     publication integer := cdc_internal.agent_publication(caller, subscription, known_revision);
     room        bigint := 2 * 1024 * 1024;
 BEGIN
-    PERFORM cdc_internal.hurry_decoder();
     FOR stored IN SELECT segment FROM cdc_internal.queue
                   WHERE publication_id = publication AND (last_lsn, segments) > (lsn, number)
                   ORDER BY last_lsn, segments LOOP
@@ -180,6 +179,7 @@ BEGIN
         room := room - coalesce(octet_length(stored), room);
         EXIT WHEN room <= 0;
     END LOOP;
+    PERFORM cdc_internal.hurry_decoder() WHERE room > 0;
     RETURN QUERY SELECT NULL::bytea, json_build_array(room > 0, json_object_agg(id, revision))
     FROM cdc_internal.subscriptions JOIN cdc_internal.deliveries ON subscription_id = id
     WHERE publication_id = publication AND state <> 'expired';
@@ -200,15 +200,25 @@ DECLARE
     was     cdc_internal.deliveries;
 BEGIN
     PERFORM cdc_internal.require_replicator(caller);
-    BEGIN
-        SELECT * INTO STRICT was FROM cdc_internal.deliveries
-        WHERE subscription_id = subscription AND epoch = (report->>'epoch')::uuid AND state <> 'expired'
-          -- An idle agent that repeats its position writes nothing.
-          AND (report->>'state' = 'idle' AND state = 'streaming' AND applied <= applied_lsn) IS NOT TRUE
-        FOR UPDATE;
-    EXCEPTION WHEN no_data_found OR lock_not_available THEN
+    -- An idle agent that repeats its position writes nothing.
+    PERFORM FROM cdc_internal.deliveries
+    WHERE subscription_id = subscription AND report->>'state' = 'idle' AND state = 'streaming'
+      AND applied <= applied_lsn;
+    IF FOUND THEN
         RETURN;
-    END;
+    END IF;
+    -- A block that catches errors would take a second transaction id, so it is only for waiting.
+    SELECT * INTO was FROM cdc_internal.deliveries WHERE subscription_id = subscription FOR UPDATE SKIP LOCKED;
+    IF NOT FOUND THEN
+        BEGIN
+            SELECT * INTO was FROM cdc_internal.deliveries WHERE subscription_id = subscription FOR UPDATE;
+        EXCEPTION WHEN lock_not_available THEN
+            RETURN;
+        END;
+    END IF;
+    IF was.epoch IS DISTINCT FROM (report->>'epoch')::uuid OR was.state = 'expired' THEN
+        RETURN;
+    END IF;
 
     UPDATE cdc_internal.deliveries
     SET state = CASE WHEN revision = known_revision THEN replace(report->>'state', 'idle', 'streaming') ELSE state END,

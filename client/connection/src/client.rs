@@ -59,7 +59,7 @@ impl Connection {
 
     /// Whether it has a backend to itself. A server tells each client its backend's process id, for cancelling
     /// queries, and a pooler that shares backends has to make one up.
-    pub(crate) async fn is_direct(&self) -> pgcdc_error::Result<bool> {
+    pub async fn is_direct(&self) -> pgcdc_error::Result<bool> {
         // tokio-postgres shows that id only in a request to cancel, so we have one written to memory.
         let ((socket, mut written), mut request) = (duplex(64), Vec::new());
         let socket = Encrypted { socket: Box::new(socket), binding: None };

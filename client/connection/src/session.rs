@@ -127,7 +127,8 @@ impl Session {
                 list(pins(is_local).chain(more))
             )
         };
-        let (pinning, lasting_pinning) = (pinning(true), is_direct.then(|| pinning(false)));
+        let (pinning, lasting_pinning) =
+            (pinning(true), is_direct.then(|| format!("{}; SET default_transaction_read_only = on", pinning(false))));
         let (is_pinned, has_signed, is_pooled, backend, transaction, prepared) = Default::default();
         let is_denied_replica_role = wants_replica_role && !is_replica;
         Ok(Self {
@@ -156,38 +157,35 @@ impl Session {
         self.begin_with(BEGIN).await
     }
 
-    /// The same for a caller that sends prepared statements without waiting for the answer. None of them runs on a
-    /// backend that may have another's under its name. The `settings` are SQL that follows our own.
-    ///
-    /// Our own may be left from the last call. So whoever runs code that could change one must call `expect_settings`.
-    pub async fn begin_ahead(&self, settings: &str) -> Result<()> {
-        if let Some(pinning) = &self.lasting_pinning {
-            let pinning = if self.is_pinned.replace(true) { "" } else { pinning };
-            return self.open(&format!("{BEGIN}; {pinning}; {settings}")).await;
-        }
-        let guard = format!(
-            "SELECT 1 OPERATOR(pg_catalog./) pg_catalog.count(*)
-             WHERE pg_catalog.current_setting('pgcdc.signature', true) OPERATOR(pg_catalog.=) '{}'",
-            self.signature
-        );
-        let guard = if self.has_signed.get() && !self.is_pooled() { &guard } else { "" };
-        match self.open(&format!("{BEGIN}; {guard}; {}; {settings}", self.pinning)).await {
-            Err(error) if error.is(&SqlState::DIVISION_BY_ZERO) => {
-                Err(Error::restart("a pooler has changed the backend"))
-            }
-            outcome => outcome,
-        }
+    /// The same, followed by `settings`. It relies on our own if they are still pinned.
+    pub async fn begin_quickly(&self, settings: &str) -> Result<()> {
+        let pinning = if self.is_pinned() { "" } else { &self.pinning };
+        self.open(&format!("{BEGIN}; {pinning}; {settings}")).await
     }
 
     /// `opening` holds the BEGIN, and whatever must come before the transaction's snapshot.
     pub async fn begin_with(&self, opening: &str) -> Result<()> {
-        self.expect_settings();
+        self.unpin();
         self.open(&format!("{opening}; {}", self.pinning)).await
     }
 
+    /// Keeps our settings past the commit that must follow, unless there may be a pooler.
+    pub async fn pin(&self) -> Result<()> {
+        match &self.lasting_pinning {
+            Some(pinning) if !self.is_pinned.replace(true) => self.run(pinning).await,
+            _ => Ok(()),
+        }
+    }
+
     /// Says that a user's code is about to run, which may set anything for the rest of the session.
-    pub fn expect_settings(&self) {
+    pub fn unpin(&self) {
         self.is_pinned.set(false);
+    }
+
+    /// If so, statements may follow a BEGIN without waiting for its answer. The backend is the one that has prepared
+    /// them, and should that BEGIN fail, they find the session read-only.
+    pub fn is_pinned(&self) -> bool {
+        self.is_pinned.get()
     }
 
     async fn open(&self, sql: &str) -> Result<()> {
@@ -201,9 +199,7 @@ impl Session {
         })?;
         self.round_trip.set(self.round_trip().min(sent.elapsed()));
         for message in answer {
-            if let SimpleQueryMessage::Row(row) = message
-                && row.len() > 1
-            {
+            if let SimpleQueryMessage::Row(row) = message {
                 let expected = if self.has_signed.replace(true) { &self.signature } else { "" };
                 self.is_pooled.set(self.is_pooled() || row.try_get(1)?.unwrap_or("") != expected);
                 self.backend.set(row.try_get(0)?.and_then(|pid| pid.parse().ok()).unwrap_or_default());
@@ -276,16 +272,15 @@ impl Session {
         json_in(self.query_often(sql, arguments).await?.pop())
     }
 
-    /// The rows of such a query, in a transaction of its own. It must run no user's code.
+    /// The rows of such a query, in a transaction of its own. It must run no user's code, and while the session is
+    /// pinned it cannot write.
     pub async fn fetch_often(&self, sql: &str, arguments: &[&str]) -> Result<Vec<Row>> {
-        if self.is_pinned.get() {
+        if self.is_pinned() {
             return self.query_often(sql, arguments).await;
-        } else if self.lasting_pinning.is_none() {
-            return self.alone(async { Ok(self.query_typed(sql, &typed(arguments)).await?) }).await;
         }
-        let (begun, rows, committed) =
-            tokio::join!(biased; self.begin_ahead(""), self.query_often(sql, arguments), self.commit());
-        begun.and(committed).and(rows).inspect_err(|_| self.is_pinned.set(false))
+        let rows = async { Ok(self.query_typed(sql, &typed(arguments)).await?) };
+        let pinned = self.alone(async { tokio::try_join!(biased; rows, self.pin()) }).await;
+        pinned.map(|(rows, ())| rows).inspect_err(|_| self.unpin())
     }
 
     async fn query_often(&self, sql: &str, arguments: &[&str]) -> Result<Vec<Row>> {

@@ -87,9 +87,8 @@ impl<K: Sink> Applier<'_, K> {
 
         notes.iter().for_each(|note| info!("{}", note.message));
         let memory = &mut tracker.memory;
-        memory.unflushed = Some(position.clone());
-        memory.tally.transactions += tally.transactions;
-        memory.tally.commands += tally.commands;
+        let earlier = memory.unflushed.take().map(|(_, earlier)| earlier).unwrap_or_default();
+        memory.unflushed = Some((position.clone(), earlier + tally));
         memory.notes.extend(notes);
         memory.reports.extend(altered.into_iter().filter_map(|id| self.sink.articles().report(id)));
         (tracker.position, tracker.resync, self.has_committed) = (position, None, true);
@@ -186,9 +185,10 @@ impl<K: Sink> Applier<'_, K> {
 
 /// Only a position that the subscriber has flushed may be reported, since the queue is cleaned up to it.
 pub async fn flush(sink: &mut impl Sink, memory: &mut Memory) -> Result<()> {
-    if let Some(position) = &memory.unflushed {
+    if let Some((position, tally)) = &memory.unflushed {
         sink.flush(position).await?;
-        (memory.flushed, memory.unflushed) = (Some(position.applied_lsn), None);
+        (memory.flushed, memory.tally) = (Some(position.applied_lsn), memory.tally + *tally);
+        memory.unflushed = None;
     }
     Ok(())
 }

@@ -198,7 +198,10 @@ impl<K: Sink> Delivery<K> {
         // Whoever has committed the position may have ended before it was flushed.
         let Tracker { memory, position, state, .. } = &mut self.tracker;
         memory.flushed = state.acknowledged_lsn.min(Some(position.applied_lsn));
-        memory.unflushed = (memory.flushed != Some(position.applied_lsn)).then(|| position.clone());
+        let kept = memory.unflushed.take().filter(|(ours, _)| ours.applied_lsn <= position.applied_lsn);
+        if kept.is_some() || memory.flushed != Some(position.applied_lsn) {
+            memory.unflushed = Some((position.clone(), kept.map(|(_, tally)| tally).unwrap_or_default()));
+        }
         Stream::new(source, sink, &mut self.tracker)
     }
 
@@ -244,10 +247,13 @@ impl<K: Sink> Delivery<K> {
             // Only a read that starts after the goal is known can tell that the queue holds nothing more for it.
             let now = *goal.borrow_and_update();
             stream.applier.is_leisurely = now == Goal::Never;
-            // Another agent may have got there, and leave no gap in which to apply more.
             let Tracker { position, open, .. } = &*stream.applier.tracker;
-            let is_there = matches!(now, Goal::Until(until) if position.applied_lsn >= until) && open.is_none();
-            let is_drained = is_there || stream.advance().await? || now == Goal::Never && !stream.may_have_more();
+            let is_drained = match now {
+                // Another agent may have got there, and leave no gap in which to apply more.
+                Goal::Until(until) if position.applied_lsn >= until && open.is_none() => true,
+                Goal::Until(_) | Goal::Unknown => stream.advance().await?,
+                Goal::Never => stream.advance().await? || !stream.may_have_more(),
+            };
             let Applier { tracker, has_committed, .. } = &stream.applier;
             let (applied, is_well) = (tracker.position.applied_lsn, *has_committed || is_drained);
             may_report |= is_well;

@@ -116,6 +116,8 @@ impl<'a, K: Sink> Stream<'a, K> {
     /// took. The sink must have a transaction open in which nobody else can move its position. It is left open.
     pub async fn catch_up_to(&mut self, snapshot: Visibility) -> Result<u64> {
         (self.applier.tracker.limit, self.applier.tracker.open) = (Some(snapshot), Some(Open::default()));
+        // The caller will want to look at that state before an agent has moved on.
+        (self.applier.is_leisurely, self.applier.next_flush) = (true, Instant::now() + HEARTBEAT);
         self.catch_up().await?;
         Ok(self.applier.tracker.open.as_ref().map_or(0, |open| open.tally.commands))
     }
@@ -134,6 +136,7 @@ impl<'a, K: Sink> Stream<'a, K> {
     pub async fn report_comparison(&mut self, note: Note, reports: impl Iterator<Item = ArticleReport>) -> Result<()> {
         self.applier.tracker.memory.notes.push(note);
         self.applier.tracker.memory.reports.extend(reports);
+        self.applier.flush().await?;
         self.report().await
     }
 

@@ -37,8 +37,8 @@ pub struct Memory {
     /// What the subscriber is known to have on disk.
     pub flushed: Option<Lsn>,
     /// What it has committed since, if anything.
-    pub unflushed: Option<Position>,
-    /// What it has committed and the distributor has not been told.
+    pub unflushed: Option<(Position, Tally)>,
+    /// What it has flushed and the distributor has not been told.
     pub tally: Tally,
     pub notes: Vec<Note>,
     pub reports: Vec<ArticleReport>,

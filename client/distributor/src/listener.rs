@@ -27,6 +27,8 @@ pub fn channel(publication: i32) -> String {
 
 pub struct Listener {
     pub connection: Connection,
+    /// False behind a pooler, which may lose notifications.
+    pub is_direct: bool,
     backend: String,
     /// These belong to the connection, since a server that has crashed or been replaced may have other segments.
     queues: Mutex<BTreeMap<i32, Weak<Recent>>>,
@@ -63,7 +65,8 @@ impl Listener {
             SimpleQueryMessage::Row(row) => row.try_get(0).ok()?.map(String::from),
             _ => None,
         });
-        Ok(Self { connection, backend: backend.unwrap_or_default(), queues: Mutex::default() })
+        let is_direct = connection.is_direct().await?;
+        Ok(Self { connection, is_direct, backend: backend.unwrap_or_default(), queues: Mutex::default() })
     }
 
     /// Listens for a publication's segments, and returns those that its other subscriptions have read.

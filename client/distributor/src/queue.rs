@@ -94,7 +94,9 @@ impl Publisher {
     pub(crate) fn may_have_more(&self) -> bool {
         let channel = channel(self.subscription.publication_id);
         let known = self.queue.shared.get().zip(self.queue.was_last_at.get());
-        known.is_none_or(|((listener, _), since)| listener.connection.is_notified(&channel, since))
+        known.is_none_or(|((listener, _), since)| {
+            !listener.is_direct || listener.connection.is_notified(&channel, since)
+        })
     }
 
     pub(crate) async fn wait_for_more(&self) -> Result<()> {

@@ -13,6 +13,7 @@ use pgcdc_sandbox::{OWNER, Owner, UntrustedCode};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::json;
+use tokio_postgres::types::Type;
 
 use crate::deferrable::Deferrable;
 
@@ -58,6 +59,8 @@ pub struct Destination {
     /// The columns that only the subscriber has.
     pub extra_columns: Vec<Quoted>,
     pub has_key: bool,
+    /// tokio-postgres knows the types of all its columns without asking the server.
+    pub has_known_types: bool,
     stamp: i64,
     table: Table,
 }
@@ -118,6 +121,7 @@ pub struct FoundColumn {
     #[serde(rename = "type")]
     pub type_name: String,
     base_type: String,
+    base_oid: u32,
     is_recast: bool,
     has_untrusted_type: bool,
     pub is_generated: bool,
@@ -213,6 +217,7 @@ impl Destination {
             tokio::try_join!(biased; found.check_code(subscriber, table), Deferrable::read(subscriber, found.oid))?;
         found.columns.retain(|column| !column.is_generated);
         let is_trusted = found.owner.is_trusted;
+        let has_known_types = found.columns.iter().all(|column| Type::from_oid(column.base_oid).is_some());
 
         let mismatch = |code, problem: String| {
             Error::new(code, format!("on the subscriber, {} {problem}", table.shown())).in_table(table.shown())
@@ -252,6 +257,7 @@ impl Destination {
             columns,
             extra_columns,
             has_key,
+            has_known_types,
             stamp: found.stamp,
             table: table.clone(),
         })

@@ -15,6 +15,7 @@ SELECT json_build_object(
             'name', a.attname,
             'type', format_type(a.atttypid, a.atttypmod),
             'base_type', format_type(base.oid, -1),
+            'base_oid', base.oid::bigint,
             'is_recast', EXISTS (SELECT FROM pg_cast WHERE (castsource, casttarget) = ('varchar'::regtype, base.oid)
                                                        AND castmethod = 'f' AND oid >= 16384),
             'has_untrusted_type', (SELECT NOT pg_has_role(typowner, session_user, 'USAGE') AND typtype <> 'd'

@@ -144,20 +144,20 @@ impl StoredPosition {
         (&self.position.epoch, self.turn) == (&other.position.epoch, other.turn)
     }
 
-    /// Opens a transaction on the subscriber, unless another agent has been there or is there still. Statements may
-    /// follow at once, since a failure is the server's own, and aborts the transaction.
+    /// Opens a transaction on the subscriber, unless another agent has been there or is there still. If the session is
+    /// pinned, statements may follow at once: a failure is the server's own, and aborts the transaction.
     pub async fn begin(&mut self, subscriber: &Session) -> Result<()> {
         let sql = format!(
             "SELECT json_build_array({IS_REPUBLISHED}, 1 / count(*), set_config('lock_timeout', '0', true))
              FROM (SELECT FROM pgcdc.subscriptions WHERE id = $1::uuid AND turn = $2::bigint FOR UPDATE) unmoved"
         );
         let arguments = [self.id.as_str(), &self.turn.to_string()];
-        let locked = tokio::try_join!(
-            biased;
-            // A statement that is planned while its table is small must still use the key when it is not.
-            subscriber.begin_ahead("SET LOCAL lock_timeout = '5s'; SET LOCAL enable_seqscan = off"),
-            subscriber.read_often::<(bool, IgnoredAny, IgnoredAny)>(&sql, &arguments),
-        );
+        // A statement that is planned while its table is small must still use the key when it is not.
+        let begun = subscriber.begin_quickly("SET LOCAL lock_timeout = '5s'; SET LOCAL enable_seqscan = off");
+        let locked: Result<(_, (bool, IgnoredAny, IgnoredAny))> = match subscriber.is_pinned() {
+            true => tokio::try_join!(biased; begun, subscriber.read_often(&sql, &arguments)),
+            false => tokio::try_join!(biased; begun, subscriber.read(&sql, &arguments)),
+        };
         match locked {
             Ok(((), (is_republished, ..))) => {
                 self.is_republished = is_republished;
@@ -182,18 +182,18 @@ impl StoredPosition {
         let (lsn, mark, visibility) = (applied_lsn.to_string(), mark.to_string(), json!(visibility).to_string());
         let arguments = [self.id.as_str(), &lsn, &mark, &visibility, snapshot_id];
         let settings = subscriber.run("SET LOCAL ROLE NONE; SET LOCAL synchronous_commit = off");
-        tokio::try_join!(biased; settings, subscriber.read_often::<()>(sql, &arguments), subscriber.commit())?;
+        tokio::try_join!(biased; settings, subscriber.read_often::<()>(sql, &arguments), subscriber.pin(), subscriber.commit())?;
         (self.turn, self.position) = (self.turn + 1, position.clone());
         Ok(())
     }
 
     /// Commits a row lock that is in nobody's way. That flushes every commit which it has seen, to standbys too.
     pub async fn flush(subscriber: &Session, subscription: &Subscription, position: &Position) -> Result<()> {
-        let sql = "SELECT to_json(epoch = $2::uuid AND applied_lsn >= $3::pg_lsn)
-                   FROM pgcdc.subscriptions JOIN pgcdc.publishers p ON subscription = id
-                   WHERE id = $1::uuid FOR KEY SHARE OF p";
+        let sql = "SELECT FROM pgcdc.subscriptions JOIN pgcdc.publishers p ON subscription = id
+                   WHERE id = $1::uuid AND epoch = $2::uuid AND applied_lsn >= $3::pg_lsn FOR KEY SHARE OF p";
         let arguments = [subscription.id.as_str(), &position.epoch, &position.applied_lsn.to_string()];
-        if subscriber.fetch::<Option<bool>>(sql, &arguments).await? == Some(true) { Ok(()) } else { Err(overtaken()) }
+        subscriber.unpin();
+        subscriber.fetch_often(sql, &arguments).await?.first().map(drop).ok_or_else(overtaken)
     }
 }
 

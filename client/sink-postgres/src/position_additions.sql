@@ -31,3 +31,6 @@ CREATE TRIGGER refuse_outsider BEFORE INSERT OR UPDATE OR DELETE ON pgcdc.publis
     EXECUTE FUNCTION pgcdc.refuse_outsider();
 CREATE TRIGGER refuse_outsider BEFORE INSERT OR UPDATE OR DELETE ON pgcdc.row_counts
     EXECUTE FUNCTION pgcdc.refuse_outsider();
+
+-- Each subscription has a row there, for StoredPosition::flush() to lock.
+INSERT INTO pgcdc.publishers (subscription) SELECT id FROM pgcdc.subscriptions;

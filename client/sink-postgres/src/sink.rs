@@ -83,7 +83,7 @@ impl PostgresSink {
         work: impl AsyncFnOnce(&Connections, &mut Replica) -> Result<T>,
     ) -> Result<T> {
         self.open().await?;
-        self.connections.subscriber.expect_settings();
+        self.connections.subscriber.unpin();
         self.applier.forget_statements();
         self.connections.subscriber.run("SET LOCAL ROLE NONE; SET LOCAL enable_seqscan = on").await?;
         let outcome = work(&self.connections, &mut self.replica).await?;
@@ -197,7 +197,7 @@ impl Sink for PostgresSink {
         }
         if self.replica.has_drops_due(connections) {
             stored.begin(subscriber).await?;
-            subscriber.expect_settings();
+            subscriber.unpin();
             self.replica.attempt(connections, &[], async |replica| replica.discard_dropped(connections).await).await?;
             self.replica.settle(connections, false).await?;
             subscriber.commit().await?;
@@ -211,6 +211,9 @@ impl Sink for PostgresSink {
     }
 
     async fn apply(&mut self, run: &mut Run<'_, '_>) -> Result<()> {
+        if !self.connections.subscriber.is_pinned() {
+            self.open().await?;
+        }
         let Self { connections, stored, is_beginning, applier, replica, .. } = self;
         let applied = applier.apply(connections, replica, run);
         let (opened, applied) = tokio::join!(biased; open(connections, stored, is_beginning), applied);

@@ -233,6 +233,14 @@ pub struct Tally {
     pub commands: u64,
 }
 
+impl std::ops::Add for Tally {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self { transactions: self.transactions + other.transactions, commands: self.commands + other.commands }
+    }
+}
+
 /// An error, as `cdc.subscription_status` and `cdc.capture_status` show it.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct ErrorReport {

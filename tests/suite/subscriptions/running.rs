@@ -63,6 +63,16 @@ fn what_a_trigger_sets_for_the_session_ends_with_its_transaction() -> Result<()>
 }
 
 #[test]
+fn a_conflict_is_named_in_a_table_whose_types_must_be_looked_up() -> Result<()> {
+    let server = server()?;
+    let replica = Replica::of_schema(&server, "CREATE TYPE e AS ENUM ('a'); CREATE TABLE t (id int PRIMARY KEY, e e)")?;
+    replica.subscriber.run("INSERT INTO t VALUES (1, 'a')")?;
+    replica.fail("INSERT INTO t VALUES (1, 'a')")?;
+    assert_eq!(replica.status("error_sqlstate, error_key")?, "23505|(id)=(1)");
+    Ok(())
+}
+
+#[test]
 fn a_check_that_is_added_meanwhile_sees_every_version_of_a_row() -> Result<()> {
     let server = server()?;
     let replica = Replica::of_schema(&server, "CREATE TABLE t (id int PRIMARY KEY, v int)")?;

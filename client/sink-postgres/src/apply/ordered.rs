@@ -7,6 +7,7 @@
 
 use std::collections::VecDeque;
 use std::rc::Rc;
+use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::{LocalBoxFuture, MaybeDone, maybe_done};
@@ -38,6 +39,9 @@ const COPY_BYTES_PER_MICROSECOND: u128 = 200;
 
 /// More is sent by COPY however far the subscriber is, since a set would hold its rows a second time.
 const LARGEST_SET: u128 = 16 << 20;
+
+/// A subscriber that answers within this is worth waiting for, to spare it some planning.
+const NEAR: Duration = Duration::from_millis(5);
 
 /// Each pattern of unchanged large values is a statement of its own, and a wide table has many patterns.
 const STATEMENTS_PER_TABLE: usize = 100;
@@ -111,7 +115,9 @@ impl<'a> Pipeline<'a> {
         self.end_run().await?;
         self.become_owner(table);
         self.collect(0).await?;
-        self.request_set(table, sql, arrays).await
+        let hits = self.request_set(table, sql, arrays);
+        self.collect(0).await?;
+        hits.await
     }
 
     /// Sends a statement whose rows are not counted.
@@ -196,7 +202,9 @@ impl<'a> Pipeline<'a> {
         self.end_run().await?;
         self.become_owner(table);
         self.collect(0).await?;
-        let hits = self.request_row(table, command)?.await;
+        let hits = self.request_row(table, command).await?;
+        self.collect(0).await?;
+        let hits = hits.await;
         hits.map_err(|error| table.destination.blame(error, Some(statements::identifying_row(command))))
     }
 
@@ -262,7 +270,7 @@ impl<'a> Pipeline<'a> {
 
     async fn execute(&mut self, table: Rc<Prepared>, command: Command<'a>) -> Result<()> {
         self.become_owner(&table);
-        let answer = self.request_row(&table, command)?;
+        let answer = self.request_row(&table, command).await?;
         self.enqueue(answer, table, Some(command));
         if self.sent.len() >= WINDOW {
             self.collect(WINDOW / 2).await?;
@@ -270,10 +278,14 @@ impl<'a> Pipeline<'a> {
         Ok(())
     }
 
-    fn request_row(&mut self, table: &Rc<Prepared>, command: Command<'a>) -> Result<Answer<'a>> {
+    async fn request_row(&mut self, table: &Rc<Prepared>, command: Command<'a>) -> Result<Answer<'a>> {
         let (shape, values) = statements::plan(&table.destination, command);
         if table.destination.owner.is_trusted {
-            return Ok(self.request(table, Sql::Row(shape), values.into_iter().map(Parameter::One).collect()));
+            let sql = Sql::Row(shape);
+            if !table.destination.has_known_types {
+                self.prepare_alone(table, &sql).await?;
+            }
+            return Ok(self.request(table, sql, values.into_iter().map(Parameter::One).collect()));
         }
         let constants = values.into_iter().map(constant).collect::<Result<Vec<_>, _>>();
         let constants =
@@ -306,14 +318,25 @@ impl<'a> Pipeline<'a> {
             Some(Some(statement)) => {
                 return Box::pin(async move { Ok(subscriber.execute_raw(&statement, values).await?) });
             }
-            Some(None) => {}
-            None => self.prepare(table, sql.clone()),
+            None if table.destination.has_known_types || matches!(sql, Sql::Set(_)) => self.prepare(table, sql.clone()),
+            _ => {}
         }
         let text = sql.text(&table.destination);
         Box::pin(async move {
             let values: Vec<_> = values.iter().map(|value| (value as _, Type::UNKNOWN)).collect();
             Ok(subscriber.execute_typed(&text, &values).await?)
         })
+    }
+
+    /// For a statement whose parameters' types must be looked up, which takes round trips with nothing in between.
+    async fn prepare_alone(&mut self, table: &Rc<Prepared>, sql: &Sql) -> Result<()> {
+        let is_near = self.subscriber.round_trip() < NEAR && !self.subscriber.is_pooled();
+        if is_near && !table.statements.borrow().contains_key(sql) {
+            self.collect(0).await?;
+            self.prepare(table, sql.clone());
+            self.collect(0).await?;
+        }
+        Ok(())
     }
 
     fn prepare(&mut self, table: &Rc<Prepared>, sql: Sql) {
@@ -350,7 +373,7 @@ impl<'a> Pipeline<'a> {
             return;
         }
         if owner.has_code || !owner.is_trusted {
-            self.subscriber.expect_settings();
+            self.subscriber.unpin();
         }
         if self.role.replace(owner.clone()).is_some_and(|former| former.has_code) {
             self.enqueue_text(table, PINNED_PATH.into());

@@ -206,7 +206,7 @@ impl PostgresSink {
     async fn begin_for_ddl(&mut self) -> Result<()> {
         self.begin().await?;
         self.open().await?;
-        self.connections.subscriber.expect_settings();
+        self.connections.subscriber.unpin();
         self.connections.subscriber.run("SET LOCAL enable_seqscan = on; SET LOCAL check_function_bodies = off").await
     }
 }
