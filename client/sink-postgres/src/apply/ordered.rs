@@ -345,6 +345,8 @@ impl<'a> Pipeline<'a> {
             statements.clear();
         }
         statements.insert(sql.clone(), None);
+        // The answer may be there at the first poll.
+        drop(statements);
         let (subscriber, prepared) = (self.subscriber, Rc::clone(table));
         let answer = async move {
             let statement = subscriber.prepare(&sql.text(&prepared.destination)).await?;
