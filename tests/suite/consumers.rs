@@ -281,6 +281,7 @@ fn partitioned_with_loader(server: &Server) -> Result<Database<'_>> {
 }
 
 #[test]
+#[tag(NotRemote, "its loader reads history and writes a copy in one database")]
 fn a_consumer_that_repeats_markers_need_not_reload() -> Result<()> {
     let server = server()?;
     let db = partitioned_with_loader(&server)?;
@@ -289,7 +290,7 @@ fn a_consumer_that_repeats_markers_need_not_reload() -> Result<()> {
     for id in 0..60 {
         let part = random.u32(first..first + 3);
         let step = match random.u32(0..10) {
-            0 | 1 if db.is_local() => {
+            0 | 1 => {
                 label += 1;
                 format!("ALTER TYPE mood RENAME VALUE 'l{}' TO 'l{label}'", label - 1)
             }
@@ -317,6 +318,7 @@ fn a_consumer_that_repeats_markers_need_not_reload() -> Result<()> {
 }
 
 #[test]
+#[tag(NotLimited, "without event triggers, every marker asks for a reload")]
 fn a_marker_that_cannot_be_repeated_ahead_of_the_changes_asks_for_a_reload() -> Result<()> {
     let server = server()?;
     let db = partitioned_with_loader(&server)?;

@@ -128,7 +128,7 @@ fn a_connection_is_cut_inside_a_transaction_and_before_the_reply_to_its_commit()
     let listener = UnixListener::bind(proxy.path().join(format!(".s.PGSQL.{}", server.port())))?;
     let through_proxy = format!("{} host={}", pair.subscriber.conninfo(), proxy.path().display());
     let agent = Agent::start(&pair.publisher, &["--subscription", "s", "--subscriber", &through_proxy])?;
-    for (words, rows) in [(&[&b"\n70000\n"[..]][..], "0"), (&[b"UPDATE pgcdc.subscriptions", b"COMMIT\0"], "100000")] {
+    for (words, rows) in [(&[&b"70000"[..]][..], "0"), (&[b"UPDATE pgcdc.subscriptions", b"COMMIT\0"], "100000")] {
         // The agent also connects to look for locks.
         while !cut_after(words, &listener, &server)? {}
         assert_eq!(pair.subscriber.value("SELECT count(*) FROM log")?, rows);

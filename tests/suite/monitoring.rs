@@ -45,11 +45,11 @@ fn queued_commands_read_as_sql_that_does_the_same() -> Result<()> {
         "4|public.keyless|delete",
         "5|public.keyless|schema",
     ];
-    // Without event triggers, the index is reported by a transaction of its own.
+    // Without event triggers, the index is reported by a transaction of its own, and its table early too.
     let (commands, earlier, pending) = if db.has_event_triggers() {
         (&commands[..], "4", "2|9")
     } else {
-        (&["1|public.keyless|schema"][..], "8", "3|9")
+        (&["1|public.keyless|schema"][..], "9", "3|10")
     };
     assert_eq!(
         db.rows(&format!("SELECT seqval, destination, operation FROM cdc.browse_commands('s', from_lsn => '{last}')"))?,
