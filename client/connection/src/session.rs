@@ -9,6 +9,7 @@ use std::collections::HashMap;
 use std::ops::Deref;
 use std::time::{Duration, Instant};
 
+use futures_util::future::join_all;
 use pg_cdc_protocol::name::list;
 use pg_cdc_protocol::settings::{PINNED, PINNED_WHERE_KNOWN};
 use pgcdc_error::{Error, Result, SqlState};
@@ -22,6 +23,9 @@ use crate::target::Target;
 
 /// Where the user sets none. Without one, a server that does not answer would never be reported.
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// So many items are worked on at once.
+const SIDE_BY_SIDE: usize = 100;
 
 const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE";
 
@@ -92,6 +96,8 @@ pub struct Session {
     is_denied_replica_role: bool,
     has_signed: Cell<bool>,
     is_pooled: Cell<bool>,
+    /// Several tasks' statements are mixed, so none can be undone by itself.
+    is_shared: Cell<bool>,
     backend: Cell<i32>,
     transaction: Cell<Option<OpenTransaction>>,
     /// `None` for one that is being prepared.
@@ -141,6 +147,7 @@ impl Session {
             is_denied_replica_role,
             has_signed,
             is_pooled,
+            is_shared: Cell::new(false),
             transaction,
             prepared,
             round_trip: Cell::new(Duration::MAX),
@@ -250,11 +257,39 @@ impl Session {
         let (saved, outcome) = tokio::join!(biased; self.run("SAVEPOINT trial"), self.run(&sql));
         saved?;
         match outcome {
-            Err(error) if !error.is_transient() => {
+            Err(error) if !error.is_transient() && !self.is_shared.get() => {
                 self.run("ROLLBACK TO trial; RELEASE trial").await.map(|()| Err(error))
             }
             outcome => outcome.map(Ok),
         }
+    }
+
+    /// Does `work` for many items side by side in the open transaction, so that they share their round trips. Where
+    /// any statement fails, that is undone and they are done one by one. So `work` must change nothing but the database,
+    /// and leave no setting from one request to the next.
+    pub async fn side_by_side<'i, I, T>(
+        &self,
+        items: &'i [I],
+        work: impl AsyncFn(&'i I) -> Result<T>,
+    ) -> Result<Vec<T>> {
+        let mut results = Vec::new();
+        for items in items.chunks(SIDE_BY_SIDE) {
+            if items.len() > 1 {
+                self.run("SAVEPOINT side_by_side").await?;
+                self.is_shared.set(true);
+                let outcomes = join_all(items.iter().map(|item| work(item))).await;
+                self.is_shared.set(false);
+                if outcomes.iter().all(Result::is_ok) && self.run("RELEASE side_by_side").await.is_ok() {
+                    results.extend(outcomes.into_iter().flatten());
+                    continue;
+                }
+                self.run("ROLLBACK TO side_by_side; RELEASE side_by_side").await?;
+            }
+            for item in items {
+                results.push(work(item).await?);
+            }
+        }
+        Ok(results)
     }
 
     /// The JSON that a query gives in the open transaction. No row counts as null. Its arguments are text.
@@ -294,6 +329,7 @@ impl Session {
                 let types = vec![Type::TEXT; arguments.len()];
                 let (statement, rows) =
                     tokio::join!(biased; self.prepare_typed(sql, &types), self.query_typed(sql, &typed));
+                self.prepared.borrow_mut().remove(sql);
                 self.prepared.borrow_mut().insert(sql.into(), Some(statement?));
                 Ok(rows?)
             }

@@ -329,9 +329,8 @@ async fn follow(
             return replica.alter(connections, (id, *version), new, fills).await;
         } else {
             let requests = CopyRequests::new();
-            for claim in replica.claim(connections, &[(id, *version, new)], Purpose::Resync, &requests).await? {
-                replica.finish(&connections.subscriber, &claim, None, &requests).await?;
-            }
+            let claims = replica.claim(connections, &[(id, *version, new)], Purpose::Resync, &requests).await?;
+            replica.finish(&connections.subscriber, &claims, &Default::default(), &requests).await?;
         }
         Ok(Altered::Done)
     };

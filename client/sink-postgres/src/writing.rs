@@ -43,8 +43,8 @@ pub async fn send(
     let (sent, inserted) = if takes_copy(subscriber, destination, lock).await? {
         let names = destination.columns.iter().map(|column| &column.name);
         let inlet = Inlet::new(&destination.name, names, format, lock == Lock::New);
-        subscriber.run(&destination.owner.set_role()).await?;
-        let counts = relay(readers, parts, (subscriber, &inlet), progress).await?;
+        let (role, rows) = (destination.owner.set_role(), relay(readers, parts, (subscriber, &inlet), progress));
+        let ((), counts) = tokio::try_join!(biased; subscriber.run(&role), rows)?;
         subscriber.run(&destination.owner.reset_role()).await.map(|()| counts)?
     } else {
         insert(readers, parts, (subscriber, destination), progress).await?

@@ -189,3 +189,18 @@ fn advice_on_missing_rows_names_the_repair() -> Result<()> {
     replica.command(0, &["validate", "--subscription", "s", "--repair"])?;
     replica.deliver("UPDATE t SET n = 2").map(drop)
 }
+
+#[test]
+fn tables_that_are_made_side_by_side_may_want_the_same_names() -> Result<()> {
+    let server = server()?;
+    let table = |n| {
+        format!("CREATE SCHEMA s{n}; CREATE TABLE s{n}.t (id serial PRIMARY KEY); INSERT INTO s{n}.t DEFAULT VALUES;")
+    };
+    let article = |n| format!("CALL cdc.add_article('p', 's{n}.t', destination => 'joined.t{n}');");
+    let declarations = format!("CALL cdc.create_publication('p'); {}", (1..=5).map(article).collect::<String>());
+    let replica = Replica::declare(&server, &(1..=5).map(table).collect::<String>(), &declarations)?;
+    replica.deliver("")?;
+    let keys = "SELECT count(DISTINCT conname) FROM pg_constraint WHERE connamespace = 'joined'::regnamespace AND contype = 'p'";
+    assert_eq!(replica.subscriber.value(keys)?, "5");
+    Ok(())
+}

@@ -1,7 +1,9 @@
 //! Getting tables ready for their rows: each is made, or else checked, emptied and brought up to date.
 
+use std::collections::HashMap;
+
 use pg_cdc_protocol::ArticleId;
-use pg_cdc_protocol::documents::{CopyRequests, Definition, IfNotEmpty, NeedKind};
+use pg_cdc_protocol::documents::{CopyRequests, Definition, Form, IfNotEmpty, NeedKind};
 use pg_cdc_protocol::name::list;
 use pgcdc_connection::Session;
 use pgcdc_error::{Error, Result, SqlState, literal};
@@ -19,6 +21,9 @@ use super::{columns, generated, guests, partitions};
 use crate::connections::Connections;
 use crate::destination::{Destination, Found, missing_table};
 use crate::named::{check_names, creator};
+
+/// A table with fewer is quickly indexed again, should another's index fail beside it.
+const FEW_ROWS: u64 = 10_000;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
@@ -53,6 +58,23 @@ impl<'d> Claim<'d> {
             (Destination::find(subscriber, &definition.table()).await?, Plan::new(id, definition, definition));
         Ok(Self { id, destination, is_new: false, definition, old: definition.clone(), parts, made: Vec::new() })
     }
+
+    async fn finish(&self, subscriber: &Session, is_filled: bool) -> Result<()> {
+        let indexed = async {
+            self.parts.add(subscriber).await?;
+            partitions::add_parts(subscriber, self.id, &self.old, self.definition).await
+        };
+        indexed.await.map_err(|error| self.destination.blame(error, None))?;
+        if self.is_new && is_filled {
+            let analysis = format!("ANALYZE {}", self.destination.name);
+            match self.definition.needs(NeedKind::Function).next() {
+                None => subscriber.run(&analysis).await?,
+                // It evaluates indexes' expressions, perhaps under too short a path.
+                Some(_) => _ = subscriber.try_to(&with_users_path(&analysis)).await?,
+            }
+        }
+        Ok(())
+    }
 }
 
 /// A table that is being claimed.
@@ -81,8 +103,8 @@ impl Replica {
             self.links.unlink(subscriber, &self.tables, id, Some(new)).await?;
             self.rename(connections, id, new).await?;
             self.absorb_partitions(connections, new).await?;
-            guests::sandbox_table(connections, new).await?;
         }
+        subscriber.side_by_side(&tables, async |new| guests::sandbox_table(connections, new).await).await?;
         let mut given: Vec<_> = articles.iter().map(|&(id, _, new)| (id, new)).collect();
         let detached = detached_meanwhile(subscriber, &self.tables, &given).await?;
         given.retain(|(id, _)| !detached.contains(id));
@@ -93,8 +115,10 @@ impl Replica {
         }
         refuse_overlap(subscriber, &self.tables, &given).await?;
         let mut candidates = Vec::new();
-        for &(id, version, new) in articles {
-            let found = Found::read(subscriber, &new.destination()).await?.filter(|_| !detached.contains(&id));
+        let found =
+            subscriber.side_by_side(&tables, async |new| Found::read(subscriber, &new.destination()).await).await?;
+        for (&(id, version, new), found) in articles.iter().zip(found) {
+            let found = found.filter(|_| !detached.contains(&id));
             let old = self.predecessor(id, new).filter(|_| found.is_some());
             candidates.push(Candidate { id, version, new, old, found });
         }
@@ -115,9 +139,21 @@ impl Replica {
         // A table whose rows are a column's type has fewer types than the table with that column.
         candidates.sort_by_key(|candidate| (detached.contains(&candidate.id), candidate.new.types.len()));
         let mut claims = Vec::new();
-        for candidate in candidates {
-            let shown = candidate.new.shown();
-            claims.push(self.fit(connections, candidate, purpose).await.map_err(|error| error.in_table(shown))?);
+        for group in candidates.chunk_by(|one, next| one.is_independent() && next.is_independent()) {
+            let mut provided = Vec::new();
+            for candidate in group {
+                let made = self.provide(connections, candidate, purpose).await;
+                provided.push((candidate, made.map_err(|error| error.in_table(candidate.new.shown()))?));
+            }
+            let fit = async |(candidate, made): &(&Candidate<'d>, Vec<&'d str>)| {
+                candidate.fit(connections, made.clone()).await.map_err(|error| error.in_table(candidate.new.shown()))
+            };
+            for (candidate, claim) in group.iter().zip(subscriber.side_by_side(&provided, fit).await?) {
+                self.tables.record(claim.id, candidate.version, claim.definition);
+                self.own_rows.set_count(claim.id, (purpose != Purpose::Trust).then_some(0));
+                self.links.note(&self.tables, claim.id, &claim.old);
+                claims.push(claim);
+            }
         }
         for claim in &claims {
             generated::check_expressions(connections, claim.definition).await?;
@@ -144,24 +180,60 @@ impl Replica {
         Some(old)
     }
 
-    async fn fit<'d>(
+    /// Makes room for a table, and gives it what it needs. It returns the names of what had to be made.
+    async fn provide<'d>(
         &mut self,
         connections: &Connections,
-        candidate: Candidate<'d>,
+        candidate: &Candidate<'d>,
         purpose: Purpose,
-    ) -> Result<Claim<'d>> {
-        let (subscriber, Candidate { id, version, new, old, found }) = (&connections.subscriber, candidate);
-        let is_new = found.is_none();
-        if is_new && purpose == Purpose::Trust {
+    ) -> Result<Vec<&'d str>> {
+        let new = candidate.new;
+        if candidate.found.is_none() && purpose == Purpose::Trust {
             return Err(
                 missing_table(new.shown()).hint("Under snapshot => false it must be there, with its rows. Provide it.")
             );
         }
+        self.make_room(&connections.subscriber, new).await?;
+        self.objects.provide(connections, &self.tables, new, Scope::All).await
+    }
+
+    /// Builds the tables' indexes. Those that were copied come with their `rows`, which answer these `requests`.
+    pub async fn finish(
+        &mut self,
+        subscriber: &Session,
+        claims: &[Claim<'_>],
+        rows: &HashMap<ArticleId, u64>,
+        requests: &CopyRequests,
+    ) -> Result<()> {
+        let is_quick = |claim: &Claim| claim.is_new && rows.get(&claim.id).is_none_or(|&rows| rows < FEW_ROWS);
+        for group in claims.chunk_by(|one, next| is_quick(one) && is_quick(next)) {
+            subscriber
+                .side_by_side(group, async |claim| claim.finish(subscriber, rows.contains_key(&claim.id)).await)
+                .await?;
+        }
+        for (id, &rows) in claims.iter().filter_map(|claim| Some((claim.id, rows.get(&claim.id)?))) {
+            self.own_rows.set_count(id, Some(rows));
+            self.tables.record_copy(id, rows, requests);
+        }
+        Ok(())
+    }
+}
+
+impl<'d> Candidate<'d> {
+    /// Whether it is a new table that relies on no other, as it might through a row type, a function or a partition.
+    fn is_independent(&self) -> bool {
+        self.found.is_none()
+            && self.new.partitions.is_empty()
+            && self.new.needs(NeedKind::Function).next().is_none()
+            && !self.new.types.iter().any(|used| matches!(used.form, Form::Composite { .. }))
+    }
+
+    /// Makes the table, or brings it up to date. `made` is what was just made for it.
+    async fn fit(&self, connections: &Connections, made: Vec<&'d str>) -> Result<Claim<'d>> {
+        let (subscriber, id, new, is_new) = (&connections.subscriber, self.id, self.new, self.found.is_none());
         // A table that is someone else's is used as it is.
-        let is_ours = is_new || old.is_some();
-        let old = old.unwrap_or_else(|| if is_new { Definition::default() } else { new.clone() });
-        self.make_room(subscriber, new).await?;
-        let made = self.objects.provide(connections, &self.tables, new, Scope::All).await?;
+        let is_ours = is_new || self.old.is_some();
+        let old = self.old.clone().unwrap_or_else(|| if is_new { Definition::default() } else { new.clone() });
         let creator = if !is_new {
             guests::sandbox_table(connections, new).await.map(|()| Creator::Agent)?
         } else if let Some(guest) = guests::for_table(connections, new).await? {
@@ -189,38 +261,7 @@ impl Replica {
         partitions::check_expressions(subscriber, new).await?;
 
         let destination = Destination::find(subscriber, &new.table()).await?;
-        self.tables.record(id, version, new);
-        self.own_rows.set_count(id, (purpose != Purpose::Trust).then_some(0));
-        self.links.note(&self.tables, id, &old);
         Ok(Claim { id, destination, is_new, definition: new, old, parts, made })
-    }
-
-    /// Builds the table's indexes. `requests` are the calls for a new copy that these rows answer.
-    pub async fn finish(
-        &mut self,
-        subscriber: &Session,
-        claim: &Claim<'_>,
-        rows: Option<u64>,
-        requests: &CopyRequests,
-    ) -> Result<()> {
-        let indexed = async {
-            claim.parts.add(subscriber).await?;
-            partitions::add_parts(subscriber, claim.id, &claim.old, claim.definition).await
-        };
-        indexed.await.map_err(|error| claim.destination.blame(error, None))?;
-        if claim.is_new && rows.is_some() {
-            let analysis = format!("ANALYZE {}", claim.destination.name);
-            match claim.definition.needs(NeedKind::Function).next() {
-                None => subscriber.run(&analysis).await?,
-                // It evaluates indexes' expressions, perhaps under too short a path.
-                Some(_) => _ = subscriber.try_to(&with_users_path(&analysis)).await?,
-            }
-        }
-        if let Some(rows) = rows {
-            self.own_rows.set_count(claim.id, Some(rows));
-            self.tables.record_copy(claim.id, rows, requests);
-        }
-        Ok(())
     }
 }
 

@@ -50,8 +50,12 @@ pub async fn move_to(subscriber: &Session, kind: &str, from: (&str, &str), to: (
 
 /// IF NOT EXISTS would still ask for the right to create it.
 pub async fn provide_schema(subscriber: &Session, schema: &str) -> Result<()> {
-    if subscriber.read("SELECT to_json(EXISTS (SELECT FROM pg_namespace WHERE nspname = $1))", &[schema]).await? {
+    if has_schema(subscriber, schema).await? {
         return Ok(());
     }
     make(subscriber, "schema", schema, &format!("CREATE SCHEMA {}", Quoted::new(schema))).await
+}
+
+pub async fn has_schema(subscriber: &Session, schema: &str) -> Result<bool> {
+    subscriber.read("SELECT to_json(EXISTS (SELECT FROM pg_namespace WHERE nspname = $1))", &[schema]).await
 }

@@ -8,7 +8,7 @@ use pgcdc_connection::Session;
 use pgcdc_error::Result;
 use serde::{Deserialize, Serialize};
 
-use super::ddl::{make, provide_schema};
+use super::ddl::{has_schema, make, provide_schema};
 use super::guests;
 use crate::connections::Connections;
 use crate::named::confine_constants;
@@ -31,13 +31,16 @@ impl Needs {
     /// True where it had to be made.
     pub async fn fit(&mut self, subscriber: &Session, new: &Need) -> Result<bool> {
         self.follow_rename(subscriber, new).await?;
-        let is_missing = !exists(subscriber, new.kind, &new.name).await?;
-        if is_missing {
-            provide_schema(subscriber, &new.schema).await?;
+        let (is_there, has_schema) =
+            tokio::try_join!(exists(subscriber, new.kind, &new.name), has_schema(subscriber, &new.schema))?;
+        if !is_there {
+            if !has_schema {
+                provide_schema(subscriber, &new.schema).await?;
+            }
             make(subscriber, new.kind.keyword(), &new.name, &new.statement).await?;
         }
         self.record(new);
-        Ok(is_missing)
+        Ok(!is_there)
     }
 
     /// The inner error is one that has been undone.

@@ -56,9 +56,8 @@ pub async fn make_tables(
     let requests = CopyRequests::new();
     for step in wanted.chunks(STEP) {
         let claim = async |replica: &mut Replica| replica.claim(connections, step, Purpose::Snapshot, &requests).await;
-        for claim in replica.attempt(connections, &[], claim).await? {
-            replica.finish(subscriber, &claim, None, &requests).await?;
-        }
+        let claims = replica.attempt(connections, &[], claim).await?;
+        replica.finish(subscriber, &claims, &Default::default(), &requests).await?;
         StoredPosition::create(subscriber, subscription, &nowhere).await?;
         replica.store(connections, &step.iter().map(|&(id, ..)| id).collect::<Vec<_>>(), true).await?;
         let stored = StoredPosition::read(subscriber, subscription).await?;

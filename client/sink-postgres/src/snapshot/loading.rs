@@ -73,9 +73,7 @@ pub async fn load(
     let (started, progress) = (Instant::now(), Progress::default());
     let copied = copy(connections, &snapshot, &claims, &progress).await;
     let (rows, plan) = snapshot.confirm(&connections.publisher).await.and(copied)?;
-    for claim in &claims[..whole.len()] {
-        replica.finish(&connections.subscriber, claim, rows.get(&claim.id).copied(), requests).await?;
-    }
+    replica.finish(&connections.subscriber, &claims[..whole.len()], &rows, requests).await?;
     for article in &growing {
         replica.own_rows.add_count(article.id, rows.get(&article.id).copied().unwrap_or(0));
     }
