@@ -56,6 +56,8 @@ pub fn run(state: &ReaderState, assignment: Assignment) {
 fn read(state: &ReaderState, assignment: Assignment, cleanup: &mut Cleanup) {
     Point::ReaderStarting.pass_with(latch::wait);
     let Some(mut ingest) = in_transaction(|| (store::mode() == Mode::Reading).then(Ingest::load)) else { return };
+    // The last log reader may have ended before it told anyone which commit the slot must wait for.
+    wal::flush(wal::inserted());
     let mut pipe = Receiver::start_decoder(Assignment { start: ingest.stored_lsn(), ..assignment });
     worker::report_activity(c"reading the WAL");
 

@@ -81,3 +81,23 @@ fn a_publisher_queues_again_what_it_had_delivered_and_not_flushed() -> Result<()
     assert_eq!(replica.subscriber.value(COUNT)?, "2");
     assert_never_stopped(&replica.publisher)
 }
+
+#[test]
+fn the_slot_does_not_follow_a_position_that_a_killed_log_reader_has_left_unflushed() -> Result<()> {
+    let [server, _] = &servers()?;
+    let db = publisher(server, "CREATE TABLE log (n int)")?;
+    db.run(PUBLISH_SCHEMA)?;
+    db.run("SELECT cdc.wait_for_capture()")?;
+    server.stall_wal_writer()?;
+    fs::write(server.folder().join(Point::BatchCommitted.name()), "")?;
+    db.run("SET synchronous_commit = local; INSERT INTO log VALUES (1)")?;
+    wait_for("the batch", || Ok(server.folder().join(REACHED).exists()))?;
+    let position = db.value("SELECT read_lsn FROM cdc_internal.position")?;
+    let committed = db.value("SELECT pg_current_wal_insert_lsn()")?;
+
+    db.run("SELECT pg_terminate_backend(pid, 80000) FROM pg_stat_activity WHERE backend_type = 'pg_cdc log reader'")?;
+    db.wait_until(&format!("SELECT confirmed_flush_lsn >= '{position}' FROM pg_replication_slots"))?;
+    // The insert position may lie past a page's header.
+    assert_eq!(db.value(&format!("SELECT pg_current_wal_flush_lsn() + 40 >= '{committed}'"))?, "t");
+    Ok(())
+}
