@@ -2,20 +2,23 @@
 //!
 //! It is a process of its own because PostgreSQL delivers a transaction whole, inside one call in
 //! which nothing may be written. Here that call simply blocks on the pipe while the log reader stores
-//! what came before. So a transaction of any size needs no second spill to disk, the two work side
-//! by side, and the process that writes never has a historic snapshot.
+//! what came before. So the two work side by side, and the process that writes never has a historic snapshot.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use pg_cdc_protocol::Lsn;
 use pg_cdc_protocol::batch::{self, BatchWriter, LINGER, NAP, Progress};
+use pg_cdc_protocol::pgoutput::encode;
+use pgrx::PgSqlErrorCode::ERRCODE_IO_ERROR;
 
 use crate::postgres::decoding::{Decoding, Record};
+use crate::postgres::error::Failure;
 use crate::postgres::pipe::Sender;
 use crate::postgres::worker::Assignment;
-use crate::postgres::{latch, wal};
+use crate::postgres::{latch, slot, wal};
 use crate::reader_state::ReaderState;
+use crate::spool::Spools;
 
 /// How often the slot follows WAL that holds nothing for us. Other databases do not ring our doorbell.
 const IDLE_ROUND: Duration = Duration::from_secs(1);
@@ -26,6 +29,7 @@ const NOTABLE_BYTES: u64 = 1 << 20;
 pub fn run(state: &ReaderState, assignment: Assignment) {
     let mut outbox = Outbox::new(Sender::attach(assignment.pipe), assignment.start);
     let mut decoding = Decoding::start(assignment.database, assignment.start);
+    let mut spools = Spools::new(slot::folder(assignment.database));
     let (mut others, mut confirmer) = (OthersWork::default(), Confirmer::default());
     let mut next_flush = Instant::now();
     loop {
@@ -41,8 +45,12 @@ pub fn run(state: &ReaderState, assignment: Assignment) {
         let end = wal::flushed();
         while decoding.position() < end {
             state.attempted.raise(Lsn(decoding.position().0 + 1));
-            others.note(decoding.next_record(&mut |message| outbox.push(message)));
-            outbox.read_lsn = outbox.read_lsn.max(decoding.position());
+            others.note(decoding.next_record(&mut |event| {
+                if let Err(error) = spools.take(event, &mut |message| outbox.push(message)) {
+                    Failure::new(ERRCODE_IO_ERROR, format!("could not spool a large transaction: {error}")).raise();
+                }
+            }));
+            outbox.end_record(decoding.position());
             if outbox.is_due() {
                 outbox.send(others.is_worth_releasing(&outbox, &decoding));
                 confirmer.confirm(state, &mut decoding);
@@ -106,20 +114,27 @@ struct Outbox {
     /// `read_lsn` and the time, at the last batch that the log reader will store.
     stored: (Lsn, Instant),
     records: u32,
+    /// The record at hand has brought a Commit, which `read_lsn` does not cover yet.
+    is_at_commit: bool,
 }
 
 impl Outbox {
     fn new(pipe: Sender, start: Lsn) -> Self {
         let (sent, stored) = ((Lsn(0), Instant::now()), (start, Instant::now()));
-        Self { pipe, batch: BatchWriter::default(), read_lsn: start, sent, stored, records: 0 }
+        Self { pipe, batch: BatchWriter::default(), read_lsn: start, sent, stored, records: 0, is_at_commit: false }
     }
 
     fn push(&mut self, message: &[u8]) {
         // We cut before a message rather than after it, so that a batch never waits to be sent for want of a Commit.
-        if self.batch.size() >= batch::FULL {
+        if self.batch.size() >= batch::FULL && !self.is_at_commit {
             self.send(false);
         }
+        self.is_at_commit |= message.starts_with(encode::COMMIT);
         self.batch.push(message);
+    }
+
+    fn end_record(&mut self, end: Lsn) {
+        (self.read_lsn, self.is_at_commit) = (self.read_lsn.max(end), false);
     }
 
     /// It is asked between two records. Ending a batch at half its size here spares small transactions a cut.

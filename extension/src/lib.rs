@@ -31,3 +31,5 @@ mod postgres;
 mod reader_state;
 #[forbid(unsafe_code)]
 mod remote;
+#[forbid(unsafe_code)]
+mod spool;

@@ -35,6 +35,10 @@ pub enum Point {
     Applied,
     /// It has committed them, and not told the distributor.
     ApplyCommitted,
+    /// It has applied a part of a transaction that the publisher has yet to commit.
+    AppliedAhead,
+    /// That has committed, and the agent has yet to compare the two.
+    TakenOver,
     /// It has altered a table, and not committed.
     Altered,
     /// It has copied a table again, and not committed.

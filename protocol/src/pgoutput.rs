@@ -2,6 +2,8 @@
 //!
 //! A transaction arrives whole and after its commit: `Begin`, its changes, `Commit`. A `Relation`
 //! comes before the first change to a table, and again whenever the table may have been altered.
+//!
+//! Our own decoder adds a few messages of its own.
 
 use std::collections::HashMap;
 
@@ -28,12 +30,19 @@ pub enum Message<'a> {
     Change(RelationId, Change<'a>),
     /// One statement emptied these tables.
     Truncate(Vec<RelationId>),
-    /// Not pgoutput's own: our decoder sends it in place of a change that is too large to print.
-    TooLarge(RelationId),
     /// The transaction that has just begun was replayed from the origin of this name, and has its commit time.
     Origin(&'a [u8]),
     /// The name of a type, which we have no use for.
     Aside,
+    /// Ours: this takes the place of a change that is too large to print.
+    TooLarge(RelationId),
+    /// Ours: the messages up to `AheadEnd` are of the transaction with this id, which is still running. They come again
+    /// if it commits.
+    Ahead(u32),
+    /// Ours.
+    AheadEnd,
+    /// Ours: what was sent ahead of this transaction is of no more use.
+    Withdraw(u32),
 }
 
 /// What happened to a row.
@@ -144,20 +153,51 @@ impl<'a> Message<'a> {
                 let (count, _options) = (cursor.u32()?, cursor.u8()?);
                 Self::Truncate((0..count).map(|_| cursor.u32().map(RelationId)).collect::<Result<_, _>>()?)
             }
-            b'!' => Self::TooLarge(RelationId(cursor.u32()?)),
             b'O' => {
                 let _lsn = cursor.u64()?;
                 Self::Origin(cursor.terminated()?)
             }
             b'Y' => Self::Aside,
+            b'!' => Self::TooLarge(RelationId(cursor.u32()?)),
+            b'(' => Self::Ahead(cursor.u32()?),
+            b')' => Self::AheadEnd,
+            b'-' => Self::Withdraw(cursor.u32()?),
             tag => return Err(FormatError::UnknownTag { what: "pgoutput message", tag }),
         })
     }
 }
 
-/// Encodes [`Message::TooLarge`].
-pub fn too_large(relation: RelationId) -> Vec<u8> {
-    [&b"!"[..], &relation.0.to_be_bytes()].concat()
+/// The bytes of the messages that our decoder writes itself. Each has the name of its [`Message`].
+#[expect(missing_docs, reason = "see above")]
+pub mod encode {
+    use crate::{Lsn, RelationId};
+
+    pub const COMMIT: &[u8] = b"C";
+    pub const AHEAD_END: &[u8] = b")";
+
+    pub fn begin(lsn: Lsn, commit_time: i64, xid: u32) -> Vec<u8> {
+        [&b"B"[..], &lsn.0.to_be_bytes(), &commit_time.to_be_bytes(), &xid.to_be_bytes()].concat()
+    }
+
+    pub fn origin(name: &[u8]) -> Vec<u8> {
+        [&b"O"[..], &[0; 8], name, &[0]].concat()
+    }
+
+    pub fn too_large(relation: RelationId) -> Vec<u8> {
+        tagged(b'!', relation.0)
+    }
+
+    pub fn ahead(xid: u32) -> Vec<u8> {
+        tagged(b'(', xid)
+    }
+
+    pub fn withdraw(xid: u32) -> Vec<u8> {
+        tagged(b'-', xid)
+    }
+
+    fn tagged(tag: u8, number: u32) -> Vec<u8> {
+        [&[tag][..], &number.to_be_bytes()].concat()
+    }
 }
 
 fn new_row<'a>(cursor: &mut Cursor<'a>) -> Result<Row<'a>, FormatError> {

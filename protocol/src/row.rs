@@ -33,7 +33,7 @@ impl<'a> Value<'a> {
 }
 
 /// An encoded row that is known to be well formed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Row<'a> {
     width: u16,
     values: &'a [u8],

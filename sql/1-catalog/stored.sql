@@ -154,6 +154,17 @@ CREATE TABLE cdc_internal.queue (
 ALTER TABLE cdc_internal.queue ALTER segment SET STORAGE EXTERNAL;  -- it is compressed already
 CREATE INDEX ON cdc_internal.queue (publication_id, after_lsn) WHERE unsettled_xids IS NOT NULL;
 
+/* What large transactions have done so far, in parts that look like segments.  It may be lost at any time. */
+CREATE UNLOGGED TABLE cdc_internal.queue_ahead (
+    xid            xid8,
+    publication_id integer,
+    commands       bigint,           -- how many of its changes the earlier parts have
+    after_lsn      pg_lsn NOT NULL,  -- the last transaction that the queue had by then
+    segment        bytea NOT NULL,
+    PRIMARY KEY (xid, publication_id, commands)
+);
+ALTER TABLE cdc_internal.queue_ahead ALTER segment SET STORAGE EXTERNAL;
+
 /* The tracer tokens that have reached their queue. */
 CREATE TABLE cdc_internal.queued_tracers (
     id             bigint PRIMARY KEY,

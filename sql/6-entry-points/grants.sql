@@ -39,7 +39,8 @@ BEGIN
             EXECUTE format('REVOKE ALL ON ROUTINE %s FROM %s', member.identity, grantees);
         ELSIF member.type IN ('table', 'view', 'sequence') THEN
             PERFORM cdc_internal.protect(member.id);
-            PERFORM pg_extension_config_dump(member.id, '') WHERE member.type <> 'view';
+            PERFORM pg_extension_config_dump(oid, '') FROM pg_class
+            WHERE oid = member.id AND relkind <> 'v' AND relpersistence = 'p';
         END IF;
     END LOOP;
     -- Statistics would show these columns' values to pg_read_all_data, and keep them after an erasure.
@@ -92,7 +93,8 @@ GRANT EXECUTE ON FUNCTION
     cdc_internal.agent_report_dropped, cdc_internal.agent_follow_postponed, cdc_internal.cutover_close,
     cdc_internal.agent_note, cdc_internal.cutover_writers, cdc_internal.cutover_doubt, cdc_internal.cutover_commands,
     cdc_internal.cutover_inventory, cdc_internal.cutover_done, cdc_internal.agent_publisher,
-    cdc_internal.agent_meeting, cdc_internal.agent_wait, cdc_internal.record_copy, cdc_internal.status
+    cdc_internal.agent_meeting, cdc_internal.agent_wait, cdc_internal.record_copy, cdc_internal.status,
+    cdc_internal.agent_running, cdc_internal.agent_read_ahead
 TO PUBLIC;
 
 /* The event triggers come last, so that they do not fire for the commands above. */

@@ -22,6 +22,7 @@ BEGIN
     -- A remote log reader has just seen for itself that it can go on.
     PERFORM cdc_internal.require_capture() WHERE NOT cdc_internal.is_remote();
     PERFORM cdc_internal.raise_offset_at_start();
+    DELETE FROM cdc_internal.queue_ahead;
     -- Only a promoted standby with a copy of the slot gets here on another timeline.
     IF EXISTS (SELECT FROM cdc_internal.log_reader r, cdc_internal.here h
                WHERE r.timeline <> h.timeline AND cdc_internal.is_original()) THEN

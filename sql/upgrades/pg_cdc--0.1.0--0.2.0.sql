@@ -100,6 +100,15 @@ ALTER TABLE cdc_internal.publications ADD is_whole boolean;
 ALTER TABLE cdc_internal.subscriptions ADD on_drop text;
 ALTER TABLE cdc_internal.deliveries ADD dropped_tables text[];
 CREATE TABLE cdc_internal.postponed (source_id integer NOT NULL, relations oid[] NOT NULL);
+CREATE UNLOGGED TABLE cdc_internal.queue_ahead (
+    xid            xid8,
+    publication_id integer,
+    commands       bigint,
+    after_lsn      pg_lsn NOT NULL,
+    segment        bytea NOT NULL,
+    PRIMARY KEY (xid, publication_id, commands)
+);
+ALTER TABLE cdc_internal.queue_ahead ALTER segment SET STORAGE EXTERNAL;
 
 /* These have got further options. */
 DROP PROCEDURE cdc.create_consumer, cdc.create_publication, cdc.create_subscription, cdc.alter_subscription;

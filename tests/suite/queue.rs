@@ -74,11 +74,14 @@ fn with_details_it_has_ordinals_old_rows_origins_and_authors_and_is_delivered_as
     replayer.run("SELECT pg_replication_origin_create('upstream')")?;
     replayer.run("SELECT pg_replication_origin_session_setup('upstream')")?;
     replayer.run("TRUNCATE t")?;
+    // This one is decoded in blocks, and starts with a change to the catalog.
+    replayer.run("CREATE TEMP TABLE first (); INSERT INTO other SELECT generate_series(2, 50000); TRUNCATE t")?;
     let user = db.value("SELECT session_user")?;
     let author = format!(r#"author {{"changed_by":"{user}","context":"{{\"ticket\": 7}}"}}"#);
     let first =
         ["ordinal 1", "old 1,a,large", "update 1,b,-", "insert 2,c,null", "ordinal 4", "old 2,c,null", "delete 2,-,-"];
-    assert_eq!(entries(db)?, [&first[..], &[&author, "origin upstream", "ordinal 1", "truncate"]].concat());
+    let replayed = ["origin upstream", "ordinal 1", "truncate", "origin upstream", "ordinal 50000", "truncate"];
+    assert_eq!(entries(db)?, [&first[..], &[&author], &replayed].concat());
     let in_history = captured(db, r#"SELECT "__$seqval" FROM cdc.get_all_changes_public_other()"#)?;
     assert_eq!(in_history.first().context("the other table has no history")?, "3");
     pair.deliver()

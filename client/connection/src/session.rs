@@ -230,6 +230,11 @@ impl Session {
         self.run("ROLLBACK").await
     }
 
+    /// Whether it has its backend to itself.
+    pub fn is_direct(&self) -> bool {
+        self.lasting_pinning.is_some()
+    }
+
     /// Whether the backend has been seen to change, or to serve someone else. Then no prepared statement lasts.
     pub fn is_pooled(&self) -> bool {
         self.is_pooled.get()

@@ -3,18 +3,21 @@
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use pg_cdc_fail_points::Point;
 use pg_cdc_protocol::ArticleId;
 use pg_cdc_protocol::documents::{ApplyMode, Article, Decision, Definition, Event, Note, SchemaChange};
 use pg_cdc_protocol::segment::Segment;
 use pgcdc_error::{Error, Result};
 use tokio::time::Instant;
-use tracing::info;
+use tracing::{debug, info};
 
+use crate::ahead::{Ahead, Applied};
+use crate::digest::Overlap;
 use crate::run::{End, Run};
 use crate::sink::{Altered, Loaded, Sink};
 use crate::snapshot;
 use crate::source::Source;
-use crate::tracker::{Memory, Open, Tracker};
+use crate::tracker::{Manner, Memory, Open, Tracker};
 
 /// A fetch of this size or more holds a huge row. It is applied in order, since merging would copy that row.
 const MERGED_BYTES: usize = 64 << 20;
@@ -26,6 +29,7 @@ pub struct Applier<'a, K: Sink> {
     pub source: &'a K::Source,
     pub sink: &'a mut K,
     pub tracker: &'a mut Tracker,
+    pub ahead: Option<&'a Ahead<K>>,
     pub has_committed: bool,
     /// Whether a commit may be left for a later flush. Then it is visible sooner, and costs the distributor no report.
     pub is_leisurely: bool,
@@ -38,6 +42,7 @@ impl<K: Sink> Applier<'_, K> {
         self.tracker.may_merge = self.source.subscription().apply_mode == ApplyMode::Auto
             && segments.iter().map(Segment::size).sum::<usize>() < MERGED_BYTES;
         self.tracker.copies_partitions = K::COPIES_PARTITIONS;
+        self.tracker.ahead = self.ahead.and_then(|ahead| ahead.xid.get());
         self.try_to_apply(segments).await.map_err(|error| self.tracker.narrow_down(error))
     }
 
@@ -55,6 +60,7 @@ impl<K: Sink> Applier<'_, K> {
             }
             match run.end {
                 Some(End::Begin) => self.begin().await?,
+                Some(End::TakeOver) => self.take_over().await?,
                 Some(End::Alter(id, change)) => self.alter(id, change).await?,
                 Some(End::Commit) if self.tracker.may_commit() => self.commit().await?,
                 Some(End::Commit) | None => {}
@@ -69,6 +75,31 @@ impl<K: Sink> Applier<'_, K> {
             self.sink.begin().await?;
             self.tracker.open = Some(Open::default());
         }
+        Ok(())
+    }
+
+    /// As `begin`, but in the transaction that has the current one's first changes, if they are what it would apply.
+    async fn take_over(&mut self) -> Result<()> {
+        // First, since nothing gives way once it is claimed.
+        if self.tracker.may_commit() {
+            self.commit().await?;
+        }
+        let ahead = self.ahead.filter(|ahead| ahead.xid.get() == self.tracker.ahead);
+        let Some(ahead) = ahead else { return self.begin().await };
+        let Some(Applied { sink, digest }) = ahead.claim().await else { return self.begin().await };
+        let is_current = digest.articles().all(|id| sink.articles().version(id) == self.sink.articles().version(id));
+        let is_plain =
+            self.tracker.may_commit() && self.tracker.manner() == Manner::Merged && self.tracker.decision().is_none();
+        if digest.commands() == 0 || !is_current || !is_plain {
+            sink.close().await;
+            return self.begin().await;
+        }
+        self.tracker.position.refuse_cut_over(self.source.subscription())?;
+        debug!("{} changes of the transaction at {} were applied ahead", digest.commands(), self.tracker.last_begun());
+        self.sink.take_over(sink).await?;
+        let described = self.tracker.tables.iter().map(|(&id, (description, _))| (id, &description[..]));
+        (self.tracker.open, self.tracker.overlap) = (Some(Open::default()), Some(Overlap::new(digest, described)?));
+        Point::TakenOver.pass();
         Ok(())
     }
 

@@ -11,6 +11,7 @@ use tokio::sync::watch;
 use tracing::{Instrument, debug, info, info_span, warn};
 
 use crate::advice::advise;
+use crate::ahead::Ahead;
 use crate::apply::{Applier, flush};
 use crate::position::{Position, overtaken};
 use crate::sink::Sink;
@@ -34,7 +35,7 @@ pub enum Goal {
 pub struct Delivery<K: Sink> {
     subscription: Subscription,
     distributor: <K::Source as Source>::Address,
-    subscriber: K::Subscriber,
+    subscriber: Rc<K::Subscriber>,
     /// For `validate --repair`: a conflict is not for a person to decide.
     pub may_overwrite: bool,
     /// False for a command that has no time for [`Sink::use_lull`].
@@ -55,7 +56,7 @@ impl<K: Sink> Delivery<K> {
         Self {
             subscription,
             distributor,
-            subscriber,
+            subscriber: Rc::new(subscriber),
             may_overwrite: false,
             uses_lulls: true,
             tracker,
@@ -212,11 +213,13 @@ impl<K: Sink> Delivery<K> {
             return Ok(());
         }
         let mut sink = K::connect(&self.subscriber, Rc::clone(&source)).await?;
-        let watch = sink.watch();
+        let (watch, ahead, subscriber) = (sink.watch(), Ahead::new(), Rc::clone(&self.subscriber));
         let delivered = tokio::select! {
-            delivered = self.deliver(&source, &mut sink, goal, retries) => delivered,
+            delivered = self.deliver(&source, (&mut sink, &ahead), goal, retries) => delivered,
             never = watch => match never {},
+            never = ahead.run(&source, &subscriber) => match never {},
         };
+        drop(ahead);
         if delivered.is_err() {
             drop((sink, source));
             K::clean_up(&self.subscriber).await;
@@ -233,7 +236,7 @@ impl<K: Sink> Delivery<K> {
     async fn deliver(
         &mut self,
         source: &K::Source,
-        sink: &mut K,
+        (sink, ahead): (&mut K, &Ahead<K>),
         goal: &mut watch::Receiver<Goal>,
         retries: &mut Retries,
     ) -> Result<()> {
@@ -241,6 +244,7 @@ impl<K: Sink> Delivery<K> {
         // Until something has gone through, or nothing is left, an earlier error stays on show.
         let (mut may_report, uses_lulls) = (state.acknowledged_lsn.is_none(), self.uses_lulls);
         let mut stream = self.stream(source, sink, position, state);
+        stream.applier.ahead = Some(ahead);
         flush(stream.applier.sink, &mut stream.applier.tracker.memory).await?;
         stream.take_requests().await?;
         loop {
@@ -256,6 +260,7 @@ impl<K: Sink> Delivery<K> {
             };
             let Applier { tracker, has_committed, .. } = &stream.applier;
             let (applied, is_well) = (tracker.position.applied_lsn, *has_committed || is_drained);
+            ahead.applied_lsn.set(applied);
             may_report |= is_well;
             if may_report {
                 stream.report_news().await?;

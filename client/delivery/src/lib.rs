@@ -8,6 +8,7 @@
 //! 3. `stream` fetches segments from the `queue`, and reports how far the sink has flushed them.
 //! 4. `apply` hands each `run` of changes to the sink, and commits it. The `tracker` decides which changes, and when.
 //! 5. `resync` copies a table again in the midst of the stream.
+//! 6. `ahead` starts on a large transaction while that is still running.
 //!
 //! Delivery keeps nothing of its own. It can be killed, moved or run twice at any time.
 
@@ -15,9 +16,11 @@
 #![expect(async_fn_in_trait, reason = "a delivery stays on one thread, so no future need be Send")]
 
 mod advice;
+mod ahead;
 mod apply;
 mod articles;
 mod delivery;
+mod digest;
 mod position;
 mod queue;
 mod resync;
@@ -34,6 +37,6 @@ pub use self::delivery::{Delivery, Goal};
 pub use self::position::{Feeder, Position, overtaken};
 pub use self::run::{Change, Details, Run};
 pub use self::sink::{Altered, Loaded, Sink};
-pub use self::source::{Blocker, Source};
+pub use self::source::{Blocker, Part, Source};
 pub use self::stream::{HEARTBEAT, Stream};
 pub use self::tracker::Manner;

@@ -42,6 +42,8 @@ pub struct Details<'d, 's> {
 pub(crate) enum End<'s> {
     /// A transaction follows, and the subscriber has none open.
     Begin,
+    /// One follows that is being applied ahead.
+    TakeOver,
     Alter(ArticleId, &'s str),
     Commit,
     /// No more has been fetched.
@@ -134,11 +136,18 @@ impl<'r, 's> Run<'r, 's> {
             (self.ordinal, self.old_row) = (tracker.next_ordinal, self.next_old_row.take());
             tracker.next_ordinal = self.ordinal.map(|ordinal| ordinal + 1);
         }
+        let is_applied = tracker.overlap.is_some();
+        if tracker.overlap.as_mut().map_or(Ok(false), |overlap| overlap.pass(&entry))? {
+            tracker.overlap = None;
+        }
         match entry {
             Entry::Transaction(transaction) => {
+                let is_start = !tracker.is_inside;
                 (tracker.current, tracker.is_inside) = (Some(transaction), true);
                 (tracker.origin, tracker.next_ordinal) = (None, None);
-                if tracker.open.is_none() && transaction.lsn > tracker.position.applied_lsn {
+                if is_start && tracker.ahead == Some(transaction.xid) && !tracker.position.has(transaction) {
+                    self.end = Some(End::TakeOver);
+                } else if tracker.open.is_none() && transaction.lsn > tracker.position.applied_lsn {
                     self.end = Some(End::Begin);
                 }
             }
@@ -147,6 +156,7 @@ impl<'r, 's> Run<'r, 's> {
                     tracker.tables.insert(id, (encoded.into(), Rc::new(Table::decode(encoded)?)));
                 }
             }
+            Entry::Command(..) if is_applied => tracker.open.iter_mut().for_each(|open| open.tally.commands += 1),
             Entry::Command(id, command) => {
                 if tracker.cannot_force(id) && tracker.lacks(id)? {
                     tracker.mark_stale(id, NOT_FORCED)?;

@@ -10,7 +10,7 @@ use pg_cdc_protocol::documents::{Article, CopyReport, CopyRequests, Meeting, Sch
 use pgcdc_error::Result;
 
 use crate::articles::Articles;
-use crate::position::Position;
+use crate::position::{Position, overtaken};
 use crate::run::Run;
 use crate::source::Source;
 
@@ -82,6 +82,23 @@ pub trait Sink: Sized {
     /// Returns once the subscriber has `position` on disk, whichever connection has committed that. It fails with
     /// [`overtaken`](crate::overtaken) if the subscriber has lost it. No transaction is open.
     async fn flush(&mut self, position: &Position) -> Result<()>;
+
+    /// A second connection, with a transaction open for changes that the publisher has yet to commit. It must never wait
+    /// long for a lock, and `apply` must fail where the order of transactions could be seen. `None` where the sink
+    /// has no such thing, and then it needs neither of the next two.
+    async fn connect_ahead(_: &Self::Subscriber, _: Rc<Self::Source>) -> Result<Option<Self>> {
+        Ok(None)
+    }
+
+    /// Whether anyone is waiting for that transaction.
+    async fn is_in_the_way(&self) -> Result<bool> {
+        Ok(true)
+    }
+
+    /// In place of `begin`: goes on in that transaction.
+    async fn take_over(&mut self, _ahead: Self) -> Result<()> {
+        Err(overtaken())
+    }
 
     /// Is called whenever the queue has been drained, with no transaction open, for work that no change waits for.
     async fn use_lull(&mut self) -> Result<()> {

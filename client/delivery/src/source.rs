@@ -5,11 +5,21 @@ use std::sync::Arc;
 use pg_cdc_protocol::documents::{
     Article, ArticleReport, DeliveryReport, Note, SnapshotInfo, Subscription, SubscriptionState,
 };
-use pg_cdc_protocol::{ArticleId, Lsn};
+use pg_cdc_protocol::{ArticleId, Lsn, Xid};
 use pgcdc_error::Result;
 
 /// In words, whoever holds a lock that was not waited for.
 pub struct Blocker(pub String);
+
+/// What comes next of a large transaction that is running.
+pub enum Part {
+    /// Further changes, in the form of a segment.
+    Next(Vec<u8>),
+    /// Nothing for now.
+    NotYet,
+    /// The earlier parts are of no use, as it has rolled back or the subscriber is past it.
+    Over,
+}
 
 /// A connection to the distributor, on behalf of one subscription.
 ///
@@ -55,6 +65,12 @@ pub trait Source: Sized {
 
     /// Returns when that is true. It may miss a segment, so it needs a timeout.
     async fn wait_for_segments(&self) -> Result<()>;
+
+    /// The large transactions that are running, as soon as one of them is not `known`.
+    async fn running(&self, known: &[Xid]) -> Result<Vec<Xid>>;
+
+    /// What follows so many `commands` of one of them, for a subscriber that has `applied` so much of the queue.
+    async fn read_ahead(&self, xid: Xid, commands: u64, applied: Lsn) -> Result<Part>;
 
     /// Returns when someone is waiting for a report.
     async fn awaited(&self);

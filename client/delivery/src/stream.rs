@@ -37,8 +37,15 @@ pub struct Stream<'a, K: Sink> {
 impl<'a, K: Sink> Stream<'a, K> {
     pub(crate) fn new(source: &'a K::Source, sink: &'a mut K, tracker: &'a mut Tracker) -> Self {
         let queue = QueueReader::after(tracker.position.applied_lsn, source);
-        let applier =
-            Applier { source, sink, tracker, has_committed: false, is_leisurely: false, next_flush: Instant::now() };
+        let applier = Applier {
+            source,
+            sink,
+            tracker,
+            ahead: None,
+            has_committed: false,
+            is_leisurely: false,
+            next_flush: Instant::now(),
+        };
         Self { applier, queue, fetched: Vec::new(), reported: None }
     }
 

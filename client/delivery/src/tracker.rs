@@ -8,10 +8,11 @@ use std::rc::Rc;
 
 use foldhash::HashMap;
 use pg_cdc_protocol::documents::{ArticleReport, Decision, Note, SubscriptionState, Tally, Visibility};
-use pg_cdc_protocol::{ArticleId, FormatError, Lsn, RelationId, Table, Transaction};
+use pg_cdc_protocol::{ArticleId, FormatError, Lsn, RelationId, Table, Transaction, Xid};
 use pgcdc_error::{Error, Result};
 use tracing::info;
 
+use crate::digest::Overlap;
 use crate::position::Position;
 use crate::resync::{Resync, Stale};
 
@@ -77,6 +78,10 @@ pub struct Tracker {
     /// For a comparison: apply only what this sees, and leave the commit to the caller.
     pub limit: Option<Visibility>,
     pub may_merge: bool,
+    /// The transaction that is being applied ahead.
+    pub ahead: Option<Xid>,
+    /// While the stream passes over the changes that were.
+    pub overlap: Option<Overlap>,
 }
 
 /// What the subscriber's open transaction has.

@@ -16,6 +16,9 @@ use crate::recent::Recent;
 /// The channel on which `cdc.wait_for_subscription()` asks for reports.
 pub const AWAITED: &str = "pg_cdc_awaited";
 
+/// The channel that is notified when a large transaction is found running.
+pub const AHEAD: &str = "pg_cdc_ahead";
+
 /// What tells a backend from any other, of any server, among the columns of `pg_stat_activity`.
 const BACKEND: &str =
     "pg_catalog.concat_ws(' ', pid, datid, pg_catalog.date_part('epoch', backend_start)::pg_catalog.int8)";
@@ -58,7 +61,7 @@ impl Listener {
     async fn connect(target: &Target) -> Result<Self> {
         let connection = connect_to_wait(target).await?;
         let sql = format!(
-            "SET LOCAL ROLE NONE; LISTEN {AWAITED};
+            "SET LOCAL ROLE NONE; LISTEN {AWAITED}; LISTEN {AHEAD};
              SELECT {BACKEND} FROM pg_catalog.pg_stat_get_activity(pg_catalog.pg_backend_pid())"
         );
         let backend = connection.simple_query(&sql).await?.iter().find_map(|message| match message {

@@ -3,7 +3,7 @@
 //! A subscription reads for itself until it has reached the end. From then on it shares the `listener` and the `recent`
 //! reads with the program's other subscriptions.
 
-use std::cell::{Cell, OnceCell};
+use std::cell::Cell;
 use std::future::pending;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use pg_cdc_protocol::documents::Subscription;
 use pg_cdc_protocol::segment::Segment;
 use pgcdc_error::Result;
+use tokio::sync::SetOnce;
 use tokio::time::timeout;
 use tokio_postgres::types::Json;
 
@@ -26,12 +27,17 @@ const AWAITED_FOR: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct Queue {
-    shared: OnceCell<(Arc<Listener>, Arc<Recent>)>,
+    shared: SetOnce<(Arc<Listener>, Arc<Recent>)>,
     /// A time at which nothing followed what has been read, while we were listening.
     was_last_at: Cell<Option<Instant>>,
 }
 
 impl Queue {
+    /// Returns once the subscription has reached the end of its queue.
+    pub async fn listener(&self) -> &Listener {
+        &self.shared.wait().await.0
+    }
+
     pub async fn close(self) {
         if let Some(listener) = self.shared.into_inner().and_then(|(listener, _)| Arc::into_inner(listener)) {
             listener.connection.close().await;

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use pg_cdc_protocol::documents::{Article, ArticleReport, DeliveryReport, Note, Subscription, SubscriptionState};
-use pg_cdc_protocol::{ArticleId, Lsn};
-use pgcdc_delivery::{Blocker, Source};
+use pg_cdc_protocol::{ArticleId, Lsn, Xid};
+use pgcdc_delivery::{Blocker, Part, Source};
 use pgcdc_error::{Error, Result, SqlState};
 use serde_json::json;
 
@@ -76,6 +76,14 @@ impl Source for Publisher {
 
     async fn wait_for_segments(&self) -> Result<()> {
         self.wait_for_more().await
+    }
+
+    async fn running(&self, known: &[Xid]) -> Result<Vec<Xid>> {
+        self.wait_for_running(known).await
+    }
+
+    async fn read_ahead(&self, xid: Xid, commands: u64, applied: Lsn) -> Result<Part> {
+        self.fetch_part(xid, commands, applied).await
     }
 
     async fn awaited(&self) {

@@ -51,7 +51,7 @@ impl Load {
             [b'C', ..] => (self.read_lsn, self.neighbours.last) = (self.read_lsn.max(lsn), self.neighbours.open.take()),
             [b'R', ..] => self.has_relation = true,
             [b'I' | b'U' | b'D', a, b, c, d, ..] if message.len() > batch::MAX_MESSAGE => {
-                return self.messages.push(&pgoutput::too_large(RelationId(u32::from_be_bytes([a, b, c, d]))));
+                return self.messages.push(&pgoutput::encode::too_large(RelationId(u32::from_be_bytes([a, b, c, d]))));
             }
             _ => {}
         }

@@ -64,29 +64,6 @@ impl Connections {
         })
     }
 
-    /// Runs beside the work, and reports whom the subscriber's session waits for. It never gets in the way of that
-    /// work.
-    pub async fn watch(&self) -> Infallible {
-        let (mut watcher, mut reported) = (None, None);
-        loop {
-            let is_between_tries = self.is_waiting.get() && reported.is_none();
-            tokio::time::sleep(if is_between_tries { WATCH_INTERVAL / 20 } else { WATCH_INTERVAL }).await;
-            let looked = async {
-                let blocker = self.blocker(&mut watcher).await?;
-                if blocker != reported && (blocker.is_some() || !self.is_waiting.get()) {
-                    blocker.iter().for_each(|blocker| warn!("waiting for a lock that is held by {blocker}"));
-                    self.publisher.report_blocker(blocker.as_deref()).await?;
-                    reported = blocker;
-                }
-                Ok::<_, Error>(())
-            };
-            if let Err(error) = looked.await {
-                debug!("could not look for locks: {error}");
-                watcher = None;
-            }
-        }
-    }
-
     async fn blocker(&self, watcher: &mut Option<Session>) -> Result<Option<String>> {
         let Some(open) = self.subscriber.open_transaction().filter(|open| open.since.elapsed() >= WATCH_INTERVAL)
         else {
@@ -100,5 +77,29 @@ impl Connections {
         let sql = describe_processes(&format!("SELECT unnest(pg_blocking_pids({}))", open.backend));
         let blocker: Option<String> = watcher.fetch(&sql, &[]).await?;
         Ok(blocker.map(|blocker| format!("{blocker} on the subscriber")))
+    }
+}
+
+/// Runs beside the work, and reports whom the `current` session on the subscriber waits for. It never gets in the way
+/// of that work.
+pub async fn watch(current: impl Fn() -> Option<Rc<Connections>>) -> Infallible {
+    let (mut watcher, mut reported) = (None, None);
+    loop {
+        let is_between_tries = current().is_some_and(|connections| connections.is_waiting.get()) && reported.is_none();
+        tokio::time::sleep(if is_between_tries { WATCH_INTERVAL / 20 } else { WATCH_INTERVAL }).await;
+        let Some(connections) = current() else { continue };
+        let looked = async {
+            let blocker = connections.blocker(&mut watcher).await?;
+            if blocker != reported && (blocker.is_some() || !connections.is_waiting.get()) {
+                blocker.iter().for_each(|blocker| warn!("waiting for a lock that is held by {blocker}"));
+                connections.publisher.report_blocker(blocker.as_deref()).await?;
+                reported = blocker;
+            }
+            Ok::<_, Error>(())
+        };
+        if let Err(error) = looked.await {
+            debug!("could not look for locks: {error}");
+            watcher = None;
+        }
     }
 }

@@ -147,13 +147,22 @@ impl StoredPosition {
     /// Opens a transaction on the subscriber, unless another agent has been there or is there still. If the session is
     /// pinned, statements may follow at once: a failure is the server's own, and aborts the transaction.
     pub async fn begin(&mut self, subscriber: &Session) -> Result<()> {
+        // A statement that is planned while its table is small must still use the key when it is not.
+        let begun = subscriber.begin_quickly("SET LOCAL lock_timeout = '5s'; SET LOCAL enable_seqscan = off");
+        self.lock_unmoved(subscriber, begun).await
+    }
+
+    /// The same for a transaction that is already open.
+    pub async fn join(&mut self, subscriber: &Session) -> Result<()> {
+        self.lock_unmoved(subscriber, subscriber.run("SET LOCAL ROLE NONE; SET LOCAL lock_timeout = '5s'")).await
+    }
+
+    async fn lock_unmoved(&mut self, subscriber: &Session, begun: impl Future<Output = Result<()>>) -> Result<()> {
         let sql = format!(
             "SELECT json_build_array({IS_REPUBLISHED}, 1 / count(*), set_config('lock_timeout', '0', true))
              FROM (SELECT FROM pgcdc.subscriptions WHERE id = $1::uuid AND turn = $2::bigint FOR UPDATE) unmoved"
         );
         let arguments = [self.id.as_str(), &self.turn.to_string()];
-        // A statement that is planned while its table is small must still use the key when it is not.
-        let begun = subscriber.begin_quickly("SET LOCAL lock_timeout = '5s'; SET LOCAL enable_seqscan = off");
         let locked: Result<(_, (bool, IgnoredAny, IgnoredAny))> = match subscriber.is_pinned() {
             true => tokio::try_join!(biased; begun, subscriber.read_often(&sql, &arguments)),
             false => tokio::try_join!(biased; begun, subscriber.read(&sql, &arguments)),

@@ -1,7 +1,8 @@
 //! What delivery calls.
 
+use std::cell::RefCell;
 use std::convert::Infallible;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 
 use pg_cdc_fail_points::Point;
 use pg_cdc_protocol::documents::{Article, CopyRequests, SchemaChange};
@@ -12,7 +13,7 @@ use pgcdc_error::{Error, Result, SqlState};
 use tracing::warn;
 
 use crate::apply::Applier;
-use crate::connections::{Connections, Subscriber};
+use crate::connections::{Connections, Subscriber, watch};
 use crate::destination::Destination;
 use crate::position::{StoredPosition, record_publisher};
 use crate::schema::{Purpose, Replica, refuse_loop};
@@ -23,6 +24,8 @@ use crate::whole::{LastLook, require_ready};
 /// A connection to a subscriber that is a PostgreSQL database.
 pub struct PostgresSink {
     pub(crate) connections: Rc<Connections>,
+    /// The same for `watch`, which outlasts their replacement by `take_over`.
+    watched: Rc<RefCell<Weak<Connections>>>,
     /// `None` during a snapshot.
     pub(crate) stored: Option<StoredPosition>,
     pub(crate) replica: Replica,
@@ -101,6 +104,7 @@ impl Sink for PostgresSink {
         let connections = Rc::new(Connections::open(subscriber, publisher).await?);
         StoredPosition::upgrade(&connections.subscriber).await?;
         Ok(Self {
+            watched: Rc::new(Rc::downgrade(&connections).into()),
             connections,
             stored: None,
             replica: Replica::default(),
@@ -270,13 +274,48 @@ impl Sink for PostgresSink {
         StoredPosition::flush(&self.connections.subscriber, &self.connections.subscription, position).await
     }
 
+    /// Behind a pooler, it might take the one backend that the stream needs. Unless it acts as a replica, foreign keys
+    /// would see the order.
+    async fn connect_ahead(subscriber: &Subscriber, publisher: Rc<Publisher>) -> Result<Option<Self>> {
+        let mut sink = Self::connect(subscriber, publisher).await?;
+        let Connections { subscriber, subscription, .. } = &*sink.connections;
+        if !subscriber.is_direct() || subscriber.is_denied_replica_role() {
+            sink.close().await;
+            return Ok(None);
+        }
+        // Well below deadlock_timeout, so that nobody else is chosen as a victim.
+        subscriber.begin_quickly("SET LOCAL lock_timeout = '100ms'; SET LOCAL enable_seqscan = off").await?;
+        (sink.replica, sink.applier.is_ahead) = (Replica::read(subscriber, subscription).await?, true);
+        Ok(Some(sink))
+    }
+
+    async fn is_in_the_way(&self) -> Result<bool> {
+        let sql = "SELECT to_json(EXISTS (SELECT FROM pg_locks
+                                          WHERE NOT granted AND pg_backend_pid() = ANY (pg_blocking_pids(pid))))";
+        let subscriber = &self.connections.subscriber;
+        let ((), is_awaited) =
+            tokio::try_join!(biased; subscriber.run("SET LOCAL ROLE NONE"), subscriber.read_often(sql, &[]))?;
+        Ok(is_awaited)
+    }
+
+    async fn take_over(&mut self, ahead: Self) -> Result<()> {
+        self.replica.own_rows.add_changes(&ahead.replica.own_rows);
+        self.applier = ahead.applier;
+        self.applier.is_ahead = false;
+        self.watched.replace(Rc::downgrade(&ahead.connections));
+        if let Some(former) = Rc::into_inner(std::mem::replace(&mut self.connections, ahead.connections)) {
+            former.subscriber.close().await;
+        }
+        self.stored.as_mut().ok_or_else(overtaken)?.join(&self.connections.subscriber).await
+    }
+
     async fn use_lull(&mut self) -> Result<()> {
         if self.connections.subscription.is_whole { self.follow_objects_at_leisure().await } else { Ok(()) }
     }
 
     fn watch(&self) -> impl Future<Output = Infallible> + use<> {
-        let connections = Rc::clone(&self.connections);
-        async move { connections.watch().await }
+        let watched = Rc::clone(&self.watched);
+        watch(move || watched.borrow().upgrade())
     }
 
     async fn idle(&self) -> Result<()> {

@@ -1,7 +1,12 @@
 //! What users' transactions tell ingest, through rows of `cdc_internal.control`.
 
 use pg_cdc_protocol::documents::{Author, PublicationId, SourceId};
+use pg_cdc_protocol::pgoutput::Relation;
 use pg_cdc_protocol::{FormatError, Row, Value};
+
+pub fn is_table(relation: &Relation) -> bool {
+    relation.is("cdc_internal", "control")
+}
 
 pub enum Control<'a> {
     /// A source's new route, as JSON.

@@ -11,6 +11,7 @@
 //!
 //! Nothing here knows where batches come from, or reads today's catalog to interpret yesterday's WAL.
 
+mod ahead;
 mod article;
 mod control;
 mod current;
@@ -22,6 +23,7 @@ mod router;
 pub mod store;
 
 use std::collections::HashSet;
+use std::rc::Rc;
 
 use pg_cdc_fail_points::Point;
 use pg_cdc_protocol::batch::{self, Item, TOO_LARGE};
@@ -29,6 +31,7 @@ use pg_cdc_protocol::documents::{Announced, StoredRoute};
 use pg_cdc_protocol::pgoutput::{Change, Message};
 use pg_cdc_protocol::{FormatError, Lsn, RelationId, Row, Transaction, Xid};
 
+use self::ahead::Ahead;
 use self::control::Control;
 use self::current::Current;
 use self::dating::Dating;
@@ -60,6 +63,7 @@ pub struct Ingest {
     dating: Dating,
     router: Router,
     queues: Queues,
+    ahead: Ahead,
     current: Option<Current>,
 }
 
@@ -76,6 +80,7 @@ impl Ingest {
             dating: Dating::new(is_remote),
             router: Router::default(),
             queues: Queues::new(heads),
+            ahead: Ahead::default(),
             current: None,
         };
         ingest.reroute(routes);
@@ -129,6 +134,10 @@ impl Ingest {
                     read_lsn = read_lsn.max(progress.read_lsn);
                     self.dating.end_batch(progress.recent_xid);
                 }
+                Some(Message::Ahead(xid)) => self.ahead.start(progress.recent_xid.widen(xid)),
+                Some(Message::AheadEnd) => self.ahead.end(),
+                Some(message) if self.ahead.is_coming() => self.ahead.add(message, &self.router),
+                Some(Message::Withdraw(xid)) => self.ahead.withdraw(progress.recent_xid.widen(xid)),
                 Some(Message::Begin { lsn, commit_time, xid }) => {
                     self.begin(lsn, progress.recent_xid.widen(xid), commit_time)?;
                 }
@@ -158,7 +167,8 @@ impl Ingest {
 
         if is_worth_storing {
             history.flush();
-            self.queues.flush();
+            self.queues.flush(store::append_segment);
+            self.ahead.flush();
             self.position.read_lsn = read_lsn;
             store::advance(&mut self.position, last_commit, self.is_remote || self.router.has_had_instances());
             Point::BatchWritten.pass_with(latch::wait);
@@ -299,7 +309,7 @@ impl Ingest {
         let current = self.current.as_mut().ok_or_else(outside_transaction)?;
         let mut sources = HashSet::new();
         let routes = relations.iter().flat_map(|&relation| self.router.routes(relation));
-        let routes: Vec<_> = routes.filter(|route| sources.insert(route.source)).collect();
+        let routes: Vec<_> = routes.filter(|route| sources.insert(route.source)).map(Rc::as_ref).collect();
         routes.iter().for_each(|route| current.touch(route));
         if current.count_change(&mut self.position) {
             for route in &routes {

@@ -133,9 +133,10 @@ impl Queues {
         }
     }
 
-    pub fn flush(&mut self) {
+    /// Ends each queue's segment, and has it stored, with the ids of its transactions.
+    pub fn flush(&mut self, store: impl Fn(PublicationId, &Segment, &[Xid])) {
         for (&publication, queue) in self.queues.iter_mut().filter(|(_, queue)| !queue.segment.is_empty()) {
-            store::append_segment(publication, &queue.segment, &queue.xids);
+            store(publication, &queue.segment, &queue.xids);
             *queue = Queue::after(queue.segment.after);
         }
     }

@@ -10,6 +10,7 @@ use pg_cdc_protocol::documents::{SourceId, StoredRoute};
 use pg_cdc_protocol::pgoutput::Relation;
 use pg_cdc_protocol::{FormatError, RelationId};
 
+use super::control;
 use super::route::Route;
 
 /// For each column of a source, where it stands in the rows of one leaf. Generated ones come last, if they are sent.
@@ -82,7 +83,7 @@ impl Router {
 
     /// Takes note of a Relation message.
     pub fn learn(&mut self, relation: Relation) {
-        if relation.is("cdc_internal", "control") {
+        if control::is_table(&relation) {
             self.control = Some(relation.id);
         }
         let leaf = self.leaves.entry(relation.id).or_default();
@@ -119,8 +120,8 @@ impl Router {
     }
 
     /// The routes that a table feeds.
-    pub fn routes(&self, relation: RelationId) -> impl Iterator<Item = &Route> {
-        self.leaves.get(&relation).into_iter().flat_map(|leaf| &leaf.feeds).map(|feed| feed.route.as_ref())
+    pub fn routes(&self, relation: RelationId) -> impl Iterator<Item = &Rc<Route>> {
+        self.leaves.get(&relation).into_iter().flat_map(|leaf| &leaf.feeds).map(|feed| &feed.route)
     }
 
     /// The same, each with the layout of the table's rows, or `None` where they are not as the route describes them.
@@ -134,7 +135,7 @@ impl Router {
 }
 
 /// Only a partition may have its columns in another order than the description.
-fn lay_out(relation: &Relation, route: &Route) -> Option<Layout> {
+pub fn lay_out(relation: &Relation, route: &Route) -> Option<Layout> {
     let positions = relation.positions(&route.table, &route.generated)?;
     (route.is_partitioned || positions[..route.table.columns.len()].is_sorted()).then(|| positions.into())
 }

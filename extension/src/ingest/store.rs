@@ -164,6 +164,26 @@ pub fn append_segment(publication: PublicationId, segment: &Segment, xids: &[Xid
     );
 }
 
+pub fn followed_publications() -> Vec<PublicationId> {
+    fetch(c"SELECT to_json(cdc_internal.followed_publications())", &[])
+}
+
+pub fn append_ahead(xid: Xid, publication: PublicationId, segment: &Segment) {
+    query(
+        c"SELECT cdc_internal.store_ahead($1::xid8, $2, $3, $4)",
+        &[
+            Field::Text(xid.0.to_string().as_bytes()),
+            Field::Integer(publication.0),
+            Field::Bigint(segment.before.commands.cast_signed()),
+            Field::Bytes(&segment.encode()),
+        ],
+    );
+}
+
+pub fn withdraw(xid: Xid) {
+    query(c"DELETE FROM cdc_internal.queue_ahead WHERE xid = $1::xid8", &[Field::Text(xid.0.to_string().as_bytes())]);
+}
+
 pub fn add_tracer(publication: PublicationId, token: u64, transaction: Transaction) {
     query(
         c"INSERT INTO cdc_internal.queued_tracers VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING",

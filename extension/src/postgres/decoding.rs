@@ -2,17 +2,15 @@
 
 use std::collections::VecDeque;
 use std::ffi::{CStr, c_char, c_int};
-use std::sync::OnceLock;
 
-use pg_cdc_protocol::{Lsn, RelationId, batch, pgoutput};
-use pgrx::PgSqlErrorCode::{
-    ERRCODE_DATA_CORRUPTED, ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, ERRCODE_PROGRAM_LIMIT_EXCEEDED,
-};
+use pg_cdc_protocol::Lsn;
+use pgrx::PgSqlErrorCode::{ERRCODE_DATA_CORRUPTED, ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE};
 use pgrx::pg_guard;
 use pgrx::pg_sys::{self, LogicalDecodingContext, Oid, TransactionId, XLogRecPtr};
 
 use super::error::Failure;
-use super::{OWN_ORIGIN, slot, version, wal};
+use super::output::{self, Event, Output};
+use super::{OWN_ORIGIN, slot, version, wal, worker};
 
 unsafe extern "C-unwind" {
     /// pgrx has no binding for replication/decode.h.
@@ -21,8 +19,8 @@ unsafe extern "C-unwind" {
 
 const OWN_TRANSACTIONS: usize = 64;
 
-static PGOUTPUT_BEGIN: OnceLock<pg_sys::LogicalDecodeBeginCB> = OnceLock::new();
-static PGOUTPUT_CHANGE: OnceLock<pg_sys::LogicalDecodeChangeCB> = OnceLock::new();
+/// The most changes that wait undecoded, in kB. A transaction's commit finds no more than this left to print.
+const WORK_MEM: c_int = 4096;
 
 /// What was just read.
 pub struct Record {
@@ -31,9 +29,6 @@ pub struct Record {
     /// In any database; a log reader's own transactions do not count.
     pub ends_others_transaction: bool,
 }
-
-/// Takes pgoutput's messages.
-type Sink<'a> = &'a mut dyn FnMut(&[u8]);
 
 /// A decoding context and its slot, held until the process ends.
 ///
@@ -48,6 +43,7 @@ pub struct Decoding {
 impl Decoding {
     /// Prepares to deliver the transactions that commit at `start` or later.
     pub fn start(database: Oid, start: Lsn) -> Self {
+        worker::set("debug_logical_replication_streaming", "buffered");
         // SAFETY: the calls and their order are those of a walsender. The context copies `routine`.
         unsafe {
             pg_sys::CheckLogicalDecodingRequirements();
@@ -61,7 +57,8 @@ impl Decoding {
             let restart_lsn = slot.restart_lsn;
 
             let mut options = std::ptr::null_mut();
-            for (option, value) in [(c"proto_version", c"1"), (c"publication_names", c"pg_cdc")] {
+            for (option, value) in [(c"proto_version", c"2"), (c"streaming", c"on"), (c"publication_names", c"pg_cdc")]
+            {
                 let value = pg_sys::makeString(pg_sys::pstrdup(value.as_ptr()));
                 options = pg_sys::lappend(
                     options,
@@ -78,15 +75,11 @@ impl Decoding {
                 options,
                 false,
                 &mut routine,
-                Some(prepare_write),
-                Some(write),
+                Some(output::prepare_write),
+                Some(output::write),
                 None,
             );
-            (*context).callbacks.filter_by_origin_cb = Some(is_own_write);
-            PGOUTPUT_CHANGE.get_or_init(|| (*context).callbacks.change_cb);
-            (*context).callbacks.change_cb = Some(print_change);
-            PGOUTPUT_BEGIN.get_or_init(|| (*context).callbacks.begin_cb);
-            (*context).callbacks.begin_cb = Some(begin_at_local_time);
+            output::wrap_callbacks(&mut (*context).callbacks);
             pg_sys::XLogBeginRead((*context).reader, restart_lsn);
             Self { context, own: VecDeque::new(), awaited: Lsn(0) }
         }
@@ -98,11 +91,13 @@ impl Decoding {
         Lsn(unsafe { (*(*self.context).reader).EndRecPtr })
     }
 
-    /// Reads one record. If it is a commit, `sink` gets the whole transaction before this returns.
-    pub fn next_record(&mut self, mut sink: Sink) -> Record {
+    /// Reads one record. `sink` gets all that comes of it before this returns, which may be a whole transaction.
+    pub fn next_record(&mut self, sink: &mut dyn FnMut(Event)) -> Record {
         pgrx::check_for_interrupts!();
-        // SAFETY: `sink` outlives the one call that uses it, and the record is valid until the next is read.
+        // SAFETY: we hold the slot, and the record is valid until the next is read.
         unsafe {
+            // A reload may have raised it.
+            pg_sys::logical_decoding_work_mem = WORK_MEM.min(pg_sys::logical_decoding_work_mem);
             let (context, reader) = (self.context, (*self.context).reader);
             let mut problem = std::ptr::null_mut();
             if pg_sys::XLogReadRecord(reader, &mut problem).is_null() {
@@ -113,8 +108,9 @@ impl Decoding {
             if self.position() > self.awaited {
                 self.await_standbys();
             }
-            (*context).output_writer_private = (&raw mut sink).cast();
-            pg_sys::ffi::pg_guard_ffi_boundary(|| LogicalDecodingProcessRecord(context, reader));
+            Output::during(context, sink, || {
+                pg_sys::ffi::pg_guard_ffi_boundary(|| LogicalDecodingProcessRecord(context, reader));
+            });
 
             let record = (*reader).record;
             let xid = (*record).header.xl_xid;
@@ -193,76 +189,4 @@ unsafe extern "C-unwind" fn open_segment(
 unsafe extern "C-unwind" fn close_segment(reader: *mut pg_sys::XLogReaderState) {
     // SAFETY: the argument is the reader's own.
     unsafe { pg_sys::wal_segment_close(reader) }
-}
-
-#[pg_guard]
-unsafe extern "C-unwind" fn prepare_write(
-    context: *mut LogicalDecodingContext,
-    _lsn: XLogRecPtr,
-    _xid: TransactionId,
-    _is_last: bool,
-) {
-    // SAFETY: `out` is the context's own buffer.
-    unsafe { (*(*context).out).len = 0 }
-}
-
-#[pg_guard]
-unsafe extern "C-unwind" fn write(
-    context: *mut LogicalDecodingContext,
-    _lsn: XLogRecPtr,
-    _xid: TransactionId,
-    _is_last: bool,
-) {
-    // SAFETY: we are inside `next_record`, which has put its sink there; `out` holds one message.
-    unsafe {
-        let (sink, out) = ((*context).output_writer_private.cast::<Sink>(), (*context).out);
-        if (*out).len as usize > batch::MAX_MESSAGE {
-            Failure::new(ERRCODE_PROGRAM_LIMIT_EXCEEDED, "the row is too large").raise();
-        }
-        (*sink)(std::slice::from_raw_parts((*out).data.cast(), (*out).len as usize));
-    }
-}
-
-/// PostgreSQL gives a transaction with a replication origin the time of its commit there, which can be any. History
-/// is about when this server's tables changed, and the commit record has that time too.
-#[pg_guard]
-unsafe extern "C-unwind" fn begin_at_local_time(
-    context: *mut LogicalDecodingContext,
-    transaction: *mut pg_sys::ReorderBufferTXN,
-) {
-    let Some(&Some(pgoutput_begin)) = PGOUTPUT_BEGIN.get() else { return };
-    // SAFETY: without streaming and two-phase decoding, a transaction is delivered while its commit record is the
-    // reader's current one. The data of both kinds of commit record start with this struct.
-    unsafe {
-        let commit = (*(*(*context).reader).record).main_data.cast::<pg_sys::xl_xact_commit>().read_unaligned();
-        (*transaction).xact_time.commit_time = commit.xact_time;
-        pg_sys::ffi::pg_guard_ffi_boundary(|| pgoutput_begin(context, transaction));
-    }
-}
-
-/// A row can be small on disk and still print as more than PostgreSQL can hold, or have a byte that Unicode lacks. The
-/// error would come again at every restart and stop all tables, so a message that says so takes the row's place.
-#[pg_guard]
-unsafe extern "C-unwind" fn print_change(
-    context: *mut LogicalDecodingContext,
-    transaction: *mut pg_sys::ReorderBufferTXN,
-    relation: pg_sys::Relation,
-    change: *mut pg_sys::ReorderBufferChange,
-) {
-    let Some(&Some(pgoutput_change)) = PGOUTPUT_CHANGE.get() else { return };
-    // SAFETY: the arguments are passed on as they came. No subtransaction is needed: such an error is raised with
-    // no lock held, pgoutput frees its memory after the next row, and decoding aborts its transaction anyway.
-    unsafe {
-        let memory = pg_sys::CurrentMemoryContext;
-        let print = || pg_sys::ffi::pg_guard_ffi_boundary(|| pgoutput_change(context, transaction, relation, change));
-        if Failure::catch(Failure::is_about_printing, print).is_err() {
-            pg_sys::CurrentMemoryContext = memory;
-            let sink = (*context).output_writer_private.cast::<Sink>();
-            (*sink)(&pgoutput::too_large(RelationId((*relation).rd_id.to_u32())));
-        }
-    }
-}
-
-extern "C-unwind" fn is_own_write(_: *mut LogicalDecodingContext, origin: pg_sys::RepOriginId) -> bool {
-    origin == OWN_ORIGIN
 }

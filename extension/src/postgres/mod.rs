@@ -20,6 +20,7 @@ pub mod field;
 pub mod filter;
 mod hooks;
 pub mod latch;
+pub mod output;
 pub mod pipe;
 mod publication;
 pub mod shared;

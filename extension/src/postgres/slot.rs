@@ -1,6 +1,7 @@
 //! Our replication slots.
 
 use std::ffi::{CStr, CString};
+use std::path::{Path, PathBuf};
 
 use pgrx::pg_sys::{self, Oid};
 
@@ -12,6 +13,11 @@ const SLOT_CONTROL_LOCK: usize = 37;
 /// As `cdc_internal.slot_name()`.
 pub(super) fn name(database: Oid) -> CString {
     CString::new(format!("pg_cdc_{}", database.to_u32())).unwrap_or_default()
+}
+
+/// The slot's folder. PostgreSQL removes the files there whose names start with "xid" whenever decoding starts.
+pub fn folder(database: Oid) -> PathBuf {
+    Path::new("pg_replslot").join(&*name(database).to_string_lossy())
 }
 
 /// For each of the server's slots, the database that it enables, if it is ours and ready.

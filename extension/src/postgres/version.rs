@@ -54,6 +54,26 @@ pub(super) unsafe fn await_standbys(end: Lsn) {
     }
 }
 
+/// The snapshot of the catalog as it is at the record that is being decoded.
+#[allow(unused_variables, reason = "after 15")]
+pub(super) unsafe fn latest_snapshot(builder: *mut pg_sys::SnapBuild, xid: pg_sys::TransactionId) -> pg_sys::Snapshot {
+    // pgrx has no binding for replication/snapbuild.h.
+    unsafe extern "C-unwind" {
+        #[cfg(feature = "pg15")]
+        fn SnapBuildGetOrBuildSnapshot(builder: *mut pg_sys::SnapBuild, xid: pg_sys::TransactionId)
+        -> pg_sys::Snapshot;
+        #[cfg(not(feature = "pg15"))]
+        fn SnapBuildGetOrBuildSnapshot(builder: *mut pg_sys::SnapBuild) -> pg_sys::Snapshot;
+    }
+    // SAFETY: see above.
+    unsafe {
+        #[cfg(feature = "pg15")]
+        return pg_sys::ffi::pg_guard_ffi_boundary(|| SnapBuildGetOrBuildSnapshot(builder, xid));
+        #[cfg(not(feature = "pg15"))]
+        return pg_sys::ffi::pg_guard_ffi_boundary(|| SnapBuildGetOrBuildSnapshot(builder));
+    }
+}
+
 pub(super) unsafe fn owns_database(database: Oid) -> bool {
     // SAFETY: see above.
     unsafe {

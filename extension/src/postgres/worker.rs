@@ -168,7 +168,7 @@ unsafe extern "C-unwind" fn vacate(_code: c_int, post: Datum) {
 }
 
 /// Sets a parameter, if the server has it, above anything that a database, a role or a reload says.
-fn set(name: &str, value: &str) {
+pub(super) fn set(name: &str, value: &str) {
     let (name, value) = (CString::new(name).unwrap_or_default(), CString::new(value).unwrap_or_default());
     // SAFETY: both strings are copied.
     unsafe {

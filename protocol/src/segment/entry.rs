@@ -42,7 +42,7 @@ pub enum Entry<'a> {
 }
 
 /// What to do to a row. An old row holds the key's values, or all of them where there is no key.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Command<'a> {
     /// The new row.
     Insert(Row<'a>),

@@ -12,10 +12,13 @@ RETURN current_setting('synchronous_standby_names') <> '';
 
 CREATE FUNCTION cdc_internal.channel(publication integer) RETURNS text
 LANGUAGE sql IMMUTABLE
-RETURN CASE publication WHEN 0 THEN 'pg_cdc_subscriptions' WHEN -1 THEN 'pg_cdc_awaited'
+RETURN CASE publication WHEN 0 THEN 'pg_cdc_subscriptions' WHEN -1 THEN 'pg_cdc_awaited' WHEN -2 THEN 'pg_cdc_ahead'
                         ELSE 'pg_cdc_queue_' || publication::text END;
 
-/* Tells agents, at the commit, of a new segment in a publication's queue or, with 0, of a change to a subscription. */
+/*
+ * Tells agents, at the commit, of a new segment in a publication's queue.  With 0 it tells of a change to a
+ * subscription, and with -2 of a large transaction that is running.
+ */
 CREATE FUNCTION cdc_internal.wake_agents(publication integer DEFAULT 0) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN

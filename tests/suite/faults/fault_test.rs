@@ -39,6 +39,8 @@ pub enum Scene {
     Snapshot,
     /// Nothing but the load. Without a point, the fault strikes wherever things are.
     Stream(Option<Point>),
+    /// A large transaction is half streamed. It commits, unless the publisher crashes first.
+    Large(Point),
     Alter(Point),
     Rewrite,
     Cleanup(Point),
@@ -47,7 +49,7 @@ pub enum Scene {
 
 /// Servers on which only our own settings make commits durable.
 pub fn servers() -> Result<[Server; 2]> {
-    let careless = || Server::builder().set("synchronous_commit", "off");
+    let careless = || Server::builder().set("synchronous_commit", "off").set("logical_decoding_work_mem", "256kB");
     Ok([careless().start()?, careless().without_pg_cdc().start()?])
 }
 
@@ -69,7 +71,7 @@ pub struct FaultTest<'s> {
 impl<'s> FaultTest<'s> {
     pub fn new([server, other]: &'s [Server; 2]) -> Result<Self> {
         let db = bank(server)?;
-        db.run("CREATE TABLE ledger (id int PRIMARY KEY, v text)")?;
+        db.run("CREATE TABLE ledger (id int PRIMARY KEY, v text); CREATE TABLE bulk (id int PRIMARY KEY)")?;
         let pair = Pair::between(db, other.database("postgres"), true)?;
         pair.deliver()?;
         let Pair { publisher, subscriber, .. } = pair;
@@ -104,6 +106,7 @@ impl<'s> FaultTest<'s> {
             }
             Scene::Stream(Some(point)) => self.strike(point, fault, "")?,
             Scene::Stream(None) => self.inflict(fault, None)?,
+            Scene::Large(point) => self.large_transaction(point, fault)?,
             Scene::Alter(point) => {
                 let ddl = self.next_alteration();
                 self.strike(point, fault, ddl)?;
@@ -229,6 +232,38 @@ impl<'s> FaultTest<'s> {
         assert_eq!(history, self.publisher.digest("extra")?);
         self.run("DROP TABLE extra")?;
         self.publisher.run("SELECT cdc.wait_for_subscription('s', '80 s')")
+    }
+
+    fn large_transaction(&mut self, point: Point, fault: Fault) -> Result<()> {
+        let start = self.publisher.value("SELECT cdc.wait_for_capture() + 1")?;
+        self.publisher.run("SELECT cdc.wait_for_subscription('s', '80 s')")?;
+        self.publisher.wait_until("SELECT cdc_internal.followed_publications() <> '{}'")?;
+        let mut large = self.publisher.session()?;
+        large.run("SET synchronous_commit = local; BEGIN; DELETE FROM bulk")?;
+        // A worker is held in the midst of any stream, and the agent only in this transaction.
+        let is_early = matches!(point, Point::AppliedAhead);
+        if is_early {
+            self.arm(point, fault)?;
+        }
+        large.run("INSERT INTO bulk SELECT generate_series(1, 5000)")?;
+        if !is_early {
+            self.subscriber.wait_until(
+                "SELECT EXISTS (SELECT FROM pg_stat_activity WHERE backend_xid IS NOT NULL AND query ~ 'pg_blocking_pids')",
+            )?;
+            self.arm(point, fault)?;
+        }
+        if matches!(point, Point::TakenOver) {
+            large.run("COMMIT")?;
+        }
+        self.strike_when_reached(point, fault)?;
+        if fault != Fault::PublisherCrashed {
+            large.run("COMMIT")?;
+        }
+        let inserts =
+            format!(r#"SELECT count(*) FROM cdc.get_all_changes_public_bulk('{start}') WHERE "__$operation" = 2"#);
+        let has_committed = fault != Fault::PublisherCrashed || matches!(point, Point::TakenOver);
+        assert_eq!(captured(&self.publisher, &inserts)?, [if has_committed { "5000" } else { "0" }]);
+        Ok(())
     }
 
     fn repair(&mut self, fault: Fault) -> Result<()> {

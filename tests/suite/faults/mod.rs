@@ -21,6 +21,8 @@ const STREAMING: &[Scene] = &[
     Scene::Stream(Some(Point::Applied)),
     Scene::Stream(Some(Point::ApplyCommitted)),
 ];
+const LARGE: &[Scene] =
+    &[Scene::Large(Point::AppliedAhead), Scene::Large(Point::BatchWritten), Scene::Large(Point::TakenOver)];
 const SCHEMA_CHANGE: &[Scene] = &[Scene::Alter(Point::RouteAdopted), Scene::Alter(Point::Altered), Scene::Rewrite];
 const CLEANUP: &[Scene] = &[Scene::Cleanup(Point::HistoryCleaned), Scene::Cleanup(Point::QueuesCleaned)];
 const REPAIR: &[Scene] = &[Scene::Repair];
@@ -53,6 +55,13 @@ fn in_a_snapshot() -> Result<()> {
 #[tag(MainPath, "it is the only check of faults in this phase")]
 fn while_streaming() -> Result<()> {
     row(STREAMING, Fault::SubscriberCrashed)
+}
+
+#[test]
+#[tag(MainPath, "it is the only check of faults in this phase")]
+#[tag(NotOrdered, "that applies nothing before its turn")]
+fn in_a_large_transaction() -> Result<()> {
+    row(LARGE, Fault::WorkerKilled)
 }
 
 #[test]

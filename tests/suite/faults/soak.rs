@@ -6,7 +6,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 
 use super::fault_test::{FAULTS, FaultTest, Scene, servers};
-use super::{CLEANUP, ENABLING, REPAIR, SCHEMA_CHANGE, SNAPSHOT, STREAMING};
+use super::{CLEANUP, ENABLING, LARGE, REPAIR, SCHEMA_CHANGE, SNAPSHOT, STREAMING};
 
 /// The load stops for a whole check after so many faults.
 const ROUND: u64 = 20;
@@ -19,7 +19,8 @@ fn random_faults_lose_and_double_nothing() -> Result<()> {
     ensure!(count > 0, "PG_CDC_FAULTS asks for no fault");
     let anywhere = &[Scene::Stream(None); 4];
     let scenes =
-        [ENABLING, SNAPSHOT, STREAMING, STREAMING, SCHEMA_CHANGE, SCHEMA_CHANGE, CLEANUP, REPAIR, anywhere].concat();
+        [ENABLING, SNAPSHOT, STREAMING, STREAMING, LARGE, SCHEMA_CHANGE, SCHEMA_CHANGE, CLEANUP, REPAIR, anywhere]
+            .concat();
 
     let (servers, started) = (servers()?, Instant::now());
     let (mut test, mut random, mut tally) =

@@ -75,6 +75,16 @@ impl Pair {
         self.subscriber.borrow().stored.tables == self.publisher.borrow().tables(|_| true)
     }
 
+    /// Checks that the publisher has committed every state that the subscriber showed, and counts those.
+    fn assert_history(&self, seed: u64) -> usize {
+        let (publisher, history) = (self.publisher.borrow(), &self.subscriber.borrow().history);
+        for (position, tables) in history {
+            let expected = publisher.tables(|it| it.lsn <= position.applied_lsn || position.visibility.sees(it));
+            assert_eq!(*tables, expected, "seed {seed}, at {}", position.applied_lsn);
+        }
+        history.len()
+    }
+
     /// Runs agents until the publisher has done, and the subscriber has all.
     async fn follow(&self) -> Result<()> {
         while self.publisher.borrow().to_commit > 0 || self.applied_lsn() != Some(self.publisher.borrow().last_lsn()) {
@@ -95,15 +105,30 @@ async fn every_state_of_the_subscriber_is_one_that_the_publisher_committed() {
             assert!(outcome.is_ok(), "seed {seed}: {outcome:?}");
         }
         assert!(pair.is_equal(), "seed {seed}");
-        let (publisher, history) = (pair.publisher.borrow(), &pair.subscriber.borrow().history);
-        for (position, tables) in history {
-            let expected = publisher.tables(|it| it.lsn <= position.applied_lsn || position.visibility.sees(it));
-            assert_eq!(*tables, expected, "seed {seed}, at {}", position.applied_lsn);
-        }
-        history.len()
+        pair.assert_history(seed)
     };
     let commits: usize = join_all((0..400).map(check)).await.into_iter().sum();
     assert!(commits > 1200, "only {commits} states were seen");
+}
+
+#[tokio::test]
+async fn what_is_applied_ahead_counts_only_if_it_is_what_committed() {
+    let check = async |seed: u64| {
+        let pair = Pair::streaming(seed).await?;
+        pair.publisher.borrow_mut().to_commit = 20;
+        pair.publisher.borrow_mut().to_start = 5;
+        let (mut delivery, turns) = (pair.delivery()?, stream::iter(0..300));
+        tokio::select! {
+            biased;
+            () = turns.for_each(|_| tokio::task::yield_now()) => {}
+            outcome = delivery.run(watch::channel(Goal::Never).1) => outcome?,
+        }
+        pair.follow().await?;
+        pair.assert_history(seed);
+        Ok::<_, Error>(pair.subscriber.borrow().taken_over)
+    };
+    let taken_over: Result<usize> = join_all((0..300).map(check)).await.into_iter().sum();
+    assert!(matches!(taken_over, Ok(100..)), "{taken_over:?}");
 }
 
 #[tokio::test]

@@ -10,7 +10,7 @@ use fastrand::Rng;
 use pg_cdc_protocol::documents::*;
 use pg_cdc_protocol::segment::{Command, Entry, Head, Segment};
 use pg_cdc_protocol::{ArticleId, Lsn, Row, Transaction, Value, Xid};
-use pgcdc_delivery::{Blocker, Source};
+use pgcdc_delivery::{Blocker, Part, Source};
 use pgcdc_error::{Error, Result, SqlState};
 use serde_json::json;
 
@@ -23,12 +23,21 @@ pub type Tables = BTreeMap<ArticleId, Rows>;
 /// A transaction, with the rows and the version in which it left each table that it touched.
 type Committed = (Transaction, BTreeMap<ArticleId, (Rows, u32)>);
 
+/// A large transaction that is running, with the keys of `ARTICLES[0]` that it has given a value. No other has those.
+type Running = (Xid, Vec<(u8, u8)>);
+
+/// Large transactions have the ids below this.
+const FIRST_XID: u64 = 1000;
+
 #[derive(Default)]
 pub struct Database {
     pub random: Rng,
     /// How many more transactions it commits by itself, and how many more calls of either end fail.
     pub to_commit: u32,
     pub to_fail: u32,
+    /// How many more large ones it starts.
+    pub to_start: u64,
+    running: Option<Running>,
     pub committed: Vec<Committed>,
     /// Each with the head after it. `None` has been cleaned up.
     pub queue: Vec<(Head, Option<Vec<u8>>)>,
@@ -124,13 +133,39 @@ impl Database {
     }
 
     fn commit(&mut self, work: impl FnOnce(&mut Self, Transaction, &mut BTreeMap<ArticleId, (Rows, u32)>)) -> Lsn {
+        self.commit_as(Xid(FIRST_XID + self.committed.len() as u64), work)
+    }
+
+    fn commit_as(
+        &mut self,
+        xid: Xid,
+        work: impl FnOnce(&mut Self, Transaction, &mut BTreeMap<ArticleId, (Rows, u32)>),
+    ) -> Lsn {
         let number = self.committed.len() as u64 + 1;
-        let transaction = Transaction { lsn: Lsn(number * 16), xid: Xid(number), commit_time: number.cast_signed() };
+        let transaction = Transaction { lsn: Lsn(number * 16), xid, commit_time: number.cast_signed() };
         let mut tables = BTreeMap::new();
         work(self, transaction, &mut tables);
         self.enqueue(transaction, &Entry::Commit);
         self.committed.push((transaction, tables));
         transaction.lsn
+    }
+
+    /// The large transaction commits, or aborts, or first takes back one change or the last ones.
+    fn end_running(&mut self) {
+        let Some((xid, mut writes)) = self.running.take() else { return };
+        let at = self.random.usize(1..writes.len());
+        match self.random.u8(..6) {
+            0 => return,
+            1 => writes[at].1 ^= 1,
+            2 => writes.truncate(at),
+            _ => {}
+        }
+        self.commit_as(xid, |database, transaction, tables| {
+            let (rows, _) = tables.entry(ARTICLES[0]).or_insert_with(|| database.table(ARTICLES[0], |_| true));
+            writes
+                .iter()
+                .for_each(|&(key, value)| database.write_row(transaction, ARTICLES[0], rows, (key, Some(value))));
+        });
     }
 
     /// Commits a few changes of any kind to these tables.
@@ -170,6 +205,9 @@ pub async fn round_trip(shared: &Shared) -> Result<()> {
     let mut database = shared.borrow_mut();
     while database.to_commit > 0 && database.random.bool() {
         database.commit_at_random(&ARTICLES);
+    }
+    if database.running.is_some() && database.random.u8(..30) == 0 {
+        database.end_running();
     }
     if database.to_fail > 0 && database.random.u8(..20) == 0 {
         database.to_fail -= 1;
@@ -240,7 +278,7 @@ impl Source for Publisher {
             hidden = database.committed.last().map(|(transaction, _)| *transaction);
             database.commit_at_random(&ARTICLES[1..]);
         }
-        let (xmax, horizon_lsn) = (Xid(database.committed.len() as u64 + 1), Lsn(database.last_lsn().0 + 1));
+        let (xmax, horizon_lsn) = (Xid(FIRST_XID + database.committed.len() as u64), Lsn(database.last_lsn().0 + 1));
         let visibility = Visibility { xmax, running: hidden.iter().map(|hidden| hidden.xid).collect(), horizon_lsn };
         let is_seen = |transaction| visibility.sees(transaction);
         let (articles, tables) = (database.articles(wanted, is_seen), database.tables(is_seen));
@@ -277,6 +315,36 @@ impl Source for Publisher {
     async fn wait_for_segments(&self) -> Result<()> {
         self.database.borrow_mut().flush();
         Ok(())
+    }
+
+    async fn running(&self, known: &[Xid]) -> Result<Vec<Xid>> {
+        while self.database.borrow().to_start > 0 {
+            tokio::task::yield_now().await;
+            let database = &mut *self.database.borrow_mut();
+            if database.running.is_none() && database.to_start > 0 {
+                let first = 100 + 8 * database.to_start as u8;
+                let writes = (first..first + 8).map(|key| (key, database.random.u8(..))).collect();
+                (database.running, database.to_start) = (Some((Xid(database.to_start), writes)), database.to_start - 1);
+            }
+            if let Some(&(xid, _)) = database.running.as_ref().filter(|(xid, _)| !known.contains(xid)) {
+                return Ok(vec![xid]);
+            }
+        }
+        pending().await
+    }
+
+    async fn read_ahead(&self, xid: Xid, commands: u64, _: Lsn) -> Result<Part> {
+        round_trip(&self.database).await?;
+        let database = self.database.borrow();
+        let running = database.running.as_ref().filter(|(running, _)| *running == xid);
+        let Some(&(key, value)) = running.and_then(|(_, writes)| writes.get(commands as usize)) else {
+            return Ok(Part::NotYet);
+        };
+        let (mut segment, mut buffer) = (Segment::following(Head::default()), Vec::new());
+        segment.push(&Entry::Transaction(Transaction { lsn: Lsn(u64::MAX), xid, commit_time: 0 }));
+        let row = Row::encode([Value::Text(&[key]), Value::Text(&[value])], &mut buffer);
+        segment.push(&Entry::Command(ARTICLES[0], Command::Insert(row)));
+        Ok(Part::Next(segment.encode()))
     }
 
     async fn awaited(&self) {

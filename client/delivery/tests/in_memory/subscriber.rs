@@ -29,6 +29,8 @@ pub struct Subscriber {
     pub history: Vec<(Position, Tables)>,
     /// The transaction, ordinal and old value of each row that came with details.
     pub details: Vec<(Lsn, u64, Option<String>)>,
+    /// How many transactions that were applied ahead have been taken over.
+    pub taken_over: usize,
     /// What applying a row raises, as a trigger might.
     pub raises: Option<SqlState>,
 }
@@ -138,6 +140,22 @@ impl Sink for MemorySink {
         self.subscriber.borrow_mut().stored = self.own.clone();
         self.subscriber.borrow_mut().history.push((position.clone(), self.own.tables.clone()));
         round_trip(&self.publisher.database).await
+    }
+
+    /// Its tables start empty, which will do for inserts.
+    async fn connect_ahead(subscriber: &Self::Subscriber, publisher: Rc<Publisher>) -> Result<Option<Self>> {
+        let own = Stored { articles: subscriber.borrow().stored.articles.clone(), ..Stored::default() };
+        Ok(Some(Self { subscriber: Rc::clone(subscriber), publisher, own }))
+    }
+
+    async fn is_in_the_way(&self) -> Result<bool> {
+        Ok(self.publisher.database.borrow_mut().random.u8(..50) == 0)
+    }
+
+    async fn take_over(&mut self, ahead: Self) -> Result<()> {
+        self.subscriber.borrow_mut().taken_over += 1;
+        ahead.own.tables.into_iter().for_each(|(id, rows)| self.own.tables.entry(id).or_default().extend(rows));
+        self.begin().await
     }
 
     async fn flush(&mut self, position: &Position) -> Result<()> {

@@ -11,7 +11,7 @@ use pg_cdc_protocol::segment::Command;
 use pg_cdc_protocol::{ArticleId, FormatError, Table};
 use pgcdc_connection::Session;
 use pgcdc_delivery::{Articles, Change, Manner, Run};
-use pgcdc_error::Result;
+use pgcdc_error::{Error, Result};
 
 use super::net::Merged;
 use super::ordered::Pipeline;
@@ -32,6 +32,8 @@ const LOOKAHEAD: usize = SINGLES_PER_COMMIT as usize;
 
 #[derive(Default)]
 pub struct Applier {
+    /// The open transaction comes before its turn, which nothing on the subscriber must be able to see.
+    pub is_ahead: bool,
     /// Each with the description that it was prepared for.
     prepared: HashMap<ArticleId, (Rc<Table>, Rc<Prepared>)>,
     /// The tables that the open transaction has locked and checked.
@@ -171,6 +173,12 @@ impl<'s, 'a> Pass<'_, '_, 's, 'a> {
             }
         };
         if self.applier.pinned.insert(id) {
+            if self.applier.is_ahead && table.properties.is_observed {
+                let table = table.destination.shown();
+                return Err(Error::restart(format!(
+                    "something on the subscriber sees the order of changes to {table}"
+                )));
+            }
             self.batch.pin(&table);
         }
         Ok(table)

@@ -96,6 +96,15 @@ impl OwnRows {
             (count.rows.map(|rows| rows + change), count.has_removals || command.removes_key());
     }
 
+    /// Adds what another's open transaction has done.
+    pub fn add_changes(&mut self, other: &Self) {
+        for (&id, Count { rows, stored: (stored, _), has_removals, .. }) in &other.counts {
+            let (count, change) = (self.counts.entry(id).or_default(), rows.zip(*stored).map(|(now, was)| now - was));
+            count.rows = count.rows.zip(change).map(|(rows, change)| rows + change);
+            count.has_removals |= has_removals;
+        }
+    }
+
     pub fn expect_removals(&mut self, id: ArticleId) {
         self.counts.entry(id).or_default().has_removals = true;
     }
