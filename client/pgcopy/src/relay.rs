@@ -10,6 +10,7 @@ use pg_cdc_protocol::name::{Quoted, list};
 use pg_cdc_protocol::type_name::has_portable_binary_form;
 use pgcdc_connection::Session;
 use pgcdc_error::Result;
+use tokio_postgres::CopyInSink;
 
 use crate::progress::Progress;
 
@@ -103,13 +104,23 @@ pub async fn relay(
     (writer, inlet): (&Session, &Inlet),
     progress: &Progress,
 ) -> Result<(u64, u64)> {
+    relay_into(readers, parts, (writer.copy_in(&inlet.statement).await?, inlet.format), progress).await
+}
+
+/// The same for a COPY that has been started.
+pub async fn relay_into(
+    readers: &[&Session],
+    parts: &[String],
+    (sink, format): (CopyInSink<Bytes>, Format),
+    progress: &Progress,
+) -> Result<(u64, u64)> {
     let parts = RefCell::new(parts.iter().inspect(|_| progress.add_part()));
     let mut chunks = stream::select_all(readers.iter().map(|reader| {
         let own = stream::iter(std::iter::from_fn(|| parts.borrow_mut().next()));
-        Box::pin(own.then(|part| read(reader, part, inlet.format, progress)).try_flatten())
+        Box::pin(own.then(|part| read(reader, part, format, progress)).try_flatten())
     }));
-    let (mut sink, mut sent) = (pin!(writer.copy_in::<_, Bytes>(&inlet.statement).await?), 0);
-    let framing = |bytes| Bytes::from_static(if inlet.format == Format::Binary { bytes } else { b"" });
+    let (mut sink, mut sent) = (pin!(sink), 0);
+    let framing = |bytes| Bytes::from_static(if format == Format::Binary { bytes } else { b"" });
     sink.feed(framing(BINARY_HEADER)).await?;
     while let Some(chunk) = chunks.try_next().await? {
         sent += chunk.rows;

@@ -4,8 +4,9 @@ use pg_cdc_protocol::name::{Quoted, list};
 use pgcdc_connection::Session;
 use pgcdc_error::{Error, Result};
 use pgcdc_pgcopy::Progress;
-use pgcdc_pgcopy::relay::{Format, Inlet, relay};
+use pgcdc_pgcopy::relay::{Format, Inlet, relay, relay_into};
 use pgcdc_sandbox::UntrustedCode;
+use tokio_postgres::Statement;
 
 use crate::destination::{Destination, all_inserted};
 
@@ -40,17 +41,58 @@ pub async fn send(
     (format, lock): (Format, Lock),
     progress: &Progress,
 ) -> Result<u64> {
-    let (sent, inserted) = if takes_copy(subscriber, destination, lock).await? {
+    let sent = if takes_copy(subscriber, destination, lock).await? {
+        let copy = PreparedCopy::new(subscriber, destination, (format, lock)).await?;
+        copy.run(readers, parts, async { Ok(()) }, progress).await?
+    } else {
+        let (sent, inserted) = insert(readers, parts, (subscriber, destination), progress).await?;
+        all_inserted(sent, inserted)?
+    };
+    destination.recheck(subscriber).await.map(|()| sent)
+}
+
+/// Whether a [`PreparedCopy`] is all that `send` would do.
+pub fn is_plain(table: &Destination) -> bool {
+    table.owner.is_trusted && !table.has_rules && table.deferrables.is_empty()
+}
+
+/// A COPY into a table. Several can be run at once: they then take turns, and each costs one round trip.
+pub struct PreparedCopy<'a> {
+    subscriber: &'a Session,
+    destination: &'a Destination,
+    statement: Statement,
+    format: Format,
+}
+
+impl<'a> PreparedCopy<'a> {
+    pub async fn new(
+        subscriber: &'a Session,
+        destination: &'a Destination,
+        (format, lock): (Format, Lock),
+    ) -> Result<Self> {
         let names = destination.columns.iter().map(|column| &column.name);
         let inlet = Inlet::new(&destination.name, names, format, lock == Lock::New);
-        let (role, rows) = (destination.owner.set_role(), relay(readers, parts, (subscriber, &inlet), progress));
-        let ((), counts) = tokio::try_join!(biased; subscriber.run(&role), rows)?;
-        subscriber.run(&destination.owner.reset_role()).await.map(|()| counts)?
-    } else {
-        insert(readers, parts, (subscriber, destination), progress).await?
-    };
-    all_inserted(sent, inserted)?;
-    destination.recheck(subscriber).await.map(|()| sent)
+        Ok(Self { subscriber, destination, statement: subscriber.prepare(&inlet.statement).await?, format })
+    }
+
+    /// It takes its turn at the first poll. When that has come, it awaits `first`, and then reads the rows.
+    pub async fn run(
+        &self,
+        readers: &[&Session],
+        parts: &[String],
+        first: impl Future<Output = Result<()>>,
+        progress: &Progress,
+    ) -> Result<u64> {
+        let Self { subscriber, destination: Destination { owner, .. }, statement, format } = self;
+        let rows = async {
+            let sink = subscriber.copy_in(statement).await?;
+            first.await?;
+            relay_into(readers, parts, (sink, *format), progress).await
+        };
+        let (role, reset) = (owner.set_role(), owner.reset_role());
+        let ((), (sent, inserted), ()) = tokio::try_join!(biased; subscriber.run(&role), rows, subscriber.run(&reset))?;
+        all_inserted(sent, inserted)
+    }
 }
 
 /// COPY passes over rules, and cannot run in a sandbox. A table needs none while it has no code and can be given none.

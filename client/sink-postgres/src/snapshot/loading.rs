@@ -20,9 +20,12 @@ use super::ahead;
 use super::staging::{Load, Staging};
 use crate::connections::Connections;
 use crate::schema::{Claim, Purpose, Replica};
-use crate::writing::{Lock, could_not_copy, send};
+use crate::writing::{Lock, PreparedCopy, could_not_copy, is_plain, send};
 
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
+
+/// So many tables' COPYs are sent together.
+const AT_ONCE: usize = 100;
 
 /// So many tables are named in `cdc.copy_history`.
 const NAMED_TABLES: usize = 5;
@@ -133,6 +136,13 @@ async fn copy(
     Ok((rows, plan))
 }
 
+impl Load<'_> {
+    fn manner(&self) -> (Format, Lock) {
+        let is_new = self.claim.is_new && !self.claim.destination.is_partitioned;
+        (self.format, if is_new { Lock::New } else { Lock::Exclusive })
+    }
+}
+
 async fn fill(
     connections: &Connections,
     snapshot: &Snapshot,
@@ -149,12 +159,25 @@ async fn fill(
     let sessions = readers.sessions();
 
     let mut rows = staging.fill(&readers, progress).await?;
-    for Load { claim, parts, format, .. } in direct {
-        try_join_all(sessions.iter().map(|session| readers.reach(session, claim.id, false))).await?;
-        let lock = if claim.is_new && !claim.destination.is_partitioned { Lock::New } else { Lock::Exclusive };
-        let sent =
-            send(&sessions, parts, (&connections.subscriber, &claim.destination), (*format, lock), progress).await;
-        rows.insert(claim.id, sent.map_err(|error| could_not_copy(error, &claim.destination))?);
+    let reach =
+        async |id| try_join_all(sessions.iter().map(|session| readers.reach(session, id, false))).await.map(drop);
+    let is_plain = |load: &&Load| is_plain(&load.claim.destination);
+    for loads in direct.chunk_by(|one, next| is_plain(one) && is_plain(next)).flat_map(|loads| loads.chunks(AT_ONCE)) {
+        if let [load @ Load { claim, parts, .. }] = loads {
+            reach(claim.id).await?;
+            let sent =
+                send(&sessions, parts, (&connections.subscriber, &claim.destination), load.manner(), progress).await;
+            rows.insert(claim.id, sent.map_err(|error| could_not_copy(error, &claim.destination))?);
+            continue;
+        }
+        let prepare =
+            loads.iter().map(|load| PreparedCopy::new(&connections.subscriber, &load.claim.destination, load.manner()));
+        let copies = try_join_all(prepare).await?;
+        let run = loads.iter().zip(&copies).map(async |(Load { claim, parts, .. }, copy)| {
+            let sent = copy.run(&sessions, parts, reach(claim.id), progress).await;
+            sent.map(|sent| (claim.id, sent)).map_err(|error| could_not_copy(error, &claim.destination))
+        });
+        rows.extend(try_join_all(run).await?);
     }
     readers.end().await?;
     progress.end();
