@@ -245,6 +245,11 @@ impl Session {
         self.round_trip.get()
     }
 
+    /// Whether a round trip costs less than some needless work on the server would.
+    pub fn is_near(&self) -> bool {
+        self.round_trip() < Duration::from_millis(5)
+    }
+
     /// `None` between two.
     pub fn open_transaction(&self) -> Option<OpenTransaction> {
         self.transaction.get()
@@ -321,6 +326,16 @@ impl Session {
         let rows = async { Ok(self.query_typed(sql, &typed(arguments)).await?) };
         let pinned = self.alone(async { tokio::try_join!(biased; rows, self.pin()) }).await;
         pinned.map(|(rows, ())| rows).inspect_err(|_| self.unpin())
+    }
+
+    /// The same for one that writes, with `settings` for its transaction.
+    pub async fn write_often(&self, settings: &str, sql: &str, arguments: &[&str]) -> Result<()> {
+        if !self.is_pinned() {
+            return self.fetch(sql, arguments).await;
+        }
+        let (begun, written, committed) =
+            tokio::join!(biased; self.begin_quickly(settings), self.query_often(sql, arguments), self.commit());
+        begun.and(committed).and(written).map(drop)
     }
 
     async fn query_often(&self, sql: &str, arguments: &[&str]) -> Result<Vec<Row>> {

@@ -93,7 +93,9 @@ impl Source for Publisher {
     async fn report(&self, report: &DeliveryReport<'_>) -> Result<()> {
         let Subscription { id, revision, .. } = &self.subscription;
         let arguments = [id.as_str(), &revision.to_string(), &json!(report).to_string()];
-        self.distributor.tell("agent_report", "$1::uuid, $2::integer, $3::jsonb", &arguments).await
+        let sql =
+            "SELECT NULL::json FROM cdc_internal.agent_report(cdc_internal.caller(), $1::uuid, $2::integer, $3::jsonb)";
+        self.distributor.session.write_often("SET LOCAL synchronous_commit = off", sql, &arguments).await
     }
 
     async fn report_blocker(&self, blocker: Option<&str>) -> Result<()> {
