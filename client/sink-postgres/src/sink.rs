@@ -21,6 +21,9 @@ use crate::snapshot::{load, translated, wanted};
 use crate::staged::lock_for_copying;
 use crate::whole::{LastLook, require_ready};
 
+/// So many of a distant subscriber's tables are prepared before they have a change.
+const PREPARED_EARLY: usize = 1000;
+
 /// A connection to a subscriber that is a PostgreSQL database.
 pub struct PostgresSink {
     pub(crate) connections: Rc<Connections>,
@@ -32,6 +35,7 @@ pub struct PostgresSink {
     applier: Applier,
     /// Delivery has begun a transaction, and the subscriber will hear of that with its first statements.
     is_beginning: bool,
+    has_had_lull: bool,
     pub(crate) last_look: LastLook,
 }
 
@@ -80,6 +84,18 @@ impl PostgresSink {
         open(&self.connections, &mut self.stored, &mut self.is_beginning).await
     }
 
+    /// Spares the first change to each table its round trips. What is wrong with a table is an error only then.
+    async fn prepare_all(&mut self) -> Result<()> {
+        let subscriber = &self.connections.subscriber;
+        let tables =
+            self.replica.tables.live().take(PREPARED_EARLY).map(|(id, it)| (id, Rc::new(it.table()))).collect();
+        subscriber.begin().await?;
+        match self.applier.prepare(&self.connections, &self.replica, tables).await {
+            Ok(()) => tokio::try_join!(biased; subscriber.pin(), subscriber.commit()).map(drop),
+            Err(_) => subscriber.roll_back().await,
+        }
+    }
+
     /// Runs DDL, or anything else that is not a change to a row, in the midst of the stream.
     async fn aside_from_rows<T>(
         &mut self,
@@ -110,6 +126,7 @@ impl Sink for PostgresSink {
             replica: Replica::default(),
             applier: Applier::default(),
             is_beginning: false,
+            has_had_lull: false,
             last_look: LastLook::default(),
         })
     }
@@ -310,6 +327,9 @@ impl Sink for PostgresSink {
     }
 
     async fn use_lull(&mut self) -> Result<()> {
+        if !std::mem::replace(&mut self.has_had_lull, true) && !self.connections.subscriber.is_near() {
+            self.prepare_all().await?;
+        }
         if self.connections.subscription.is_whole { self.follow_objects_at_leisure().await } else { Ok(()) }
     }
 

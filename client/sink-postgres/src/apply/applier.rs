@@ -34,14 +34,21 @@ const LOOKAHEAD: usize = SINGLES_PER_COMMIT as usize;
 pub struct Applier {
     /// The open transaction comes before its turn, which nothing on the subscriber must be able to see.
     pub is_ahead: bool,
-    /// Each with the description that it was prepared for.
-    prepared: HashMap<ArticleId, (Rc<Table>, Rc<Prepared>)>,
+    prepared: HashMap<ArticleId, Known>,
     /// The tables that the open transaction has locked and checked.
     pinned: HashSet<ArticleId>,
     /// What it has written to the tables that have deferrable constraints.
     written: BTreeMap<ArticleId, Written>,
     /// Its updates and deletes that are expected to go one by one.
     singles: u64,
+}
+
+struct Known {
+    /// The description that was last found to be the one below.
+    described: Rc<Table>,
+    /// What it was prepared for, with the subscriber's names of types.
+    table: Table,
+    prepared: Rc<Prepared>,
 }
 
 /// One call of `apply`.
@@ -51,7 +58,7 @@ struct Pass<'p, 'r, 's, 'a> {
     replica: &'p mut Replica,
     run: &'p mut Run<'r, 's>,
     /// Taken from the run, and not yet applied.
-    ahead: VecDeque<Step<'s>>,
+    waiting: VecDeque<Step<'s>>,
     batch: Batch<'a>,
 }
 
@@ -70,8 +77,8 @@ impl Applier {
     ) -> Result<()> {
         let merged = Merged::new();
         let batch = Batch::new(Pipeline::new(&connections.subscriber), &merged);
-        let mut pass = Pass { applier: self, connections, replica, run, ahead: VecDeque::new(), batch };
-        while let Some(step) = pass.ahead.pop_front().map_or_else(|| pass.next_step(), |step| Ok(Some(step)))? {
+        let mut pass = Pass { applier: self, connections, replica, run, waiting: VecDeque::new(), batch };
+        while let Some(step) = pass.waiting.pop_front().map_or_else(|| pass.next_step(), |step| Ok(Some(step)))? {
             match step {
                 Step::Row(id, described, command, manner) => pass.change_row(id, &described, command, manner).await?,
                 Step::Other(Change::Truncate(ids)) => {
@@ -92,8 +99,37 @@ impl Applier {
         pass.finish().await
     }
 
-    fn table(&self, id: ArticleId, described: &Rc<Table>) -> Option<Rc<Prepared>> {
-        self.prepared.get(&id).filter(|(known, _)| Rc::ptr_eq(known, described)).map(|(_, table)| Rc::clone(table))
+    fn table(&mut self, replica: &Replica, id: ArticleId, described: &Rc<Table>) -> Option<Rc<Prepared>> {
+        let known = self.prepared.get_mut(&id)?;
+        if !Rc::ptr_eq(&known.described, described) {
+            replica.tables.definition(id).filter(|definition| translate(described, definition) == known.table)?;
+            known.described = Rc::clone(described);
+        }
+        Some(Rc::clone(&known.prepared))
+    }
+
+    /// Prepares these tables in the same round trips. It needs a transaction.
+    pub async fn prepare(
+        &mut self,
+        connections: &Connections,
+        replica: &Replica,
+        wanted: BTreeMap<ArticleId, Rc<Table>>,
+    ) -> Result<()> {
+        let names: Vec<_> = wanted.values().map(|table| Quoted::qualified(&table.schema, &table.name)).collect();
+        let ((), found, facts) = tokio::try_join!(
+            biased;
+            // The last table's owner may have no right to look in these ones' schemas.
+            connections.subscriber.run("SET LOCAL ROLE NONE"),
+            try_join_all(wanted.iter().map(|(&id, described)| find(connections, replica, id, described))),
+            Facts::read(&connections.subscriber, names.iter()),
+        )?;
+        for (((id, described), (destination, definition)), facts) in wanted.into_iter().zip(found).zip(facts) {
+            let properties = Properties::new(&destination, definition, facts);
+            let (table, prepared) =
+                (translate(&described, definition), Rc::new(Prepared::new(destination, properties)));
+            self.prepared.insert(id, Known { described, table, prepared });
+        }
+        Ok(())
     }
 
     /// Statements name types and tables, and any of them may be about to change.
@@ -108,7 +144,7 @@ impl Applier {
         for (id, written) in std::mem::take(&mut self.written) {
             let checked = match tables.definition(id) {
                 None => Ok(()),
-                Some(_) if self.prepared.get(&id).is_some_and(|(_, table)| written.is_of(table)) => {
+                Some(_) if self.prepared.get(&id).is_some_and(|known| written.is_of(&known.prepared)) => {
                     written.check(subscriber).await
                 }
                 Some(altered) => Destination::find(subscriber, &altered.table()).await?.recheck(subscriber).await,
@@ -167,9 +203,9 @@ impl<'s, 'a> Pass<'_, '_, 's, 'a> {
     /// The article's table, locked and checked.
     async fn table_to_change(&mut self, id: ArticleId, described: &Rc<Table>) -> Result<Rc<Prepared>> {
         let table = loop {
-            match self.applier.table(id, described) {
+            match self.applier.table(self.replica, id, described) {
                 Some(table) => break table,
-                None => self.prepare_ahead(id, described).await?,
+                None => self.prepare_with_next(id, described).await?,
             }
         };
         if self.applier.pinned.insert(id) {
@@ -185,16 +221,16 @@ impl<'s, 'a> Pass<'_, '_, 's, 'a> {
     }
 
     /// Prepares this table, and those of the next changes in the same round trips.
-    async fn prepare_ahead(&mut self, id: ArticleId, described: &Rc<Table>) -> Result<()> {
+    async fn prepare_with_next(&mut self, id: ArticleId, described: &Rc<Table>) -> Result<()> {
         // What becomes of a change that overwrites decides which of the later ones are applied.
-        while self.ahead.len() < LOOKAHEAD
+        while self.waiting.len() < LOOKAHEAD
             && self.run.manner() != Manner::Overwrite
             && let Some(step) = self.next_step()?
         {
-            self.ahead.push_back(step);
+            self.waiting.push_back(step);
         }
         let mut wanted = BTreeMap::from([(id, Rc::clone(described))]);
-        for step in &self.ahead {
+        for step in &self.waiting {
             if let Step::Row(id, described, ..) = step
                 && !self.applier.prepared.contains_key(id)
             {
@@ -202,20 +238,7 @@ impl<'s, 'a> Pass<'_, '_, 's, 'a> {
             }
         }
         self.finish().await?;
-        let (connections, replica) = (self.connections, &*self.replica);
-        let names: Vec<_> = wanted.values().map(|table| Quoted::qualified(&table.schema, &table.name)).collect();
-        let ((), found, facts) = tokio::try_join!(
-            biased;
-            // The last table's owner may have no right to look in these ones' schemas.
-            connections.subscriber.run("SET LOCAL ROLE NONE"),
-            try_join_all(wanted.iter().map(|(&id, described)| find(connections, replica, id, described))),
-            Facts::read(&connections.subscriber, names.iter()),
-        )?;
-        for (((id, described), (destination, definition)), facts) in wanted.into_iter().zip(found).zip(facts) {
-            let properties = Properties::new(&destination, definition, facts);
-            self.applier.prepared.insert(id, (described, Rc::new(Prepared::new(destination, properties))));
-        }
-        Ok(())
+        self.applier.prepare(self.connections, self.replica, wanted).await
     }
 
     /// As `table_to_change`, for a table that is to lose all its rows, or those that meet a `condition`.
@@ -240,13 +263,18 @@ async fn find<'r>(
 ) -> Result<(Destination, &'r Definition)> {
     let unknown = || FormatError::Malformed("a command is for a table that the subscriber was never given".into());
     let definition = replica.tables.definition(id).ok_or_else(unknown)?;
-    // The stream names types as the publisher does.
+    let table = translate(described, definition);
+    let checked = replica.check_destination(connections, id, definition);
+    let (checked, destination) = tokio::join!(biased; checked, Destination::find(&connections.subscriber, &table));
+    Ok((checked.and(destination)?, definition))
+}
+
+/// The stream names types as the publisher does.
+fn translate(described: &Table, definition: &Definition) -> Table {
     let mut table = described.clone();
     for column in &mut table.columns {
         let same = definition.column(column.number).filter(|it| it.type_id == (column.type_oid, column.typmod));
         same.inspect(|same| column.type_name.clone_from(&same.type_name));
     }
-    let checked = replica.check_destination(connections, id, definition);
-    let (checked, destination) = tokio::join!(biased; checked, Destination::find(&connections.subscriber, &table));
-    Ok((checked.and(destination)?, definition))
+    table
 }

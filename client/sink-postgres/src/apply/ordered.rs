@@ -7,7 +7,6 @@
 
 use std::collections::VecDeque;
 use std::rc::Rc;
-use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::{LocalBoxFuture, MaybeDone, maybe_done};
@@ -39,9 +38,6 @@ const COPY_BYTES_PER_MICROSECOND: u128 = 200;
 
 /// More is sent by COPY however far the subscriber is, since a set would hold its rows a second time.
 const LARGEST_SET: u128 = 16 << 20;
-
-/// A subscriber that answers within this is worth waiting for, to spare it some planning.
-const NEAR: Duration = Duration::from_millis(5);
 
 /// Each pattern of unchanged large values is a statement of its own, and a wide table has many patterns.
 const STATEMENTS_PER_TABLE: usize = 100;
@@ -330,7 +326,7 @@ impl<'a> Pipeline<'a> {
 
     /// For a statement whose parameters' types must be looked up, which takes round trips with nothing in between.
     async fn prepare_alone(&mut self, table: &Rc<Prepared>, sql: &Sql) -> Result<()> {
-        let is_near = self.subscriber.round_trip() < NEAR && !self.subscriber.is_pooled();
+        let is_near = self.subscriber.is_near() && !self.subscriber.is_pooled();
         if is_near && !table.statements.borrow().contains_key(sql) {
             self.collect(0).await?;
             self.prepare(table, sql.clone());
