@@ -83,5 +83,5 @@ pub fn overhead() -> Result<bool> {
     let is_whole =
         "SELECT count(*) = (SELECT count(*) FROM pgbench_history) FROM cdc.get_all_changes_public_pgbench_history()";
     ensure!(captured.value(is_whole)? == "t", "not every row of pgbench_history was captured");
-    Ok(at_least(0.85, "share of that with capture", share(1)))
+    Ok(at_least(0.95, "share of that with capture", share(1)))
 }

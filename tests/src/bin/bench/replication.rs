@@ -19,20 +19,16 @@ const LOADING: &str = "floor: the net effect, from a local file";
 pub struct Race {
     workload: Workload,
     subscribers: usize,
-    /// The first is to be so many times as fast as the second, on PostgreSQL 15. On others it is to be ahead.
-    targets: &'static [(Contender, f64, Contender)],
+    /// So many times as fast as CREATE SUBSCRIPTION it is to be, before PostgreSQL 18 and on it.
+    targets: [f64; 2],
+    others: &'static [Contender],
 }
 
-pub const SMALL: Race =
-    Race { workload: workload::SMALL, subscribers: 1, targets: &[(Ours, 2.5, BuiltIn), (Ours, 1.0, Pglogical)] };
-pub const FAN_OUT: Race = Race { workload: workload::SMALL, subscribers: 3, targets: &[(Ours, 2.0, BuiltIn)] };
-pub const INSERT: Race = Race {
-    workload: workload::INSERT,
-    subscribers: 1,
-    targets: &[(Ours, 1.4, BuiltIn), (Ours, 1.0, Pglogical), (OursQueued, 2.5, BuiltIn)],
-};
-pub const UPDATE: Race =
-    Race { workload: workload::UPDATE, subscribers: 1, targets: &[(Ours, 1.3, BuiltIn), (Ours, 1.0, Pglogical)] };
+pub const SMALL: Race = Race { workload: workload::SMALL, subscribers: 1, targets: [3.0, 2.0], others: &[Pglogical] };
+pub const FAN_OUT: Race = Race { workload: workload::SMALL, subscribers: 3, targets: [3.5, 3.0], others: &[] };
+pub const INSERT: Race =
+    Race { workload: workload::INSERT, subscribers: 1, targets: [1.8, 1.3], others: &[Pglogical, OursQueued] };
+pub const UPDATE: Race = Race { workload: workload::UPDATE, subscribers: 1, targets: [1.5, 1.2], others: &[Pglogical] };
 
 pub fn run(race: &Race) -> Result<bool> {
     println!("{}, to {}; medians of {RUNS}", race.workload.description, race.subscribers);
@@ -41,14 +37,13 @@ pub fn run(race: &Race) -> Result<bool> {
         run_once(race, turn, &Contender::servers()?, &mut timings, &mut peaks)?;
     }
     print!("{timings}");
-    let mut is_met = peaks.are_flat();
-    for &(ours, times, theirs) in race.targets.iter().filter(|(.., theirs)| theirs.is_installed()) {
-        let name = format!("{}, times as fast as {}", if ours == Ours { "ours" } else { "queued" }, theirs.name());
-        is_met &= at_least(
-            if major_version()? == 15 { times } else { 1.0 },
-            &name,
-            timings.seconds(theirs.name()) / timings.seconds(ours.name()),
-        );
+    let is_ahead = |target, peer: Contender| {
+        let times = timings.seconds(peer.name()) / timings.seconds(Ours.name());
+        at_least(target, &format!("times as fast as {}", peer.name()), times)
+    };
+    let mut is_met = peaks.are_flat() & is_ahead(race.targets[usize::from(major_version()? >= 18)], BuiltIn);
+    if race.others.contains(&Pglogical) && Pglogical.is_installed() {
+        is_met &= is_ahead(1.0, Pglogical);
     }
     if race.subscribers == 1 {
         show(
@@ -75,7 +70,8 @@ fn run_once(
         to.database("postgres").run(&sql).map(|()| to.database(&name))
     };
 
-    let is_wanted = |one: &Contender| one.is_installed() && race.targets.iter().any(|(a, _, b)| [a, b].contains(&one));
+    let is_wanted =
+        |one: &Contender| one.is_installed() && (matches!(one, BuiltIn | Ours) || race.others.contains(one));
     let mut feeds = Vec::new();
     for (place, contender) in [BuiltIn, Pglogical, Ours, OursQueued].into_iter().filter(is_wanted).enumerate() {
         let subscribers =

@@ -48,7 +48,7 @@ pub fn run() -> Result<bool> {
     print!("{timings}");
     let times = |name| timings.seconds(name) / timings.seconds(OURS);
     show("times as fast as the standard engine", times(STANDARD));
-    Ok(at_least(2.4, "times as fast as CREATE SUBSCRIPTION", times(BUILT_IN))
+    Ok(at_least(2.8, "times as fast as CREATE SUBSCRIPTION", times(BUILT_IN))
         & at_least(1.0, "times as fast as pg_dump", times(DUMP))
         & at_least(1.0, "times as fast as pgcopydb", times(PGCOPYDB))
         & at_most(512.0, "the agent's peak memory, MB", peaks.largest_megabytes()))
