@@ -194,6 +194,7 @@ fn it_sees_its_own_ddl_though_another_has_committed_since() -> Result<()> {
 }
 
 #[test]
+#[tag(NotOrdered, "that applies nothing before its turn")]
 fn random_ones_side_by_side_end_as_on_the_publisher() -> Result<()> {
     for_seeds(2, 20, |seed| {
         let (server, mut random) = (server()?, fastrand::Rng::with_seed(seed));
