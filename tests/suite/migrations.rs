@@ -169,6 +169,22 @@ fn partitions_come_and_go() -> Result<()> {
 }
 
 #[test]
+fn a_table_that_is_published_again_and_again_gets_its_partitions_each_time() -> Result<()> {
+    let server = server()?;
+    let schema = "CREATE SCHEMA away; CREATE TABLE p (id int PRIMARY KEY) PARTITION BY LIST (id);
+                  CREATE TABLE away.part PARTITION OF p DEFAULT; INSERT INTO p VALUES (1)";
+    let replica = Replica::declare(&server, schema, "CALL cdc.create_publication('p', tables => '{p}')")?;
+    replica.deliver("")?;
+    for copy in ["second", "third", "fourth"] {
+        replica.deliver_no_article("CALL cdc.drop_article('p', 'p')")?;
+        replica.deliver(&format!("CALL cdc.add_article('p', 'p', destination => 'public.{copy}')"))?;
+    }
+    replica.deliver("ALTER TABLE away.part RENAME TO renamed")?;
+    assert_eq!(replica.subscriber.rows("SELECT tableoid::regclass FROM fourth")?, ["away.renamed"]);
+    Ok(())
+}
+
+#[test]
 fn a_partition_whose_bound_cannot_travel_has_the_table_copied() -> Result<()> {
     let schema = "CREATE TABLE h (a int, b text) PARTITION BY HASH (a); CREATE TABLE h0 PARTITION OF h FOR VALUES WITH (MODULUS 2, REMAINDER 0);
                   CREATE TABLE h1 PARTITION OF h FOR VALUES WITH (MODULUS 2, REMAINDER 1)";

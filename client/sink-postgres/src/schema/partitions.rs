@@ -65,12 +65,24 @@ impl Tree {
         Ok(Self(subscriber.read(TREE, &[table.destination().as_str()]).await?))
     }
 
-    /// A partition has the publisher's name, or that and its OID there where the name was taken.
+    /// A partition has the publisher's name, or a `spare_name` where that was taken.
     fn find(&self, table: &Definition, id: u32) -> Option<&Member> {
         let partition = table.partitions.get(&id)?;
-        let (schema, names) = (schema_of(table, partition), [partition.name.clone(), numbered(&partition.name, id)]);
-        self.0.iter().skip(1).find(|member| member.schema == schema && names.contains(&member.name))
+        let (schema, marker) = (schema_of(table, partition), format!("_{id}"));
+        let is_spare = |name: &str| {
+            let turn = name.rsplit_once(&marker).map(|(_, rest)| rest.trim_start_matches('_').parse().unwrap_or(1));
+            turn.is_some_and(|turn| name == spare_name(&partition.name, id, turn))
+        };
+        self.0
+            .iter()
+            .skip(1)
+            .find(|member| member.schema == schema && (member.name == partition.name || is_spare(&member.name)))
     }
+}
+
+/// A partition's name with its OID on the publisher. From the second `turn` on, that is in it too.
+fn spare_name(name: &str, id: u32, turn: u32) -> String {
+    if turn < 2 { numbered(name, id) } else { numbered(&numbered(&name[..name.floor_char_boundary(40)], id), turn) }
 }
 
 /// One that is beside its table on the publisher is beside it here.
@@ -165,8 +177,12 @@ async fn discard(subscriber: &Session, member: &Member) -> Result<()> {
 async fn free_name(subscriber: &Session, schema: &str, name: &str, id: u32) -> Result<String> {
     let sql = "SELECT to_json(to_regclass($1) IS NULL AND to_regtype($1) IS NULL)";
     provide_schema(subscriber, schema).await?;
-    let is_free = subscriber.read(sql, &[Quoted::qualified(schema, name).as_str()]).await?;
-    Ok(if is_free { name.into() } else { numbered(name, id) })
+    let (mut candidate, mut turn) = (name.to_owned(), 0);
+    while !subscriber.read::<bool>(sql, &[Quoted::qualified(schema, &candidate).as_str()]).await? {
+        turn += 1;
+        candidate = spare_name(name, id, turn);
+    }
+    Ok(candidate)
 }
 
 /// Makes the partitions that the subscriber lacks, other than those that it has had the chance to get from `old`.
