@@ -73,8 +73,9 @@ fn statement(table: &Table, command: Command) -> (&'static str, String) {
     let sent = |row: Row<'_>| -> Vec<_> {
         let values = table.columns.iter().zip(row.values()).filter_map(|(column, value)| match value {
             Value::Unchanged => None,
-            Value::Null => Some((column, "NULL".into())),
-            Value::Text(text) => Some((column, quote_literal(String::from_utf8_lossy(text)))),
+            _ => {
+                Some((column, value.text().map_or("NULL".into(), |text| quote_literal(String::from_utf8_lossy(&text)))))
+            }
         });
         values.collect()
     };

@@ -67,8 +67,8 @@ fn read(state: &ReaderState, assignment: Assignment, cleanup: &mut Cleanup) {
         notify(state);
         // Join what has piled up, so that a slow commit is shared by more changes.
         while batches.len() < ingest.batch_limit() {
-            match pipe.receive() {
-                Received::Message(batch) => batches.extend_from_slice(batch),
+            match pipe.receive(&mut batches) {
+                Received::Batch => {}
                 Received::Nothing => break,
                 Received::End => Failure::new(ERRCODE_CONNECTION_FAILURE, "the decoder has ended").raise(),
             }

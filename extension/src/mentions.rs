@@ -43,8 +43,8 @@ pub fn values(stored: &[u8], relation: RelationId, number: ColumnNumber) -> Resu
     let mut found = BTreeSet::new();
     visit_rows(stored, relation, |table, row| {
         let mut values = table.columns.iter().zip(row.values());
-        if let Some((_, Value::Text(text))) = values.find(|(column, _)| column.number == number) {
-            found.insert(String::from_utf8_lossy(text).into_owned());
+        if let Some(text) = values.find(|(column, _)| column.number == number).and_then(|(_, value)| value.text()) {
+            found.insert(String::from_utf8_lossy(&text).into_owned());
         }
     })?;
     Ok(found)
@@ -67,7 +67,7 @@ impl Wanted {
             .filter(|&(_, value)| value != Value::Unchanged)
             .filter_map(|(column, value)| {
                 let wanted = self.values.get(&column.number)?;
-                Some(value == wanted.as_ref().map_or(Value::Null, |text| Value::Text(text.as_bytes())))
+                Some(value.text().as_deref() == wanted.as_ref().map(String::as_bytes))
             })
             .peekable();
         verdicts.peek().is_some() && verdicts.all(|is_equal| is_equal)

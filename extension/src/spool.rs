@@ -10,13 +10,10 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::path::PathBuf;
 
 use lz4_flex::frame::{BlockSize, FrameDecoder, FrameEncoder, FrameInfo};
-use pg_cdc_protocol::batch;
+use pg_cdc_protocol::Value;
 use pg_cdc_protocol::pgoutput::encode;
 
 use crate::postgres::output::{Commit, Event};
-
-/// A larger message ends what is sent ahead, rather than be copied through every process twice.
-const LARGEST_AHEAD: usize = 8 * batch::FULL;
 
 pub struct Spools {
     folder: PathBuf,
@@ -82,7 +79,8 @@ impl Spools {
         for part in [&subxid.to_ne_bytes(), &(message.len() as u32).to_ne_bytes(), message] {
             file.write_all(part)?;
         }
-        (spool.has_file, spool.goes_ahead) = (true, spool.goes_ahead && message.len() <= LARGEST_AHEAD);
+        // A huge row is not worth copying through every process twice.
+        (spool.has_file, spool.goes_ahead) = (true, spool.goes_ahead && message.len() < Value::HUGE);
         if spool.goes_ahead {
             if is_first {
                 send(&encode::ahead(xid));

@@ -3,6 +3,7 @@
 //! A batch may end anywhere, inside a transaction too, so that no size of transaction needs more
 //! memory than another. Batches can be joined by putting one after the other. They are never stored.
 
+use std::mem::take;
 use std::time::Duration;
 
 use crate::pgoutput::Message;
@@ -18,12 +19,12 @@ pub const NAP: Duration = Duration::from_millis(10);
 /// The longest that a change is held back while there is more log to read.
 pub const LINGER: Duration = Duration::from_millis(100);
 
-/// The largest message. With the rest of its batch it stays under the 1 GiB that PostgreSQL can allocate.
+/// The largest message that is printed, and the largest command. With the rest of its batch it stays under the 1 GiB that PostgreSQL can allocate.
 pub const MAX_MESSAGE: usize = 1_000_000_000;
 
 /// What is said of a larger one.
-pub const TOO_LARGE: &str = "A row has a character that UTF-8 lacks, or is too large to decode: its old and new values \
-                             print as more than 1 GB.";
+pub const TOO_LARGE: &str =
+    "A row has a character that UTF-8 lacks, or is too large to decode: it takes more than 1 GB.";
 
 /// A batch that is being filled.
 #[derive(Default)]
@@ -44,13 +45,15 @@ impl BatchWriter {
 
     /// Returns the batch and starts the next.
     pub fn finish(&mut self, progress: Progress) -> Vec<u8> {
-        let mut batch = Vec::with_capacity(self.messages.len() + 21);
-        batch.extend(progress.read_lsn.0.to_be_bytes());
-        batch.extend(progress.recent_xid.0.to_be_bytes());
-        batch.push(progress.releases_log.into());
-        put_counted(&mut batch, &self.messages);
+        let mut heading = Vec::new();
+        heading.extend(progress.read_lsn.0.to_be_bytes());
+        heading.extend(progress.recent_xid.0.to_be_bytes());
+        heading.push(progress.releases_log.into());
+        heading.extend((self.messages.len() as u32).to_be_bytes());
+        // A huge row is moved, and the usual buffer kept.
+        let mut batch = if self.size() > 2 * FULL { take(&mut self.messages) } else { self.messages.clone() };
+        batch.splice(..0, heading);
         self.messages.clear();
-        self.messages.shrink_to(2 * FULL);
         batch
     }
 }

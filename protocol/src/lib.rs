@@ -6,7 +6,7 @@
 //!
 //! Beside them are the JSON [`documents`] that the SQL and the Rust exchange.
 //!
-//! Values stay the text that PostgreSQL printed under [`settings`]; nothing here looks inside one.
+//! Values stay the text that PostgreSQL printed under [`settings`], but for a huge `bytea`; nothing here looks inside one.
 //! There is no I/O, and no input makes a decoder panic.
 
 #![forbid(unsafe_code)]

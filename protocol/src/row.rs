@@ -1,6 +1,8 @@
 //! A row's values, in pgoutput's `TupleData` layout. The queue keeps that layout, so most rows are
 //! copied into it unopened.
 
+use std::borrow::Cow;
+
 use crate::FormatError;
 use crate::wire::{Cursor, put_counted};
 
@@ -13,16 +15,45 @@ pub enum Value<'a> {
     Unchanged,
     /// What the type's output function printed.
     Text(&'a [u8]),
+    /// A `bytea` of at least [`Value::HUGE`] bytes, which our own decoder does not print.
+    Bytea(&'a [u8]),
 }
 
 impl<'a> Value<'a> {
+    /// From this size on, a value is not copied without need.
+    pub const HUGE: usize = 8 << 20;
+
     #[inline]
     fn parse(cursor: &mut Cursor<'a>) -> Result<Self, FormatError> {
         match cursor.u8()? {
             b'n' => Ok(Self::Null),
             b'u' => Ok(Self::Unchanged),
             b't' => cursor.counted().map(Self::Text),
+            b'b' => cursor.counted().map(Self::Bytea),
             tag => Err(FormatError::UnknownTag { what: "kind of value", tag }),
+        }
+    }
+
+    /// Appends it as a row has it.
+    pub fn put(self, out: &mut Vec<u8>) {
+        match self {
+            Self::Null => out.push(b'n'),
+            Self::Unchanged => out.push(b'u'),
+            Self::Text(bytes) | Self::Bytea(bytes) => {
+                out.push(if matches!(self, Self::Text(_)) { b't' } else { b'b' });
+                put_counted(out, bytes);
+            }
+        }
+    }
+
+    /// As PostgreSQL prints it. `None` for NULL, and for one that was not sent.
+    #[inline]
+    pub fn text(self) -> Option<Cow<'a, [u8]>> {
+        let digits = |byte: &u8| [byte >> 4, byte & 15].map(|half| b"0123456789abcdef"[usize::from(half)]);
+        match self {
+            Self::Null | Self::Unchanged => None,
+            Self::Text(text) => Some(text.into()),
+            Self::Bytea(bytes) => Some(br"\x".iter().copied().chain(bytes.iter().flat_map(digits)).collect()),
         }
     }
 
@@ -55,14 +86,7 @@ impl<'a> Row<'a> {
         let mut width = 0;
         for value in values {
             width += 1;
-            match value {
-                Value::Null => buffer.push(b'n'),
-                Value::Unchanged => buffer.push(b'u'),
-                Value::Text(text) => {
-                    buffer.push(b't');
-                    put_counted(buffer, text);
-                }
-            }
+            value.put(buffer);
         }
         Self { width, values: buffer }
     }

@@ -75,7 +75,7 @@ impl<'a> Cursor<'a> {
     }
 }
 
-/// The counterpart of [`Cursor::counted`]. PostgreSQL keeps every value and message under 1 GB.
+/// The counterpart of [`Cursor::counted`]. No value, message or batch reaches 4 GB.
 pub(crate) fn put_counted(out: &mut Vec<u8>, bytes: &[u8]) {
     out.extend((bytes.len() as u32).to_be_bytes());
     out.extend_from_slice(bytes);

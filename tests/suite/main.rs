@@ -26,6 +26,7 @@ mod fast_snapshot;
 mod faults;
 mod gaps;
 mod guard;
+mod huge_values;
 mod large_transactions;
 mod log_reader;
 mod manual;

@@ -15,6 +15,7 @@ fn entries(database: &Database) -> Result<Vec<String>> {
         let values = row.values().map(|value| match value {
             Value::Text(text) if text.len() > 100 => "large".into(),
             Value::Text(text) => String::from_utf8_lossy(text).into_owned(),
+            Value::Bytea(_) => "huge".into(),
             Value::Null => "null".into(),
             Value::Unchanged => "-".into(),
         });

@@ -328,6 +328,7 @@ impl Destination {
                     (&published.name, format!("{}...", String::from_utf8_lossy(&text[..SHOWN_BYTES])))
                 }
                 Value::Text(text) => (&published.name, String::from_utf8_lossy(text).into_owned()),
+                Value::Bytea(bytes) => (&published.name, format!("{} bytes", bytes.len())),
                 Value::Null | Value::Unchanged => (&published.name, "null".into()),
             })
             .unzip();

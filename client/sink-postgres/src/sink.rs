@@ -89,7 +89,7 @@ impl PostgresSink {
         let subscriber = &self.connections.subscriber;
         let tables =
             self.replica.tables.live().take(PREPARED_EARLY).map(|(id, it)| (id, Rc::new(it.table()))).collect();
-        subscriber.begin().await?;
+        subscriber.begin_quickly("SET LOCAL lock_timeout = '100ms'").await?;
         match self.applier.prepare(&self.connections, &self.replica, tables).await {
             Ok(()) => tokio::try_join!(biased; subscriber.pin(), subscriber.commit()).map(drop),
             Err(_) => subscriber.roll_back().await,

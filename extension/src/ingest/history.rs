@@ -167,7 +167,8 @@ impl<'i, 'a> RowWriter<'i, 'a> {
                 match position.map(|at| (row[layout[at]], last_row.get(layout[at]))) {
                     Some((value, Some(&last))) if value == last => None,
                     Some((Value::Text(text), _)) => Some(Field::Text(text)),
-                    _ => Some(Field::Null),
+                    Some((Value::Bytea(bytes), _)) => Some(Field::Bytes(bytes)),
+                    Some((Value::Null | Value::Unchanged, _)) | None => Some(Field::Null),
                 }
             })));
         };

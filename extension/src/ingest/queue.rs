@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, hash_map};
 
+use pg_cdc_protocol::batch::MAX_MESSAGE;
 use pg_cdc_protocol::documents::{ArticleNews, Bound, News, PublicationId};
 use pg_cdc_protocol::pgoutput::Change;
 use pg_cdc_protocol::segment::{Entry, Head, Segment};
@@ -29,6 +30,12 @@ impl Queues {
         for article in &route.articles {
             let queue = self.queues.entry(article.publication).or_default();
             match article.command(change, layout, may_be_reordered, &mut self.buffers) {
+                Ok(Some((command, old)))
+                    if command.size() + old.filter(|_| article.has_details).map_or(0, |old| old.size())
+                        > MAX_MESSAGE =>
+                {
+                    queue.push(article, current.transaction, &Entry::Gap(article.id, "a change takes more than 1 GB"));
+                }
                 Ok(Some((command, old))) => {
                     queue.announce_change(article, current);
                     if route.is_partitioned && queue.described.insert(article.id, Some(leaf)) != Some(Some(leaf)) {

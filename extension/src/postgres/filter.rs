@@ -79,11 +79,11 @@ impl Filter {
             pg_sys::MemoryContextReset(row_memory);
             pg_sys::CurrentMemoryContext = row_memory;
             for (&Input { index, function, parameter, typmod }, value) in self.inputs.iter().zip(values) {
-                let Value::Text(text) = value else {
+                let Some(text) = value.text() else {
                     (*(*slot).tts_values.add(index), *(*slot).tts_isnull.add(index)) = (Datum::null(), true);
                     continue;
                 };
-                let text = super::encoding::to_server(text);
+                let text = super::encoding::to_server(&text);
                 let text = pg_sys::pnstrdup(text.as_ptr().cast(), text.len());
                 *(*slot).tts_values.add(index) = pg_sys::OidInputFunctionCall(function, text, parameter, typmod);
                 *(*slot).tts_isnull.add(index) = false;

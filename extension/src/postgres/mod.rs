@@ -19,6 +19,7 @@ mod exports;
 pub mod field;
 pub mod filter;
 mod hooks;
+mod huge;
 pub mod latch;
 pub mod output;
 pub mod pipe;

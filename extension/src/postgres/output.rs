@@ -4,7 +4,7 @@
 //! *streams* the largest transaction in blocks, and says later what became of it.
 
 use std::ffi::CStr;
-use std::ptr::null_mut;
+use std::ptr::{null, null_mut};
 use std::sync::OnceLock;
 
 use pg_cdc_protocol::pgoutput::encode;
@@ -15,6 +15,7 @@ use pgrx::pg_sys::ffi::pg_guard_ffi_boundary;
 use pgrx::pg_sys::{self, LogicalDecodingContext, OutputPluginCallbacks, ReorderBufferTXN, TransactionId, XLogRecPtr};
 
 use super::error::Failure;
+use super::huge::Huge;
 use super::{OWN_ORIGIN, version};
 
 /// Messages are in version 1 of pgoutput's protocol, and ids have no epoch.
@@ -83,6 +84,8 @@ pub(super) struct Output<'a> {
     streamed: Vec<TransactionId>,
     /// That of the streamed transaction which this record commits.
     origin: Option<Vec<u8>>,
+    /// Those of the change that is being printed. After an error it dangles until the block's end.
+    huge: *const Huge,
 }
 
 impl<'a> Output<'a> {
@@ -96,7 +99,7 @@ impl<'a> Output<'a> {
         sink: &'a mut dyn FnMut(Event),
         decode: impl FnOnce(),
     ) {
-        let mut output = Self { sink, is_in_block: false, streamed: Vec::new(), origin: None };
+        let mut output = Self { sink, is_in_block: false, streamed: Vec::new(), origin: None, huge: null() };
         // SAFETY: `output` outlives the calls that use it. The snapshot is added as snapbuild.c does it, with a
         // reference that the reorder buffer gives back.
         unsafe {
@@ -153,6 +156,9 @@ pub(super) unsafe extern "C-unwind" fn write(
     if message.len() > batch::MAX_MESSAGE {
         Failure::new(ERRCODE_PROGRAM_LIMIT_EXCEEDED, "the row is too large").raise();
     }
+    // SAFETY: `print_change` is our caller's caller, unless this is null.
+    let mut filled = unsafe { output.huge.as_ref() }.and_then(|huge| huge.fill(message));
+    let message = filled.as_deref_mut().unwrap_or(message);
     match *message {
         // Our callbacks tell of these themselves.
         [b'S' | b'E' | b'A', ..] => {}
@@ -205,8 +211,12 @@ unsafe extern "C-unwind" fn print_change(
     unsafe {
         let memory = pg_sys::CurrentMemoryContext;
         let print = || pgoutput!(change_cb(context, transaction, relation, change));
-        if Failure::catch(Failure::is_about_printing, print).is_err() {
-            pg_sys::CurrentMemoryContext = memory;
+        let huge = Huge::take(relation, change);
+        Output::of(context).huge = &raw const huge;
+        let printed = Failure::catch(Failure::is_about_printing, print);
+        pg_sys::CurrentMemoryContext = memory;
+        Output::of(context).huge = null();
+        if printed.is_err() {
             let (output, message) = (Output::of(context), &encode::too_large(RelationId((*relation).rd_id.to_u32())));
             (output.sink)(match output.is_in_block {
                 true => Event::StreamMessage { subxid: (*(*change).txn).xid.into_inner(), message },
@@ -260,6 +270,7 @@ unsafe fn origin_name(origin: pg_sys::RepOriginId) -> Option<Vec<u8>> {
 unsafe extern "C-unwind" fn stream_stop(context: *mut LogicalDecodingContext, transaction: *mut ReorderBufferTXN) {
     // SAFETY: the arguments are passed on as they came.
     unsafe {
+        Output::of(context).huge = null();
         pgoutput!(stream_stop_cb(context, transaction));
         Output::of(context).is_in_block = false;
         (Output::of(context).sink)(Event::StreamStop);

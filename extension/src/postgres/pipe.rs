@@ -8,8 +8,11 @@ use pgrx::pg_sys::{self, Datum, shm_mq_result};
 use super::error::Failure;
 use super::worker::{Assignment, Role, Worker};
 
-/// Room for the decoder to go on while a batch is stored. A larger message passes through in parts.
+/// Room for the decoder to go on while a batch is stored.
 const CAPACITY: usize = 8 * batch::FULL;
+
+/// A batch passes in pieces, of which only the last is smaller than this. The queue would keep room for the largest.
+const PIECE: usize = 2 * batch::FULL;
 
 /// The log reader's end. The decoder lives no longer than it does, however this process ends.
 pub struct Receiver {
@@ -18,8 +21,8 @@ pub struct Receiver {
     decoder: Worker,
 }
 
-pub enum Received<'a> {
-    Message(&'a [u8]),
+pub enum Received {
+    Batch,
     /// The latch is set when there is more.
     Nothing,
     End,
@@ -43,15 +46,24 @@ impl Receiver {
         }
     }
 
-    /// Never waits.
-    pub fn receive(&mut self) -> Received<'_> {
+    /// Appends a batch to `batches`. It waits only for the rest of one.
+    pub fn receive(&mut self, batches: &mut Vec<u8>) -> Received {
         let (mut length, mut data) = (0, std::ptr::null_mut());
-        // SAFETY: the message stays where it is until the next call, which the borrow rules out.
-        unsafe {
-            match pg_sys::shm_mq_receive(self.queue, &mut length, &mut data, true) {
-                shm_mq_result::SHM_MQ_SUCCESS => Received::Message(std::slice::from_raw_parts(data.cast(), length)),
-                shm_mq_result::SHM_MQ_WOULD_BLOCK => Received::Nothing,
-                _ => Received::End,
+        loop {
+            // SAFETY: the piece stays where it is until the next call.
+            unsafe {
+                let is_first = length != PIECE;
+                match pg_sys::shm_mq_receive(self.queue, &mut length, &mut data, is_first) {
+                    shm_mq_result::SHM_MQ_SUCCESS if length == 0 => {}
+                    shm_mq_result::SHM_MQ_SUCCESS => {
+                        batches.extend_from_slice(std::slice::from_raw_parts(data.cast(), length))
+                    }
+                    shm_mq_result::SHM_MQ_WOULD_BLOCK => return Received::Nothing,
+                    _ => return Received::End,
+                }
+            }
+            if length < PIECE {
+                return Received::Batch;
             }
         }
     }
@@ -94,11 +106,14 @@ impl Sender {
     }
 
     /// Waits for room.
-    pub fn send(&mut self, message: &[u8]) {
-        // SAFETY: the message is copied before the call returns.
-        let result = unsafe { pg_sys::shm_mq_send(self.0, message.len(), message.as_ptr().cast(), false, true) };
-        if result != shm_mq_result::SHM_MQ_SUCCESS {
-            reader_is_gone();
+    pub fn send(&mut self, batch: &[u8]) {
+        let (whole, last) = batch.split_at(batch.len() - batch.len() % PIECE);
+        for piece in whole.chunks(PIECE).chain([last]) {
+            // SAFETY: the piece is copied before the call returns.
+            let result = unsafe { pg_sys::shm_mq_send(self.0, piece.len(), piece.as_ptr().cast(), false, true) };
+            if result != shm_mq_result::SHM_MQ_SUCCESS {
+                reader_is_gone();
+            }
         }
     }
 }

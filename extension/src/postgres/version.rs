@@ -74,6 +74,17 @@ pub(super) unsafe fn latest_snapshot(builder: *mut pg_sys::SnapBuild, xid: pg_sy
     }
 }
 
+/// The old and the new tuple of a change to a row. Either may be null.
+pub(super) unsafe fn tuples(change: *mut pg_sys::ReorderBufferChange) -> [pg_sys::HeapTuple; 2] {
+    // SAFETY: see above.
+    unsafe {
+        let tuples = [(*change).data.tp.oldtuple, (*change).data.tp.newtuple];
+        #[cfg(any(feature = "pg15", feature = "pg16"))]
+        let tuples = tuples.map(|buffer| if buffer.is_null() { null_mut() } else { &raw mut (*buffer).tuple });
+        tuples
+    }
+}
+
 pub(super) unsafe fn owns_database(database: Oid) -> bool {
     // SAFETY: see above.
     unsafe {

@@ -53,6 +53,14 @@ pub enum Command<'a> {
 }
 
 impl Command<'_> {
+    /// The bytes that its rows take.
+    pub fn size(&self) -> usize {
+        match self {
+            Self::Insert(row) | Self::Delete(row) | Self::Update(None, row) => row.size(),
+            Self::Update(Some(old), new) => old.size() + new.size(),
+        }
+    }
+
     /// Whether a key that the table had may be gone after it. Without a key, any update counts.
     pub fn removes_key(&self) -> bool {
         matches!(self, Self::Update(Some(_), _) | Self::Delete(_))

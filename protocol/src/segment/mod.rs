@@ -6,7 +6,7 @@
 //!
 //! A PostgreSQL subscriber needs only the changes. Other kinds need *details* too: ordinals, whole old rows, origins
 //! and authors. Those are entries of their own, which a queue has only if its publication asks for them, and which a
-//! reader may pass over. They are all that format 2 adds to format 1.
+//! reader may pass over. They and [`Value::Bytea`](crate::Value::Bytea) are what format 2 adds to format 1.
 //!
 //! ```text
 //! version (1 byte), the Head before it, the Head after it, the entries' size (4 bytes), the entries as an LZ4 block,
@@ -124,11 +124,12 @@ impl Segment {
 
     /// Its stored form.
     pub fn encode(&self) -> Vec<u8> {
-        let mut out = vec![VERSION];
-        self.before.put(&mut out);
-        self.after.put(&mut out);
-        out.extend((self.entries.len() as u32).to_be_bytes());
-        out.extend(lz4_flex::compress(&self.entries));
+        let mut heading = vec![VERSION];
+        self.before.put(&mut heading);
+        self.after.put(&mut heading);
+        heading.extend((self.entries.len() as u32).to_be_bytes());
+        let mut out = lz4_flex::compress(&self.entries);
+        out.splice(..0, heading);
         out.extend(crc32fast::hash(&out).to_be_bytes());
         out
     }

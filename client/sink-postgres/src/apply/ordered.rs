@@ -76,8 +76,11 @@ impl<'a> Pipeline<'a> {
 
     pub async fn send(&mut self, table: Rc<Prepared>, command: Command<'a>, may_copy: bool) -> Result<()> {
         check_fit(&table, command)?;
+        let may_copy = may_copy && command.size() < Value::HUGE;
         match (command, &mut self.run) {
-            (Command::Insert(row), Some((run_table, rows))) if Rc::ptr_eq(run_table, &table) => rows.push(row),
+            (Command::Insert(row), Some((run_table, rows))) if may_copy && Rc::ptr_eq(run_table, &table) => {
+                rows.push(row)
+            }
             (Command::Insert(row), _) if may_copy && !table.destination.has_rules => {
                 self.end_run().await?;
                 self.run = Some((table, vec![row]));

@@ -1,9 +1,11 @@
 //! The forms in which values go to a subscriber. In each, a value is text that the subscriber's input function reads.
+//! Only a parameter can take a huge `bytea` as it is.
 
 use std::pin::pin;
 
 use bytes::{BufMut, BytesMut};
 use futures_util::SinkExt;
+use pg_cdc_protocol::batch::MAX_MESSAGE;
 use pg_cdc_protocol::name::list;
 use pg_cdc_protocol::{Row, Value};
 use pgcdc_error::{Error, Result, SqlState};
@@ -34,9 +36,9 @@ pub struct Array {
 impl Array {
     pub fn push(&mut self, value: Value) {
         self.length += 1;
-        let Value::Text(text) = value else { return self.elements.put_i32(-1) };
+        let Some(text) = value.text() else { return self.elements.put_i32(-1) };
         self.elements.put_u32(text.len() as u32);
-        self.elements.put_slice(text);
+        self.elements.put_slice(&text);
     }
 
     pub fn bytes(&self) -> usize {
@@ -65,8 +67,8 @@ fn put_array(dimensions: &[usize], arrays: &[Array], out: &mut BytesMut) {
 impl ToSql for Parameter<'_> {
     fn to_sql(&self, _: &Type, out: &mut BytesMut) -> Result<IsNull, Box<dyn std::error::Error + Sync + Send>> {
         match self {
-            Self::One(Value::Text(text)) => out.put_slice(text),
-            Self::One(_) => return Ok(IsNull::Yes),
+            Self::One(Value::Text(bytes) | Value::Bytea(bytes)) => out.put_slice(bytes),
+            Self::One(Value::Null | Value::Unchanged) => return Ok(IsNull::Yes),
             Self::Many(array) => put_array(&[array.length], std::slice::from_ref(array), out),
             Self::Stacked(arrays) => {
                 put_array(&[arrays.len(), arrays.first().map_or(0, |one| one.length)], arrays, out)
@@ -81,8 +83,8 @@ impl ToSql for Parameter<'_> {
 
     fn encode_format(&self, _: &Type) -> Format {
         match self {
+            Self::One(Value::Bytea(_)) | Self::Many(_) | Self::Stacked(_) => Format::Binary,
             Self::One(_) => Format::Text,
-            Self::Many(_) | Self::Stacked(_) => Format::Binary,
         }
     }
 
@@ -91,9 +93,13 @@ impl ToSql for Parameter<'_> {
 
 /// For a statement in a sandbox. A parameter there would have a type, and so need a cast where this needs none.
 pub fn constant(value: Value) -> Result<String> {
-    let Value::Text(text) = value else { return Ok("NULL".into()) };
+    let Some(text) = value.text() else { return Ok("NULL".into()) };
+    if text.len() > MAX_MESSAGE {
+        let error = Error::new(&SqlState::PROGRAM_LIMIT_EXCEEDED, "a value prints as more than 1 GB");
+        return Err(error.hint("It can be applied only to a table whose owner has the agent's rights."));
+    }
     let not_utf8 = |_| Error::new(&SqlState::CHARACTER_NOT_IN_REPERTOIRE, "a value is not valid UTF-8");
-    str::from_utf8(text).map(escape_literal).map_err(not_utf8)
+    str::from_utf8(&text).map(escape_literal).map_err(not_utf8)
 }
 
 pub async fn copy(
@@ -119,7 +125,8 @@ pub async fn copy(
 
 /// COPY's text format.
 fn put_copy_value(data: &mut BytesMut, value: Value) {
-    let Value::Text(mut text) = value else { return data.put_slice(b"\\N") };
+    let Some(text) = value.text() else { return data.put_slice(b"\\N") };
+    let mut text = &text[..];
     let is_special = |byte: &u8| matches!(byte, b'\\' | b'\t' | b'\n' | b'\r');
     // A search that does not stop early is vectorized.
     if !text.iter().fold(false, |has_special, byte| has_special | is_special(byte)) {
