@@ -27,8 +27,10 @@ fn they_arrive_whole_by_every_path() -> Result<()> {
         let sql = ["keyed", "keyless", "filtered"].map(|table| statement.replace('%', table)).join("; ");
         assert_omits(&replica.deliver(&sql)?, DELIVERED, COPIED);
     }
-    let history = "SELECT length(b), length(t), md5(b) = (SELECT md5(b) FROM keyed WHERE id = 20)
-                   FROM cdc.get_all_changes_public_keyed() WHERE id = 20";
+    let last = replica.publisher.value("SELECT md5(b) FROM keyed WHERE id = 20")?;
+    let history = &format!(
+        "SELECT length(b), length(t), md5(b) = '{last}' FROM cdc.get_all_changes_public_keyed() WHERE id = 20"
+    );
     assert_eq!(captured(&replica.publisher, history)?, ["9000000|6000000|f", "9000000|6000000|f", "9000001|6000000|t"]);
     Ok(())
 }
