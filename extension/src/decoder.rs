@@ -39,6 +39,8 @@ pub fn run(state: &ReaderState, assignment: Assignment) {
             latch::sleep_until(next_flush);
             next_flush = Instant::now() + NAP;
         }
+        // Whoever asks from now on may want more than this round brings.
+        let was_awaited = state.is_awaited.swap(false, SeqCst);
         let committed = state.committed.get();
         wal::flush(committed);
 
@@ -59,13 +61,14 @@ pub fn run(state: &ReaderState, assignment: Assignment) {
         // Mere progress costs the log reader a transaction too, so that never hurries.
         let has_changes = outbox.batch.size() > 0;
         let is_sent = has_changes || outbox.sent.1.elapsed() >= NAP;
-        state.is_awaited.fetch_and(!has_changes, SeqCst);
+        state.is_awaited.fetch_or(was_awaited && !has_changes, SeqCst);
         if is_sent {
             outbox.send(others.is_worth_releasing(&outbox, &decoding));
         }
         confirmer.confirm(state, &mut decoding);
 
-        nap(state, round + NAP);
+        // A batch for one queue ends the hurry of every agent, so the others must not wait long.
+        nap(state, round + if state.has_queues.load(SeqCst) { NAP } else { LINGER });
         state.doorbell.arm();
         if state.committed.get() == committed {
             latch::wait(if is_sent { IDLE_ROUND } else { NAP.saturating_sub(outbox.sent.1.elapsed()) });

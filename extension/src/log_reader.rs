@@ -98,6 +98,7 @@ fn store_all(state: &ReaderState, ingest: &mut Ingest, batches: &[u8], has_clean
         let stored_until = wal::last_commit();
         Point::BatchCommitted.pass_with(latch::wait);
         notify(state);
+        state.has_queues.store(ingest.has_queues(), SeqCst);
         state.stored_until.raise(stored_until);
         state.stored.raise(ingest.stored_lsn());
         state.set_captured(captured, has_cleaned);

@@ -27,6 +27,8 @@ pub struct ReaderState {
     pub is_awaited: AtomicBool,
     /// Rung when that becomes true.
     pub alarm: Doorbell,
+    /// Whether the log reader has met a published table. History alone is in no hurry.
+    pub has_queues: AtomicBool,
     /// The end of the last commit in the database.
     pub committed: RisingLsn,
     /// The position that is stored. The slot may be confirmed up to it, once `stored_until` is flushed.

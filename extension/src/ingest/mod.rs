@@ -103,6 +103,11 @@ impl Ingest {
         self.position.read_lsn
     }
 
+    /// Whether any route has led to a queue.
+    pub fn has_queues(&self) -> bool {
+        self.router.has_had_articles()
+    }
+
     /// How many bytes of batches are worth joining. Each table that they touch has a fixed cost to spread.
     pub fn batch_limit(&self) -> usize {
         batch::FULL * (self.router.sources() / 100).clamp(1, 8)

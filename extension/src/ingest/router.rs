@@ -22,6 +22,7 @@ pub struct Router {
     leaves: HashMap<RelationId, Leaf>,
     control: Option<RelationId>,
     has_had_instances: bool,
+    has_had_articles: bool,
     /// The sources that the current transaction has given a new route, each with the leaves that may be forgotten.
     replaced: Vec<(SourceId, Vec<RelationId>)>,
 }
@@ -49,6 +50,7 @@ impl Router {
     pub fn adopt(&mut self, stored: StoredRoute, is_final: bool) -> Result<Rc<Route>, FormatError> {
         let route = Rc::new(Route::new(stored)?);
         self.has_had_instances |= !route.instances.is_empty();
+        self.has_had_articles |= !route.articles.is_empty();
         if let Some(former) = self.routes.insert(route.source, Rc::clone(&route)) {
             for &leaf in &former.leaves {
                 self.leaves.entry(leaf).or_default().feeds.retain(|feed| feed.route.source != route.source);
@@ -64,6 +66,10 @@ impl Router {
     /// Whether any route has fed history since the log reader started.
     pub fn has_had_instances(&self) -> bool {
         self.has_had_instances
+    }
+
+    pub fn has_had_articles(&self) -> bool {
+        self.has_had_articles
     }
 
     /// At a commit, forgets the sources that nothing takes any more, and the leaves that have left the publication.
