@@ -185,15 +185,17 @@ BEGIN
         page.instances := ARRAY(SELECT unnest(instances) FROM cdc_internal.transactions WHERE lsn BETWEEN first AND last
                                 INTERSECT SELECT id FROM unnest(audited));
     END IF;
+    -- Of two lower bounds, an index scan may start at the lower one.
     SELECT string_agg(format(
-               'UNION ALL (SELECT lsn, seqval FROM %s WHERE lsn BETWEEN %L AND %L AND (lsn, seqval) > ($1, $2) '
-               'ORDER BY lsn, seqval OFFSET $3 LIMIT 1) ', t, start, last), '')
+               'UNION ALL (SELECT lsn, seqval FROM %s WHERE (lsn, seqval) > (%L, %s) AND lsn <= %L '
+               'ORDER BY lsn, seqval OFFSET $1 LIMIT 1) ',
+               t, start, CASE start WHEN page.after_lsn THEN page.after_seqval ELSE -1 END, last), '')
     INTO query
     FROM unnest(audited) i JOIN cdc_internal.low_marks ON instance_id = i.id,
          LATERAL (SELECT greatest(first, min_lsn)) s(start), unnest(cdc_internal.change_tables_in(i, start, last)) t
     WHERE page.instances IS NULL OR i.id = ANY (page.instances);
-    EXECUTE format('SELECT $4, 0::bigint %s ORDER BY 1, 2 LIMIT 1', query) INTO page.last_lsn, page.last_seqval
-    USING page.after_lsn, page.after_seqval, page.size, page.last_lsn;
+    EXECUTE format('SELECT $2, 0::bigint %s ORDER BY 1, 2 LIMIT 1', query) INTO page.last_lsn, page.last_seqval
+    USING page.size, page.last_lsn;
     RETURN page;
 END $$;
 

@@ -52,9 +52,15 @@ fn questions(server: &Server) -> Result<bool> {
          END LOOP; END $$",
     )?;
     session.run("SELECT cdc.wait_for_capture(); CHECKPOINT")?;
+    let middle = db.value("SELECT percentile_disc(0.5) WITHIN GROUP (ORDER BY lsn) FROM cdc.transactions")?;
     let (key, mut holds) = (r#"key => '{"id": 500000}'"#, true);
     for (name, query, rows) in [
         ("ms for the first of 10 million changes", "(SELECT FROM cdc.audit() LIMIT 1) first".into(), 1),
+        (
+            "ms for the first of the later half",
+            format!("(SELECT FROM cdc.audit(from_lsn => '{middle}') LIMIT 1) first"),
+            1,
+        ),
         ("ms for one row's changes", format!("cdc.audit(source => 't', {key})"), 10),
         ("ms for that row as it stood at first", format!("cdc.get_rows_as_of_public_t('{then}', {key})"), 1),
     ] {
