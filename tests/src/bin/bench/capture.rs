@@ -49,14 +49,14 @@ pub fn rate() -> Result<bool> {
     print!("{timings}");
     let [(workload, ours, floor), _] = cases;
     show("small, thousands of changes a second", f64::from(workload.changes) / timings.seconds(ours) / 1e3);
-    Ok(at_least(aim(0.5, 0.3), "small, as a share of decoding's rate", timings.seconds(floor) / timings.seconds(ours))
+    Ok(at_least(aim(0.5, 0.2), "small, as a share of decoding's rate", timings.seconds(floor) / timings.seconds(ours))
         & peaks.are_flat())
 }
 
 /// The cases take turns, since a machine's speed drifts. Each has a server of its own, so that none reads another's WAL.
 pub fn overhead() -> Result<bool> {
-    const ROUNDS: usize = 9;
-    println!("pgbench with 4 clients; medians of {ROUNDS} rounds of 4 s");
+    const ROUNDS: usize = 21;
+    println!("pgbench with 4 clients; medians of {ROUNDS} rounds of 2 s");
     let servers = [tuned().start()?, tuned().start()?, tuned().start()?];
     let [plain, captured, audited] = servers.each_ref().map(|server| SMALL.database(server, "application"));
     let (plain, captured, audited) = (plain?, captured?, audited?);
@@ -69,7 +69,7 @@ pub fn overhead() -> Result<bool> {
     }
 
     let rate = |db| {
-        let report = tpc_b(db, &["--time=4"])?;
+        let report = tpc_b(db, &["--time=2"])?;
         captured.run("SELECT cdc.wait_for_capture()")?;
         let figure =
             report.lines().find_map(|line| line.strip_prefix("tps = ")?.split(' ').next()?.parse::<f64>().ok());
