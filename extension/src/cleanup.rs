@@ -1,4 +1,4 @@
-//! When the log reader cleans up. It does so between batches, a bounded amount at a time.
+//! When the log reader cleans up and takes its samples. It does so between batches, a bounded amount at a time.
 
 use std::time::{Duration, Instant};
 
@@ -15,6 +15,9 @@ const QUEUE_INTERVAL: Duration = Duration::from_secs(1);
 /// The time between two cleanups of history, which expires whether or not anything happens.
 const HISTORY_INTERVAL: Duration = Duration::from_secs(5);
 
+/// The least time between two samples for the monitor. They go with a cleanup of history.
+const SAMPLE_INTERVAL: Duration = Duration::from_secs(15);
+
 /// After a round that left work we wait this many times its duration, so that cleanup gets a tenth of the time.
 const CAPTURES_SHARE: u32 = 9;
 
@@ -29,6 +32,7 @@ pub struct Cleanup {
     /// Each cleanup of history sets it too, so that an idle queue's age limit is still checked.
     has_news: bool,
     next_of_history: Instant,
+    last_sampled: Instant,
 }
 
 impl Cleanup {
@@ -41,6 +45,7 @@ impl Cleanup {
             last_of_queues: now,
             has_news: true,
             next_of_history: now + QUEUE_INTERVAL,
+            last_sampled: now,
         }
     }
 
@@ -71,7 +76,13 @@ impl Cleanup {
         }
         let started = Instant::now();
         if started >= self.next_of_history {
-            let cleaned = self.unless_disabled(store::clean_history, Point::HistoryCleaned);
+            let unsampled = Some(started - self.last_sampled).filter(|&elapsed| elapsed >= SAMPLE_INTERVAL);
+            self.last_sampled += unsampled.unwrap_or_default();
+            let round = || {
+                unsampled.into_iter().for_each(store::take_samples);
+                store::clean_history()
+            };
+            let cleaned = self.unless_disabled(round, Point::HistoryCleaned);
             if let Some(ingest) = ingest {
                 ingest.reroute(cleaned.routes);
             }
@@ -84,7 +95,7 @@ impl Cleanup {
         next.saturating_duration_since(Instant::now())
     }
 
-    fn unless_disabled<T: Default>(&self, clean: fn() -> T, end: Point) -> T {
+    fn unless_disabled<T: Default>(&self, clean: impl FnOnce() -> T, end: Point) -> T {
         if !self.is_worker {
             return clean();
         }

@@ -124,6 +124,7 @@ CREATE TABLE cdc_internal.article_deliveries (
     differences     bigint,
     PRIMARY KEY (subscription_id, article_id)
 );
+CREATE INDEX ON cdc_internal.article_deliveries (subscription_id) WHERE state = 'copying' OR differences > 0;
 
 /* What has happened to each subscription.  Agents obey the rows for 'skip' and 'overwrite'. */
 CREATE TABLE cdc_internal.events (

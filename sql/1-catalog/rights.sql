@@ -165,7 +165,8 @@ END $$;
 
 CREATE FUNCTION cdc_internal.readable_instances(caller cdc_internal.caller) RETURNS SETOF cdc_internal.instances
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-    SELECT * FROM cdc_internal.instances i WHERE cdc_internal.lacking_right(caller::oid, i) IS NULL
+    SELECT * FROM cdc_internal.instances i
+    WHERE (SELECT cdc_internal.is_superuser(caller)) OR cdc_internal.lacking_right(caller::oid, i) IS NULL
 $$;
 
 CREATE FUNCTION cdc_internal.refuse_outside_writer() RETURNS trigger

@@ -181,6 +181,19 @@ CREATE TABLE cdc_internal.queued_tracers (
 );
 CREATE INDEX ON cdc_internal.queued_tracers (publication_id, lsn);
 
+/* How each leg has done over the last day.  See sql/5-views/samples.sql. */
+CREATE TABLE cdc_internal.samples (
+    leg   text,
+    name  text,              -- of a publication or a subscription, or '' for the whole leg
+    at    timestamptz,
+    lag   real NOT NULL,     -- in seconds
+    total numeric NOT NULL,  -- bytes of WAL read, or changes queued or applied
+    rate  real,              -- what "total" has grown by in each second
+    bytes bigint NOT NULL,   -- of WAL or of a queue, that are kept for it
+    PRIMARY KEY (leg, name, at)
+);
+CREATE INDEX ON cdc_internal.samples (at);
+
 /* The last row of a queue, if it ever had one. */
 CREATE FUNCTION cdc_internal.queue_head(publication integer) RETURNS SETOF cdc_internal.queue
 LANGUAGE sql STABLE

@@ -1,6 +1,6 @@
 /* A queue as SQL text, which extension/src/browse.rs writes.  It is for reading: the agent sends parameters. */
 CREATE FUNCTION cdc_internal.browse_commands(
-    caller cdc_internal.caller, subscription text, from_lsn pg_lsn, to_lsn pg_lsn)
+    caller cdc_internal.caller, subscription text, from_lsn pg_lsn, to_lsn pg_lsn, at_most bigint)
 RETURNS TABLE (
     lsn pg_lsn, seqval bigint, xid xid8, commit_time timestamptz, destination text, operation text, command text)
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
@@ -16,6 +16,7 @@ BEGIN
                                     WHERE subscription_id = declared.id));
     to_lsn := least(to_lsn, (SELECT complete_lsn FROM cdc_internal.queue_head(declared.publication_id)));
 
+    <<segments>>
     FOR stored IN
         SELECT segment FROM cdc_internal.queue q
         WHERE publication_id = declared.publication_id AND q.last_lsn >= from_lsn AND after_lsn < to_lsn
@@ -33,6 +34,8 @@ BEGIN
                    entry.operation, entry.command
             INTO lsn, xid, commit_time, destination, operation, command;
             RETURN NEXT;
+            at_most := at_most - 1;
+            EXIT segments WHEN at_most = 0;
         END LOOP;
     END LOOP;
 END $$;
@@ -42,7 +45,7 @@ RETURNS TABLE (
     lsn pg_lsn, seqval bigint, xid xid8, commit_time timestamptz, destination text, operation text, command text)
 LANGUAGE sql STABLE
 BEGIN ATOMIC
-    SELECT * FROM cdc_internal.browse_commands(cdc_internal.caller(), subscription, from_lsn, to_lsn);
+    SELECT * FROM cdc_internal.browse_commands(cdc_internal.caller(), subscription, from_lsn, to_lsn, NULL);
 END;
 COMMENT ON FUNCTION cdc.browse_commands IS
     'the queued changes as SQL text; by default, those that the subscriber lacks';

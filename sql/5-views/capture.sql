@@ -123,7 +123,10 @@ CREATE FUNCTION cdc_internal.capture_status(caller cdc_internal.caller)
 RETURNS TABLE (state text, max_lsn pg_lsn, last_commit_time timestamptz, lag interval, slot_name name,
                unread_log_bytes numeric, retained_log_bytes numeric, failures integer, last_error text,
                publisher text, log_reader_last_seen timestamptz, failover boolean)
-LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_column
+BEGIN
+    RETURN QUERY
     SELECT CASE WHEN pg_is_in_recovery() THEN 'standby' WHEN fault IS NOT NULL THEN 'needs restart'
                 WHEN is_paused THEN 'paused'
                 WHEN address IS NOT NULL AND NOT cdc_internal.has_remote_reader() THEN 'stopped'
@@ -142,8 +145,8 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
           UNION ALL
           SELECT slot_name, log_end, restart_lsn, address, reported_at
           FROM cdc_internal.publisher, cdc_internal.reader_post
-         ) s(slot_name, log_end, restart_lsn, address, seen_at)
-$$;
+         ) s(slot_name, log_end, restart_lsn, address, seen_at);
+END $$;
 
 CREATE VIEW cdc.capture_status AS SELECT * FROM cdc_internal.capture_status(cdc_internal.caller());
 COMMENT ON VIEW cdc.capture_status IS 'the log reader''s state, how far behind it is, and how much WAL is kept for it';

@@ -1,10 +1,17 @@
-/* cdc.diagnose(), and its findings about capture. */
+/*
+ * cdc.diagnose(), and its findings about capture.
+ *
+ * The monitor asks again and again.  So what it asks is in PL/pgSQL, whose plans a session keeps.
+ */
 
 CREATE TYPE cdc.finding AS (severity text, leg text, object text, problem text, advice text);
 COMMENT ON TYPE cdc.finding IS 'a row of cdc.diagnose()';
 
 CREATE FUNCTION cdc_internal.diagnose_reader(caller cdc_internal.caller, max_lag interval) RETURNS SETOF cdc.finding
-LANGUAGE sql AS $$
+LANGUAGE plpgsql AS $$
+#variable_conflict use_column
+BEGIN
+    RETURN QUERY
     SELECT finding.severity,
            CASE WHEN finding.object = 'log reader' AND NOT cdc_internal.is_remote() THEN 'queue' ELSE 'log' END,
            finding.object, finding.problem, finding.advice
@@ -72,8 +79,8 @@ LANGUAGE sql AS $$
     UNION ALL
     SELECT 'error', 'log', 'setting event_triggers', 'It is off, so schema changes go unseen.',
            'Turn it on, and then CALL cdc.restart_capture().'
-    WHERE current_setting('event_triggers', true) = 'off'
-$$;
+    WHERE current_setting('event_triggers', true) = 'off';
+END $$;
 
 CREATE FUNCTION cdc_internal.diagnose_history(caller cdc_internal.caller) RETURNS SETOF cdc.finding
 LANGUAGE sql AS $$
@@ -148,7 +155,10 @@ $$;
 
 /* A consumer has stalled once cleanup has to wait for it, or it has been behind for a day. */
 CREATE FUNCTION cdc_internal.diagnose_consumers(caller cdc_internal.caller) RETURNS SETOF cdc.finding
-LANGUAGE sql AS $$
+LANGUAGE plpgsql AS $$
+#variable_conflict use_column
+BEGIN
+    RETURN QUERY
     SELECT finding.severity, 'consumer', 'consumer ' || consumer, finding.problem, finding.advice
     FROM cdc_internal.consumer_status(caller) c,
          LATERAL (SELECT min(retention), string_agg(wanted, ', ') FILTER (WHERE source_id IS NULL),
@@ -166,11 +176,33 @@ LANGUAGE sql AS $$
                      || date_trunc('second', retention + max_hold - lag)::text || '.'),
               'Run its job.  If it is of no more use, call cdc.drop_consumer().')
          ) finding(holds, severity, problem, advice)
-    WHERE holds
-$$;
+    WHERE holds;
+END $$;
 
-/* All findings.  They are sorted by the way that a change takes, so that a cause comes before its effects. */
-CREATE FUNCTION cdc_internal.diagnose(caller cdc_internal.caller, max_lag interval DEFAULT NULL)
+/* A finding about replication, as far as the caller may see it. */
+CREATE FUNCTION cdc_internal.as_shown_to(caller cdc_internal.caller, finding cdc.finding) RETURNS cdc.finding
+LANGUAGE sql STABLE
+RETURN CASE WHEN cdc_internal.is_replicator(caller) THEN finding ELSE (
+    (finding).severity, (finding).leg, (finding).object, 'It has a problem, whose details can hold users'' values.',
+    'A superuser or a REPLICATION role is shown them.')::cdc.finding END;
+
+CREATE FUNCTION cdc_internal.is_shown_replication(caller cdc_internal.caller) RETURNS boolean
+LANGUAGE sql STABLE
+RETURN cdc_internal.is_replicator(caller) OR pg_has_role(caller::oid, 'pg_monitor', 'USAGE');
+
+/* The findings that take a look at every table.  With many of those, the monitor asks for them less often. */
+CREATE FUNCTION cdc_internal.diagnose_tables(caller cdc_internal.caller) RETURNS SETOF cdc.finding
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+BEGIN
+    RETURN QUERY
+    SELECT * FROM cdc_internal.diagnose_history(caller)
+    UNION ALL
+    SELECT shown.* FROM cdc_internal.diagnose_articles() f, cdc_internal.as_shown_to(caller, f) shown
+    WHERE cdc_internal.is_shown_replication(caller);
+END $$;
+
+/* They are sorted by the way that a change takes, so that a cause comes before its effects. */
+CREATE FUNCTION cdc_internal.findings(caller cdc_internal.caller, max_lag interval, checks_tables boolean)
 RETURNS SETOF cdc.finding
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 DECLARE
@@ -179,19 +211,12 @@ DECLARE
                 'A superuser enables it with CALL cdc.enable_db().')::cdc.finding WHERE NOT cdc.is_enabled()
         UNION ALL SELECT cdc_internal.diagnose_reader(caller, max_lag)
         UNION ALL SELECT cdc_internal.diagnose_publisher(caller)
-        UNION ALL SELECT cdc_internal.diagnose_history(caller)
-        UNION ALL SELECT cdc_internal.diagnose_consumers(caller));
+        UNION ALL SELECT cdc_internal.diagnose_tables(caller) WHERE checks_tables
+        UNION ALL SELECT cdc_internal.diagnose_consumers(caller)
+        UNION ALL SELECT cdc_internal.as_shown_to(caller, f)
+                  FROM cdc_internal.diagnose_subscriptions(cdc_internal.caller(), max_lag) f
+                  WHERE cdc_internal.is_shown_replication(caller));
 BEGIN
-    IF cdc_internal.is_replicator(caller) THEN
-        findings := findings || ARRAY(SELECT cdc_internal.diagnose_articles()
-                                      UNION ALL SELECT cdc_internal.diagnose_subscriptions(caller, max_lag));
-    ELSIF pg_has_role(caller::oid, 'pg_monitor', 'USAGE') THEN
-        findings := findings || ARRAY(
-            SELECT (severity, leg, object, 'It has a problem, whose details can hold users'' values.',
-                    'A superuser or a REPLICATION role is shown them.')::cdc.finding
-            FROM (SELECT * FROM cdc_internal.diagnose_articles()
-                  UNION ALL SELECT * FROM cdc_internal.diagnose_subscriptions(cdc_internal.caller(), max_lag)) hidden);
-    END IF;
     RETURN QUERY SELECT * FROM unnest(findings)
                  ORDER BY severity, array_position('{log,queue,subscriber,schema,history,consumer}', leg), object;
 END $$;
@@ -199,6 +224,6 @@ END $$;
 CREATE FUNCTION cdc.diagnose() RETURNS SETOF cdc.finding
 LANGUAGE sql
 BEGIN ATOMIC
-    SELECT * FROM cdc_internal.diagnose(cdc_internal.caller());
+    SELECT * FROM cdc_internal.findings(cdc_internal.caller(), NULL, checks_tables => true);
 END;
 COMMENT ON FUNCTION cdc.diagnose IS 'a row for each problem, with advice; none when all is well';

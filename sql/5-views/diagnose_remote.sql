@@ -1,6 +1,9 @@
 /* What is wrong on a remote publisher, or between it and its distributor. */
 CREATE FUNCTION cdc_internal.diagnose_publisher(caller cdc_internal.caller) RETURNS SETOF cdc.finding
-LANGUAGE sql AS $$
+LANGUAGE plpgsql AS $$
+#variable_conflict use_column
+BEGIN
+    RETURN QUERY
     SELECT 'error', 'log', 'slot ' || slot_name, w.problem, w.advice
     FROM cdc_internal.former_publishers f, cdc_internal.leftovers_on(f) w WHERE cdc_internal.is_replicator(caller)
     UNION ALL
@@ -28,5 +31,5 @@ LANGUAGE sql AS $$
          'Drop or rename that.')
     ) finding(holds, severity, problem, advice)
     WHERE holds AND (cdc_internal.is_replicator(caller)
-                     OR cdc_internal.acts_as(caller, (SELECT relowner FROM pg_class WHERE oid = relation)))
-$$;
+                     OR cdc_internal.acts_as(caller, (SELECT relowner FROM pg_class WHERE oid = relation)));
+END $$;

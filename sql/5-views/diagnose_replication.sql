@@ -45,18 +45,25 @@ LANGUAGE sql AS $$
 $$;
 
 /* Without max_lag, a running agent may be a minute behind, and one that is run with --once not at all. */
-CREATE FUNCTION cdc_internal.diagnose_subscriptions(caller cdc_internal.caller, max_lag interval)
+CREATE FUNCTION cdc_internal.diagnose_subscriptions(
+    caller cdc_internal.caller, max_lag interval, wanted text DEFAULT NULL)
 RETURNS SETOF cdc.finding
-LANGUAGE sql AS $$
+LANGUAGE plpgsql AS $$
+#variable_conflict use_column
+BEGIN
+    RETURN QUERY
     SELECT finding.severity, finding.leg, 'subscription ' || subscription, finding.problem, finding.advice
-    FROM cdc_internal.subscription_status(caller) s
+    FROM cdc_internal.subscription_status(caller, wanted) s
     JOIN cdc_internal.subscriptions declared ON declared.name = subscription
     JOIN cdc_internal.deliveries d ON d.subscription_id = declared.id
     JOIN cdc_internal.publications p ON p.id = declared.publication_id
     LEFT JOIN cdc_internal.backlog(p.id, coalesce(d.applied_lsn, d.kept_lsn)) b ON s.state <> 'expired'
-    LEFT JOIN (SELECT subscription, string_agg(destination, ', ') FILTER (WHERE state = 'copying') AS copying,
-                      string_agg(destination, ', ') FILTER (WHERE differences > 0) AS differing
-               FROM cdc_internal.article_status(caller) GROUP BY subscription) a USING (subscription)
+    CROSS JOIN LATERAL (
+        SELECT string_agg(name, ', ' ORDER BY name) FILTER (WHERE state = 'copying' AND d.error IS NULL),
+               string_agg(name, ', ' ORDER BY name) FILTER (WHERE differences > 0)
+        FROM cdc_internal.article_deliveries JOIN cdc_internal.articles ON id = article_id,
+             cdc_internal.name_in(definition) name
+        WHERE subscription_id = declared.id AND (state = 'copying' OR differences > 0)) a(copying, differing)
     CROSS JOIN LATERAL (
         SELECT string_agg(DISTINCT e.message, '; it has ') FROM cdc_internal.events e
         WHERE e.subscription_id = declared.id AND e.event = 'set aside' AND e.id > (
@@ -118,12 +125,12 @@ LANGUAGE sql AS $$
         (differing IS NOT NULL, 'error', 'subscriber', format('When it was last validated, %s differed.', differing),
          format('Run pgcdc validate %s %s --repair', here, there))
     ) finding(holds, severity, leg, problem, advice)
-    WHERE holds
-$$;
+    WHERE holds;
+END $$;
 
-/* All that pgcdc status and the metrics show, for crate monitor.  Times are in seconds. */
-CREATE FUNCTION cdc_internal.status(caller cdc_internal.caller, max_lag interval) RETURNS jsonb
-LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+/* All that pgcdc status and the metrics show, for crate monitor.  Intervals are in seconds. */
+CREATE FUNCTION cdc_internal.status(caller cdc_internal.caller, max_lag interval, checks_tables boolean) RETURNS jsonb
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off SET TimeZone = UTC AS $$
     SELECT cdc_internal.require_replicator(caller);
 
     SELECT jsonb_build_object(
@@ -137,5 +144,5 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = of
                                           'lag_seconds', extract(epoch FROM lag),
                                           'last_sync_seconds', extract(epoch FROM clock_timestamp() - last_sync_time))
                                FROM cdc_internal.subscription_status(caller) s),
-        'findings', ARRAY(SELECT to_jsonb(f) FROM cdc_internal.diagnose(caller, max_lag) f));
+        'findings', ARRAY(SELECT to_jsonb(f) FROM cdc_internal.findings(caller, max_lag, checks_tables) f));
 $$;

@@ -3,9 +3,11 @@
 CREATE FUNCTION cdc_internal.publication_status(caller cdc_internal.caller)
 RETURNS TABLE (publication text, schemas name[], articles bigint, subscriptions bigint,
                max_queue_age interval, max_queue_size bigint, queue_age interval, queue_size bigint)
-LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-    SELECT cdc_internal.require_replicator(caller);
-
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_column
+BEGIN
+    PERFORM cdc_internal.require_replicator(caller);
+    RETURN QUERY
     SELECT p.name,
            ARRAY(SELECT DISTINCT name FROM cdc_internal.schemas_in_publications
                  WHERE publication_id = p.id ORDER BY 1),
@@ -17,7 +19,7 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
         p.id, (SELECT last_lsn - 1 FROM cdc_internal.queue WHERE publication_id = p.id AND segment IS NOT NULL
                ORDER BY last_lsn, segments LIMIT 1)) b ON true
     ORDER BY p.name;
-$$;
+END $$;
 
 CREATE VIEW cdc.publications AS SELECT * FROM cdc_internal.publication_status(cdc_internal.caller());
 COMMENT ON VIEW cdc.publications IS 'each publication, and the limits and size of its queue';
@@ -39,17 +41,20 @@ $$;
 CREATE VIEW cdc.articles AS SELECT * FROM cdc_internal.article_list(cdc_internal.caller());
 COMMENT ON VIEW cdc.articles IS 'the tables of each publication, and which of their columns and rows go where';
 
-CREATE FUNCTION cdc_internal.subscription_status(caller cdc_internal.caller)
+CREATE FUNCTION cdc_internal.subscription_status(caller cdc_internal.caller, wanted text DEFAULT NULL)
 RETURNS TABLE (
     subscription text, publication text, subscriber text, state text, applied_lsn pg_lsn, lag interval,
     last_sync_time timestamptz, agent_is_running boolean, agent_last_seen timestamptz, blocked_by text,
     pending_transactions bigint, pending_commands bigint, pending_bytes bigint, oldest_pending_lsn pg_lsn,
     delivered_transactions bigint, delivered_commands bigint, if_not_empty text, read_only boolean, apply_mode text,
     fast_copy text, copy_jobs integer, snapshot_rows bigint, snapshot_percent integer,
-    error_lsn pg_lsn, error_sqlstate text, error_table text, error_key text, error_message text, error_hint text)
-LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
-    SELECT cdc_internal.require_replicator(caller);
-
+    error_lsn pg_lsn, error_sqlstate text, error_table text, error_key text, error_message text, error_hint text,
+    format text, on_drop text, commit_interval interval, string_columns text[])
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+#variable_conflict use_column
+BEGIN
+    PERFORM cdc_internal.require_replicator(caller);
+    RETURN QUERY
     SELECT s.name, p.name, s.subscriber,
            CASE WHEN s.is_paused AND d.state <> 'expired' THEN 'paused' ELSE d.state END, d.applied_lsn,
            CASE WHEN d.applied_lsn IS NOT NULL AND d.state <> 'expired'
@@ -60,19 +65,33 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = of
            d.transactions, d.commands, s.if_not_empty, s.read_only, s.apply_mode, s.fast_copy, s.copy_jobs,
            CASE WHEN seen IS NOT NULL THEN d.copied_rows END, CASE WHEN seen IS NOT NULL THEN d.copied_percent END,
            (d.error->>'lsn')::pg_lsn, d.error->>'sqlstate', d.error->>'table', d.error->>'key',
-           d.error->>'message', d.error->>'hint'
+           d.error->>'message', d.error->>'hint',
+           coalesce(s.format, 'postgres'), coalesce(s.on_drop, 'keep'), s.commit_interval, s.string_columns
     FROM cdc_internal.subscriptions s
     JOIN cdc_internal.publications p ON p.id = s.publication_id
     JOIN cdc_internal.deliveries d ON d.subscription_id = s.id
     CROSS JOIN cdc_internal.agent_seen(d) seen
     LEFT JOIN cdc_internal.queue_at(p.id, coalesce(d.applied_lsn, d.kept_lsn)) q ON d.state <> 'expired'
     LEFT JOIN cdc_internal.backlog(p.id, coalesce(d.applied_lsn, d.kept_lsn)) b ON true
-    ORDER BY s.name;
-$$;
+    WHERE s.name = coalesce(wanted, s.name) ORDER BY s.name;
+END $$;
 
 CREATE VIEW cdc.subscription_status AS SELECT * FROM cdc_internal.subscription_status(cdc_internal.caller());
 COMMENT ON VIEW cdc.subscription_status IS
     'each subscription''s state, its position, what it still lacks, and its error';
+
+CREATE VIEW cdc_internal.article_states AS
+    SELECT s.name AS subscription, p.name AS publication, o.relation AS source,
+           cdc_internal.name_in(a.definition) AS destination,
+           CASE WHEN d.state = 'copying' AND whole.error IS NULL THEN 'copying'
+                WHEN d.state = 'streaming' AND coalesce(d.request, d.fulfilled) IS NOT DISTINCT FROM d.fulfilled
+                    THEN 'streaming'
+                ELSE 'pending' END AS state,
+           d.rows_copied, d.copied_at, d.validated_at, d.differences
+    FROM cdc_internal.subscriptions s JOIN cdc_internal.deliveries whole ON whole.subscription_id = s.id
+    JOIN cdc_internal.publications p ON p.id = s.publication_id
+    JOIN cdc_internal.articles a ON a.publication_id = p.id JOIN cdc_internal.sources o ON o.id = a.source_id
+    LEFT JOIN cdc_internal.article_deliveries d ON (d.subscription_id, d.article_id) = (s.id, a.id);
 
 CREATE FUNCTION cdc_internal.article_status(caller cdc_internal.caller)
 RETURNS TABLE (subscription text, publication text, source regclass, destination text, state text,
@@ -80,17 +99,7 @@ RETURNS TABLE (subscription text, publication text, source regclass, destination
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT cdc_internal.require_replicator(caller);
 
-    SELECT s.name, p.name, o.relation, cdc_internal.name_in(a.definition),
-           CASE WHEN d.state = 'copying' AND whole.error IS NULL THEN 'copying'
-                WHEN d.state = 'streaming' AND coalesce(d.request, d.fulfilled) IS NOT DISTINCT FROM d.fulfilled
-                    THEN 'streaming'
-                ELSE 'pending' END,
-           d.rows_copied, d.copied_at, d.validated_at, d.differences
-    FROM cdc_internal.subscriptions s JOIN cdc_internal.deliveries whole ON whole.subscription_id = s.id
-    JOIN cdc_internal.publications p ON p.id = s.publication_id
-    JOIN cdc_internal.articles a ON a.publication_id = p.id JOIN cdc_internal.sources o ON o.id = a.source_id
-    LEFT JOIN cdc_internal.article_deliveries d ON (d.subscription_id, d.article_id) = (s.id, a.id)
-    ORDER BY 1, 4;
+    SELECT * FROM cdc_internal.article_states ORDER BY subscription, destination;
 $$;
 
 CREATE VIEW cdc.article_status AS SELECT * FROM cdc_internal.article_status(cdc_internal.caller());

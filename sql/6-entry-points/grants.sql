@@ -88,7 +88,7 @@ GRANT EXECUTE ON FUNCTION
     cdc_internal.readable_instances, cdc_internal.key_index, cdc_internal.consumer_status,
     cdc_internal.capture_status, cdc_internal.publication_status, cdc_internal.article_list,
     cdc_internal.subscription_status, cdc_internal.article_status, cdc_internal.tracer_status,
-    cdc_internal.agent_history, cdc_internal.copy_history, cdc_internal.diagnose, cdc_internal.visible_actions,
+    cdc_internal.agent_history, cdc_internal.copy_history, cdc_internal.findings, cdc_internal.visible_actions,
     -- What pgcdc calls.
     cdc_internal.agent_interface, cdc_internal.agent_subscriptions, cdc_internal.agent_heartbeat,
     cdc_internal.agent_start, cdc_internal.agent_articles, cdc_internal.agent_snapshot,
@@ -98,7 +98,8 @@ GRANT EXECUTE ON FUNCTION
     cdc_internal.agent_note, cdc_internal.cutover_writers, cdc_internal.cutover_doubt, cdc_internal.cutover_commands,
     cdc_internal.cutover_inventory, cdc_internal.cutover_done, cdc_internal.agent_publisher,
     cdc_internal.agent_meeting, cdc_internal.agent_wait, cdc_internal.record_copy, cdc_internal.status,
-    cdc_internal.agent_running, cdc_internal.agent_read_ahead
+    cdc_internal.agent_running, cdc_internal.agent_read_ahead, cdc_internal.rates, cdc_internal.series,
+    cdc_internal.subscription_details, cdc_internal.latest_events, cdc_internal.diagnose_tables
 TO PUBLIC;
 
 /* The event triggers come last, so that they do not fire for the commands above. */

@@ -151,6 +151,33 @@ CREATE UNLOGGED TABLE cdc_internal.queue_ahead (
 );
 ALTER TABLE cdc_internal.queue_ahead ALTER segment SET STORAGE EXTERNAL;
 
+CREATE TABLE cdc_internal.samples (
+    leg   text,
+    name  text,
+    at    timestamptz,
+    lag   real NOT NULL,
+    total numeric NOT NULL,
+    rate  real,
+    bytes bigint NOT NULL,
+    PRIMARY KEY (leg, name, at)
+);
+CREATE INDEX ON cdc_internal.samples (at);
+CREATE INDEX ON cdc_internal.article_deliveries (subscription_id) WHERE state = 'copying' OR differences > 0;
+
+/* These let go of the functions that are made anew, and stay for the views that users have built on them. */
+CREATE OR REPLACE FUNCTION cdc.browse_commands(
+    subscription text, from_lsn pg_lsn DEFAULT NULL, to_lsn pg_lsn DEFAULT NULL)
+RETURNS TABLE (
+    lsn pg_lsn, seqval bigint, xid xid8, commit_time timestamptz, destination text, operation text, command text)
+LANGUAGE plpgsql AS 'BEGIN END';
+CREATE OR REPLACE FUNCTION cdc.diagnose() RETURNS SETOF cdc.finding LANGUAGE plpgsql AS 'BEGIN END';
+DO $$
+BEGIN
+    EXECUTE (SELECT 'CREATE OR REPLACE VIEW cdc.subscription_status AS SELECT '
+                    || string_agg(format('NULL::%s AS %I', atttypid::regtype, attname), ', ' ORDER BY attnum)
+             FROM pg_attribute WHERE attrelid = 'cdc.subscription_status'::regclass);
+END $$;
+
 /* These have got further options. */
 DROP PROCEDURE cdc.create_consumer, cdc.create_publication, cdc.create_subscription, cdc.alter_subscription;
 
@@ -202,6 +229,11 @@ DROP ROUTINE IF EXISTS
     cdc_internal.create_consumer,
     cdc_internal.audit,
     cdc_internal.audited,
+    cdc_internal.browse_commands,
+    cdc_internal.diagnose,
+    cdc_internal.diagnose_subscriptions,
+    cdc_internal.status,
+    cdc_internal.subscription_status,
     cdc_internal.row_events,
     cdc_internal.check_point,
     cdc_internal.changes_to_undo,

@@ -201,7 +201,7 @@ fn the_slot_follows_other_databases_writes_and_then_all_is_quiet() -> Result<()>
         format!("SELECT restart_lsn >= '{end}' AND catalog_xmin::text::bigint > {noise} FROM pg_replication_slots");
     wait_for("the slot to follow", || Ok(other.value(&format!("CHECKPOINT; {moved}"))? == "t"))?;
 
-    // Quiet is a stretch longer than any timer of ours in which no transaction writes, even after a checkpoint.
+    // Quiet is a stretch longer than a round of cleanup in which no transaction writes, even after a checkpoint.
     let next_xid = || other.value("SELECT pg_snapshot_xmax(pg_current_snapshot())");
     wait_for("the server to fall quiet", || {
         let before = next_xid()?;

@@ -1,5 +1,6 @@
 //! A connection to the distributor, and the calls that are not about one subscription.
 
+use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use futures_util::future::LocalBoxFuture;
@@ -8,9 +9,11 @@ use pg_cdc_protocol::documents::{CopyReport, RemotePublisher, StatusViews, Subsc
 use pg_cdc_protocol::name::list;
 use pgcdc_connection::{Session, Target};
 use pgcdc_error::{Error, Result, Retry, SqlState};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
+use crate::history::IN_OWN_ZONE;
 use crate::listener::SharedListener;
 
 /// What `cdc_internal.agent_interface()` must say.
@@ -42,6 +45,7 @@ impl Address {
 /// A connection to a database that has the extension of this release.
 pub struct Distributor {
     pub(crate) session: Session,
+    time_spent: Cell<Duration>,
 }
 
 impl Distributor {
@@ -50,7 +54,7 @@ impl Distributor {
         // A report that is lost only keeps the queue a little longer.
         let session = Session::connect(target, &[("synchronous_commit", "'off'")]).await?;
         match session.read("SELECT pg_catalog.to_json(cdc_internal.agent_interface())", &[]).await {
-            Ok(INTERFACE) => Ok(Self { session }),
+            Ok(INTERFACE) => Ok(Self { session, time_spent: Cell::default() }),
             Ok(..INTERFACE) => {
                 let message = format!("the extension in {target} is older than this pgcdc");
                 let error = Error::new(&SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message);
@@ -65,7 +69,7 @@ impl Distributor {
             // A remote publisher has the schema alone.
             Err(error) if error.is(&SqlState::INVALID_SCHEMA_NAME) || error.is(&SqlState::UNDEFINED_FUNCTION) => {
                 Err(Error::new(&SqlState::UNDEFINED_OBJECT, format!("the pg_cdc extension is not in {target}"))
-                    .hint("Name the database that has it with -d: the publisher's, or its distributor."))
+                    .hint("Name the database that has it with -d: the publisher's, or its distributor. Or run CREATE EXTENSION pg_cdc in this one."))
             }
             Err(error) => Err(error),
         }
@@ -137,13 +141,37 @@ impl Distributor {
         let _ = tokio::time::timeout(timeout, self.session.notified(SUBSCRIPTIONS, since)).await;
     }
 
+    /// The JSON that a query gives for the JSON in `$1`. It cannot write, and has times in the user's own zone.
+    pub async fn look<T: DeserializeOwned>(&self, sql: &str, argument: impl Serialize) -> Result<T> {
+        let (argument, started) = (serde_json::to_string(&argument)?, Instant::now());
+        let arguments = [argument.as_str()];
+        let (begun, zoned, answer, committed) = tokio::join!(
+            biased;
+            self.session.begin_with("BEGIN ISOLATION LEVEL READ COMMITTED READ ONLY"),
+            self.session.run(IN_OWN_ZONE),
+            self.session.read(sql, &arguments),
+            self.session.commit()
+        );
+        self.time_spent.update(|spent| spent + started.elapsed().saturating_sub(self.session.round_trip()));
+        begun.and(zoned).and(committed).and(answer)
+    }
+
+    /// How long the server has worked on those queries since this was last asked.
+    pub fn take_time_spent(&self) -> Duration {
+        self.time_spent.take()
+    }
+
+    /// Whether the connection is known to be lost.
+    pub fn is_closed(&self) -> bool {
+        self.session.is_closed()
+    }
+
     /// `max_lag` takes the place of the lags at which the diagnosis speaks up by itself.
-    pub async fn status(&self, max_lag: Option<Duration>) -> Result<StatusViews> {
-        let max_lag = max_lag.map(|lag| format!("{} microseconds", lag.as_micros().min(1 << 60))).unwrap_or_default();
-        self.session.begin_with("BEGIN ISOLATION LEVEL READ COMMITTED READ ONLY").await?;
-        let sql = "SELECT cdc_internal.status(cdc_internal.caller(), nullif($1, '')::interval)";
-        let status = self.session.read(sql, &[&max_lag]).await?;
-        self.session.commit().await.map(|()| status)
+    pub async fn status(&self, max_lag: Option<Duration>, checks_tables: bool) -> Result<StatusViews> {
+        let max_lag = max_lag.map(|lag| format!("{} microseconds", lag.as_micros().min(1 << 60)));
+        let sql =
+            "SELECT cdc_internal.status(cdc_internal.caller(), ($1::json->>0)::interval, ($1::json->>1)::boolean)";
+        self.look(sql, (max_lag, checks_tables)).await
     }
 
     /// For `cdc.copy_history`.

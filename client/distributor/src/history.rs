@@ -14,7 +14,7 @@ use crate::Distributor;
 const WINDOW_CHANGES: u32 = 10_000;
 
 /// Times are shown in the user's own zone.
-const IN_OWN_ZONE: &str = "SET LOCAL TimeZone TO DEFAULT";
+pub(crate) const IN_OWN_ZONE: &str = "SET LOCAL TimeZone TO DEFAULT";
 
 /// Instance `$1` as of LSN `$2`, in the columns of `cdc.audit()`.
 const RELOAD: &str = "
@@ -55,10 +55,13 @@ impl Distributor {
         })
     }
 
-    /// A time, or the one that lies an interval back.
-    pub async fn moment(&self, text: &str, is_interval: bool) -> Result<String> {
-        let moment = if is_interval { "now() - $1::interval" } else { "$1::timestamptz" };
-        self.ask(&format!("SELECT to_json({moment})"), text).await
+    /// The time that a user has typed, or that lies as long ago as they have.
+    pub async fn moment(&self, text: &str) -> Result<String> {
+        let Ok(ago) = humantime::parse_duration(text) else {
+            let hint = "Give a time such as 2026-03-01 14:30, or how long ago: 5min, 2h, 1day.";
+            return self.ask("SELECT to_json($1::timestamptz)", text).await.map_err(|error| error.hint(hint));
+        };
+        self.ask("SELECT to_json(now() - $1::interval)", &format!("{} s", ago.as_secs_f64())).await
     }
 
     /// The end of history, and the state of capture.

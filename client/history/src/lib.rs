@@ -53,13 +53,10 @@ async fn range(distributor: &Distributor, Options { table, since, .. }: &Options
     if let Some(table) = table {
         range.instances = Some(distributor.instances_of(table).await?);
     }
-    match since.as_deref().map(|since| (since, since.parse::<Lsn>(), humantime::parse_duration(since))) {
+    match since.as_deref().map(|since| (since, since.parse::<Lsn>())) {
         None => {}
-        Some((_, Ok(lsn), _)) => range.from_lsn = Some(lsn),
-        Some((_, _, Ok(ago))) => {
-            range.since = Some(distributor.moment(&format!("{} s", ago.as_secs_f64()), true).await?)
-        }
-        Some((time, ..)) => range.since = Some(distributor.moment(time, false).await?),
+        Some((_, Ok(lsn))) => range.from_lsn = Some(lsn),
+        Some((time, _)) => range.since = Some(distributor.moment(time).await?),
     }
     Ok(range)
 }

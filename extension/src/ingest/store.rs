@@ -1,5 +1,7 @@
 //! The log reader's calls into SQL, most of which `sql/6-entry-points/ingest.sql` answers. All need a transaction.
 
+use std::time::Duration;
+
 use pg_cdc_protocol::documents::{InstanceId, PublicationId, StoredRoute};
 use pg_cdc_protocol::pgoutput::Relation;
 use pg_cdc_protocol::segment::{Head, Segment};
@@ -237,4 +239,9 @@ pub struct Cleaned {
 pub fn clean_history() -> Cleaned {
     query(c"SELECT cdc_internal.watch_clock()", &[]);
     fetch(c"SELECT cdc_internal.clean_history()", &[])
+}
+
+pub fn take_samples(elapsed: Duration) {
+    let milliseconds = Field::Bigint(elapsed.as_millis() as i64);
+    query(c"SELECT cdc_internal.take_samples($1::pg_catalog.float8 * interval '1 ms')", &[milliseconds]);
 }
