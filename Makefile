@@ -1,9 +1,10 @@
 # make demo [SQL=dump.sql]       show capture and replication on throw-away servers
+# make demo LIVE=1               leave a shop running on such servers, to look at in the monitor
 # make test [ONLY=name]          the tests, or those with the tag GROUP; with PG=16, 17 or 18 on that version, from conda-forge
 # make test-all [PG=…]           every test on every version, or on the one named; docs/development.md lists its parts
 # make soak [SEED=1 FAULTS=500]  random faults under load, and a full disk
 # make bench [ONLY=name]         the main benchmarks of docs/performance.md, or with ONLY=all every one
-# make lint                      rustfmt, clippy, ruff, mypy, the SQL's layers, cargo-deny, and dependencies that are not used
+# make lint                      rustfmt, clippy, ruff, mypy, Biome, tsc, the SQL's layers, cargo-deny, and dependencies that are not used
 # make install [PG_CONFIG=…] [PREFIX=…] [DESTDIR=…]
 # make package [PG_CONFIG=…]     .deb files, in target/packages
 
@@ -106,7 +107,7 @@ prerequisites:
 tools: prerequisites
 	@scripts/install-packages libevent-2.1-7 libc-ares2 $(call debian_extension,repack) $(call debian_extension,plpgsql-check)
 	@scripts/install-packages mariadb-server-core mariadb-client-core libodbc2 odbc-mariadb odbc-postgresql libsqliteodbc
-	@scripts/install-packages kcat jq
+	@scripts/install-packages kcat jq chromium chromium-driver
 	@scripts/unpack-tools '$(TOOLS)'
 	@scripts/install-python '$(TOOLS)' peers
 
@@ -123,7 +124,7 @@ debezium:
 
 # Once all has been built, building less would only build again.
 demo: $(if $(wildcard $(DEBUG)/bench),build,build-for-demo)
-	@'$(DEBUG)/demo' $(if $(SQL),"$$SQL")
+	@'$(DEBUG)/demo' $(if $(LIVE),--live,$(if $(SQL),"$$SQL"))
 
 ifneq ($(filter-out 15 $(OTHERS),$(PG)),)
 $(error PG must be one of 15 $(OTHERS))
@@ -178,6 +179,7 @@ lint: prerequisites
 	'$(TOOLS)/python/bin/ruff' format --no-cache --check tests scripts/check-sql
 	'$(TOOLS)/python/bin/mypy' --strict --cache-dir /dev/null scripts/check-sql
 	scripts/check-sql
+	scripts/check-assets '$(TOOLS)'
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --locked --workspace $(FEATURES) --all-targets -- --deny warnings
 	@scripts/install-cargo-tools '$(TOOLS)'
@@ -209,8 +211,9 @@ package: release
 	$(MAKE) --old-file=built install-extension DESTDIR='$(PACKAGES)/extension'
 	$(MAKE) --old-file=built install-program DESTDIR='$(PACKAGES)/program' PREFIX=/usr
 	install -D -m 644 -t '$(PACKAGES)/program/lib/systemd/system' packaging/*.service
-	install -D -m 644 -t '$(PACKAGES)/program/usr/share/doc/pgcdc/docs' docs/*.md
+	install -D -m 644 -t '$(PACKAGES)/program/usr/share/doc/pgcdc/docs' docs/*.md docs/*.png
 	install -m 644 -t '$(PACKAGES)/program/usr/share/doc/pgcdc' README.md CHANGELOG.md
+	cd client/monitor/assets && cp --parents vendor/*/LICENSE '$(abspath $(PACKAGES))/program/usr/share/doc/pgcdc'
 	gzip -9n '$(PACKAGES)/program/usr/share/man/man1/'*
 	packaging/build-deb '$(PACKAGES)' '$(PACKAGES)/extension' postgresql-$(MAJOR)-pg-cdc $(VERSION) \
 		"$$(packaging/server-dependency $(MAJOR))" 'change data capture and transactional replication for PostgreSQL $(MAJOR)'

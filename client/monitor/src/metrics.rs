@@ -1,22 +1,22 @@
 //! The status in Prometheus's text format, over HTTP. Each scrape asks the distributor, so any agent gives the same.
 
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
-use http_body_util::Full;
-use hyper::server::conn::http1;
-use hyper::service::service_fn;
-use hyper::{Response, StatusCode};
-use hyper_util::rt::{TokioIo, TokioTimer};
+use axum::Router;
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::IntoResponse;
+use axum::routing::get;
 use pg_cdc_protocol::documents::{StatusViews, SubscriptionStatus};
 use pgcdc_connection::Target;
-use pgcdc_error::Result;
 use prometheus::{CounterVec, GaugeVec, Opts, Registry, TextEncoder};
 use tokio::net::TcpListener;
-use tokio::sync::Mutex;
-use tracing::{debug, warn};
+use tracing::warn;
 
+use crate::http;
+use crate::pool::Pool;
 use crate::status::{LEGS, Status};
 
 /// A distributor that takes longer counts as down.
@@ -24,43 +24,18 @@ const PATIENCE: Duration = Duration::from_secs(8);
 
 const STATES: [&str; 7] = ["new", "snapshot", "streaming", "retrying", "stopped", "paused", "expired"];
 
-/// Answers scrapes for ever. It needs a `LocalSet`.
-pub async fn serve(listener: TcpListener, distributor: Target) {
-    // Scrapes take turns, so that they never use more than one of the server's connections.
-    let distributor = std::rc::Rc::new(Mutex::new(distributor));
-    loop {
-        let Ok((socket, _)) = listener.accept().await.inspect_err(|error| warn!("metrics: {error}")) else {
-            tokio::time::sleep(Duration::from_secs(1)).await;
-            continue;
-        };
-        let distributor = distributor.clone();
-        tokio::task::spawn_local(async move {
-            let service = service_fn(|request: hyper::Request<_>| {
-                answer(["/", "/metrics"].contains(&request.uri().path()), &distributor)
-            });
-            let served =
-                http1::Builder::new().timer(TokioTimer::new()).serve_connection(TokioIo::new(socket), service).await;
-            served.unwrap_or_else(|error| debug!("metrics: {error}"));
-        });
-    }
+/// Answers scrapes for ever. They take turns, so that they never use more than one of the server's connections.
+pub async fn serve(listener: TcpListener, distributor: Target) -> Infallible {
+    let router = Router::new().route("/", get(answer)).route("/metrics", get(answer));
+    let router = router.fallback((StatusCode::NOT_FOUND, "The metrics are at /metrics.\n"));
+    http::serve(listener, None, router.with_state(Pool::new(distributor, 1, PATIENCE))).await
 }
 
-async fn answer(is_for_metrics: bool, distributor: &Mutex<Target>) -> Result<Response<Full<Bytes>>, Infallible> {
-    let (code, text) = if is_for_metrics {
-        let status =
-            tokio::time::timeout(PATIENCE, async { Status::read(&*distributor.lock().await, None).await }).await;
-        let status = status.ok().and_then(|status| status.inspect_err(|error| warn!("metrics: {error}")).ok());
-        encode(status.as_ref())
-            .map_or_else(|error| (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()), |text| (StatusCode::OK, text))
-    } else {
-        (StatusCode::NOT_FOUND, "The metrics are at /metrics.\n".into())
-    };
-    let mut response = Response::new(Full::from(text));
-    *response.status_mut() = code;
-    response
-        .headers_mut()
-        .insert("content-type", hyper::header::HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8"));
-    Ok(response)
+async fn answer(State(pool): State<Arc<Pool>>) -> impl IntoResponse {
+    let status = pool.with(async |distributor| Status::of(distributor, None).await).await;
+    let text = encode(status.inspect_err(|error| warn!("metrics: {error}")).ok().as_ref());
+    text.map(|text| ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text))
+        .map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))
 }
 
 /// Samples by their labels' values. One that is not known is left out.

@@ -37,7 +37,17 @@ impl Status {
     /// `max_lag` takes the place of the lags at which the diagnosis speaks up by itself.
     pub async fn read(distributor: &Target, max_lag: Option<Duration>) -> Result<Self> {
         let distributor = Distributor::connect(distributor).await?;
-        let mut views = distributor.status(max_lag).await?;
+        let status = Self::of(&distributor, max_lag).await?;
+        distributor.close().await;
+        Ok(status)
+    }
+
+    pub(crate) async fn of(distributor: &Distributor, max_lag: Option<Duration>) -> Result<Self> {
+        Self::complete(distributor, distributor.status(max_lag, true).await?).await
+    }
+
+    /// Adds what only a remote publisher knows.
+    pub(crate) async fn complete(distributor: &Distributor, mut views: StatusViews) -> Result<Self> {
         // The publisher's WAL grows most when there is no log reader to say so.
         if let Some(log) = views.log.as_mut().filter(|log| log.publisher.is_some() && log.state != "running")
             && let Some(publisher) = distributor.remote().await?
@@ -45,12 +55,14 @@ impl Status {
         {
             (log.retained_log_bytes, log.unread_log_bytes) = sizes;
         }
-        distributor.close().await;
+        Ok(Self::new(views))
+    }
 
+    pub(crate) fn new(views: StatusViews) -> Self {
         // Findings come with errors first, and then in the order of the legs.
         let fault =
             views.findings.iter().find(|finding| finding.severity == "error" || LEGS.contains(&finding.leg.as_str()));
-        Ok(Self { is_healthy: fault.is_none(), leg_at_fault: fault.map(|finding| finding.leg.clone()), views })
+        Self { is_healthy: fault.is_none(), leg_at_fault: fault.map(|finding| finding.leg.clone()), views }
     }
 
     fn rows(&self) -> Vec<[String; 5]> {

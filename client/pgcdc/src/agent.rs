@@ -21,7 +21,7 @@ use pgcdc_error::{Error, Result, SqlState};
 use pgcdc_monitor::metrics;
 use tokio::net::TcpListener;
 use tokio::sync::{oneshot, watch};
-use tokio::task::{JoinHandle, LocalSet};
+use tokio::task::JoinHandle;
 use tokio_util::task::LocalPoolHandle;
 use tracing::{error, info, warn};
 
@@ -41,20 +41,15 @@ pub struct Options {
 
 /// Runs the agent. Unless `once` is set, it returns only for what no retry can mend.
 pub async fn run(options: Options) -> Result<()> {
-    let tasks = LocalSet::new();
     if let Some(address) = options.metrics {
         let listener = TcpListener::bind(address).await.map_err(|error| {
             Error::new(&SqlState::SYSTEM_ERROR, format!("could not serve metrics at {address}: {error}"))
                 .hint("Give --metrics an address of this machine, with a port that is free.")
         })?;
         info!("serving metrics at http://{}/metrics", listener.local_addr().unwrap_or(address));
-        tasks.spawn_local(metrics::serve(listener, options.addresses.distributor.target.clone()));
+        tokio::spawn(metrics::serve(listener, options.addresses.distributor.target.clone()));
     }
-    if options.once {
-        tasks.run_until(run_once(&options)).await
-    } else {
-        tasks.run_until(run_continuously(&options)).await
-    }
+    if options.once { run_once(&options).await } else { run_continuously(&options).await }
 }
 
 /// Delivers a subscription until its goal, or until `stop`. It logs how it has failed, if it has.

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod agent;
+mod monitor;
 mod moving;
 mod subscribers;
 
@@ -100,6 +101,9 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+
+    /// Serve a web page that shows replication and history, and can repair a subscription
+    Monitor(monitor::Options),
 
     /// Print the history of captured tables, in commit order
     Changes {
@@ -241,6 +245,7 @@ async fn main() -> ExitCode {
         Command::Agent { once: false, .. }
             | Command::LogReader { once: false }
             | Command::Status { watch: true, .. }
+            | Command::Monitor(_)
             | Command::Changes { follow: true, .. }
     );
     let work = match prepare(command, dbname.as_deref()) {
@@ -303,6 +308,10 @@ fn prepare(command: Command, dbname: Option<&str>) -> Result<Work> {
                 let status = Status::read(&distributor, max_lag).await?;
                 Ok(print(&status, json) && (status.is_healthy || !check))
             })
+        }
+        Command::Monitor(options) => {
+            let server = options.server(addresses(None)?)?;
+            Box::pin(async { server.run().await.map(|never| match never {}) })
         }
         Command::Changes { table, since, follow, consumer, json } => {
             let distributor = addresses(None)?.distributor.target;
