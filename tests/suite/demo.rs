@@ -1,8 +1,10 @@
 //! The demo, by itself and on dumps as people save them.
 
-use std::process::Command;
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
 
 use anyhow::Result;
+use pg_cdc_tests::{Background, http_client, wait_for};
 
 use crate::stage::assert_mentions;
 
@@ -73,5 +75,19 @@ fn it_says_what_is_wrong_with_a_dump() -> Result<()> {
         assert_eq!(is_success, is_shown, "{text}");
         assert_mentions(&text, &[cause]);
     }
+    Ok(())
+}
+
+#[test]
+fn the_live_one_runs_until_enter_is_pressed() -> Result<()> {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_demo"));
+    let mut demo = Background(command.arg("--live").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?);
+    let mut lines = BufReader::new(demo.0.stdout.take().unwrap()).lines().map_while(Result::ok);
+    let address = lines.find(|line| line.contains("token=")).unwrap().trim().replace("/?", "/history?");
+    let page = || Ok(http_client().get(&address).call()?.body_mut().read_to_string()?.contains("webshop"));
+    wait_for("an order in the monitor", page)?;
+    drop(demo.0.stdin.take());
+    assert!(demo.0.wait()?.success());
+    assert!(http_client().get(&address).call().is_err());
     Ok(())
 }

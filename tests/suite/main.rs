@@ -37,6 +37,7 @@ mod large_transactions;
 mod log_reader;
 mod manual;
 mod migrations;
+mod monitor;
 mod monitoring;
 mod newer_servers;
 mod options;

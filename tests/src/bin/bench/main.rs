@@ -14,6 +14,7 @@ mod latency;
 mod loaders;
 mod measure;
 mod memory;
+mod monitor;
 mod moving;
 mod remote;
 mod replication;
@@ -38,7 +39,7 @@ type Part = fn() -> Result<bool>;
 /// The first so many run by default.
 const MAIN_PARTS: usize = 6;
 
-const PARTS: [(&str, Part); 25] = [
+const PARTS: [(&str, Part); 26] = [
     ("small", || replication::run(&replication::SMALL)),
     ("insert", || replication::run(&replication::INSERT)),
     ("update", || replication::run(&replication::UPDATE)),
@@ -56,6 +57,7 @@ const PARTS: [(&str, Part); 25] = [
     ("validate", validate::run),
     ("history", history::run),
     ("audit", audit::run),
+    ("monitor", monitor::run),
     ("snapshot", snapshot::run),
     ("move", moving::run),
     ("delta", sinks::delta),

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod dump;
+mod live;
 
 use std::path::Path;
 use std::process::ExitCode;
@@ -24,6 +25,7 @@ fn run(dump: Option<&Path>) -> Result<()> {
     let (publisher, subscriber) = (Server::builder().start()?, Server::builder().without_pg_cdc().start()?);
     println!("Two servers are running in temporary folders, and will be removed. The second has no extension.");
     match dump {
+        Some(flag) if flag == Path::new("--live") => live::show(&publisher, &subscriber),
         Some(dump) => dump::show(dump, &publisher, &subscriber),
         None => show_shop(&publisher.create_database("shop")?, &subscriber.create_database("reports")?),
     }
