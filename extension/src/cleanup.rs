@@ -32,7 +32,8 @@ pub struct Cleanup {
     /// Each cleanup of history sets it too, so that an idle queue's age limit is still checked.
     has_news: bool,
     next_of_history: Instant,
-    last_sampled: Instant,
+    last_sampled: Option<Instant>,
+    next_sample: Instant,
 }
 
 impl Cleanup {
@@ -45,7 +46,8 @@ impl Cleanup {
             last_of_queues: now,
             has_news: true,
             next_of_history: now + QUEUE_INTERVAL,
-            last_sampled: now,
+            last_sampled: None,
+            next_sample: now + SAMPLE_INTERVAL,
         }
     }
 
@@ -76,10 +78,14 @@ impl Cleanup {
         }
         let started = Instant::now();
         if started >= self.next_of_history {
-            let unsampled = Some(started - self.last_sampled).filter(|&elapsed| elapsed >= SAMPLE_INTERVAL);
-            self.last_sampled += unsampled.unwrap_or_default();
+            let (is_sampled, elapsed) = (started >= self.next_sample, self.last_sampled.map(|last| started - last));
+            if is_sampled {
+                (self.last_sampled, self.next_sample) = (Some(started), started + SAMPLE_INTERVAL);
+            }
             let round = || {
-                unsampled.into_iter().for_each(store::take_samples);
+                if is_sampled {
+                    store::take_samples(elapsed);
+                }
                 store::clean_history()
             };
             let cleaned = self.unless_disabled(round, Point::HistoryCleaned);

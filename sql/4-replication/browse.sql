@@ -20,6 +20,9 @@ BEGIN
     FOR stored IN
         SELECT segment FROM cdc_internal.queue q
         WHERE publication_id = declared.publication_id AND q.last_lsn >= from_lsn AND after_lsn < to_lsn
+          -- This is implied, and lets the index scan end.
+          AND q.last_lsn <= (SELECT coalesce(min(n.last_lsn), to_lsn) FROM cdc_internal.queue n
+                             WHERE n.publication_id = declared.publication_id AND n.last_lsn > to_lsn)
         ORDER BY q.last_lsn, segments
     LOOP
         FOR entry IN

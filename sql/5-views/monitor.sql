@@ -44,6 +44,7 @@ LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp S
 SET plan_cache_mode = force_custom_plan AS $$
 #variable_conflict use_column
 DECLARE
+    fault text := CASE WHEN NOT pg_is_in_recovery() THEN cdc_internal.fault() END;
     ids   integer[];
     start pg_lsn;
     first pg_lsn;
@@ -64,19 +65,11 @@ BEGIN
        AND names IS NOT NULL
      ORDER BY lsn DESC LIMIT at_most)
     UNION ALL
-    SELECT from_lsn, min(from_time), 'gap', array_agg(name), NULL, NULL, NULL,
-           jsonb_build_object('reason', reason, 'to_time', to_time)
-    FROM cdc_internal.gaps JOIN cdc_internal.low_marks USING (instance_id)
-    JOIN cdc_internal.instances ON id = instance_id
-    WHERE id = ANY (ids)
-      AND (from_lsn >= before OR to_lsn < min_lsn OR to_time < since OR from_time > until) IS NOT TRUE
-    GROUP BY from_lsn, to_time, reason
-    UNION ALL
-    SELECT lsn, min(erased_at), 'erase', array_agg(name), erased_by, NULL, NULL,
-           jsonb_build_object('changes', max(changes))
-    FROM cdc_internal.erasures JOIN cdc_internal.instances ON id = instance_id
-    WHERE id = ANY (ids)
-      AND (lsn >= before OR erased_at < since OR erased_at > until OR erased_by <> author) IS NOT TRUE
-    GROUP BY number, lsn, erased_by
+    SELECT lsn, min(commit_time), operation, array_agg(name), changed_by, NULL, NULL, context
+    FROM cdc_internal.instances JOIN cdc_internal.low_marks m ON instance_id = id,
+         cdc_internal.table_events(m, since, until, NULL, CASE WHEN source_id IS NOT NULL THEN fault END, has_past)
+    WHERE id = ANY (ids) AND operation IN ('gap', 'erase')
+      AND (lsn >= before OR commit_time < since OR commit_time > until OR changed_by <> author) IS NOT TRUE
+    GROUP BY lsn, seqval, operation, changed_by, context
     ORDER BY 1 DESC FETCH FIRST (at_most) ROWS WITH TIES;
 END $$;

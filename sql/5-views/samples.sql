@@ -36,7 +36,7 @@ LANGUAGE sql STABLE AS $$
     SELECT * FROM cdc_internal.samples WHERE (leg, name) = ($1, $2) AND at <= $3 ORDER BY at DESC LIMIT 1
 $$;
 
-/* For extension/src/cleanup.rs, which says how long ago it last called. */
+/* For extension/src/cleanup.rs, which says how long ago it last called, or NULL for not since its start. */
 CREATE FUNCTION cdc_internal.take_samples(elapsed interval) RETURNS void
 LANGUAGE plpgsql SET jit = off AS $$
 DECLARE
@@ -65,14 +65,15 @@ BEGIN
     END IF;
 END $$;
 
-/* The rates of the last 5 to 20 seconds.  After an older sample, nothing happened until those began. */
+/* The rates of the last 5 to 20 seconds.  An older sample means a pause before those, unless nobody was sampling. */
 CREATE FUNCTION cdc_internal.rates(caller cdc_internal.caller) RETURNS TABLE (leg text, name text, rate real)
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 BEGIN
     RETURN QUERY
     SELECT r.leg, r.name, (greatest(r.total - s.total, 0) / least(extract(epoch FROM now() - s.at), 20))::real
     FROM cdc_internal.readings() r, cdc_internal.last_sample(r.leg, r.name, now() - interval '5 s') s
-    WHERE r.leg = 'log' OR (SELECT cdc_internal.is_replicator(caller));
+    WHERE (r.leg = 'log' OR (SELECT cdc_internal.is_replicator(caller)))
+      AND (SELECT is_decoding OR is_paused FROM cdc_internal.reader(), cdc_internal.log_reader);
 END $$;
 
 /* The highest values in each 120th of a span that ends now.  They are NULL where the log reader took no sample. */

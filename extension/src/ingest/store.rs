@@ -241,7 +241,7 @@ pub fn clean_history() -> Cleaned {
     fetch(c"SELECT cdc_internal.clean_history()", &[])
 }
 
-pub fn take_samples(elapsed: Duration) {
-    let milliseconds = Field::Bigint(elapsed.as_millis() as i64);
-    query(c"SELECT cdc_internal.take_samples($1::pg_catalog.float8 * interval '1 ms')", &[milliseconds]);
+pub fn take_samples(elapsed: Option<Duration>) {
+    let milliseconds = elapsed.map_or(Field::Null, |elapsed| Field::Bigint(elapsed.as_millis() as i64));
+    query(c"SELECT cdc_internal.take_samples($1::bigint::float8 * interval '1 ms')", &[milliseconds]);
 }
