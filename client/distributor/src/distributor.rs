@@ -161,6 +161,11 @@ impl Distributor {
         self.time_spent.take()
     }
 
+    /// Rolls back what an error has left open.
+    pub async fn abandon_transaction(&self) -> Result<()> {
+        if self.session.open_transaction().is_some() { self.session.roll_back().await } else { Ok(()) }
+    }
+
     /// Whether the connection is known to be lost.
     pub fn is_closed(&self) -> bool {
         self.session.is_closed()

@@ -16,7 +16,8 @@ const notice = element("notice");
 let costs = /** @type {number[]} */ ([]);
 /** When the page was last answered without an error. */
 let shownAt = /** @type {Date | undefined} */ (undefined);
-let shownAddress = "";
+/** The page that was last asked for. */
+let wanted = "";
 let loading = new AbortController();
 let timer = 0;
 
@@ -32,6 +33,7 @@ function request(address, options) {
 
 /** Shows the current address. `isRefresh` changes the page in place, so that focus and what is unfolded stay. */
 async function load(isRefresh = false) {
+  wanted = location.pathname + location.search;
   clearTimeout(timer);
   loading.abort();
   loading = new AbortController();
@@ -79,14 +81,13 @@ function show(page, isRefresh) {
     return true;
   };
   Idiomorph.morph(element("page"), page, {
-    callbacks: { beforeNodeMorphed, beforeAttributeUpdated: (name) => name !== "open" },
+    callbacks: { beforeNodeMorphed, beforeAttributeUpdated: (name) => name !== "open" && name !== "aria-busy" },
   });
 }
 
 /** Takes up the page that is now there. @param {boolean} isWell */
 function settle(isWell) {
   shownAt = isWell ? new Date() : undefined;
-  shownAddress = location.pathname + location.search;
   outage.replaceChildren();
   document.body.classList.add("settled");
   drawCharts();
@@ -141,7 +142,13 @@ async function act(form, fields) {
     /** @type {{message: string, hint?: string, next?: string}} */
     const { message, hint, next } = await response.json();
     tell(hint ? [message, hint] : [message], !response.ok);
-    if (next) await visit(new URL(next, location.href));
+    if (next && form.isConnected) {
+      // The next page takes the place of a question, so that Back does not ask it again.
+      const isLive = "cost" in element("page").dataset;
+      if (!isLive) history.replaceState(null, "", next);
+      await load(isLive);
+      if (!isLive) scrollTo(0, 0);
+    }
   } catch {
     tell(["No answer came, so it may or may not have been done."], true);
   } finally {
@@ -175,7 +182,7 @@ document.addEventListener("click", (event) => {
 });
 
 addEventListener("popstate", async ({ state }) => {
-  if (location.pathname + location.search === shownAddress) return;
+  if (location.pathname + location.search === wanted) return;
   await load();
   scrollTo(0, state?.scrolled ?? 0);
 });
@@ -188,6 +195,7 @@ if (token !== null) {
   opened.searchParams.delete("token");
   history.replaceState(null, "", opened);
 }
+wanted = location.pathname + location.search;
 if (isLocked && localStorage.getItem("token")) {
   load();
 } else {

@@ -28,7 +28,7 @@ impl Pool {
         Arc::new(Self { target, patience, turns, idle: Mutex::default(), thread })
     }
 
-    /// Where `work` fails or is given up, its connection is closed. That ends its query too.
+    /// Where `work` is given up, its connection is closed. That ends its query too.
     pub async fn with<T: Send + 'static>(
         self: &Arc<Self>,
         work: impl AsyncFnOnce(&Distributor) -> Result<T> + Send + 'static,
@@ -37,9 +37,11 @@ impl Pool {
         let task = self.thread.spawn_pinned(async move || {
             let _turn = pool.turns.acquire().await;
             let distributor = pool.take().await?;
-            let outcome = work(&distributor).await?;
-            pool.idle.lock().await.push(distributor);
-            Ok(outcome)
+            let outcome = work(&distributor).await;
+            if distributor.abandon_transaction().await.is_ok() {
+                pool.idle.lock().await.push(distributor);
+            }
+            outcome
         });
         match timeout(self.patience, AbortOnDropHandle::new(task)).await {
             Ok(ended) => ended.map_err(|error| Error::new(&SqlState::INTERNAL_ERROR, error.to_string()))?,

@@ -116,6 +116,21 @@ fn only_the_transaction_that_was_shown_is_forced_or_skipped() -> Result<()> {
 }
 
 #[test]
+fn overwriting_is_not_offered_where_it_cannot_help() -> Result<()> {
+    let server = server()?;
+    let pair = Pair::new(&server, T)?;
+    pair.deliver()?;
+    pair.subscriber.run("ALTER TABLE t ADD CHECK (id > 1)")?;
+    pair.publisher.run("INSERT INTO t VALUES (1)")?;
+    pair.fail()?;
+    pair.publisher.run("CALL cdc.pause_subscription('s')")?;
+    let monitor = Monitor::start(&pair.publisher, &[])?;
+    assert_omits(&monitor.get("/subscription?name=s")?.1, "Skip…", "Overwrite…");
+    assert_omits(&monitor.get("/repair?name=s&by=overwrite")?.1, "would not help", "<form");
+    Ok(())
+}
+
+#[test]
 fn a_bad_request_is_told_its_cause() -> Result<()> {
     let server = server()?;
     let pair = Pair::new(&server, &format!("{T}; CREATE TABLE pairs (a int, b int, PRIMARY KEY (a, b))"))?;

@@ -101,6 +101,7 @@ fn gaps_markers_and_erasures_stand_in_their_place() -> Result<()> {
     let server = server()?;
     let db = publisher(&server, T)?;
     for step in [
+        "INSERT INTO t VALUES (0)",
         "CALL cdc.enable_table('t')",
         "INSERT INTO t VALUES (1), (2)",
         "TRUNCATE t",
@@ -112,6 +113,9 @@ fn gaps_markers_and_erasures_stand_in_their_place() -> Result<()> {
     }
     db.wait_until("SELECT NOT active FROM pg_replication_slots")?;
     db.run("SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots")?;
+    let monitor = Monitor::start(&db, &[])?;
+    let before_the_restart = entries(&monitor, "since=1day")?;
+    assert_eq!([&before_the_restart[0]["kind"], &before_the_restart.last().unwrap()["kind"]], ["gap"; 2]);
     for step in [
         "CALL cdc.restart_capture()",
         "CALL cdc.resume_capture()",
@@ -120,7 +124,6 @@ fn gaps_markers_and_erasures_stand_in_their_place() -> Result<()> {
     ] {
         db.run(step)?;
     }
-    let monitor = Monitor::start(&db, &[])?;
     for filter in ["", "table=t&key=1"] {
         let entries = entries(&monitor, filter)?;
         let kinds = entries.iter().filter_map(|it| it["changes"][0]["operation"].as_str().or(it["kind"].as_str()));
@@ -129,5 +132,24 @@ fn gaps_markers_and_erasures_stand_in_their_place() -> Result<()> {
         let (_, page) = monitor.get(&format!("/history?{filter}"))?;
         assert_mentions(&page, &["History of public_t is missing", "It took 1 change out of", "All rows were removed"]);
     }
+    Ok(())
+}
+
+#[test]
+#[tag(NotRemote, "a distributor cannot undo")]
+fn an_undo_says_what_it_leaves() -> Result<()> {
+    let server = server()?;
+    let db = publisher(&server, "CREATE TABLE a (id int PRIMARY KEY); CREATE TABLE b (id int, x int)")?;
+    db.run("CALL cdc.enable_schema('public')")?;
+    db.run("INSERT INTO a VALUES (1); ALTER TABLE b DROP x; ALTER TABLE b ADD c int; TRUNCATE b")?;
+    db.run("SELECT cdc.wait_for_capture()")?;
+    let (lsn, monitor) = (db.value("SELECT max(lsn) FROM cdc.audit()")?, Monitor::start(&db, &[])?);
+    let (_, page) = monitor.get(&format!("/transaction?lsn={lsn}&undo=true"))?;
+    let places =
+        [">delete<", "Not taken back", "column x", "column c", "All rows were removed"].map(|words| page.find(words));
+    assert!(places[0].is_some() && places.is_sorted(), "{page}");
+    assert_eq!(monitor.post("undo", &[("lsn", &lsn)])?.0, 409);
+    assert_mentions(&monitor.post("undo", &[("lsn", &lsn), ("partial", "true")])?.1, &["as far as"]);
+    assert_eq!(db.value("SELECT count(*) FROM a")?, "0");
     Ok(())
 }

@@ -93,6 +93,18 @@ fn a_subscription_is_paused_traced_and_reinitialized_by_keyboard() -> Result<()>
 }
 
 #[test]
+fn a_snapshot_shows_its_progress() -> Result<()> {
+    let server = server()?;
+    let pair = Pair::new(&server, PRODUCTS)?;
+    pair.subscriber
+        .run("CREATE TABLE products (id int PRIMARY KEY, name text, price numeric CHECK (pg_sleep(60) IS NOT NULL))")?;
+    let (_agent, monitor) = (Agent::start(&pair.publisher, &[])?, Monitor::start(&pair.publisher, &[])?);
+    let browser = Browser::open(&format!("{}/subscription?name=s&token={}", monitor.origin, monitor.token))?;
+    browser.see("#snapshot", &["have been read"])?;
+    browser.see("#articles", &["public.products copying"]).map(drop)
+}
+
+#[test]
 #[tag(NotRemote, "a distributor cannot undo")]
 fn a_mistake_is_found_in_history_and_undone() -> Result<()> {
     let server = server()?;
@@ -139,6 +151,9 @@ fn a_mistake_is_found_in_history_and_undone() -> Result<()> {
     browser.click("Undo it")?;
     browser.see("#notice", &["is undone"])?;
     assert_eq!(db.rows("SELECT price FROM products ORDER BY id")?, ["30", "250", "90"]);
+    browser.see("h1", &["History"])?;
+    browser.back()?;
+    browser.see("h1", &["Transaction 0/"])?;
     assert_eq!(browser.errors()?, [0; 0]);
     Ok(())
 }
@@ -197,7 +212,7 @@ fn users_text_stays_text_and_every_page_fits_a_phone() -> Result<()> {
     };
     for page in PAGES {
         browser.go(&format!("{}{page}", monitor.origin))?;
-        browser.see("main", &[if page.contains("reinitialize") || page == "/copies" { "1 table" } else { TEXT }])?;
+        browser.see("main", &[if page.contains("reinitialize") { "1 table" } else { TEXT }])?;
         check(page)?;
     }
     browser.click("History")?;

@@ -135,7 +135,10 @@ async fn carry_out(monitor: &Monitor, transaction: &Transaction<'_>, action: &Ac
         Action::Undo { lsn, partial } => {
             let sql = "CALL cdc.undo_transaction($1::pg_lsn, partial => coalesce($2::boolean, false))";
             call(sql, &lsn.to_string(), partial.clone()).await?;
-            format!("Transaction {lsn} is undone.")
+            format!(
+                "Transaction {lsn} is undone{}.",
+                if partial.is_some() { ", as far as that was possible" } else { "" }
+            )
         }
     })
 }

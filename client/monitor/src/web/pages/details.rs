@@ -3,7 +3,7 @@
 use pg_cdc_protocol::Lsn;
 use pg_cdc_protocol::documents::{Finding, SubscriptionStatus};
 use pgcdc_distributor::Distributor;
-use pgcdc_error::Result;
+use pgcdc_error::{Error, Result, SqlState};
 use serde::{Deserialize, Serialize};
 
 use crate::web::parts::{PAGE_SIZE, Time};
@@ -37,6 +37,7 @@ pub struct Status {
     pub error_table: Option<String>,
     pub error_key: Option<String>,
     pub error_message: Option<String>,
+    pub error_hint: Option<String>,
     #[serde(flatten)]
     pub figures: SubscriptionStatus,
 }
@@ -65,6 +66,12 @@ impl Details {
     /// The pages count from 0.
     pub async fn read(distributor: &Distributor, name: &str, article_page: u32, event_page: u32) -> Result<Self> {
         distributor.look(DETAILS, (name, PAGE_SIZE, article_page, event_page)).await
+    }
+
+    /// Whether a row is missing or in the way, which is all that overwriting mends.
+    pub fn has_conflict(&self) -> bool {
+        let error = self.status.error_sqlstate.as_ref().zip(self.status.error_key.clone());
+        error.is_some_and(|(code, key)| Error::new(&SqlState::from_code(code), "").in_row(key).is_conflict())
     }
 
     /// The transaction that can be forced or skipped.

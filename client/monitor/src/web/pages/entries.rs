@@ -43,15 +43,16 @@ const STORY: &str = "
             'changes', coalesce(json_agg(change ORDER BY n) FILTER (WHERE kind = 'transaction'), '[]'))
         FROM changes GROUP BY lsn, kind ORDER BY lsn DESC, kind))";
 
+/// A table's instances each have a row for the same change.
 const SCHEMA_CHANGES: &str = "
     SELECT to_json(ARRAY(
-        SELECT DISTINCT ON (ddl_lsn, source_schema, source_table, change) json_build_object(
-            'lsn', ddl_lsn, 'at', ddl_time, 'table', format('%I.%I', source_schema, source_table), 'change', change,
-            'command', left(ddl_command, 2000))
+        SELECT json_build_object('lsn', ddl_lsn, 'at', min(ddl_time), 'table', format('%I.%I', source_schema, source_table),
+                                 'change', change, 'command', left(min(ddl_command), 2000))
         FROM json_to_record($1::json) a(since timestamptz, until timestamptz, instances text[], from_lsn pg_lsn, to_lsn pg_lsn),
-             cdc.ddl_history
+             (SELECT *, row_number() OVER () AS n FROM cdc.ddl_history) numbered
         WHERE capture_instance = ANY (instances)
-          AND (ddl_lsn < from_lsn OR ddl_lsn > to_lsn OR ddl_time < since OR ddl_time > until) IS NOT TRUE))";
+          AND (ddl_lsn < from_lsn OR ddl_lsn > to_lsn OR ddl_time < since OR ddl_time > until) IS NOT TRUE
+        GROUP BY ddl_lsn, source_schema, source_table, change ORDER BY min(n)))";
 
 /// Which entries are wanted. What is `None` does not limit them.
 #[derive(Default, Serialize)]
@@ -81,11 +82,11 @@ pub struct Entry {
     #[serde(default)]
     changes: Vec<Change>,
     #[serde(default)]
-    schema_changes: Vec<SchemaChange>,
+    pub schema_changes: Vec<SchemaChange>,
 }
 
 #[derive(Serialize, Deserialize)]
-struct SchemaChange {
+pub struct SchemaChange {
     lsn: Lsn,
     at: Time,
     table: String,
@@ -139,7 +140,8 @@ pub async fn add_schema_changes(
             None => {}
         }
     }
-    entries.sort_by_key(|entry| std::cmp::Reverse(entry.lsn));
+    // An erasure has the LSN of the last transaction before it.
+    entries.sort_by_key(|entry| (std::cmp::Reverse(entry.lsn), entry.kind == "transaction"));
     Ok(())
 }
 
@@ -168,7 +170,7 @@ impl Entry {
                 header { (self.authorship()) @if self.kind == "transaction" { a.lsn href=(whole) { (self.lsn) } } }
                 @match self.kind.as_str() {
                     "transaction" => {
-                        (self.render_changes(self.changes.iter().take(CHANGES_SHOWN), ["Before", "After"]))
+                        (listing(&self.schema_changes, &Vec::from_iter(self.changes.iter().take(CHANGES_SHOWN)), ["Before", "After"]))
                         @if self.changes.len() > CHANGES_SHOWN { p { a href=(whole) { "All changes of this transaction" } } }
                     },
                     _ => p { (self.note()) },
@@ -186,22 +188,6 @@ impl Entry {
                 @if let Some(application) = self.application_name.as_ref().filter(|name| !name.is_empty()) { " in " (application) }
                 @if let Some(client) = &self.client_addr { " from " (client) }
                 @if let Some(context) = self.context.as_ref().filter(|_| self.kind == "transaction") { " " code { (context) } }
-            }
-        }
-    }
-
-    pub fn render_changes<'a>(&self, changes: impl Iterator<Item = &'a Change>, headings: [&str; 2]) -> Markup {
-        let mut changes = changes.peekable();
-        html! {
-            ul.changes {
-                @if changes.peek().is_none() && self.schema_changes.is_empty() { li.change.quiet { "No captured value changed, as when a table is only enabled or published." } }
-                @for SchemaChange { table, change, command, .. } in &self.schema_changes {
-                    li.change {
-                        p.what { span.operation { "schema" } a href=(address("/history", &[("table", table)])) { (table) } }
-                        div { p { (change) } @if let Some(command) = command { pre { (command) } } }
-                    }
-                }
-                @for change in changes { (change.render(headings)) }
             }
         }
     }
@@ -225,6 +211,24 @@ impl Entry {
             } @else {
                 b { "An erasure. " } "It took " (counted(changes.unwrap_or(0), "change")) " out of " (instances) "."
             }
+        }
+    }
+}
+
+/// A transaction's changes. `headings` stand above the old and the new values.
+pub fn listing(schema_changes: &[SchemaChange], changes: &[&Change], headings: [&str; 2]) -> Markup {
+    html! {
+        ul.changes {
+            @if changes.is_empty() && schema_changes.is_empty() {
+                li.change.quiet { "No captured value changed, as when a table is only enabled or published." }
+            }
+            @for SchemaChange { table, change, command, .. } in schema_changes {
+                li.change {
+                    p.what { span.operation { "schema" } a href=(address("/history", &[("table", table)])) { (table) } }
+                    div { p { (change) } @if let Some(command) = command { pre { (command) } } }
+                }
+            }
+            @for change in changes { (change.render(headings)) }
         }
     }
 }

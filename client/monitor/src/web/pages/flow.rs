@@ -47,8 +47,12 @@ impl Flow<'_> {
             @if let Some((it, lag)) = furthest {
                 "Subscriber " a href=(subscription_address(&it.subscription)) { (it.subscription) } " is " (duration(lag)) " behind"
                 @if others > 0 { ", the furthest of " (others + 1) } "."
-            } @else if notable(self.log.lag_seconds).is_none() {
-                "No leg is more than " (NOTABLE_LAG) " seconds behind."
+            } @else if self.log.state == "running" && notable(self.log.lag_seconds).is_none() {
+                @if self.viewer.is_replicator && self.views.subscriptions.iter().all(|it| it.lag_seconds.is_some()) {
+                    "No leg is more than " (NOTABLE_LAG) " seconds behind."
+                } @else {
+                    "The log reader keeps up."
+                }
             }
         }
     }

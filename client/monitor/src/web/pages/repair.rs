@@ -80,6 +80,13 @@ impl Page for Repair {
         let lsn = stop.lsn.to_string();
         let (effects, question) = match by {
             Means::Skip => (SKIPPING, ask("skip", ("lsn", &lsn), "Skip it")),
+            _ if !self.details.has_conflict() => {
+                return next_steps(
+                    "That would not help",
+                    "Overwriting mends only a row that is missing or in the way.",
+                    "",
+                );
+            }
             _ => (OVERWRITING, ask("overwrite", ("lsn", &lsn), "Overwrite")),
         };
         html! {
@@ -109,11 +116,13 @@ impl Repair {
         html! {
             ul.effects {
                 li { "The agent reads " b { (tables) } " from the publisher again, and later transactions wait for that." }
+                @if status.figures.state == "paused" { li { "It starts only once the subscription is resumed." } }
                 @match status.format.as_str() {
-                    "kafka" => li { "Every row is sent to its topic again, as a snapshot's read." },
+                    "kafka" => li { "Each topic gets a truncation, which voids all its earlier rows, and then every row again." },
                     "delta" => li { "The rows in Delta are replaced by the publisher's." },
                     _ => {
                         li { "The subscriber's rows are replaced by the publisher's. Changes that were made to them there are lost." }
+                        li { "Rows that may be the subscriber's own are set aside, in a table of its schema " code { "pgcdc" } "." }
                         li { "Its views, grants and triggers stay, and missing tables and columns come back." }
                     },
                 }

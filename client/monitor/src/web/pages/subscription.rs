@@ -130,26 +130,21 @@ impl Subscription {
     /// A stop at a transaction is shown in full, in place of its finding.
     fn problems(&self, context: &Context, name: &str) -> Markup {
         let Details { status, findings, .. } = &self.details;
-        let stop = self.stop.as_ref().zip(status.error_message.as_ref());
+        let is_the_stop =
+            |problem: &str| self.stop.is_some() && status.error_message.iter().any(|it| problem.contains(it));
+        let offer = |by, words| html! { a.button href=(address("/repair", &[("name", name), ("by", by)])) { (words) } };
         html! {
-            @for found in findings {
-                @if let Some((stop, _)) = stop.filter(|(_, message)| found.problem.contains(*message)) {
-                    section #stop .finding.error {
-                        h2 { "It has stopped" }
-                        (stop.render(status))
-                        (advice(&found.advice))
-                        @if context.may_control() {
-                            div.buttons {
-                                @for (by, words) in [("overwrite", "Overwrite…"), ("skip", "Skip…")] {
-                                    a.button href=(address("/repair", &[("name", name), ("by", by)])) { (words) }
-                                }
-                            }
-                        }
+            @if let Some(stop) = &self.stop {
+                section #stop .finding.error {
+                    h2 { "It has stopped" }
+                    (stop.render(status))
+                    (advice(&status.error_hint))
+                    @if context.may_control() {
+                        div.buttons { @if self.details.has_conflict() { (offer("overwrite", "Overwrite…")) } (offer("skip", "Skip…")) }
                     }
-                } @else {
-                    (finding(html! { (found.object) }, found))
                 }
             }
+            @for found in findings.iter().filter(|found| !is_the_stop(&found.problem)) { (finding(html! { (found.object) }, found)) }
         }
     }
 
@@ -161,9 +156,9 @@ impl Subscription {
         html! {
             @if let Some((rows, percent)) = figures.snapshot_rows.zip(figures.snapshot_percent) {
                 section #snapshot .card {
-                    h2 { @if percent < 100 { "Copying: " (percent) "%" } @else { "Building indexes" } }
+                    h2 { @if percent < 100 { "Copying: " (percent) "%" } @else { "Finishing the copy" } }
                     progress max="100" value=(percent) aria-label="Copied" {}
-                    p.quiet { (counted(rows, "row")) " have been read. The subscriber shows them all at once, at the end." }
+                    p.quiet { (counted(rows, "row")) " have been read." }
                 }
             }
             dl #figures .card.figures {
@@ -177,12 +172,13 @@ impl Subscription {
     }
 
     fn validation(&self, context: &Context, name: &str) -> Markup {
+        let Status { format, subscriber, .. } = &self.details.status;
         let ours = context.monitor.validations.last(name);
         html! {
             section #validation {
                 div.bar {
                     h2 { "Last validation" }
-                    @if context.may_act() && self.details.status.format != "kafka" {
+                    @if context.may_act() && format != "kafka" && subscriber.is_some() {
                         (form("validate", &[("name", name)], html! { button { "Validate" } }))
                     }
                 }

@@ -13,6 +13,9 @@ use crate::web::layout::Section;
 use crate::web::page::{Context, Page};
 use crate::web::parts::{PAGE_SIZE, address, pager};
 
+const IS_REMOTE: &str =
+    "SELECT to_json(publisher IS NOT NULL OR log_reader_last_seen IS NOT NULL) FROM cdc.capture_status";
+
 #[derive(Clone, Deserialize)]
 pub struct Query {
     lsn: Lsn,
@@ -27,6 +30,8 @@ pub struct Transaction {
     transaction: Entry,
     changes: Vec<Change>,
     has_more: bool,
+    /// A remote publisher's cannot be undone.
+    is_remote: bool,
 }
 
 impl Page for Transaction {
@@ -52,10 +57,9 @@ impl Page for Transaction {
         let has_more = changes.len() > PAGE_SIZE;
         changes.truncate(PAGE_SIZE);
         if undo {
-            changes.retain(|change| !change.is_marker());
             changes.iter_mut().for_each(Change::reverse);
         }
-        Ok(Self { transaction, changes, has_more })
+        Ok(Self { transaction, changes, has_more, is_remote: distributor.look(IS_REMOTE, ()).await? })
     }
 
     fn heading(query: &Query) -> Markup {
@@ -67,30 +71,41 @@ impl Page for Transaction {
         let at = |undo: bool, page: &str| {
             address("/transaction", &[("lsn", &lsn), ("undo", if undo { "true" } else { "" }), ("page", page)])
         };
+        let may_undo = context.may_act() && !self.is_remote;
         let question = html! {
             label.check {
                 input type="checkbox" name="partial" value="true";
-                span { "Go on where history lacks a part of it (" code { "partial => true" } ")" }
+                span { "Go on where history lacks a part, or a trigger gives a row other values (" code { "partial => true" } ")" }
             }
             div.buttons { button.danger { "Undo it" } a.button href=(at(false, "")) { "Cancel" } }
         };
+        let schema_changes = if page == 0 { &self.transaction.schema_changes[..] } else { &[] };
+        let (rows, markers): (Vec<_>, Vec<_>) = self.changes.iter().partition(|change| !undo || !change.is_marker());
         html! {
             @if undo {
                 ul.effects {
                     li { "A new transaction, as " b { (context.viewer.role) } ", makes the changes below" @if self.has_more { " and those on the next pages" } ". Subscribers get it too." }
                     li { "It does all or nothing. It refuses if one of the rows has changed since, or if history lacks a part." }
-                    li { "The tables' triggers fire, as for any write." }
+                    li { "The tables' triggers fire, as for any write. A table without a key gets deleted rows back at each undo." }
                 }
             }
             section.card.entry {
                 header {
                     (self.transaction.authorship())
-                    @if context.may_act() && !undo { a.button href=(at(true, "")) { "Undo…" } }
+                    @if may_undo && !undo { a.button href=(at(true, "")) { "Undo…" } }
                 }
-                (self.transaction.render_changes(self.changes.iter(), if undo { ["It left", "Undo restores"] } else { ["Before", "After"] }))
+                @match undo {
+                    false => (entries::listing(schema_changes, &rows, ["Before", "After"])),
+                    true if rows.is_empty() => p.quiet { "No row goes back." },
+                    true => (entries::listing(&[], &rows, ["It left", "Undo restores"])),
+                }
+            }
+            @if undo && (schema_changes.len(), markers.len()) != (0, 0) {
+                h2 { "Not taken back" }
+                section.card.entry.warning { (entries::listing(schema_changes, &markers, ["", ""])) }
             }
             (pager(page, self.has_more, |page| at(undo, page)))
-            @if context.may_act() && undo { (form("undo", &[("lsn", &lsn)], question)) }
+            @if may_undo && undo { (form("undo", &[("lsn", &lsn)], question)) }
         }
     }
 }
