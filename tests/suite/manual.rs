@@ -237,13 +237,13 @@ fn every_public_object_has_a_comment() -> Result<()> {
 #[test]
 fn every_link_leads_somewhere() -> Result<()> {
     let link = Regex::new(r"\]\(([^)#:]*)(?:#([^)]+))?\)")?;
-    let pages = fs::read_dir(path_of("docs"))?.map(|entry| Ok(entry?.path())).chain([anyhow::Ok(path_of("README.md"))]);
+    let files = fs::read_dir(path_of("docs"))?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
     let mut links = 0;
-    for page in pages {
-        let page = page?;
+    for page in files.into_iter().filter(|file| file.extension() == Some("md".as_ref())).chain([path_of("README.md")]) {
         for found in link.captures_iter(&fs::read_to_string(&page)?) {
             let target = if found[1].is_empty() { page.clone() } else { page.with_file_name(&found[1]) };
-            let text = fs::read_to_string(target).with_context(|| format!("{} in {}", &found[0], page.display()))?;
+            let bytes = fs::read(target).with_context(|| format!("{} in {}", &found[0], page.display()))?;
+            let text = String::from_utf8_lossy(&bytes);
             let anchor = |heading: &str| {
                 let words = heading.trim_start_matches(['#', ' ']).to_lowercase().replace(' ', "-");
                 words.replace(|c: char| !c.is_alphanumeric() && !"-_".contains(c), "")
