@@ -63,13 +63,13 @@ BEGIN
 
     -- History goes first: waiting for its readers must not keep the application's tables locked.
     TRUNCATE cdc_internal.routes, cdc_internal.transactions, cdc_internal.markers, cdc_internal.gaps,
-             cdc_internal.ddl_history, cdc_internal.queue, cdc_internal.queue_ahead, cdc_internal.queued_tracers,
-             cdc_internal.samples;
+             cdc_internal.ddl_history, cdc_internal.queue, cdc_internal.queue_ahead, cdc_internal.queued_tracers;
     DELETE FROM cdc_internal.low_marks;
     DELETE FROM cdc_internal.change_tables;  -- an old snapshot must miss the tables, not find that there are none
     DELETE FROM cdc_internal.positions;
     DELETE FROM cdc_internal.lsn_offsets;
     DELETE FROM cdc_internal.clock_steps;
+    DELETE FROM cdc_internal.samples;  -- a monitor locks this before the queue, so TRUNCATE could deadlock
 
     DELETE FROM cdc_internal.capture_actions;
     DELETE FROM cdc_internal.consumers;
