@@ -3,13 +3,22 @@
 use std::process::Command;
 
 use anyhow::Result;
-use pg_cdc_tests::{Monitor, Program, http_client, pgcdc};
+use pg_cdc_tests::{Monitor, Program, Server, http_client, pgcdc};
 use serde_json::Value;
 
 use super::PAGES;
 use crate::stage::{Pair, T, assert_mentions, assert_omits, publisher, server};
 
 const ACTIONS: [&str; 8] = ["pause", "resume", "overwrite", "skip", "reinitialize", "validate", "trace", "undo"];
+
+/// A pair whose subscription has stopped at an insert, because `obstacle` has run on its subscriber.
+fn stopped_by<'s>(server: &'s Server, obstacle: &str) -> Result<Pair<'s>> {
+    let pair = Pair::new(server, T)?;
+    pair.deliver()?;
+    pair.subscriber.run(obstacle)?;
+    pair.publisher.run("INSERT INTO t VALUES (1)")?;
+    pair.fail().map(|_| pair)
+}
 
 #[test]
 fn nothing_is_told_or_done_without_the_token() -> Result<()> {
@@ -46,11 +55,7 @@ fn nothing_is_told_or_done_without_the_token() -> Result<()> {
 #[test]
 fn read_only_offers_and_takes_no_action() -> Result<()> {
     let server = server()?;
-    let pair = Pair::new(&server, T)?;
-    pair.deliver()?;
-    pair.subscriber.run("INSERT INTO t VALUES (1)")?;
-    pair.publisher.run("INSERT INTO t VALUES (1)")?;
-    pair.fail()?;
+    let pair = stopped_by(&server, "INSERT INTO t VALUES (1)")?;
     let (monitor, lsn) = (Monitor::start(&pair.publisher, &["--read-only"])?, pair.status("error_lsn")?);
     for page in
         PAGES.into_iter().chain([&*format!("/transaction?lsn={lsn}"), &format!("/transaction?lsn={lsn}&undo=true")])
@@ -100,11 +105,7 @@ fn it_has_only_the_rights_of_its_role() -> Result<()> {
 #[test]
 fn only_the_transaction_that_was_shown_is_forced_or_skipped() -> Result<()> {
     let server = server()?;
-    let pair = Pair::new(&server, T)?;
-    pair.deliver()?;
-    pair.subscriber.run("INSERT INTO t VALUES (1)")?;
-    pair.publisher.run("INSERT INTO t VALUES (1)")?;
-    pair.fail()?;
+    let pair = stopped_by(&server, "INSERT INTO t VALUES (1)")?;
     let monitor = Monitor::start(&pair.publisher, &[])?;
     for action in ["overwrite", "skip"] {
         let (status, text) = monitor.post(action, &[("name", "s"), ("lsn", "0/1")])?;
@@ -118,11 +119,7 @@ fn only_the_transaction_that_was_shown_is_forced_or_skipped() -> Result<()> {
 #[test]
 fn overwriting_is_not_offered_where_it_cannot_help() -> Result<()> {
     let server = server()?;
-    let pair = Pair::new(&server, T)?;
-    pair.deliver()?;
-    pair.subscriber.run("ALTER TABLE t ADD CHECK (id > 1)")?;
-    pair.publisher.run("INSERT INTO t VALUES (1)")?;
-    pair.fail()?;
+    let pair = stopped_by(&server, "ALTER TABLE t ADD CHECK (id > 1)")?;
     pair.publisher.run("CALL cdc.pause_subscription('s')")?;
     let monitor = Monitor::start(&pair.publisher, &[])?;
     assert_omits(&monitor.get("/subscription?name=s")?.1, "Skip…", "Overwrite…");
