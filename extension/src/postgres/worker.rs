@@ -204,6 +204,8 @@ pub fn become_writer() {
     set("session_replication_role", "replica");
     // Our small tables are rewritten all the time, and are mostly dead rows while an old snapshot lasts.
     set("enable_seqscan", "off");
+    // A scan that cannot be avoided then looks so dear that workers would be started for a few rows.
+    set("max_parallel_workers_per_gather", "0");
 }
 
 /// Shows in `pg_stat_activity`.

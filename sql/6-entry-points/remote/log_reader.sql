@@ -102,7 +102,8 @@ END $$;
 /* Stores batches, unless capture is paused.  "seen" is a snapshot of the publisher that is younger than they are. */
 CREATE FUNCTION cdc_internal.reader_store(
     slot name, batches bytea, new_neighbours jsonb, seen pg_snapshot, early_descriptions text) RETURNS void
-LANGUAGE plpgsql SET session_replication_role = replica SET enable_seqscan = off AS $$
+LANGUAGE plpgsql SET session_replication_role = replica SET enable_seqscan = off
+SET max_parallel_workers_per_gather = 0 AS $$
 BEGIN
     PERFORM cdc_internal.reader_hold(slot);
     IF cdc_internal.reader_mode() <> 'reading' THEN
@@ -122,7 +123,8 @@ END $$;
 
 /* A round of cleanup, if one is due.  True if it has left work. */
 CREATE FUNCTION cdc_internal.reader_tidy(slot name, is_due boolean) RETURNS boolean
-LANGUAGE plpgsql SET session_replication_role = replica SET enable_seqscan = off AS $$
+LANGUAGE plpgsql SET session_replication_role = replica SET enable_seqscan = off
+SET max_parallel_workers_per_gather = 0 AS $$
 BEGIN
     PERFORM cdc_internal.reader_hold(slot);
     IF EXISTS (SELECT FROM cdc_internal.shadows WHERE is_aside OR serial = 0) THEN
