@@ -87,9 +87,8 @@ impl<'a, K: Sink> Stream<'a, K> {
         self.resync().await.map(|()| false)
     }
 
-    /// Applies all that committed on the publisher before the call, and stops between two transactions.
-    async fn catch_up(&mut self) -> Result<()> {
-        let target = self.applier.source.wait_for_capture().await?;
+    /// Applies all that is queued up to `target`, and stops between two transactions.
+    async fn catch_up(&mut self, target: Lsn) -> Result<()> {
         loop {
             let is_drained = self.step().await?;
             match self.applier.tracker.reached() {
@@ -103,7 +102,7 @@ impl<'a, K: Sink> Stream<'a, K> {
     /// The steps that head `resync.rs`.
     async fn resync(&mut self) -> Result<()> {
         loop {
-            self.catch_up().await?;
+            self.catch_up(self.applier.source.wait_for_capture().await?).await?;
             let Applier { source, sink, tracker, .. } = &self.applier;
             let stale: Vec<_> = tracker.resync.iter().flat_map(|resync| resync.versions(sink.articles())).collect();
             if stale.is_empty() {
@@ -126,7 +125,9 @@ impl<'a, K: Sink> Stream<'a, K> {
         (self.applier.tracker.limit, self.applier.tracker.open) = (Some(snapshot), Some(Open::default()));
         // The caller will want to look at that state before an agent has moved on.
         (self.applier.is_leisurely, self.applier.next_flush) = (true, Instant::now() + HEARTBEAT);
-        self.catch_up().await?;
+        // A remote log reader may be waiting for the locks of that snapshot.
+        let captured = timeout(2 * HEARTBEAT, self.applier.source.wait_for_capture()).await;
+        self.catch_up(captured.map_err(|_| Error::restart("the log reader has not caught up"))??).await?;
         Ok(self.applier.tracker.open.as_ref().map_or(0, |open| open.tally.commands))
     }
 

@@ -67,9 +67,9 @@ pub async fn open(
     // Were the WAL not flushed, a crash could undo an asynchronous commit that has been copied.
     let sql = "SELECT to_json(cdc_internal.flush_log()) FROM cdc_internal.forget_stamps($1::oid[])";
     let horizon: Lsn = publisher.fetch(sql, &[&oids(&seen.outdated)]).await?;
-    if seen.serials != serials
-        || !seen.outdated.is_empty()
-        || Article::versions(&publisher.articles().await?) != versions
+    // It must not wait for the log reader, which may need the session's locks.
+    let now: Option<Vec<Article>> = publisher.ask("agent_articles", "", &[]).await?;
+    if seen.serials != serials || !seen.outdated.is_empty() || now.is_none_or(|now| Article::versions(&now) != versions)
     {
         session.close().await;
         publisher.wait_for_capture().await?;

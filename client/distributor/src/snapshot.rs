@@ -173,18 +173,25 @@ impl Snapshot {
         Ok(Readers { own: &self.session, followers, order: order.into() })
     }
 
-    /// Values are printed by today's catalog, and ALTER TYPE waits for no reader. So what was read counts only after
-    /// this.
-    pub async fn confirm(&self, publisher: &Publisher) -> Result<()> {
-        if self.info.articles.iter().all(|article| article.definition.types.is_empty()) {
-            return Ok(());
+    /// Ends the snapshot. Values are printed by today's catalog, and ALTER TYPE waits for no reader. So what was read
+    /// counts only after this.
+    pub async fn confirm(self, publisher: &Publisher) -> Result<SnapshotInfo> {
+        // A remote log reader may need its locks before it can answer. After an error it may be in the midst of a COPY.
+        let Self { session, info, .. } = self;
+        if session.open_transaction().is_some() {
+            drop(session)
+        } else {
+            session.close().await
+        }
+        if info.articles.iter().all(|article| article.definition.types.is_empty()) {
+            return Ok(info);
         }
         let now: Vec<Article> = publisher.latest_articles().await?;
         let types_now: Vec<_> = now.iter().flat_map(|article| &article.definition.types).collect();
-        let mut read = self.info.articles.iter().flat_map(|article| &article.definition.types);
+        let mut read = info.articles.iter().flat_map(|article| &article.definition.types);
         match read.find(|read| types_now.iter().any(|now| now.id == read.id && !now.prints_as(read))) {
             Some(altered) => Err(Error::restart(format!("type {} was altered while it was being read", altered.name))),
-            None => Ok(()),
+            None => Ok(info),
         }
     }
 }

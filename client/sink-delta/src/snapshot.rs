@@ -9,7 +9,7 @@ use std::time::Instant;
 use arrow::array::RecordBatch;
 use futures_util::future::try_join_all;
 use futures_util::{StreamExt, TryStreamExt};
-use pg_cdc_protocol::documents::{Article, CopyRequests, Definition, Mode};
+use pg_cdc_protocol::documents::{Article, CopyRequests, Definition, Mode, SnapshotInfo};
 use pg_cdc_protocol::{ArticleId, Value as Sent};
 use pgcdc_connection::Session;
 use pgcdc_delivery::Loaded;
@@ -111,12 +111,13 @@ impl DeltaSink {
             }
             Ok(())
         };
-        let copied = publisher.reporting(&progress, copied).await;
-        snapshot.confirm(&publisher).await.and(copied)?;
-        readers.end().await?;
+        let copied: Result<()> = publisher.reporting(&progress, copied).await;
+        let copied = async move { copied.map(|()| readers)?.end().await }.await;
+        let SnapshotInfo { meeting, articles } = snapshot.confirm(&publisher).await?;
+        copied?;
         progress.end();
-        let report = plan.report((named(articles), self.lake.shown()), Mode::Replace, &progress, started.elapsed());
-        Ok(Loaded { meeting: snapshot.as_ref().meeting.clone(), rows, report })
+        let report = plan.report((named(&articles), self.lake.shown()), Mode::Replace, &progress, started.elapsed());
+        Ok(Loaded { meeting, rows, report })
     }
 
     /// Returns its number of rows.

@@ -115,8 +115,8 @@ async fn attempt(delivery: &mut Delivery<DeltaSink>) -> Result<(Report, Vec<Arti
         readers.reach(session, article.id, false).await?;
         outcomes.push(compare(stream.sink(), article, table, (session, &part)).await?);
     }
-    snapshot.confirm(publisher).await?;
     readers.end().await?;
+    let articles = snapshot.confirm(publisher).await?.articles;
 
     let report = Report::new(subscription, lsn, outcomes);
     let reports = articles.iter().zip(&report.tables).map(|(article, table)| ArticleReport {

@@ -99,11 +99,12 @@ impl KafkaSink {
             topics.kafka.drain().await
         };
         let copied = publisher.reporting(&progress, copied).await;
-        snapshot.confirm(&publisher).await.and(copied)?;
-        readers.end().await?;
+        let copied = async move { copied.map(|()| readers)?.end().await }.await;
+        let confirmed = snapshot.confirm(&publisher).await?;
+        copied?;
         progress.end();
         let settings = &self.topics.kafka.settings;
-        let ends = (named(articles), format!("kafka://{}/{}", settings.brokers, settings.prefix));
+        let ends = (named(&confirmed.articles), format!("kafka://{}/{}", settings.brokers, settings.prefix));
         Ok(Loaded { meeting, rows, report: plan.report(ends, Mode::Replace, &progress, started.elapsed()) })
     }
 }

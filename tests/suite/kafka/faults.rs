@@ -142,3 +142,21 @@ fn what_outlasts_the_brokers_limit_is_committed_in_parts() -> Result<()> {
     assert_eq!(topics.operations("public.u")?.matches('u').count(), 2);
     Ok(())
 }
+
+/// A remote log reader carries out that call before it answers anyone, and needs the table's lock for it.
+#[test]
+fn a_snapshot_ends_though_a_call_waits_for_its_locks() -> Result<()> {
+    let (server, broker) = (server()?, Broker::start()?);
+    let schema = "CREATE TYPE mood AS ENUM ('a'); CREATE TABLE t (m mood); INSERT INTO t VALUES ('a')";
+    let (topics, reached) = (Topics::of_schema(&server, &broker, schema)?, server.folder().join(REACHED));
+    std::fs::write(server.folder().join(Point::Sent.name()), "")?;
+    let agent = Agent::start(&topics.db, &["--once"])?;
+    wait_for("a message", || Ok(reached.exists()))?;
+    if !topics.db.is_local() {
+        topics.db.distributor().session_without_relay()?.run("CALL cdc.drop_article('p', 't')")?;
+    }
+    std::fs::remove_file(&reached)?;
+    let (status, log) = agent.finish()?;
+    assert!(status.success(), "{log}");
+    Ok(())
+}

@@ -66,7 +66,8 @@ pub async fn load(
 
     let (started, progress) = (Instant::now(), Progress::default());
     let copied = copy(connections, &snapshot, &claims, &progress).await;
-    let (rows, plan) = snapshot.confirm(&connections.publisher).await.and(copied)?;
+    let meeting = snapshot.confirm(&connections.publisher).await?.meeting;
+    let (rows, plan) = copied?;
     replica.finish(&connections.subscriber, &claims[..whole.len()], &rows, requests).await?;
     for article in &growing {
         replica.own_rows.add_count(article.id, rows.get(&article.id).copied().unwrap_or(0));
@@ -77,7 +78,7 @@ pub async fn load(
         &progress,
         started.elapsed(),
     );
-    Ok(Loaded { meeting: snapshot.as_ref().meeting.clone(), rows, report })
+    Ok(Loaded { meeting, rows, report })
 }
 
 /// Gives the claimed tables their rows, and ends the snapshot. It returns how many each got, and by what plan.

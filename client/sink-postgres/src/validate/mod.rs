@@ -91,7 +91,7 @@ async fn attempt(delivery: &mut Delivery<PostgresSink>, repairs: bool) -> Result
     for (article, table) in articles.iter().zip(&tables).filter(|_| repairs) {
         stream.sink().replica.own_rows.set_count(article.id, Some(table.rows));
     }
-    snapshot.confirm(publisher).await?;
+    let articles = snapshot.confirm(publisher).await?.articles;
     Point::Compared.pass();
     let lsn = stream.commit().await?;
 
