@@ -53,6 +53,7 @@ CREATE TABLE cdc_internal.articles (
     filter_tree    text,              -- the filter's parse tree
     definition     jsonb,             -- see sql/plain/2-descriptions/definition.sql
     version        integer NOT NULL DEFAULT 0,  -- counts the changes that subscribers were sent
+    operations     text[],            -- NULL for all
     UNIQUE (source_id, publication_id)
 );
 CREATE UNIQUE INDEX ON cdc_internal.articles (publication_id, (definition->>'schema'), (definition->>'name'));

@@ -66,7 +66,8 @@ BEGIN
         'is_of_schema', article.is_of_schema,
         'is_filtered', article.filter IS NOT NULL,
         'key', source.key
-    ) || CASE WHEN source.description ? 'origin'
+    ) || jsonb_strip_nulls(jsonb_build_object('operations', article.operations))
+      || CASE WHEN source.description ? 'origin'
               THEN cdc_internal.reported_definition(source.relation, numbers, article.definition)
               ELSE cdc_internal.define_table(source.relation, numbers, article.definition, among) END;
 END $$;

@@ -79,7 +79,8 @@ DECLARE
                        'id', id, 'publication', publication_id, 'schema', definition->'schema',
                        'name', definition->'name', 'has_details', cdc_internal.has_details(publication_id),
                        'columns', jsonb_path_query_array(definition, '$.columns[*] ? (@.generated == null).number'),
-                       'filter', filter_tree, 'filter_columns', cdc_internal.filter_columns(filter_tree))
+                       'filter', filter_tree, 'filter_columns', cdc_internal.filter_columns(filter_tree),
+                       'operations', operations)
             FROM cdc_internal.articles WHERE source_id = source.id)),
         'news', news);
     origin jsonb := source.description->'origin';

@@ -1,4 +1,4 @@
-/* Articles: a table in a publication, perhaps under another name and cut down to some columns and rows. */
+/* Articles: a table in a publication, perhaps under another name and cut down to some of its changes. */
 
 CREATE FUNCTION cdc_internal.publication_id(publication text) RETURNS integer
 LANGUAGE plpgsql AS $$
@@ -89,13 +89,29 @@ BEGIN
     RETURN article;
 END $$;
 
+/* An article's operations as it stores them: each once and in this order, or NULL for all. */
+CREATE FUNCTION cdc_internal.parse_operations(operations text[]) RETURNS text[]
+LANGUAGE plpgsql STABLE STRICT AS $$
+DECLARE
+    known constant text[] := '{insert, update, delete, truncate}';
+    given constant text[] := ARRAY(SELECT lower(operation) FROM unnest(operations) operation);
+BEGIN
+    IF given = '{}' OR NOT given <@ known THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = format('operations must be some of insert, update, delete and truncate, not %s', operations),
+            HINT = 'For an archive: operations => ''{insert,update}''.';
+    END IF;
+    RETURN nullif(ARRAY(SELECT operation FROM unnest(known) operation WHERE operation = ANY (given)), known);
+END $$;
+
 /*
  * Makes a locked table an article.  "arrival" says how subscribers come by it: 'snapshot' where there can be none
  * yet, 'copy', or 'stream' where that will do because the table has never held a row.
  */
 CREATE FUNCTION cdc_internal.publish(
     publication integer, published regclass, arrival text, of_schema boolean,
-    destination name[] DEFAULT NULL, columns name[] DEFAULT NULL, filter text DEFAULT NULL) RETURNS void
+    destination name[] DEFAULT NULL, columns name[] DEFAULT NULL, filter text DEFAULT NULL,
+    operations text[] DEFAULT NULL) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     source  cdc_internal.sources := cdc_internal.use_source(published);
@@ -107,8 +123,8 @@ BEGIN
     UPDATE cdc_internal.sources SET key = cdc_internal.natural_key(published)
     WHERE id = source.id AND NOT cdc_internal.is_published(id);
     SELECT * INTO source FROM cdc_internal.sources WHERE id = source.id;
-    INSERT INTO cdc_internal.articles (publication_id, source_id, is_of_schema, destination)
-    VALUES (publication, source.id, of_schema, destination) ON CONFLICT DO NOTHING RETURNING * INTO article;
+    INSERT INTO cdc_internal.articles (publication_id, source_id, is_of_schema, destination, operations)
+    VALUES (publication, source.id, of_schema, destination, operations) ON CONFLICT DO NOTHING RETURNING * INTO article;
     IF NOT FOUND THEN
         RAISE duplicate_object USING
             MESSAGE = format('table %s is already in the publication', published),
@@ -150,8 +166,8 @@ BEGIN
 END $$;
 
 CREATE FUNCTION cdc_internal.add_article(
-    caller cdc_internal.caller, publication text, source regclass, destination text, columns name[], filter text)
-RETURNS void
+    caller cdc_internal.caller, publication text, source regclass, destination text, columns name[], filter text,
+    operations text[]) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     id integer;
@@ -162,16 +178,17 @@ BEGIN
     id := cdc_internal.publication_id(publication);
     PERFORM cdc_internal.lock_for_use(ARRAY[source], needs_old_rows => filter IS NOT NULL);
     PERFORM cdc_internal.publish(id, source, 'copy', false, cdc_internal.parse_destination(source, destination),
-                                 columns, filter);
+                                 columns, filter, cdc_internal.parse_operations(operations));
     PERFORM cdc_internal.admit_partitions(id, source);
     PERFORM cdc_internal.mention_children(id, ARRAY[source]);
 END $$;
 
 CREATE PROCEDURE cdc.add_article(
     publication text, source regclass, destination text DEFAULT NULL, columns name[] DEFAULT NULL,
-    where_clause text DEFAULT NULL)
+    where_clause text DEFAULT NULL, operations text[] DEFAULT NULL)
 BEGIN ATOMIC
-    SELECT cdc_internal.add_article(cdc_internal.caller(), publication, source, destination, columns, where_clause);
+    SELECT cdc_internal.add_article(cdc_internal.caller(), publication, source, destination, columns, where_clause,
+                                    operations);
 END;
 COMMENT ON PROCEDURE cdc.add_article IS 'adds a table to a publication; subscribers get a copy of that table alone';
 
@@ -180,8 +197,8 @@ COMMENT ON PROCEDURE cdc.add_article IS 'adds a table to a publication; subscrib
  * copy.
  */
 CREATE FUNCTION cdc_internal.alter_article(
-    caller cdc_internal.caller, publication text, source regclass, destination text, columns name[], filter text)
-RETURNS void
+    caller cdc_internal.caller, publication text, source regclass, destination text, columns name[], filter text,
+    operations text[]) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     held    cdc_internal.sources;
@@ -202,26 +219,32 @@ BEGIN
     IF destination IS DISTINCT FROM '' THEN
         article.destination := cdc_internal.parse_destination(source, destination);
     END IF;
+    IF operations IS DISTINCT FROM '{""}' THEN
+        article.operations := cdc_internal.parse_operations(operations);
+    END IF;
 
     IF cdc_internal.name_in(cdc_internal.define(article, held)) <> cdc_internal.name_in(was.definition) THEN
         PERFORM cdc_internal.unpublish(was);
         PERFORM cdc_internal.publish(was.publication_id, source, 'copy', was.is_of_schema,
-                                     article.destination, article.columns, article.filter);
+                                     article.destination, article.columns, article.filter, article.operations);
         RETURN;
     END IF;
     news := cdc_internal.redefine(
         article, held, 'Add what is lacking to columns.',
         CASE WHEN (cdc_internal.published_columns(article, source), article.filter)
                   IS DISTINCT FROM (cdc_internal.published_columns(was, source), was.filter)
-             THEN 'its column list or filter was changed' END);
+                 THEN 'its column list or filter was changed'
+             WHEN was.operations IS NOT NULL AND article.operations <@ was.operations IS NOT TRUE
+                 THEN 'it carries more operations' END);
     PERFORM cdc_internal.settle_new_use(held.id, jsonb_build_object('articles', array_remove(ARRAY[news], NULL)));
 END $$;
 
 CREATE PROCEDURE cdc.alter_article(
     publication text, source regclass, destination text DEFAULT '', columns name[] DEFAULT '{""}',
-    where_clause text DEFAULT '')
+    where_clause text DEFAULT '', operations text[] DEFAULT '{""}')
 BEGIN ATOMIC
-    SELECT cdc_internal.alter_article(cdc_internal.caller(), publication, source, destination, columns, where_clause);
+    SELECT cdc_internal.alter_article(cdc_internal.caller(), publication, source, destination, columns, where_clause,
+                                      operations);
 END;
 COMMENT ON PROCEDURE cdc.alter_article IS
     'changes the options that are named, with NULL for the default, and has that table copied again';

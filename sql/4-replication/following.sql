@@ -13,6 +13,28 @@ BEGIN
                   = (article.definition->>'schema', article.definition->>'name'));
 END $$;
 
+/* Fails if a publication, or one of its subscriptions, cannot have an article with these options. */
+CREATE FUNCTION cdc_internal.check_options(article cdc_internal.articles) RETURNS void
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    subscription cdc_internal.subscriptions;
+BEGIN
+    IF num_nonnulls(article.destination, article.columns, article.filter, article.operations) = 0 THEN
+        RETURN;
+    ELSIF (SELECT is_whole FROM cdc_internal.publications WHERE id = article.publication_id) THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = 'an article of the whole database takes no destination, columns, where_clause or operations',
+            HINT = 'Publish that table in a publication of its own.';
+    END IF;
+    FOR subscription IN SELECT * FROM cdc_internal.subscriptions WHERE publication_id = article.publication_id LOOP
+        IF subscription.format = 'delta' AND article.operations IS NOT NULL THEN
+            RAISE invalid_parameter_value USING
+                MESSAGE = format('subscription "%s" is to Delta tables, which take all operations', subscription.name),
+                HINT = 'Give the article that has only some a publication of its own.';
+        END IF;
+    END LOOP;
+END $$;
+
 /* Stores an article with its table's present definition, and returns the news, if there is any. */
 CREATE FUNCTION cdc_internal.redefine(
     article cdc_internal.articles, source cdc_internal.sources, advice text, copy_reason text,
@@ -23,12 +45,7 @@ DECLARE
     rival   regclass;
     is_news boolean;
 BEGIN
-    IF num_nonnulls(article.destination, article.columns, article.filter) > 0
-       AND (SELECT is_whole FROM cdc_internal.publications WHERE id = article.publication_id) THEN
-        RAISE invalid_parameter_value USING
-            MESSAGE = 'an article of the whole database takes no destination, columns or where_clause',
-            HINT = 'Publish that table in a publication of its own.';
-    END IF;
+    PERFORM cdc_internal.check_options(article);
     PERFORM cdc_internal.check_columns(source.relation, cdc_internal.published_columns(article, source.relation),
                                        advice);
     article.definition := cdc_internal.define(article, source, among);
@@ -46,9 +63,9 @@ BEGIN
     END IF;
     is_news := article.definition IS DISTINCT FROM former OR copy_reason IS NOT NULL;
     UPDATE cdc_internal.articles
-    SET (destination, columns, filter, filter_tree, definition, version)
-      = (article.destination, article.columns, article.filter, article.filter_tree, article.definition,
-         version + is_news::integer)
+    SET (destination, columns, filter, filter_tree, operations, definition, version)
+      = (article.destination, article.columns, article.filter, article.filter_tree, article.operations,
+         article.definition, version + is_news::integer)
     WHERE id = article.id RETURNING * INTO article;
 
     RETURN CASE WHEN is_news THEN jsonb_build_object(
@@ -82,7 +99,8 @@ LANGUAGE sql STABLE
 RETURN concat(', destination => '
               || quote_literal(quote_ident((article).destination[1]) || '.' || quote_ident((article).destination[2])),
               ', columns => ' || quote_literal((article).columns::text),
-              ', where_clause => ' || quote_literal((article).filter));
+              ', where_clause => ' || quote_literal((article).filter),
+              ', operations => ' || quote_literal((article).operations::text));
 
 CREATE FUNCTION cdc_internal.note_former_name(article cdc_internal.articles, was cdc_internal.sources) RETURNS void
 LANGUAGE sql AS $$

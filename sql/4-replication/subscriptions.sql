@@ -115,6 +115,8 @@ BEGIN
     INSERT INTO cdc_internal.subscriptions SELECT subscription.*
     ON CONFLICT DO NOTHING RETURNING * INTO subscription;
     PERFORM cdc_internal.refuse_duplicate('subscription', new_name) WHERE NOT FOUND;
+    PERFORM cdc_internal.check_options(a) FROM cdc_internal.articles a
+    WHERE publication_id = subscription.publication_id;
     INSERT INTO cdc_internal.deliveries (subscription_id, kept_lsn)
     VALUES (subscription.id, cdc_internal.present_lsn(subscription.publication_id));
 

@@ -26,13 +26,15 @@ COMMENT ON VIEW cdc.publications IS 'each publication, and the limits and size o
 
 CREATE FUNCTION cdc_internal.article_list(caller cdc_internal.caller)
 RETURNS TABLE (
-    publication text, source regclass, destination text, columns name[], where_clause text, key_columns name[])
+    publication text, source regclass, destination text, columns name[], where_clause text, key_columns name[],
+    operations text[])
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT cdc_internal.require_replicator(caller);
 
     SELECT p.name, s.relation, cdc_internal.name_in(a.definition),
            ARRAY(SELECT c->>'name' FROM jsonb_array_elements(a.definition->'columns') c)::name[], a.filter,
-           ARRAY(SELECT name FROM cdc_internal.columns_of(s.description) WHERE number = ANY (s.key) ORDER BY number)
+           ARRAY(SELECT name FROM cdc_internal.columns_of(s.description) WHERE number = ANY (s.key) ORDER BY number),
+           coalesce(a.operations, '{insert, update, delete, truncate}')
     FROM cdc_internal.articles a JOIN cdc_internal.publications p ON p.id = a.publication_id
     JOIN cdc_internal.sources s ON s.id = a.source_id
     ORDER BY 1, 3;

@@ -140,6 +140,7 @@ ALTER TABLE cdc_internal.publications ADD is_whole boolean;
 ALTER TABLE cdc_internal.subscriptions
     ADD on_drop text, ADD format text, ADD commit_interval interval, ADD string_columns text[];
 ALTER TABLE cdc_internal.deliveries ADD dropped_tables text[];
+ALTER TABLE cdc_internal.articles ADD operations text[];
 CREATE TABLE cdc_internal.postponed (source_id integer NOT NULL, relations oid[] NOT NULL);
 CREATE UNLOGGED TABLE cdc_internal.queue_ahead (
     xid            xid8,
@@ -172,14 +173,21 @@ RETURNS TABLE (
 LANGUAGE plpgsql AS 'BEGIN END';
 CREATE OR REPLACE FUNCTION cdc.diagnose() RETURNS SETOF cdc.finding LANGUAGE plpgsql AS 'BEGIN END';
 DO $$
+DECLARE
+    statement text;
 BEGIN
-    EXECUTE (SELECT 'CREATE OR REPLACE VIEW cdc.subscription_status AS SELECT '
-                    || string_agg(format('NULL::%s AS %I', atttypid::regtype, attname), ', ' ORDER BY attnum)
-             FROM pg_attribute WHERE attrelid = 'cdc.subscription_status'::regclass);
+    FOR statement IN
+        SELECT format('CREATE OR REPLACE VIEW %s AS SELECT ', attrelid::regclass)
+               || string_agg(format('NULL::%s AS %I', atttypid::regtype, attname), ', ' ORDER BY attnum)
+        FROM pg_attribute WHERE attrelid = ANY ('{cdc.subscription_status, cdc.articles}'::regclass[]) GROUP BY attrelid
+    LOOP
+        EXECUTE statement;
+    END LOOP;
 END $$;
 
 /* These have got further options. */
-DROP PROCEDURE cdc.create_consumer, cdc.create_publication, cdc.create_subscription, cdc.alter_subscription;
+DROP PROCEDURE cdc.create_consumer, cdc.create_publication, cdc.create_subscription, cdc.alter_subscription,
+    cdc.add_article, cdc.alter_article;
 
 /*
  * audit() has got further columns, so it is made anew, with the same grants.  The former one stays for as long as a
@@ -243,6 +251,10 @@ DROP ROUTINE IF EXISTS
     cdc_internal.create_subscription,
     cdc_internal.alter_subscription,
     cdc_internal.check_subscription,
+    cdc_internal.add_article,
+    cdc_internal.alter_article,
+    cdc_internal.article_list,
+    cdc_internal.publish,
     cdc_internal.agent_witness(cdc_internal.caller, uuid, integer, uuid),
     cdc_internal.reader_errands(),
     cdc_internal.list_changes(cdc_internal.sources, jsonb),

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use pg_cdc_protocol::documents::{Definition, NeedKind};
+use pg_cdc_protocol::documents::{Definition, NeedKind, Operations};
 use pg_cdc_protocol::name::{Quoted, list};
 use pg_cdc_protocol::type_name::holds;
 use pg_cdc_protocol::{Row, Table, Value};
@@ -58,7 +58,10 @@ pub struct Destination {
     pub columns: Vec<Column>,
     /// The columns that only the subscriber has.
     pub extra_columns: Vec<Quoted>,
+    /// The same without their quotes.
+    pub extra_names: Vec<String>,
     pub has_key: bool,
+    pub operations: Operations,
     /// tokio-postgres knows the types of all its columns without asking the server.
     pub has_known_types: bool,
     stamp: i64,
@@ -96,6 +99,11 @@ impl Column {
             (true, false) => format!("(ARRAY[{varchar}]::text::{}[])[1]", self.base_type),
             (true, true) => format!("{varchar}::text::{}", self.base_type),
         }
+    }
+
+    /// The text that such an expression's value has once it is in the column.
+    pub fn as_printed(&self, varchar: &str) -> String {
+        if self.is_wider { printed(self.input(varchar)) } else { varchar.into() }
     }
 
     pub fn is_array(&self) -> bool {
@@ -180,6 +188,18 @@ impl Found {
     }
 }
 
+/// An expression for the text that the stream has for a value. A cast would spell a boolean otherwise, and could be a
+/// user's. `IS NULL` would hold for a composite of NULLs.
+pub fn printed(value: impl std::fmt::Display) -> String {
+    format!("CASE WHEN num_nulls({value}) = 0 THEN concat({value}) END")
+}
+
+/// Whether a column of the subscriber's type `own` can take the values of a `published` one. Where a table has rows
+/// that outlast a change of type, a column may have had to become text.
+pub fn can_take(own: &str, published: &str, table: &Definition) -> bool {
+    holds(own, published) || own == "text" && table.operations.keep_rows()
+}
+
 /// What we had read of a table no longer holds.
 pub fn altered() -> Error {
     Error::restart("a table was altered on the subscriber")
@@ -197,22 +217,21 @@ pub async fn owner_of(subscriber: &Session, table: &Definition) -> Result<Owner>
 }
 
 impl Destination {
-    /// An error where the subscriber has no table that can hold `table`'s rows as they are.
-    pub async fn find(subscriber: &Session, table: &Table) -> Result<Self> {
-        Self::find_as(subscriber, table, true).await
+    /// An error where the subscriber has no table that can hold the article's rows as they are.
+    pub async fn find(subscriber: &Session, definition: &Definition) -> Result<Self> {
+        Self::find_as(subscriber, &definition.table(), Some(definition)).await
     }
 
-    /// The same for rows that no position vouches for.
-    pub async fn find_logged_or_not(subscriber: &Session, table: &Table) -> Result<Self> {
-        Self::find_as(subscriber, table, false).await
-    }
-
-    async fn find_as(subscriber: &Session, table: &Table, must_be_logged: bool) -> Result<Self> {
+    /// The same for rows that the stream has described as `table`. Without a `definition` they are no article's, and no
+    /// position vouches for them.
+    pub async fn find_as(subscriber: &Session, table: &Table, definition: Option<&Definition>) -> Result<Self> {
         let name = Quoted::qualified(&table.schema, &table.name);
         let mut found = Found::read(subscriber, &name).await?.ok_or_else(|| missing_table(table.shown()))?;
-        if must_be_logged {
+        if definition.is_some() {
             found.check_kind(&table.shown())?;
         }
+        let plain = Definition::default();
+        let definition = definition.unwrap_or(&plain);
         let ((), deferrables) =
             tokio::try_join!(biased; found.check_code(subscriber, table), Deferrable::read(subscriber, found.oid))?;
         found.columns.retain(|column| !column.is_generated);
@@ -228,7 +247,7 @@ impl Destination {
                 return Err(mismatch(&SqlState::UNDEFINED_COLUMN, format!("has no writable column {:?}", column.name)));
             };
             let found = found.columns.remove(place);
-            if !holds(&found.type_name, &column.type_name) {
+            if !can_take(&found.type_name, &column.type_name, definition) {
                 let problem = format!("has column {:?} as {}, not {}", column.name, found.type_name, column.type_name);
                 return Err(mismatch(&SqlState::DATATYPE_MISMATCH, problem));
             }
@@ -256,7 +275,9 @@ impl Destination {
             deferrables,
             columns,
             extra_columns,
+            extra_names: found.columns.into_iter().map(|column| column.name).collect(),
             has_key,
+            operations: definition.operations.clone(),
             has_known_types,
             stamp: found.stamp,
             table: table.clone(),
@@ -314,7 +335,7 @@ impl Destination {
     }
 
     pub fn has_extra(&self, column: &str) -> bool {
-        self.extra_columns.contains(&Quoted::new(column))
+        self.extra_names.iter().any(|name| name == column)
     }
 
     /// Adds the table to an error, and the row's key if it is known.

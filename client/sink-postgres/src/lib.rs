@@ -7,10 +7,12 @@
 #![forbid(unsafe_code)]
 
 mod apply;
+mod conflicts;
 mod connections;
 pub mod cutover;
 mod deferrable;
 mod destination;
+mod merging;
 mod named;
 mod position;
 mod schema;

@@ -23,6 +23,21 @@ CREATE TABLE pgcdc.objects (
 );
 CREATE TABLE pgcdc.large_objects (id oid PRIMARY KEY);  -- those that we have brought
 
+-- The rows that had to give way to others.  Row security hides them from pg_read_all_data, as their own tables might.
+CREATE TABLE pgcdc.conflicts (
+    id           bigint PRIMARY KEY GENERATED ALWAYS AS IDENTITY,
+    found_at     timestamptz NOT NULL DEFAULT clock_timestamp(),
+    subscription text NOT NULL,
+    table_name   text NOT NULL,
+    conflict     text NOT NULL,
+    lsn          pg_lsn,          -- the publisher's transaction; NULL for a copy
+    winner       text NOT NULL,   -- 'publisher' or 'subscriber'
+    losing_row   jsonb,           -- each value as text; NULL where a delete has lost
+    winning_row  jsonb
+);
+ALTER TABLE pgcdc.conflicts ENABLE ROW LEVEL SECURITY;
+CREATE INDEX ON pgcdc.conflicts (subscription, found_at);
+
 CREATE TRIGGER refuse_outsider BEFORE INSERT OR UPDATE OR DELETE ON pgcdc.large_objects
     EXECUTE FUNCTION pgcdc.refuse_outsider();
 CREATE TRIGGER refuse_outsider BEFORE INSERT OR UPDATE OR DELETE ON pgcdc.objects

@@ -23,6 +23,9 @@ const IS_INERT: &str = "
                         regexp_matches(nodes::text, 'funcid ([0-9]+)', 'g') called
             WHERE (SELECT provolatile <> 'i' FROM pg_proc WHERE oid = called[1]::oid))))";
 
+/// Holds copied rows as text, in columns `v1`, `v2`, and so on.
+pub const SENT: &str = "pg_temp.pgcdc_sent";
+
 /// How the subscriber's transaction holds a table.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Lock {
@@ -105,21 +108,30 @@ async fn takes_copy(subscriber: &Session, table: &Destination, lock: Lock) -> Re
         && UntrustedCode::of_table(subscriber, table.oid, Some(&written)).await?.is_none())
 }
 
-/// The rows go by way of a temporary table, as text. It returns how many were sent, and how many the table took.
+/// The rows go by way of a temporary table. It returns how many were sent, and how many the table took.
 async fn insert(
     readers: &[&Session],
     parts: &[String],
     (subscriber, destination): (&Session, &Destination),
     progress: &Progress,
 ) -> Result<(u64, u64)> {
-    let (table, owner) = (Quoted::qualified("pg_temp", "pgcdc_sent"), &destination.owner);
+    let sent = receive(readers, parts, (subscriber, destination), progress).await?;
+    let inserted = destination.owner.count(subscriber, &destination.insert_from(SENT)).await?;
+    subscriber.run(&format!("DROP TABLE {SENT}")).await.map(|()| (sent, inserted))
+}
+
+/// Makes table [`SENT`], which the destination's owner may read, and fills it. It returns how many rows there were.
+pub async fn receive(
+    readers: &[&Session],
+    parts: &[String],
+    (subscriber, destination): (&Session, &Destination),
+    progress: &Progress,
+) -> Result<u64> {
     let columns = list((1..=destination.columns.len()).map(|number| format!("v{number} varchar")));
-    let creation = format!("CREATE TEMP TABLE {table} ({columns}); GRANT SELECT ON {table} TO {}", owner.name());
+    let creation = format!("CREATE TABLE {SENT} ({columns}); GRANT SELECT ON {SENT} TO {}", destination.owner.name());
     subscriber.run(&format!("SET LOCAL ROLE NONE; {creation}")).await?;
-    let inlet = Inlet::new(&table, std::iter::empty(), Format::Text, false);
-    let (sent, _) = relay(readers, parts, (&[subscriber], &inlet), progress).await?;
-    let inserted = owner.count(subscriber, &destination.insert_from(table.as_str())).await?;
-    subscriber.run(&format!("DROP TABLE {table}")).await.map(|()| (sent, inserted))
+    let inlet = Inlet::new(&Quoted::qualified("pg_temp", "pgcdc_sent"), std::iter::empty(), Format::Text, false);
+    relay(readers, parts, (&[subscriber], &inlet), progress).await.map(|(sent, _)| sent)
 }
 
 pub fn could_not_copy(error: Error, destination: &Destination) -> Error {

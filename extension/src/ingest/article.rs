@@ -1,6 +1,6 @@
 //! An article: which of a source's rows and columns a publication takes, and under what name.
 
-use pg_cdc_protocol::documents::{Bound, PublicationId, StoredArticle};
+use pg_cdc_protocol::documents::{Bound, Operation, Operations, PublicationId, StoredArticle};
 use pg_cdc_protocol::pgoutput::Change;
 use pg_cdc_protocol::segment::Command;
 use pg_cdc_protocol::{ArticleId, ColumnNumber, FormatError, Row, Table, Value};
@@ -12,6 +12,7 @@ pub struct Article {
     pub id: ArticleId,
     pub publication: PublicationId,
     pub has_details: bool,
+    pub operations: Operations,
     /// The destination, as a segment holds it.
     pub description: Vec<u8>,
     table: Table,
@@ -33,7 +34,8 @@ pub struct Buffers {
 
 impl Article {
     pub fn new(stored: StoredArticle, source: &Table) -> Result<Self, FormatError> {
-        let StoredArticle { id, publication, schema, name, columns, filter, filter_columns, has_details } = stored;
+        let StoredArticle { id, publication, schema, name, columns, filter, filter_columns, has_details, operations } =
+            stored;
         let find = |numbers: &[ColumnNumber]| {
             let positions: Option<Vec<_>> = numbers.iter().map(|&number| source.position(number)).collect();
             positions.ok_or_else(|| FormatError::Malformed("an article has a column that its table lacks".into()))
@@ -46,6 +48,7 @@ impl Article {
             id,
             publication,
             has_details,
+            operations,
             description: table.encode()?,
             positions: (positions.len() < source.columns.len()).then_some(positions),
             key: if table.key.is_empty() { Vec::new() } else { table.marks(&table.key) },
@@ -114,7 +117,14 @@ impl Article {
             (_, Some(new)) => Some(Command::Insert(new)),
             (old, None) => old.map(|old| Command::Delete(self.identity(old, &mut buffers.key))),
         };
-        Ok(command.map(|command| (command, old_row)))
+        let is_carried = |command: &Command| {
+            self.operations.include(match command {
+                Command::Insert(_) => Operation::Insert,
+                Command::Update(..) => Operation::Update,
+                Command::Delete(_) => Operation::Delete,
+            })
+        };
+        Ok(command.filter(is_carried).map(|command| (command, old_row)))
     }
 
     fn admits<'v>(&self, value: impl Fn(usize) -> Value<'v>) -> Result<bool, Failure> {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, hash_map};
 
 use pg_cdc_protocol::batch::MAX_MESSAGE;
-use pg_cdc_protocol::documents::{ArticleNews, Bound, News, PublicationId};
+use pg_cdc_protocol::documents::{ArticleNews, Bound, News, Operation, PublicationId};
 use pg_cdc_protocol::pgoutput::Change;
 use pg_cdc_protocol::segment::{Entry, Head, Segment};
 use pg_cdc_protocol::{ArticleId, RelationId, Transaction, Xid};
@@ -64,7 +64,7 @@ impl Queues {
                 emptied.iter().for_each(|leaf: &&_| self.add_removal(route, current, route.bounds.get(leaf)));
                 continue;
             }
-            for article in &route.articles {
+            for article in truncating(route) {
                 self.queues.entry(article.publication).or_default().describe(article, current.transaction);
                 truncated.entry(article.publication).or_default().push(article);
             }
@@ -77,7 +77,7 @@ impl Queues {
     }
 
     fn add_removal(&mut self, route: &Route, current: &Current, bound: Option<&Bound>) {
-        for article in &route.articles {
+        for article in truncating(route) {
             let queue = self.queues.entry(article.publication).or_default();
             if let Some(condition) = bound.and_then(|bound| article.condition(bound)) {
                 queue.announce_change(article, current);
@@ -148,6 +148,11 @@ impl Queues {
             *queue = Queue::after(queue.segment.after);
         }
     }
+}
+
+/// The articles that lose rows by a TRUNCATE, or with a partition.
+fn truncating(route: &Route) -> impl Iterator<Item = &Article> {
+    route.articles.iter().filter(|article| article.operations.include(Operation::Truncate))
 }
 
 /// The segment that a publication's queue gets next.

@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use serde::{Deserialize, Serialize};
 
+use super::operations::Operations;
 use crate::name::{Quoted, list};
 use crate::type_name::holds;
 use crate::{ColumnNumber, FormatError, RelationId, Table};
@@ -87,6 +88,8 @@ pub struct Definition {
     /// Those of all levels, by OID.
     #[serde(default)]
     pub partitions: BTreeMap<u32, Partition>,
+    #[serde(default)]
+    pub operations: Operations,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]

@@ -7,6 +7,7 @@ mod definition;
 mod delivery;
 mod history;
 mod log_reader;
+mod operations;
 mod route;
 mod status;
 
@@ -15,5 +16,6 @@ pub use self::definition::*;
 pub use self::delivery::*;
 pub use self::history::*;
 pub use self::log_reader::*;
+pub use self::operations::*;
 pub use self::route::*;
 pub use self::status::*;

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use serde::Deserialize;
 
+use super::operations::Operations;
 use crate::{ArticleId, Column, ColumnNumber, RelationId, Table};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Deserialize)]
@@ -52,6 +53,8 @@ pub struct StoredArticle {
     /// Whether its queue takes the details of [`segment`](crate::segment).
     #[serde(default)]
     pub has_details: bool,
+    #[serde(default)]
+    pub operations: Operations,
 }
 
 /// What picks a partition's rows out of its table's.

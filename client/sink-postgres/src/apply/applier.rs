@@ -8,17 +8,19 @@ use futures_util::future::try_join_all;
 use pg_cdc_protocol::documents::Definition;
 use pg_cdc_protocol::name::Quoted;
 use pg_cdc_protocol::segment::Command;
-use pg_cdc_protocol::{ArticleId, FormatError, Table};
+use pg_cdc_protocol::{ArticleId, FormatError, Lsn, Table};
 use pgcdc_connection::Session;
 use pgcdc_delivery::{Articles, Change, Manner, Run};
 use pgcdc_error::{Error, Result};
 
+use super::kept;
 use super::net::Merged;
-use super::ordered::Pipeline;
+use super::ordered::{Pipeline, check_fit};
 use super::prepared::Prepared;
 use super::properties::{Facts, Properties};
 use super::recheck::Written;
 use super::sets::Batch;
+use crate::conflicts;
 use crate::connections::Connections;
 use crate::destination::Destination;
 use crate::schema::{Replica, is_referred_to, refuse_second_feeder};
@@ -59,12 +61,28 @@ struct Pass<'p, 'r, 's, 'a> {
     run: &'p mut Run<'r, 's>,
     /// Taken from the run, and not yet applied.
     waiting: VecDeque<Step<'s>>,
+    /// From the first change on whose row must be looked at, all wait here, to keep their order.
+    held: Vec<Held<'a>>,
     batch: Batch<'a>,
+    merged: &'a Merged,
+}
+
+/// A change on its way to its table.
+pub struct Held<'a> {
+    id: ArticleId,
+    table: Rc<Prepared>,
+    manner: Manner,
+    /// That of its transaction.
+    pub lsn: Lsn,
+    /// What must be done first.
+    pub before: Option<Command<'a>>,
+    pub command: Command<'a>,
+    pub is_left_out: bool,
 }
 
 /// A change, with what the run said of it at the time.
 enum Step<'s> {
-    Row(ArticleId, Rc<Table>, Command<'s>, Manner),
+    Row(ArticleId, Rc<Table>, Command<'s>, Manner, Lsn),
     Other(Change<'s>),
 }
 
@@ -77,10 +95,22 @@ impl Applier {
     ) -> Result<()> {
         let merged = Merged::new();
         let batch = Batch::new(Pipeline::new(&connections.subscriber), &merged);
-        let mut pass = Pass { applier: self, connections, replica, run, waiting: VecDeque::new(), batch };
+        let mut pass = Pass {
+            applier: self,
+            connections,
+            replica,
+            run,
+            waiting: VecDeque::new(),
+            held: Vec::new(),
+            batch,
+            merged: &merged,
+        };
         while let Some(step) = pass.waiting.pop_front().map_or_else(|| pass.next_step(), |step| Ok(Some(step)))? {
             match step {
-                Step::Row(id, described, command, manner) => pass.change_row(id, &described, command, manner).await?,
+                Step::Row(id, described, command, manner, lsn) => {
+                    let table = pass.table_to_change(id, &described).await?;
+                    pass.take(Held { id, table, manner, lsn, before: None, command, is_left_out: false }).await?;
+                }
                 Step::Other(Change::Truncate(ids)) => {
                     let mut tables = Vec::new();
                     for &id in &ids {
@@ -147,7 +177,7 @@ impl Applier {
                 Some(_) if self.prepared.get(&id).is_some_and(|known| written.is_of(&known.prepared)) => {
                     written.check(subscriber).await
                 }
-                Some(altered) => Destination::find(subscriber, &altered.table()).await?.recheck(subscriber).await,
+                Some(altered) => Destination::find(subscriber, altered).await?.recheck(subscriber).await,
             };
             checked.map_err(|error| error.in_article(id))?;
         }
@@ -159,7 +189,8 @@ impl<'s, 'a> Pass<'_, '_, 's, 'a> {
     fn next_step(&mut self) -> Result<Option<Step<'s>>> {
         Ok(match self.run.next_change()? {
             Some(Change::Row(id, command)) => {
-                Some(Step::Row(id, Rc::clone(self.run.table(id)?), command, self.run.manner()))
+                let lsn = self.run.details().transaction.map_or(Lsn(0), |transaction| transaction.lsn);
+                Some(Step::Row(id, Rc::clone(self.run.table(id)?), command, self.run.manner(), lsn))
             }
             other => other.map(Step::Other),
         })
@@ -167,17 +198,54 @@ impl<'s, 'a> Pass<'_, '_, 's, 'a> {
 
     /// Sends all that is on its way, and checks the answers.
     async fn finish(&mut self) -> Result<()> {
+        self.release_held().await?;
         self.batch.in_order().await?.finish().await
     }
 
-    async fn change_row(
-        &mut self,
-        id: ArticleId,
-        described: &Rc<Table>,
-        command: Command<'a>,
-        manner: Manner,
-    ) -> Result<()> {
-        let table = self.table_to_change(id, described).await?;
+    async fn take(&mut self, change: Held<'a>) -> Result<()> {
+        if self.held.is_empty() && change.table.destination.operations.are_all() {
+            return self.send(change.id, change.table, change.command, change.manner).await;
+        }
+        check_fit(&change.table, change.command)?;
+        let manner = change.manner;
+        self.held.push(change);
+        // What becomes of a change that overwrites decides which of the later ones are applied.
+        if manner == Manner::Overwrite { self.release_held().await } else { Ok(()) }
+    }
+
+    /// Looks at the rows that the held changes are for, and sends what follows from that.
+    async fn release_held(&mut self) -> Result<()> {
+        let mut held = std::mem::take(&mut self.held);
+        let mut by_article = BTreeMap::<_, Vec<_>>::new();
+        held.iter_mut().for_each(|change| by_article.entry(change.id).or_default().push(change));
+        for mut changes in by_article.into_values() {
+            let Some(table) = changes.first().map(|change| Rc::clone(&change.table)) else { continue };
+            if table.destination.has_key && !table.destination.operations.are_all() {
+                let pipeline = self.batch.in_order().await?;
+                let settled = kept::settle(pipeline, &table, &mut changes, self.merged).await;
+                let settled = settled.map_err(|error| table.destination.blame(error, None))?;
+                if !settled.is_empty() {
+                    pipeline.finish().await?;
+                    conflicts::record(self.connections, &settled).await?;
+                }
+            }
+        }
+        for Held { id, table, manner, before, command, is_left_out, .. } in held {
+            for command in before.into_iter().chain((!is_left_out).then_some(command)) {
+                self.send(id, Rc::clone(&table), command, manner).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn send(&mut self, id: ArticleId, table: Rc<Prepared>, command: Command<'a>, manner: Manner) -> Result<()> {
+        let Destination { has_key, operations, .. } = &table.destination;
+        if !has_key && operations.miss_rows() && !matches!(command, Command::Insert(_)) {
+            if self.batch.in_order().await?.count_hits(&table, command).await? > 0 {
+                self.replica.own_rows.count(id, &command);
+            }
+            return Ok(());
+        }
         self.replica.own_rows.count(id, &command);
         if !matches!(command, Command::Insert(_)) && (manner != Manner::Merged || table.goes_singly.get()) {
             self.applier.singles += 1;
@@ -209,7 +277,7 @@ impl<'s, 'a> Pass<'_, '_, 's, 'a> {
             }
         };
         if self.applier.pinned.insert(id) {
-            if self.applier.is_ahead && table.properties.is_observed {
+            if self.applier.is_ahead && (table.properties.is_observed || !table.destination.operations.are_all()) {
                 let table = table.destination.shown();
                 return Err(Error::restart(format!(
                     "something on the subscriber sees the order of changes to {table}"
@@ -265,7 +333,8 @@ async fn find<'r>(
     let definition = replica.tables.definition(id).ok_or_else(unknown)?;
     let table = translate(described, definition);
     let checked = replica.check_destination(connections, id, definition);
-    let (checked, destination) = tokio::join!(biased; checked, Destination::find(&connections.subscriber, &table));
+    let (checked, destination) =
+        tokio::join!(biased; checked, Destination::find_as(&connections.subscriber, &table, Some(definition)));
     Ok((checked.and(destination)?, definition))
 }
 

@@ -2,8 +2,13 @@
 //!
 //! The `applier` finds each change's table. `sets` gathers the changes that may be merged, and sends their `net` effect
 //! in a few statements. All else goes one by one, through the pipeline in `ordered`.
+//!
+//! Where a table may not have the rows that its changes expect, those are held back for a `lookup`, and `kept` says what
+//! is to be sent in their place.
 
 mod applier;
+mod kept;
+mod lookup;
 mod net;
 mod ordered;
 mod prepared;
@@ -15,3 +20,4 @@ mod statements;
 mod values;
 
 pub use self::applier::Applier;
+pub use self::statements::compares;

@@ -197,7 +197,8 @@ impl<'a> Pipeline<'a> {
         Ok(true)
     }
 
-    async fn count_hits(&mut self, table: &Rc<Prepared>, command: Command<'a>) -> Result<u64> {
+    /// Sends a command that may find no row.
+    pub async fn count_hits(&mut self, table: &Rc<Prepared>, command: Command<'a>) -> Result<u64> {
         self.end_run().await?;
         self.become_owner(table);
         self.collect(0).await?;
@@ -239,6 +240,12 @@ impl<'a> Pipeline<'a> {
         self.role = None;
         self.provided.clear();
         Ok(())
+    }
+
+    /// The connection, for a statement with the agent's own rights, once all that was sent is done.
+    pub async fn as_agent(&mut self) -> Result<&'a Session> {
+        self.finish().await?;
+        self.subscriber.run("SET LOCAL ROLE NONE").await.map(|()| self.subscriber)
     }
 
     async fn end_run(&mut self) -> Result<()> {

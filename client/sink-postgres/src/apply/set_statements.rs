@@ -7,7 +7,7 @@
 use pg_cdc_protocol::name::list;
 
 use super::statements::{Shape, compares};
-use crate::destination::{Column, Destination};
+use crate::destination::{Column, Destination, printed};
 
 /// How the rows of a table without a key are reached.
 #[derive(Clone, Copy)]
@@ -62,7 +62,7 @@ impl<'c> Parts<'c> {
 ///
 /// In a select list, unnest() hands on its values one by one. In FROM it would store them all first. The subquery
 /// hides an array's length, for which the statement would be planned anew each time.
-fn sent(destination: &Destination, arrays: usize) -> String {
+pub fn sent(destination: &Destination, arrays: usize) -> String {
     if destination.owner.is_trusted {
         return format!(
             "SELECT {}",
@@ -93,6 +93,26 @@ pub fn insert(destination: &Destination) -> String {
 pub fn lookup(destination: &Destination, places: &[usize]) -> (String, String) {
     let conditions: Vec<_> = places.iter().map(|&at| &destination.columns[at]).zip(1..).map(looked_up).collect();
     (sent(destination, places.len()), conditions.join(" AND "))
+}
+
+/// The condition that a row `t` has the key of a row `n`, which was sent with all columns.
+pub fn same_key(destination: &Destination) -> String {
+    let key = destination.columns.iter().zip(1..).filter(|(column, _)| column.identifies);
+    let same = |given @ (column, number): Given| match column.is_nameless {
+        true => format!("concat(t.{}) = n.v{number}", column.name),
+        false => looked_up(given),
+    };
+    key.map(same).collect::<Vec<_>>().join(" AND ")
+}
+
+/// The same for the text of its other values.
+pub fn same_values(destination: &Destination) -> String {
+    let others = destination.columns.iter().zip(1..).filter(|(column, _)| !column.identifies);
+    let same = |(column, number): Given| {
+        let (ours, theirs) = (printed(format!("t.{}", column.name)), column.as_printed(&format!("n.v{number}")));
+        format!(r#"{ours} COLLATE "C" IS NOT DISTINCT FROM {theirs}"#)
+    };
+    others.map(same).chain(["true".into()]).collect::<Vec<_>>().join(" AND ")
 }
 
 /// An update that sets no column only counts the rows.

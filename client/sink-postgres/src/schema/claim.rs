@@ -3,13 +3,13 @@
 use std::collections::HashMap;
 
 use pg_cdc_protocol::ArticleId;
-use pg_cdc_protocol::documents::{CopyRequests, Definition, Form, IfNotEmpty, NeedKind};
+use pg_cdc_protocol::documents::{CopyRequests, Definition, Fills, Form, IfNotEmpty, NeedKind};
 use pg_cdc_protocol::name::list;
 use pgcdc_connection::Session;
 use pgcdc_error::{Error, Result, SqlState, literal};
 use pgcdc_sandbox::with_users_path;
 
-use super::columns::Creator;
+use super::columns::{Creator, Rows};
 use super::ddl::provide_schema;
 use super::feeders::refuse_second_feeder;
 use super::objects::Scope;
@@ -55,8 +55,19 @@ impl<'d> Claim<'d> {
         let name = definition.destination();
         subscriber.run(&format!("LOCK {name} IN EXCLUSIVE MODE")).await?;
         let (destination, parts) =
-            (Destination::find(subscriber, &definition.table()).await?, Plan::new(id, definition, definition));
+            (Destination::find(subscriber, definition).await?, Plan::new(id, definition, definition));
         Ok(Self { id, destination, is_new: false, definition, old: definition.clone(), parts, made: Vec::new() })
+    }
+
+    /// Whether it may have rows, among which the publisher's are to go.
+    pub fn is_merged(&self) -> bool {
+        !self.is_new && self.definition.operations.keep_rows()
+    }
+
+    /// The names of the columns that it has just got.
+    pub fn new_columns(&self) -> Vec<&'d str> {
+        let new = self.definition.columns.iter().filter(|column| self.old.column(column.number).is_none());
+        new.map(|column| column.name.as_str()).collect()
     }
 
     async fn finish(&self, subscriber: &Session, is_filled: bool) -> Result<()> {
@@ -253,19 +264,20 @@ impl<'d> Candidate<'d> {
             }
             Some(found) if is_ours => {
                 partitions::remove(subscriber, id, &old, new).await?;
-                columns::reshape(subscriber, found, (&old, new), None, &made).await?;
+                let rows = if new.operations.keep_rows() { Rows::Kept(&Fills::new()) } else { Rows::None };
+                columns::reshape(subscriber, found, (&old, new), rows, &made).await?;
             }
             Some(_) => {}
         }
         partitions::add(subscriber, (!is_ours).then_some(&old), new).await?;
         partitions::check_expressions(subscriber, new).await?;
 
-        let destination = Destination::find(subscriber, &new.table()).await?;
+        let destination = Destination::find(subscriber, new).await?;
         Ok(Claim { id, destination, is_new, definition: new, old, parts, made })
     }
 }
 
-/// Keeps other writers out of the tables that exist, and returns those that have rows.
+/// Keeps other writers out of the tables that exist, and returns those that must be emptied.
 async fn lock<'c, 'd>(
     connections: &Connections,
     candidates: &'c [Candidate<'d>],
@@ -282,7 +294,8 @@ async fn lock<'c, 'd>(
             found.check_code(subscriber, &new.table()).await?;
             found.has_rows(subscriber, &new.destination()).await
         };
-        if !has_rows.await.map_err(|error| error.context("subscriber").in_table(new.shown()))? {
+        let has_rows = has_rows.await.map_err(|error| error.context("subscriber").in_table(new.shown()))?;
+        if !has_rows || new.operations.keep_rows() {
             continue;
         }
         if old.is_none() && connections.subscription.if_not_empty == IfNotEmpty::Error {

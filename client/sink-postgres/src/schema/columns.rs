@@ -15,7 +15,7 @@ use tracing::warn;
 use super::ddl::{make, make_if_known};
 use super::translation::mentions;
 use super::views::Views;
-use super::{guests, sequences};
+use super::{conversion, guests, sequences};
 use crate::destination::{Found, owner_of};
 use crate::named::{check_names, confine_constants};
 
@@ -99,21 +99,36 @@ pub fn reason_to_copy(found: &Found, old: &Definition, new: &Definition) -> Opti
     })
 }
 
-/// Without `fills` the table is empty, and whatever else keeps it from taking the rows is mended too.
+/// What a table holds while it is altered. Each that holds any comes with their values for new columns.
+#[derive(Clone, Copy)]
+pub enum Rows<'f> {
+    /// So whatever else keeps it from taking the publisher's is mended too.
+    None,
+    /// The publisher's, which convert as they did there.
+    Published(&'f Fills),
+    /// Others too, which the publisher's change has not been through.
+    Kept(&'f Fills),
+}
+
 pub async fn reshape(
     subscriber: &Session,
     mut found: Found,
     (old, new): (&Definition, &Definition),
-    fills: Option<&Fills>,
+    rows: Rows<'_>,
     made: &[&str],
 ) -> Result<()> {
+    let (fills, are_kept) = match rows {
+        Rows::None => (None, false),
+        Rows::Published(fills) => (Some(fills), false),
+        Rows::Kept(fills) => (Some(fills), true),
+    };
     let released = sequences::release(subscriber, old, Some(new)).await?;
     alter(subscriber, new, drops_and_renames(&mut found, old, new)).await?;
     let (mut actions, mut kept, mut retyped) = (Vec::new(), Vec::new(), Vec::new());
     for column in in_order(&found, new) {
         let (name, was) = (Quoted::new(&column.name), old.column(column.number));
         let Some(present) = found.column(&column.name) else {
-            let is_missed = fills.is_none() && column.generated.is_none();
+            let is_missed = (fills.is_none() || are_kept) && column.generated.is_none();
             if was.is_none() || is_missed {
                 check_expression(subscriber, new, column).await?;
                 actions.extend(addition(column, fills.and_then(|fills| fills.get(&column.name)?.as_deref())));
@@ -122,12 +137,20 @@ pub async fn reshape(
             continue;
         };
         let mut was = was.cloned().unwrap_or_else(|| Column { is_not_null: false, ..bare(column) });
-        if present.is_generated && column.generated.is_none() && fills.is_none() {
+        if present.is_generated && column.generated.is_none() && (fills.is_none() || are_kept) {
             actions.push(format!("ALTER {name} DROP EXPRESSION"));
         }
         let is_wide_enough = holds(&present.type_name, &column.type_name);
         let has_own_type = present.type_name != was.type_name && is_wide_enough;
-        if column.is_retyped_from(&was) && !has_own_type || fills.is_none() && !is_wide_enough {
+        let is_retyped = column.is_retyped_from(&was) && !has_own_type || fills.is_none() && !is_wide_enough;
+        let conversion = match rows {
+            _ if !is_retyped => None,
+            _ if column.generated.is_some() => Some(format!("{}{}", column.type_name, column.collate)),
+            Rows::None => Some(format!("{}{} USING NULL", column.type_name, column.collate)),
+            Rows::Published(_) => Some(format!("{}{}", column.type_name, column.collate)),
+            Rows::Kept(_) => conversion::without_loss(subscriber, new, &present.type_name, column).await?,
+        };
+        if let Some(conversion) = conversion {
             // The default may not convert, and is set again below.
             if column.generated.is_none()
                 && !present.is_identity
@@ -135,8 +158,7 @@ pub async fn reshape(
             {
                 actions.push(format!("ALTER {name} DROP DEFAULT"));
             }
-            let using = if fills.is_none() && column.generated.is_none() { " USING NULL" } else { "" };
-            actions.push(format!("ALTER {name} TYPE {}{}{using}", column.type_name, column.collate));
+            actions.push(format!("ALTER {name} TYPE {conversion}"));
             retyped.push(column.name.as_str());
         }
         if let Some(expression) = column.new_expression(&was).filter(|_| present.is_generated) {

@@ -7,13 +7,15 @@
 //! (`claim`), from no definition or from whichever it had. Either is tried in `attempts` that hold up no reader.
 //!
 //! The subscriber's `own_rows`, `views` and other `dependents` outlive all of that, and so may a table that was
-//! `dropped`. A table is refused if it has other `feeders`, or would close one of the `loops`.
+//! `dropped`. An `archive` has fewer constraints than its source, and its values take a `conversion` of their own. A table is refused if it has other `feeders`, or would close one of the `loops`.
 //!
 //! All of it runs in the transaction that moves the position, so the record cannot disagree with the tables.
 
+mod archive;
 mod attempts;
 mod claim;
 mod columns;
+mod conversion;
 mod ddl;
 mod dependents;
 mod dropped;

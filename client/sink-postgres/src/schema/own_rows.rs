@@ -24,7 +24,7 @@ use serde_json::json;
 use tracing::warn;
 
 use crate::connections::Connections;
-use crate::destination::{Found, FoundColumn, missing_table};
+use crate::destination::{Found, FoundColumn, missing_table, printed};
 
 /// What keeps new table `$1` from default privileges, and from `pg_read_all_data` if the table with OID `$2` is.
 const RESTRICTIONS: &str = "
@@ -130,7 +130,8 @@ impl OwnRows {
     ) -> Result<bool> {
         let (rows, _) = count_rows(subscriber, found, table, "true").await?;
         let ours = self.counts.get(&id).and_then(|count| count.rows);
-        Ok(rows > 0 && ours != Some(rows) || self.saved.iter().any(|saved| saved.article == id))
+        let is_in_doubt = ours != Some(rows) || table.operations.keep_rows();
+        Ok(rows > 0 && is_in_doubt || self.saved.iter().any(|saved| saved.article == id))
     }
 
     /// For an article that takes over the table of a `former` one, which has not been kept up to date.
@@ -175,7 +176,9 @@ impl OwnRows {
     ) -> Result<()> {
         let Count { rows: ours, is_assumed, has_removals, .. } = self.counts.entry(id).or_default().clone();
         let (rows, _) = count_rows(subscriber, found, new, "true").await?;
-        let surplus = ours.map(|ours| rows - ours).filter(|&surplus| surplus != 0 || !is_assumed);
+        // What an archive has kept is in its count, and will not come back.
+        let was_archive = old.operations.keep_rows();
+        let surplus = ours.map(|ours| rows - ours).filter(|&surplus| (surplus != 0 || !is_assumed) && !was_archive);
         let keeps_key = |&number: &ColumnNumber| {
             old.column(number).zip(new.column(number)).is_some_and(|(old, new)| !new.is_retyped_from(old))
         };
@@ -186,7 +189,7 @@ impl OwnRows {
             Cause::Copied => surplus != Some(0) || should_all_return || has_own_columns,
             Cause::Reinitialized | Cause::Removed => surplus.is_some_and(|surplus| surplus != 0),
         };
-        if is_in_doubt {
+        if is_in_doubt || was_archive {
             self.save(subscriber, (id, found), (old, &new.destination()), "true", (surplus, cause)).await?;
         }
         Ok(())
@@ -205,7 +208,7 @@ impl OwnRows {
         let (declarations, values): (Vec<_>, Vec<_>) = columns_of(found, definition)
             .map(|(FoundColumn { name, type_name, .. }, _)| match Quoted::new(name) {
                 name if type_name.contains('.') || type_name.starts_with("reg") => {
-                    (format!("{name} text"), format!("CASE WHEN num_nulls({name}) = 0 THEN concat({name}) END"))
+                    (format!("{name} text"), printed(name))
                 }
                 name => (format!("{name} {type_name}"), name.to_string()),
             })

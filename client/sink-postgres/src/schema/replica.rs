@@ -8,6 +8,7 @@ use pgcdc_error::Result;
 use serde::Deserialize;
 use serde_json::json;
 
+use super::columns::Rows;
 use super::dependents::{VacatedNames, refuse_stranded_views};
 use super::guests::sandbox_table;
 use super::links::Links;
@@ -83,7 +84,8 @@ impl Replica {
         self.links.unlink(subscriber, &self.tables, id, Some(new)).await?;
         plan.remove(subscriber).await?;
         partitions::remove(subscriber, id, &old, new).await?;
-        columns::reshape(subscriber, found, (&old, new), Some(fills), &made).await?;
+        let rows = if new.operations.keep_rows() { Rows::Kept(fills) } else { Rows::Published(fills) };
+        columns::reshape(subscriber, found, (&old, new), rows, &made).await?;
         generated::check_changes(connections, &old, new).await?;
         partitions::add(subscriber, Some(&old), new).await?;
         partitions::check_expressions(subscriber, new).await?;

@@ -8,6 +8,7 @@ use pg_cdc_protocol::name::Quoted;
 use pgcdc_error::Result;
 use regex::{Captures, Regex};
 
+use super::archive;
 use super::needs::extension_schema;
 use super::objects::Objects;
 use crate::connections::Connections;
@@ -74,6 +75,7 @@ impl Objects {
                 *sql = rewrite(sql, &mut |found| (&found[0] == "system_user").then(|| r#""system_user""#.into()));
             }
         }
+        archive::loosen(&mut definition);
         collate(connections, &mut definition).await.map(|()| definition)
     }
 

@@ -15,6 +15,7 @@ use pgcdc_pgcopy::{Engine, Plan, Progress};
 use super::ahead;
 use super::staging::{Load, Staging};
 use crate::connections::Connections;
+use crate::merging::merge;
 use crate::schema::{Claim, Purpose, Replica};
 use crate::writing::{Lock, PreparedCopy, could_not_copy, is_plain, send};
 
@@ -96,7 +97,11 @@ async fn copy(
     let (plan, parts) =
         snapshot.plan(subscription, &tables.iter().map(|it| it.1).collect::<Vec<_>>(), progress).await?;
     let loads = tables.into_iter().zip(parts).map(|((claim, _), Parts { queries, bytes })| {
-        let format = if matches!(plan.engine, Engine::Fast { .. }) { claim.destination.format() } else { Format::Text };
+        let format = if matches!(plan.engine, Engine::Fast { .. }) && !claim.is_merged() {
+            claim.destination.format()
+        } else {
+            Format::Text
+        };
         Load { claim, parts: queries, format, bytes }
     });
     let loads: Vec<_> = loads.collect();
@@ -130,12 +135,18 @@ async fn fill(
     let mut rows = staging.fill(&readers, progress).await?;
     let reach =
         async |id| try_join_all(sessions.iter().map(|session| readers.reach(session, id, false))).await.map(drop);
-    let is_plain = |load: &&Load| is_plain(&load.claim.destination);
+    let is_plain = |load: &&Load| is_plain(&load.claim.destination) && !load.claim.is_merged();
     for loads in direct.chunk_by(|one, next| is_plain(one) && is_plain(next)).flat_map(|loads| loads.chunks(AT_ONCE)) {
         if let [load @ Load { claim, parts, .. }] = loads {
             reach(claim.id).await?;
-            let sent =
-                send(&sessions, parts, (&connections.subscriber, &claim.destination), load.manner(), progress).await;
+            let sent = match claim.is_merged() {
+                true => {
+                    merge((&sessions, parts), (connections, &claim.destination), &claim.new_columns(), progress).await
+                }
+                false => {
+                    send(&sessions, parts, (&connections.subscriber, &claim.destination), load.manner(), progress).await
+                }
+            };
             rows.insert(claim.id, sent.map_err(|error| could_not_copy(error, &claim.destination))?);
             continue;
         }

@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 use std::pin::pin;
 
 use futures_util::{Stream, TryStreamExt};
-use pg_cdc_protocol::documents::{Article, Definition};
+use pg_cdc_protocol::documents::{Article, Definition, Operation};
 use pg_cdc_protocol::name::{Quoted, list};
 use pg_cdc_protocol::type_name::holds;
 use pgcdc_connection::{STREAMING, Session};
@@ -22,7 +22,9 @@ use pgcdc_sandbox::Reader;
 use tokio_postgres::types::Type;
 
 use super::own_columns;
-use crate::destination::{Column, Destination, Found};
+use crate::connections::Connections;
+use crate::destination::{Column, Destination, Found, printed};
+use crate::merging::merge;
 use crate::writing::{Lock, could_not_copy, send};
 
 /// The number of buckets, less one.
@@ -60,6 +62,7 @@ struct Group {
     key: Vec<u8>,
     digest: Vec<u8>,
     hashes: Vec<i64>,
+    rows: i64,
 }
 
 /// The hashes of the rows to take from the publisher, and of those to delete on the subscriber.
@@ -132,16 +135,17 @@ impl<'a> Side<'a> {
     ) -> Result<impl Stream<Item = Result<Group, tokio_postgres::Error>>> {
         let (Self { rows, row, key, .. }, hash, is_in) = (self, self.hash(), self.is_in(buckets));
         let sql = format!(
-            "SELECT key, sha256(string_agg(digest, '' ORDER BY digest)), array_agg(DISTINCT hash) FROM (
+            "SELECT key, sha256(string_agg(digest, '' ORDER BY digest)), array_agg(DISTINCT hash), count(*) FROM (
                  SELECT convert_to({key}, 'UTF8'), sha256(convert_to({row}, 'UTF8')), {hash}
                  FROM {rows} AND {is_in} OFFSET 0
              ) found(key, digest, hash) GROUP BY key ORDER BY key"
         );
-        let sql = reader.query(&sql, &["bytea", "bytea", "bigint[]"])?;
+        let sql = reader.query(&sql, &["bytea", "bytea", "bigint[]", "bigint"])?;
         self.session.run(STREAMING).await?;
         let found = self.session.query_typed_raw(&sql, [] as [(i32, Type); 0]).await?;
-        Ok(found
-            .and_then(async |row| Ok(Group { key: row.try_get(0)?, digest: row.try_get(1)?, hashes: row.try_get(2)? })))
+        Ok(found.and_then(async |row| {
+            Ok(Group { key: row.try_get(0)?, digest: row.try_get(1)?, hashes: row.try_get(2)?, rows: row.try_get(3)? })
+        }))
     }
 
     fn among(&self, buckets: &str, hashes: &[i64]) -> String {
@@ -157,11 +161,11 @@ impl<'a> Comparison<'a> {
         stored: &Definition,
         (publisher, subscriber): (&'a Session, &'a Session),
     ) -> Result<Self> {
-        let destination = Destination::find(subscriber, &stored.table()).await?;
+        let destination = Destination::find(subscriber, stored).await?;
         let found = Found::read(subscriber, &destination.name).await?;
         // A value is compared as the subscriber's type prints it, where that is a wider one.
         let widened = |name: &Quoted, wider: Option<&String>| {
-            wider.map_or_else(|| name.to_string(), |wider| format!("{name}::text::{wider}"))
+            wider.map_or_else(|| name.to_string(), |wider| format!("{}::{wider}", printed(name)))
         };
         let (mut ours, mut theirs, mut missing_columns) = (Vec::new(), Vec::new(), Vec::new());
         for column in article.definition.columns.iter().filter(|column| column.generated.is_some()) {
@@ -185,10 +189,10 @@ impl<'a> Comparison<'a> {
     }
 
     /// What it has repaired counts only after `confirm`.
-    pub async fn run(&self, repairs: bool) -> Result<Outcome> {
+    pub async fn run(&self, connections: &Connections, repairs: bool) -> Result<Outcome> {
         let (mut outcome, repair) = self.compare().await?;
         if repairs && outcome.differences > 0 {
-            self.repair(repair).await?;
+            self.repair(connections, repair).await?;
             outcome.is_repaired = true;
         }
         Ok(outcome)
@@ -243,9 +247,9 @@ impl<'a> Comparison<'a> {
             let unwanted =
                 if order == Ordering::Less { None } else { std::mem::replace(&mut their, theirs.try_next().await?) };
             let (group, kind) = match (&wanted, &unwanted) {
-                (Some(our), Some(their)) if our.digest != their.digest => (our, "changed"),
-                (Some(our), None) => (our, "missing"),
-                (None, Some(their)) => (their, "extra"),
+                (Some(our), Some(their)) if self.is_changed(our, their) => (our, "changed"),
+                (Some(our), None) if !self.destination.operations.miss_rows() => (our, "missing"),
+                (None, Some(their)) if !self.destination.operations.keep_rows() => (their, "extra"),
                 _ => continue,
             };
             outcome.differences += 1;
@@ -261,6 +265,16 @@ impl<'a> Comparison<'a> {
         Ok((outcome, repair))
     }
 
+    /// Whether the rows with one key differ, other than by an operation that the article does not carry.
+    fn is_changed(&self, our: &Group, their: &Group) -> bool {
+        let Destination { has_key, operations, .. } = &self.destination;
+        match our.rows.cmp(&their.rows) {
+            Ordering::Less if !has_key => !operations.keep_rows(),
+            Ordering::Greater if !has_key => !operations.miss_rows(),
+            _ => our.digest != their.digest && operations.include(Operation::Update),
+        }
+    }
+
     /// `(id)=(7)`, as in an error.
     fn show(&self, key: &[u8]) -> String {
         let table = self.article.definition.table();
@@ -271,16 +285,20 @@ impl<'a> Comparison<'a> {
     }
 
     /// All that differ go before any comes back, so no order of them can break a unique index.
-    async fn repair(&self, repair: Option<Repair>) -> Result<()> {
+    async fn repair(&self, connections: &Connections, repair: Option<Repair>) -> Result<()> {
         let subscriber = self.theirs.session;
         let unwanted =
             repair.as_ref().map_or("true".into(), |repair| self.theirs.among(&repair.buckets, &repair.unwanted));
         let wanted = repair.map(|repair| self.ours.among(&repair.buckets, &repair.wanted));
+        let (readers, parts) = ([self.snapshot.session()], [self.snapshot.part(self.article, wanted.as_deref())?]);
+        if self.destination.operations.keep_rows() {
+            let merged = merge((&readers, &parts), (connections, &self.destination), &[], &Progress::default()).await;
+            return merged.map(drop).map_err(|error| could_not_copy(error, &self.destination));
+        }
         own_columns::save(subscriber, &self.destination, &self.theirs.key, &unwanted).await?;
         subscriber
             .run(&self.destination.owner.script(&format!("DELETE FROM {} AND {unwanted}", self.theirs.rows)))
             .await?;
-        let (readers, parts) = ([self.snapshot.session()], [self.snapshot.part(self.article, wanted.as_deref())?]);
         send(&readers, &parts, (subscriber, &self.destination), (Format::Text, Lock::Shared), &Progress::default())
             .await
             .map_err(|error| could_not_copy(error, &self.destination))?;

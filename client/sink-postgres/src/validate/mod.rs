@@ -20,7 +20,7 @@ use pg_cdc_protocol::name::list;
 use pgcdc_connection::Session;
 use pgcdc_delivery::validation::{Outcome, Report, paused};
 use pgcdc_delivery::{Articles, Blocker, Delivery, Sink, Source};
-use pgcdc_distributor::{Publisher, Snapshot};
+use pgcdc_distributor::Snapshot;
 use pgcdc_error::retry::despite_races;
 use pgcdc_error::{Error, Result, Retry, SqlState};
 
@@ -49,7 +49,8 @@ pub async fn run(mut delivery: Delivery<PostgresSink>, repairs: bool) -> Result<
 
 async fn attempt(delivery: &mut Delivery<PostgresSink>, repairs: bool) -> Result<Report> {
     let mut sink = delivery.connect().await?;
-    let Connections { subscriber, subscriber_address, subscription, publisher, .. } = &*Rc::clone(&sink.connections);
+    let connections @ Connections { subscriber, subscriber_address, subscription, publisher, .. } =
+        &*Rc::clone(&sink.connections);
     let restart = |reason| if subscription.is_paused { paused() } else { Error::restart(reason) };
     let reader = Session::connect(subscriber_address, &[]).await?;
 
@@ -82,7 +83,7 @@ async fn attempt(delivery: &mut Delivery<PostgresSink>, repairs: bool) -> Result
     }
 
     let tables = compare_all(
-        (&snapshot, publisher),
+        (&snapshot, connections),
         stream.sink().articles(),
         if repairs { subscriber } else { &reader },
         repairs,
@@ -107,7 +108,7 @@ async fn attempt(delivery: &mut Delivery<PostgresSink>, repairs: bool) -> Result
 }
 
 async fn compare_all(
-    (snapshot, publisher): (&Snapshot, &Publisher),
+    (snapshot, connections): (&Snapshot, &Connections),
     stored: &Articles,
     subscriber: &Session,
     repairs: bool,
@@ -115,13 +116,15 @@ async fn compare_all(
     let articles = &snapshot.as_ref().articles;
     let order: Vec<_> = articles.iter().map(|article| article.id).collect();
     // A repair comes back to its tables, so it lets go of none.
-    let readers = snapshot.readers(publisher, usize::from(!repairs), &order).await?;
+    let readers = snapshot.readers(&connections.publisher, usize::from(!repairs), &order).await?;
     let (reader, mut comparisons, mut tables) = (readers.sessions()[0], Vec::new(), Vec::new());
     for article in articles {
         readers.reach(reader, article.id, false).await?;
         let definition = stored.definition(article.id).unwrap_or(&article.definition);
         let comparison = Comparison::new(snapshot, article, definition, (reader, subscriber)).await?;
-        tables.push(comparison.run(repairs).await.map_err(|error| error.in_table(article.definition.shown()))?);
+        tables.push(
+            comparison.run(connections, repairs).await.map_err(|error| error.in_table(article.definition.shown()))?,
+        );
         comparisons.push(comparison);
     }
     // A trigger or rule can carry a repair into any table, so only those that were compared after the last are known.

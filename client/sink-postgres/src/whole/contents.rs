@@ -93,7 +93,7 @@ pub async fn copy_tables(sink: &mut PostgresSink, publisher: &Session, outcome: 
     for (table, condition) in publisher.fetch::<Vec<(Table, String)>>(UNSTREAMED, &[]).await? {
         tokio::try_join!(sink.begin_for_ddl(), publisher.begin())?;
         let copy = async {
-            let destination = Destination::find_logged_or_not(subscriber, &table).await?;
+            let destination = Destination::find_as(subscriber, &table, None).await?;
             let Destination { rows, owner, columns, name, .. } = &destination;
             subscriber
                 .run(&format!("LOCK {rows}; {}", owner.script(&format!("DELETE FROM {rows} {condition}"))))

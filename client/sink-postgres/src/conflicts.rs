@@ -1,0 +1,63 @@
+//! Table `pgcdc.conflicts` on the subscriber, which keeps each row that had to give way to another.
+
+use pg_cdc_protocol::Lsn;
+use pgcdc_error::Result;
+use serde::Serialize;
+use serde_json::{Map, Value, json};
+use tracing::warn;
+
+use crate::connections::Connections;
+
+/// By column name, each value as text.
+pub type Values = Map<String, Value>;
+
+/// A row of that table.
+#[derive(Serialize)]
+pub struct Conflict {
+    pub table_name: String,
+    pub conflict: Kind,
+    pub lsn: Option<Lsn>,
+    pub winner: Side,
+    pub losing_row: Option<Values>,
+    pub winning_row: Option<Values>,
+}
+
+/// PostgreSQL has these names for the conflicts of its own subscriptions.
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    InsertExists,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Side {
+    Publisher,
+}
+
+const INSERT: &str =
+    "INSERT INTO pgcdc.conflicts (subscription, table_name, conflict, lsn, winner, losing_row, winning_row)";
+
+pub async fn record(connections: &Connections, conflicts: &[Conflict]) -> Result<()> {
+    let Some(first) = conflicts.first() else { return Ok(()) };
+    let rows = "SELECT $1, table_name, conflict, lsn, winner, losing_row, winning_row
+                FROM json_populate_recordset(NULL::pgcdc.conflicts, $2::json)";
+    insert(connections, &first.table_name, rows, &json!(conflicts).to_string()).await
+}
+
+/// The same for the `losing_row`s and `winning_row`s of a temporary table, which a copy of `table` has filled.
+pub async fn record_replaced(connections: &Connections, table: &str, temporary: &str) -> Result<()> {
+    let rows = format!("SELECT $1, $2, 'copy_differs', NULL, 'publisher', losing_row, winning_row FROM {temporary}");
+    insert(connections, table, &rows, table).await
+}
+
+async fn insert(connections: &Connections, table: &str, rows: &str, argument: &str) -> Result<()> {
+    let Connections { subscriber, subscription, .. } = connections;
+    let sql = format!("WITH added AS ({INSERT} {rows} RETURNING 1) SELECT to_json(count(*)) FROM added");
+    subscriber.run("SET LOCAL ROLE NONE").await?;
+    let count: u64 = subscriber.read(&sql, &[&subscription.name, argument]).await?;
+    if count > 0 {
+        warn!("{count} rows have given way to others, first in {table}; pgcdc.conflicts on the subscriber keeps them");
+    }
+    Ok(())
+}
