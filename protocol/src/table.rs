@@ -11,7 +11,7 @@ pub struct RelationId(pub u32);
 pub struct ArticleId(pub u32);
 
 /// A column's `attnum` on the publisher, which tells a renamed column from a new one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct ColumnNumber(pub i16);
 
 /// A table as it was at some point of the stream. In a queue it has an article's name and columns.

@@ -85,7 +85,8 @@ CREATE TABLE cdc_internal.subscriptions (
     on_drop        text,   -- NULL for 'keep'
     format         text,   -- NULL for 'postgres'
     commit_interval interval,
-    string_columns text[]
+    string_columns text[],
+    origin_column  text
 );
 
 /* What agents report.  The subscriber's own record of its position is the true one, and may be ahead. */

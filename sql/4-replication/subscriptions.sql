@@ -58,6 +58,16 @@ BEGIN
         RAISE invalid_parameter_value USING
             MESSAGE = 'string_columns must be a list of names such as public.orders.total',
             HINT = 'Give the subscriber''s schema, table and column, without quotes.';
+    ELSIF kind <> 'postgres' AND options.origin_column IS NOT NULL THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = 'origin_column is only for a database',
+            HINT = 'Give each publisher a folder or a prefix of its own.';
+    ELSIF octet_length(options.origin_column) NOT BETWEEN 1 AND 63
+          OR options.origin_column IN (SELECT attname::text FROM pg_attribute
+                                       WHERE attrelid = 'pg_class'::regclass AND attnum < 0) THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = format('origin_column "%s" cannot name a column', options.origin_column),
+            HINT = 'Give a name of at most 63 bytes that no system column has, without quotes.';
     ELSIF options.copy_jobs NOT BETWEEN 1 AND 64 THEN
         RAISE invalid_parameter_value USING MESSAGE = 'copy_jobs must be from 1 to 64';
     END IF;
@@ -65,6 +75,21 @@ BEGIN
     PERFORM cdc_internal.require_choice('apply_mode', options.apply_mode, '{auto, ordered}');
     PERFORM cdc_internal.require_choice('fast_copy', options.fast_copy, '{auto, require, off}');
     PERFORM cdc_internal.require_choice('on_drop', coalesce(options.on_drop, 'keep'), '{keep, drop}');
+END $$;
+
+/* Fails if a published table has a column of that name.  One that it gets later stops the subscription. */
+CREATE FUNCTION cdc_internal.check_origin_column(options cdc_internal.subscriptions) RETURNS void
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    holder text := (SELECT min(cdc_internal.name_in(definition)) FROM cdc_internal.articles
+        WHERE publication_id = options.publication_id
+          AND definition->'columns' @> jsonb_build_array(jsonb_build_object('name', options.origin_column)));
+BEGIN
+    IF holder IS NOT NULL THEN
+        RAISE duplicate_column USING
+            MESSAGE = format('table %s already has a column "%s"', holder, options.origin_column),
+            HINT = 'Choose another origin_column, or leave that column out of the article.';
+    END IF;
 END $$;
 
 /* A publication's articles, as an agent copies them. */
@@ -92,7 +117,7 @@ RETURN cdc_internal.run_at_latest_snapshot(format('SELECT cdc_internal.settled_l
 CREATE FUNCTION cdc_internal.create_subscription(
     caller cdc_internal.caller, new_name text, publication text, address text, snapshot boolean, if_not_empty text,
     read_only boolean, apply_mode text, fast_copy text, copy_jobs integer, on_drop text, format text,
-    commit_interval interval, string_columns text[]) RETURNS void
+    commit_interval interval, string_columns text[], origin_column text) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     subscription cdc_internal.subscriptions;
@@ -100,7 +125,8 @@ BEGIN
     PERFORM cdc_internal.require_superuser(caller, 'create a subscription');
     PERFORM cdc_internal.begin_declaration();
     SELECT gen_random_uuid(), new_name, NULL, address, if_not_empty, read_only, apply_mode, fast_copy, copy_jobs, false,
-           NULL, on_drop, coalesce(format, substring(address FROM '^(kafka)://')), commit_interval, string_columns
+           NULL, on_drop, coalesce(format, substring(address FROM '^(kafka)://')), commit_interval, string_columns,
+           origin_column
     INTO subscription;
     PERFORM cdc_internal.require_name(new_name), cdc_internal.check_subscription(subscription),
             cdc_internal.require_argument('snapshot', snapshot), cdc_internal.require_argument('read_only', read_only);
@@ -108,6 +134,10 @@ BEGIN
     IF format = 'delta' AND NOT snapshot THEN
         RAISE invalid_parameter_value USING
             MESSAGE = 'Delta tables need a snapshot', HINT = 'Leave out snapshot => false.';
+    ELSIF origin_column IS NOT NULL
+          AND (SELECT is_whole FROM cdc_internal.publications WHERE id = subscription.publication_id) THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = 'a whole database has its subscriber to itself', HINT = 'Publish its schemas or tables instead.';
     END IF;
 
     PERFORM cdc_internal.catch_up_for_origin() WHERE NOT snapshot;
@@ -117,6 +147,7 @@ BEGIN
     PERFORM cdc_internal.refuse_duplicate('subscription', new_name) WHERE NOT FOUND;
     PERFORM cdc_internal.check_options(a) FROM cdc_internal.articles a
     WHERE publication_id = subscription.publication_id;
+    PERFORM cdc_internal.check_origin_column(subscription);
     INSERT INTO cdc_internal.deliveries (subscription_id, kept_lsn)
     VALUES (subscription.id, cdc_internal.present_lsn(subscription.publication_id));
 
@@ -134,11 +165,12 @@ CREATE PROCEDURE cdc.create_subscription(
     name text, publication text, subscriber text DEFAULT NULL, snapshot boolean DEFAULT true,
     if_not_empty text DEFAULT 'error', read_only boolean DEFAULT false, apply_mode text DEFAULT 'auto',
     fast_copy text DEFAULT 'auto', copy_jobs integer DEFAULT NULL, on_drop text DEFAULT NULL,
-    format text DEFAULT NULL, commit_interval interval DEFAULT NULL, string_columns text[] DEFAULT NULL)
+    format text DEFAULT NULL, commit_interval interval DEFAULT NULL, string_columns text[] DEFAULT NULL,
+    origin_column text DEFAULT NULL)
 BEGIN ATOMIC
     SELECT cdc_internal.create_subscription(cdc_internal.caller(), name, publication, subscriber, snapshot,
                                             if_not_empty, read_only, apply_mode, fast_copy, copy_jobs, on_drop, format,
-                                            commit_interval, string_columns);
+                                            commit_interval, string_columns, origin_column);
 END;
 COMMENT ON PROCEDURE cdc.create_subscription IS
     'keeps a publication''s queue for one more subscriber, which pgcdc agent fills and feeds';

@@ -138,7 +138,7 @@ CREATE TABLE cdc_internal.disabled_tables (relation regclass PRIMARY KEY);
 DROP VIEW cdc_internal.uses;
 ALTER TABLE cdc_internal.publications ADD is_whole boolean;
 ALTER TABLE cdc_internal.subscriptions
-    ADD on_drop text, ADD format text, ADD commit_interval interval, ADD string_columns text[];
+    ADD on_drop text, ADD format text, ADD commit_interval interval, ADD string_columns text[], ADD origin_column text;
 ALTER TABLE cdc_internal.deliveries ADD dropped_tables text[];
 ALTER TABLE cdc_internal.articles ADD operations text[];
 CREATE TABLE cdc_internal.postponed (source_id integer NOT NULL, relations oid[] NOT NULL);

@@ -10,6 +10,7 @@ use pgcdc_delivery::Blocker;
 use pgcdc_error::{Error, Result};
 use pgcdc_pgcopy::{Engine, Extent, Plan, Progress, READING, default_jobs, followers};
 use pgcdc_sandbox::Reader;
+use postgres_protocol::escape::escape_literal;
 
 use crate::distributor::Distributor;
 use crate::locking::{chosen, lock, locks_in_order, opening, refuse_renamed, relations, release_first, source_table};
@@ -21,6 +22,8 @@ pub struct Snapshot {
     session: Session,
     info: SnapshotInfo,
     readers: HashMap<ArticleId, Reader>,
+    /// Under `origin_column`, the constant that leads each row.
+    origin: Option<String>,
 }
 
 /// How an article's rows are read.
@@ -72,7 +75,9 @@ impl Snapshot {
         };
         let readers = Reader::of(&session, &relations(&info.articles)).await?;
         let readers = info.articles.iter().map(|article| article.id).zip(readers).collect();
-        let snapshot = Self { session, info, readers };
+        let Subscription { name, origin_column, .. } = &publisher.subscription;
+        let origin = origin_column.as_ref().map(|_| format!("{}::text", escape_literal(name)));
+        let snapshot = Self { session, info, readers, origin };
         snapshot.session.run(snapshot.restriction()).await.map(|()| Ok(snapshot))
     }
 
@@ -102,16 +107,18 @@ impl Snapshot {
     /// What a COPY reads for an article's rows that meet `condition`.
     pub fn part(&self, article: &Article, condition: Option<&str>) -> Result<String> {
         let columns = article.definition.table().columns;
-        let names = list(columns.iter().map(|column| Quoted::new(&column.name)));
+        let names =
+            list(self.origin.iter().cloned().chain(columns.iter().map(|column| Quoted::new(&column.name).to_string())));
         // No query is planned for this, and so no code runs.
-        if is_whole(article) && condition.is_none() {
+        if is_whole(article) && condition.is_none() && self.origin.is_none() {
             return Ok(format!("{} ({names})", Quoted::qualified(&article.schema, &article.name)));
         }
         let (reader, rows) =
             (self.reader(article), format!("{} AND {}", published_rows(article), condition.unwrap_or("true")));
-        let types: Vec<_> = columns.iter().map(|column| column.type_name.as_str()).collect();
+        let types: Vec<_> =
+            self.origin.iter().map(|_| "text").chain(columns.iter().map(|column| column.type_name.as_str())).collect();
         // A function's rows must have a column.
-        let query = match columns.is_empty() {
+        let query = match types.is_empty() {
             true => reader
                 .query(&format!("SELECT 1 FROM {rows}"), &["integer"])
                 .map(|ones| format!("(SELECT FROM ({ones}) ones)")),
@@ -141,7 +148,9 @@ impl Snapshot {
                 (Reader::Refused(..), _) => vec![None],
                 (_, Engine::Fast { jobs }) => extent.ranges(total, jobs),
                 // A sandbox stores a part's rows before it gives any.
-                (Reader::Sandbox(_) | Reader::View(_), _) if !is_whole(article) => extent.ranges(total, 1),
+                (Reader::Sandbox(_) | Reader::View(_), _) if !is_whole(article) || self.origin.is_some() => {
+                    extent.ranges(total, 1)
+                }
                 _ => vec![None],
             };
             let queries = ranges.iter().map(|range| self.part(article, range.as_deref())).collect::<Result<_>>()?;

@@ -10,6 +10,7 @@ use pgcdc_connection::Session;
 use pgcdc_error::{Error, Result, SqlState};
 use pgcdc_pgcopy::relay::Format;
 use pgcdc_sandbox::{OWNER, Owner, UntrustedCode};
+use postgres_protocol::escape::escape_literal;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::json;
@@ -62,6 +63,8 @@ pub struct Destination {
     pub extra_names: Vec<String>,
     pub has_key: bool,
     pub operations: Operations,
+    /// In a table that other publishers feed too, the condition for the article's rows.
+    pub share: Option<String>,
     /// tokio-postgres knows the types of all its columns without asking the server.
     pub has_known_types: bool,
     stamp: i64,
@@ -156,6 +159,16 @@ impl Found {
         Ok(self.owner.count(subscriber, &format!("SELECT FROM {} LIMIT 1", self.rows(name))).await? > 0)
     }
 
+    /// The same for the article's share of them. Until the table has its `origin_column`, that is all.
+    pub fn share(&self, table: &Definition) -> String {
+        let has_column = table.columns.first().is_some_and(|first| self.column(&first.name).is_some());
+        format!(
+            "{} WHERE {}",
+            self.rows(&table.destination()),
+            if has_column { share_of(table) } else { "true".into() }
+        )
+    }
+
     /// An unlogged table would lose its rows in a crash, and the position would not.
     pub fn check_kind(&self, shown: &str) -> Result<()> {
         if self.is_logged {
@@ -194,10 +207,18 @@ pub fn printed(value: impl std::fmt::Display) -> String {
     format!("CASE WHEN num_nulls({value}) = 0 THEN concat({value}) END")
 }
 
+/// The condition for those of a table's rows that its article may touch.
+pub fn share_of(table: &Definition) -> String {
+    match table.origin.as_ref().zip(table.columns.first()) {
+        Some((value, column)) => format!("{} = {}", Quoted::new(&column.name), escape_literal(value)),
+        None => "true".into(),
+    }
+}
+
 /// Whether a column of the subscriber's type `own` can take the values of a `published` one. Where a table has rows
-/// that outlast a change of type, a column may have had to become text.
+/// that a change of type did not reach, a column may have had to become text.
 pub fn can_take(own: &str, published: &str, table: &Definition) -> bool {
-    holds(own, published) || own == "text" && table.operations.keep_rows()
+    holds(own, published) || own == "text" && (table.operations.keep_rows() || table.origin.is_some())
 }
 
 /// What we had read of a table no longer holds.
@@ -278,6 +299,7 @@ impl Destination {
             extra_names: found.columns.into_iter().map(|column| column.name).collect(),
             has_key,
             operations: definition.operations.clone(),
+            share: definition.origin.as_ref().map(|_| share_of(definition)),
             has_known_types,
             stamp: found.stamp,
             table: table.clone(),

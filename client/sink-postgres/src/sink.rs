@@ -18,7 +18,7 @@ use crate::destination::Destination;
 use crate::position::{StoredPosition, record_publisher};
 use crate::schema::{Purpose, Replica, refuse_loop};
 use crate::snapshot::{load, translated, wanted};
-use crate::staged::lock_for_copying;
+use crate::staged::{lock_for_copying, take_turn};
 use crate::whole::{LastLook, require_ready};
 
 /// So many of a distant subscriber's tables are prepared before they have a change.
@@ -105,6 +105,9 @@ impl PostgresSink {
         self.connections.subscriber.unpin();
         self.applier.forget_statements();
         self.connections.subscriber.run("SET LOCAL ROLE NONE; SET LOCAL enable_seqscan = on").await?;
+        if self.connections.subscription.origin_column.is_some() {
+            take_turn(&self.connections.subscriber).await?;
+        }
         let outcome = work(&self.connections, &mut self.replica).await?;
         self.connections.subscriber.run("SET LOCAL enable_seqscan = off").await.map(|()| outcome)
     }
@@ -219,6 +222,7 @@ impl Sink for PostgresSink {
         if self.replica.has_drops_due(connections) {
             stored.begin(subscriber).await?;
             subscriber.unpin();
+            lock_for_copying(subscriber).await?;
             self.replica.attempt(connections, &[], async |replica| replica.discard_dropped(connections).await).await?;
             self.replica.settle(connections, false).await?;
             subscriber.commit().await?;

@@ -58,6 +58,18 @@ pub async fn lock_for_copying(subscriber: &Session) -> Result<()> {
     Ok(())
 }
 
+/// The same for a transaction that may have written to tables which other subscriptions feed too. Whoever has the lock
+/// may be waiting for those, so it is rolled back before it waits.
+pub async fn take_turn(subscriber: &Session) -> Result<()> {
+    if subscriber.read(&format!("SELECT to_json(pg_try_advisory_xact_lock({COPY_LOCK}))"), &[]).await? {
+        return Ok(());
+    }
+    subscriber.roll_back().await?;
+    subscriber.begin().await?;
+    lock_for_copying(subscriber).await?;
+    Err(Error::restart("another subscription was altering or copying a table"))
+}
+
 pub async fn leftovers(session: &Session) -> Result<Vec<String>> {
     let sql =
         "SELECT to_json(ARRAY(SELECT nspname FROM pg_namespace WHERE nspname ~ $1 AND pg_has_role(nspowner, 'USAGE')))";

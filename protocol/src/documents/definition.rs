@@ -90,6 +90,8 @@ pub struct Definition {
     pub partitions: BTreeMap<u32, Partition>,
     #[serde(default)]
     pub operations: Operations,
+    /// Only in a subscriber's terms: its first column is an `origin_column`, and has this value in the article's rows.
+    pub origin: Option<String>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -107,7 +109,7 @@ pub struct Partition {
     pub layout: Option<Vec<(String, Option<String>)>>,
 }
 
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Column {
     pub number: ColumnNumber,
     pub name: String,

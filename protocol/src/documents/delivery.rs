@@ -27,6 +27,8 @@ pub struct Subscription {
     pub commit_seconds: Option<f64>,
     /// The columns that Delta tables or topics have as strings, each as `schema.table.column`.
     pub string_columns: Vec<String>,
+    /// The column that holds its name in each of its rows, in tables that it shares with other publishers.
+    pub origin_column: Option<String>,
     /// Its publication has the whole database.
     pub is_whole: bool,
     pub is_paused: bool,

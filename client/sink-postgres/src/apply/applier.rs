@@ -13,6 +13,7 @@ use pgcdc_connection::Session;
 use pgcdc_delivery::{Articles, Change, Manner, Run};
 use pgcdc_error::{Error, Result};
 
+use super::adapter::{Adapter, Source};
 use super::kept;
 use super::net::Merged;
 use super::ordered::{Pipeline, check_fit};
@@ -109,6 +110,7 @@ impl Applier {
             match step {
                 Step::Row(id, described, command, manner, lsn) => {
                     let table = pass.table_to_change(id, &described).await?;
+                    let command = table.adapter.as_ref().map_or(command, |adapter| adapter.command(command, &merged));
                     pass.take(Held { id, table, manner, lsn, before: None, command, is_left_out: false }).await?;
                 }
                 Step::Other(Change::Truncate(ids)) => {
@@ -153,10 +155,10 @@ impl Applier {
             try_join_all(wanted.iter().map(|(&id, described)| find(connections, replica, id, described))),
             Facts::read(&connections.subscriber, names.iter()),
         )?;
-        for (((id, described), (destination, definition)), facts) in wanted.into_iter().zip(found).zip(facts) {
+        for (((id, described), (destination, definition, adapter)), facts) in wanted.into_iter().zip(found).zip(facts) {
             let properties = Properties::new(&destination, definition, facts);
             let (table, prepared) =
-                (translate(&described, definition), Rc::new(Prepared::new(destination, properties)));
+                (translate(&described, definition), Rc::new(Prepared::new(destination, properties, adapter)));
             self.prepared.insert(id, Known { described, table, prepared });
         }
         Ok(())
@@ -328,14 +330,24 @@ async fn find<'r>(
     replica: &'r Replica,
     id: ArticleId,
     described: &Table,
-) -> Result<(Destination, &'r Definition)> {
+) -> Result<(Destination, &'r Definition, Option<Adapter>)> {
     let unknown = || FormatError::Malformed("a command is for a table that the subscriber was never given".into());
     let definition = replica.tables.definition(id).ok_or_else(unknown)?;
-    let table = translate(described, definition);
+    let mut table = translate(described, definition);
+    let adapter = definition.origin.as_ref().map(|origin| {
+        let sources =
+            [Source::Constant(Some(origin.clone()))].into_iter().chain((0..table.columns.len()).map(Source::Place));
+        let Table { columns, .. } = definition.table();
+        if !table.key.is_empty() {
+            table.key.extend(columns.first().map(|column| column.number));
+        }
+        table.columns.splice(..0, columns.into_iter().take(1));
+        Adapter(sources.collect())
+    });
     let checked = replica.check_destination(connections, id, definition);
     let (checked, destination) =
         tokio::join!(biased; checked, Destination::find_as(&connections.subscriber, &table, Some(definition)));
-    Ok((checked.and(destination)?, definition))
+    Ok((checked.and(destination)?, definition, adapter))
 }
 
 /// The stream names types as the publisher does.

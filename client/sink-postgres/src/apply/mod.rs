@@ -6,6 +6,7 @@
 //! Where a table may not have the rows that its changes expect, those are held back for a `lookup`, and `kept` says what
 //! is to be sent in their place.
 
+mod adapter;
 mod applier;
 mod kept;
 mod lookup;

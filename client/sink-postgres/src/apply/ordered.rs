@@ -211,14 +211,21 @@ impl<'a> Pipeline<'a> {
     /// Deletes the rows of a partition that the publisher no longer has.
     pub async fn remove(&mut self, table: &Rc<Prepared>, condition: &str) -> Result<()> {
         self.send_setting(table, "SET LOCAL enable_seqscan = on".into()).await?;
-        self.send_text(table, format!("DELETE FROM {} WHERE {condition}", table.destination.rows)).await?;
+        let Destination { rows, share, .. } = &table.destination;
+        let share = share.as_deref().unwrap_or("true");
+        self.send_text(table, format!("DELETE FROM {rows} WHERE ({condition}) AND {share}")).await?;
         self.send_setting(table, "SET LOCAL enable_seqscan = off".into()).await
     }
 
     /// One statement, since foreign keys may join the tables; and no CASCADE, since only the publisher's count.
     pub async fn truncate(&mut self, tables: &[Rc<Prepared>], is_referred_to: bool) -> Result<()> {
         let Some(first) = tables.first() else { return Ok(()) };
-        if !is_referred_to && tables.iter().all(|table| table.destination.owner == first.destination.owner) {
+        if first.destination.share.is_some() {
+            for table in tables {
+                self.remove(table, "true").await?;
+            }
+            return Ok(());
+        } else if !is_referred_to && tables.iter().all(|table| table.destination.owner == first.destination.owner) {
             let names = list(tables.iter().map(|table| &table.destination.rows));
             return self.send_text(first, format!("TRUNCATE {names}")).await;
         }

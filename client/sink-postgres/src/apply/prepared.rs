@@ -5,6 +5,7 @@ use std::collections::HashMap;
 
 use tokio_postgres::Statement;
 
+use super::adapter::Adapter;
 use super::properties::Properties;
 use super::statements::Shape;
 use crate::destination::Destination;
@@ -13,6 +14,7 @@ use crate::destination::Destination;
 pub struct Prepared {
     pub destination: Destination,
     pub properties: Properties,
+    pub adapter: Option<Adapter>,
     /// Whether most of its last updates and deletes found no set.
     pub goes_singly: Cell<bool>,
     /// `None` for one that is being prepared.
@@ -36,7 +38,7 @@ impl Sql {
 }
 
 impl Prepared {
-    pub fn new(destination: Destination, properties: Properties) -> Self {
-        Self { destination, properties, goes_singly: Cell::new(true), statements: RefCell::default() }
+    pub fn new(destination: Destination, properties: Properties, adapter: Option<Adapter>) -> Self {
+        Self { destination, properties, adapter, goes_singly: Cell::new(true), statements: RefCell::default() }
     }
 }

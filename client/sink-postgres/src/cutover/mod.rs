@@ -69,6 +69,7 @@ async fn cut_over(
     is_check: bool,
     refreshed: Refreshed,
 ) -> Result<Report> {
+    refuse_if_shared(&sink.connections.subscription)?;
     refuse_if_halted(&sink.connections.subscription, is_check)?;
     sink.require_snapshot().await?;
     let connections @ Connections { subscription, publisher, .. } = &*Rc::clone(&sink.connections);
@@ -147,6 +148,15 @@ async fn finish(
     }
     let (subscription, Outcome { dropped, failures, .. }) = (subscription.name.clone(), outcome);
     Ok(Report { subscription, is_check, sequences: settings, unpublished, dropped, failures, is_closed: false })
+}
+
+fn refuse_if_shared(subscription: &Subscription) -> Result<()> {
+    if subscription.origin_column.is_none() {
+        return Ok(());
+    }
+    let message = format!("subscription {:?} shares its tables with other publishers", subscription.name);
+    let hint = "Stop the application, wait with cdc.wait_for_subscription(), and set the sequences yourself.";
+    Err(Error::new(&SqlState::FEATURE_NOT_SUPPORTED, message).hint(hint))
 }
 
 /// The real run tries a stopped subscription again, as any agent does.

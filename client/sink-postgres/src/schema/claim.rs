@@ -17,7 +17,7 @@ use super::overlap::{detached_meanwhile, follow_detach, refuse_overlap};
 use super::own_rows::Cause;
 use super::parts::Plan;
 use super::replica::Replica;
-use super::{columns, generated, guests, partitions};
+use super::{columns, generated, guests, hub, partitions};
 use crate::connections::Connections;
 use crate::destination::{Destination, Found, missing_table};
 use crate::named::{check_names, creator};
@@ -129,8 +129,11 @@ impl Replica {
         let found =
             subscriber.side_by_side(&tables, async |new| Found::read(subscriber, &new.destination()).await).await?;
         for (&(id, version, new), found) in articles.iter().zip(found) {
-            let found = found.filter(|_| !detached.contains(&id));
+            let mut found = found.filter(|_| !detached.contains(&id));
             let old = self.predecessor(id, new).filter(|_| found.is_some());
+            if let Some(found) = &mut found {
+                hub::hide_others(connections, found, old.as_ref().unwrap_or(new)).await?;
+            }
             candidates.push(Candidate { id, version, new, old, found });
         }
         if purpose != Purpose::Trust {
@@ -255,6 +258,11 @@ impl<'d> Candidate<'d> {
         if matches!(creator, Creator::Agent) {
             check_names(subscriber, new, &new.code(), false).await?;
         }
+        if new.origin.is_some() && !is_new {
+            hub::follow(connections, id, (self.old.as_ref(), new), &Fills::new()).await?;
+            let (destination, parts) = (Destination::find(subscriber, new).await?, Plan::new(id, new, new));
+            return Ok(Claim { id, destination, is_new, definition: new, old, parts, made });
+        }
         let parts = Plan::new(id, &old, new);
         parts.remove(subscriber).await?;
         match Found::read(subscriber, &new.destination()).await? {
@@ -289,10 +297,19 @@ async fn lock<'c, 'd>(
         found.check_kind(&new.shown())?;
         let has_rows = async {
             // An attempt that finds no lock later has emptied the table in vain.
-            let mode = if old.as_ref().is_some_and(|old| old.columns != new.columns) { "ACCESS" } else { "" };
+            let mode = match old {
+                Some(old) if old.columns != new.columns => "ACCESS",
+                // The other publishers' rows go on arriving.
+                _ if new.origin.is_some() => "SHARE UPDATE",
+                _ => "",
+            };
             subscriber.run(&format!("LOCK {} IN {mode} EXCLUSIVE MODE", found.rows(&new.destination()))).await?;
             found.check_code(subscriber, &new.table()).await?;
-            found.has_rows(subscriber, &new.destination()).await
+            found
+                .owner
+                .count(subscriber, &format!("SELECT FROM {} LIMIT 1", found.share(new)))
+                .await
+                .map(|rows| rows > 0)
         };
         let has_rows = has_rows.await.map_err(|error| error.context("subscriber").in_table(new.shown()))?;
         if !has_rows || new.operations.keep_rows() {
@@ -315,6 +332,10 @@ async fn lock<'c, 'd>(
 }
 
 async fn empty(subscriber: &Session, full: &[(&Candidate<'_>, &Found)], purpose: Purpose) -> Result<()> {
+    let (shared, full): (Vec<_>, Vec<_>) = full.iter().partition(|(table, _)| table.new.origin.is_some());
+    for (table, found) in shared {
+        subscriber.run(&found.owner.script(&format!("DELETE FROM {}", found.share(table.new)))).await?;
+    }
     let mut full: Vec<_> =
         full.iter().map(|(table, found)| (&found.owner, found.rows(&table.new.destination()))).collect();
     while let Some(&(owner, _)) = full.first() {

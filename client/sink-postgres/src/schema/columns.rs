@@ -3,7 +3,7 @@
 //! Each step looks at what the subscriber has, since its table may be wider than the publisher's, and a person may
 //! have been there first.
 
-use pg_cdc_protocol::documents::{Column, Definition, Fills, NeedKind};
+use pg_cdc_protocol::documents::{Column, Definition, Fills, NeedKind, UserType};
 use pg_cdc_protocol::name::{Quoted, list};
 use pg_cdc_protocol::type_name::holds;
 use pgcdc_connection::Session;
@@ -82,6 +82,10 @@ fn bare(column: &Column) -> Column {
 
 /// Why altering the subscriber's table would not give it the publisher's values, if so.
 pub fn reason_to_copy(found: &Found, old: &Definition, new: &Definition) -> Option<String> {
+    let is_respelt = |new: &UserType| old.types.iter().any(|old| old.id == new.id && !new.prints_as(old));
+    if let Some(respelt) = new.types.iter().find(|used| new.origin.is_some() && is_respelt(used)) {
+        return Some(format!("the values of type {} are spelt otherwise", respelt.name));
+    }
     new.columns.iter().find_map(|column| match old.column(column.number) {
         None if found.column(&column.name).is_some() && old.columns.iter().all(|old| old.name != column.name) => {
             Some(format!("the subscriber had a column {:?} of its own", column.name))

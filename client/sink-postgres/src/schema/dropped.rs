@@ -54,6 +54,9 @@ impl Replica {
             if self.own_rows.may_have_any(subscriber, (id, &found), &table).await? {
                 return Ok(());
             }
+            if table.origin.is_some() {
+                return self.leave(connections, id).await;
+            }
             let released = sequences::release(subscriber, &table, None).await?;
             if subscription.is_whole {
                 obstacles::drop_around(subscriber, &self.tables, &table).await?;

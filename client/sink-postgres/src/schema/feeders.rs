@@ -1,4 +1,4 @@
-//! One subscription of one publisher feeds a table.
+//! One subscription of one publisher feeds a table, or one value of its `origin_column`.
 //!
 //! Only the subscriber knows all who feed it, so the check is made there.
 
@@ -14,12 +14,13 @@ use crate::connections::Connections;
 use crate::position::{FEEDER, StoredPosition};
 
 /// The subscriptions other than `$1` that feed a table in `$2`, one of its partitions, or a table that it is a
-/// partition of. Destinations are stored with both names in quotes.
+/// partition of. One is left out if it has another value in the same origin column. Destinations are stored with both
+/// names in quotes.
 const RIVALS: &str = r#"
     SELECT to_json(ARRAY(
         SELECT DISTINCT ON (s.id) json_build_object(
             'id', s.id, 'name', s.name, 'applied_lsn', s.applied_lsn, 'feeder', {feeder}, 'table', wanted.shown)
-        FROM json_to_recordset($2::json) wanted(name text, shown text)
+        FROM json_to_recordset($2::json) wanted(name text, shown text, origin text, first_column text)
         CROSS JOIN LATERAL (
             SELECT wanted.name UNION
             SELECT format('"%s"."%s"', replace(nspname::text, '"', '""'), replace(relname::text, '"', '""'))
@@ -27,7 +28,9 @@ const RIVALS: &str = r#"
                   SELECT relid FROM pg_partition_ancestors(to_regclass(wanted.name))) related
             JOIN pg_class c ON c.oid = relid::oid JOIN pg_namespace n ON n.oid = relnamespace) names(destination)
         JOIN pgcdc.articles a USING (destination)
-        JOIN pgcdc.subscriptions s ON s.id = a.subscription AND s.id <> $1::uuid))"#;
+        JOIN pgcdc.subscriptions s ON s.id = a.subscription AND s.id <> $1::uuid
+        WHERE (destination = wanted.name AND state#>>'{definition,origin}' <> wanted.origin
+               AND state#>>'{definition,columns,0,name}' = first_column) IS NOT TRUE))"#;
 
 #[derive(Deserialize)]
 struct Rival {
@@ -41,7 +44,7 @@ struct Rival {
 /// Fails unless these tables are free for this subscription. The records of those that it succeeds are deleted.
 pub async fn refuse_second_feeder(connections: &Connections, tables: &[&Definition]) -> Result<()> {
     let Connections { subscriber, subscription, publisher, .. } = connections;
-    let wanted = tables.iter().map(|table| json!({ "name": table.destination().as_str(), "shown": table.shown() }));
+    let wanted = tables.iter().map(|table| json!({ "name": table.destination().as_str(), "shown": table.shown(), "origin": table.origin, "first_column": table.columns.first().map(|it| &it.name) }));
     let wanted = json!(wanted.collect::<Vec<_>>()).to_string();
     let rivals: Vec<Rival> = subscriber.read(&RIVALS.replace("{feeder}", FEEDER), &[&subscription.id, &wanted]).await?;
     if rivals.is_empty() {
@@ -71,7 +74,8 @@ pub async fn refuse_second_feeder(connections: &Connections, tables: &[&Definiti
                     "subscription {name:?} of another publisher{publisher} already feeds {table} on this subscriber"
                 ),
                 format!(
-                    "Nothing was changed. Give the article another destination. If that subscription has been dropped, \
+                    "Nothing was changed. Give the article another destination, or have both subscriptions made with the \
+                     same origin_column and different names. If that subscription has been dropped, \
                      run DELETE FROM pgcdc.subscriptions WHERE id = '{id}' on the subscriber, and resume this one. \
                      Or, to end its delivery and have all tables copied from here, {take_over}."
                 ),

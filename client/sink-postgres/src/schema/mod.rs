@@ -7,7 +7,9 @@
 //! (`claim`), from no definition or from whichever it had. Either is tried in `attempts` that hold up no reader.
 //!
 //! The subscriber's `own_rows`, `views` and other `dependents` outlive all of that, and so may a table that was
-//! `dropped`. An `archive` has fewer constraints than its source, and its values take a `conversion` of their own. A table is refused if it has other `feeders`, or would close one of the `loops`.
+//! `dropped`. An `archive` and a `hub` hold rows that a change on the publisher has not reached, so they have fewer
+//! constraints, and their values take a `conversion` of their own. A table is refused if it has other `feeders`, or
+//! would close one of the `loops`.
 //!
 //! All of it runs in the transaction that moves the position, so the record cannot disagree with the tables.
 
@@ -22,6 +24,7 @@ mod dropped;
 mod feeders;
 mod generated;
 mod guests;
+mod hub;
 mod links;
 mod loops;
 mod names;

@@ -10,6 +10,7 @@ use tracing::warn;
 
 use super::ddl::move_to;
 use super::feeders::refuse_second_feeder;
+use super::hub;
 use super::replica::Replica;
 use crate::connections::Connections;
 use crate::destination::Found;
@@ -45,6 +46,9 @@ impl Replica {
         let Some(old) = self.tables.definition(id).filter(|old| old.destination() != new.destination()) else {
             return Ok(());
         };
+        if hub::is_move(connections, old, new).await? {
+            return self.leave(connections, id).await;
+        }
         let (subscriber, from) = (&connections.subscriber, (old.schema.clone(), old.name.clone()));
         let is_there = Found::read(subscriber, &old.destination()).await?.is_some();
         refuse_second_feeder(connections, &[new]).await?;

@@ -69,6 +69,10 @@ impl Objects {
                 }
             }
             let Some(new) = new else { break };
+            if definition.origin.is_some() {
+                // Other publishers still use the type as it was, so it may only gain labels.
+                self.types = Types::default();
+            }
             self.types.set_aside(subscriber, (&new.schema, &new.name), Some(new.id)).await?;
             // One that the stream has not been following may be out of date.
             let is_newcomer = self.types.get(new).is_none_or(|old| old.qualified_name() != new.qualified_name());

@@ -190,7 +190,7 @@ impl OwnRows {
             Cause::Reinitialized | Cause::Removed => surplus.is_some_and(|surplus| surplus != 0),
         };
         if is_in_doubt || was_archive {
-            self.save(subscriber, (id, found), (old, &new.destination()), "true", (surplus, cause)).await?;
+            self.save(subscriber, (id, found), (old, new), "true", (surplus, cause)).await?;
         }
         Ok(())
     }
@@ -200,7 +200,7 @@ impl OwnRows {
         &mut self,
         subscriber: &Session,
         (article, found): (ArticleId, &Found),
-        (definition, name): (&Definition, &Quoted),
+        (definition, renamed): (&Definition, &Definition),
         condition: &str,
         (surplus, cause): (Option<i64>, Cause),
     ) -> Result<()> {
@@ -214,7 +214,8 @@ impl OwnRows {
             })
             .unzip();
         create_temporary(subscriber, &table, &list(declarations)).await?;
-        let insert = format!("INSERT INTO {table} SELECT {} FROM {} WHERE {condition}", list(values), found.rows(name));
+        let insert =
+            format!("INSERT INTO {table} SELECT {} FROM {} AND ({condition})", list(values), found.share(renamed));
         subscriber.run(&as_owner(found, &[&table], &insert)).await?;
         let columns = columns_of(found, definition).map(|(column, number)| (column.name.clone(), number)).collect();
         self.saved.push(Saved { article, table, source: found.oid, columns, surplus, cause });
@@ -254,12 +255,15 @@ impl OwnRows {
         if let Some(ours) = &mut ours {
             subscriber.run("SET LOCAL ROLE NONE; SET LOCAL enable_seqscan = on").await?;
             let found = Found::read(subscriber, &name).await?.ok_or_else(|| missing_table(table.shown()))?;
-            subscriber.run(&format!("LOCK {} IN EXCLUSIVE MODE", found.rows(&name))).await?;
+            // Other publishers' agents would wait for that, and it for them.
+            if table.origin.is_none() {
+                subscriber.run(&format!("LOCK {} IN EXCLUSIVE MODE", found.rows(&name))).await?;
+            }
             let condition = condition.unwrap_or("true");
             let (rows, removed) = count_rows(subscriber, &found, table, condition).await?;
             if rows != *ours && removed > 0 {
                 let reason = (Some(rows - *ours), Cause::Removed);
-                self.save(subscriber, (id, &found), (table, &name), condition, reason).await?;
+                self.save(subscriber, (id, &found), (table, table), condition, reason).await?;
             }
             *ours -= removed;
             subscriber.run("SET LOCAL enable_seqscan = off").await?;
@@ -341,7 +345,7 @@ impl Saved {
                  FROM (SELECT {before}, 1 FROM {} UNION ALL SELECT {after}, -1 FROM {}) every(identity, weight)
                  GROUP BY identity HAVING sum(weight) > 0",
                 self.table,
-                found.rows(&table.destination())
+                found.share(table)
             );
             subscriber.run(&format!("TRUNCATE {lost}; {}", as_owner(&found, &[&lost, &self.table], &insert))).await?;
             let sql = format!("SELECT to_json(coalesce(sum(row_count), 0)::bigint) FROM {lost}");
@@ -368,7 +372,7 @@ fn columns_of<'f>(
 
 /// How many rows the table has, and how many of them meet `condition`.
 async fn count_rows(subscriber: &Session, found: &Found, table: &Definition, condition: &str) -> Result<(i64, i64)> {
-    let rows = found.rows(&table.destination());
+    let rows = found.share(table);
     let sql = format!("SELECT json_build_array(count(*), count(*) FILTER (WHERE {condition})) FROM {rows}");
     subscriber.read(&Reader::new(subscriber, found.oid).await?.query(&sql, &["json"])?, &[]).await
 }

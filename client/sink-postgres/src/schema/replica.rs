@@ -17,7 +17,7 @@ use super::objects::{Objects, Scope};
 use super::overlap::refuse_overlap;
 use super::own_rows::OwnRows;
 use super::parts::Plan;
-use super::{columns, generated, partitions, read_only};
+use super::{columns, generated, hub, partitions, read_only};
 use crate::connections::Connections;
 use crate::destination::{Found, missing_table};
 use crate::named::check_names;
@@ -65,9 +65,15 @@ impl Replica {
         fills: &Fills,
     ) -> Result<Altered> {
         let subscriber = &connections.subscriber;
+        if let Some(old) = self.tables.definition(id)
+            && hub::is_move(connections, old, new).await?
+        {
+            return Ok(Altered::NeedsCopy("it has another name, and other publishers feed it too".into()));
+        }
         self.rename(connections, id, new).await?;
-        let found = Found::read(subscriber, &new.destination()).await?.ok_or_else(|| missing_table(new.shown()))?;
+        let mut found = Found::read(subscriber, &new.destination()).await?.ok_or_else(|| missing_table(new.shown()))?;
         let old = self.tables.definition(id).cloned().unwrap_or_default();
+        hub::hide_others(connections, &mut found, &old).await?;
         if let Some(reason) = columns::reason_to_copy(&found, &old, new) {
             return Ok(Altered::NeedsCopy(reason));
         }
@@ -79,6 +85,12 @@ impl Replica {
         let found = Found::read(subscriber, &new.destination()).await?.unwrap_or(found);
         found.check_code(subscriber, &new.table()).await?;
         check_names(subscriber, new, &new.code(), false).await?;
+
+        if new.origin.is_some() {
+            hub::follow(connections, id, (Some(&old), new), fills).await?;
+            self.tables.record(id, version, new);
+            return generated::check_changes(connections, &old, new).await.map(|()| Altered::Done);
+        }
 
         let plan = Plan::new(id, &old, new);
         self.links.unlink(subscriber, &self.tables, id, Some(new)).await?;
@@ -111,7 +123,7 @@ impl Replica {
             && let Some(state) = self.tables.get_mut(id)
         {
             state.is_former = true;
-            read_only::set(subscriber, &[state.definition.destination()], None).await?;
+            read_only::set(subscriber, &[&state.definition], None).await?;
         }
         Ok(())
     }
@@ -129,7 +141,7 @@ impl Replica {
 
     /// Gives every table the trigger that `read_only` asks for, or takes it away.
     pub async fn guard(&self, subscriber: &Session, subscription: &Subscription) -> Result<()> {
-        let tables: Vec<_> = self.tables.live().map(|(_, definition)| definition.destination()).collect();
+        let tables: Vec<_> = self.tables.live().map(|(_, definition)| definition).collect();
         read_only::set(subscriber, &tables, subscription.read_only.then_some(&subscription.name)).await
     }
 

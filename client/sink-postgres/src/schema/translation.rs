@@ -8,9 +8,9 @@ use pg_cdc_protocol::name::Quoted;
 use pgcdc_error::Result;
 use regex::{Captures, Regex};
 
-use super::archive;
 use super::needs::extension_schema;
 use super::objects::Objects;
+use super::{archive, hub};
 use crate::connections::Connections;
 
 /// A string, or a name with what may qualify it. A type's name has its cast, and an operator counts as a name.
@@ -76,6 +76,9 @@ impl Objects {
             }
         }
         archive::loosen(&mut definition);
+        if let Some(column) = &connections.subscription.origin_column {
+            hub::add_origin(&mut definition, column, &connections.subscription.name)?;
+        }
         collate(connections, &mut definition).await.map(|()| definition)
     }
 

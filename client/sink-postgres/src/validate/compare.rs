@@ -19,11 +19,12 @@ use pgcdc_error::{Error, Result, SqlState};
 use pgcdc_pgcopy::Progress;
 use pgcdc_pgcopy::relay::Format;
 use pgcdc_sandbox::Reader;
+use postgres_protocol::escape::escape_literal;
 use tokio_postgres::types::Type;
 
 use super::own_columns;
 use crate::connections::Connections;
-use crate::destination::{Column, Destination, Found, printed};
+use crate::destination::{Column, Destination, Found, printed, share_of};
 use crate::merging::merge;
 use crate::writing::{Lock, could_not_copy, send};
 
@@ -181,9 +182,14 @@ impl<'a> Comparison<'a> {
         let sql = "SELECT to_json(replace(getdatabaseencoding()::text, 'SQL_ASCII', 'UTF8'))";
         let is_recoded = publisher.read::<String>(sql, &[]).await? != subscriber.read::<String>(sql, &[]).await?;
         let ours = Side::new(publisher, published_rows(article), (&destination, ours), is_recoded, |column| {
-            widened(&column.name, column.is_wider.then_some(&column.base_type))
+            let origin =
+                stored.origin.as_ref().filter(|_| destination.columns.first().is_some_and(|it| it.name == column.name));
+            match origin {
+                Some(origin) => format!("{}::text", escape_literal(origin)),
+                None => widened(&column.name, column.is_wider.then_some(&column.base_type)),
+            }
         });
-        let rows = format!("{} WHERE true", destination.rows);
+        let rows = format!("{} WHERE {}", destination.rows, share_of(stored));
         let theirs = Side::new(subscriber, rows, (&destination, theirs), is_recoded, |column| column.name.to_string());
         Ok(Self { snapshot, article, destination, missing_columns, ours, theirs })
     }
@@ -277,11 +283,15 @@ impl<'a> Comparison<'a> {
 
     /// `(id)=(7)`, as in an error.
     fn show(&self, key: &[u8]) -> String {
-        let table = self.article.definition.table();
-        let names = table.columns.iter().zip(&self.destination.columns).filter(|(_, column)| column.identifies);
+        let names = self
+            .destination
+            .published_names()
+            .into_iter()
+            .zip(&self.destination.columns)
+            .filter(|(_, column)| column.identifies);
         let key = String::from_utf8_lossy(key);
         let rest = if key.chars().nth(SHOWN).is_some() { "..." } else { "" };
-        format!("({})={key:.SHOWN$}{rest}", list(names.map(|(column, _)| &column.name)))
+        format!("({})={key:.SHOWN$}{rest}", list(names.map(|(name, _)| name)))
     }
 
     /// All that differ go before any comes back, so no order of them can break a unique index.
