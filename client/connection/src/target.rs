@@ -113,11 +113,21 @@ impl Target {
     /// For a program that uses libpq: keywords that are safe on its command line, and the password for its environment.
     pub fn for_libpq(&self) -> Result<(String, Option<String>), ConnectionError> {
         let given = conninfo::parse(&self.text)?;
-        let pairs = given.pairs().filter(|(keyword, _)| !keyword.ends_with("password"));
-        let pairs =
-            pairs.map(|(keyword, value)| format!("{keyword}='{}' ", value.replace('\\', "\\\\").replace('\'', "\\'")));
         let defaults = String::from("fallback_application_name=pgcdc connect_timeout=10 ");
-        Ok((defaults + &pairs.collect::<String>(), given.given("password").map(String::from)))
+        Ok((defaults + &without_passwords(&given), given.given("password").map(String::from)))
+    }
+
+    /// Keywords that can be stored. They hold no password, and mean this database whatever the `PG*` variables say.
+    pub fn to_store(&self) -> Result<String, ConnectionError> {
+        let mut keywords = conninfo::parse(&self.text)?;
+        if keywords.given("service").is_none() {
+            let each = |part: &dyn Fn(&Host) -> String| self.hosts.iter().map(part).collect::<Vec<_>>().join(",");
+            keywords.insert("host", &each(&|host| host.name.clone()));
+            keywords.insert("port", &each(&|host| host.port.to_string()));
+            keywords.insert("user", &self.user);
+            keywords.insert("dbname", &self.dbname);
+        }
+        Ok(without_passwords(&keywords).trim_end().into())
     }
 
     /// The role that it logs in as.
@@ -155,6 +165,11 @@ impl Target {
             (None, None) => Password::Missing(None),
         }
     }
+}
+
+fn without_passwords(keywords: &Keywords) -> String {
+    let pairs = keywords.pairs().filter(|(keyword, _)| !keyword.ends_with("password"));
+    pairs.map(|(keyword, value)| format!("{keyword}='{}' ", value.replace('\\', "\\\\").replace('\'', "\\'"))).collect()
 }
 
 fn gather(text: &str, environment: &Environment) -> Result<Keywords, ConnectionError> {

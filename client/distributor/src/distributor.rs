@@ -40,6 +40,11 @@ impl Address {
     pub fn new(target: Target, read_wal: ReadWal) -> Self {
         Self { target, read_wal, listener: SharedListener::default() }
     }
+
+    /// That of another database.
+    pub fn with_target(&self, target: Target) -> Self {
+        Self::new(target, self.read_wal)
+    }
 }
 
 /// A connection to a database that has the extension of this release.

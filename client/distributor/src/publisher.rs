@@ -203,6 +203,24 @@ impl Publisher {
         self.fetch(sql, &[&articles, &is_closed.to_string()]).await
     }
 
+    /// What [`Setup::publish_back`](crate::Setup::publish_back) takes. It fails where there can be no way back.
+    pub async fn forward(&self) -> Result<Value> {
+        self.ask("cutover_forward", "", &[]).await
+    }
+
+    /// Drops the subscription, and its publication unless that has others.
+    pub async fn unsubscribe(&self) -> Result<()> {
+        let Self { distributor, subscription: Subscription { name, .. }, .. } = self;
+        let sql = "SELECT to_json(publication) FROM cdc.subscription_status JOIN cdc.publications USING (publication)
+                   WHERE subscription = $1 AND subscriptions = 1";
+        let unused: Option<String> = distributor.fetch(sql, &[name]).await?;
+        distributor.fetch::<()>("CALL cdc.drop_subscription($1)", &[name]).await?;
+        match unused {
+            Some(publication) => distributor.fetch("CALL cdc.drop_publication($1)", &[&publication]).await,
+            None => Ok(()),
+        }
+    }
+
     /// Records a cutover, and turns `read_only` off.
     pub async fn finish_cutover(&self, summary: &str) -> Result<()> {
         let Subscription { id, revision, .. } = &self.subscription;

@@ -1,26 +1,27 @@
-//! Getting a database published whole, from whatever state it is in.
+//! Getting a database published, from whatever state it is in.
 
+use pg_cdc_protocol::documents::Subscription;
 use pgcdc_connection::{Session, Target};
 use pgcdc_error::{Error, Result, SqlState};
 use postgres_protocol::escape::escape_literal;
+use serde_json::Value;
 
 use crate::distributor::Distributor;
 use crate::remote;
 
-/// What keeps a database that is not enabled yet from being so.
+/// What keeps a database that is not enabled yet from being so. `$1` is what to call its server.
 const OBSTACLES: &str = "
-    SELECT to_json(ARRAY(SELECT problem FROM (VALUES
-        (NOT current_setting('is_superuser')::boolean, format('role %I is no superuser on the publisher',
-            session_user)),
-        (pg_is_in_recovery(), 'the publisher is a standby: connect to its primary'),
-        (NOT EXISTS (SELECT FROM pg_available_extensions WHERE name = 'pg_cdc'),
-         'pg_cdc is not installed on the publisher: install it, or enable a distributor and name that with -d'),
+    SELECT to_json(ARRAY(SELECT format(problem, $1, session_user) FROM (VALUES
+        (NOT current_setting('is_superuser')::boolean, 'role %2$I is no superuser on %1$s'),
+        (pg_is_in_recovery(), '%s is a standby: connect to its primary'),
+        (NOT EXISTS (SELECT FROM pg_available_extensions WHERE name = 'pg_cdc'), 'pg_cdc is not installed on %s: '
+         || CASE $1 WHEN 'the publisher' THEN 'install it, or enable a distributor and name that with -d'
+                    ELSE 'install it' END),
         (current_setting('pg_cdc.is_own_ddl', true) IS NULL,
-         'pg_cdc is not in the publisher''s shared_preload_libraries: add it, and restart the server'),
-        (current_setting('wal_level') <> 'logical',
-         'the publisher''s wal_level is not logical: set it, and restart the server'),
+         'pg_cdc is not in %s''s shared_preload_libraries: add it, and restart the server'),
+        (current_setting('wal_level') <> 'logical', '%s''s wal_level is not logical: set it, and restart the server'),
         ((SELECT count(*) FROM pg_replication_slots) >= current_setting('max_replication_slots')::integer,
-         'the publisher has no replication slot left: raise max_replication_slots')
+         '%s has no replication slot left: raise max_replication_slots')
     ) checks(holds, problem) WHERE holds))";
 
 /// A connection to a database that may not have the extension yet.
@@ -41,7 +42,20 @@ impl Setup {
 
     /// All that the server lacks, each with what to do about it.
     pub async fn missing(&self) -> Result<Vec<String>> {
-        if self.is_enabled { Ok(Vec::new()) } else { self.session.fetch(OBSTACLES, &[]).await }
+        if self.is_enabled { Ok(Vec::new()) } else { self.session.fetch(OBSTACLES, &["the publisher"]).await }
+    }
+
+    /// The same for a subscriber that is to publish its own tables.
+    pub async fn missing_to_publish_back(&self) -> Result<Vec<String>> {
+        if !self.is_enabled {
+            return self.session.fetch(OBSTACLES, &["the new server"]).await;
+        }
+        let sql = "SELECT to_json(CASE
+                       WHEN NOT current_setting('is_superuser')::boolean
+                           THEN format('role %I is no superuser on the new server', session_user)
+                       WHEN (SELECT publisher IS NOT NULL FROM cdc.capture_status)
+                           THEN 'the new database is a distributor, and so cannot publish its own tables' END)";
+        self.session.fetch::<Option<String>>(sql, &[]).await.map(Vec::from_iter)
     }
 
     /// The database itself, unless it is a distributor.
@@ -57,17 +71,45 @@ impl Setup {
         Ok(self.target.clone())
     }
 
-    /// Makes whatever is missing of the extension, and of a publication and a subscription of that `name`.
-    pub async fn publish_all(&self, name: &str) -> Result<()> {
-        let (session, literal) = (&self.session, escape_literal(name));
+    /// Enables the database, unless it is. It returns the subscription of that `name`, if there is one.
+    async fn enable(&self, name: &str) -> Result<Option<Subscription>> {
         if !self.is_enabled {
-            session.run("CREATE EXTENSION IF NOT EXISTS pg_cdc").await?;
-            session.run("CALL cdc.enable_db()").await?;
+            self.session.run("CREATE EXTENSION IF NOT EXISTS pg_cdc").await?;
+            self.session.run("CALL cdc.enable_db()").await?;
         }
         let distributor = Distributor::connect(&self.target).await?;
         let existing = distributor.subscriptions().await?.into_iter().find(|subscription| subscription.name == name);
         distributor.close().await;
-        match existing {
+        Ok(existing)
+    }
+
+    /// Has a subscriber that was cut over feed its former publisher at `address`, through a subscription of that `name`.
+    /// That needs no copy, unless the two `may_differ`.
+    pub async fn publish_back(&self, name: &str, address: &str, forward: &Value, may_differ: bool) -> Result<()> {
+        match self.enable(name).await? {
+            Some(existing) if existing.subscriber.as_deref() == Some(address) => return Ok(()),
+            Some(_) => {
+                let message = format!("the new server already has a subscription {name:?}");
+                return Err(Error::new(&SqlState::DUPLICATE_OBJECT, message).hint("Drop it, and run this again."));
+            }
+            None => {}
+        }
+        let session = &self.session;
+        let declared = async {
+            let sql = "SELECT cdc_internal.publish_back($1, $2::jsonb)";
+            let publication: String = session.read(sql, &[name, &forward.to_string()]).await?;
+            let sql = "CALL cdc.create_subscription($1, $2, $3, snapshot => $4::boolean, if_not_empty => 'truncate',
+                                                    read_only => true)";
+            session.read::<()>(sql, &[name, &publication, address, &may_differ.to_string()]).await?;
+            session.read("CALL cdc.take_over_subscriber($1)", &[name]).await
+        };
+        session.alone(declared).await
+    }
+
+    /// Makes whatever is missing of the extension, and of a publication and a subscription of that `name`.
+    pub async fn publish_all(&self, name: &str) -> Result<()> {
+        let (session, literal) = (&self.session, escape_literal(name));
+        match self.enable(name).await? {
             Some(subscription) if subscription.is_whole => Ok(()),
             Some(_) => Err(Error::new(
                 &SqlState::DUPLICATE_OBJECT,

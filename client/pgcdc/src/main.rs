@@ -5,6 +5,7 @@
 mod agent;
 mod monitor;
 mod moving;
+mod reverse;
 mod subscribers;
 
 use std::fmt::Display;
@@ -24,7 +25,6 @@ use pgcdc_distributor::Address;
 use pgcdc_error::Result;
 use pgcdc_log_reader as log_reader;
 use pgcdc_monitor::Status;
-use pgcdc_sink_postgres::cutover;
 use serde::Serialize;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
@@ -150,6 +150,10 @@ enum Command {
         /// Only check and list; change nothing
         #[arg(long)]
         check: bool,
+
+        /// Afterwards have the new server feed the former one, with no copy
+        #[arg(long)]
+        reverse: bool,
     },
 
     /// Move a whole database to another server, with a pause of seconds for the application
@@ -165,6 +169,10 @@ enum Command {
         /// The application has been stopped, so cut over without asking
         #[arg(long)]
         cutover: bool,
+
+        /// Afterwards have the new server feed the former one, with no copy
+        #[arg(long)]
+        reverse: bool,
     },
 
     /// Copy rows between databases, files and Delta Lake, all or nothing; with -d it is recorded there
@@ -325,18 +333,18 @@ fn prepare(command: Command, dbname: Option<&str>) -> Result<Work> {
                 Ok(print(&report, one.json) && report.is_equal)
             })
         }
-        Command::Cutover { one, check } => {
+        Command::Cutover { one, check, reverse } => {
             let addresses = addresses(one.subscriber.as_deref())?;
             Box::pin(async move {
-                let delivery = addresses.to_postgres(agent::named(&addresses, &one.subscription).await?)?;
-                let report = cutover::run(delivery, check, Default::default()).await?;
+                let report =
+                    moving::cut_over(&addresses, &one.subscription, (check, reverse), Default::default()).await?;
                 Ok(print(&report, one.json) && report.is_complete())
             })
         }
-        Command::Move { to, name, cutover } => {
+        Command::Move { to, name, cutover, reverse } => {
             let addresses = addresses(Some(&to))?;
             Box::pin(async move {
-                let report = moving::run(&addresses, &name, cutover).await?;
+                let report = moving::run(&addresses, &name, cutover, reverse).await?;
                 Ok(report.is_none_or(|report| print(&report, false) && report.is_complete()))
             })
         }

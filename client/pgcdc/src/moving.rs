@@ -13,13 +13,22 @@ use pgcdc_sink_postgres::{cutover, whole};
 use tokio::sync::{oneshot, watch};
 
 use crate::agent::named;
+use crate::reverse;
 use crate::subscribers::Addresses;
 
 /// `None` where it has stopped short of the cutover.
-pub async fn run(addresses: &Addresses, name: &str, is_stopped: bool) -> Result<Option<cutover::Report>> {
+pub async fn run(
+    addresses: &Addresses,
+    name: &str,
+    is_stopped: bool,
+    is_reversed: bool,
+) -> Result<Option<cutover::Report>> {
     let setup = Setup::open(&addresses.distributor.target).await?;
     if let Some(subscriber) = &addresses.target()? {
         check(&setup, subscriber).await?;
+        if is_reversed {
+            reverse::check(subscriber).await?;
+        }
     }
     setup.publish_all(name).await?;
 
@@ -60,7 +69,20 @@ pub async fn run(addresses: &Addresses, name: &str, is_stopped: bool) -> Result<
         }
     }
     drop(delivery);
-    cutover::run(addresses.to_postgres(named(addresses, name).await?)?, false, refreshed).await.map(Some)
+    cut_over(addresses, name, (false, is_reversed), refreshed).await.map(Some)
+}
+
+/// `pgcdc cutover`.
+pub async fn cut_over(
+    addresses: &Addresses,
+    name: &str,
+    (is_check, is_reversed): (bool, bool),
+    refreshed: whole::Refreshed,
+) -> Result<cutover::Report> {
+    match is_reversed {
+        true => reverse::run(addresses, name, is_check, refreshed).await,
+        false => cutover::run(addresses.to_postgres(named(addresses, name).await?)?, is_check, refreshed).await,
+    }
 }
 
 /// Fails with all that either end lacks.

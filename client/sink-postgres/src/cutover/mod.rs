@@ -42,6 +42,11 @@ pub struct Report {
     failures: Vec<String>,
     /// The publisher's tables now refuse writes.
     is_closed: bool,
+    /// An earlier run had done it.
+    #[serde(skip)]
+    pub was_cut_over: bool,
+    /// The subscription through which the subscriber now feeds the publisher.
+    pub reverse: Option<String>,
 }
 
 /// `cdc_internal.inventory()`.
@@ -108,7 +113,7 @@ async fn finish(
     mut refreshed: Refreshed,
 ) -> Result<Report> {
     let connections @ Connections { subscriber, subscription, publisher, .. } = &*Rc::clone(&sink.connections);
-    let mut outcome = Outcome::default();
+    let (mut outcome, was_cut_over) = (Outcome::default(), sink.is_cut_over());
     if let Some(large_objects) = &large_objects {
         sink.require_snapshot().await?;
         outcome = sink.follow_objects(Stage::Cutover).await?;
@@ -147,7 +152,17 @@ async fn finish(
         subscriber.commit().await?;
     }
     let (subscription, Outcome { dropped, failures, .. }) = (subscription.name.clone(), outcome);
-    Ok(Report { subscription, is_check, sequences: settings, unpublished, dropped, failures, is_closed: false })
+    Ok(Report {
+        subscription,
+        is_check,
+        sequences: settings,
+        unpublished,
+        dropped,
+        failures,
+        is_closed: false,
+        was_cut_over,
+        reverse: None,
+    })
 }
 
 fn refuse_if_shared(subscription: &Subscription) -> Result<()> {
@@ -228,7 +243,15 @@ impl fmt::Display for Report {
             }
             lines.iter().try_for_each(|line| writeln!(f, "  {}", printable(line)))?;
         }
-        if self.is_closed {
+        if let Some(reverse) = &self.reverse {
+            let name = printable(reverse);
+            return writeln!(
+                f,
+                "\nPoint the application at the subscriber. Its subscription {name:?} feeds the former publisher, whose \
+                 tables are read-only now. Run pgcdc agent with the new server as -d. \
+                 To go back, cut over that subscription."
+            );
+        } else if self.is_closed {
             writeln!(f, "\nThe publisher's tables now refuse writes.")?;
         }
         if !self.is_complete() {
