@@ -2,7 +2,7 @@
 
 use pg_cdc_protocol::batch::{Batch, BatchWriter, Progress};
 use pg_cdc_protocol::pgoutput::{Change, Message};
-use pg_cdc_protocol::segment::{Command, Entry, Head, Segment};
+use pg_cdc_protocol::segment::{Command, Entry, Head, Relay, Segment};
 use pg_cdc_protocol::{ArticleId, FormatError, Lsn, RelationId, Row, Transaction, Value, Xid};
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -24,6 +24,7 @@ fn borrowed(value: &OwnedValue) -> Value<'_> {
 fn every_entry<'a>(old: Row<'a>, new: Row<'a>) -> Vec<Entry<'a>> {
     let article = ArticleId(9);
     vec![
+        Entry::Relay(Relay { first_time: -7 }),
         Entry::Transaction(TRANSACTION),
         Entry::Table(article, b"{}"),
         Entry::Command(article, Command::Insert(new)),

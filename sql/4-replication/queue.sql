@@ -23,17 +23,19 @@ END $$;
  */
 CREATE FUNCTION cdc_internal.queue_at(publication integer, applied_lsn pg_lsn)
 RETURNS TABLE (
-    pending_lsn pg_lsn, pending_since timestamptz, pending_transactions bigint, pending_commands bigint, mark bigint)
+    pending_lsn pg_lsn, pending_since timestamptz, pending_transactions bigint, pending_commands bigint, mark bigint,
+    first_since timestamptz)  -- pending_since on the first publisher of a chain
 LANGUAGE sql STABLE AS $$
     SELECT first.lsn, timestamptz '2000-01-01 UTC' + first.since_2000,
            coalesce(head.transactions - first.transactions_before, 0),
            coalesce(head.commands - first.commands_before, 0),
-           CASE WHEN head.last_lsn > applied_lsn THEN first.mark ELSE coalesce(head.mark, 0) END
+           CASE WHEN head.last_lsn > applied_lsn THEN first.mark ELSE coalesce(head.mark, 0) END,
+           timestamptz '2000-01-01 UTC' + first.first_since_2000
     FROM (SELECT (SELECT segment FROM cdc_internal.queue WHERE publication_id = publication AND last_lsn > applied_lsn
                   ORDER BY last_lsn, segments LIMIT 1)) next(segment)
     LEFT JOIN json_to_record(cdc_internal.first_pending(next.segment, applied_lsn::text)::json)
-        AS first(lsn pg_lsn, since_2000 interval, transactions_before bigint, commands_before bigint, mark bigint)
-        ON true
+        AS first(lsn pg_lsn, since_2000 interval, first_since_2000 interval, transactions_before bigint,
+                 commands_before bigint, mark bigint) ON true
     LEFT JOIN cdc_internal.queue_head(publication) head ON true
 $$;
 

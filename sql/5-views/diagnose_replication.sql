@@ -140,8 +140,9 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = of
                                    'queue_age_seconds', extract(epoch FROM queue_age),
                                    'max_queue_age_seconds', extract(epoch FROM max_queue_age))
                         FROM cdc_internal.publication_status(caller) p),
-        'subscriptions', ARRAY(SELECT to_jsonb(s) - 'lag' || jsonb_build_object(
+        'subscriptions', ARRAY(SELECT to_jsonb(s) - '{lag,end_to_end_lag}'::text[] || jsonb_build_object(
                                           'lag_seconds', extract(epoch FROM lag),
+                                          'end_to_end_lag_seconds', extract(epoch FROM end_to_end_lag),
                                           'last_sync_seconds', extract(epoch FROM clock_timestamp() - last_sync_time))
                                FROM cdc_internal.subscription_status(caller) s),
         'findings', ARRAY(SELECT to_jsonb(f) FROM cdc_internal.findings(caller, max_lag, checks_tables) f));

@@ -51,7 +51,8 @@ RETURNS TABLE (
     delivered_transactions bigint, delivered_commands bigint, if_not_empty text, read_only boolean, apply_mode text,
     fast_copy text, copy_jobs integer, snapshot_rows bigint, snapshot_percent integer,
     error_lsn pg_lsn, error_sqlstate text, error_table text, error_key text, error_message text, error_hint text,
-    format text, on_drop text, commit_interval interval, string_columns text[], origin_column text)
+    format text, on_drop text, commit_interval interval, string_columns text[], origin_column text,
+    end_to_end_lag interval)
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 #variable_conflict use_column
 BEGIN
@@ -69,7 +70,9 @@ BEGIN
            (d.error->>'lsn')::pg_lsn, d.error->>'sqlstate', d.error->>'table', d.error->>'key',
            d.error->>'message', d.error->>'hint',
            coalesce(s.format, 'postgres'), coalesce(s.on_drop, 'keep'), s.commit_interval, s.string_columns,
-           s.origin_column
+           s.origin_column,
+           CASE WHEN d.applied_lsn IS NOT NULL AND d.state <> 'expired'
+                THEN greatest(clock_timestamp() - least(q.first_since, q.pending_since), '0') END
     FROM cdc_internal.subscriptions s
     JOIN cdc_internal.publications p ON p.id = s.publication_id
     JOIN cdc_internal.deliveries d ON d.subscription_id = s.id

@@ -100,7 +100,7 @@ GRANT EXECUTE ON FUNCTION
     cdc_internal.agent_meeting, cdc_internal.agent_wait, cdc_internal.record_copy, cdc_internal.status,
     cdc_internal.agent_running, cdc_internal.agent_read_ahead, cdc_internal.rates, cdc_internal.series,
     cdc_internal.subscription_details, cdc_internal.latest_events, cdc_internal.diagnose_tables,
-    cdc_internal.cutover_forward
+    cdc_internal.cutover_forward, cdc_internal.relay, cdc_internal.relay_author
 TO PUBLIC;
 
 /* The event triggers come last, so that they do not fire for the commands above. */

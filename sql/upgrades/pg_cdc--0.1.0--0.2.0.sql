@@ -254,6 +254,8 @@ DROP ROUTINE IF EXISTS
     cdc_internal.add_article,
     cdc_internal.alter_article,
     cdc_internal.article_list,
+    cdc_internal.queue_at,
+    cdc_internal.meeting_at,
     cdc_internal.publish,
     cdc_internal.agent_witness(cdc_internal.caller, uuid, integer, uuid),
     cdc_internal.reader_errands(),

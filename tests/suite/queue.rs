@@ -51,6 +51,7 @@ fn entries(database: &Database) -> Result<Vec<String>> {
 const WRITES: &str = r#"BEGIN; SELECT cdc.set_context('{"ticket": 7}');
                         UPDATE t SET v = 'b'; INSERT INTO t VALUES (2, 'c'); INSERT INTO other VALUES (1);
                         DELETE FROM t WHERE id = 2; COMMIT"#;
+const AUTHOR: &str = r#"by Some("postgres") with Some("{\"ticket\": 7}")"#;
 
 #[test]
 fn a_queue_has_no_details_unless_its_publication_needs_them() -> Result<()> {
@@ -59,7 +60,7 @@ fn a_queue_has_no_details_unless_its_publication_needs_them() -> Result<()> {
     let db = &pair.publisher;
     db.run("CREATE TABLE other (id int PRIMARY KEY)").and_then(|()| db.run("CALL cdc.enable_table('other')"))?;
     db.run(WRITES)?;
-    assert_eq!(entries(db)?, ["update 1,b,-", "insert 2,c,null", "delete 2,-,-"]);
+    assert_eq!(entries(db)?, ["update 1,b,-", "insert 2,c,null", "delete 2,-,-", AUTHOR]);
     Ok(())
 }
 
@@ -81,12 +82,11 @@ fn with_details_it_has_ordinals_old_rows_origins_and_authors_and_is_delivered_as
     replayer.run("TRUNCATE t")?;
     // This one is decoded in blocks, and starts with a change to the catalog.
     replayer.run("CREATE TEMP TABLE first (); INSERT INTO other SELECT generate_series(2, 50000); TRUNCATE t")?;
-    let author = r#"by Some("postgres") with Some("{\"ticket\": 7}")"#;
     let known = db.is_local().then_some(r#"by Some("postgres") with None"#);
     let first =
         ["ordinal 1", "old 1,a,large", "update 1,b,-", "insert 2,c,null", "ordinal 4", "old 2,c,null", "delete 2,-,-"];
     let replayed = |ordinal| ["origin upstream", ordinal, "truncate"].into_iter().chain(known);
-    let expected = first.into_iter().chain([author]).chain(replayed("ordinal 1")).chain(replayed("ordinal 50000"));
+    let expected = first.into_iter().chain([AUTHOR]).chain(replayed("ordinal 1")).chain(replayed("ordinal 50000"));
     assert_eq!(entries(db)?, expected.collect::<Vec<_>>());
     let in_history = captured(db, r#"SELECT "__$seqval" FROM cdc.get_all_changes_public_other()"#)?;
     assert_eq!(in_history.first().context("the other table has no history")?, "3");

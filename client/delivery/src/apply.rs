@@ -10,6 +10,7 @@ use tokio::time::Instant;
 use tracing::{debug, info};
 
 use crate::ahead::{Ahead, Applied};
+use crate::authors::{Authors, last_of_each};
 use crate::digest::Overlap;
 use crate::run::{End, Run};
 use crate::sink::{Altered, Loaded, Sink};
@@ -46,6 +47,9 @@ impl<K: Sink> Applier<'_, K> {
 
     async fn try_to_apply(&mut self, segments: &[Segment]) -> Result<()> {
         let Some(last_fetched) = segments.last().map(|last| last.after.complete_lsn) else { return Ok(()) };
+        if self.sink.takes_authors() {
+            self.tracker.last_of_authors = last_of_each(segments)?;
+        }
         let mut entries = segments.iter().flat_map(Segment::entries);
         loop {
             let is_open = self.tracker.open.is_some();
@@ -70,7 +74,7 @@ impl<K: Sink> Applier<'_, K> {
     pub async fn begin(&mut self) -> Result<()> {
         if self.tracker.open.is_none() {
             self.tracker.position.refuse_cut_over(self.source.subscription())?;
-            self.sink.begin().await?;
+            self.sink.begin(self.tracker.first_time()).await?;
             self.tracker.open = Some(Open::default());
         }
         Ok(())
@@ -104,7 +108,9 @@ impl<K: Sink> Applier<'_, K> {
     /// Commits the subscriber's open transaction, at the end of a source transaction.
     pub async fn commit(&mut self) -> Result<()> {
         let tracker = &mut *self.tracker;
-        let Some(Open { last, tally, notes, altered, has_tracer, .. }) = tracker.open.take() else { return Ok(()) };
+        let Some(Open { last, tally, notes, altered, has_tracer, authors, .. }) = tracker.open.take() else {
+            return Ok(());
+        };
         let mut position = tracker.position.clone();
         if let Some(last) = last {
             // pgcdc validate gets here without `begin`, which makes the same check.
@@ -112,6 +118,11 @@ impl<K: Sink> Applier<'_, K> {
             (position.applied_lsn, position.mark) = (last.lsn, last.commit_time);
         }
         position.visibility = tracker.limit.take().unwrap_or(position.visibility);
+        if let Authors::One(author) = authors
+            && self.sink.takes_authors()
+        {
+            self.sink.name_author(&author).await?;
+        }
         self.sink.commit(&position).await.map_err(|error| tracker.copy_if_forced(error))?;
 
         let memory = &mut tracker.memory;
@@ -190,6 +201,7 @@ impl<K: Sink> Applier<'_, K> {
         let loaded = snapshot::copy(self.source, self.sink, articles, requests, reached).await;
         let Loaded { meeting, rows, report } = loaded.map_err(|error| error.at(resync.cause))?;
 
+        self.tracker.open.iter_mut().for_each(|open| open.authors = Authors::Unknown);
         let mut report = Some(report);
         for (article, (id, stale)) in articles.iter().zip(stale) {
             let (table, rows) = (article.definition.shown(), rows.get(&id).unwrap_or(&0));

@@ -9,6 +9,7 @@
 //! 4. `apply` hands each `run` of changes to the sink, and commits it. The `tracker` decides which changes, and when.
 //! 5. `resync` copies a table again in the midst of the stream.
 //! 6. `ahead` starts on a large transaction while that is still running.
+//! 7. `authors` go along to a subscriber that is a publisher too.
 //!
 //! Delivery keeps nothing of its own. It can be killed, moved or run twice at any time.
 
@@ -19,6 +20,7 @@ mod advice;
 mod ahead;
 mod apply;
 mod articles;
+mod authors;
 mod delivery;
 mod digest;
 mod position;

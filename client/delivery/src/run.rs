@@ -21,8 +21,6 @@ pub enum Change<'s> {
     /// The publisher has removed rows, and the sink is not to: a copy covers that, or a person has skipped it.
     /// This is for a sink that must tell the publisher's rows from the subscriber's own.
     UnappliedRemoval(ArticleId),
-    /// Who made the transaction whose changes have just come, as an `Author` in JSON. It is one of the details.
-    Author(&'s str),
 }
 
 /// What else is known of a change. All but its transaction is there only if the publication's queue has details.
@@ -163,8 +161,12 @@ impl<'r, 's> Run<'r, 's> {
             tracker.overlap = None;
         }
         match entry {
+            Entry::Relay(relay) => tracker.next_relay = Some(relay),
             Entry::Transaction(transaction) => {
                 let is_start = !tracker.is_inside;
+                if is_start {
+                    (tracker.relay, tracker.has_author) = (tracker.next_relay.take(), false);
+                }
                 (tracker.current, tracker.is_inside) = (Some(transaction), true);
                 (tracker.origin, tracker.next_ordinal) = (None, None);
                 if is_start && tracker.ahead == Some(transaction.xid) && !tracker.position.has(transaction) {
@@ -206,7 +208,8 @@ impl<'r, 's> Run<'r, 's> {
             Entry::Ordinal(ordinal) => tracker.next_ordinal = Some(ordinal),
             Entry::OldRow(row) => self.next_old_row = Some(row),
             Entry::Author(author) if tracker.current.is_some_and(|current| !tracker.position.has(current)) => {
-                return Ok(Some(Change::Author(author)));
+                tracker.has_author = true;
+                tracker.open.iter_mut().for_each(|open| open.authors.add(Some(author)));
             }
             Entry::Tracer(_) => tracker.open.iter_mut().for_each(|open| open.has_tracer = true),
             Entry::Attach(..) | Entry::Gap(..) | Entry::Alter(..) | Entry::Author(_) => {}

@@ -67,8 +67,18 @@ pub trait Sink: Sized {
     async fn start(&mut self, position: &Position) -> Result<()>;
 
     /// Opens a transaction. If another agent has moved the position, this or a later call in that transaction fails
-    /// with [`overtaken`](crate::overtaken).
-    async fn begin(&mut self) -> Result<()>;
+    /// with [`overtaken`](crate::overtaken). Its first change was committed at `first_time`, where it was made.
+    async fn begin(&mut self, first_time: Option<i64>) -> Result<()>;
+
+    /// Whether the subscriber records who made its changes.
+    fn takes_authors(&self) -> bool {
+        false
+    }
+
+    /// Tells it who made all those of the open transaction, as an `Author` in JSON.
+    async fn name_author(&mut self, _author: &str) -> Result<()> {
+        Ok(())
+    }
 
     /// Applies the changes that `run` yields. When it returns, every error in them has been found.
     async fn apply(&mut self, run: &mut Run<'_, '_>) -> Result<()>;

@@ -11,6 +11,7 @@ use pgcdc_error::{Error, Result};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::apply::Applier;
+use crate::authors::Authors;
 use crate::queue::QueueReader;
 use crate::sink::Sink;
 use crate::source::Source;
@@ -122,7 +123,9 @@ impl<'a, K: Sink> Stream<'a, K> {
     /// For a comparison: brings the sink to the very state that a snapshot shows, and returns how many commands that
     /// took. The sink must have a transaction open in which nobody else can move its position. It is left open.
     pub async fn catch_up_to(&mut self, snapshot: Visibility) -> Result<u64> {
-        (self.applier.tracker.limit, self.applier.tracker.open) = (Some(snapshot), Some(Open::default()));
+        let mut open = Open::default();
+        open.authors = Authors::Unknown;
+        (self.applier.tracker.limit, self.applier.tracker.open) = (Some(snapshot), Some(open));
         // The caller will want to look at that state before an agent has moved on.
         (self.applier.is_leisurely, self.applier.next_flush) = (true, Instant::now() + HEARTBEAT);
         // A remote log reader may be waiting for the locks of that snapshot.

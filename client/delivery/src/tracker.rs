@@ -8,10 +8,12 @@ use std::rc::Rc;
 
 use foldhash::HashMap;
 use pg_cdc_protocol::documents::{ArticleReport, Decision, Note, SubscriptionState, Tally, Visibility};
+use pg_cdc_protocol::segment::Relay;
 use pg_cdc_protocol::{ArticleId, FormatError, Lsn, RelationId, Table, Transaction, Xid};
 use pgcdc_error::{Error, Result};
 use tracing::info;
 
+use crate::authors::Authors;
 use crate::digest::Overlap;
 use crate::position::Position;
 use crate::resync::{Resync, Stale};
@@ -69,6 +71,12 @@ pub struct Tracker {
     /// The transaction that is being read, or was last.
     pub current: Option<Transaction>,
     pub is_inside: bool,
+    /// What an agent has said of it, and of the one that is about to start.
+    pub relay: Option<Relay>,
+    pub next_relay: Option<Relay>,
+    pub has_author: bool,
+    /// Of the transactions at hand, those after which the author changes.
+    pub last_of_authors: Vec<Lsn>,
     /// Its details so far.
     pub origin: Option<Vec<u8>>,
     pub next_ordinal: Option<u64>,
@@ -93,6 +101,7 @@ pub struct Open {
     /// It is to take no further source transaction.
     pub is_full: bool,
     pub has_tracer: bool,
+    pub authors: Authors,
     pub tally: Tally,
     pub notes: Vec<Note>,
     /// The articles that it has altered or copied.
@@ -110,6 +119,11 @@ impl Tracker {
     /// The last transaction that has been read, unless another has been begun.
     pub fn reached(&self) -> Option<Lsn> {
         (!self.is_inside).then(|| self.last_begun().max(self.position.applied_lsn))
+    }
+
+    /// When the current transaction's changes were first committed.
+    pub fn first_time(&self) -> Option<i64> {
+        self.current.filter(|_| self.is_inside).map(|it| self.relay.map_or(it.commit_time, |relay| relay.first_time))
     }
 
     pub fn decision(&self) -> Option<Decision> {
@@ -214,6 +228,10 @@ impl Tracker {
         if !open.has_left_out {
             open.last = Some(transaction);
         }
+        if !self.has_author && !self.position.has(transaction) {
+            open.authors.add(None);
+        }
+        open.is_full |= self.last_of_authors.binary_search(&lsn).is_ok();
         let Memory { ordered_until, exact_until, commit_at, .. } = self.memory;
         may_commit && open.is_full || [last_fetched, commit_at, ordered_until].contains(&lsn) || lsn <= exact_until
     }

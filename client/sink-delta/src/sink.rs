@@ -286,7 +286,7 @@ impl Sink for DeltaSink {
         self.write_entry(position.clone()).await
     }
 
-    async fn begin(&mut self) -> Result<()> {
+    async fn begin(&mut self, _: Option<i64>) -> Result<()> {
         Ok(())
     }
 
@@ -307,7 +307,7 @@ impl Sink for DeltaSink {
                 Change::UnappliedRemoval(id) if run.is_skipped() && self.contents.in_doubt.insert(id) => {
                     self.contents.articles.mark_changed(id)
                 }
-                Change::UnappliedRemoval(_) | Change::Author(_) => {}
+                Change::UnappliedRemoval(_) => {}
             }
             if self.held_bytes >= HELD_BYTES {
                 self.spill().await?;

@@ -133,7 +133,7 @@ impl KafkaSink {
             }
             Change::Truncate(_) => {}
             Change::Remove(id, _) => return self.copy_because(id, "it has lost a partition", run),
-            Change::UnappliedRemoval(_) | Change::Author(_) => return Ok(()),
+            Change::UnappliedRemoval(_) => return Ok(()),
         }
         self.topics.kafka.last_sent = place;
         if is_sent {
@@ -234,7 +234,7 @@ impl Sink for KafkaSink {
         self.topics.kafka.commit(Some(position)).await
     }
 
-    async fn begin(&mut self) -> Result<()> {
+    async fn begin(&mut self, _: Option<i64>) -> Result<()> {
         self.topics.kafka.begin().await
     }
 

@@ -12,6 +12,7 @@ use pgcdc_distributor::Publisher;
 use pgcdc_error::{Error, Result, SqlState};
 use tracing::{debug, warn};
 
+use crate::relay::Relay;
 use crate::staged::{APPLYING, Staged};
 
 /// How often a transaction on the subscriber that is older than this is checked for waiting on a lock.
@@ -36,6 +37,7 @@ pub struct Connections {
     pub subscriber: Session,
     /// For further connections.
     pub subscriber_address: Target,
+    pub relay: Relay,
     pub staged: Staged,
     /// DDL is asking for a lock in short tries, between which no catalog shows whom it waits for.
     pub is_waiting: Cell<bool>,
@@ -55,6 +57,7 @@ impl Connections {
             Session::connect(&subscriber_address, APPLYING).await.map_err(|error| error.context("subscriber"))?;
         publisher.refuse_itself(&subscriber).await?;
         Ok(Self {
+            relay: Relay::read(&subscriber).await?,
             subscription,
             publisher,
             subscriber,
@@ -62,6 +65,12 @@ impl Connections {
             staged: staged.clone(),
             is_waiting: Cell::default(),
         })
+    }
+
+    /// Opens a transaction on the subscriber that may change its tables, and is for no one transaction of the stream.
+    pub async fn begin(&self) -> Result<()> {
+        self.subscriber.begin().await?;
+        self.relay.mark(&self.subscriber, None).await
     }
 
     async fn blocker(&self, watcher: &mut Option<Session>) -> Result<Option<String>> {

@@ -15,6 +15,7 @@ mod destination;
 mod merging;
 mod named;
 mod position;
+mod relay;
 mod schema;
 mod sink;
 mod snapshot;

@@ -25,7 +25,7 @@ pub const FEEDER: &str = "(
                                                          WHERE subscription = s.id ORDER BY destination LIMIT 1) END)
     FROM (SELECT) one LEFT JOIN pgcdc.publishers ON subscription = s.id)";
 
-const IS_REPUBLISHED: &str = "EXISTS (SELECT FROM pg_publication WHERE pubname = 'pg_cdc')";
+pub const IS_REPUBLISHED: &str = "EXISTS (SELECT FROM pg_publication WHERE pubname = 'pg_cdc')";
 
 /// A subscription's row on the subscriber.
 #[derive(Deserialize)]

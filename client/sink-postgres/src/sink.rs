@@ -16,6 +16,7 @@ use crate::apply::Applier;
 use crate::connections::{Connections, Subscriber, watch};
 use crate::destination::Destination;
 use crate::position::{StoredPosition, record_publisher};
+use crate::relay::name_author;
 use crate::schema::{Purpose, Replica, refuse_loop};
 use crate::snapshot::{load, translated, wanted};
 use crate::staged::{lock_for_copying, take_turn};
@@ -33,10 +34,14 @@ pub struct PostgresSink {
     pub(crate) stored: Option<StoredPosition>,
     pub(crate) replica: Replica,
     applier: Applier,
-    /// Delivery has begun a transaction, and the subscriber will hear of that with its first statements.
-    is_beginning: bool,
+    beginning: Option<Beginning>,
     has_had_lull: bool,
     pub(crate) last_look: LastLook,
+}
+
+/// Delivery has begun a transaction, and the subscriber will hear of that with its first statements.
+struct Beginning {
+    first_time: Option<i64>,
 }
 
 impl PostgresSink {
@@ -54,7 +59,7 @@ impl PostgresSink {
     /// subscriber needs a snapshot.
     pub(crate) async fn lock(&mut self) -> Result<Option<Position>> {
         let Connections { subscriber, subscription, .. } = &*self.connections;
-        subscriber.begin().await?;
+        self.connections.begin().await?;
         let stored = StoredPosition::lock(subscriber, subscription).await?;
         self.take_up(stored.filter(|stored| stored.position.epoch == subscription.epoch)).await
     }
@@ -81,7 +86,7 @@ impl PostgresSink {
 
     /// Opens the transaction that delivery has begun, unless that has been done.
     pub(crate) async fn open(&mut self) -> Result<()> {
-        open(&self.connections, &mut self.stored, &mut self.is_beginning).await
+        open(&self.connections, &mut self.stored, &mut self.beginning).await
     }
 
     /// Spares the first change to each table its round trips. What is wrong with a table is an error only then.
@@ -128,7 +133,7 @@ impl Sink for PostgresSink {
             stored: None,
             replica: Replica::default(),
             applier: Applier::default(),
-            is_beginning: false,
+            beginning: None,
             has_had_lull: false,
             last_look: LastLook::default(),
         })
@@ -153,7 +158,7 @@ impl Sink for PostgresSink {
 
     async fn begin_snapshot(&mut self) -> Result<Option<Position>> {
         let Connections { subscriber, subscription, .. } = &*self.connections;
-        subscriber.begin().await?;
+        self.connections.begin().await?;
         lock_for_copying(subscriber).await?;
         let position = self.take_up(StoredPosition::lock(subscriber, subscription).await?).await?;
         self.stored = None;
@@ -222,6 +227,7 @@ impl Sink for PostgresSink {
         if self.replica.has_drops_due(connections) {
             stored.begin(subscriber).await?;
             subscriber.unpin();
+            connections.relay.mark(subscriber, None).await?;
             lock_for_copying(subscriber).await?;
             self.replica.attempt(connections, &[], async |replica| replica.discard_dropped(connections).await).await?;
             self.replica.settle(connections, false).await?;
@@ -230,18 +236,27 @@ impl Sink for PostgresSink {
         Ok(())
     }
 
-    async fn begin(&mut self) -> Result<()> {
-        self.is_beginning = true;
+    async fn begin(&mut self, first_time: Option<i64>) -> Result<()> {
+        self.beginning = Some(Beginning { first_time });
         Ok(())
+    }
+
+    fn takes_authors(&self) -> bool {
+        self.connections.relay.takes_authors
+    }
+
+    async fn name_author(&mut self, author: &str) -> Result<()> {
+        self.open().await?;
+        name_author(&self.connections.subscriber, author).await
     }
 
     async fn apply(&mut self, run: &mut Run<'_, '_>) -> Result<()> {
         if !self.connections.subscriber.is_pinned() {
             self.open().await?;
         }
-        let Self { connections, stored, is_beginning, applier, replica, .. } = self;
+        let Self { connections, stored, beginning, applier, replica, .. } = self;
         let applied = applier.apply(connections, replica, run);
-        let (opened, applied) = tokio::join!(biased; open(connections, stored, is_beginning), applied);
+        let (opened, applied) = tokio::join!(biased; open(connections, stored, beginning), applied);
         opened.and(applied)
     }
 
@@ -360,11 +375,15 @@ impl Sink for PostgresSink {
     }
 }
 
-async fn open(connections: &Connections, stored: &mut Option<StoredPosition>, is_beginning: &mut bool) -> Result<()> {
-    if std::mem::take(is_beginning) {
-        stored.as_mut().ok_or_else(overtaken)?.begin(&connections.subscriber).await?;
-    }
-    Ok(())
+async fn open(
+    connections: &Connections,
+    stored: &mut Option<StoredPosition>,
+    beginning: &mut Option<Beginning>,
+) -> Result<()> {
+    let Some(Beginning { first_time }) = beginning.take() else { return Ok(()) };
+    let (Connections { subscriber, relay, .. }, stored) = (connections, stored.as_mut().ok_or_else(overtaken)?);
+    let (begun, marked) = tokio::join!(biased; stored.begin(subscriber), relay.mark(subscriber, first_time));
+    begun.and_then(|()| relay.confirm(stored.is_republished)).and(marked)
 }
 
 /// Carries out an article's next definition.

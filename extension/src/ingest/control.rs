@@ -2,6 +2,7 @@
 
 use pg_cdc_protocol::documents::{PublicationId, SourceId};
 use pg_cdc_protocol::pgoutput::Relation;
+use pg_cdc_protocol::segment::Relay;
 use pg_cdc_protocol::{FormatError, Row, Value};
 
 use super::session::Session;
@@ -17,6 +18,10 @@ pub enum Control<'a> {
     Report(&'a [u8]),
     /// `cdc.set_context()` was called, with this JSON.
     Context(Session, Option<&'a [u8]>),
+    /// The transaction is an agent's.
+    Relay(Relay),
+    /// It has brought the work of this session, with this context.
+    Author(Session, Option<&'a [u8]>),
     /// `cdc.post_tracer_token()` was called, and gave this id.
     Tracer(PublicationId, u64),
 }
@@ -32,6 +37,8 @@ impl<'a> Control<'a> {
                 number(id).zip(number(token)).map(|(id, token)| Self::Tracer(PublicationId(id), token))
             }
             (Some(b"session"), Some(session), json) => Some(Self::Context(Session::parse(session), json)),
+            (Some(b"relay"), Some(time), _) => number(time).map(|first_time| Self::Relay(Relay { first_time })),
+            (Some(b"author"), Some(session), json) => Some(Self::Author(Session::parse(session), json)),
             // The WAL may still have what 0.1.0 wrote.
             (Some(b"context"), Some(user), json) => {
                 Some(Self::Context(Session { user: Some(user.into()), ..Session::default() }, json))

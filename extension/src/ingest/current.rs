@@ -1,8 +1,7 @@
 //! The source transaction that is being read.
 
-use std::collections::BTreeSet;
-
-use pg_cdc_protocol::documents::{InstanceId, PublicationId};
+use pg_cdc_protocol::documents::InstanceId;
+use pg_cdc_protocol::segment::Relay;
 use pg_cdc_protocol::{Lsn, RelationId, Transaction};
 
 use super::route::Route;
@@ -27,8 +26,10 @@ pub struct Current {
     pub context: Option<Vec<u8>>,
     /// The name of the replication origin that it was replayed from.
     pub origin: Option<Vec<u8>>,
-    /// The publications that it has touched, of those whose queues take details.
-    pub detailed: BTreeSet<PublicationId>,
+    /// What an agent has said of it.
+    pub relay: Option<Relay>,
+    /// The session and the context that it has passed on, which take the place of its own.
+    pub relayed_author: Option<(Session, Option<Vec<u8>>)>,
 }
 
 impl Current {
@@ -44,7 +45,8 @@ impl Current {
             session: Session::default(),
             context: None,
             origin: None,
-            detailed: BTreeSet::new(),
+            relay: None,
+            relayed_author: None,
         }
     }
 
@@ -70,8 +72,6 @@ impl Current {
 
     pub fn touch(&mut self, route: &Route) {
         route.instances.iter().for_each(|instance| self.touch_instance(instance.id));
-        self.detailed
-            .extend(route.articles.iter().filter(|article| article.has_details).map(|article| article.publication));
     }
 
     pub fn touch_instance(&mut self, id: InstanceId) {

@@ -243,7 +243,7 @@ impl Ingest {
                     history.add(route, current, layout, change);
                     self.queues.add(route, current, (relation, layout), change);
                 }
-                _ => break_off(route, current.transaction, ALTERED, &mut self.queues),
+                _ => break_off(route, current, ALTERED, &mut self.queues),
             }
         }
         Ok(())
@@ -254,9 +254,11 @@ impl Ingest {
         match Control::parse(row)? {
             // A context is stored at the commit, so it is not among the changes that are counted.
             Control::Context(session, json) => (current.session, current.context) = (session, json.map(Vec::from)),
+            Control::Relay(relay) => current.relay = Some(relay),
+            Control::Author(session, json) => current.relayed_author = Some((session, json.map(Vec::from))),
             Control::Tracer(publication, token) => {
                 if current.count_change(&mut self.position) {
-                    self.queues.add_tracer(publication, current.transaction, token);
+                    self.queues.add_tracer(publication, current, token);
                 }
             }
             Control::Route(source, announced) if !self.is_remote => {
@@ -313,7 +315,7 @@ impl Ingest {
         if current.count_change(&mut self.position) {
             for route in self.router.routes(relation) {
                 current.touch(route);
-                break_off(route, current.transaction, TOO_LARGE, &mut self.queues);
+                break_off(route, current, TOO_LARGE, &mut self.queues);
             }
         }
         Ok(())
@@ -335,7 +337,10 @@ impl Ingest {
     }
 
     fn commit(&mut self, history: &mut History) -> Result<Transaction, FormatError> {
-        let current = self.current.take().ok_or_else(outside_transaction)?;
+        let mut current = self.current.take().ok_or_else(outside_transaction)?;
+        if let Some(author) = current.relayed_author.take() {
+            (current.session, current.context) = author;
+        }
         let (transaction, dated) = (current.transaction, current.dated());
         if !current.has_caught_up() {
             return Err(FormatError::Malformed(format!("the transaction at {} has lost changes", transaction.lsn)));
@@ -349,11 +354,11 @@ impl Ingest {
 }
 
 /// The table's readers and subscribers run into a gap here, and every other table goes on.
-fn break_off(route: &Route, transaction: Transaction, reason: &str, queues: &mut Queues) {
+fn break_off(route: &Route, current: &Current, reason: &str, queues: &mut Queues) {
     for instance in &route.instances {
-        instance.stop(transaction.lsn, reason);
+        instance.stop(current.transaction.lsn, reason);
     }
-    queues.add_gap(route, transaction, reason.trim_end_matches('.'));
+    queues.add_gap(route, current, reason.trim_end_matches('.'));
 }
 
 fn outside_transaction() -> FormatError {

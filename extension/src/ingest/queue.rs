@@ -1,12 +1,13 @@
 //! A batch's way into the queues: one segment for each publication that it touches.
 
+use std::cell::LazyCell;
 use std::collections::{BTreeMap, HashMap, hash_map};
 
 use pg_cdc_protocol::batch::MAX_MESSAGE;
 use pg_cdc_protocol::documents::{ArticleNews, Bound, News, Operation, PublicationId};
 use pg_cdc_protocol::pgoutput::Change;
 use pg_cdc_protocol::segment::{Entry, Head, Segment};
-use pg_cdc_protocol::{ArticleId, RelationId, Transaction, Xid};
+use pg_cdc_protocol::{ArticleId, RelationId, Xid};
 
 use super::article::{Article, Buffers};
 use super::current::Current;
@@ -34,7 +35,7 @@ impl Queues {
                     if command.size() + old.filter(|_| article.has_details).map_or(0, |old| old.size())
                         > MAX_MESSAGE =>
                 {
-                    queue.push(article, current.transaction, &Entry::Gap(article.id, "a change takes more than 1 GB"));
+                    queue.push(article, current, &Entry::Gap(article.id, "a change takes more than 1 GB"));
                 }
                 Ok(Some((command, old))) => {
                     queue.announce_change(article, current);
@@ -49,7 +50,7 @@ impl Queues {
                 Ok(None) => {}
                 Err(failure) => {
                     let reason = format!("its filter failed on a row: {}", failure.message);
-                    queue.push(article, current.transaction, &Entry::Gap(article.id, &reason));
+                    queue.push(article, current, &Entry::Gap(article.id, &reason));
                 }
             }
         }
@@ -65,7 +66,7 @@ impl Queues {
                 continue;
             }
             for article in truncating(route) {
-                self.queues.entry(article.publication).or_default().describe(article, current.transaction);
+                self.queues.entry(article.publication).or_default().describe(article, current);
                 truncated.entry(article.publication).or_default().push(article);
             }
         }
@@ -84,15 +85,15 @@ impl Queues {
                 queue.segment.push(&Entry::Remove(article.id, condition));
             } else {
                 let reason = "a partition was emptied or removed, and its bound does not pick its rows";
-                queue.push(article, current.transaction, &Entry::Gap(article.id, reason));
+                queue.push(article, current, &Entry::Gap(article.id, reason));
             }
         }
     }
 
-    pub fn add_gap(&mut self, route: &Route, transaction: Transaction, reason: &str) {
+    pub fn add_gap(&mut self, route: &Route, current: &Current, reason: &str) {
         for article in &route.articles {
             let queue = self.queues.entry(article.publication).or_default();
-            queue.push(article, transaction, &Entry::Gap(article.id, reason));
+            queue.push(article, current, &Entry::Gap(article.id, reason));
         }
     }
 
@@ -110,32 +111,32 @@ impl Queues {
             route.articles.iter().flat_map(|it| attached.iter().flatten().map(move |leaf| (it, leaf)))
         {
             let queue = self.queues.entry(article.publication).or_default();
-            queue.push(article, current.transaction, &Entry::Attach(article.id, leaf));
+            queue.push(article, current, &Entry::Attach(article.id, leaf));
         }
         for ArticleNews { id, publication, copy, change } in articles.into_iter().flatten() {
             let queue = self.queues.entry(publication).or_default();
-            queue.enter(current.transaction);
+            queue.enter(current);
             if let Some((article, reason)) = route.articles.iter().find(|article| article.id == id).zip(copy) {
-                queue.push(article, current.transaction, &Entry::Gap(id, &reason));
+                queue.push(article, current, &Entry::Gap(id, &reason));
             }
             change.inspect(|change| queue.segment.push(&Entry::Alter(id, &change.to_string())));
         }
     }
 
-    pub fn add_tracer(&mut self, publication: PublicationId, transaction: Transaction, token: u64) {
+    pub fn add_tracer(&mut self, publication: PublicationId, current: &Current, token: u64) {
         let queue = self.queues.entry(publication).or_default();
-        queue.enter(transaction);
+        queue.enter(current);
         queue.segment.push(&Entry::Tracer(token));
-        store::add_tracer(publication, token, transaction);
+        store::add_tracer(publication, token, current.transaction);
     }
 
     /// Ends the transaction in the queues that have a part of it.
     pub fn commit(&mut self, current: &Current) {
-        for (publication, queue) in self.queues.iter_mut().filter(|(_, queue)| queue.segment.after.is_open()) {
-            queue.enter(current.transaction);
-            if current.session.user.is_some() && current.detailed.contains(publication) {
-                let author = current.session.author(&current.context);
-                queue.segment.push(&Entry::Author(&serde_json::json!(author).to_string()));
+        let author = LazyCell::new(|| serde_json::json!(current.session.author(&current.context)).to_string());
+        for queue in self.queues.values_mut().filter(|queue| queue.segment.after.is_open()) {
+            queue.enter(current);
+            if current.session.user.is_some() {
+                queue.segment.push(&Entry::Author(&author));
             }
             queue.segment.push(&Entry::Commit);
         }
@@ -176,8 +177,10 @@ impl Queue {
         Self { segment: Segment::following(head), xids: Vec::new(), described: HashMap::new(), next_ordinal: None }
     }
 
-    fn enter(&mut self, transaction: Transaction) {
-        if self.segment.is_empty() || self.segment.after.last_lsn != transaction.lsn {
+    fn enter(&mut self, current: &Current) {
+        let (transaction, is_start) = (current.transaction, self.segment.after.last_lsn != current.transaction.lsn);
+        if self.segment.is_empty() || is_start {
+            current.relay.filter(|_| is_start).inspect(|&relay| self.segment.push(&Entry::Relay(relay)));
             self.segment.push(&Entry::Transaction(transaction));
             self.xids.push(transaction.xid);
             self.next_ordinal = None;
@@ -185,8 +188,8 @@ impl Queue {
     }
 
     /// Adds what a reader must know before an entry for the article, unless this segment has said it.
-    fn describe(&mut self, article: &Article, transaction: Transaction) {
-        self.enter(transaction);
+    fn describe(&mut self, article: &Article, current: &Current) {
+        self.enter(current);
         if let hash_map::Entry::Vacant(place) = self.described.entry(article.id) {
             place.insert(None);
             self.segment.push(&Entry::Table(article.id, &article.description));
@@ -196,7 +199,7 @@ impl Queue {
     /// The same before a change to rows, which has details too. An ordinal that a reader can count for itself is left
     /// out.
     fn announce_change(&mut self, article: &Article, current: &Current) {
-        self.describe(article, current.transaction);
+        self.describe(article, current);
         if !article.has_details {
             return;
         }
@@ -209,8 +212,8 @@ impl Queue {
         }
     }
 
-    fn push(&mut self, article: &Article, transaction: Transaction, entry: &Entry) {
-        self.describe(article, transaction);
+    fn push(&mut self, article: &Article, current: &Current, entry: &Entry) {
+        self.describe(article, current);
         self.segment.push(entry);
     }
 }

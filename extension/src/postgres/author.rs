@@ -1,6 +1,6 @@
 //! Who made a transaction, which PostgreSQL does not log.
 //!
-//! One that has written to a captured table ends with a no-op record that says so. Unlike a logical message, no SQL can
+//! One that has written to a captured or published table ends with a no-op record that says so. Unlike a logical message, no SQL can
 //! write such a record, and no other reader of the WAL sees it: recovery and logical decoding pass it over. Our decoder
 //! picks it out as it reads.
 
@@ -41,8 +41,8 @@ pub(super) unsafe extern "C-unwind" fn log() {
             return;
         }
         let Some(publication) = publication::find() else { return };
-        let may_be_captured = |table| publication::membership(publication, table).is_some() && is_for_history(table);
-        if pg_sys::pgstat_track_counts && !written_relations().any(may_be_captured) {
+        let is_decoded = |table| publication::membership(publication, table).is_some();
+        if pg_sys::pgstat_track_counts && !written_relations().any(is_decoded) {
             return;
         }
         let tables = written_relations().filter(|&id| is_users_table(id)).map(|id| RelationId(id.to_u32()));
@@ -60,19 +60,6 @@ unsafe fn written_relations() -> impl Iterator<Item = Oid> {
         let counts = pg_sys::ffi::pg_guard_ffi_boundary(|| pgstat_get_xact_stack_level(1));
         std::iter::successors((*counts).first.as_ref(), |table| table.next.as_ref())
             .map(|table| version::counted_relation(&*table.parent))
-    }
-}
-
-/// Of the tables that we decode, a captured one logs whole old rows. Our control table stands for schema changes.
-unsafe fn is_for_history(table: Oid) -> bool {
-    // SAFETY: inside a transaction that has locked the table.
-    unsafe {
-        let relation = pg_sys::RelationIdGetRelation(table);
-        let class = &*(*relation).rd_rel;
-        let is_for_history = class.relreplident as u8 == pg_sys::REPLICA_IDENTITY_FULL
-            || class.relnamespace == pg_sys::get_namespace_oid(c"cdc_internal".as_ptr(), true);
-        pg_sys::RelationClose(relation);
-        is_for_history
     }
 }
 

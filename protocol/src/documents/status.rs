@@ -39,6 +39,7 @@ pub struct SubscriptionStatus {
     pub subscription: String,
     pub state: String,
     pub lag_seconds: Option<f64>,
+    pub end_to_end_lag_seconds: Option<f64>,
     pub last_sync_seconds: Option<f64>,
     pub agent_is_running: bool,
     pub blocked_by: Option<String>,

@@ -6,6 +6,8 @@ use crate::{ArticleId, FormatError, Lsn, RelationId, Row, Table, Transaction, Xi
 /// One step of a publication's stream.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Entry<'a> {
+    /// The transaction that starts next is an agent's, which has brought it from another publisher.
+    Relay(Relay),
     /// What follows belongs to this transaction. A segment that continues one repeats it.
     Transaction(Transaction),
     /// The shape of an article's rows from here on, as a [`Table`] in JSON.
@@ -35,10 +37,17 @@ pub enum Entry<'a> {
     /// A detail: the whole row that the next command updates or deletes. It has the large values that an update leaves
     /// alone.
     OldRow(Row<'a>),
-    /// A detail: who made the transaction, as an [`Author`](crate::documents::Author) in JSON. Only its end follows.
+    /// Who made the transaction, as an [`Author`](crate::documents::Author) in JSON. Only its end follows.
     Author(&'a str),
     /// The transaction ends.
     Commit,
+}
+
+/// What an agent says of a transaction that it applies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Relay {
+    /// When the earliest of its changes was committed where it was made, in microseconds since 2000.
+    pub first_time: i64,
 }
 
 /// What to do to a row. An old row holds the key's values, or all of them where there is no key.
@@ -86,6 +95,10 @@ impl<'a> Entry<'a> {
             out.extend(number.to_be_bytes());
         };
         match self {
+            Self::Relay(Relay { first_time }) => {
+                out.push(b'F');
+                out.extend(first_time.to_be_bytes());
+            }
             Self::Transaction(transaction) => {
                 out.push(b'B');
                 for field in [transaction.lsn.0, transaction.xid.0, transaction.commit_time.cast_unsigned()] {
@@ -147,6 +160,7 @@ impl<'a> Entry<'a> {
         let article = |cursor: &mut Cursor| cursor.u32().map(ArticleId);
         let text = |cursor: &mut Cursor<'a>| str::from_utf8(cursor.counted()?).map_err(malformed);
         Ok(match cursor.u8()? {
+            b'F' => Self::Relay(Relay { first_time: cursor.u64()?.cast_signed() }),
             b'B' => Self::Transaction(Transaction {
                 lsn: Lsn(cursor.u64()?),
                 xid: Xid(cursor.u64()?),

@@ -4,9 +4,9 @@
 //! segment before and its last may go on in the next. It describes every table that it mentions, so
 //! it can be read with no catalog and no earlier segment.
 //!
-//! A PostgreSQL subscriber needs only the changes. Other kinds need *details* too: ordinals, whole old rows, origins
-//! and authors. Those are entries of their own, which a queue has only if its publication asks for them, and which a
-//! reader may pass over. They and [`Value::Bytea`](crate::Value::Bytea) are what format 2 adds to format 1.
+//! Most subscribers need only the changes. Others need *details* too: ordinals, whole old rows and origins. Those are
+//! entries of their own, which a queue has only if its publication asks for them, and which a reader may pass over.
+//! They, authors, relays and [`Value::Bytea`](crate::Value::Bytea) are what format 2 adds to format 1.
 //!
 //! ```text
 //! version (1 byte), the Head before it, the Head after it, the entries' size (4 bytes), the entries as an LZ4 block,
@@ -15,7 +15,7 @@
 
 mod entry;
 
-pub use entry::{Command, Entry};
+pub use entry::{Command, Entry, Relay};
 
 use crate::wire::Cursor;
 use crate::{FormatError, Lsn};
@@ -61,7 +61,7 @@ impl Head {
                 self.transactions += 1;
                 self.complete_lsn = self.last_lsn;
             }
-            Entry::Table(..) | Entry::Partition(..) | Entry::Tracer(_) => {}
+            Entry::Relay(_) | Entry::Table(..) | Entry::Partition(..) | Entry::Tracer(_) => {}
             Entry::Origin(_) | Entry::Ordinal(_) | Entry::OldRow(_) | Entry::Author(_) => {}
         }
     }

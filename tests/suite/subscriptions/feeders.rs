@@ -118,7 +118,7 @@ fn two_publishers_that_the_first_release_let_in_do_not_empty_the_table() -> Resu
     hub.run("UPDATE pgcdc.articles SET destination = NULL")?;
     subscribe_on_trust(&second, "s", &hub).and_then(|()| Agent::once(&second))?;
     hub.run(r#"UPDATE pgcdc.articles SET destination = '"public"."t"'"#)?;
-    hub.run("DROP TABLE pgcdc.publishers, pgcdc.row_counts, pgcdc.objects, pgcdc.large_objects")?;
+    hub.run("DROP TABLE pgcdc.conflicts, pgcdc.publishers, pgcdc.row_counts, pgcdc.objects, pgcdc.large_objects")?;
 
     second.run("INSERT INTO t VALUES (2)").and_then(|()| second.run("TRUNCATE t"))?;
     assert_mentions(&command(&second, 1, ONCE)?, &["\"first\" of another publisher"]);

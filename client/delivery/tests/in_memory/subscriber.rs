@@ -90,7 +90,7 @@ impl Sink for MemorySink {
         Ok(())
     }
 
-    async fn begin(&mut self) -> Result<()> {
+    async fn begin(&mut self, _: Option<i64>) -> Result<()> {
         round_trip(&self.publisher.database).await?;
         if self.own.commits == self.subscriber.borrow().stored.commits { Ok(()) } else { Err(overtaken()) }
     }
@@ -112,7 +112,7 @@ impl Sink for MemorySink {
                     outcome = outcome.and(apply_row(self.own.tables.entry(id).or_default(), command, run.manner()));
                 }
                 Change::Truncate(ids) => self.own.tables.extend(ids.into_iter().map(|id| (id, Rows::new()))),
-                Change::Remove(..) | Change::UnappliedRemoval(_) | Change::Author(_) => {}
+                Change::Remove(..) | Change::UnappliedRemoval(_) => {}
             }
             if run.manner() == Manner::Exact && outcome.is_err() {
                 break;

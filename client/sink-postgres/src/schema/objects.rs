@@ -79,7 +79,7 @@ impl Objects {
             if connections.subscription.is_whole && is_newcomer {
                 obstacles::drop_type(subscriber, articles, new).await?;
             }
-            self.types.fit(subscriber, new).await?;
+            self.types.fit(connections, new).await?;
         }
         Ok(made)
     }

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use tracing::warn;
 
 use super::ddl::{LEFT_BEHIND, make, move_to, provide_schema};
+use crate::connections::Connections;
 use crate::named::confine;
 
 /// By their OIDs on the publisher, and under the names that they have on the subscriber.
@@ -39,8 +40,8 @@ impl Types {
         self.0.get(&user_type.id)
     }
 
-    pub async fn fit(&mut self, subscriber: &Session, new: &UserType) -> Result<()> {
-        fit_type(subscriber, self.get(new), new).await?;
+    pub async fn fit(&mut self, connections: &Connections, new: &UserType) -> Result<()> {
+        fit_type(connections, self.get(new), new).await?;
         self.0.insert(new.id, new.clone());
         Ok(())
     }
@@ -64,7 +65,8 @@ async fn find(subscriber: &Session, user_type: &UserType) -> Result<Option<Found
     subscriber.read(include_str!("types.sql"), &[user_type.qualified_name().as_str()]).await
 }
 
-async fn fit_type(subscriber: &Session, old: Option<&UserType>, new: &UserType) -> Result<()> {
+async fn fit_type(connections: &Connections, old: Option<&UserType>, new: &UserType) -> Result<()> {
+    let subscriber = &connections.subscriber;
     let mut found = find(subscriber, new).await?;
     if let (Some(old), None) = (old, &found) {
         found = find(subscriber, old).await?;
@@ -90,7 +92,7 @@ async fn fit_type(subscriber: &Session, old: Option<&UserType>, new: &UserType) 
         }
         (old, Form::Enum { labels }) if found.shape == shape_of(new) => {
             let old = if let Some(Form::Enum { labels }) = old { &labels[..] } else { &[] };
-            return fit_labels(subscriber, new, found, old, labels).await;
+            return fit_labels(connections, new, found, old, labels).await;
         }
         _ => Vec::new(),
     };
@@ -219,12 +221,13 @@ fn placeholder(label: &Label) -> String {
 }
 
 async fn fit_labels(
-    subscriber: &Session,
+    connections: &Connections,
     new: &UserType,
     mut found: Found,
     old: &[Label],
     labels: &[Label],
 ) -> Result<()> {
+    let subscriber = &connections.subscriber;
     let is_kept = |name: &String| old.iter().any(|was| was.name == *name && labels.contains(was));
     let is_free =
         |name: &String| !found.members.contains_key(name) || old.iter().any(|was| was.name == *name) && !is_kept(name);
@@ -245,7 +248,7 @@ async fn fit_labels(
     if labels.iter().all(|label| found.members.contains_key(&label.name)) {
         return Ok(());
     }
-    add_labels(subscriber, new, &found, labels)
+    add_labels(connections, new, &found, labels)
         .await
         .map_err(|error| error.context(format_args!("could not add to type {}", new.qualified_name())))?;
     Err(Error::restart(format!("type {} has new labels", new.qualified_name())))
@@ -255,9 +258,10 @@ async fn fit_labels(
 /// the labels by themselves under placeholders, and start again. Renaming one is then all that is left to do.
 ///
 /// What we give up may have renamed the type and its labels, which therefore go by OID; or made it.
-async fn add_labels(subscriber: &Session, new: &UserType, found: &Found, labels: &[Label]) -> Result<()> {
+async fn add_labels(connections: &Connections, new: &UserType, found: &Found, labels: &[Label]) -> Result<()> {
+    let subscriber = &connections.subscriber;
     subscriber.roll_back().await?;
-    subscriber.begin().await?;
+    connections.begin().await?;
     let sql = "SELECT to_json(format('ALTER TYPE %s ADD VALUE IF NOT EXISTS %L %s', t.oid::regtype, $2,
                                      (SELECT 'BEFORE ' || quote_literal(enumlabel) FROM pg_enum WHERE oid = $3::oid)))
                FROM pg_type t WHERE oid = $1::oid";

@@ -204,7 +204,7 @@ impl PostgresSink {
 
     /// Opens a transaction in which no agent moves the position.
     async fn begin_for_ddl(&mut self) -> Result<()> {
-        self.begin().await?;
+        self.begin(None).await?;
         self.open().await?;
         self.connections.subscriber.unpin();
         self.connections.subscriber.run("SET LOCAL enable_seqscan = on; SET LOCAL check_function_bodies = off").await
