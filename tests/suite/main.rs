@@ -66,6 +66,7 @@ mod runbook;
 mod runner;
 mod schema_changes;
 mod sets;
+mod shapes;
 mod shared_values;
 mod snapshot;
 mod sqlserver;

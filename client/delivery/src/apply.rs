@@ -37,12 +37,21 @@ impl<K: Sink> Applier<'_, K> {
     pub async fn apply(&mut self, segments: &[Segment]) -> Result<()> {
         self.tracker.may_merge = self.source.subscription().apply_mode == ApplyMode::Auto
             && segments.iter().map(Segment::size).sum::<usize>() < MERGED_BYTES;
+        if self.tracker.resync.is_none() {
+            self.find_archives();
+        }
         self.tracker.copies_partitions = K::COPIES_PARTITIONS;
         self.tracker.ahead = self.ahead.and_then(|ahead| ahead.xid.get());
         self.try_to_apply(segments).await.map_err(|error| match K::NAMES_ERRORS_AT_ONCE {
             true => self.tracker.stop_before(error),
             false => self.tracker.narrow_down(error),
         })
+    }
+
+    pub fn find_archives(&mut self) {
+        let is_archive = |table: &Definition| K::MERGES_COPIES && table.operations.keep_rows() && !table.key.is_empty();
+        self.tracker.archives =
+            self.sink.articles().live().filter(|(_, it)| is_archive(it)).map(|(id, _)| id).collect();
     }
 
     async fn try_to_apply(&mut self, segments: &[Segment]) -> Result<()> {
@@ -167,14 +176,21 @@ impl<K: Sink> Applier<'_, K> {
         if !was_fed && change.definition.is_some() && self.tracker.state.requests.contains_key(&id) {
             self.tracker.mark_stale(id, "it was reinitialized")?;
         }
+        if change.definition.as_ref().is_none_or(|new| !new.operations.keep_rows() || new.key.is_empty()) {
+            self.tracker.archives.remove(&id);
+        }
         let mut altered = self.sink.alter(id, &change, self.tracker.is_stale(id), is_optional).await.map_err(blame)?;
         if let Altered::NeedsCopy(reason) = altered {
             self.tracker.mark_stale(id, &reason)?;
+            self.tracker.archives.remove(&id);
             altered = self.sink.alter(id, &change, true, is_optional).await.map_err(blame)?;
         }
         if let Some(resync) = &mut self.tracker.resync {
             resync.stale.retain(|&stale, _| stale != id || change.definition.is_some());
             resync.stale.entry(id).and_modify(|stale| stale.version = Some(change.version));
+        }
+        if self.tracker.resync.is_none() {
+            self.find_archives();
         }
         let message = match (altered, &change.definition) {
             (Altered::LeftOut, _) => format!("left out a schema change of {table}"),

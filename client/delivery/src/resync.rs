@@ -10,6 +10,9 @@
 //! A partition that is attached with rows makes only itself stale: the table's other changes are applied, and its rows
 //! are added. If the table loses rows meanwhile that no command names, those may be among them, so all of it is copied.
 //!
+//! An archive must also get the rows that come and go before its copy. So it is altered and given its changes all the
+//! while, as far as they find their rows, and the copy is merged into it.
+//!
 //! Nothing of this is stored. After a crash, the stream leads to the same resync again.
 
 use std::collections::{BTreeMap, HashMap};
@@ -43,6 +46,11 @@ impl Resync {
     pub fn has_partition_of(&self, id: ArticleId) -> bool {
         self.stale.get(&id).is_some_and(|stale| stale.partitions.is_some())
             || self.copied_partitions.keys().any(|&(article, _)| article == id)
+    }
+
+    /// Whether the article is being copied, in whole or in part, or has been.
+    pub fn includes(&self, id: ArticleId) -> bool {
+        self.stale.contains_key(&id) || self.copied.contains_key(&id) || self.has_partition_of(id)
     }
 
     /// Whether such a copy covers what a transaction did to a partition.

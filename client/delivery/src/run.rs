@@ -101,6 +101,11 @@ impl<'r, 's> Run<'r, 's> {
         self.tracker.manner()
     }
 
+    /// Whether the article is an archive that is being copied, and so may lack the row of its last change.
+    pub fn may_miss_row(&self, id: ArticleId) -> bool {
+        self.tracker.resync.as_ref().is_some_and(|resync| resync.includes(id)) && self.tracker.archives.contains(&id)
+    }
+
     /// Whether a person has said to leave out the current transaction.
     pub fn is_skipped(&self) -> bool {
         self.tracker.decision() == Some(Decision::Skip)

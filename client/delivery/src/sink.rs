@@ -30,6 +30,9 @@ pub trait Sink: Sized {
     /// Whether `copy` heeds [`Article::attached`].
     const COPIES_PARTITIONS: bool = false;
 
+    /// Whether `copy` merges the rows of an archive that has a key, and `apply` heeds [`Run::may_miss_row`].
+    const MERGES_COPIES: bool = false;
+
     /// Whether `apply` fails at the very change that is at fault, in any manner. Then none is applied again to find it.
     const NAMES_ERRORS_AT_ONCE: bool = false;
 

@@ -52,6 +52,7 @@ impl<'a, K: Sink> Stream<'a, K> {
 
     /// Starts a resync of the articles that `cdc.reinitialize_subscription()` has named.
     pub(crate) async fn take_requests(&mut self) -> Result<()> {
+        self.applier.find_archives();
         let Applier { sink, tracker, .. } = &self.applier;
         let (articles, requests) = (sink.articles(), &tracker.state.requests);
         for id in requests.keys().copied().filter(|&id| articles.awaits_copy(id, requests)).collect::<Vec<_>>() {

@@ -68,6 +68,8 @@ pub struct Tracker {
     pub partitions: HashMap<ArticleId, RelationId>,
     /// Whether the sink can add the rows of one partition to a table.
     pub copies_partitions: bool,
+    /// The archives that are given their changes even while they are stale.
+    pub archives: BTreeSet<ArticleId>,
     /// The transaction that is being read, or was last.
     pub current: Option<Transaction>,
     pub is_inside: bool,
@@ -149,19 +151,22 @@ impl Tracker {
         let transaction =
             self.current.ok_or_else(|| FormatError::Malformed("an entry comes before its transaction".into()))?;
         let copied = self.resync.as_ref().and_then(|resync| resync.copied.get(&id));
+        let copied = copied.filter(|_| !self.archives.contains(&id));
         Ok(!self.position.has(transaction)
             && self.limit.as_ref().is_none_or(|limit| limit.sees(transaction))
             && copied.is_none_or(|copied| !copied.sees(transaction)))
     }
 
     pub fn is_stale(&self, id: ArticleId) -> bool {
-        self.resync.as_ref().is_some_and(|resync| resync.stale.get(&id).is_some_and(|it| it.partitions.is_none()))
+        let stale = self.resync.as_ref().and_then(|resync| resync.stale.get(&id));
+        stale.is_some_and(|stale| stale.partitions.is_none()) && !self.archives.contains(&id)
     }
 
     /// Whether the article's next command is for a partition whose copy covers it.
     pub fn is_in_copied_partition(&self, id: ArticleId) -> bool {
         let (Some(resync), Some(transaction)) = (&self.resync, self.current) else { return false };
         self.partitions.get(&id).is_some_and(|&partition| resync.covers(id, partition, transaction))
+            && !self.archives.contains(&id)
     }
 
     /// Whether an earlier attempt has found that the current transaction takes a new copy of the article.

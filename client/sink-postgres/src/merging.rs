@@ -1,7 +1,7 @@
 //! Copying into an archive, which is never emptied.
 //!
 //! The rows that the publisher no longer has stay as they are. We cannot tell whether a row that it does have was
-//! updated, or is another with a kept row's key. So each that the copy changes goes to `pgcdc.conflicts`.
+//! updated, or is another with a kept row's key. So each that loses a value goes to `pgcdc.conflicts`.
 
 use pg_cdc_protocol::documents::Operation;
 use pg_cdc_protocol::name::list;
@@ -82,9 +82,14 @@ fn by_key(table: &Destination, columns: &[Paired]) -> String {
     let values = columns.iter().map(|it| &it.column.name).chain(extra_columns).map(|name| printed(format!("t.{name}")));
     let losing = object(names().chain(extra_names.iter().map(String::as_str)).collect(), list(values));
     let winning = object(names().collect(), list(columns.iter().map(|it| &it.sent)));
-    let ([had, gets], [ours, theirs]) = (images(columns.iter().filter(|it| !it.is_new)), images(columns.iter()));
+    let is_lost = |it: &Paired| {
+        let (ours, theirs) = (printed(format!("t.{}", it.column.name)), it.column.as_printed(&it.sent));
+        format!(r#"nullif({ours} COLLATE "C", {theirs}) IS NOT NULL"#)
+    };
+    let (loses_value, [ours, theirs]) =
+        (columns.iter().map(is_lost).collect::<Vec<_>>().join(" OR "), images(columns.iter()));
     format!(
-        "INSERT INTO {REPLACED} SELECT {losing}, {winning} FROM {rows} t, {SENT} n WHERE {key} AND {had} <> {gets};
+        "INSERT INTO {REPLACED} SELECT {losing}, {winning} FROM {rows} t, {SENT} n WHERE {key} AND ({loses_value});
          UPDATE {rows} t SET {assignments} FROM {SENT} n WHERE {key} AND {ours} <> {theirs}; {insert}"
     )
 }

@@ -123,6 +123,7 @@ impl Sink for PostgresSink {
     type Subscriber = Subscriber;
 
     const COPIES_PARTITIONS: bool = true;
+    const MERGES_COPIES: bool = true;
 
     async fn connect(subscriber: &Subscriber, publisher: Rc<Publisher>) -> Result<Self> {
         let connections = Rc::new(Connections::open(subscriber, publisher).await?);

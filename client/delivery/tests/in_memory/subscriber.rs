@@ -135,7 +135,7 @@ impl Sink for MemorySink {
 
     /// The connection may be cut before the commit, or after it and before the reply.
     async fn commit(&mut self, position: &Position) -> Result<()> {
-        self.begin().await?;
+        self.begin(None).await?;
         (self.own.position, self.own.commits) = (Some(position.clone()), self.own.commits + 1);
         self.subscriber.borrow_mut().stored = self.own.clone();
         self.subscriber.borrow_mut().history.push((position.clone(), self.own.tables.clone()));
@@ -155,7 +155,7 @@ impl Sink for MemorySink {
     async fn take_over(&mut self, ahead: Self) -> Result<()> {
         self.subscriber.borrow_mut().taken_over += 1;
         ahead.own.tables.into_iter().for_each(|(id, rows)| self.own.tables.entry(id).or_default().extend(rows));
-        self.begin().await
+        self.begin(None).await
     }
 
     async fn flush(&mut self, position: &Position) -> Result<()> {

@@ -78,6 +78,8 @@ pub struct Held<'a> {
     /// What must be done first.
     pub before: Option<Command<'a>>,
     pub command: Command<'a>,
+    /// It is to be passed over if its row is not there.
+    pub may_miss_row: bool,
     pub is_left_out: bool,
 }
 
@@ -111,7 +113,9 @@ impl Applier {
                 Step::Row(id, described, command, manner, lsn) => {
                     let table = pass.table_to_change(id, &described).await?;
                     let command = table.adapter.as_ref().map_or(command, |adapter| adapter.command(command, &merged));
-                    pass.take(Held { id, table, manner, lsn, before: None, command, is_left_out: false }).await?;
+                    let may_miss_row = table.destination.operations.miss_rows() || pass.run.may_miss_row(id);
+                    pass.take(Held { id, table, manner, lsn, before: None, command, may_miss_row, is_left_out: false })
+                        .await?;
                 }
                 Step::Other(Change::Truncate(ids)) => {
                     let mut tables = Vec::new();

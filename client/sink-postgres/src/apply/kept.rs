@@ -31,11 +31,11 @@ pub async fn settle<'a>(
         Row::encode(new.values().zip(old.values()).map(|(new, old)| new.or(old)), merged.alloc(Vec::new()))
     };
     let (mut places, mut probes) = (HashMap::default(), Vec::new());
-    for Held { command, .. } in changes.iter().map(|change| &**change) {
+    for Held { command, may_miss_row, .. } in changes.iter().map(|change| &**change) {
         let rows = match *command {
             Command::Update(Some(old), new) => [Some(old), Some(with(new, old))],
             Command::Insert(new) => [Some(new), None],
-            command => [destination.operations.miss_rows().then(|| identifying_row(command)), None],
+            command => [may_miss_row.then(|| identifying_row(command)), None],
         };
         for row in rows.into_iter().flatten() {
             places.entry(key_of(table, row)).or_insert_with(|| {
@@ -58,7 +58,7 @@ pub async fn settle<'a>(
             (Command::Update(_, new), Some(was)) => Present { row: with(new, was.row), extras: was.extras },
             (Command::Delete(_), Some(_)) => continue,
             (_, None) => {
-                change.is_left_out = destination.operations.miss_rows();
+                change.is_left_out = change.may_miss_row;
                 continue;
             }
         };
@@ -70,6 +70,9 @@ pub async fn settle<'a>(
         let is_moved_here = |kept: &Present| matches!(change.command, Command::Update(Some(old), _) if key_of(table, old) == key_of(table, kept.row));
         if let Some(kept) = present[place].replace(arriving.clone()).filter(|kept| !is_moved_here(kept)) {
             change.before = Some(Command::Delete(kept.row));
+            if kept.row == arriving.row && kept.extras.is_empty() {
+                continue;
+            }
             conflicts.push(Conflict {
                 table_name: destination.shown(),
                 conflict: Kind::InsertExists,
