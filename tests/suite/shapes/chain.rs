@@ -27,6 +27,7 @@ fn schema_changes_and_copies_follow_down_it() -> Result<()> {
     for sql in [
         "INSERT INTO t SELECT g, g FROM generate_series(1, 50) g",
         "ALTER TABLE t ADD n int DEFAULT 3; ALTER TABLE t RENAME v TO w; UPDATE t SET n = id WHERE id < 9",
+        "ALTER TABLE t RENAME n TO x; ALTER TABLE t RENAME w TO n; ALTER TABLE t RENAME x TO w",
         "ALTER TABLE t ALTER w TYPE int USING w::int * 2",
         "CREATE TYPE mood AS ENUM ('a'); ALTER TABLE t ADD m mood DEFAULT 'a'",
         "ALTER TYPE mood ADD VALUE 'b'",

@@ -101,7 +101,7 @@ fn the_shops_migrate_on_different_days() -> Result<()> {
         ),
         ("ALTER n TYPE bigint", "id integer, n bigint, shop text, w text", "id integer, n bigint, shop text, w text"),
         (
-            "ALTER n TYPE bool USING n > 0",
+            "ALTER n DROP DEFAULT, ALTER n TYPE bool USING n > 0",
             "id integer, n text, shop text, w text",
             "id integer, n boolean, shop text, w text",
         ),

@@ -78,8 +78,8 @@ impl<'s> Sites<'s> {
                     "UPDATE t SET id = {other} WHERE id = {id} AND NOT EXISTS (SELECT FROM t WHERE id = {other})"
                 ),
                 9 => format!("DELETE FROM t WHERE id = {id}"),
-                10 => format!("INSERT INTO log VALUES ('{node} {value}')"),
-                _ => format!("DELETE FROM log WHERE v = '{node} {value}'"),
+                10 => format!("INSERT INTO log VALUES ('{first} {value}')"),
+                _ => format!("DELETE FROM log WHERE v = '{first} {value}'"),
             }
         };
         let sql = [statement(), statement(), statement()].join("; ");

@@ -233,20 +233,25 @@ fn addition(column: &Column, fill: Option<&str>) -> Vec<String> {
     vec![format!("{add} DEFAULT {fill}"), format!("ALTER {} DROP DEFAULT", Quoted::new(&column.name))]
 }
 
-/// Leaves `found` as the table will be after them. Names go by way of others, since two may have been swapped.
+/// Leaves `found` as the table will be after them. A name that is still taken is reached by way of another.
 fn drops_and_renames(found: &mut Found, old: &Definition, new: &Definition) -> Vec<String> {
     let mut dropped: Vec<_> = old.columns.iter().filter(|was| new.column(was.number).is_none()).collect();
     dropped.sort_by_key(|was| was.generated.is_none());
     found.columns.retain(|present| dropped.iter().all(|was| was.name != present.name));
     let mut actions: Vec<_> = dropped.iter().map(|was| format!("DROP IF EXISTS {}", Quoted::new(&was.name))).collect();
 
-    let mut second_halves = Vec::new();
+    let (mut second_halves, taken) = (Vec::new(), Vec::from_iter(found.columns.iter().map(|it| it.name.clone())));
     for present in &mut found.columns {
         let was = old.columns.iter().find(|was| was.name == present.name);
         if let Some(column) = was.and_then(|was| new.column(was.number)).filter(|column| column.name != present.name) {
-            let between = Quoted::new(&format!("pgcdc {}", column.number.0));
-            actions.push(format!("RENAME {} TO {between}", Quoted::new(&present.name)));
-            second_halves.push(format!("RENAME {between} TO {}", Quoted::new(&column.name)));
+            let (from, to) = (Quoted::new(&present.name), Quoted::new(&column.name));
+            if taken.contains(&column.name) {
+                let between = Quoted::new(&format!("pgcdc {}", column.number.0));
+                actions.push(format!("RENAME {from} TO {between}"));
+                second_halves.push(format!("RENAME {between} TO {to}"));
+            } else {
+                actions.push(format!("RENAME {from} TO {to}"));
+            }
             present.name.clone_from(&column.name);
         }
     }
