@@ -41,7 +41,7 @@ pub fn commands(stored: &[u8]) -> Result<Vec<String>, FormatError> {
                 (Some(name(table(article)?)), "copy", comment(&format!("the table is copied again: {reason}")))
             }
             Entry::Attach(article, _) => (Some(name(table(article)?)), "copy", comment("a new partition is copied")),
-            Entry::Partition(..) | Entry::Relay(_) => continue,
+            Entry::Partition(..) | Entry::Relay(_) | Entry::Time(_) | Entry::Seen(_) => continue,
             Entry::Alter(_, change) => schema_change(change)?,
             Entry::Tracer(token) => (None, "tracer", comment(&format!("tracer token {token}"))),
         };

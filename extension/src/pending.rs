@@ -21,6 +21,7 @@ pub fn first_after(stored: &[u8], applied: Lsn) -> Result<Option<String>, Format
                 });
                 return Ok(Some(found.to_string()));
             }
+            Entry::Time(_) => {}
             entry => {
                 first_time = if let Entry::Relay(relay) = entry { Some(relay.first_time) } else { None };
                 head.advance(&entry);

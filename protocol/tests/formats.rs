@@ -24,7 +24,9 @@ fn borrowed(value: &OwnedValue) -> Value<'_> {
 fn every_entry<'a>(old: Row<'a>, new: Row<'a>) -> Vec<Entry<'a>> {
     let article = ArticleId(9);
     vec![
-        Entry::Relay(Relay { first_time: -7 }),
+        Entry::Relay(Relay { first_time: -7, is_echo: false }),
+        Entry::Relay(Relay { first_time: 7, is_echo: true }),
+        Entry::Time(8),
         Entry::Transaction(TRANSACTION),
         Entry::Table(article, b"{}"),
         Entry::Command(article, Command::Insert(new)),
@@ -42,6 +44,7 @@ fn every_entry<'a>(old: Row<'a>, new: Row<'a>) -> Vec<Entry<'a>> {
         Entry::Ordinal(1 << 40),
         Entry::OldRow(old),
         Entry::Author("{}"),
+        Entry::Seen("[]"),
         Entry::Commit,
     ]
 }

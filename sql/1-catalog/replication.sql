@@ -6,7 +6,9 @@ CREATE TABLE cdc_internal.publications (
     max_queue_age  interval,
     max_queue_size bigint,
     has_details    boolean,  -- see require_details()
-    is_whole       boolean   -- it has the whole database
+    is_whole       boolean,  -- it has the whole database
+    conflicts      text,     -- the rule of its two-way subscriptions; NULL while it has none
+    two_way_since  timestamptz
 );
 
 /* The schemas whose tables are all articles, but for those that were dropped by name. */
@@ -86,7 +88,8 @@ CREATE TABLE cdc_internal.subscriptions (
     format         text,   -- NULL for 'postgres'
     commit_interval interval,
     string_columns text[],
-    origin_column  text
+    origin_column  text,
+    two_way        boolean
 );
 
 /* What agents report.  The subscriber's own record of its position is the true one, and may be ahead. */
@@ -111,7 +114,8 @@ CREATE TABLE cdc_internal.deliveries (
     copied_percent  integer,
     error           jsonb,
     witnesses       uuid[],  -- see former_columns.sql
-    dropped_tables  text[]   -- the subscriber's copies of tables that the publisher has dropped
+    dropped_tables  text[],  -- the subscriber's copies of tables that the publisher has dropped
+    surroundings    jsonb    -- see Surroundings in crate protocol
 );
 
 CREATE TABLE cdc_internal.article_deliveries (
@@ -128,7 +132,7 @@ CREATE TABLE cdc_internal.article_deliveries (
 );
 CREATE INDEX ON cdc_internal.article_deliveries (subscription_id) WHERE state = 'copying' OR differences > 0;
 
-/* What has happened to each subscription.  Agents obey the rows for 'skip' and 'overwrite'. */
+/* What has happened to each subscription.  Agents obey the rows for 'skip', 'overwrite' and 'keep'. */
 CREATE TABLE cdc_internal.events (
     subscription_id uuid REFERENCES cdc_internal.subscriptions ON DELETE CASCADE,
     id              bigint GENERATED ALWAYS AS IDENTITY,

@@ -80,7 +80,8 @@ DECLARE
                        'name', definition->'name', 'has_details', cdc_internal.has_details(publication_id),
                        'columns', jsonb_path_query_array(definition, '$.columns[*] ? (@.generated == null).number'),
                        'filter', filter_tree, 'filter_columns', cdc_internal.filter_columns(filter_tree),
-                       'operations', operations)
+                       'operations', operations,
+                       'conflicts', (SELECT conflicts FROM cdc_internal.publications p WHERE p.id = publication_id))
             FROM cdc_internal.articles WHERE source_id = source.id)),
         'news', news);
     origin jsonb := source.description->'origin';

@@ -14,7 +14,7 @@ BEGIN
         SELECT to_jsonb(s) - 'origin' || jsonb_build_object(
             'epoch', epoch, 'revision', revision, 'state', state, 'is_whole', is_whole IS TRUE,
             'format', coalesce(s.format, 'postgres'), 'commit_seconds', extract(epoch FROM commit_interval),
-            'string_columns', coalesce(string_columns, '{}'),
+            'string_columns', coalesce(string_columns, '{}'), 'conflicts', CASE WHEN two_way THEN conflicts END,
             'on_drop', coalesce(on_drop, CASE WHEN is_whole THEN 'drop' ELSE 'keep' END))
         FROM cdc_internal.subscriptions s JOIN cdc_internal.deliveries ON subscription_id = s.id
         JOIN cdc_internal.publications p ON p.id = publication_id ORDER BY s.name));
@@ -99,7 +99,7 @@ BEGIN
                      WHERE subscription_id = subscription AND request IS NOT NULL),
         'decisions', ARRAY(SELECT jsonb_build_array(lsn, event) FROM cdc_internal.events
                            WHERE subscription_id = subscription AND epoch = delivery.epoch AND lsn > applied
-                             AND event IN ('skip', 'overwrite') ORDER BY id));
+                             AND event IN ('skip', 'overwrite', 'keep') ORDER BY id));
 END $$;
 
 /*
@@ -273,6 +273,17 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
                              FOR UPDATE SKIP LOCKED);
 $$;
 
+CREATE FUNCTION cdc_internal.agent_report_surroundings(caller cdc_internal.caller, subscription uuid, reported jsonb)
+RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET lock_timeout = '1s' AS $$
+BEGIN
+    PERFORM cdc_internal.require_replicator(caller);
+    UPDATE cdc_internal.deliveries SET surroundings = reported
+    WHERE subscription_id = subscription AND surroundings IS DISTINCT FROM reported;
+EXCEPTION WHEN lock_not_available THEN
+    RETURN;
+END $$;
+
 CREATE FUNCTION cdc_internal.agent_report_progress(
     caller cdc_internal.caller, subscription uuid, row_count bigint, percent integer) RETURNS void
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
@@ -314,7 +325,7 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 
     -- An agent's note must not pass for a person's decision, which other agents would obey.
     SELECT cdc_internal.log_event(subscription, note->>'event', note->>'message', note)
-    FROM jsonb_array_elements(notes) note WHERE note->>'event' NOT IN ('skip', 'overwrite', 'take over');
+    FROM jsonb_array_elements(notes) note WHERE note->>'event' NOT IN ('skip', 'overwrite', 'keep', 'take over');
 
     SELECT cdc_internal.log_copy(caller, name, note->'copy')
     FROM jsonb_array_elements(notes) note, cdc_internal.subscriptions

@@ -82,5 +82,6 @@ BEGIN
     DELETE FROM cdc_internal.queued_tracers
     WHERE id = ANY (ARRAY(SELECT id FROM cdc_internal.queued_tracers ORDER BY id LIMIT 100))
       AND queued_at < now() - interval '7 days';
-    RETURN (SELECT coalesce(bool_or(cdc_internal.clean_queue(id)), false) FROM cdc_internal.queue_ids() id);
+    RETURN (SELECT bool_or(has_more) FROM (SELECT cdc_internal.clean_queue(id) FROM cdc_internal.queue_ids() id
+                                           UNION ALL SELECT cdc_internal.clean_row_versions()) cleaned(has_more));
 END $$;

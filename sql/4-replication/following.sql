@@ -31,6 +31,11 @@ BEGIN
             RAISE invalid_parameter_value USING
                 MESSAGE = format('subscription "%s" is to Delta tables, which take all operations', subscription.name),
                 HINT = 'Give the article that has only some a publication of its own.';
+        ELSIF subscription.two_way AND num_nonnulls(article.columns, article.filter, article.operations) > 0 THEN
+            RAISE invalid_parameter_value USING
+                MESSAGE = format('subscription "%s" is two-way, so its articles take no columns, where_clause or '
+                                 'operations', subscription.name),
+                HINT = 'Give that article a publication of its own.';
         END IF;
     END LOOP;
 END $$;
@@ -67,6 +72,14 @@ BEGIN
       = (article.destination, article.columns, article.filter, article.filter_tree, article.operations,
          article.definition, version + is_news::integer)
     WHERE id = article.id RETURNING * INTO article;
+    IF former IS NOT NULL AND copy_reason IS NULL
+       AND (SELECT conflicts IS NOT NULL FROM cdc_internal.publications WHERE id = article.publication_id)
+    THEN
+        INSERT INTO cdc_internal.fills
+        SELECT source.id, number, fills->>name
+        FROM jsonb_to_recordset(article.definition->'columns') AS (number smallint, name text)
+        WHERE NOT former->'columns' @> jsonb_build_array(jsonb_build_object('number', number)) ON CONFLICT DO NOTHING;
+    END IF;
 
     RETURN CASE WHEN is_news THEN jsonb_build_object(
         'id', article.id, 'publication', article.publication_id, 'copy', copy_reason,

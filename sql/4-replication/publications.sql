@@ -149,7 +149,7 @@ BEGIN
     UPDATE cdc_internal.publications SET has_details = false
     WHERE id = publication
       AND NOT EXISTS (SELECT FROM cdc_internal.subscriptions
-                      WHERE publication_id = publication AND format <> 'postgres');
+                      WHERE publication_id = publication AND (format <> 'postgres' OR two_way));
     IF FOUND THEN
         PERFORM cdc_internal.release_sources(
             ARRAY(SELECT source_id FROM cdc_internal.articles WHERE publication_id = publication));

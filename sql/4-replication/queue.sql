@@ -39,6 +39,12 @@ LANGUAGE sql STABLE AS $$
     LEFT JOIN cdc_internal.queue_head(publication) head ON true
 $$;
 
+/* What this database has of other nodes' changes. */
+CREATE FUNCTION cdc_internal.version_vector() RETURNS jsonb
+LANGUAGE sql STABLE
+RETURN to_jsonb(ARRAY(SELECT to_jsonb(c) || jsonb_build_object('relation', nullif(relation, 0))
+                      FROM cdc_internal.clocks c));
+
 /*
  * Where the current snapshot meets the stream: it holds all that is queued up to start_lsn, and nothing from
  * horizon_lsn on.  Between the two, each transaction's xid decides.
@@ -57,6 +63,7 @@ BEGIN
             || '{"visibility": {"xmax": 0, "running": [], "horizon_lsn": "0/0"}}';
     END IF;
     RETURN cdc_internal.meeting_at(publication, cdc_internal.settled_lsn(publication)) || jsonb_build_object(
+        'peers', cdc_internal.version_vector(),
         'visibility', cdc_internal.visibility_of(seen) || jsonb_build_object(
             'horizon_lsn', '0/0'::pg_lsn + cdc_internal.current_offset() + cdc_internal.flush_wal()::numeric));
 END $$;

@@ -55,7 +55,7 @@ END $$;
 CREATE FUNCTION cdc_internal.alter_subscription(
     caller cdc_internal.caller, subscription text, address text, new_if_not_empty text, new_read_only boolean,
     new_apply_mode text, new_fast_copy text, new_copy_jobs integer, new_on_drop text, new_commit_interval interval,
-    new_string_columns text[]) RETURNS void
+    new_string_columns text[], new_conflicts text) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     altered cdc_internal.subscriptions;
@@ -69,23 +69,30 @@ BEGIN
         commit_interval = coalesce(new_commit_interval, commit_interval),
         string_columns = coalesce(new_string_columns, string_columns)
     WHERE id = altered.id RETURNING * INTO altered;
-    PERFORM cdc_internal.check_subscription(altered);
+    PERFORM cdc_internal.check_subscription(altered), cdc_internal.check_conflicts(altered, new_conflicts);
+    IF new_conflicts IS NOT NULL THEN
+        PERFORM cdc_internal.begin_declaration();
+        PERFORM cdc_internal.set_conflicts(altered.publication_id, new_conflicts);
+        PERFORM cdc_internal.interrupt_agent(caller, name) FROM cdc_internal.subscriptions WHERE two_way;
+    END IF;
     PERFORM cdc_internal.clear_error(altered.id);
     PERFORM cdc_internal.log_event(altered.id, 'alter', format(
-        'It has subscriber => %L, if_not_empty => %L, read_only => %s, apply_mode => %L, fast_copy => %L%s%s%s%s.',
+        'It has subscriber => %L, if_not_empty => %L, read_only => %s, apply_mode => %L, fast_copy => %L%s%s%s%s%s.',
         altered.subscriber, altered.if_not_empty, altered.read_only::text, altered.apply_mode, altered.fast_copy,
         ', copy_jobs => ' || altered.copy_jobs::text, ', on_drop => ' || quote_literal(altered.on_drop),
         ', commit_interval => ' || quote_literal(altered.commit_interval::text),
-        ', string_columns => ' || quote_literal(altered.string_columns::text)));
+        ', string_columns => ' || quote_literal(altered.string_columns::text),
+        ', conflicts => ' || quote_literal(new_conflicts)));
 END $$;
 
 CREATE PROCEDURE cdc.alter_subscription(
     name text, subscriber text DEFAULT '', if_not_empty text DEFAULT NULL, read_only boolean DEFAULT NULL,
     apply_mode text DEFAULT NULL, fast_copy text DEFAULT NULL, copy_jobs integer DEFAULT NULL,
-    on_drop text DEFAULT NULL, commit_interval interval DEFAULT NULL, string_columns text[] DEFAULT NULL)
+    on_drop text DEFAULT NULL, commit_interval interval DEFAULT NULL, string_columns text[] DEFAULT NULL,
+    conflicts text DEFAULT NULL)
 BEGIN ATOMIC
     SELECT cdc_internal.alter_subscription(cdc_internal.caller(), name, subscriber, if_not_empty, read_only, apply_mode,
-                                           fast_copy, copy_jobs, on_drop, commit_interval, string_columns);
+                                           fast_copy, copy_jobs, on_drop, commit_interval, string_columns, conflicts);
 END;
 COMMENT ON PROCEDURE cdc.alter_subscription IS
     'changes the options that are named, and has a stopped subscription tried again';
@@ -118,7 +125,8 @@ BEGIN
     END IF;
     PERFORM cdc_internal.log_event(delivery.subscription_id, decision,
         format('Transaction %s is %s.  It had failed: %s', delivery.error->>'lsn',
-               CASE decision WHEN 'skip' THEN 'skipped' ELSE 'forced through' END, delivery.error->>'message'),
+               CASE decision WHEN 'skip' THEN 'skipped' WHEN 'keep' THEN 'applied where it meets no conflict'
+                             ELSE 'forced through' END, delivery.error->>'message'),
         delivery.error);
 END $$;
 
@@ -128,9 +136,11 @@ LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     delivery cdc_internal.deliveries := cdc_internal.interrupt_agent(caller, subscription);
 BEGIN
-    PERFORM cdc_internal.require_choice('on_conflict', on_conflict, '{error, overwrite}');
+    PERFORM cdc_internal.require_choice('on_conflict', on_conflict, '{error, overwrite, keep}');
+    PERFORM cdc_internal.check_conflicts(cdc_internal.subscription_named(subscription), on_conflict)
+    WHERE on_conflict = 'keep';
     PERFORM cdc_internal.refuse_expired(subscription, delivery);
-    PERFORM cdc_internal.decide(subscription, delivery, 'overwrite') WHERE on_conflict = 'overwrite';
+    PERFORM cdc_internal.decide(subscription, delivery, on_conflict) WHERE on_conflict <> 'error';
     UPDATE cdc_internal.subscriptions SET is_paused = false WHERE id = delivery.subscription_id;
     PERFORM cdc_internal.clear_error(delivery.subscription_id);
     PERFORM cdc_internal.log_event(delivery.subscription_id, 'resume', 'It was resumed.');
@@ -142,7 +152,8 @@ BEGIN ATOMIC
 END;
 COMMENT ON PROCEDURE cdc.resume_subscription IS
     'lets a paused or stopped subscription go on; '
-    'with on_conflict => ''overwrite'', the publisher''s rows win in that one transaction';
+    'with on_conflict => ''overwrite'', the publisher''s rows win in that one transaction, '
+    'and with ''keep'' a two-way subscriber''s';
 
 CREATE FUNCTION cdc_internal.skip_transaction(caller cdc_internal.caller, subscription text, lsn pg_lsn) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$

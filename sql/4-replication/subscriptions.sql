@@ -68,6 +68,10 @@ BEGIN
         RAISE invalid_parameter_value USING
             MESSAGE = format('origin_column "%s" cannot name a column', options.origin_column),
             HINT = 'Give a name of at most 63 bytes that no system column has, without quotes.';
+    ELSIF options.two_way AND (kind <> 'postgres' OR options.read_only OR options.origin_column IS NOT NULL) THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = 'a two-way subscription is to a database that takes writes to the same rows',
+            HINT = 'Leave out format, read_only and origin_column.';
     ELSIF options.copy_jobs NOT BETWEEN 1 AND 64 THEN
         RAISE invalid_parameter_value USING MESSAGE = 'copy_jobs must be from 1 to 64';
     END IF;
@@ -117,7 +121,8 @@ RETURN cdc_internal.run_at_latest_snapshot(format('SELECT cdc_internal.settled_l
 CREATE FUNCTION cdc_internal.create_subscription(
     caller cdc_internal.caller, new_name text, publication text, address text, snapshot boolean, if_not_empty text,
     read_only boolean, apply_mode text, fast_copy text, copy_jobs integer, on_drop text, format text,
-    commit_interval interval, string_columns text[], origin_column text) RETURNS void
+    commit_interval interval, string_columns text[], origin_column text, two_way boolean, conflicts text)
+RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     subscription cdc_internal.subscriptions;
@@ -126,10 +131,11 @@ BEGIN
     PERFORM cdc_internal.begin_declaration();
     SELECT gen_random_uuid(), new_name, NULL, address, if_not_empty, read_only, apply_mode, fast_copy, copy_jobs, false,
            NULL, on_drop, coalesce(format, substring(address FROM '^(kafka)://')), commit_interval, string_columns,
-           origin_column
+           origin_column, two_way
     INTO subscription;
     PERFORM cdc_internal.require_name(new_name), cdc_internal.check_subscription(subscription),
-            cdc_internal.require_argument('snapshot', snapshot), cdc_internal.require_argument('read_only', read_only);
+            cdc_internal.require_argument('snapshot', snapshot), cdc_internal.require_argument('read_only', read_only),
+            cdc_internal.require_argument('two_way', two_way), cdc_internal.check_conflicts(subscription, conflicts);
     subscription.publication_id := cdc_internal.publication_id(publication);
     IF format = 'delta' AND NOT snapshot THEN
         RAISE invalid_parameter_value USING
@@ -141,6 +147,7 @@ BEGIN
     END IF;
 
     PERFORM cdc_internal.catch_up_for_origin() WHERE NOT snapshot;
+    PERFORM cdc_internal.become_node(subscription, conflicts) WHERE two_way;
     PERFORM cdc_internal.require_details(subscription.publication_id) WHERE subscription.format <> 'postgres';
     INSERT INTO cdc_internal.subscriptions SELECT subscription.*
     ON CONFLICT DO NOTHING RETURNING * INTO subscription;
@@ -166,11 +173,11 @@ CREATE PROCEDURE cdc.create_subscription(
     if_not_empty text DEFAULT 'error', read_only boolean DEFAULT false, apply_mode text DEFAULT 'auto',
     fast_copy text DEFAULT 'auto', copy_jobs integer DEFAULT NULL, on_drop text DEFAULT NULL,
     format text DEFAULT NULL, commit_interval interval DEFAULT NULL, string_columns text[] DEFAULT NULL,
-    origin_column text DEFAULT NULL)
+    origin_column text DEFAULT NULL, two_way boolean DEFAULT false, conflicts text DEFAULT NULL)
 BEGIN ATOMIC
     SELECT cdc_internal.create_subscription(cdc_internal.caller(), name, publication, subscriber, snapshot,
                                             if_not_empty, read_only, apply_mode, fast_copy, copy_jobs, on_drop, format,
-                                            commit_interval, string_columns, origin_column);
+                                            commit_interval, string_columns, origin_column, two_way, conflicts);
 END;
 COMMENT ON PROCEDURE cdc.create_subscription IS
     'keeps a publication''s queue for one more subscriber, which pgcdc agent fills and feeds';
@@ -192,7 +199,9 @@ BEGIN
     DELETE FROM cdc_internal.deliveries USING cdc_internal.subscriptions WHERE subscription_id = id AND name = dropped;
     DELETE FROM cdc_internal.subscriptions WHERE name = dropped RETURNING * INTO gone;
     IF FOUND THEN
-        PERFORM cdc_internal.release_details(gone.publication_id) WHERE gone.format <> 'postgres';
+        PERFORM cdc_internal.set_conflicts(gone.publication_id, NULL)
+        WHERE gone.two_way AND NOT EXISTS (SELECT FROM cdc_internal.subscriptions WHERE two_way);
+        PERFORM cdc_internal.release_details(gone.publication_id) WHERE gone.format <> 'postgres' OR gone.two_way;
         PERFORM cdc_internal.wake_agents();
     ELSIF if_exists THEN
         RAISE NOTICE 'subscription "%" does not exist, skipping', dropped;

@@ -122,6 +122,13 @@ BEGIN
          format('CALL cdc.alter_subscription(%1$L, on_drop => ''drop'') drops each that has no rows or objects of the '
                 'subscriber''s own.  Or drop or rename them there, and CALL cdc.resume_subscription(%1$L).',
                 subscription)),
+        (s.two_way AND d.surroundings IS NOT NULL
+         AND NOT EXISTS (SELECT FROM cdc_internal.peers WHERE node = (d.surroundings->>'node')::uuid),
+         'warning', 'schema', 'It is two-way, but nothing has come back from its subscriber.',
+         'Publish the same tables there, create a subscription to this database with two_way => true and '
+         'snapshot => false, and run an agent for it.'),
+        (d.surroundings->>'sequences' IS NOT NULL, 'warning', 'schema',
+         'Its subscriber would take the same keys from its sequences.', d.surroundings->>'sequences'),
         (differing IS NOT NULL, 'error', 'subscriber', format('When it was last validated, %s differed.', differing),
          format('Run pgcdc validate %s %s --repair', here, there))
     ) finding(holds, severity, leg, problem, advice)
@@ -140,10 +147,19 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = of
                                    'queue_age_seconds', extract(epoch FROM queue_age),
                                    'max_queue_age_seconds', extract(epoch FROM max_queue_age))
                         FROM cdc_internal.publication_status(caller) p),
-        'subscriptions', ARRAY(SELECT to_jsonb(s) - '{lag,end_to_end_lag}'::text[] || jsonb_build_object(
-                                          'lag_seconds', extract(epoch FROM lag),
-                                          'end_to_end_lag_seconds', extract(epoch FROM end_to_end_lag),
-                                          'last_sync_seconds', extract(epoch FROM clock_timestamp() - last_sync_time))
-                               FROM cdc_internal.subscription_status(caller) s),
+        'database', coalesce((SELECT address FROM cdc_internal.publisher), current_database()),
+        'subscriptions', ARRAY(
+            SELECT to_jsonb(s) - '{lag,end_to_end_lag}'::text[] || jsonb_build_object(
+                'lag_seconds', extract(epoch FROM lag), 'end_to_end_lag_seconds', extract(epoch FROM end_to_end_lag),
+                'last_sync_seconds', extract(epoch FROM clock_timestamp() - s.last_sync_time),
+                'is_archive', publication_id IN (SELECT publication_id FROM cdc_internal.articles
+                                                 WHERE NOT operations @> '{delete, truncate}'),
+                'surroundings', surroundings || jsonb_build_object('onward', ARRAY(
+                    SELECT far || jsonb_build_object('lag_seconds', greatest(
+                        extract(epoch FROM end_to_end_lag),
+                        (cdc_internal.microseconds(clock_timestamp()) - (far->>'waiting_since')::bigint) / 1e6))
+                    FROM jsonb_array_elements(surroundings->'onward') far)))
+            FROM cdc_internal.subscription_status(caller) s JOIN cdc_internal.subscriptions ON name = subscription
+            JOIN cdc_internal.deliveries ON subscription_id = id ORDER BY name),
         'findings', ARRAY(SELECT to_jsonb(f) FROM cdc_internal.findings(caller, max_lag, checks_tables) f));
 $$;

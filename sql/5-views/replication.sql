@@ -52,7 +52,7 @@ RETURNS TABLE (
     fast_copy text, copy_jobs integer, snapshot_rows bigint, snapshot_percent integer,
     error_lsn pg_lsn, error_sqlstate text, error_table text, error_key text, error_message text, error_hint text,
     format text, on_drop text, commit_interval interval, string_columns text[], origin_column text,
-    end_to_end_lag interval)
+    end_to_end_lag interval, two_way boolean, conflicts text)
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 #variable_conflict use_column
 BEGIN
@@ -72,7 +72,8 @@ BEGIN
            coalesce(s.format, 'postgres'), coalesce(s.on_drop, 'keep'), s.commit_interval, s.string_columns,
            s.origin_column,
            CASE WHEN d.applied_lsn IS NOT NULL AND d.state <> 'expired'
-                THEN greatest(clock_timestamp() - least(q.first_since, q.pending_since), '0') END
+                THEN greatest(clock_timestamp() - least(q.first_since, q.pending_since), '0') END,
+           s.two_way IS TRUE, CASE WHEN s.two_way THEN p.conflicts END
     FROM cdc_internal.subscriptions s
     JOIN cdc_internal.publications p ON p.id = s.publication_id
     JOIN cdc_internal.deliveries d ON d.subscription_id = s.id

@@ -71,6 +71,11 @@ BEGIN
     DELETE FROM cdc_internal.clock_steps;
     DELETE FROM cdc_internal.samples;  -- a monitor locks this before the queue, so TRUNCATE could deadlock
 
+    DELETE FROM cdc_internal.clocks;
+    DELETE FROM cdc_internal.peers;
+    DELETE FROM cdc_internal.table_versions;
+    DELETE FROM cdc_internal.row_versions;
+    DELETE FROM cdc_internal.counterparts;
     DELETE FROM cdc_internal.capture_actions;
     DELETE FROM cdc_internal.consumers;
     DELETE FROM cdc_internal.deliveries;

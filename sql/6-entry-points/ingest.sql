@@ -37,6 +37,7 @@ BEGIN
         'routes', to_jsonb(ARRAY(SELECT cdc_internal.resolve(route) FROM cdc_internal.routes)),
         'transactions', 'cdc_internal.transactions'::regclass::oid::bigint,
         'markers', 'cdc_internal.markers'::regclass::oid::bigint,
+        'row_versions', 'cdc_internal.row_versions'::regclass::oid::bigint,
         'heads', to_jsonb(ARRAY(
             SELECT jsonb_build_array(id, jsonb_build_object(
                        'segments', segments, 'transactions', transactions, 'commands', commands,

@@ -136,10 +136,11 @@ CREATE TABLE cdc_internal.schema_options (
 CREATE TABLE cdc_internal.disabled_tables (relation regclass PRIMARY KEY);
 
 DROP VIEW cdc_internal.uses;
-ALTER TABLE cdc_internal.publications ADD is_whole boolean;
+ALTER TABLE cdc_internal.publications ADD is_whole boolean, ADD conflicts text, ADD two_way_since timestamptz;
 ALTER TABLE cdc_internal.subscriptions
-    ADD on_drop text, ADD format text, ADD commit_interval interval, ADD string_columns text[], ADD origin_column text;
-ALTER TABLE cdc_internal.deliveries ADD dropped_tables text[];
+    ADD on_drop text, ADD format text, ADD commit_interval interval, ADD string_columns text[], ADD origin_column text,
+    ADD two_way boolean;
+ALTER TABLE cdc_internal.deliveries ADD dropped_tables text[], ADD surroundings jsonb;
 ALTER TABLE cdc_internal.articles ADD operations text[];
 CREATE TABLE cdc_internal.postponed (source_id integer NOT NULL, relations oid[] NOT NULL);
 CREATE UNLOGGED TABLE cdc_internal.queue_ahead (
@@ -151,6 +152,57 @@ CREATE UNLOGGED TABLE cdc_internal.queue_ahead (
     PRIMARY KEY (xid, publication_id, commands)
 );
 ALTER TABLE cdc_internal.queue_ahead ALTER segment SET STORAGE EXTERNAL;
+
+CREATE TABLE cdc_internal.node (
+    id       uuid NOT NULL DEFAULT gen_random_uuid(),
+    is_there boolean PRIMARY KEY DEFAULT true CHECK (is_there)
+);
+CREATE TABLE cdc_internal.clocks (
+    node       uuid,
+    relation   bigint,
+    name       text NOT NULL,
+    lsn        pg_lsn NOT NULL,
+    visibility jsonb NOT NULL,
+    last_lsn   pg_lsn NOT NULL,
+    PRIMARY KEY (node, relation)
+);
+CREATE TABLE cdc_internal.peers (
+    node      uuid PRIMARY KEY,
+    conflicts text NOT NULL,
+    since     bigint NOT NULL,
+    seen      jsonb NOT NULL
+);
+CREATE TABLE cdc_internal.table_versions (
+    relation      bigint,
+    node          uuid,
+    lsn           pg_lsn NOT NULL,
+    wholesale_lsn pg_lsn,
+    PRIMARY KEY (relation, node)
+);
+CREATE TABLE cdc_internal.row_versions (
+    relation bigint NOT NULL,
+    key      bytea NOT NULL,
+    node     uuid NOT NULL,
+    lsn      pg_lsn NOT NULL,
+    xid      xid8 NOT NULL,
+    time     bigint NOT NULL
+);
+CREATE INDEX ON cdc_internal.row_versions (key);
+CREATE INDEX ON cdc_internal.row_versions (node, lsn);
+CREATE TABLE cdc_internal.counterparts (
+    installation text,
+    relation     oid,
+    number       smallint,
+    alias        text,
+    PRIMARY KEY (alias, installation, relation, number)
+);
+CREATE INDEX ON cdc_internal.counterparts (relation);
+CREATE TABLE cdc_internal.fills (
+    source_id integer REFERENCES cdc_internal.sources ON DELETE CASCADE,
+    number    smallint,
+    value     text,
+    PRIMARY KEY (source_id, number)
+);
 
 CREATE TABLE cdc_internal.samples (
     leg   text,

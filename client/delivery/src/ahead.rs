@@ -63,7 +63,7 @@ impl<K: Sink> Ahead<K> {
 
     /// Runs beside the stream, and takes on one transaction at a time.
     pub async fn run(&self, source: &Rc<K::Source>, subscriber: &K::Subscriber) -> Infallible {
-        if source.subscription().apply_mode != ApplyMode::Auto {
+        if source.subscription().apply_mode != ApplyMode::Auto || source.subscription().conflicts.is_some() {
             return std::future::pending().await;
         }
         let mut tried = Vec::new();

@@ -44,6 +44,10 @@ impl<K: Sink> Applier<'_, K> {
         self.tracker.ahead = self.ahead.and_then(|ahead| ahead.xid.get());
         self.try_to_apply(segments).await.map_err(|error| match K::NAMES_ERRORS_AT_ONCE {
             true => self.tracker.stop_before(error),
+            false if self.source.subscription().conflicts.is_some() => {
+                let error = self.tracker.give_way(error);
+                self.tracker.narrow_down(error)
+            }
             false => self.tracker.narrow_down(error),
         })
     }
@@ -57,7 +61,7 @@ impl<K: Sink> Applier<'_, K> {
     async fn try_to_apply(&mut self, segments: &[Segment]) -> Result<()> {
         let Some(last_fetched) = segments.last().map(|last| last.after.complete_lsn) else { return Ok(()) };
         if self.sink.takes_authors() {
-            self.tracker.last_of_authors = last_of_each(segments)?;
+            self.tracker.last_of_authors = last_of_each(segments, self.tracker.node.is_some())?;
         }
         let mut entries = segments.iter().flat_map(Segment::entries);
         loop {
@@ -72,6 +76,8 @@ impl<K: Sink> Applier<'_, K> {
             match run.end {
                 Some(End::Begin) => self.begin().await?,
                 Some(End::TakeOver) => self.take_over().await?,
+                Some(End::Prepare) => self.prepare().await?,
+                Some(End::Replace(ids, reason)) => self.replace(ids, reason).await?,
                 Some(End::Alter(id, change)) => self.alter(id, change).await?,
                 Some(End::Commit) if self.tracker.may_commit() => self.commit().await?,
                 Some(End::Commit) | None => {}
@@ -127,6 +133,7 @@ impl<K: Sink> Applier<'_, K> {
             (position.applied_lsn, position.mark) = (last.lsn, last.commit_time);
         }
         position.visibility = tracker.limit.take().unwrap_or(position.visibility);
+        position.seen = (*tracker.seen).clone();
         if let Authors::One(author) = authors
             && self.sink.takes_authors()
         {
@@ -135,6 +142,7 @@ impl<K: Sink> Applier<'_, K> {
         self.sink.commit(&position).await.map_err(|error| tracker.copy_if_forced(error))?;
 
         let memory = &mut tracker.memory;
+        memory.most_transactions = memory.most_transactions.and_then(|most| most.checked_add(most / 8 + 1));
         let earlier = memory.unflushed.take().map(|(_, earlier)| earlier).unwrap_or_default();
         memory.unflushed = Some((position.clone(), earlier + tally));
         (tracker.position, tracker.resync, self.has_committed) = (position, None, true);
@@ -162,6 +170,10 @@ impl<K: Sink> Applier<'_, K> {
         // Under snapshot => false, the subscriber can start with a definition that its first transaction made.
         if self.sink.articles().version(id).is_some_and(|version| version >= change.version) {
             return Ok(());
+        }
+        if self.tracker.is_echo() || self.is_copied(&change).await? {
+            self.tracker.open.iter_mut().for_each(|open| _ = open.altered.insert(id));
+            return self.sink.record(id, &change).await;
         }
         let old = self.sink.articles().definition(id);
         let (was_fed, table) =
@@ -235,7 +247,7 @@ impl<K: Sink> Applier<'_, K> {
     }
 
     /// For an article that has been altered or copied. That takes strong locks, so the commit does not wait for more.
-    fn note(&mut self, id: ArticleId, table: String, note: Note) {
+    pub fn note(&mut self, id: ArticleId, table: String, note: Note) {
         if let Some(open) = &mut self.tracker.open {
             open.notes.push(Note { table: Some(table), lsn: self.tracker.current.map(|current| current.lsn), ..note });
             open.altered.insert(id);

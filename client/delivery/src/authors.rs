@@ -28,12 +28,15 @@ impl Authors {
 }
 
 /// In rising order, the transactions that are followed by another author's.
-pub fn last_of_each(segments: &[Segment]) -> Result<Vec<Lsn>, FormatError> {
+pub fn last_of_each(segments: &[Segment], skips_echoes: bool) -> Result<Vec<Lsn>, FormatError> {
     let (mut found, mut previous, mut current) = (Vec::new(), None, (Lsn(0), None));
+    let mut is_skipped = false;
     for entry in segments.iter().flat_map(Segment::entries) {
         match entry? {
             Entry::Transaction(transaction) => current = (transaction.lsn, None),
             Entry::Author(author) => current.1 = Some(author),
+            Entry::Relay(relay) => is_skipped = skips_echoes && relay.is_echo,
+            Entry::Commit if is_skipped => is_skipped = false,
             Entry::Commit => {
                 found.extend(previous.replace(current).filter(|&(_, author)| author != current.1).map(|(lsn, _)| lsn));
             }

@@ -195,7 +195,9 @@ impl<K: Sink> Delivery<K> {
         position: Position,
         state: SubscriptionState,
     ) -> Stream<'a, K> {
-        self.tracker = Tracker { memory: take(&mut self.tracker.memory), position, state, ..Tracker::default() };
+        let (node, seen) = (sink.is_node().then(Default::default), Rc::new(position.seen.clone()));
+        self.tracker =
+            Tracker { memory: take(&mut self.tracker.memory), position, state, node, seen, ..Tracker::default() };
         // Whoever has committed the position may have ended before it was flushed.
         let Tracker { memory, position, state, .. } = &mut self.tracker;
         memory.flushed = state.acknowledged_lsn.min(Some(position.applied_lsn));

@@ -43,12 +43,12 @@ impl Digest {
                 (id, self.descriptions.get(id), command).hash(&mut self.hasher);
                 self.commands += 1;
             }
-            Entry::Relay(_) | Entry::Transaction(_) | Entry::Partition(..) | Entry::Tracer(_) => {}
+            Entry::Relay(_) | Entry::Time(_) | Entry::Transaction(_) | Entry::Partition(..) | Entry::Tracer(_) => {}
             Entry::Origin(_) | Entry::Ordinal(_) | Entry::OldRow(_) => {}
             Entry::Truncate(_) | Entry::Remove(..) | Entry::Attach(..) | Entry::Gap(..) | Entry::Alter(..) => {
                 return Err(Error::restart("a transaction does more than change rows"));
             }
-            Entry::Author(_) | Entry::Commit => return Err(differs()),
+            Entry::Seen(_) | Entry::Author(_) | Entry::Commit => return Err(differs()),
         }
         Ok(())
     }

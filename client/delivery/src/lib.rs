@@ -10,6 +10,7 @@
 //! 5. `resync` copies a table again in the midst of the stream.
 //! 6. `ahead` starts on a large transaction while that is still running.
 //! 7. `authors` go along to a subscriber that is a publisher too.
+//! 8. `two_way` is for one that sends its own changes back.
 //!
 //! Delivery keeps nothing of its own. It can be killed, moved or run twice at any time.
 
@@ -32,6 +33,7 @@ mod snapshot;
 mod source;
 mod stream;
 mod tracker;
+mod two_way;
 pub mod validation;
 
 pub use self::advice::{advise, advise_strings};
@@ -43,3 +45,4 @@ pub use self::sink::{Altered, Loaded, Sink};
 pub use self::source::{Blocker, Part, Source};
 pub use self::stream::{HEARTBEAT, Stream};
 pub use self::tracker::Manner;
+pub use self::two_way::{Clocks, Stamp};

@@ -4,7 +4,7 @@
 //! that replaces its original from one that runs beside it. So a person says which it is, with
 //! `cdc.take_over_subscriber()`.
 
-use pg_cdc_protocol::documents::{PublisherIdentity, Subscription, SubscriptionState, Visibility};
+use pg_cdc_protocol::documents::{PublisherIdentity, Subscription, SubscriptionState, VersionVector, Visibility};
 use pg_cdc_protocol::{Lsn, Transaction};
 use pgcdc_error::{Error, Result, SqlState, literal};
 use serde::{Deserialize, Serialize};
@@ -27,6 +27,9 @@ pub struct Position {
     pub snapshot_id: String,
     /// Who has brought the subscriber here.
     pub feeder: Feeder,
+    /// What the publisher had of other nodes' changes at that point. Only a node keeps it.
+    #[serde(skip)]
+    pub seen: VersionVector,
 }
 
 /// What a subscriber knows of the publisher behind a subscription.

@@ -2,12 +2,13 @@
 
 use std::rc::Rc;
 
-use pg_cdc_protocol::documents::Decision;
+use pg_cdc_protocol::documents::{Decision, VersionVector};
 use pg_cdc_protocol::segment::{Command, Entry};
-use pg_cdc_protocol::{ArticleId, FormatError, Lsn, Row, Table, Transaction, Value};
+use pg_cdc_protocol::{ArticleId, FormatError, Lsn, Row, Table, Transaction, Value, Xid};
 use pgcdc_error::Result;
 
 use crate::tracker::{Manner, NOT_FORCED, Tracker};
+use crate::two_way::Stamp;
 
 /// A change to the rows of an article.
 #[derive(Debug)]
@@ -42,6 +43,10 @@ pub(crate) enum End<'s> {
     Begin,
     /// One follows that is being applied ahead.
     TakeOver,
+    /// One follows that a node is not ready for.
+    Prepare,
+    /// These tables of a node may have to be copied, for this reason.
+    Replace(Vec<ArticleId>, &'s str),
     Alter(ArticleId, &'s str),
     Commit,
     /// No more has been fetched.
@@ -122,6 +127,16 @@ impl<'r, 's> Run<'r, 's> {
         }
     }
 
+    /// What decides a conflict with the last change.
+    pub fn stamp(&self) -> Stamp {
+        let Tracker { current, time, seen, .. } = &*self.tracker;
+        let current = current.unwrap_or(Transaction { lsn: Lsn(0), xid: Xid(0), commit_time: 0 });
+        Stamp {
+            transaction: Transaction { commit_time: time.unwrap_or(current.commit_time), ..current },
+            seen: Rc::clone(seen),
+        }
+    }
+
     /// The last change's row as it was and as it is, with all values that the queue has of them.
     pub fn whole_rows(&self, command: Command<'s>) -> (Option<Vec<Value<'s>>>, Option<Vec<Value<'s>>>) {
         let (old, new) = match command {
@@ -165,17 +180,25 @@ impl<'r, 's> Run<'r, 's> {
         if tracker.overlap.as_mut().map_or(Ok(false), |overlap| overlap.pass(&entry))? {
             tracker.overlap = None;
         }
+        if tracker.node.is_some() && self.take_for_node(&entry)? {
+            return Ok(None);
+        }
+        let tracker = &mut *self.tracker;
         match entry {
             Entry::Relay(relay) => tracker.next_relay = Some(relay),
+            Entry::Time(time) => tracker.next_time = Some(time),
             Entry::Transaction(transaction) => {
                 let is_start = !tracker.is_inside;
                 if is_start {
-                    (tracker.relay, tracker.has_author) = (tracker.next_relay.take(), false);
+                    (tracker.relay, tracker.time) = (tracker.next_relay.take(), tracker.next_time.take());
+                    tracker.has_author = false;
                 }
                 (tracker.current, tracker.is_inside) = (Some(transaction), true);
                 (tracker.origin, tracker.next_ordinal) = (None, None);
                 if is_start && tracker.ahead == Some(transaction.xid) && !tracker.position.has(transaction) {
                     self.end = Some(End::TakeOver);
+                } else if is_start && !tracker.position.has(transaction) && tracker.needs_preparing() {
+                    self.end = Some(End::Prepare);
                 } else if tracker.open.is_none() && transaction.lsn > tracker.position.applied_lsn {
                     self.end = Some(End::Begin);
                 }
@@ -217,10 +240,31 @@ impl<'r, 's> Run<'r, 's> {
                 tracker.open.iter_mut().for_each(|open| open.authors.add(Some(author)));
             }
             Entry::Tracer(_) => tracker.open.iter_mut().for_each(|open| open.has_tracer = true),
-            Entry::Attach(..) | Entry::Gap(..) | Entry::Alter(..) | Entry::Author(_) => {}
+            Entry::Attach(..) | Entry::Gap(..) | Entry::Alter(..) | Entry::Author(_) | Entry::Seen(_) => {}
             Entry::Commit => self.end = tracker.end_transaction(self.last_fetched).then_some(End::Commit),
         }
         Ok(None)
+    }
+
+    /// True where the entry is done with, since a node takes it otherwise.
+    fn take_for_node(&mut self, entry: &Entry<'s>) -> Result<bool> {
+        let tracker = &mut *self.tracker;
+        let (mut ids, reason) = match *entry {
+            Entry::Seen(json) => {
+                let news = VersionVector::decode(json)?;
+                news.0.iter().for_each(|clock| Rc::make_mut(&mut tracker.seen).add(clock));
+                return Ok(true);
+            }
+            Entry::Command(..) | Entry::Author(_) => return Ok(tracker.is_echo()),
+            Entry::Truncate(ref ids) => (ids.clone(), "it was truncated"),
+            Entry::Remove(id, _) | Entry::Attach(id, _) => (vec![id], "a partition came or went with its rows"),
+            Entry::Gap(id, reason) => (vec![id], reason),
+            _ => return Ok(false),
+        };
+        let is_wanted = !tracker.is_echo() && tracker.decision() != Some(Decision::Skip);
+        ids.retain(|&id| is_wanted && !tracker.is_stale(id) && tracker.lacks(id).is_ok_and(|lacks| lacks));
+        self.end = (!ids.is_empty()).then_some(End::Replace(ids, reason));
+        Ok(true)
     }
 
     /// As `admit`, for a change that names no row.

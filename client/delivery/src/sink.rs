@@ -6,14 +6,15 @@ use std::future::pending;
 use std::rc::Rc;
 use std::time::Duration;
 
-use pg_cdc_protocol::ArticleId;
 use pg_cdc_protocol::documents::{Article, CopyReport, CopyRequests, Meeting, SchemaChange};
+use pg_cdc_protocol::{ArticleId, Lsn, Table, Transaction};
 use pgcdc_error::Result;
 
 use crate::articles::Articles;
 use crate::position::{Position, overtaken};
 use crate::run::Run;
 use crate::source::Source;
+use crate::two_way::Clocks;
 
 /// A connection to a subscriber.
 ///
@@ -123,6 +124,31 @@ pub trait Sink: Sized {
     /// In place of `begin`: goes on in that transaction.
     async fn take_over(&mut self, _ahead: Self) -> Result<()> {
         Err(overtaken())
+    }
+
+    /// Whether the subscriber is a node, as `two_way.rs` has it. Only then are the next four called.
+    fn is_node(&self) -> bool {
+        false
+    }
+
+    /// What it has now.
+    async fn clocks(&mut self) -> Result<Clocks> {
+        Ok(Clocks::default())
+    }
+
+    /// Whether a copy has given its table all that the transaction did to this one of the publisher's.
+    async fn has_copy(&mut self, _: &Table, _: Transaction) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// After `assume`: how far copies have given all its tables the publisher's changes, if they have.
+    async fn copies_reach(&mut self) -> Result<Option<Lsn>> {
+        Ok(None)
+    }
+
+    /// In place of `alter`, for a change that it gets by another way: only stores the definition.
+    async fn record(&mut self, _: ArticleId, _: &SchemaChange) -> Result<()> {
+        Ok(())
     }
 
     /// Is called whenever the queue has been drained, with no transaction open, for work that no change waits for.

@@ -20,8 +20,8 @@
 use std::time::{Duration, Instant};
 
 use pg_cdc_protocol::documents::{
-    Article, ArticleReport, ArticleStatus, CopyRequests, DeliveryReport, DeliveryStatus, Event, Note, SnapshotInfo,
-    Tally,
+    Article, ArticleReport, ArticleStatus, Clock, CopyRequests, DeliveryReport, DeliveryStatus, Event, Note,
+    SnapshotInfo, Tally, VersionVector,
 };
 use pg_cdc_protocol::{ArticleId, Lsn};
 use pgcdc_error::{Error, Result, SqlState};
@@ -55,8 +55,13 @@ pub async fn take<K: Sink>(source: &K::Source, sink: &mut K) -> Result<()> {
     source.report(&DeliveryReport { epoch, state: status, error: None, applied_lsn: None, tally }).await?;
 
     let (meeting, message, report) = match state.origin {
-        Some(SnapshotInfo { meeting, articles }) => {
+        Some(SnapshotInfo { mut meeting, articles }) => {
             sink.assume(&articles, &state.requests).await?;
+            // A node that has been copied from a third one knows better what it has.
+            if let Some(lsn) = sink.copies_reach().await? {
+                (meeting.start_lsn, meeting.visibility) = (lsn.min(meeting.start_lsn), Default::default());
+                meeting.mark = source.state(meeting.start_lsn).await?.mark.unwrap_or_default();
+            }
             (meeting, format!("took the rows of {} tables on trust", articles.len()), None)
         }
         None => {
@@ -73,6 +78,8 @@ pub async fn take<K: Sink>(source: &K::Source, sink: &mut K) -> Result<()> {
         visibility: meeting.visibility,
         snapshot_id: source.record_snapshot().await?,
         feeder: Feeder { publisher: Some(state.publisher), ..Feeder::default() },
+        // The subscriber need not wait for what it starts with.
+        seen: VersionVector(meeting.peers.0.into_iter().map(|clock| Clock { last_lsn: Lsn(0), ..clock }).collect()),
     };
     sink.commit(&position).await?;
     info!("{message}");

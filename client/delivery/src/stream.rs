@@ -55,9 +55,15 @@ impl<'a, K: Sink> Stream<'a, K> {
         self.applier.find_archives();
         let Applier { sink, tracker, .. } = &self.applier;
         let (articles, requests) = (sink.articles(), &tracker.state.requests);
-        for id in requests.keys().copied().filter(|&id| articles.awaits_copy(id, requests)).collect::<Vec<_>>() {
+        let asked = requests.keys().filter(|&&id| articles.awaits_copy(id, requests));
+        let asked: BTreeMap<_, _> = asked.map(|&id| (id, String::from("it was reinitialized"))).collect();
+        if self.applier.tracker.node.is_some() {
+            self.applier.tracker.memory.copies.insert(Lsn(0), asked);
+            return self.applier.copy_at_once(Lsn(0)).await;
+        }
+        for (id, reason) in asked {
             self.applier.begin().await?;
-            self.applier.tracker.mark_stale(id, "it was reinitialized")?;
+            self.applier.tracker.mark_stale(id, &reason)?;
         }
         Ok(())
     }

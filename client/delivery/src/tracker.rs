@@ -3,20 +3,21 @@
 //! A commit falls only at the end of a source transaction, so the subscriber shows no state but one that the publisher
 //! committed. Many source transactions share one commit, but none waits for more to be fetched.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use foldhash::HashMap;
-use pg_cdc_protocol::documents::{ArticleReport, Decision, Note, SubscriptionState, Tally, Visibility};
+use pg_cdc_protocol::documents::{ArticleReport, Decision, Note, SubscriptionState, Tally, VersionVector, Visibility};
 use pg_cdc_protocol::segment::Relay;
 use pg_cdc_protocol::{ArticleId, FormatError, Lsn, RelationId, Table, Transaction, Xid};
-use pgcdc_error::{Error, Result};
+use pgcdc_error::{Error, Result, Retry, SqlState};
 use tracing::info;
 
 use crate::authors::Authors;
 use crate::digest::Overlap;
 use crate::position::Position;
 use crate::resync::{Resync, Stale};
+use crate::two_way::Clocks;
 
 /// How a sink is to apply a change.
 ///
@@ -32,6 +33,8 @@ pub enum Manner {
     Exact,
     /// The row is to become what the publisher made it, whatever the subscriber had.
     Overwrite,
+    /// In order, but a row that is not as the publisher had it stays as it is. Only for a two-way subscription.
+    Keep,
 }
 
 /// What one attempt at a delivery leaves to the next.
@@ -55,6 +58,12 @@ pub struct Memory {
     commit_at: Lsn,
     /// The articles on which a transaction could not be forced through row by row.
     to_copy: BTreeSet<(Lsn, ArticleId)>,
+    /// For a node: the articles to copy before a transaction, each with its reason.
+    pub copies: BTreeMap<Lsn, BTreeMap<ArticleId, String>>,
+    /// Those that had left the publication by then, and so stay stale.
+    pub departed: BTreeSet<ArticleId>,
+    /// How many transactions may share a commit, since more have been in the way of the subscriber's own writers.
+    pub most_transactions: Option<u64>,
 }
 
 #[derive(Default)]
@@ -76,12 +85,19 @@ pub struct Tracker {
     /// What an agent has said of it, and of the one that is about to start.
     pub relay: Option<Relay>,
     pub next_relay: Option<Relay>,
+    /// The same for its time in history, where that is another.
+    pub time: Option<i64>,
+    pub next_time: Option<i64>,
     pub has_author: bool,
     /// Of the transactions at hand, those after which the author changes.
     pub last_of_authors: Vec<Lsn>,
     /// Its details so far.
     pub origin: Option<Vec<u8>>,
     pub next_ordinal: Option<u64>,
+    /// `None` unless the subscriber is a node.
+    pub node: Option<Clocks>,
+    /// What the publisher has of other nodes' changes by now.
+    pub seen: Rc<VersionVector>,
     /// While the subscriber is in a transaction.
     pub open: Option<Open>,
     pub resync: Option<Resync>,
@@ -128,6 +144,18 @@ impl Tracker {
         self.current.filter(|_| self.is_inside).map(|it| self.relay.map_or(it.commit_time, |relay| relay.first_time))
     }
 
+    /// Whether the current transaction is another node's, and so reaches this one by another way.
+    pub fn is_echo(&self) -> bool {
+        self.node.is_some() && self.relay.is_some_and(|relay| relay.is_echo)
+    }
+
+    /// Whether it cannot be applied without a look at the subscriber, or a copy.
+    pub fn needs_preparing(&self) -> bool {
+        let lacks_others = |node: &Clocks| self.seen.ahead_of(&node.vector, node.id.as_ref()).is_some();
+        !self.is_echo()
+            && (self.node.as_ref().is_some_and(lacks_others) || self.memory.copies.contains_key(&self.last_begun()))
+    }
+
     pub fn decision(&self) -> Option<Decision> {
         let said = self.state.decisions.iter().rfind(|(lsn, _)| *lsn == self.last_begun());
         said.map(|&(_, decision)| decision).or(self.memory.overwrites_all.then_some(Decision::Overwrite))
@@ -140,6 +168,7 @@ impl Tracker {
     pub fn manner(&self) -> Manner {
         match self.decision() {
             Some(Decision::Overwrite) => Manner::Overwrite,
+            Some(Decision::Keep) => Manner::Keep,
             _ if self.is_merging() => Manner::Merged,
             _ if self.last_begun() > self.memory.exact_until => Manner::Ordered,
             _ => Manner::Exact,
@@ -160,6 +189,7 @@ impl Tracker {
     pub fn is_stale(&self, id: ArticleId) -> bool {
         let stale = self.resync.as_ref().and_then(|resync| resync.stale.get(&id));
         stale.is_some_and(|stale| stale.partitions.is_none()) && !self.archives.contains(&id)
+            || self.memory.departed.contains(&id)
     }
 
     /// Whether the article's next command is for a partition whose copy covers it.
@@ -175,6 +205,12 @@ impl Tracker {
     }
 
     pub fn mark_stale(&mut self, id: ArticleId, reason: &str) -> Result<()> {
+        if self.node.is_some() {
+            let lsn = self.last_begun();
+            self.memory.to_copy.remove(&(lsn, id));
+            self.memory.copies.entry(lsn).or_default().insert(id, reason.into());
+            return Err(Error::restart(format!("article {} is to be copied before the transaction at {lsn}", id.0)));
+        }
         let stale = self.stale(id, reason)?;
         if stale.partitions.take().is_some() {
             stale.reason = reason.into();
@@ -221,7 +257,7 @@ impl Tracker {
     /// True where a commit is due. `last_fetched` is the last transaction that is at hand whole.
     pub fn end_transaction(&mut self, last_fetched: Lsn) -> bool {
         self.is_inside = false;
-        let may_commit = self.may_commit();
+        let (may_commit, is_echo) = (self.may_commit(), self.is_echo());
         let (Some(transaction), Some(open)) = (self.current, &mut self.open) else { return false };
         let lsn = transaction.lsn;
         if lsn <= self.position.applied_lsn {
@@ -229,16 +265,29 @@ impl Tracker {
         }
         let is_left_out = self.limit.as_ref().is_some_and(|limit| !limit.sees(transaction));
         open.has_left_out |= is_left_out;
-        open.tally.transactions += u64::from(!is_left_out && !self.position.has(transaction));
+        open.tally.transactions += u64::from(!is_left_out && !is_echo && !self.position.has(transaction));
         if !open.has_left_out {
             open.last = Some(transaction);
         }
-        if !self.has_author && !self.position.has(transaction) {
+        if !self.has_author && !is_echo && !self.position.has(transaction) {
             open.authors.add(None);
         }
         open.is_full |= self.last_of_authors.binary_search(&lsn).is_ok();
+        open.is_full |= self.memory.most_transactions.is_some_and(|most| open.tally.transactions >= most);
         let Memory { ordered_until, exact_until, commit_at, .. } = self.memory;
         may_commit && open.is_full || [last_fetched, commit_at, ordered_until].contains(&lsn) || lsn <= exact_until
+    }
+
+    /// For a subscriber that has writers of its own: has fewer transactions share a commit after a race with them.
+    pub fn give_way(&mut self, error: Error) -> Error {
+        let races = [SqlState::LOCK_NOT_AVAILABLE, SqlState::T_R_DEADLOCK_DETECTED, SqlState::UNIQUE_VIOLATION];
+        match self.open.as_ref().map_or(0, |open| open.tally.transactions) {
+            many @ 2.. if races.iter().any(|code| error.is(code)) => {
+                self.memory.most_transactions = Some(many.div_ceil(4));
+                Error::restart(format!("{many} transactions were too many at once: {error:#}"))
+            }
+            _ => error.retry_if(&SqlState::LOCK_NOT_AVAILABLE, Retry::Soon),
+        }
     }
 
     /// Turns an error in applying into a restart, for as long as another manner could say more about it.

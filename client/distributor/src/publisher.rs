@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::time::Duration;
 
-use pg_cdc_protocol::documents::{Article, RemotePublisher, Subscription};
+use pg_cdc_protocol::documents::{Article, RemotePublisher, Subscription, Surroundings};
 use pg_cdc_protocol::name::Quoted;
 use pgcdc_connection::{Session, Target};
 use pgcdc_error::{Error, Result, SqlState};
@@ -163,6 +163,12 @@ impl Publisher {
     pub async fn report_dropped(&self, tables: &[String]) -> Result<()> {
         let arguments = [self.subscription.id.as_str(), &json!(tables).to_string()];
         self.distributor.tell("agent_report_dropped", "$1::uuid, $2::jsonb", &arguments).await
+    }
+
+    /// For status and `cdc.diagnose()`. `None` where there is nothing to draw but the subscriber.
+    pub async fn report_surroundings(&self, surroundings: Option<&Surroundings>) -> Result<()> {
+        let arguments = [self.subscription.id.as_str(), &json!(surroundings).to_string()];
+        self.distributor.tell("agent_report_surroundings", "$1::uuid, nullif($2, 'null')::jsonb", &arguments).await
     }
 
     /// Why the subscriber may differ from the publisher, if there is a reason.

@@ -76,5 +76,11 @@ pub async fn open(
         return Err(Error::restart("the distributor had yet to hear of a change to a table"));
     }
     let visibility = Visibility { xmax: seen.xmax, running: seen.running, horizon_lsn: Lsn(horizon.0 + lsn_offset) };
-    Ok(Ok((session, SnapshotInfo { meeting: Meeting { start_lsn, mark, next_lsn, visibility }, articles })))
+    Ok(Ok((
+        session,
+        SnapshotInfo {
+            meeting: Meeting { start_lsn, mark, next_lsn, visibility, peers: Default::default() },
+            articles,
+        },
+    )))
 }

@@ -5,6 +5,7 @@
 mod http;
 pub mod metrics;
 mod pool;
+mod shapes;
 mod status;
 pub mod web;
 

@@ -57,7 +57,7 @@ fn encode(status: Option<&Status>) -> prometheus::Result<String> {
     };
     let (flag, count) = (|holds: bool| Some(f64::from(u8::from(holds))), |count: u64| count as f64);
     add("up", "Whether the distributor answered.", &[], vec![(vec![], flag(status.is_some()))])?;
-    let Some(StatusViews { log, queues, subscriptions, findings }) = status.map(|status| &status.views) else {
+    let Some(StatusViews { log, queues, subscriptions, findings, .. }) = status.map(|status| &status.views) else {
         return TextEncoder.encode_to_string(&registry.gather());
     };
 

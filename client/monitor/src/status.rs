@@ -14,6 +14,8 @@ use serde::Serialize;
 use tabwriter::TabWriter;
 use tokio::time::timeout;
 
+use crate::shapes::Shape;
+
 pub const LEGS: [&str; 3] = ["log", "queue", "subscriber"];
 
 /// How much WAL a remote publisher keeps for slot `$1`, and how much of it is unread.
@@ -122,6 +124,12 @@ impl fmt::Display for Status {
             writeln!(table, "{}", row.map(|cell| printable(&cell)).join("\t")).map_err(|_| fmt::Error)?;
         }
         writeln!(f, "{}", String::from_utf8_lossy(&table.into_inner().map_err(|_| fmt::Error)?))?;
+        let shapes = self.views.subscriptions.iter().filter_map(|it| Some((Shape::of(it)?, &it.subscription)));
+        let lines: Vec<_> = shapes.flat_map(|(shape, name)| shape.lines(&self.views.database, name)).collect();
+        lines.iter().try_for_each(|line| writeln!(f, "{}", printable(line)))?;
+        if !lines.is_empty() {
+            writeln!(f)?;
+        }
         for Finding { severity, leg, object, problem, advice } in &self.views.findings {
             writeln!(
                 f,

@@ -15,6 +15,7 @@ pub type Values = Map<String, Value>;
 #[derive(Serialize)]
 pub struct Conflict {
     pub table_name: String,
+    pub key: Option<Values>,
     pub conflict: Kind,
     pub lsn: Option<Lsn>,
     pub winner: Side,
@@ -22,32 +23,51 @@ pub struct Conflict {
     pub winning_row: Option<Values>,
 }
 
-/// PostgreSQL has these names for the conflicts of its own subscriptions.
+/// Named after those of PostgreSQL's own subscriptions.
 #[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Kind {
     InsertExists,
+    UpdateDiffers,
+    UpdateMissing,
+    DeleteDiffers,
+    DeleteMissing,
+}
+
+impl Kind {
+    /// For a change that has an old row or not, and a new one or not.
+    pub fn of(has_old: bool, has_new: bool, is_found: bool) -> Self {
+        match (has_old, has_new, is_found) {
+            (false, ..) => Self::InsertExists,
+            (true, true, true) => Self::UpdateDiffers,
+            (true, true, false) => Self::UpdateMissing,
+            (true, false, true) => Self::DeleteDiffers,
+            (true, false, false) => Self::DeleteMissing,
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Side {
     Publisher,
+    Subscriber,
 }
 
 const INSERT: &str =
-    "INSERT INTO pgcdc.conflicts (subscription, table_name, conflict, lsn, winner, losing_row, winning_row)";
+    "INSERT INTO pgcdc.conflicts (subscription, table_name, key, conflict, lsn, winner, losing_row, winning_row)";
 
 pub async fn record(connections: &Connections, conflicts: &[Conflict]) -> Result<()> {
     let Some(first) = conflicts.first() else { return Ok(()) };
-    let rows = "SELECT $1, table_name, conflict, lsn, winner, losing_row, winning_row
+    let rows = "SELECT $1, table_name, key, conflict, lsn, winner, losing_row, winning_row
                 FROM json_populate_recordset(NULL::pgcdc.conflicts, $2::json)";
     insert(connections, &first.table_name, rows, &json!(conflicts).to_string()).await
 }
 
-/// The same for the `losing_row`s and `winning_row`s of a temporary table, which a copy of `table` has filled.
+/// The same for the `key`s, `losing_row`s and `winning_row`s of a temporary table, which a copy of `table` has filled.
 pub async fn record_replaced(connections: &Connections, table: &str, temporary: &str) -> Result<()> {
-    let rows = format!("SELECT $1, $2, 'copy_differs', NULL, 'publisher', losing_row, winning_row FROM {temporary}");
+    let rows =
+        format!("SELECT $1, $2, key, 'copy_differs', NULL, 'publisher', losing_row, winning_row FROM {temporary}");
     insert(connections, table, &rows, table).await
 }
 

@@ -14,6 +14,7 @@ use tracing::{debug, warn};
 
 use crate::relay::Relay;
 use crate::staged::{APPLYING, Staged};
+use crate::two_way::Nodes;
 
 /// How often a transaction on the subscriber that is older than this is checked for waiting on a lock.
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
@@ -38,6 +39,8 @@ pub struct Connections {
     /// For further connections.
     pub subscriber_address: Target,
     pub relay: Relay,
+    /// `None` unless the subscription is two-way, and the subscriber can send changes back.
+    pub nodes: Option<Nodes>,
     pub staged: Staged,
     /// DDL is asking for a lock in short tries, between which no catalog shows whom it waits for.
     pub is_waiting: Cell<bool>,
@@ -56,8 +59,14 @@ impl Connections {
         let subscriber =
             Session::connect(&subscriber_address, APPLYING).await.map_err(|error| error.context("subscriber"))?;
         publisher.refuse_itself(&subscriber).await?;
+        let relay = Relay::read(&subscriber).await?;
+        let nodes = match subscription.conflicts {
+            Some(_) => Nodes::read(&publisher, &subscriber, relay).await?,
+            None => None,
+        };
         Ok(Self {
-            relay: Relay::read(&subscriber).await?,
+            relay: Relay { is_echo: nodes.is_some(), ..relay },
+            nodes,
             subscription,
             publisher,
             subscriber,

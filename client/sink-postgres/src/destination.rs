@@ -2,10 +2,10 @@
 
 use std::collections::HashMap;
 
-use pg_cdc_protocol::documents::{Definition, NeedKind, Operations};
+use pg_cdc_protocol::documents::{Definition, KeyDigester, NeedKind, Operations};
 use pg_cdc_protocol::name::{Quoted, list};
 use pg_cdc_protocol::type_name::holds;
-use pg_cdc_protocol::{Row, Table, Value};
+use pg_cdc_protocol::{RelationId, Row, Table, Value};
 use pgcdc_connection::Session;
 use pgcdc_error::{Error, Result, SqlState};
 use pgcdc_pgcopy::relay::Format;
@@ -349,6 +349,15 @@ impl Destination {
 
     pub fn shown(&self) -> String {
         self.table.shown()
+    }
+
+    /// The publisher's table.
+    pub fn source(&self) -> RelationId {
+        self.table.relation
+    }
+
+    pub fn digester(&self) -> KeyDigester {
+        KeyDigester::new(&self.table)
     }
 
     /// The names of the article's columns.

@@ -3,6 +3,8 @@
 //! `sink` is what delivery calls. It keeps the subscriber's `position`, has a `snapshot` loaded, and has changes
 //! applied (`apply`) to each `destination`, whose `schema` follows the publisher's. `validate` and `cutover` are the
 //! commands that work on such a subscriber, and `whole` brings the rest of a whole database.
+//!
+//! A subscriber may `relay` what it gets, or send its own changes back (`two_way`). Status shows such `surroundings`.
 
 #![forbid(unsafe_code)]
 
@@ -20,6 +22,8 @@ mod schema;
 mod sink;
 mod snapshot;
 mod staged;
+mod surroundings;
+mod two_way;
 pub mod validate;
 pub mod whole;
 mod writing;

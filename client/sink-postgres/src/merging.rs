@@ -37,7 +37,7 @@ pub async fn merge(
     let statements = if table.has_key { by_key(table, &columns) } else { by_values(table, &columns) };
     subscriber
         .run(&format!(
-            "ANALYZE {SENT}; CREATE TABLE {REPLACED} (losing_row jsonb, winning_row jsonb);
+            "ANALYZE {SENT}; CREATE TABLE {REPLACED} (key jsonb, losing_row jsonb, winning_row jsonb);
              GRANT INSERT ON {REPLACED} TO {}; {}",
             table.owner.name(),
             table.owner.script(&statements)
@@ -66,6 +66,7 @@ fn images<'p>(columns: impl Iterator<Item = &'p Paired<'p>> + Clone) -> [String;
 fn by_key(table: &Destination, columns: &[Paired]) -> String {
     let Destination { rows, extra_names, extra_columns, .. } = table;
     let (key, others): (Vec<_>, Vec<_>) = columns.iter().partition(|it| it.column.identifies);
+    let (key_names, key_values) = (key.iter().map(|it| it.name).collect(), list(key.iter().map(|it| &it.sent)));
     let key = key.iter().map(|it| format!("t.{} {}", compares(it.column), it.column.input(&it.sent)));
     let key = key.collect::<Vec<_>>().join(" AND ");
     let insert = format!("{} WHERE NOT EXISTS (SELECT FROM {rows} t WHERE {key})", table.insert_from(SENT));
@@ -81,6 +82,7 @@ fn by_key(table: &Destination, columns: &[Paired]) -> String {
     };
     let values = columns.iter().map(|it| &it.column.name).chain(extra_columns).map(|name| printed(format!("t.{name}")));
     let losing = object(names().chain(extra_names.iter().map(String::as_str)).collect(), list(values));
+    let identity = object(key_names, key_values);
     let winning = object(names().collect(), list(columns.iter().map(|it| &it.sent)));
     let is_lost = |it: &Paired| {
         let (ours, theirs) = (printed(format!("t.{}", it.column.name)), it.column.as_printed(&it.sent));
@@ -89,7 +91,7 @@ fn by_key(table: &Destination, columns: &[Paired]) -> String {
     let (loses_value, [ours, theirs]) =
         (columns.iter().map(is_lost).collect::<Vec<_>>().join(" OR "), images(columns.iter()));
     format!(
-        "INSERT INTO {REPLACED} SELECT {losing}, {winning} FROM {rows} t, {SENT} n WHERE {key} AND ({loses_value});
+        "INSERT INTO {REPLACED} SELECT {identity}, {losing}, {winning} FROM {rows} t, {SENT} n WHERE {key} AND ({loses_value});
          UPDATE {rows} t SET {assignments} FROM {SENT} n WHERE {key} AND {ours} <> {theirs}; {insert}"
     )
 }

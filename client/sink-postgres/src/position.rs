@@ -106,7 +106,7 @@ impl StoredPosition {
 
     /// Records a snapshot, in the transaction that loads it.
     pub async fn create(subscriber: &Session, subscription: &Subscription, position: &Position) -> Result<()> {
-        let Position { epoch, applied_lsn, mark, visibility, snapshot_id, feeder } = position;
+        let Position { epoch, applied_lsn, mark, visibility, snapshot_id, feeder, .. } = position;
         let row = json!({
             "id": subscription.id, "format": FORMAT, "name": subscription.name, "epoch": epoch, "turn": 0,
             "applied_lsn": applied_lsn, "mark": mark, "sight": visibility, "witness": snapshot_id,
@@ -138,6 +138,15 @@ impl StoredPosition {
             subscriber.read::<()>(&sql, &[subscription]).await?;
         }
         forget_upstream(subscriber, subscription).await
+    }
+
+    /// Keeps the agents of other two-way subscriptions from the subscriber until the open transaction ends, and has them
+    /// start again then.
+    pub async fn hold_other_nodes(subscriber: &Session, subscription: &Subscription) -> Result<()> {
+        let sql = "UPDATE pgcdc.subscriptions s SET turn = turn + 1
+                   WHERE id <> $1::uuid AND (SELECT state#>>'{definition,is_two_way}' FROM pgcdc.articles
+                                             WHERE subscription = s.id AND destination IS NOT NULL LIMIT 1) = 'true'";
+        subscriber.read(sql, &[&subscription.id]).await
     }
 
     pub fn is_same(&self, other: &Self) -> bool {

@@ -29,6 +29,7 @@ CREATE TABLE pgcdc.conflicts (
     found_at     timestamptz NOT NULL DEFAULT clock_timestamp(),
     subscription text NOT NULL,
     table_name   text NOT NULL,
+    key          jsonb NOT NULL,
     conflict     text NOT NULL,
     lsn          pg_lsn,          -- the publisher's transaction; NULL for a copy
     winner       text NOT NULL,   -- 'publisher' or 'subscriber'

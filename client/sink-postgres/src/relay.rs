@@ -12,11 +12,14 @@ use crate::position::IS_REPUBLISHED;
 /// What the subscriber was when we connected.
 #[derive(Clone, Copy, Deserialize)]
 pub struct Relay {
-    is_republished: bool,
+    pub is_republished: bool,
     /// It captures its own tables, and our role may speak for others there.
     pub is_heard: bool,
     /// Its encoding has the letters of any name and context.
     pub takes_authors: bool,
+    /// It is a node, and must not send our changes on to the others.
+    #[serde(skip)]
+    pub is_echo: bool,
 }
 
 impl Relay {
@@ -47,11 +50,13 @@ impl Relay {
         if !self.is_heard {
             return Ok(());
         }
-        let sql = "SELECT NULL::json FROM cdc_internal.relay(cdc_internal.caller(), nullif($1, '')::bigint)";
+        let sql =
+            "SELECT NULL::json FROM cdc_internal.relay(cdc_internal.caller(), nullif($1, '')::bigint, $2::boolean)";
         let time = first_time.map_or_else(String::new, |time| time.to_string());
+        let arguments = [time.as_str(), if self.is_echo { "true" } else { "false" }];
         match subscriber.is_pinned() {
-            true => subscriber.read_often(sql, &[&time]).await,
-            false => subscriber.read(sql, &[&time]).await,
+            true => subscriber.read_often(sql, &arguments).await,
+            false => subscriber.read(sql, &arguments).await,
         }
     }
 }

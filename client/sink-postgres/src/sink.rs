@@ -5,9 +5,9 @@ use std::convert::Infallible;
 use std::rc::{Rc, Weak};
 
 use pg_cdc_fail_points::Point;
-use pg_cdc_protocol::documents::{Article, CopyRequests, SchemaChange};
-use pg_cdc_protocol::{ArticleId, Lsn};
-use pgcdc_delivery::{Altered, Articles, Loaded, Position, Run, Sink, Source, advise, overtaken};
+use pg_cdc_protocol::documents::{Article, CopyRequests, Definition, SchemaChange};
+use pg_cdc_protocol::{ArticleId, Lsn, Table, Transaction};
+use pgcdc_delivery::{Altered, Articles, Clocks, Loaded, Position, Run, Sink, Source, advise, overtaken};
 use pgcdc_distributor::{Publisher, Snapshot};
 use pgcdc_error::{Error, Result, SqlState};
 use tracing::warn;
@@ -20,10 +20,17 @@ use crate::relay::name_author;
 use crate::schema::{Purpose, Replica, refuse_loop};
 use crate::snapshot::{load, translated, wanted};
 use crate::staged::{lock_for_copying, take_turn};
+use crate::surroundings::Survey;
+use crate::two_way::{
+    Counterpart, OurTable, TableVersion, Unrecorded, add_aliases, adopt_columns, clocks, record_copies,
+};
 use crate::whole::{LastLook, require_ready};
 
 /// So many of a distant subscriber's tables are prepared before they have a change.
 const PREPARED_EARLY: usize = 1000;
+
+/// For a node. It is well below `deadlock_timeout`, so that none of its own writers is chosen as a victim.
+const GIVING_WAY: &str = "SET LOCAL lock_timeout = '200ms'";
 
 /// A connection to a subscriber that is a PostgreSQL database.
 pub struct PostgresSink {
@@ -35,7 +42,10 @@ pub struct PostgresSink {
     pub(crate) replica: Replica,
     applier: Applier,
     beginning: Option<Beginning>,
+    /// For a node.
+    unrecorded: Unrecorded,
     has_had_lull: bool,
+    survey: Survey,
     pub(crate) last_look: LastLook,
 }
 
@@ -46,10 +56,13 @@ struct Beginning {
 
 impl PostgresSink {
     /// Takes up what the subscriber has, in the transaction that has read its position.
-    async fn take_up(&mut self, stored: Option<StoredPosition>) -> Result<Option<Position>> {
-        let Connections { subscriber, subscription, .. } = &*self.connections;
-        if stored.is_some() {
+    async fn take_up(&mut self, mut stored: Option<StoredPosition>) -> Result<Option<Position>> {
+        let Connections { subscriber, subscription, nodes, .. } = &*self.connections;
+        if let Some(stored) = &mut stored {
             self.replica = Replica::read(subscriber, subscription).await?;
+            if let Some(nodes) = nodes {
+                stored.position.seen = nodes.seen(subscriber).await?.unwrap_or_default();
+            }
         }
         self.stored = stored;
         Ok(self.stored.as_ref().map(|stored| stored.position.clone()))
@@ -95,7 +108,7 @@ impl PostgresSink {
         let tables =
             self.replica.tables.live().take(PREPARED_EARLY).map(|(id, it)| (id, Rc::new(it.table()))).collect();
         subscriber.begin_quickly("SET LOCAL lock_timeout = '100ms'").await?;
-        match self.applier.prepare(&self.connections, &self.replica, tables).await {
+        match self.applier.tables.prepare(&self.connections, &self.replica, tables).await {
             Ok(()) => tokio::try_join!(biased; subscriber.pin(), subscriber.commit()).map(drop),
             Err(_) => subscriber.roll_back().await,
         }
@@ -108,13 +121,79 @@ impl PostgresSink {
     ) -> Result<T> {
         self.open().await?;
         self.connections.subscriber.unpin();
-        self.applier.forget_statements();
-        self.connections.subscriber.run("SET LOCAL ROLE NONE; SET LOCAL enable_seqscan = on").await?;
-        if self.connections.subscription.origin_column.is_some() {
-            take_turn(&self.connections.subscriber).await?;
+        self.applier.tables.clear();
+        self.survey = Survey::default();
+        let connections @ Connections { subscriber, subscription, nodes, .. } = &*self.connections;
+        subscriber.run("SET LOCAL ROLE NONE; SET LOCAL enable_seqscan = on").await?;
+        if nodes.is_some() {
+            subscriber.run("SET LOCAL lock_timeout = 0").await?;
         }
-        let outcome = work(&self.connections, &mut self.replica).await?;
-        self.connections.subscriber.run("SET LOCAL enable_seqscan = off").await.map(|()| outcome)
+        if subscription.origin_column.is_some() || nodes.is_some() {
+            take_turn(subscriber).await?;
+        }
+        let outcome = work(connections, &mut self.replica).await?;
+        let giving_way = if nodes.is_some() { GIVING_WAY } else { "" };
+        subscriber.run(&format!("SET LOCAL enable_seqscan = off; {giving_way}")).await.map(|()| outcome)
+    }
+
+    /// For a node, just before the commit.
+    async fn record_for_node(&mut self, position: &Position) -> Result<()> {
+        let Some(nodes) = &self.connections.nodes else { return Ok(()) };
+        self.replica.own_rows.forget_counts();
+        let mut unrecorded = std::mem::take(&mut self.unrecorded);
+        let version = |(relation, lsn)| TableVersion { relation, node: nodes.sender.clone(), lsn, wholesale_lsn: None };
+        unrecorded.tables.extend(self.applier.changed.drain().map(version));
+        let has_moved = self.stored.as_ref().is_some_and(|stored| stored.position.applied_lsn != position.applied_lsn);
+        nodes.record(&self.connections, (position, has_moved), (&self.replica.tables, unrecorded)).await
+    }
+
+    /// For a subscriber that has been enabled since it got its snapshot.
+    async fn become_node(&mut self, position: &Position) -> Result<()> {
+        self.begin(None).await?;
+        self.unrecorded.fitted = self.replica.tables.live().map(|(id, _)| id).collect();
+        for &id in &self.unrecorded.fitted {
+            self.replica.tables.get_mut(id).into_iter().for_each(|copy| copy.definition.is_two_way = true);
+        }
+        self.commit(position).await
+    }
+
+    async fn counterpart(&mut self, table: Table) -> Result<Option<OurTable>> {
+        self.open().await?;
+        Ok(Counterpart::of(&self.connections, &[table]).await?.pop().and_then(Counterpart::found))
+    }
+
+    async fn load(
+        &mut self,
+        articles: &[Article],
+        requests: &CopyRequests,
+        snapshot: impl Future<Output = Result<Snapshot>>,
+    ) -> Result<Loaded> {
+        if self.stored.is_some() {
+            let resync = async |connections: &Connections, replica: &mut Replica| {
+                lock_for_copying(&connections.subscriber).await?;
+                load(connections, replica, (articles, Purpose::Resync), requests, snapshot).await
+            };
+            let loaded = self.aside_from_rows(resync).await?;
+            Point::CopiedAgain.pass();
+            return Ok(loaded);
+        }
+        let (connections, replica) = (&*self.connections, &mut self.replica);
+        if connections.subscription.is_whole {
+            require_ready(connections).await?;
+        }
+        StoredPosition::prepare(&connections.subscriber).await?;
+        refuse_loop(connections, &articles.iter().map(|article| &article.definition).collect::<Vec<_>>()).await?;
+        let gone =
+            replica.tables.live().map(|(id, _)| id).filter(|&id| articles.iter().all(|article| article.id != id));
+        for id in gone.collect::<Vec<_>>() {
+            replica.release(&connections.subscriber, id).await?;
+        }
+        let loaded = load(connections, replica, (articles, Purpose::Snapshot), requests, snapshot).await?;
+        let former = replica.tables.all().filter(|(_, copy)| copy.is_former && connections.subscription.is_whole);
+        for id in former.map(|(id, _)| id).collect::<Vec<_>>() {
+            replica.follow_drop(connections, id).await?;
+        }
+        Ok(loaded)
     }
 }
 
@@ -135,7 +214,9 @@ impl Sink for PostgresSink {
             replica: Replica::default(),
             applier: Applier::default(),
             beginning: None,
+            unrecorded: Unrecorded::default(),
             has_had_lull: false,
+            survey: Survey::default(),
             last_look: LastLook::default(),
         })
     }
@@ -172,30 +253,9 @@ impl Sink for PostgresSink {
         requests: &CopyRequests,
         snapshot: impl Future<Output = Result<Snapshot>>,
     ) -> Result<Loaded> {
-        if self.stored.is_some() {
-            let resync = async |connections: &Connections, replica: &mut Replica| {
-                lock_for_copying(&connections.subscriber).await?;
-                load(connections, replica, (articles, Purpose::Resync), requests, snapshot).await
-            };
-            let loaded = self.aside_from_rows(resync).await?;
-            Point::CopiedAgain.pass();
-            return Ok(loaded);
-        }
-        let (connections, replica) = (&*self.connections, &mut self.replica);
-        if connections.subscription.is_whole {
-            require_ready(connections).await?;
-        }
-        StoredPosition::prepare(&connections.subscriber).await?;
-        refuse_loop(connections, &articles.iter().map(|article| &article.definition).collect::<Vec<_>>()).await?;
-        let gone =
-            replica.tables.live().map(|(id, _)| id).filter(|&id| articles.iter().all(|article| article.id != id));
-        for id in gone.collect::<Vec<_>>() {
-            replica.release(&connections.subscriber, id).await?;
-        }
-        let loaded = load(connections, replica, (articles, Purpose::Snapshot), requests, snapshot).await?;
-        let former = replica.tables.all().filter(|(_, copy)| copy.is_former && connections.subscription.is_whole);
-        for id in former.map(|(id, _)| id).collect::<Vec<_>>() {
-            replica.follow_drop(connections, id).await?;
+        let loaded = self.load(articles, requests, snapshot).await?;
+        if let Some(nodes) = &self.connections.nodes {
+            record_copies((&self.connections, nodes), (articles, &loaded.meeting), &mut self.unrecorded).await?;
         }
         Ok(loaded)
     }
@@ -203,10 +263,15 @@ impl Sink for PostgresSink {
     async fn assume(&mut self, articles: &[Article], requests: &CopyRequests) -> Result<()> {
         StoredPosition::prepare(&self.connections.subscriber).await?;
         let articles = translated(&self.connections, &self.replica, articles).await?;
+        self.unrecorded.fitted.extend(articles.iter().map(|article| article.id));
         self.replica.claim(&self.connections, &wanted(&articles), Purpose::Trust, requests).await.map(drop)
     }
 
     async fn start(&mut self, position: &Position) -> Result<()> {
+        if self.is_node() && self.replica.tables.live().any(|(_, table)| !table.is_two_way) {
+            let unmoved = self.stored.as_ref().ok_or_else(overtaken)?.position.clone();
+            self.become_node(&unmoved).await?;
+        }
         let connections @ Connections { subscriber, subscription, .. } = &*self.connections;
         let stored = self.stored.as_mut().ok_or_else(overtaken)?;
         let Replica { tables, upstream, own_rows, .. } = &mut self.replica;
@@ -220,7 +285,7 @@ impl Sink for PostgresSink {
                 false => stored.commit(subscriber, position).await?,
             }
         }
-        if own_rows.uncounted(tables).next().is_some() {
+        if own_rows.uncounted(tables).next().is_some() && connections.nodes.is_none() {
             stored.begin(subscriber).await?;
             own_rows.assume_counts(connections, tables).await?;
             subscriber.commit().await?;
@@ -268,6 +333,12 @@ impl Sink for PostgresSink {
         is_stale: bool,
         is_optional: bool,
     ) -> Result<Altered> {
+        if let Some(old) = self.replica.tables.definition(id).filter(|_| self.is_node() && change.is_dropped)
+            && self.counterpart(old.table()).await?.is_some_and(|ours| ours.is_tracked)
+        {
+            self.replica.own_rows.vouch_for(id);
+        }
+        self.unrecorded.fitted.extend((self.is_node() && !is_stale).then_some(id));
         let alter = async |connections: &Connections, replica: &mut Replica| {
             if !is_optional {
                 return follow(connections, replica, id, change, is_stale).await;
@@ -291,6 +362,7 @@ impl Sink for PostgresSink {
 
     async fn commit(&mut self, position: &Position) -> Result<()> {
         self.open().await?;
+        self.record_for_node(position).await?;
         let connections @ Connections { subscriber, subscription, staged, .. } = &*self.connections;
         let Some(stored) = &mut self.stored else {
             StoredPosition::create(subscriber, subscription, position).await?;
@@ -346,7 +418,46 @@ impl Sink for PostgresSink {
         self.stored.as_mut().ok_or_else(overtaken)?.join(&self.connections.subscriber).await
     }
 
+    fn is_node(&self) -> bool {
+        self.connections.nodes.is_some()
+    }
+
+    async fn clocks(&mut self) -> Result<Clocks> {
+        clocks(&self.connections.subscriber).await
+    }
+
+    async fn has_copy(&mut self, table: &Table, transaction: Transaction) -> Result<bool> {
+        let (ours, nodes) = (self.counterpart(table.clone()).await?, self.connections.nodes.as_ref());
+        Ok(ours.zip(nodes).is_some_and(|(ours, nodes)| ours.has_copy(&nodes.sender, transaction)))
+    }
+
+    async fn copies_reach(&mut self) -> Result<Option<Lsn>> {
+        let Some(nodes) = &self.connections.nodes else { return Ok(None) };
+        let tables: Vec<_> = self.replica.tables.live().map(|(_, table)| table.table()).collect();
+        let reach = |ours: Counterpart| Some(ours.found()?.copy_of(&nodes.sender)?.lsn);
+        Ok(Counterpart::of(&self.connections, &tables).await?.into_iter().map(reach).min().flatten())
+    }
+
+    async fn record(&mut self, id: ArticleId, change: &SchemaChange) -> Result<()> {
+        self.open().await?;
+        self.connections.subscriber.run("SET LOCAL ROLE NONE").await?;
+        // The aliases of what we have altered go by its names of that time.
+        if self.unrecorded.fitted.remove(&id) {
+            let fitted = Vec::from_iter(self.replica.tables.definition(id).map(Definition::table));
+            add_aliases(&self.connections, &fitted).await?;
+        }
+        let Some(definition) = &change.definition else {
+            self.replica.tables.remove(id);
+            return Ok(());
+        };
+        let definition = self.replica.objects.translate(&self.connections, definition).await?;
+        self.replica.objects.assume(&definition);
+        self.replica.tables.record(id, change.version, &definition);
+        Ok(())
+    }
+
     async fn use_lull(&mut self) -> Result<()> {
+        self.survey.repeat(&self.connections, &self.replica.tables).await?;
         if !std::mem::replace(&mut self.has_had_lull, true) && !self.connections.subscriber.is_near() {
             self.prepare_all().await?;
         }
@@ -383,8 +494,10 @@ async fn open(
 ) -> Result<()> {
     let Some(Beginning { first_time }) = beginning.take() else { return Ok(()) };
     let (Connections { subscriber, relay, .. }, stored) = (connections, stored.as_mut().ok_or_else(overtaken)?);
-    let (begun, marked) = tokio::join!(biased; stored.begin(subscriber), relay.mark(subscriber, first_time));
-    begun.and_then(|()| relay.confirm(stored.is_republished)).and(marked)
+    let give_way = async { if relay.is_echo { subscriber.run(GIVING_WAY).await } else { Ok(()) } };
+    let (begun, marked, set) =
+        tokio::join!(biased; stored.begin(subscriber), relay.mark(subscriber, first_time), give_way);
+    begun.and_then(|()| relay.confirm(stored.is_republished)).and(marked).and(set)
 }
 
 /// Carries out an article's next definition.
@@ -409,6 +522,9 @@ async fn follow(
         if is_stale {
             replica.keep_up(connections, id, new).await?;
         } else if old.is_some() {
+            if let Some(copy) = replica.tables.get_mut(id).filter(|_| new.is_two_way) {
+                adopt_columns(connections, (&mut copy.definition, new), fills).await?;
+            }
             return replica.alter(connections, (id, *version), new, fills).await;
         } else {
             let requests = CopyRequests::new();

@@ -34,8 +34,18 @@ pub struct Buffers {
 
 impl Article {
     pub fn new(stored: StoredArticle, source: &Table) -> Result<Self, FormatError> {
-        let StoredArticle { id, publication, schema, name, columns, filter, filter_columns, has_details, operations } =
-            stored;
+        let StoredArticle {
+            id,
+            publication,
+            schema,
+            name,
+            columns,
+            filter,
+            filter_columns,
+            has_details,
+            operations,
+            ..
+        } = stored;
         let find = |numbers: &[ColumnNumber]| {
             let positions: Option<Vec<_>> = numbers.iter().map(|&number| source.position(number)).collect();
             positions.ok_or_else(|| FormatError::Malformed("an article has a column that its table lacks".into()))

@@ -28,6 +28,7 @@ pub struct Current {
     pub origin: Option<Vec<u8>>,
     /// What an agent has said of it.
     pub relay: Option<Relay>,
+    pub seen: Option<String>,
     /// The session and the context that it has passed on, which take the place of its own.
     pub relayed_author: Option<(Session, Option<Vec<u8>>)>,
 }
@@ -46,6 +47,7 @@ impl Current {
             context: None,
             origin: None,
             relay: None,
+            seen: None,
             relayed_author: None,
         }
     }

@@ -24,6 +24,7 @@ mod router;
 mod session;
 mod sharing;
 pub mod store;
+mod versions;
 
 use std::collections::HashSet;
 use std::rc::Rc;
@@ -44,6 +45,7 @@ use self::route::Route;
 use self::router::Router;
 use self::session::Session;
 use self::store::{Position, State, Tables};
+use self::versions::Versions;
 use crate::postgres::error::OrRaise;
 use crate::postgres::{latch, transaction};
 
@@ -67,6 +69,7 @@ pub struct Ingest {
     dating: Dating,
     router: Router,
     queues: Queues,
+    versions: Versions,
     ahead: Ahead,
     current: Option<Current>,
 }
@@ -84,6 +87,7 @@ impl Ingest {
             dating: Dating::new(is_remote),
             router: Router::default(),
             queues: Queues::new(heads),
+            versions: Versions::default(),
             ahead: Ahead::default(),
             current: None,
         };
@@ -182,6 +186,7 @@ impl Ingest {
         if is_worth_storing {
             history.flush();
             self.queues.flush(store::append_segment);
+            self.versions.flush(self.tables.row_versions);
             self.ahead.flush();
             self.position.read_lsn = read_lsn;
             store::advance(&mut self.position, last_commit, self.is_remote || self.router.has_had_instances());
@@ -242,8 +247,9 @@ impl Ingest {
                 Some(layout) if route.can_carry(&change, layout.len()) => {
                     history.add(route, current, layout, change);
                     self.queues.add(route, current, (relation, layout), change);
+                    self.versions.add(route, current, layout, change);
                 }
-                _ => break_off(route, current, ALTERED, &mut self.queues),
+                _ => break_off(route, current, ALTERED, (&mut self.queues, &mut self.versions)),
             }
         }
         Ok(())
@@ -255,6 +261,7 @@ impl Ingest {
             // A context is stored at the commit, so it is not among the changes that are counted.
             Control::Context(session, json) => (current.session, current.context) = (session, json.map(Vec::from)),
             Control::Relay(relay) => current.relay = Some(relay),
+            Control::Seen(json) => current.seen = Some(json.into()),
             Control::Author(session, json) => current.relayed_author = Some((session, json.map(Vec::from))),
             Control::Tracer(publication, token) => {
                 if current.count_change(&mut self.position) {
@@ -306,6 +313,9 @@ impl Ingest {
             store::altered_instances(current.transaction).into_iter().for_each(|id| current.touch_instance(id));
         }
         Point::RouteAdopted.pass_with(latch::wait);
+        if let Some(news) = news.as_ref().filter(|news| news.is_for_subscribers()) {
+            self.versions.add_table(&route, current, news.is_wholesale());
+        }
         self.queues.add_news(&route, current, news);
         Ok(())
     }
@@ -315,7 +325,7 @@ impl Ingest {
         if current.count_change(&mut self.position) {
             for route in self.router.routes(relation) {
                 current.touch(route);
-                break_off(route, current, TOO_LARGE, &mut self.queues);
+                break_off(route, current, TOO_LARGE, (&mut self.queues, &mut self.versions));
             }
         }
         Ok(())
@@ -330,6 +340,7 @@ impl Ingest {
         if current.count_change(&mut self.position) {
             for route in &routes {
                 history.add_truncate(route, current, route.leaves.iter().all(|leaf| relations.contains(leaf)));
+                self.versions.add_table(route, current, true);
             }
             self.queues.add_truncate(&routes, relations, current);
         }
@@ -354,7 +365,8 @@ impl Ingest {
 }
 
 /// The table's readers and subscribers run into a gap here, and every other table goes on.
-fn break_off(route: &Route, current: &Current, reason: &str, queues: &mut Queues) {
+fn break_off(route: &Route, current: &Current, reason: &str, (queues, versions): (&mut Queues, &mut Versions)) {
+    versions.add_table(route, current, true);
     for instance in &route.instances {
         instance.stop(current.transaction.lsn, reason);
     }

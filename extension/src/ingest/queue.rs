@@ -135,6 +135,7 @@ impl Queues {
         let author = LazyCell::new(|| serde_json::json!(current.session.author(&current.context)).to_string());
         for queue in self.queues.values_mut().filter(|queue| queue.segment.after.is_open()) {
             queue.enter(current);
+            current.seen.as_ref().inspect(|seen| queue.segment.push(&Entry::Seen(seen)));
             if current.session.user.is_some() {
                 queue.segment.push(&Entry::Author(&author));
             }
@@ -181,6 +182,9 @@ impl Queue {
         let (transaction, is_start) = (current.transaction, self.segment.after.last_lsn != current.transaction.lsn);
         if self.segment.is_empty() || is_start {
             current.relay.filter(|_| is_start).inspect(|&relay| self.segment.push(&Entry::Relay(relay)));
+            if is_start && current.time != transaction.commit_time {
+                self.segment.push(&Entry::Time(current.time));
+            }
             self.segment.push(&Entry::Transaction(transaction));
             self.xids.push(transaction.xid);
             self.next_ordinal = None;

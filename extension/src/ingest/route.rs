@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::collections::HashMap;
 use std::rc::Rc;
 
-use pg_cdc_protocol::documents::{Bound, InstanceId, SourceId, StoredInstance, StoredRoute};
+use pg_cdc_protocol::documents::{Bound, Conflicts, InstanceId, KeyDigester, SourceId, StoredInstance, StoredRoute};
 use pg_cdc_protocol::pgoutput::Change;
 use pg_cdc_protocol::{Column, FormatError, Lsn, RelationId, Table};
 
@@ -62,6 +62,9 @@ pub struct Route {
     captures_generated: bool,
     pub instances: Vec<Rc<Instance>>,
     pub articles: Vec<Article>,
+    /// `None` unless other nodes write to the table too.
+    pub conflicts: Option<Conflicts>,
+    pub digester: KeyDigester,
 }
 
 impl Route {
@@ -80,6 +83,8 @@ impl Route {
             bounds,
             captures_generated: instances.iter().flat_map(|it| &it.columns).any(|&at| at >= Some(table.columns.len())),
             instances,
+            conflicts: articles.iter().find_map(|article| article.conflicts),
+            digester: KeyDigester::new(&table),
             articles: articles.into_iter().map(|stored| Article::new(stored, &table)).collect::<Result<_, _>>()?,
             table,
             generated,

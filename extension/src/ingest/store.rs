@@ -58,6 +58,7 @@ pub struct ClockState {
 pub struct Tables {
     pub transactions: RelationId,
     pub markers: RelationId,
+    pub row_versions: RelationId,
 }
 
 fn fetch<T: DeserializeOwned>(sql: &'static std::ffi::CStr, arguments: &[Field]) -> T {
@@ -172,6 +173,13 @@ pub fn append_segment(publication: PublicationId, segment: &Segment, xids: &[Xid
             Field::Bytes(&segment.encode()),
         ],
     );
+}
+
+/// Each table with the last transaction that has changed it, and the last that has done so wholesale.
+pub fn note_changes(tables: impl Iterator<Item = (RelationId, Lsn, Option<Lsn>)>) {
+    let row = |(relation, lsn, wholesale)| json!({ "relation": relation, "lsn": lsn, "wholesale_lsn": wholesale });
+    let rows = tables.map(row).collect::<Value>().to_string();
+    query(c"SELECT cdc_internal.note_changes($1::jsonb)", &[Field::Text(rows.as_bytes())]);
 }
 
 pub fn followed_publications() -> Vec<PublicationId> {

@@ -92,6 +92,9 @@ pub struct Definition {
     pub operations: Operations,
     /// Only in a subscriber's terms: its first column is an `origin_column`, and has this value in the article's rows.
     pub origin: Option<String>,
+    /// Only in a subscriber's terms: other nodes write to the table too.
+    #[serde(default)]
+    pub is_two_way: bool,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]

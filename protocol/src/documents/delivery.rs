@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::copy::{CopyReport, Fast};
 use super::definition::Definition;
+use super::two_way::{Conflicts, VersionVector};
 use crate::{ArticleId, Lsn, RelationId, Transaction, Xid};
 
 /// A subscription's options.
@@ -29,6 +30,8 @@ pub struct Subscription {
     pub string_columns: Vec<String>,
     /// The column that holds its name in each of its rows, in tables that it shares with other publishers.
     pub origin_column: Option<String>,
+    /// `None` unless it is two-way.
+    pub conflicts: Option<Conflicts>,
     /// Its publication has the whole database.
     pub is_whole: bool,
     pub is_paused: bool,
@@ -149,6 +152,8 @@ pub struct RemotePublisher {
 pub enum Decision {
     Skip,
     Overwrite,
+    /// The subscriber's rows win its conflicts.
+    Keep,
 }
 
 /// The articles that a snapshot of the publisher shows, and where it meets the stream.
@@ -194,6 +199,9 @@ pub struct Meeting {
     /// Which later ones it sees. 0.1.0 stored this under the alias.
     #[serde(alias = "sight")]
     pub visibility: Visibility,
+    /// What it has of other nodes' changes.
+    #[serde(default)]
+    pub peers: VersionVector,
 }
 
 impl Meeting {
@@ -216,6 +224,11 @@ pub struct Visibility {
 
 impl Visibility {
     pub fn sees(&self, Transaction { lsn, xid, .. }: Transaction) -> bool {
+        self.sees_xid(lsn, xid)
+    }
+
+    /// The same for the one with this id, which has committed at `lsn`.
+    pub fn sees_xid(&self, lsn: Lsn, xid: Xid) -> bool {
         lsn < self.horizon_lsn && xid < self.xmax && !self.running.contains(&xid)
     }
 }

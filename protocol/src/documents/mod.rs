@@ -10,6 +10,7 @@ mod log_reader;
 mod operations;
 mod route;
 mod status;
+mod two_way;
 
 pub use self::copy::*;
 pub use self::definition::*;
@@ -19,3 +20,4 @@ pub use self::log_reader::*;
 pub use self::operations::*;
 pub use self::route::*;
 pub use self::status::*;
+pub use self::two_way::*;

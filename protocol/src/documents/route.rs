@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use serde::Deserialize;
 
 use super::operations::Operations;
+use super::two_way::Conflicts;
 use crate::{ArticleId, Column, ColumnNumber, RelationId, Table};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Deserialize)]
@@ -55,6 +56,8 @@ pub struct StoredArticle {
     pub has_details: bool,
     #[serde(default)]
     pub operations: Operations,
+    /// `None` unless its publication has a two-way subscription.
+    pub conflicts: Option<Conflicts>,
 }
 
 /// What picks a partition's rows out of its table's.
@@ -80,6 +83,20 @@ pub struct News {
     pub removed: Option<Vec<Option<Bound>>>,
     /// Those that brought rows.
     pub attached: Option<Vec<RelationId>>,
+}
+
+impl News {
+    /// Whether it puts anything in a queue.
+    pub fn is_for_subscribers(&self) -> bool {
+        self.is_wholesale() || self.articles.iter().flatten().next().is_some()
+    }
+
+    /// Whether rows have come, gone or changed that no command names.
+    pub fn is_wholesale(&self) -> bool {
+        self.removed.iter().flatten().next().is_some()
+            || self.attached.iter().flatten().next().is_some()
+            || self.articles.iter().flatten().any(|article| article.copy.is_some())
+    }
 }
 
 #[derive(Deserialize)]

@@ -8,6 +8,8 @@ use crate::{ArticleId, FormatError, Lsn, RelationId, Row, Table, Transaction, Xi
 pub enum Entry<'a> {
     /// The transaction that starts next is an agent's, which has brought it from another publisher.
     Relay(Relay),
+    /// History dates the transaction that starts next so, and not as it was logged. Those times never fall.
+    Time(i64),
     /// What follows belongs to this transaction. A segment that continues one repeats it.
     Transaction(Transaction),
     /// The shape of an article's rows from here on, as a [`Table`] in JSON.
@@ -39,6 +41,9 @@ pub enum Entry<'a> {
     OldRow(Row<'a>),
     /// Who made the transaction, as an [`Author`](crate::documents::Author) in JSON. Only its end follows.
     Author(&'a str),
+    /// With this echo, the publisher has got so much of other nodes' changes: a
+    /// [`VersionVector`](crate::documents::VersionVector) in JSON.
+    Seen(&'a str),
     /// The transaction ends.
     Commit,
 }
@@ -48,6 +53,8 @@ pub enum Entry<'a> {
 pub struct Relay {
     /// When the earliest of its changes was committed where it was made, in microseconds since 2000.
     pub first_time: i64,
+    /// It came by a two-way subscription, so no other may send it on.
+    pub is_echo: bool,
 }
 
 /// What to do to a row. An old row holds the key's values, or all of them where there is no key.
@@ -95,9 +102,13 @@ impl<'a> Entry<'a> {
             out.extend(number.to_be_bytes());
         };
         match self {
-            Self::Relay(Relay { first_time }) => {
-                out.push(b'F');
+            Self::Relay(Relay { first_time, is_echo }) => {
+                out.push(if *is_echo { b'E' } else { b'F' });
                 out.extend(first_time.to_be_bytes());
+            }
+            Self::Time(time) => {
+                out.push(b'H');
+                out.extend(time.to_be_bytes());
             }
             Self::Transaction(transaction) => {
                 out.push(b'B');
@@ -148,9 +159,9 @@ impl<'a> Entry<'a> {
                 out.push(b'W');
                 row.put(out);
             }
-            Self::Author(author) => {
-                out.push(b'Y');
-                put_counted(out, author.as_bytes());
+            Self::Author(json) | Self::Seen(json) => {
+                out.push(if matches!(self, Self::Author(_)) { b'Y' } else { b'V' });
+                put_counted(out, json.as_bytes());
             }
             Self::Commit => out.push(b'C'),
         }
@@ -160,7 +171,9 @@ impl<'a> Entry<'a> {
         let article = |cursor: &mut Cursor| cursor.u32().map(ArticleId);
         let text = |cursor: &mut Cursor<'a>| str::from_utf8(cursor.counted()?).map_err(malformed);
         Ok(match cursor.u8()? {
-            b'F' => Self::Relay(Relay { first_time: cursor.u64()?.cast_signed() }),
+            tag @ (b'E' | b'F') => Self::Relay(Relay { first_time: cursor.u64()?.cast_signed(), is_echo: tag == b'E' }),
+            b'H' => Self::Time(cursor.u64()?.cast_signed()),
+            b'V' => Self::Seen(text(cursor)?),
             b'B' => Self::Transaction(Transaction {
                 lsn: Lsn(cursor.u64()?),
                 xid: Xid(cursor.u64()?),

@@ -6,7 +6,7 @@
 //!
 //! Most subscribers need only the changes. Others need *details* too: ordinals, whole old rows and origins. Those are
 //! entries of their own, which a queue has only if its publication asks for them, and which a reader may pass over.
-//! They, authors, relays and [`Value::Bytea`](crate::Value::Bytea) are what format 2 adds to format 1.
+//! They, authors, what agents say of their own transactions, and [`Value::Bytea`](crate::Value::Bytea) are what format 2 adds to format 1.
 //!
 //! ```text
 //! version (1 byte), the Head before it, the Head after it, the entries' size (4 bytes), the entries as an LZ4 block,
@@ -61,7 +61,12 @@ impl Head {
                 self.transactions += 1;
                 self.complete_lsn = self.last_lsn;
             }
-            Entry::Relay(_) | Entry::Table(..) | Entry::Partition(..) | Entry::Tracer(_) => {}
+            Entry::Relay(_)
+            | Entry::Time(_)
+            | Entry::Seen(_)
+            | Entry::Table(..)
+            | Entry::Partition(..)
+            | Entry::Tracer(_) => {}
             Entry::Origin(_) | Entry::Ordinal(_) | Entry::OldRow(_) | Entry::Author(_) => {}
         }
     }

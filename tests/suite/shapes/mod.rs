@@ -5,6 +5,8 @@ mod chain;
 mod hub;
 mod random;
 mod reverse;
+mod status;
+mod two_way;
 
 use anyhow::Result;
 use pg_cdc_tests::{Database, Server};

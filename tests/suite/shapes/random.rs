@@ -7,6 +7,7 @@ use fastrand::Rng;
 use pg_cdc_tests::{Agent, Database, Server};
 
 use super::hub::{ORIGIN, ensure_share};
+use super::two_way::join;
 use super::{columns, node, subscribe};
 use crate::replica::command;
 use crate::stage::{for_seeds, server};
@@ -61,8 +62,9 @@ impl<'s> Sites<'s> {
         self.nodes[node].run(sql)
     }
 
-    /// A transaction on the rows whose keys are `first`, and so on by `step`. A column that it names may be about to go.
-    fn write(&mut self, node: usize, (first, step): (usize, usize)) -> Result<()> {
+    /// A transaction on the rows whose keys are `first`, and so on by `step`, and on those of `author` in the log.
+    /// A column that it names may be about to go.
+    fn write(&mut self, node: usize, (first, step): (usize, usize), author: usize) -> Result<()> {
         let (db, random) = (&self.nodes[node], &mut self.random);
         let names =
             "SELECT attname FROM pg_attribute WHERE attrelid = 't'::regclass AND attnum > 1 AND NOT attisdropped
@@ -78,8 +80,8 @@ impl<'s> Sites<'s> {
                     "UPDATE t SET id = {other} WHERE id = {id} AND NOT EXISTS (SELECT FROM t WHERE id = {other})"
                 ),
                 9 => format!("DELETE FROM t WHERE id = {id}"),
-                10 => format!("INSERT INTO log VALUES ('{first} {value}')"),
-                _ => format!("DELETE FROM log WHERE v = '{first} {value}'"),
+                10 => format!("INSERT INTO log VALUES ('{author} {value}')"),
+                _ => format!("DELETE FROM log WHERE v = '{author} {value}'"),
             }
         };
         let sql = [statement(), statement(), statement()].join("; ");
@@ -136,7 +138,7 @@ fn a_hub_has_each_shops_rows() -> Result<()> {
                 0..4 => sites.run(shop, &due[shop].pop().unwrap_or_default())?,
                 4 => sites.run(shop, "TRUNCATE t, log")?,
                 5 => sites.run(shop, &format!("CALL cdc.reinitialize_subscription('{}')", nodes[shop].name()))?,
-                _ => sites.write(shop, (0, 1))?,
+                _ => sites.write(shop, (0, 1), 0)?,
             }
             sites.disturb()?;
         }
@@ -170,7 +172,7 @@ fn an_archive_has_every_row_that_there_ever_was() -> Result<()> {
                     sites.run(0, &format!("UPDATE t SET v = '{round} ' || id"))?;
                     deleted.extend(shop.rows("DELETE FROM t WHERE id % 2 = 0 RETURNING v")?);
                 }
-                _ => sites.write(0, (0, 1))?,
+                _ => sites.write(0, (0, 1), 0)?,
             }
             sites.disturb()?;
         }
@@ -202,7 +204,7 @@ fn a_chain_ends_as_it_begins() -> Result<()> {
                 0..4 => sites.run(0, &due.pop().unwrap_or_default())?,
                 4 => sites.run(0, "TRUNCATE t, log")?,
                 5 => sites.run(0, "CALL cdc.reinitialize_subscription('near')")?,
-                _ => sites.write(0, (0, 1))?,
+                _ => sites.write(0, (0, 1), 0)?,
             }
             sites.disturb()?;
         }
@@ -232,7 +234,7 @@ fn a_database_that_moves_to_and_fro_loses_no_write() -> Result<()> {
                     sites.random = state.clone();
                     match &migration {
                         Some(migration) => sites.run(node, migration)?,
-                        None => sites.write(node, (0, 1))?,
+                        None => sites.write(node, (0, 1), 0)?,
                     }
                 }
                 sites.disturb()?;
@@ -241,6 +243,49 @@ fn a_database_that_moves_to_and_fro_loses_no_write() -> Result<()> {
         }
         ensure_alike(nodes)
     })
+}
+
+/// Under `error` each node has keys of its own, and under a rule they all fight over the same few.
+fn check_mesh(seed: u64, rule: &str) -> Result<()> {
+    let [one, two, three] = &servers()?;
+    let nodes = &[node(one, "a", SCHEMA)?, node(two, "b", "")?, node(three, "c", "")?];
+    join(nodes, rule)?;
+    let mut sites = Sites::new(seed, nodes, 3)?;
+    let mut due = migrations(&mut sites.random);
+    // A copy would change rows that their nodes are changing too.
+    due.iter_mut().filter(|step| rule == "error" && step.contains("USING")).for_each(|step| step.clear());
+    for _ in 0..2 * ROUNDS {
+        let node = sites.random.usize(..3);
+        match sites.random.u8(..40) {
+            // One node migrates at a time.
+            0..3 => sites.catch_up().and_then(|()| sites.run(node, &due.pop().unwrap_or_default()))?,
+            3 if rule != "error" => sites.catch_up().and_then(|()| sites.run(node, "TRUNCATE t"))?,
+            _ => sites.write(node, if rule == "error" { (node, 3) } else { (0, 1) }, node)?,
+        }
+        sites.disturb()?;
+    }
+    sites.catch_up()?;
+    let conflicts = nodes[0].value("SELECT count(*) > 0 FROM pgcdc.conflicts")?;
+    ensure!((conflicts == "t") == (rule != "error"), "it is {conflicts} that there were conflicts");
+    ensure_alike(nodes)
+}
+
+#[test]
+#[tag(NotRemote, "a node needs the extension")]
+fn a_mesh_whose_nodes_have_their_own_rows_never_stops() -> Result<()> {
+    for_seeds(1, 8, |seed| check_mesh(seed, "error"))
+}
+
+#[test]
+#[tag(NotRemote, "a node needs the extension")]
+fn a_mesh_ends_equal_where_the_latest_wins() -> Result<()> {
+    for_seeds(1, 8, |seed| check_mesh(seed, "latest"))
+}
+
+#[test]
+#[tag(NotRemote, "a node needs the extension")]
+fn a_mesh_ends_equal_where_the_first_node_wins() -> Result<()> {
+    for_seeds(1, 8, |seed| check_mesh(seed, "publisher"))
 }
 
 fn ensure_alike([first, others @ ..]: &[Database; 3]) -> Result<()> {

@@ -282,7 +282,13 @@ impl Source for Publisher {
         let visibility = Visibility { xmax, running: hidden.iter().map(|hidden| hidden.xid).collect(), horizon_lsn };
         let is_seen = |transaction| visibility.sees(transaction);
         let (articles, tables) = (database.articles(wanted, is_seen), database.tables(is_seen));
-        let meeting = Meeting { start_lsn, mark, next_lsn: hidden.map(|hidden| hidden.lsn), visibility };
+        let meeting = Meeting {
+            start_lsn,
+            mark,
+            next_lsn: hidden.map(|hidden| hidden.lsn),
+            visibility,
+            peers: Default::default(),
+        };
         Ok(Ok(Snapshot { info: SnapshotInfo { meeting, articles }, tables }))
     }
 

@@ -4,27 +4,24 @@ use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 
 use foldhash::{HashMap, HashSet};
-use futures_util::future::try_join_all;
-use pg_cdc_protocol::documents::Definition;
-use pg_cdc_protocol::name::Quoted;
 use pg_cdc_protocol::segment::Command;
-use pg_cdc_protocol::{ArticleId, FormatError, Lsn, Table};
+use pg_cdc_protocol::{ArticleId, Lsn, RelationId, Row, Table, Transaction};
 use pgcdc_connection::Session;
-use pgcdc_delivery::{Articles, Change, Manner, Run};
+use pgcdc_delivery::{Articles, Change, Manner, Run, Stamp};
 use pgcdc_error::{Error, Result};
 
-use super::adapter::{Adapter, Source};
-use super::kept;
 use super::net::Merged;
 use super::ordered::{Pipeline, check_fit};
 use super::prepared::Prepared;
-use super::properties::{Facts, Properties};
 use super::recheck::Written;
 use super::sets::Batch;
+use super::tables::Tables;
+use super::{contested, kept};
 use crate::conflicts;
 use crate::connections::Connections;
-use crate::destination::Destination;
+use crate::destination::{Destination, missing_table};
 use crate::schema::{Replica, is_referred_to, refuse_second_feeder};
+use crate::two_way::Rule;
 
 /// A commit is due after about this many commands that go one by one. A row's dead versions cannot be pruned before it,
 /// so a row that every transaction updates gets slower to find with each one that shares the commit.
@@ -37,21 +34,16 @@ const LOOKAHEAD: usize = SINGLES_PER_COMMIT as usize;
 pub struct Applier {
     /// The open transaction comes before its turn, which nothing on the subscriber must be able to see.
     pub is_ahead: bool,
-    prepared: HashMap<ArticleId, Known>,
+    /// Statements name types and tables, so they are cleared whenever any of those may change.
+    pub tables: Tables,
+    /// For a node: the last of the open transaction's changes to each table.
+    pub changed: HashMap<RelationId, Lsn>,
     /// The tables that the open transaction has locked and checked.
     pinned: HashSet<ArticleId>,
     /// What it has written to the tables that have deferrable constraints.
     written: BTreeMap<ArticleId, Written>,
     /// Its updates and deletes that are expected to go one by one.
     singles: u64,
-}
-
-struct Known {
-    /// The description that was last found to be the one below.
-    described: Rc<Table>,
-    /// What it was prepared for, with the subscriber's names of types.
-    table: Table,
-    prepared: Rc<Prepared>,
 }
 
 /// One call of `apply`.
@@ -72,9 +64,10 @@ struct Pass<'p, 'r, 's, 'a> {
 pub struct Held<'a> {
     id: ArticleId,
     table: Rc<Prepared>,
-    manner: Manner,
-    /// That of its transaction.
-    pub lsn: Lsn,
+    pub manner: Manner,
+    pub stamp: Stamp,
+    /// All of it, if the queue has that.
+    pub old_row: Option<Row<'a>>,
     /// What must be done first.
     pub before: Option<Command<'a>>,
     pub command: Command<'a>,
@@ -85,7 +78,14 @@ pub struct Held<'a> {
 
 /// A change, with what the run said of it at the time.
 enum Step<'s> {
-    Row(ArticleId, Rc<Table>, Command<'s>, Manner, Lsn),
+    Row {
+        id: ArticleId,
+        described: Rc<Table>,
+        command: Command<'s>,
+        old_row: Option<Row<'s>>,
+        manner: Manner,
+        stamp: Stamp,
+    },
     Other(Change<'s>),
 }
 
@@ -110,11 +110,19 @@ impl Applier {
         };
         while let Some(step) = pass.waiting.pop_front().map_or_else(|| pass.next_step(), |step| Ok(Some(step)))? {
             match step {
-                Step::Row(id, described, command, manner, lsn) => {
-                    let table = pass.table_to_change(id, &described).await?;
-                    let command = table.adapter.as_ref().map_or(command, |adapter| adapter.command(command, &merged));
+                Step::Row { id, described, mut command, mut old_row, manner, stamp } => {
+                    let Some(table) = pass.table_to_change(id, &described).await? else { continue };
+                    let Transaction { lsn, xid, .. } = stamp.transaction;
+                    if table.copied.as_ref().is_some_and(|copied| copied.has(lsn, xid)) {
+                        continue;
+                    }
+                    if let Some(adapter) = &table.adapter {
+                        (command, old_row) =
+                            (adapter.command(command, &merged), old_row.map(|old| adapter.row(old, &merged)));
+                    }
                     let may_miss_row = table.destination.operations.miss_rows() || pass.run.may_miss_row(id);
-                    pass.take(Held { id, table, manner, lsn, before: None, command, may_miss_row, is_left_out: false })
+                    let (before, is_left_out) = (None, false);
+                    pass.take(Held { id, table, manner, stamp, old_row, before, command, may_miss_row, is_left_out })
                         .await?;
                 }
                 Step::Other(Change::Truncate(ids)) => {
@@ -135,44 +143,6 @@ impl Applier {
         pass.finish().await
     }
 
-    fn table(&mut self, replica: &Replica, id: ArticleId, described: &Rc<Table>) -> Option<Rc<Prepared>> {
-        let known = self.prepared.get_mut(&id)?;
-        if !Rc::ptr_eq(&known.described, described) {
-            replica.tables.definition(id).filter(|definition| translate(described, definition) == known.table)?;
-            known.described = Rc::clone(described);
-        }
-        Some(Rc::clone(&known.prepared))
-    }
-
-    /// Prepares these tables in the same round trips. It needs a transaction.
-    pub async fn prepare(
-        &mut self,
-        connections: &Connections,
-        replica: &Replica,
-        wanted: BTreeMap<ArticleId, Rc<Table>>,
-    ) -> Result<()> {
-        let names: Vec<_> = wanted.values().map(|table| Quoted::qualified(&table.schema, &table.name)).collect();
-        let ((), found, facts) = tokio::try_join!(
-            biased;
-            // The last table's owner may have no right to look in these ones' schemas.
-            connections.subscriber.run("SET LOCAL ROLE NONE"),
-            try_join_all(wanted.iter().map(|(&id, described)| find(connections, replica, id, described))),
-            Facts::read(&connections.subscriber, names.iter()),
-        )?;
-        for (((id, described), (destination, definition, adapter)), facts) in wanted.into_iter().zip(found).zip(facts) {
-            let properties = Properties::new(&destination, definition, facts);
-            let (table, prepared) =
-                (translate(&described, definition), Rc::new(Prepared::new(destination, properties, adapter)));
-            self.prepared.insert(id, Known { described, table, prepared });
-        }
-        Ok(())
-    }
-
-    /// Statements name types and tables, and any of them may be about to change.
-    pub fn forget_statements(&mut self) {
-        self.prepared.clear();
-    }
-
     /// Makes the checks that deferrable constraints have put off until the commit.
     pub async fn end_transaction(&mut self, subscriber: &Session, tables: &Articles) -> Result<()> {
         self.pinned.clear();
@@ -180,7 +150,7 @@ impl Applier {
         for (id, written) in std::mem::take(&mut self.written) {
             let checked = match tables.definition(id) {
                 None => Ok(()),
-                Some(_) if self.prepared.get(&id).is_some_and(|known| written.is_of(&known.prepared)) => {
+                Some(_) if self.tables.last(id).is_some_and(|prepared| written.is_of(prepared)) => {
                     written.check(subscriber).await
                 }
                 Some(altered) => Destination::find(subscriber, altered).await?.recheck(subscriber).await,
@@ -195,8 +165,8 @@ impl<'s, 'a> Pass<'_, '_, 's, 'a> {
     fn next_step(&mut self) -> Result<Option<Step<'s>>> {
         Ok(match self.run.next_change()? {
             Some(Change::Row(id, command)) => {
-                let lsn = self.run.details().transaction.map_or(Lsn(0), |transaction| transaction.lsn);
-                Some(Step::Row(id, Rc::clone(self.run.table(id)?), command, self.run.manner(), lsn))
+                let (described, old_row) = (Rc::clone(self.run.table(id)?), self.run.details().old_row);
+                Some(Step::Row { id, described, command, old_row, manner: self.run.manner(), stamp: self.run.stamp() })
             }
             other => other.map(Step::Other),
         })
@@ -209,7 +179,11 @@ impl<'s, 'a> Pass<'_, '_, 's, 'a> {
     }
 
     async fn take(&mut self, change: Held<'a>) -> Result<()> {
-        if self.held.is_empty() && change.table.destination.operations.are_all() {
+        let Connections { subscription, nodes, .. } = self.connections;
+        if nodes.is_some() {
+            self.applier.changed.insert(RelationId(change.table.destination.oid), change.stamp.transaction.lsn);
+        }
+        if self.held.is_empty() && change.table.destination.operations.are_all() && subscription.conflicts.is_none() {
             return self.send(change.id, change.table, change.command, change.manner).await;
         }
         check_fit(&change.table, change.command)?;
@@ -224,15 +198,27 @@ impl<'s, 'a> Pass<'_, '_, 's, 'a> {
         let mut held = std::mem::take(&mut self.held);
         let mut by_article = BTreeMap::<_, Vec<_>>::new();
         held.iter_mut().for_each(|change| by_article.entry(change.id).or_default().push(change));
+        let connections @ Connections { subscription, nodes, .. } = self.connections;
+        let rule = subscription.conflicts.map(|conflicts| Rule::new(nodes.as_ref(), conflicts));
+        let (mut settled, mut outcomes) = (Vec::new(), Vec::new());
         for mut changes in by_article.into_values() {
             let Some(table) = changes.first().map(|change| Rc::clone(&change.table)) else { continue };
-            if table.destination.has_key && !table.destination.operations.are_all() {
-                let pipeline = self.batch.in_order().await?;
-                let settled = kept::settle(pipeline, &table, &mut changes, self.merged).await;
-                let settled = settled.map_err(|error| table.destination.blame(error, None))?;
-                if !settled.is_empty() {
-                    pipeline.finish().await?;
-                    conflicts::record(self.connections, &settled).await?;
+            let blame = |error: Error| {
+                if error.report().table.is_some() { error } else { table.destination.blame(error, None) }
+            };
+            match &rule {
+                _ if !table.destination.has_key => {}
+                Some(rule) => {
+                    let (pipeline, rule) = (self.batch.in_order().await?, (rule, subscription.name.as_str()));
+                    let mut outcome =
+                        contested::settle(pipeline, (&table, &mut changes), rule, self.merged).await.map_err(blame)?;
+                    settled.append(&mut outcome.conflicts);
+                    outcomes.push(outcome);
+                }
+                None if table.destination.operations.are_all() => {}
+                None => {
+                    let pipeline = self.batch.in_order().await?;
+                    settled.extend(kept::settle(pipeline, &table, &mut changes, self.merged).await.map_err(blame)?);
                 }
             }
         }
@@ -240,6 +226,15 @@ impl<'s, 'a> Pass<'_, '_, 's, 'a> {
             for command in before.into_iter().chain((!is_left_out).then_some(command)) {
                 self.send(id, Rc::clone(&table), command, manner).await?;
             }
+        }
+        if let Some(rule) = rule.filter(Rule::needs_versions) {
+            for (place, outcome) in outcomes.into_iter().enumerate() {
+                outcome.confirm(self.batch.in_order().await?.as_agent().await?, &rule, place == 0).await?;
+            }
+        }
+        if !settled.is_empty() {
+            self.batch.in_order().await?.finish().await?;
+            conflicts::record(connections, &settled).await?;
         }
         Ok(())
     }
@@ -265,7 +260,7 @@ impl<'s, 'a> Pass<'_, '_, 's, 'a> {
         match manner {
             Manner::Merged => self.batch.gather(table, command).await,
             Manner::Ordered => self.batch.in_order().await?.send(table, command, true).await,
-            Manner::Exact => self.batch.in_order().await?.send(table, command, false).await,
+            Manner::Exact | Manner::Keep => self.batch.in_order().await?.send(table, command, false).await,
             Manner::Overwrite => match self.batch.in_order().await?.force(&table, command).await {
                 Ok(true) => Ok(()),
                 Ok(false) => self.run.copy_instead(id),
@@ -274,11 +269,12 @@ impl<'s, 'a> Pass<'_, '_, 's, 'a> {
         }
     }
 
-    /// The article's table, locked and checked.
-    async fn table_to_change(&mut self, id: ArticleId, described: &Rc<Table>) -> Result<Rc<Prepared>> {
+    /// The article's table, locked and checked. `None` where a node has dropped it.
+    async fn table_to_change(&mut self, id: ArticleId, described: &Rc<Table>) -> Result<Option<Rc<Prepared>>> {
         let table = loop {
-            match self.applier.table(self.replica, id, described) {
-                Some(table) => break table,
+            match self.applier.tables.get(self.replica, id, described) {
+                Some(Some(table)) => break table,
+                Some(None) => return Ok(None),
                 None => self.prepare_with_next(id, described).await?,
             }
         };
@@ -291,7 +287,7 @@ impl<'s, 'a> Pass<'_, '_, 's, 'a> {
             }
             self.batch.pin(&table);
         }
-        Ok(table)
+        Ok(Some(table))
     }
 
     /// Prepares this table, and those of the next changes in the same round trips.
@@ -305,19 +301,20 @@ impl<'s, 'a> Pass<'_, '_, 's, 'a> {
         }
         let mut wanted = BTreeMap::from([(id, Rc::clone(described))]);
         for step in &self.waiting {
-            if let Step::Row(id, described, ..) = step
-                && !self.applier.prepared.contains_key(id)
+            if let Step::Row { id, described, .. } = step
+                && self.applier.tables.last(*id).is_none()
             {
                 wanted.entry(*id).or_insert_with(|| Rc::clone(described));
             }
         }
         self.finish().await?;
-        self.applier.prepare(self.connections, self.replica, wanted).await
+        self.applier.tables.prepare(self.connections, self.replica, wanted).await
     }
 
     /// As `table_to_change`, for a table that is to lose all its rows, or those that meet a `condition`.
     async fn table_to_empty(&mut self, id: ArticleId, condition: Option<&str>) -> Result<Rc<Prepared>> {
-        let table = self.table_to_change(id, &Rc::clone(self.run.table(id)?)).await?;
+        let described = Rc::clone(self.run.table(id)?);
+        let table = self.table_to_change(id, &described).await?.ok_or_else(|| missing_table(described.shown()))?;
         self.finish().await?;
         let (subscriber, Replica { tables, own_rows, .. }) = (&self.connections.subscriber, &mut *self.replica);
         // Release 0.1.0 let a second publisher in.
@@ -326,40 +323,4 @@ impl<'s, 'a> Pass<'_, '_, 's, 'a> {
         let saved = own_rows.before_removal(subscriber, tables, id, condition).await;
         saved.map_err(|error| table.destination.blame(error, None)).map(|()| table)
     }
-}
-
-/// The subscriber's table for an article that the stream has described so, and that article's definition.
-async fn find<'r>(
-    connections: &Connections,
-    replica: &'r Replica,
-    id: ArticleId,
-    described: &Table,
-) -> Result<(Destination, &'r Definition, Option<Adapter>)> {
-    let unknown = || FormatError::Malformed("a command is for a table that the subscriber was never given".into());
-    let definition = replica.tables.definition(id).ok_or_else(unknown)?;
-    let mut table = translate(described, definition);
-    let adapter = definition.origin.as_ref().map(|origin| {
-        let sources =
-            [Source::Constant(Some(origin.clone()))].into_iter().chain((0..table.columns.len()).map(Source::Place));
-        let Table { columns, .. } = definition.table();
-        if !table.key.is_empty() {
-            table.key.extend(columns.first().map(|column| column.number));
-        }
-        table.columns.splice(..0, columns.into_iter().take(1));
-        Adapter(sources.collect())
-    });
-    let checked = replica.check_destination(connections, id, definition);
-    let (checked, destination) =
-        tokio::join!(biased; checked, Destination::find_as(&connections.subscriber, &table, Some(definition)));
-    Ok((checked.and(destination)?, definition, adapter))
-}
-
-/// The stream names types as the publisher does.
-fn translate(described: &Table, definition: &Definition) -> Table {
-    let mut table = described.clone();
-    for column in &mut table.columns {
-        let same = definition.column(column.number).filter(|it| it.type_id == (column.type_oid, column.typmod));
-        same.inspect(|same| column.type_name.clone_from(&same.type_name));
-    }
-    table
 }

@@ -75,8 +75,9 @@ pub async fn settle<'a>(
             }
             conflicts.push(Conflict {
                 table_name: destination.shown(),
+                key: Some(kept.key(destination)),
                 conflict: Kind::InsertExists,
-                lsn: Some(change.lsn),
+                lsn: Some(change.stamp.transaction.lsn),
                 winner: Side::Publisher,
                 losing_row: Some(kept.values(destination)),
                 winning_row: Some(Present::from(arriving.row).values(destination)),

@@ -49,6 +49,11 @@ impl Present<'_> {
         let names = table.published_names().into_iter().chain(table.extra_names.iter().map(String::as_str));
         names.map(String::from).zip(texts.chain(self.extras.iter().map(|text| json!(text)))).collect()
     }
+
+    pub fn key(&self, table: &Destination) -> Values {
+        let (mut values, names) = (self.values(table), table.published_names().into_iter().zip(&table.columns));
+        names.filter(|(_, column)| column.identifies).filter_map(|(name, _)| values.remove_entry(name)).collect()
+    }
 }
 
 /// The encoded values that identify a row of a table with a key.
@@ -93,17 +98,19 @@ pub async fn look_up<'a>(
         return Ok(probes.iter().map(|probe| probe.is_there.then(|| probe.row.into())).collect());
     }
 
-    let creation =
-        format!("CREATE TABLE {FOUND} (place integer, texts text[]); GRANT INSERT ON {FOUND} TO {}", owner.name());
+    let creation = format!(
+        "CREATE TABLE {FOUND} (place integer, texts text[], is_same boolean); GRANT INSERT ON {FOUND} TO {}",
+        owner.name()
+    );
     pipeline.as_agent().await?.run(&creation).await?;
     let texts = list(columns.iter().map(|it| &it.name).chain(extra_columns).map(|name| printed(format!("t.{name}"))));
     let sql = format!(
-        "INSERT INTO {FOUND} SELECT n.v{}::integer, ARRAY[{texts}] FROM {rows} t, ({sent}) n WHERE {key} FOR NO KEY UPDATE OF t",
+        "INSERT INTO {FOUND} SELECT n.v{}::integer, ARRAY[{texts}], {same} FROM {rows} t, ({sent}) n WHERE {key} FOR NO KEY UPDATE OF t",
         columns.len() + 1
     );
-    pipeline.count_set(table, sql, arrays(&Vec::from_iter(probes), false)).await?;
+    pipeline.count_set(table, sql, arrays(&Vec::from_iter(probes), true)).await?;
     let subscriber = pipeline.as_agent().await?;
-    let found = subscriber.query_typed(&format!("SELECT place, texts FROM {FOUND}"), &[]).await?;
+    let found = subscriber.query_typed(&format!("SELECT place, texts, is_same FROM {FOUND}"), &[]).await?;
     subscriber.run(&format!("DROP TABLE {FOUND}")).await?;
 
     let mut present = vec![None; probes.len()];
@@ -111,8 +118,10 @@ pub async fn look_up<'a>(
         let (place, mut texts): (i32, Vec<Option<String>>) = (found.try_get(0)?, found.try_get(1)?);
         let extras = texts.split_off(columns.len()).into();
         let values = texts.iter().map(|text| text.as_ref().map_or(Value::Null, |text| Value::Text(text.as_bytes())));
-        if let Some(slot) = present.get_mut(place.unsigned_abs() as usize) {
-            *slot = Some(Present { row: Row::encode(values, merged.alloc(Vec::new())), extras });
+        if let Some((slot, probe)) = present.iter_mut().zip(probes).nth(place.unsigned_abs() as usize) {
+            let is_as_expected = probe.is_there && found.try_get(2)?;
+            let row = if is_as_expected { probe.row } else { Row::encode(values, merged.alloc(Vec::new())) };
+            *slot = Some(Present { row, extras });
         }
     }
     Ok(present)

@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 
+use pg_cdc_protocol::documents::Clock;
 use tokio_postgres::Statement;
 
 use super::adapter::Adapter;
@@ -15,6 +16,8 @@ pub struct Prepared {
     pub destination: Destination,
     pub properties: Properties,
     pub adapter: Option<Adapter>,
+    /// What a copy has given a node's table of the publisher's changes.
+    pub copied: Option<Clock>,
     /// Whether most of its last updates and deletes found no set.
     pub goes_singly: Cell<bool>,
     /// `None` for one that is being prepared.
@@ -38,7 +41,12 @@ impl Sql {
 }
 
 impl Prepared {
-    pub fn new(destination: Destination, properties: Properties, adapter: Option<Adapter>) -> Self {
-        Self { destination, properties, adapter, goes_singly: Cell::new(true), statements: RefCell::default() }
+    pub fn new(
+        destination: Destination,
+        properties: Properties,
+        adapter: Option<Adapter>,
+        copied: Option<Clock>,
+    ) -> Self {
+        Self { destination, properties, adapter, copied, goes_singly: Cell::new(true), statements: RefCell::default() }
     }
 }

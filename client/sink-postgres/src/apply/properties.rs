@@ -33,6 +33,8 @@ pub struct Properties {
 #[derive(PartialEq, Deserialize)]
 pub struct Facts {
     is_observed: bool,
+    /// It is in some publication, if only pg_cdc's own.
+    is_decoded: bool,
     restless: Vec<Option<String>>,
     checks: Vec<String>,
     not_null: Vec<String>,
@@ -62,7 +64,8 @@ impl Properties {
         if now.iter().eq(tables.iter().map(|table| &table.properties.facts)) { Ok(()) } else { Err(altered()) }
     }
 
-    pub fn new(table: &Destination, published: &Definition, facts: Facts) -> Self {
+    /// Where the subscriber's pg_cdc `reads_only_echoes`, nobody sees how we have made a change.
+    pub fn new(table: &Destination, published: &Definition, facts: Facts, reads_only_echoes: bool) -> Self {
         let Destination { columns, has_key, .. } = table;
         let place = |name: &String| {
             let name = Quoted::new(name);
@@ -86,6 +89,7 @@ impl Properties {
         let first_column = |index: &Index| place(index.columns.as_ref()?.first()?);
         Self {
             is_observed: facts.is_observed
+                || facts.is_decoded && !reads_only_echoes
                 || facts.restless.iter().any(|column| column.as_ref().is_none_or(|name| table.has_extra(name))),
             takes_sets: !columns.iter().any(|column| column.is_nameless)
                 && if *has_key { has_unique_key } else { (1..=KEYLESS_COLUMNS).contains(&columns.len()) },

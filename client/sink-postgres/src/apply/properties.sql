@@ -4,9 +4,11 @@ SELECT json_agg(json_build_object(
         EXISTS (SELECT FROM pg_trigger WHERE tgrelid = ANY (tree) AND tgenabled IN ('A', 'R'))
         OR EXISTS (SELECT FROM pg_rewrite WHERE ev_class = ANY (tree) AND ev_enabled IN ('A', 'R'))
         OR EXISTS (SELECT FROM pg_publication WHERE puballtables)
-        OR EXISTS (SELECT FROM pg_publication_rel WHERE prrelid = ANY (family))
+        OR EXISTS (SELECT FROM pg_publication_rel JOIN pg_publication p ON p.oid = prpubid
+                   WHERE prrelid = ANY (family) AND pubname <> 'pg_cdc')
         OR EXISTS (SELECT FROM pg_publication_namespace
                    WHERE pnnspid = ANY (ARRAY(SELECT relnamespace FROM pg_class WHERE oid = ANY (family)))),
+    'is_decoded', EXISTS (SELECT FROM pg_publication_rel WHERE prrelid = ANY (family)),
     -- Expressions whose result may depend on when they run: a default with its column, and a check with none.
     'restless', ARRAY(
         SELECT expressions.name FROM (

@@ -166,10 +166,10 @@ async fn finish(
 }
 
 fn refuse_if_shared(subscription: &Subscription) -> Result<()> {
-    if subscription.origin_column.is_none() {
+    if subscription.origin_column.is_none() && subscription.conflicts.is_none() {
         return Ok(());
     }
-    let message = format!("subscription {:?} shares its tables with other publishers", subscription.name);
+    let message = format!("subscription {:?} shares its tables with other writers", subscription.name);
     let hint = "Stop the application, wait with cdc.wait_for_subscription(), and set the sequences yourself.";
     Err(Error::new(&SqlState::FEATURE_NOT_SUPPORTED, message).hint(hint))
 }

@@ -6,7 +6,7 @@ use pg_cdc_protocol::ArticleId;
 use pg_cdc_protocol::documents::{CopyRequests, Definition, Fills, Form, IfNotEmpty, NeedKind};
 use pg_cdc_protocol::name::list;
 use pgcdc_connection::Session;
-use pgcdc_error::{Error, Result, SqlState, literal};
+use pgcdc_error::{Error, Result, Retry, SqlState, literal};
 use pgcdc_sandbox::with_users_path;
 
 use super::columns::{Creator, Rows};
@@ -14,7 +14,7 @@ use super::ddl::provide_schema;
 use super::feeders::refuse_second_feeder;
 use super::objects::Scope;
 use super::overlap::{detached_meanwhile, follow_detach, refuse_overlap};
-use super::own_rows::Cause;
+use super::own_rows::{Cause, OwnRows};
 use super::parts::Plan;
 use super::replica::Replica;
 use super::{columns, generated, guests, hub, partitions};
@@ -137,13 +137,13 @@ impl Replica {
             candidates.push(Candidate { id, version, new, old, found });
         }
         if purpose != Purpose::Trust {
-            let full = lock(connections, &candidates).await?;
+            let full = lock(connections, &candidates, &self.own_rows).await?;
             // Another subscription may have claimed a table while we waited for it.
             refuse_second_feeder(connections, &tables).await?;
             for &(Candidate { id, new, old, .. }, found) in &full {
-                let Some(old) = old else { continue };
+                let Some(old) = old.as_ref().filter(|_| !self.own_rows.is_vouched_for(*id)) else { continue };
                 let is_asked = purpose == Purpose::Snapshot || self.tables.awaits_copy(*id, requests);
-                let cause = if is_asked { Cause::Reinitialized } else { Cause::Copied };
+                let cause = if is_asked && !new.is_two_way { Cause::Reinitialized } else { Cause::Copied };
                 let saved = self.own_rows.before_copy(subscriber, (*id, found), (old, new), cause).await;
                 saved.map_err(|error| error.in_table(new.shown()))?;
             }
@@ -203,9 +203,10 @@ impl Replica {
     ) -> Result<Vec<&'d str>> {
         let new = candidate.new;
         if candidate.found.is_none() && purpose == Purpose::Trust {
-            return Err(
-                missing_table(new.shown()).hint("Under snapshot => false it must be there, with its rows. Provide it.")
-            );
+            let error =
+                missing_table(new.shown()).hint("Under snapshot => false it must be there, with its rows. Provide it.");
+            // Another node's snapshot may be about to bring it.
+            return Err(if new.is_two_way { error.retry_as(Retry::Later) } else { error });
         }
         self.make_room(&connections.subscriber, new).await?;
         self.objects.provide(connections, &self.tables, new, Scope::All).await
@@ -289,6 +290,7 @@ impl<'d> Candidate<'d> {
 async fn lock<'c, 'd>(
     connections: &Connections,
     candidates: &'c [Candidate<'d>],
+    own_rows: &OwnRows,
 ) -> Result<Vec<(&'c Candidate<'d>, &'c Found)>> {
     let subscriber = &connections.subscriber;
     let mut full = Vec::new();
@@ -315,7 +317,10 @@ async fn lock<'c, 'd>(
         if !has_rows || new.operations.keep_rows() {
             continue;
         }
-        if old.is_none() && connections.subscription.if_not_empty == IfNotEmpty::Error {
+        if old.is_none()
+            && !own_rows.is_vouched_for(candidate.id)
+            && connections.subscription.if_not_empty == IfNotEmpty::Error
+        {
             let message = format!("table {} on the subscriber is not empty", new.shown());
             let name = literal(&connections.subscription.name);
             let hint = format!(

@@ -1,4 +1,5 @@
-//! One subscription of one publisher feeds a table, or one value of its `origin_column`.
+//! One subscription of one publisher feeds a table, or one value of its `origin_column`. A two-way table has one for
+//! each other node.
 //!
 //! Only the subscriber knows all who feed it, so the check is made there.
 
@@ -14,13 +15,13 @@ use crate::connections::Connections;
 use crate::position::{FEEDER, StoredPosition};
 
 /// The subscriptions other than `$1` that feed a table in `$2`, one of its partitions, or a table that it is a
-/// partition of. One is left out if it has another value in the same origin column. Destinations are stored with both
+/// partition of. One is left out if it has another value in the same origin column, or is another node's. Destinations are stored with both
 /// names in quotes.
 const RIVALS: &str = r#"
     SELECT to_json(ARRAY(
         SELECT DISTINCT ON (s.id) json_build_object(
             'id', s.id, 'name', s.name, 'applied_lsn', s.applied_lsn, 'feeder', {feeder}, 'table', wanted.shown)
-        FROM json_to_recordset($2::json) wanted(name text, shown text, origin text, first_column text)
+        FROM json_to_recordset($2::json) wanted(name text, shown text, origin text, first_column text, node text)
         CROSS JOIN LATERAL (
             SELECT wanted.name UNION
             SELECT format('"%s"."%s"', replace(nspname::text, '"', '""'), replace(relname::text, '"', '""'))
@@ -30,7 +31,8 @@ const RIVALS: &str = r#"
         JOIN pgcdc.articles a USING (destination)
         JOIN pgcdc.subscriptions s ON s.id = a.subscription AND s.id <> $1::uuid
         WHERE (destination = wanted.name AND state#>>'{definition,origin}' <> wanted.origin
-               AND state#>>'{definition,columns,0,name}' = first_column) IS NOT TRUE))"#;
+               AND state#>>'{definition,columns,0,name}' = first_column) IS NOT TRUE
+          AND (state#>>'{definition,is_two_way}' = 'true' AND state#>>'{definition,installation}' <> node) IS NOT TRUE))"#;
 
 #[derive(Deserialize)]
 struct Rival {
@@ -44,7 +46,11 @@ struct Rival {
 /// Fails unless these tables are free for this subscription. The records of those that it succeeds are deleted.
 pub async fn refuse_second_feeder(connections: &Connections, tables: &[&Definition]) -> Result<()> {
     let Connections { subscriber, subscription, publisher, .. } = connections;
-    let wanted = tables.iter().map(|table| json!({ "name": table.destination().as_str(), "shown": table.shown(), "origin": table.origin, "first_column": table.columns.first().map(|it| &it.name) }));
+    let wanted = tables.iter().map(|table| {
+        let (first_column, node) = (table.columns.first().map(|it| &it.name), table.is_two_way.then_some(&table.installation));
+        let (name, shown) = (table.destination(), table.shown());
+        json!({ "name": name.as_str(), "shown": shown, "origin": table.origin, "first_column": first_column, "node": node })
+    });
     let wanted = json!(wanted.collect::<Vec<_>>()).to_string();
     let rivals: Vec<Rival> = subscriber.read(&RIVALS.replace("{feeder}", FEEDER), &[&subscription.id, &wanted]).await?;
     if rivals.is_empty() {

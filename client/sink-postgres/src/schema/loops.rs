@@ -1,4 +1,4 @@
-//! No subscription may bring a table's rows back to that table.
+//! No subscription may bring a table's rows back to that table. A two-way one does not send on what another has brought.
 //!
 //! Each agent records on its subscriber every subscription that a table's rows have come through: its own, and those
 //! that are recorded on its publisher for the source. It has found a loop if one of them starts at the destination.
@@ -59,6 +59,8 @@ struct Hop {
     name: String,
     database: String,
     source: Table,
+    #[serde(default)]
+    is_two_way: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -146,6 +148,7 @@ async fn trace(connections: &Connections, tables: &[&Definition]) -> Result<Opti
     let (mut record, mut known) = (Record { database: ours.database, tables: Vec::new() }, HashMap::new());
     for ((table, source), destination) in tables.iter().zip(theirs.tables).zip(ours.tables) {
         let upstream = fed.iter().filter(|(fed, _)| fed.shares_rows_with(&source)).flat_map(|(_, hops)| hops);
+        let upstream = upstream.filter(|hop| !(hop.is_two_way && connections.nodes.is_some()));
         let mut hops = BTreeSet::new();
         for hop in upstream.clone() {
             if hop.database != record.database || !hop.source.shares_rows_with(&destination) {
@@ -160,7 +163,8 @@ async fn trace(connections: &Connections, tables: &[&Definition]) -> Result<Opti
             }
         }
         let Subscription { id, name, .. } = subscription;
-        hops.insert(Hop { subscription: id.clone(), name: name.clone(), database: theirs.database.clone(), source });
+        let (database, is_two_way) = (theirs.database.clone(), subscription.conflicts.is_some());
+        hops.insert(Hop { subscription: id.clone(), name: name.clone(), database, source, is_two_way });
         record.tables.push((destination, hops));
     }
     Ok(Some(record))
@@ -193,6 +197,7 @@ fn closes_loop(table: &Definition, hops: BTreeSet<&Hop>) -> Error {
     );
     let hint = format!(
         "Nothing was changed. Drop one of the subscriptions, or take the table out of its publication. \
+         For writes in both directions, create both with two_way => true. \
          If one has been dropped already, drop the view that it left on its subscriber: {views}."
     );
     Error::new(&SqlState::INVALID_OBJECT_DEFINITION, message).hint(hint).in_table(table.shown())

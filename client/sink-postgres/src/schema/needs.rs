@@ -72,7 +72,7 @@ impl Needs {
     }
 
     /// Another of that name has been dropped on the publisher, and this one takes its place.
-    fn record(&mut self, new: &Need) {
+    pub fn record(&mut self, new: &Need) {
         self.0.retain(|_, known| (known.kind, &known.name) != (new.kind, &new.name));
         self.0.extend(new.id.map(|id| (id, new.clone())));
     }

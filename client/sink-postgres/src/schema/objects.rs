@@ -38,6 +38,15 @@ impl Scope {
 }
 
 impl Objects {
+    /// Takes those of a definition as made, since they come by another way.
+    pub fn assume(&mut self, definition: &Definition) {
+        if self.installation != definition.installation {
+            *self = Self { installation: definition.installation.clone(), ..Self::default() };
+        }
+        definition.types.iter().for_each(|new| self.types.record(new));
+        definition.needs.iter().for_each(|new| self.needs.record(new));
+    }
+
     /// Gives the subscriber those that a definition needs, and returns the names of the ones that it had to make.
     pub async fn provide<'d>(
         &mut self,

@@ -51,6 +51,8 @@ struct Count {
     stored: (Option<i64>, bool),
     /// The publisher may have removed rows that the table had when the open transaction began.
     has_removals: bool,
+    /// In the open transaction, the publisher is known to have had every row of a node's table.
+    is_vouched_for: bool,
 }
 
 #[derive(Clone)]
@@ -78,7 +80,7 @@ pub enum Cause {
 impl OwnRows {
     pub fn new(counts: Vec<(ArticleId, Option<i64>, bool)>) -> Self {
         let counts = counts.into_iter().map(|(id, rows, is_assumed)| {
-            (id, Count { rows, is_assumed, stored: (rows, is_assumed), has_removals: false })
+            (id, Count { rows, is_assumed, stored: (rows, is_assumed), ..Count::default() })
         });
         Self { counts: counts.collect(), saved: Vec::new() }
     }
@@ -103,6 +105,19 @@ impl OwnRows {
             count.rows = count.rows.zip(change).map(|(rows, change)| rows + change);
             count.has_removals |= has_removals;
         }
+    }
+
+    pub fn vouch_for(&mut self, id: ArticleId) {
+        self.counts.entry(id).or_default().is_vouched_for = true;
+    }
+
+    pub(super) fn is_vouched_for(&self, id: ArticleId) -> bool {
+        self.counts.get(&id).is_some_and(|count| count.is_vouched_for)
+    }
+
+    /// A node has other writers, so a count would say nothing.
+    pub fn forget_counts(&mut self) {
+        self.counts.values_mut().for_each(|count| *count = Count { stored: count.stored, ..Count::default() });
     }
 
     pub fn expect_removals(&mut self, id: ArticleId) {
@@ -130,7 +145,7 @@ impl OwnRows {
     ) -> Result<bool> {
         let (rows, _) = count_rows(subscriber, found, table, "true").await?;
         let ours = self.counts.get(&id).and_then(|count| count.rows);
-        let is_in_doubt = ours != Some(rows) || table.operations.keep_rows();
+        let is_in_doubt = ours != Some(rows) && !self.is_vouched_for(id) || table.operations.keep_rows();
         Ok(rows > 0 && is_in_doubt || self.saved.iter().any(|saved| saved.article == id))
     }
 

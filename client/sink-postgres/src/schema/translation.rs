@@ -75,6 +75,7 @@ impl Objects {
                 *sql = rewrite(sql, &mut |found| (&found[0] == "system_user").then(|| r#""system_user""#.into()));
             }
         }
+        definition.is_two_way = connections.nodes.is_some();
         archive::loosen(&mut definition);
         if let Some(column) = &connections.subscription.origin_column {
             hub::add_origin(&mut definition, column, &connections.subscription.name)?;

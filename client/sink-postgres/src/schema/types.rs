@@ -42,8 +42,12 @@ impl Types {
 
     pub async fn fit(&mut self, connections: &Connections, new: &UserType) -> Result<()> {
         fit_type(connections, self.get(new), new).await?;
-        self.0.insert(new.id, new.clone());
+        self.record(new);
         Ok(())
+    }
+
+    pub fn record(&mut self, new: &UserType) {
+        self.0.insert(new.id, new.clone());
     }
 
     /// Frees a name that one of our types still has, other than `heir`, after the publisher's was dropped or renamed.

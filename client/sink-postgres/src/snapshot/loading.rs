@@ -17,6 +17,7 @@ use super::staging::{Load, Staging};
 use crate::connections::Connections;
 use crate::merging::merge;
 use crate::schema::{Claim, Purpose, Replica};
+use crate::two_way::make_safe;
 use crate::writing::{Lock, PreparedCopy, could_not_copy, is_plain, send};
 
 /// So many tables' COPYs are sent together.
@@ -43,6 +44,9 @@ pub async fn load(
     requests: &CopyRequests,
     snapshot: impl Future<Output = Result<Snapshot>>,
 ) -> Result<Loaded> {
+    if let Some(nodes) = &connections.nodes {
+        make_safe((connections, nodes), replica, articles).await?;
+    }
     let (whole, growing): (Vec<_>, Vec<_>) =
         translated(connections, replica, articles).await?.into_iter().partition(|article| article.attached.is_empty());
     // The stream does not name the rows of a partition that has gone.

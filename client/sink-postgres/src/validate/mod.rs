@@ -8,6 +8,8 @@
 //! state for the comparison, and any other agent goes on meanwhile.
 //!
 //! A repair must change the rows at that same point, so it keeps the position to its end.
+//!
+//! A node has other writers. A repair holds them up, and a comparison fails where they may explain a difference.
 
 mod compare;
 mod own_columns;
@@ -19,7 +21,7 @@ use pg_cdc_protocol::documents::{Article, ArticleReport, Event, Note, SnapshotIn
 use pg_cdc_protocol::name::list;
 use pgcdc_connection::Session;
 use pgcdc_delivery::validation::{Outcome, Report, paused};
-use pgcdc_delivery::{Articles, Blocker, Delivery, Sink, Source};
+use pgcdc_delivery::{Articles, Blocker, Clocks, Delivery, Sink, Source};
 use pgcdc_distributor::Snapshot;
 use pgcdc_error::retry::despite_races;
 use pgcdc_error::{Error, Result, Retry, SqlState};
@@ -29,6 +31,7 @@ use crate::connections::Connections;
 use crate::position::StoredPosition;
 use crate::schema::refuse_overlap;
 use crate::sink::PostgresSink;
+use crate::two_way::{make_safe, unsent};
 
 /// Compares every article of a subscription, and with `repairs` makes the subscriber's equal.
 pub async fn run(mut delivery: Delivery<PostgresSink>, repairs: bool) -> Result<Report> {
@@ -49,7 +52,7 @@ pub async fn run(mut delivery: Delivery<PostgresSink>, repairs: bool) -> Result<
 
 async fn attempt(delivery: &mut Delivery<PostgresSink>, repairs: bool) -> Result<Report> {
     let mut sink = delivery.connect().await?;
-    let connections @ Connections { subscriber, subscriber_address, subscription, publisher, .. } =
+    let connections @ Connections { subscriber, subscriber_address, subscription, publisher, nodes, .. } =
         &*Rc::clone(&sink.connections);
     let restart = |reason| if subscription.is_paused { paused() } else { Error::restart(reason) };
     let reader = Session::connect(subscriber_address, &[]).await?;
@@ -60,9 +63,13 @@ async fn attempt(delivery: &mut Delivery<PostgresSink>, repairs: bool) -> Result
     position.check_against(&state, subscription)?;
     if repairs {
         position.refuse_cut_over(subscription)?;
+        if let Some(nodes) = nodes {
+            make_safe((connections, nodes), &mut sink.replica, &publisher.articles().await?).await?;
+        }
     }
     let snapshot = publisher.open_snapshot(None).await?.map_err(Blocker::into_error)?;
     let SnapshotInfo { meeting, articles } = snapshot.as_ref();
+    let peers = meeting.peers.clone();
     if !meeting.sees_up_to(position.applied_lsn) {
         return Err(restart("the subscriber has a commit that is not yet visible on the publisher"));
     }
@@ -77,6 +84,12 @@ async fn attempt(delivery: &mut Delivery<PostgresSink>, repairs: bool) -> Result
         return Err(paused());
     }
     subscriber.run("SET LOCAL ROLE NONE; SET LOCAL enable_seqscan = on").await?;
+    if nodes.is_some() {
+        let Clocks { id, vector } = stream.sink().clocks().await?;
+        if meeting.peers.ahead_of(&vector, id.as_ref()).is_some() {
+            return Err(restart("the publisher has changes of a third node that the subscriber lacks"));
+        }
+    }
     if !repairs {
         stream.commit().await?;
         keep_state(&reader, stream.sink(), articles).await?;
@@ -93,6 +106,13 @@ async fn attempt(delivery: &mut Delivery<PostgresSink>, repairs: bool) -> Result
         stream.sink().replica.own_rows.set_count(article.id, Some(table.rows));
     }
     let articles = snapshot.confirm(publisher).await?.articles;
+    if let Some(nodes) = nodes.as_ref().filter(|_| !repairs) {
+        let differing = articles.iter().zip(&tables).filter(|(_, table)| table.differences > 0);
+        let differing: Vec<_> = differing.map(|(article, _)| article.clone()).collect();
+        if let Some(article) = unsent((connections, nodes), &differing, &peers).await? {
+            return Err(written_meanwhile(article));
+        }
+    }
     Point::Compared.pass();
     let lsn = stream.commit().await?;
 
@@ -105,6 +125,12 @@ async fn attempt(delivery: &mut Delivery<PostgresSink>, repairs: bool) -> Result
     let event = if report.tables.iter().any(|table| table.is_repaired) { Event::Repair } else { Event::Validate };
     stream.report_comparison(Note::new(event, report.summary(), Some(lsn)), reports).await?;
     Ok(report)
+}
+
+fn written_meanwhile(article: &Article) -> Error {
+    let table = article.definition.shown();
+    let message = format!("{table} differs, but the subscriber has changes to it that the publisher had yet to get");
+    Error::new(&SqlState::OBJECT_IN_USE, message).hint("Run this again while only the publisher writes to that table.")
 }
 
 async fn compare_all(

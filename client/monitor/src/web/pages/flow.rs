@@ -1,9 +1,10 @@
 //! The overview's picture of a change's way: publisher, log reader, queues and subscribers.
 
 use maud::{Markup, html};
-use pg_cdc_protocol::documents::{Finding, LogStatus, QueueStatus, StatusViews, SubscriptionStatus};
+use pg_cdc_protocol::documents::{Finding, LogStatus, Onward, QueueStatus, StatusViews, SubscriptionStatus};
 use serde::{Deserialize, Serialize};
 
+use crate::shapes::Shape;
 use crate::web::page::Viewer;
 use crate::web::parts::{badge, count, duration, fact, or_unknown, per_second, size, subscription_address};
 
@@ -130,8 +131,9 @@ impl Flow<'_> {
     }
 
     fn subscriber(&self, tone: Option<&str>, it: &SubscriptionStatus) -> Markup {
+        let shape = Shape::of(it);
         html! {
-            a.card.node.fed.subscriber.(tone.unwrap_or_default()) href=(subscription_address(&it.subscription)) {
+            a.card.node.fed.subscriber.both[it.conflicts.is_some()].(tone.unwrap_or_default()) href=(subscription_address(&it.subscription)) {
                 h3 { span { (it.subscription) } (badge(state_of(it))) }
                 @if let Some(percent) = it.snapshot_percent {
                     progress max="100" value=(percent) aria-label="Copied" {}
@@ -141,6 +143,7 @@ impl Flow<'_> {
                     (fact("Changes", or_unknown(self.rate("subscriber", &it.subscription).map(per_second))))
                     (fact("Waiting", or_unknown(it.pending_commands.map(count))))
                 }
+                @if let Some(shape) = &shape { (draw(shape)) }
             }
         }
     }
@@ -157,6 +160,22 @@ impl Flow<'_> {
 
     fn rate(&self, leg: &str, name: &str) -> Option<f64> {
         self.rates.iter().find(|it| it.leg == leg && it.name == name).map(|it| it.rate)
+    }
+}
+
+/// What else leads into a subscriber, and out of it.
+fn draw(Shape { kinds, feeders, onward, .. }: &Shape) -> Markup {
+    html! {
+        ul.shape {
+            @for (kind, words) in kinds { li { strong { (kind) } " " (words) } }
+            @for feeder in *feeders { li.inward { "also fed by " strong { (feeder) } } }
+            @for Onward { path, state, lag_seconds, .. } in *onward {
+                li.outward {
+                    strong { @for (place, (name, _)) in path.iter().enumerate() { @if place > 0 { " › " } (name) } }
+                    " " (badge(state)) " " (lag(*lag_seconds)) " from end to end"
+                }
+            }
+        }
     }
 }
 

@@ -1,0 +1,246 @@
+//! The changes of a two-way subscription, whose rows the subscriber may have changed too.
+//!
+//! Their rows are locked and looked at, and the `Rule` says for each change whether it wins. The loser is kept in
+//! `pgcdc.conflicts`. The subscriber's own changes get their versions a moment after they commit. So those are read
+//! again once ours are made and hold their locks, and if there are more, all is done anew.
+
+use std::rc::Rc;
+
+use foldhash::HashMap;
+use pg_cdc_protocol::documents::KeyDigest;
+use pg_cdc_protocol::segment::Command;
+use pg_cdc_protocol::{FormatError, RelationId, Row, Value};
+use pgcdc_connection::Session;
+use pgcdc_delivery::Manner;
+use pgcdc_error::{Error, Result, SqlState, literal};
+use uuid::Uuid;
+
+use super::applier::Held;
+use super::lookup::{Present, Probe, key_of, look_up};
+use super::net::Merged;
+use super::ordered::Pipeline;
+use super::prepared::Prepared;
+use crate::conflicts::{Conflict, Kind, Side};
+use crate::two_way::{RowVersion, Rule, Verdict, Versions};
+
+/// What a change does to one key. One that changes a row's key is two of these.
+#[derive(Clone, Copy)]
+struct Effect<'a> {
+    /// Among the keys of all the changes.
+    place: usize,
+    old: Option<Row<'a>>,
+    new: Option<Row<'a>>,
+}
+
+/// One table's changes, while they are judged.
+struct Contest<'c, 'a> {
+    table: &'c Rc<Prepared>,
+    rule: &'c Rule,
+    subscription: &'c str,
+    /// For each key, the row that the changes so far have left, and whether the subscriber had one to lock.
+    present: Vec<Option<Present<'a>>>,
+    is_locked: Vec<bool>,
+    outcome: Outcome,
+    /// A winning delete has found no row, so that only the table's lock can keep an earlier insert from coming late.
+    needs_table: bool,
+}
+
+/// What is left to do once the changes have been sent.
+#[derive(Default)]
+pub struct Outcome {
+    relation: RelationId,
+    pub conflicts: Vec<Conflict>,
+    /// For each key, if the rule needs versions.
+    digests: Vec<KeyDigest>,
+    versions: Versions,
+    /// By place, the last change that has won.
+    won: HashMap<usize, RowVersion>,
+}
+
+/// Puts right the `changes` of a table that has a key.
+pub async fn settle<'a>(
+    pipeline: &mut Pipeline<'a>,
+    (table, changes): (&Rc<Prepared>, &mut [&mut Held<'a>]),
+    (rule, subscription): (&Rule, &str),
+    merged: &'a Merged,
+) -> Result<Outcome> {
+    let (effects, probes) = effects(table, changes, merged)?;
+    let mut outcome = Outcome { relation: RelationId(table.destination.oid), ..Outcome::default() };
+    if let Some(time) = changes.last().map(|last| last.stamp.transaction.commit_time).filter(|_| rule.is_by_time) {
+        Versions::await_time(pipeline.as_agent().await?, time).await?;
+    }
+    let present = look_up(pipeline, table, &probes, merged).await?;
+    if rule.needs_versions() {
+        let digester = table.destination.digester();
+        let digest = |probe: &Probe| digester.digest(|place| probe.row.values().nth(place).unwrap_or(Value::Null));
+        outcome.digests = probes.iter().filter_map(digest).collect();
+        let differs = probes
+            .iter()
+            .zip(&present)
+            .any(|(probe, found)| found.as_ref().map(|it| it.row) != probe.is_there.then_some(probe.row));
+        outcome.versions =
+            Versions::read(pipeline.as_agent().await?, outcome.relation, &outcome.digests, differs).await?;
+    }
+
+    let is_locked = present.iter().map(Option::is_some).collect();
+    let mut contest = Contest { table, rule, subscription, present, is_locked, outcome, needs_table: false };
+    for (change, effects) in changes.iter_mut().zip(effects) {
+        contest.judge(change, effects)?;
+    }
+    if contest.needs_table {
+        pipeline.as_agent().await?.run(&format!("LOCK {} IN SHARE ROW EXCLUSIVE MODE", table.destination.rows)).await?;
+    }
+    Ok(contest.outcome)
+}
+
+/// A change's effect on its row's key, and on a new key if it gives it one.
+type Effects<'a> = (Effect<'a>, Option<Effect<'a>>);
+
+/// Those of each change, and for each key what the first change to it expects.
+fn effects<'a>(
+    table: &Prepared,
+    changes: &[&mut Held<'a>],
+    merged: &'a Merged,
+) -> Result<(Vec<Effects<'a>>, Vec<Probe<'a>>)> {
+    let (mut places, mut probes) = (HashMap::default(), Vec::new());
+    let mut effect = |row: Row<'a>, old: Option<Row<'a>>, new| {
+        let place = *places.entry(key_of(table, row)).or_insert(probes.len());
+        if place == probes.len() {
+            probes.push(Probe { row, is_there: old.is_some() });
+        }
+        Effect { place, old, new }
+    };
+    let of_change = |change: &&mut Held<'a>| match (change.command, change.old_row) {
+        (Command::Insert(new), _) => Ok((effect(new, None, Some(new)), None)),
+        (Command::Delete(_), Some(old)) => Ok((effect(old, Some(old), None), None)),
+        (Command::Update(former, mut new), Some(old)) => {
+            if new.values().any(|value| value == Value::Unchanged) {
+                new =
+                    Row::encode(new.values().zip(old.values()).map(|(new, old)| new.or(old)), merged.alloc(Vec::new()));
+            }
+            Ok(match former.is_none() || key_of(table, old) == key_of(table, new) {
+                true => (effect(old, Some(old), Some(new)), None),
+                false => (effect(old, Some(old), None), Some(effect(new, None, Some(new)))),
+            })
+        }
+        (_, None) => Err(FormatError::Malformed("a two-way change lacks its old row".into())),
+    };
+    let effects = changes.iter().map(of_change).collect::<Result<_, _>>()?;
+    Ok((effects, probes))
+}
+
+impl<'a> Contest<'_, 'a> {
+    /// Leaves the change as it is unless it meets a conflict. Then it becomes whatever makes the winner the row.
+    fn judge(&mut self, change: &mut Held<'a>, (first, second): Effects<'a>) -> Result<()> {
+        if let Some((old, Effect { place, .. })) = first.old.zip(second) {
+            // A key that is only spelt otherwise now has found its own row.
+            self.present[place].take_if(|found| key_of(self.table, found.row) == key_of(self.table, old));
+        }
+        let (first, second) =
+            (self.decide(change, first)?, second.map(|effect| self.decide(change, effect)).transpose()?);
+        if matches!(change.manner, Manner::Overwrite | Manner::Keep) {
+            change.manner = Manner::Ordered;
+        }
+        if first.1 || second.is_some_and(|(_, is_conflict)| is_conflict) {
+            let (before, command) = match second {
+                Some((command, _)) => (first.0, command),
+                None => (None, first.0),
+            };
+            (change.before, change.command, change.is_left_out) =
+                (before, command.unwrap_or(change.command), command.is_none());
+        }
+        Ok(())
+    }
+
+    /// The command that has this effect if it wins, and whether there was a conflict.
+    fn decide(
+        &mut self,
+        change: &mut Held<'a>,
+        Effect { place, old, new }: Effect<'a>,
+    ) -> Result<(Option<Command<'a>>, bool)> {
+        let (destination, Outcome { conflicts, digests, versions, won, .. }) =
+            (&self.table.destination, &mut self.outcome);
+        let (found, digest) = (self.present[place].take(), digests.get(place).copied());
+        let is_as_expected = found.as_ref().map(|found| found.row) == old;
+        let known = (digest.map_or(&[][..], |digest| versions.of_row(digest)), &versions.table[..]);
+        let verdict = self.rule.judge((&change.stamp, change.manner), destination.source(), known, is_as_expected);
+        let is_conflict = !is_as_expected || verdict != Verdict::Wins;
+        if is_conflict {
+            let kind = Kind::of(old.is_some(), new.is_some(), found.is_some());
+            if verdict == Verdict::Stops {
+                return Err(destination.blame(unsettled(kind, self.rule, self.subscription), old.or(new)));
+            }
+            let ours = found.as_ref().map(|found| found.values(destination));
+            let theirs = new.map(|new| Present::from(new).values(destination));
+            let (winner, losing_row, winning_row) = if verdict == Verdict::Wins {
+                (Side::Publisher, ours, theirs)
+            } else {
+                (Side::Subscriber, theirs, ours)
+            };
+            let (table_name, lsn) = (destination.shown(), Some(change.stamp.transaction.lsn));
+            let key = old.or(new).map(|row| Present::from(row).key(destination));
+            conflicts.push(Conflict { table_name, key, conflict: kind, lsn, winner, losing_row, winning_row });
+        }
+        if verdict == Verdict::Loses {
+            self.present[place] = found;
+            return Ok((None, true));
+        }
+
+        if let Some((digest, node)) = digest.zip(self.rule.sender.as_ref()).filter(|_| self.rule.records_versions) {
+            let (key, node, it) = (Uuid::from_bytes(digest), node.clone(), change.stamp.transaction);
+            won.insert(place, RowVersion { key, node, lsn: it.lsn, xid: it.xid, time: it.commit_time });
+        }
+        if new.is_none() && !self.is_locked[place] && digest.is_some() {
+            // The row that an earlier change inserts locks its key, unless the two are merged away.
+            self.needs_table |= found.is_none();
+            (self.is_locked[place], change.manner) =
+                (true, if change.manner == Manner::Merged { Manner::Ordered } else { change.manner });
+        }
+        let extras = found.as_ref().map(|found| Rc::clone(&found.extras)).unwrap_or_default();
+        self.present[place] = new.map(|row| Present { row, extras });
+        let command = match (found, new) {
+            (Some(_), Some(new)) => Some(Command::Update(None, new)),
+            (None, Some(new)) => Some(Command::Insert(new)),
+            (found, None) => found.map(|found| Command::Delete(found.row)),
+        };
+        Ok((command, is_conflict))
+    }
+}
+
+fn unsettled(kind: Kind, rule: &Rule, subscription: &str) -> Error {
+    let (code, message) = match kind {
+        Kind::InsertExists => (SqlState::UNIQUE_VIOLATION, "the subscriber has a row with the key to insert"),
+        Kind::UpdateDiffers => (SqlState::NO_DATA_FOUND, "the row to update has other values on the subscriber"),
+        Kind::DeleteDiffers => (SqlState::NO_DATA_FOUND, "the row to delete has other values on the subscriber"),
+        Kind::UpdateMissing => (SqlState::NO_DATA_FOUND, "the row to update is not on the subscriber"),
+        Kind::DeleteMissing => (SqlState::NO_DATA_FOUND, "the row to delete is not on the subscriber"),
+    };
+    let cause = match rule.is_by_time {
+        true => "No change that is on record explains that, so the rule cannot settle it.",
+        false => "Both ends have changed it, and they have no rule for that in common.",
+    };
+    let resume = |choice| format!("CALL cdc.resume_subscription({}, on_conflict => '{choice}')", literal(subscription));
+    Error::new(&code, format!("conflict: {message}")).remedy(format!(
+        "{cause} {} lets the publisher's rows win in this transaction, and {} the subscriber's. If the subscription in \
+         the other direction has stopped too, make the opposite choice there.",
+        resume("overwrite"),
+        resume("keep")
+    ))
+}
+
+impl Outcome {
+    /// Fails if the changes were judged without some of the versions, and records those of the winners. It `waits` for
+    /// the subscriber's log reader, unless that has been done since all changes were made.
+    pub async fn confirm(self, subscriber: &Session, rule: &Rule, waits: bool) -> Result<()> {
+        if self.digests.is_empty() {
+            return Ok(());
+        }
+        let now = Versions::read(subscriber, self.relation, &self.digests, waits).await?;
+        // Cleanup removes some meanwhile. The main node wins whatever has come.
+        let is_new = |version: &RowVersion| !self.versions.of_row(version.key.into_bytes()).contains(version);
+        if !rule.is_sender_main && now.rows.iter().any(is_new) {
+            return Err(Error::restart("the subscriber has changed a row at the same time"));
+        }
+        Versions::add(subscriber, self.relation, &Vec::from_iter(self.won.into_values()), rule.is_sender_main).await
+    }
+}

@@ -1,0 +1,94 @@
+//! Which of two changes to a row wins, where each was made without the other. No I/O.
+//!
+//! Under `latest` it is the one with the later commit time. No node applies a change before its own clock has passed
+//! that time, so whatever it writes afterwards is later still.
+//!
+//! Under `publisher` one node is the *main* one: the first that has asked for that. Its change beats every other that
+//! was made without it, and starts the row's history afresh. The others' changes go by their times.
+
+use pg_cdc_protocol::RelationId;
+use pg_cdc_protocol::documents::{Conflicts, NodeId};
+use pgcdc_delivery::{Manner, Stamp};
+
+use super::Nodes;
+use super::versions::{RowVersion, TableVersion};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Verdict {
+    Wins,
+    Loses,
+    /// It is for a person to decide.
+    Stops,
+}
+
+#[derive(Default)]
+pub struct Rule {
+    /// `None` where the subscriber is no node.
+    pub sender: Option<NodeId>,
+    main: Option<NodeId>,
+    pub is_sender_main: bool,
+    pub is_by_time: bool,
+    /// A third node's changes will be compared with the sender's.
+    pub records_versions: bool,
+}
+
+impl Rule {
+    pub fn new(nodes: Option<&Nodes>, conflicts: Conflicts) -> Self {
+        let Some(Nodes { sender, publisher, subscriber }) = nodes else {
+            return Self { is_sender_main: conflicts == Conflicts::Publisher, ..Self::default() };
+        };
+        let subscriber = subscriber.borrow();
+        // What one end remembers of the other may be out of date.
+        let has_withdrawn = |id: &NodeId| {
+            [publisher, &subscriber]
+                .iter()
+                .any(|end| end.id.as_ref() == Some(id) && end.conflicts != Some(Conflicts::Publisher))
+        };
+        let claims = publisher.main.iter().chain(&subscriber.main).filter(|(_, id)| !has_withdrawn(id));
+        let main = claims.min().map(|(_, id)| id.clone());
+        let is_by_time = conflicts != Conflicts::Error && subscriber.conflicts.is_none_or(|theirs| theirs == conflicts);
+        Self {
+            sender: Some(sender.clone()),
+            is_sender_main: main.as_ref() == Some(sender),
+            records_versions: (is_by_time || main.is_some()) && subscriber.has_third,
+            is_by_time,
+            main,
+        }
+    }
+
+    pub fn needs_versions(&self) -> bool {
+        self.is_by_time || self.main.is_some()
+    }
+
+    /// For a change to a row of the publisher's table `relation`. The subscriber has these versions of that `row` and
+    /// its `table`, and the row may be just `as_expected`.
+    pub fn judge(
+        &self,
+        (stamp, manner): (&Stamp, Manner),
+        relation: RelationId,
+        (row, table): (&[RowVersion], &[TableVersion]),
+        is_as_expected: bool,
+    ) -> Verdict {
+        let is_other = |node: &NodeId| Some(node) != self.sender.as_ref();
+        let mut rivals =
+            row.iter().filter(|it| is_other(&it.node) && !stamp.seen.has(relation, &it.node, it.lsn, it.xid));
+        let is_later = |rival: &RowVersion| {
+            (rival.time, Some(&rival.node)) > (stamp.transaction.commit_time, self.sender.as_ref())
+        };
+        let is_replaced = |it: &TableVersion| {
+            is_other(&it.node) && it.wholesale_lsn.is_some_and(|lsn| !stamp.seen.reaches(relation, &it.node, lsn))
+        };
+        match manner {
+            Manner::Overwrite => Verdict::Wins,
+            Manner::Keep if !is_as_expected => Verdict::Loses,
+            _ if self.is_sender_main => Verdict::Wins,
+            _ if rivals.clone().any(|it| Some(&it.node) == self.main.as_ref() || self.is_by_time && is_later(it)) => {
+                Verdict::Loses
+            }
+            _ if is_as_expected => Verdict::Wins,
+            // Where no change explains why the row differs, the other node may let ours win too.
+            _ if self.is_by_time && (rivals.next().is_some() || table.iter().any(is_replaced)) => Verdict::Wins,
+            _ => Verdict::Stops,
+        }
+    }
+}

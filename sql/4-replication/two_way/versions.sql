@@ -1,0 +1,122 @@
+/*
+ * Which node has last changed each table and row.  Ingest records this node's changes, and an agent those that it
+ * brings.  A table's versions keep a copy from replacing changes that its source lacks.  A row's tell which of two
+ * changes wins, so they are kept only under a rule that settles conflicts.
+ */
+
+/* Ingest does not know this node's id, so the tables have the nil UUID for it. */
+CREATE FUNCTION cdc_internal.stored_node(node uuid) RETURNS uuid
+LANGUAGE sql STABLE
+RETURN coalesce(nullif(node, (SELECT id FROM cdc_internal.node)), '00000000-0000-0000-0000-000000000000');
+
+CREATE FUNCTION cdc_internal.shown_node(node uuid, here uuid) RETURNS uuid
+LANGUAGE sql IMMUTABLE
+RETURN coalesce(nullif(node, '00000000-0000-0000-0000-000000000000'), here);
+
+CREATE FUNCTION cdc_internal.note_changes(tables jsonb) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO cdc_internal.table_versions AS v
+    SELECT relation, cdc_internal.stored_node(node), max(lsn), max(wholesale_lsn)
+    FROM jsonb_populate_recordset(NULL::cdc_internal.table_versions, tables) GROUP BY 1, 2 ORDER BY 1, 2
+    ON CONFLICT (relation, node) DO UPDATE
+    SET lsn = greatest(v.lsn, excluded.lsn), wholesale_lsn = greatest(v.wholesale_lsn, excluded.wholesale_lsn);
+END $$;
+
+/*
+ * A table's versions, and each node's last of the rows with these "keys", or all of them for NULL.  Our own are
+ * complete only if it "waits" for the log reader.
+ */
+CREATE FUNCTION cdc_internal.node_versions(caller cdc_internal.caller, wanted bigint, keys uuid[], waits boolean)
+RETURNS json
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off
+SET max_parallel_workers_per_gather = 0 AS $$
+DECLARE
+    here     constant uuid := (SELECT id FROM cdc_internal.node);
+    versions cdc_internal.row_versions[];
+BEGIN
+    PERFORM cdc_internal.require_replicator(caller);
+    PERFORM cdc.wait_for_capture() WHERE waits;
+    IF keys IS NULL THEN
+        versions := ARRAY(SELECT v FROM cdc_internal.row_versions v WHERE relation = wanted);
+    ELSE
+        versions := ARRAY(SELECT DISTINCT ON (key, node) v FROM cdc_internal.row_versions v
+                          WHERE key = ANY (ARRAY(SELECT uuid_send(unnest(keys)))) AND relation = wanted
+                          ORDER BY key, node, lsn DESC);
+    END IF;
+    RETURN json_build_object(
+        'table', ARRAY(SELECT json_build_object('node', cdc_internal.shown_node(node, here), 'lsn', lsn,
+                                                'wholesale_lsn', wholesale_lsn)
+                       FROM cdc_internal.table_versions WHERE relation = wanted),
+        'rows', ARRAY(SELECT json_build_object('key', encode(key, 'hex')::uuid,
+                                               'node', cdc_internal.shown_node(node, here),
+                                               'lsn', lsn, 'xid', xid::text::numeric, 'time', time)
+                      FROM unnest(versions)));
+END $$;
+
+/* Records the versions of rows that an agent has brought.  Those that are "replacing" leave no other of their rows. */
+CREATE FUNCTION cdc_internal.node_add_versions(
+    caller cdc_internal.caller, changed bigint, versions json, is_replacing boolean) RETURNS void
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS $$
+    SELECT cdc_internal.require_replicator(caller);
+
+    DELETE FROM cdc_internal.row_versions
+    WHERE is_replacing AND relation = changed
+      AND key = ANY (ARRAY(SELECT uuid_send(key) FROM json_to_recordset(versions) AS (key uuid)));
+    INSERT INTO cdc_internal.row_versions
+    SELECT changed, uuid_send(key), stored, lsn, xid, time
+    FROM json_to_recordset(versions) AS (key uuid, node uuid, lsn pg_lsn, xid xid8, time bigint),
+         cdc_internal.stored_node(node) stored;
+$$;
+
+/* Returns once our clock has passed a change's time.  Whatever we write after we have it is then later by its time. */
+CREATE FUNCTION cdc_internal.node_await_time(latest bigint) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    seconds constant float8 := (latest + 1 - cdc_internal.microseconds(clock_timestamp())) / 1e6;
+BEGIN
+    IF seconds > 10 THEN
+        RAISE system_error USING
+            MESSAGE = format('the publisher''s clock is %s seconds ahead of the subscriber''s', round(seconds)),
+            HINT = 'Keep the clocks of all nodes in step.  A change is applied once its time has come.';
+    END IF;
+    PERFORM pg_sleep(seconds) WHERE seconds > 0;
+END $$;
+
+/*
+ * Removes a bounded number of the row versions that every other node is known to have had, or that are a week old.
+ * True if there may be more.
+ */
+CREATE FUNCTION cdc_internal.clean_row_versions() RETURNS boolean
+LANGUAGE plpgsql AS $$
+DECLARE
+    at_once  constant integer := 50000;
+    expiry   constant bigint := cdc_internal.microseconds(now() - interval '7 days');
+    here     constant uuid := (SELECT id FROM cdc_internal.node);
+    writer   uuid;
+    known    pg_lsn;
+    removed  integer;
+    has_more boolean := false;
+BEGIN
+    FOR writer IN SELECT node FROM cdc_internal.peers UNION ALL SELECT here WHERE here IS NOT NULL LOOP
+        SELECT coalesce(min(coalesce((clock->>'lsn')::pg_lsn, '0/0')), 'FFFFFFFF/FFFFFFFF') INTO known
+        FROM cdc_internal.peers, jsonb_path_query_first(seen, '$[*] ? (@.node == $id && @.relation == null)',
+                                                        jsonb_build_object('id', writer)) clock
+        WHERE node <> writer;
+        -- A node that we feed may be writing, and its agent not have come yet.
+        IF (SELECT count(*) FROM cdc_internal.subscriptions WHERE two_way) > (SELECT count(*) FROM cdc_internal.peers)
+        THEN
+            known := '0/0';
+        END IF;
+        DELETE FROM cdc_internal.row_versions WHERE ctid = ANY (ARRAY(
+            SELECT ctid FROM cdc_internal.row_versions
+            WHERE node = cdc_internal.stored_node(writer) AND lsn <= (
+                SELECT greatest(known, max(lsn) FILTER (WHERE time < expiry))
+                FROM (SELECT lsn, time FROM cdc_internal.row_versions WHERE node = cdc_internal.stored_node(writer)
+                      ORDER BY lsn LIMIT 1000) oldest)
+            LIMIT at_once FOR UPDATE SKIP LOCKED));
+        GET DIAGNOSTICS removed = ROW_COUNT;
+        has_more := has_more OR removed >= 1000;
+    END LOOP;
+    RETURN has_more;
+END $$;
