@@ -4,11 +4,12 @@
 //! it keeps no state, and can be run again for as long as the subscription that it cuts over exists.
 
 use pgcdc_connection::Target;
-use pgcdc_delivery::Source;
+use pgcdc_delivery::{Delivery, Source};
 use pgcdc_distributor::{Publisher, Setup};
 use pgcdc_error::{Error, Result, SqlState};
 use pgcdc_sink_postgres::cutover::{self, Report};
 use pgcdc_sink_postgres::whole::Refreshed;
+use pgcdc_sink_postgres::{PostgresSink, Subscriber};
 
 use crate::agent::named;
 use crate::subscribers::Addresses;
@@ -36,7 +37,8 @@ pub async fn run(addresses: &Addresses, name: &str, is_check: bool, refreshed: R
     let delivery = addresses.to_postgres(subscription.clone())?;
     let mut former = Publisher::connect(&addresses.distributor, &subscription).await?;
     former.refresh().await?;
-    let (address, _) = (former.target()?.to_store()?, former.forward().await?);
+    let (old, _) = (former.target()?, former.forward().await?);
+    let address = old.to_store()?;
     check(&new).await?;
 
     let mut report = cutover::run(delivery, is_check, refreshed).await?;
@@ -44,12 +46,21 @@ pub async fn run(addresses: &Addresses, name: &str, is_check: bool, refreshed: R
         return Ok(report);
     }
     let name = name.strip_suffix(SUFFIX).filter(|first| !first.is_empty()).map_or(name.to_owned() + SUFFIX, Into::into);
+    let back = Addresses::new(addresses.distributor.with_target(new.clone()), None)?;
+    let catch_up = async || {
+        let (subscription, subscriber) = (named(&back, &name).await?, Subscriber::at(Some(old.clone())));
+        Delivery::<PostgresSink>::new(subscription, back.distributor.clone(), subscriber).catch_up().await
+    };
     let declared = async {
         former.refresh().await?;
         let setup = Setup::open(&new).await?;
         // The application may have written there since an earlier cutover.
         setup.publish_back(&name, &address, &former.forward().await?, report.was_cut_over).await?;
         setup.close().await;
+        // That makes the tables read-only, so that no straggler gets in when they are opened.
+        if !report.was_cut_over {
+            catch_up().await?;
+        }
         former.close_tables(false).await?;
         former.unsubscribe().await
     };
@@ -57,9 +68,7 @@ pub async fn run(addresses: &Addresses, name: &str, is_check: bool, refreshed: R
         error.context("it has been cut over, but there is no way back yet").hint("Mend that, and run this again.")
     })?;
     former.close().await;
-
-    let back = Addresses::new(addresses.distributor.with_target(new), None)?;
-    back.to_postgres(named(&back, &name).await?)?.catch_up().await?;
+    catch_up().await?;
     report.reverse = Some(name);
     Ok(report)
 }

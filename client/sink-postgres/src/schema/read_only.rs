@@ -6,10 +6,10 @@ use pgcdc_error::Result;
 use serde_json::json;
 
 /// The statements that give the tables in `$1`, and their partitions, the trigger of subscription `$2`, or none for ''.
-/// Where a table has an origin, a trigger that names another stays.
+/// Where a table has an origin, a trigger that names another stays. An agent and a cutover may do this at once.
 const PLAN: &str = "
-    SELECT to_json(coalesce(string_agg(CASE WHEN $2 = '' THEN format('DROP TRIGGER pgcdc_read_only ON %s', guarded)
-        ELSE format('CREATE TRIGGER pgcdc_read_only BEFORE INSERT OR UPDATE OR DELETE OR TRUNCATE ON %s '
+    SELECT to_json(coalesce(string_agg(CASE WHEN $2 = '' THEN format('DROP TRIGGER IF EXISTS pgcdc_read_only ON %s', guarded)
+        ELSE format('CREATE OR REPLACE TRIGGER pgcdc_read_only BEFORE INSERT OR UPDATE OR DELETE OR TRUNCATE ON %s '
                     'EXECUTE FUNCTION pgcdc.refuse_writer(%L)', guarded, $2) END, '; '), ''))
     FROM json_to_recordset($1::json) tables(name text, origin text), to_regclass(name) root,
          LATERAL (SELECT root UNION SELECT relid FROM pg_partition_tree(root)) tree(guarded)
