@@ -70,10 +70,13 @@ fn by_key(table: &Destination, columns: &[Paired]) -> String {
     let key = key.iter().map(|it| format!("t.{} {}", compares(it.column), it.column.input(&it.sent)));
     let key = key.collect::<Vec<_>>().join(" AND ");
     let insert = format!("{} WHERE NOT EXISTS (SELECT FROM {rows} t WHERE {key})", table.insert_from(SENT));
-    let settable = others.iter().filter(|it| !it.column.is_identity_always);
+    let takes_updates = table.operations.include(Operation::Update);
+    let settable = others.iter().filter(|it| !it.column.is_identity_always && (takes_updates || it.is_new));
     let assignments = list(settable.map(|it| format!("{} = {}", it.column.name, it.column.input(&it.sent))));
-    if assignments.is_empty() || !table.operations.include(Operation::Update) {
+    if assignments.is_empty() {
         return insert;
+    } else if !takes_updates {
+        return format!("UPDATE {rows} t SET {assignments} FROM {SENT} n WHERE {key}; {insert}");
     }
 
     let names = || columns.iter().map(|it| it.name);

@@ -87,6 +87,27 @@ fn new_constraints_and_types_do_not_refuse_the_rows_that_it_keeps() -> Result<()
 }
 
 #[test]
+fn a_column_that_the_publisher_drops_keeps_its_values() -> Result<()> {
+    let server = server()?;
+    let replica = archive(&server)?;
+    let migration = "ALTER TABLE t DROP v; ALTER TABLE t ADD v int DEFAULT 7; INSERT INTO t VALUES (3, 8)";
+    assert_eq!(after(&replica, migration)?, ["1|one|7", "2|two|7", "3|NULL|8"]);
+    let copied = after(&replica, "ALTER TABLE t DROP v, ADD n int DEFAULT random() * 0")?;
+    assert_eq!(copied, ["1|one|7|NULL", "2|two|7|0", "3|NULL|8|0"]);
+    assert_eq!(columns(&replica.subscriber, "t")?, "id integer, n integer, v_dropped_1 text, v_dropped_2 integer");
+    Ok(())
+}
+
+#[test]
+fn a_copy_fills_a_new_column_though_updates_are_not_carried() -> Result<()> {
+    let server = server()?;
+    let replica = carrying(&server, &format!("{T} INSERT INTO t VALUES (1, 'first')"), "{insert}")?;
+    let migration = "UPDATE t SET v = 'later'; ALTER TABLE t ADD n int DEFAULT random() * 0";
+    assert_eq!(after(&replica, migration)?, ["1|first|0"]);
+    Ok(())
+}
+
+#[test]
 fn without_a_key_a_copy_adds_only_the_rows_that_it_lacks() -> Result<()> {
     let server = server()?;
     let schema = "CREATE TABLE t (id int, v text); INSERT INTO t VALUES (1, 'a'), (1, 'a'), (2, 'b')";

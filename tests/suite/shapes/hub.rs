@@ -140,3 +140,17 @@ fn a_table_is_shared_only_under_one_column_and_different_names() -> Result<()> {
     assert_mentions(&command(north, 1, &["cutover", "--subscription", "north"])?, &["shares its tables"]);
     shops.ensure_equal()
 }
+
+#[test]
+fn a_column_has_its_new_type_once_every_shop_has() -> Result<()> {
+    let server = server()?;
+    let shops @ Shops { north, south, hub } = &Shops::new(&server)?;
+    for sql in [
+        "ALTER TABLE t ADD at timestamp DEFAULT '2020-01-01'",
+        "SET TimeZone = UTC; ALTER TABLE t ALTER at TYPE timestamptz",
+    ] {
+        [north, south].into_iter().try_for_each(|shop| shop.step(sql).and_then(|()| Agent::once(shop).map(drop)))?;
+    }
+    assert_eq!(columns(hub, "t")?, "at timestamp with time zone, id integer, shop text, v text");
+    shops.ensure_equal()
+}

@@ -4,7 +4,7 @@
 //! have been there first.
 
 use pg_cdc_protocol::documents::{Column, Definition, Fills, NeedKind, UserType};
-use pg_cdc_protocol::name::{Quoted, list};
+use pg_cdc_protocol::name::{Quoted, list, numbered};
 use pg_cdc_protocol::type_name::holds;
 use pgcdc_connection::Session;
 use pgcdc_error::{Error, Result, SqlState};
@@ -89,6 +89,10 @@ pub fn reason_to_copy(found: &Found, old: &Definition, new: &Definition) -> Opti
     new.columns.iter().find_map(|column| match old.column(column.number) {
         None if found.column(&column.name).is_some() && old.columns.iter().all(|old| old.name != column.name) => {
             Some(format!("the subscriber had a column {:?} of its own", column.name))
+        }
+        // A hub's column is text for a while, and would keep the old spelling.
+        Some(was) if new.origin.is_some() && !holds(&column.type_name, &was.type_name) => {
+            Some(format!("the values of column {:?} may be spelt otherwise", column.name))
         }
         // Its values would keep the digits of the subscriber's type.
         Some(was)
@@ -237,8 +241,8 @@ fn addition(column: &Column, fill: Option<&str>) -> Vec<String> {
 fn drops_and_renames(found: &mut Found, old: &Definition, new: &Definition) -> Vec<String> {
     let mut dropped: Vec<_> = old.columns.iter().filter(|was| new.column(was.number).is_none()).collect();
     dropped.sort_by_key(|was| was.generated.is_none());
+    let mut actions: Vec<_> = dropped.iter().flat_map(|was| removal(found, was, new)).collect();
     found.columns.retain(|present| dropped.iter().all(|was| was.name != present.name));
-    let mut actions: Vec<_> = dropped.iter().map(|was| format!("DROP IF EXISTS {}", Quoted::new(&was.name))).collect();
 
     let (mut second_halves, taken) = (Vec::new(), Vec::from_iter(found.columns.iter().map(|it| it.name.clone())));
     for present in &mut found.columns {
@@ -256,6 +260,20 @@ fn drops_and_renames(found: &mut Found, old: &Definition, new: &Definition) -> V
         }
     }
     actions.into_iter().chain(second_halves).collect()
+}
+
+/// An archive has the only copy of its rows' values, so there the column stays, under another name.
+fn removal(found: &Found, was: &Column, table: &Definition) -> Vec<String> {
+    let (name, stem) = (Quoted::new(&was.name), format!("{}_dropped", was.name));
+    let is_kept = table.operations.keep_rows() && found.column(&was.name).is_some_and(|it| !it.is_generated);
+    match (1..=u32::MAX).map(|number| numbered(&stem, number)).find(|aside| found.column(aside).is_none()) {
+        Some(aside) if is_kept => ["DROP IDENTITY IF EXISTS", "DROP DEFAULT", "DROP NOT NULL"]
+            .map(|action| format!("ALTER {name} {action}"))
+            .into_iter()
+            .chain([format!("RENAME {name} TO {}", Quoted::new(&aside))])
+            .collect(),
+        _ => vec![format!("DROP IF EXISTS {name}")],
+    }
 }
 
 /// NOT NULL, the default and the identity. None of them touches a row.
