@@ -31,6 +31,7 @@ CREATE TABLE cdc_internal.table_versions (
     node          uuid,
     lsn           pg_lsn NOT NULL,
     wholesale_lsn pg_lsn,  -- the last that no commands name row by row
+    converted_lsn pg_lsn,  -- the last that gave the rows other values, as by ALTER COLUMN ... USING
     PRIMARY KEY (relation, node)
 );
 

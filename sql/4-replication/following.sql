@@ -83,6 +83,9 @@ BEGIN
 
     RETURN CASE WHEN is_news THEN jsonb_build_object(
         'id', article.id, 'publication', article.publication_id, 'copy', copy_reason,
+        'is_conversion', copy_reason IS NOT NULL AND former IS NOT NULL
+                         AND NOT (article.definition->'columns' @> (former->'columns')
+                                  AND article.definition->'columns' <> former->'columns'),
         'change', CASE WHEN NOT article.definition ? 'is_stand_in' THEN jsonb_build_object(
             'version', article.version, 'definition', article.definition,
             'fills', (SELECT coalesce(jsonb_object_agg(key, value), '{}') FROM jsonb_each(fills)

@@ -127,6 +127,9 @@ BEGIN
          'warning', 'schema', 'It is two-way, but nothing has come back from its subscriber.',
          'Publish the same tables there, create a subscription to this database with two_way => true and '
          'snapshot => false, and run an agent for it.'),
+        (d.surroundings->>'unpublished' IS NOT NULL, 'warning', 'schema',
+         format('It is two-way, but its subscriber does not send back %s.', d.surroundings->>'unpublished'),
+         'Add each to the two-way publication there, or take it out of this one.'),
         (d.surroundings->>'sequences' IS NOT NULL, 'warning', 'schema',
          'Its subscriber would take the same keys from its sequences.', d.surroundings->>'sequences'),
         (differing IS NOT NULL, 'error', 'subscriber', format('When it was last validated, %s differed.', differing),

@@ -177,6 +177,7 @@ CREATE TABLE cdc_internal.table_versions (
     node          uuid,
     lsn           pg_lsn NOT NULL,
     wholesale_lsn pg_lsn,
+    converted_lsn pg_lsn,
     PRIMARY KEY (relation, node)
 );
 CREATE TABLE cdc_internal.row_versions (

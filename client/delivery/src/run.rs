@@ -256,7 +256,7 @@ impl<'r, 's> Run<'r, 's> {
                 return Ok(true);
             }
             Entry::Command(..) | Entry::Author(_) => return Ok(tracker.is_echo()),
-            Entry::Truncate(ref ids) => (ids.clone(), "it was truncated"),
+            Entry::Truncate(ref ids) => (ids.clone(), crate::two_way::TRUNCATED),
             Entry::Remove(id, _) | Entry::Attach(id, _) => (vec![id], "a partition came or went with its rows"),
             Entry::Gap(id, reason) => (vec![id], reason),
             _ => return Ok(false),

@@ -136,6 +136,9 @@ pub trait Sink: Sized {
         Ok(Clocks::default())
     }
 
+    /// The next copy of this article follows a TRUNCATE.
+    fn expect_emptied(&mut self, _: ArticleId) {}
+
     /// Whether a copy has given its table all that the transaction did to this one of the publisher's.
     async fn has_copy(&mut self, _: &Table, _: Transaction) -> Result<bool> {
         Ok(false)

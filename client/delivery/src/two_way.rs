@@ -26,6 +26,9 @@ use crate::source::Source;
 /// After so long a wait in which the subscriber has got nothing of what it lacks, that is reported.
 const PATIENCE: Duration = Duration::from_secs(3);
 
+/// A reason for a copy.
+pub const TRUNCATED: &str = "it was truncated";
+
 /// What a node was last found to have.
 #[derive(Default)]
 pub struct Clocks {
@@ -118,6 +121,7 @@ impl<K: Sink> Applier<'_, K> {
             self.begin().await?;
             let reasons = articles.iter().filter_map(|it| Some((it.id, it.definition.shown(), due.get(&it.id)?)));
             reasons.clone().for_each(|(_, table, reason)| info!("copying {table}, because {reason}"));
+            due.iter().filter(|(_, reason)| *reason == TRUNCATED).for_each(|(&id, _)| self.sink.expect_emptied(id));
             let reached = Some(lsn.max(self.tracker.position.applied_lsn));
             let loaded = snapshot::copy(self.source, self.sink, &articles, &self.tracker.state.requests, reached).await;
             let Loaded { rows, report, .. } = loaded.map_err(|error| error.at((lsn != Lsn(0)).then_some(lsn)))?;

@@ -28,6 +28,7 @@ pub struct Conflict {
 #[serde(rename_all = "snake_case")]
 pub enum Kind {
     InsertExists,
+    UpdateExists,
     UpdateDiffers,
     UpdateMissing,
     DeleteDiffers,

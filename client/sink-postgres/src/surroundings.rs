@@ -53,6 +53,8 @@ impl Survey {
         }
         if let Some(nodes) = nodes {
             now.sequences = collisions((connections, nodes), articles).await?;
+            let sql = "SELECT cdc_internal.node_unpublished(cdc_internal.caller(), $1::jsonb)";
+            now.unpublished = subscriber.fetch(sql, &[&names]).await?;
             now.node = clocks(subscriber).await?.id;
         }
         let was = self.last.replace((Instant::now(), now.clone())).map(|(_, was)| was);

@@ -22,8 +22,8 @@ pub enum Control<'a> {
     Relay(Relay),
     /// It has brought the work of this session, with this context.
     Author(Session, Option<&'a [u8]>),
-    /// It has brought so much of other nodes' changes, as JSON.
-    Seen(&'a str),
+    /// It has brought so much of other nodes' changes, as JSON. This publication's queue must hear of that.
+    Seen(Option<PublicationId>, &'a str),
     /// `cdc.post_tracer_token()` was called, and gave this id.
     Tracer(PublicationId, u64),
 }
@@ -42,7 +42,9 @@ impl<'a> Control<'a> {
             (Some(kind @ (b"relay" | b"echo")), Some(time), _) => {
                 number(time).map(|first_time| Self::Relay(Relay { first_time, is_echo: kind == b"echo" }))
             }
-            (Some(b"seen"), _, Some(json)) => str::from_utf8(json).ok().map(Self::Seen),
+            (Some(b"seen"), id, Some(json)) => {
+                str::from_utf8(json).ok().map(|json| Self::Seen(id.and_then(number).map(PublicationId), json))
+            }
             (Some(b"author"), Some(session), json) => Some(Self::Author(Session::parse(session), json)),
             // The WAL may still have what 0.1.0 wrote.
             (Some(b"context"), Some(user), json) => {

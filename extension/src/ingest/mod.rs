@@ -261,7 +261,12 @@ impl Ingest {
             // A context is stored at the commit, so it is not among the changes that are counted.
             Control::Context(session, json) => (current.session, current.context) = (session, json.map(Vec::from)),
             Control::Relay(relay) => current.relay = Some(relay),
-            Control::Seen(json) => current.seen = Some(json.into()),
+            Control::Seen(publication, json) => {
+                current.seen = Some(json.into());
+                if let Some(publication) = publication.filter(|_| current.count_change(&mut self.position)) {
+                    self.queues.enter(publication, current);
+                }
+            }
             Control::Author(session, json) => current.relayed_author = Some((session, json.map(Vec::from))),
             Control::Tracer(publication, token) => {
                 if current.count_change(&mut self.position) {
@@ -314,7 +319,7 @@ impl Ingest {
         }
         Point::RouteAdopted.pass_with(latch::wait);
         if let Some(news) = news.as_ref().filter(|news| news.is_for_subscribers()) {
-            self.versions.add_table(&route, current, news.is_wholesale());
+            self.versions.add_news(&route, current, news);
         }
         self.queues.add_news(&route, current, news);
         Ok(())
@@ -340,7 +345,7 @@ impl Ingest {
         if current.count_change(&mut self.position) {
             for route in &routes {
                 history.add_truncate(route, current, route.leaves.iter().all(|leaf| relations.contains(leaf)));
-                self.versions.add_table(route, current, true);
+                self.versions.add_wholesale(route, current);
             }
             self.queues.add_truncate(&routes, relations, current);
         }
@@ -366,7 +371,7 @@ impl Ingest {
 
 /// The table's readers and subscribers run into a gap here, and every other table goes on.
 fn break_off(route: &Route, current: &Current, reason: &str, (queues, versions): (&mut Queues, &mut Versions)) {
-    versions.add_table(route, current, true);
+    versions.add_wholesale(route, current);
     for instance in &route.instances {
         instance.stop(current.transaction.lsn, reason);
     }

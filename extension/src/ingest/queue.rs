@@ -113,7 +113,7 @@ impl Queues {
             let queue = self.queues.entry(article.publication).or_default();
             queue.push(article, current, &Entry::Attach(article.id, leaf));
         }
-        for ArticleNews { id, publication, copy, change } in articles.into_iter().flatten() {
+        for ArticleNews { id, publication, copy, change, .. } in articles.into_iter().flatten() {
             let queue = self.queues.entry(publication).or_default();
             queue.enter(current);
             if let Some((article, reason)) = route.articles.iter().find(|article| article.id == id).zip(copy) {
@@ -128,6 +128,11 @@ impl Queues {
         queue.enter(current);
         queue.segment.push(&Entry::Tracer(token));
         store::add_tracer(publication, token, current.transaction);
+    }
+
+    /// Gives the queue a part of the transaction, though that may stay empty.
+    pub fn enter(&mut self, publication: PublicationId, current: &Current) {
+        self.queues.entry(publication).or_default().enter(current);
     }
 
     /// Ends the transaction in the queues that have a part of it.

@@ -175,11 +175,9 @@ pub fn append_segment(publication: PublicationId, segment: &Segment, xids: &[Xid
     );
 }
 
-/// Each table with the last transaction that has changed it, and the last that has done so wholesale.
-pub fn note_changes(tables: impl Iterator<Item = (RelationId, Lsn, Option<Lsn>)>) {
-    let row = |(relation, lsn, wholesale)| json!({ "relation": relation, "lsn": lsn, "wholesale_lsn": wholesale });
-    let rows = tables.map(row).collect::<Value>().to_string();
-    query(c"SELECT cdc_internal.note_changes($1::jsonb)", &[Field::Text(rows.as_bytes())]);
+/// An array of rows for `cdc_internal.table_versions`.
+pub fn note_changes(tables: &Value) {
+    query(c"SELECT cdc_internal.note_changes($1::jsonb)", &[Field::Text(tables.to_string().as_bytes())]);
 }
 
 pub fn followed_publications() -> Vec<PublicationId> {

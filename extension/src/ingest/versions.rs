@@ -3,9 +3,10 @@
 
 use std::collections::HashMap;
 
-use pg_cdc_protocol::documents::{Conflicts, KeyDigest};
+use pg_cdc_protocol::documents::{KeyDigest, News};
 use pg_cdc_protocol::pgoutput::Change;
 use pg_cdc_protocol::{Lsn, RelationId, Row, Transaction, Value};
+use serde_json::json;
 
 use super::current::Current;
 use super::route::Route;
@@ -19,14 +20,21 @@ const HERE: &[u8] = b"00000000-0000-0000-0000-000000000000";
 /// What is waiting to be written.
 #[derive(Default)]
 pub struct Versions {
-    /// The last transaction that has changed each table, and the last that has done more than change single rows.
-    tables: HashMap<RelationId, (Lsn, Option<Lsn>)>,
+    tables: HashMap<RelationId, TableVersion>,
     rows: HashMap<(RelationId, KeyDigest), Transaction>,
+}
+
+/// As in `cdc_internal.table_versions`.
+#[derive(Default)]
+struct TableVersion {
+    lsn: Lsn,
+    wholesale_lsn: Option<Lsn>,
+    converted_lsn: Option<Lsn>,
 }
 
 impl Versions {
     pub fn add<'a>(&mut self, route: &Route, current: &Current, layout: &[usize], change: Change<'a>) {
-        if self.add_table(route, current, false).is_none_or(|rule| rule == Conflicts::Error) {
+        if self.add_table(route, current).is_none() {
             return;
         }
         let (old, new) = match change {
@@ -41,17 +49,31 @@ impl Versions {
         }
     }
 
-    /// It returns the table's rule for conflicts, unless this is no change of this node's to a two-way table.
-    pub fn add_table(&mut self, route: &Route, current: &Current, is_wholesale: bool) -> Option<Conflicts> {
-        let rule = route.conflicts.filter(|_| !current.relay.is_some_and(|relay| relay.is_echo))?;
-        let (lsn, (last, wholesale)) = (current.transaction.lsn, self.tables.entry(route.table.relation).or_default());
-        (*last, *wholesale) = (lsn, is_wholesale.then_some(lsn).or(*wholesale));
-        Some(rule)
+    pub fn add_wholesale(&mut self, route: &Route, current: &Current) {
+        if let Some(version) = self.add_table(route, current) {
+            version.wholesale_lsn = Some(version.lsn);
+        }
+    }
+
+    pub fn add_news(&mut self, route: &Route, current: &Current, news: &News) {
+        if let Some(TableVersion { lsn, wholesale_lsn, converted_lsn }) = self.add_table(route, current) {
+            *wholesale_lsn = news.is_wholesale().then_some(*lsn).or(*wholesale_lsn);
+            *converted_lsn = news.is_conversion().then_some(*lsn).or(*converted_lsn);
+        }
+    }
+
+    /// `None` unless this is a change of this node's to a two-way table.
+    fn add_table(&mut self, route: &Route, current: &Current) -> Option<&mut TableVersion> {
+        route.conflicts.filter(|_| !current.relay.is_some_and(|relay| relay.is_echo))?;
+        let version = self.tables.entry(route.table.relation).or_default();
+        version.lsn = current.transaction.lsn;
+        Some(version)
     }
 
     pub fn flush(&mut self, row_versions: RelationId) {
         if !self.tables.is_empty() {
-            store::note_changes(self.tables.drain().map(|(relation, (lsn, wholesale))| (relation, lsn, wholesale)));
+            let row = |(relation, TableVersion { lsn, wholesale_lsn, converted_lsn })| json!({ "relation": relation, "lsn": lsn, "wholesale_lsn": wholesale_lsn, "converted_lsn": converted_lsn });
+            store::note_changes(&self.tables.drain().map(row).collect());
         }
         append(row_versions, self.rows.drain(), |table, ((relation, key), transaction)| {
             table.push([

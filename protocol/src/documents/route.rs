@@ -97,6 +97,11 @@ impl News {
             || self.attached.iter().flatten().next().is_some()
             || self.articles.iter().flatten().any(|article| article.copy.is_some())
     }
+
+    /// Whether the rows have got other values in the columns that they had.
+    pub fn is_conversion(&self) -> bool {
+        self.articles.iter().flatten().any(|article| article.is_conversion)
+    }
 }
 
 #[derive(Deserialize)]
@@ -104,5 +109,8 @@ pub struct ArticleNews {
     pub id: ArticleId,
     pub publication: PublicationId,
     pub copy: Option<String>,
+    /// It needs that for another reason than a new column.
+    #[serde(default)]
+    pub is_conversion: bool,
     pub change: Option<serde_json::Value>,
 }

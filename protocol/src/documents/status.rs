@@ -79,6 +79,8 @@ pub struct Surroundings {
     pub node: Option<NodeId>,
     /// The statements that would keep its sequences apart from the publisher's.
     pub sequences: Option<String>,
+    /// The tables that a node does not send back.
+    pub unpublished: Option<String>,
 }
 
 /// A subscription further down a chain.

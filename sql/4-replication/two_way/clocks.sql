@@ -76,7 +76,9 @@ BEGIN
     IF tables <> '[]' THEN
         PERFORM cdc_internal.note_changes(tables);
     END IF;
-    PERFORM cdc_internal.send('seen', '', sent::text);
+    -- A change that has left its row alone must be known to have come, too.  But echoes of echoes would never end.
+    PERFORM cdc_internal.send('seen', coalesce(min(id)::text, ''), sent::text)
+    FROM cdc_internal.publications WHERE conflicts IS NOT NULL AND tables <> '[]';
     RETURN cdc_internal.node_state(caller);
 END $$;
 

@@ -95,3 +95,16 @@ BEGIN
     PERFORM cdc_internal.set_conflicts(ours.id, coalesce(rule, ours.conflicts, 'error'));
     PERFORM cdc_internal.mention_sequences(ours.id);
 END $$;
+
+/* Those of these tables, by name, whose changes this node sends to no other.  NULL if it sends none at all. */
+CREATE FUNCTION cdc_internal.node_unpublished(caller cdc_internal.caller, names jsonb) RETURNS jsonb
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT cdc_internal.require_replicator(caller);
+
+    SELECT to_jsonb(string_agg(table_name, ', ' ORDER BY table_name))
+    FROM cdc_internal.publications p, jsonb_array_elements_text(names) listed(quoted),
+         LATERAL (SELECT array_to_string(parse_ident(quoted), '.')) shown(table_name)
+    WHERE conflicts IS NOT NULL AND NOT EXISTS (
+        SELECT FROM cdc_internal.sources s JOIN cdc_internal.articles ON source_id = s.id
+        WHERE publication_id = p.id AND relation = to_regclass(quoted));
+$$;

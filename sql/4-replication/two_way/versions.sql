@@ -1,7 +1,7 @@
 /*
  * Which node has last changed each table and row.  Ingest records this node's changes, and an agent those that it
- * brings.  A table's versions keep a copy from replacing changes that its source lacks.  A row's tell which of two
- * changes wins, so they are kept only under a rule that settles conflicts.
+ * brings.  A table's versions keep a copy from replacing changes that its source lacks.  A row's tell whether two
+ * changes were made without each other, and which wins.
  */
 
 /* Ingest does not know this node's id, so the tables have the nil UUID for it. */
@@ -17,18 +17,23 @@ CREATE FUNCTION cdc_internal.note_changes(tables jsonb) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO cdc_internal.table_versions AS v
-    SELECT relation, cdc_internal.stored_node(node), max(lsn), max(wholesale_lsn)
+    SELECT relation, cdc_internal.stored_node(node), max(lsn), max(wholesale_lsn), max(converted_lsn)
     FROM jsonb_populate_recordset(NULL::cdc_internal.table_versions, tables) GROUP BY 1, 2 ORDER BY 1, 2
     ON CONFLICT (relation, node) DO UPDATE
-    SET lsn = greatest(v.lsn, excluded.lsn), wholesale_lsn = greatest(v.wholesale_lsn, excluded.wholesale_lsn);
+    SET lsn = greatest(v.lsn, excluded.lsn), wholesale_lsn = greatest(v.wholesale_lsn, excluded.wholesale_lsn),
+        converted_lsn = greatest(v.converted_lsn, excluded.converted_lsn);
 END $$;
 
-/*
- * A table's versions, and each node's last of the rows with these "keys", or all of them for NULL.  Our own are
- * complete only if it "waits" for the log reader.
- */
-CREATE FUNCTION cdc_internal.node_versions(caller cdc_internal.caller, wanted bigint, keys uuid[], waits boolean)
-RETURNS json
+/* Returns once all that this node has committed has its versions. */
+CREATE FUNCTION cdc_internal.node_await_capture(caller cdc_internal.caller, timeout interval) RETURNS json
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT cdc_internal.require_replicator(caller);
+
+    SELECT NULL::json FROM cdc.wait_for_capture(timeout);
+$$;
+
+/* A table's versions, and each node's last of the rows with these "keys", or all of them for NULL. */
+CREATE FUNCTION cdc_internal.node_versions(caller cdc_internal.caller, wanted bigint, keys uuid[]) RETURNS json
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off
 SET max_parallel_workers_per_gather = 0 AS $$
 DECLARE
@@ -36,7 +41,6 @@ DECLARE
     versions cdc_internal.row_versions[];
 BEGIN
     PERFORM cdc_internal.require_replicator(caller);
-    PERFORM cdc.wait_for_capture() WHERE waits;
     IF keys IS NULL THEN
         versions := ARRAY(SELECT v FROM cdc_internal.row_versions v WHERE relation = wanted);
     ELSE
@@ -46,7 +50,7 @@ BEGIN
     END IF;
     RETURN json_build_object(
         'table', ARRAY(SELECT json_build_object('node', cdc_internal.shown_node(node, here), 'lsn', lsn,
-                                                'wholesale_lsn', wholesale_lsn)
+                                                'wholesale_lsn', wholesale_lsn, 'converted_lsn', converted_lsn)
                        FROM cdc_internal.table_versions WHERE relation = wanted),
         'rows', ARRAY(SELECT json_build_object('key', encode(key, 'hex')::uuid,
                                                'node', cdc_internal.shown_node(node, here),
@@ -70,11 +74,12 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_s
 $$;
 
 /* Returns once our clock has passed a change's time.  Whatever we write after we have it is then later by its time. */
-CREATE FUNCTION cdc_internal.node_await_time(latest bigint) RETURNS void
+CREATE FUNCTION cdc_internal.node_await_time(caller cdc_internal.caller, latest bigint) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     seconds constant float8 := (latest + 1 - cdc_internal.microseconds(clock_timestamp())) / 1e6;
 BEGIN
+    PERFORM cdc_internal.require_replicator(caller);
     IF seconds > 10 THEN
         RAISE system_error USING
             MESSAGE = format('the publisher''s clock is %s seconds ahead of the subscriber''s', round(seconds)),

@@ -102,7 +102,8 @@ fn a_column_that_the_publisher_drops_keeps_its_values() -> Result<()> {
 fn a_copy_fills_a_new_column_though_updates_are_not_carried() -> Result<()> {
     let server = server()?;
     let replica = carrying(&server, &format!("{T} INSERT INTO t VALUES (1, 'first')"), "{insert}")?;
-    let migration = "UPDATE t SET v = 'later'; ALTER TABLE t ADD n int DEFAULT random() * 0";
+    let migration =
+        "UPDATE t SET v = 'later'; ALTER TABLE t ADD n int DEFAULT 0; CALL cdc.reinitialize_subscription('s')";
     assert_eq!(after(&replica, migration)?, ["1|first|0"]);
     Ok(())
 }

@@ -252,13 +252,17 @@ fn check_mesh(seed: u64, rule: &str) -> Result<()> {
     join(nodes, rule)?;
     let mut sites = Sites::new(seed, nodes, 3)?;
     let mut due = migrations(&mut sites.random);
-    // A copy would change rows that their nodes are changing too.
-    due.iter_mut().filter(|step| rule == "error" && step.contains("USING")).for_each(|step| step.clear());
     for _ in 0..2 * ROUNDS {
         let node = sites.random.usize(..3);
         match sites.random.u8(..40) {
-            // One node migrates at a time.
-            0..3 => sites.catch_up().and_then(|()| sites.run(node, &due.pop().unwrap_or_default()))?,
+            // One node migrates at a time, and the others do not write while it gives the rows new values.
+            0..3 => {
+                let migration = due.pop().unwrap_or_default();
+                sites.catch_up().and_then(|()| sites.run(node, &migration))?;
+                if migration.contains("USING") || migration.contains("random()") {
+                    sites.catch_up()?;
+                }
+            }
             3 if rule != "error" => sites.catch_up().and_then(|()| sites.run(node, "TRUNCATE t"))?,
             _ => sites.write(node, if rule == "error" { (node, 3) } else { (0, 1) }, node)?,
         }

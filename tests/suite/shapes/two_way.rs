@@ -10,6 +10,7 @@ use crate::stage::{BIG, T, assert_error, assert_mentions, assert_omits, captured
 tag_module!(NotRemote, "a node needs the extension");
 
 const ROWS: &str = "SELECT * FROM t ORDER BY id";
+const PROBLEMS: &str = "SELECT string_agg(problem, ' ') FROM cdc.diagnose()";
 const CONFLICTS: &str =
     "SELECT key->>'id', conflict, winner, losing_row->>'v', winning_row->>'v' FROM pgcdc.conflicts ORDER BY 1, id";
 
@@ -88,6 +89,113 @@ fn without_a_rule_a_conflict_stops_both_directions_until_a_person_decides() -> R
     b.run("CALL cdc.resume_subscription('a', on_conflict => 'keep')")?;
     assert_eq!(exchange(nodes)?, ["1|a", "2|a", "4|a"]);
     assert_eq!(b.rows("SELECT count(*) FROM pgcdc.conflicts WHERE winner = 'publisher'")?, ["4"]);
+    Ok(())
+}
+
+#[test]
+fn a_change_that_builds_on_a_losing_one_stops_though_its_row_is_as_it_expects() -> Result<()> {
+    let server = server()?;
+    let nodes @ [a, b] = &pair(&server, "error")?;
+    [a, b, b].into_iter().try_for_each(|db| db.run("UPDATE t SET v = v || '+' WHERE id = 1"))?;
+    b.run("SELECT cdc.wait_for_capture()")?;
+    for (db, name, choice) in [(b, "a", "keep"), (b, "a", "keep"), (a, "b", "overwrite")] {
+        assert_mentions(&command(db, 1, ONCE)?, &["conflict:"]);
+        db.run(&format!("CALL cdc.resume_subscription('{name}', on_conflict => '{choice}')"))?;
+    }
+    assert_eq!(exchange(nodes)?, ["1|old+", "2|old", "3|old"]);
+    Ok(())
+}
+
+#[test]
+fn rows_with_two_keys_and_one_unique_value_are_for_a_person_to_choose_between() -> Result<()> {
+    let server = server()?;
+    let nodes @ [a, b] =
+        &[node(&server, "a", "CREATE TABLE t (id int PRIMARY KEY, v text UNIQUE)")?, node(&server, "b", "")?];
+    join(nodes, "latest")?;
+    a.run("INSERT INTO t VALUES (1, 'x')").and_then(|()| b.run("INSERT INTO t VALUES (2, 'x'), (3, 'y')"))?;
+    for (db, name, choice) in [(a, "b", "overwrite"), (b, "a", "keep")] {
+        assert_mentions(&command(db, 1, ONCE)?, &["duplicate key value"]);
+        db.run(&format!("CALL cdc.resume_subscription('{name}', on_conflict => '{choice}')"))?;
+    }
+    assert_eq!(exchange(nodes)?, ["1|x", "3|y"]);
+    assert_eq!(a.rows(CONFLICTS)?, ["2|insert_exists|subscriber|x|NULL"]);
+    Ok(())
+}
+
+#[test]
+fn two_copies_that_wait_for_each_other_end_when_one_node_gives_way() -> Result<()> {
+    let server = server()?;
+    let nodes @ [a, b] = &pair(&server, "error")?;
+    nodes.iter().try_for_each(|db| db.run(&format!("TRUNCATE t; INSERT INTO t VALUES (1, '{}')", db.name())))?;
+    assert_mentions(&command(a, 1, ONCE)?, &["cannot be copied", "take_over_subscriber('b')"]);
+    b.run("CALL cdc.drop_subscription('a')").and_then(|()| a.run("CALL cdc.take_over_subscriber('b')"))?;
+    Agent::once(a).and_then(|_| subscribe(b, "a", a, ", two_way => true, snapshot => false"))?;
+    b.run("INSERT INTO t VALUES (2, 'b')")?;
+    assert_eq!(exchange(nodes)?, ["1|a", "2|b"]);
+    Ok(())
+}
+
+#[test]
+fn a_key_can_come_back_that_both_nodes_have_deleted() -> Result<()> {
+    let server = server()?;
+    let nodes @ [_, b] = &pair(&server, "publisher")?;
+    nodes.iter().try_for_each(|db| db.run("DELETE FROM t"))?;
+    exchange(nodes).and_then(|_| b.run("INSERT INTO t VALUES (1, 'b')"))?;
+    assert_eq!(exchange(nodes)?, ["1|b"]);
+    Ok(())
+}
+
+#[test]
+fn a_row_without_a_key_that_both_have_deleted_is_for_a_person_to_pass_over() -> Result<()> {
+    let server = server()?;
+    let schema = "CREATE TABLE t (id int); INSERT INTO t VALUES (1), (2)";
+    let nodes @ [a, b] = &[node(&server, "a", schema)?, node(&server, "b", "")?];
+    join(nodes, "latest").and_then(|()| nodes.iter().try_for_each(|db| db.run("DELETE FROM t WHERE id = 1")))?;
+    for (db, name) in [(a, "b"), (b, "a")] {
+        command(db, 1, ONCE)?;
+        db.run(&format!("CALL cdc.resume_subscription('{name}', on_conflict => 'keep')"))?;
+    }
+    assert_eq!(exchange(nodes)?, ["2"]);
+    Ok(())
+}
+
+#[test]
+fn a_row_that_was_written_without_a_conversion_stops_whatever_the_rule() -> Result<()> {
+    let server = server()?;
+    let nodes @ [a, b] = &pair(&server, "latest")?;
+    a.run("ALTER TABLE t ALTER v TYPE text USING upper(v)").and_then(|()| b.run("INSERT INTO t VALUES (4, 'b')"))?;
+    assert_mentions(&command(b, 1, ONCE)?, &["written without a migration", "public.t"]);
+    b.run("CALL cdc.resume_subscription('a', on_conflict => 'overwrite')")?;
+    assert_eq!(exchange(nodes)?, ["1|OLD", "2|OLD", "3|OLD", "4|b"]);
+    Ok(())
+}
+
+#[test]
+fn a_copy_sets_aside_the_rows_that_the_publisher_has_skipped() -> Result<()> {
+    let server = server()?;
+    let nodes @ [a, b] = &pair(&server, "error")?;
+    a.run("DELETE FROM t WHERE id = 1")?;
+    b.run("INSERT INTO t VALUES (4, 'b'); DELETE FROM t WHERE id = 1")?;
+    for (db, name) in [(a, "b"), (b, "a")] {
+        command(db, 1, ONCE)?;
+        db.run(&format!(
+            "DO $$ DECLARE lsn pg_lsn := (SELECT error_lsn FROM cdc.subscription_status);
+             BEGIN CALL cdc.skip_transaction('{name}', lsn); END $$"
+        ))?;
+    }
+    a.run("CALL cdc.reinitialize_subscription('b', 't')").and_then(|()| Agent::once(b)).and_then(|_| Agent::once(a))?;
+    assert_eq!(exchange(nodes)?, ["2|old", "3|old"]);
+    assert_eq!(b.rows("TABLE pgcdc.t_aside_1")?, ["4|b"]);
+    Ok(())
+}
+
+#[test]
+fn a_table_that_goes_only_one_way_is_named() -> Result<()> {
+    let server = server()?;
+    let nodes @ [a, b] = &pair(&server, "error")?;
+    b.run("CALL cdc.drop_article('p', 't')")
+        .and_then(|()| nodes.iter().try_for_each(|db| Agent::once(db).map(drop)))?;
+    assert_mentions(&a.value(PROBLEMS)?, &["does not send back", "public.t"]);
     Ok(())
 }
 
@@ -247,6 +355,7 @@ fn sequences_that_would_collide_are_named_with_what_mends_them() -> Result<()> {
         &server.log()?,
         &["WARNING:  each node would take the same keys", "SEQUENCE public.t_id_seq INCREMENT"],
     );
+    assert_mentions(&a.value(PROBLEMS)?, &["would take the same keys"]);
     let finding = "SELECT advice FROM cdc.diagnose() WHERE problem ~ 'sequences'";
     let advice = a.value(finding)?;
     assert_omits(&advice, "t_v_seq", "t_other_seq");
@@ -266,7 +375,7 @@ fn a_subscriber_that_is_not_enabled_has_its_rows_checked_and_can_become_a_node()
     subscribe(a, "b", b, ", two_way => true, conflicts => 'publisher'").and_then(|()| Agent::once(a))?;
     b.run("UPDATE t SET v = 'b'").and_then(|()| a.run("UPDATE t SET v = 'a'")).and_then(|()| Agent::once(a))?;
     assert_eq!(b.rows(CONFLICTS)?, ["1|update_differs|publisher|b|a"]);
-    assert_eq!(a.value("SELECT count(*) FROM cdc.diagnose() WHERE problem ~ 'nothing has come back'")?, "1");
+    assert_mentions(&a.value(PROBLEMS)?, &["nothing has come back"]);
 
     b.enable().and_then(|()| b.run("CALL cdc.create_publication('p', '{t}')"))?;
     subscribe(b, "a", a, ", two_way => true, snapshot => false")?;

@@ -8,7 +8,7 @@ use pg_cdc_protocol::segment::Command;
 use pg_cdc_protocol::{ArticleId, Lsn, RelationId, Row, Table, Transaction};
 use pgcdc_connection::Session;
 use pgcdc_delivery::{Articles, Change, Manner, Run, Stamp};
-use pgcdc_error::{Error, Result};
+use pgcdc_error::{Error, Result, SqlState};
 
 use super::net::Merged;
 use super::ordered::{Pipeline, check_fit};
@@ -21,7 +21,7 @@ use crate::conflicts;
 use crate::connections::Connections;
 use crate::destination::{Destination, missing_table};
 use crate::schema::{Replica, is_referred_to, refuse_second_feeder};
-use crate::two_way::Rule;
+use crate::two_way::{Rule, Versions};
 
 /// A commit is due after about this many commands that go one by one. A row's dead versions cannot be pruned before it,
 /// so a row that every transaction updates gets slower to find with each one that shares the commit.
@@ -189,8 +189,8 @@ impl<'s, 'a> Pass<'_, '_, 's, 'a> {
         check_fit(&change.table, change.command)?;
         let manner = change.manner;
         self.held.push(change);
-        // What becomes of a change that overwrites decides which of the later ones are applied.
-        if manner == Manner::Overwrite { self.release_held().await } else { Ok(()) }
+        // What becomes of such a change decides what the later ones find.
+        if matches!(manner, Manner::Overwrite | Manner::Keep) { self.release_held().await } else { Ok(()) }
     }
 
     /// Looks at the rows that the held changes are for, and sends what follows from that.
@@ -207,6 +207,10 @@ impl<'s, 'a> Pass<'_, '_, 's, 'a> {
                 if error.report().table.is_some() { error } else { table.destination.blame(error, None) }
             };
             match &rule {
+                Some(rule) if nodes.is_some() && !table.destination.has_key => {
+                    let (pipeline, rule) = (self.batch.in_order().await?, (rule, subscription.name.as_str()));
+                    contested::check_keyless(pipeline, (&table, &changes), rule).await.map_err(blame)?;
+                }
                 _ if !table.destination.has_key => {}
                 Some(rule) => {
                     let (pipeline, rule) = (self.batch.in_order().await?, (rule, subscription.name.as_str()));
@@ -222,14 +226,22 @@ impl<'s, 'a> Pass<'_, '_, 's, 'a> {
                 }
             }
         }
-        for Held { id, table, manner, before, command, is_left_out, .. } in held {
-            for command in before.into_iter().chain((!is_left_out).then_some(command)) {
-                self.send(id, Rc::clone(&table), command, manner).await?;
+        for change in held {
+            if change.manner != Manner::Keep || rule.is_none() {
+                self.send_held(&change).await?;
+            } else if !self.send_unless_taken(&change).await? {
+                settled.push(contested::displaced(&change, &change.table, self.merged));
             }
         }
-        if let Some(rule) = rule.filter(Rule::needs_versions) {
-            for (place, outcome) in outcomes.into_iter().enumerate() {
-                outcome.confirm(self.batch.in_order().await?.as_agent().await?, &rule, place == 0).await?;
+        if let Some(rule) =
+            rule.filter(|rule| (rule.needs_all_versions() || rule.records_versions) && !outcomes.is_empty())
+        {
+            let subscriber = self.batch.in_order().await?.as_agent().await?;
+            if rule.needs_all_versions() && !rule.is_sender_main {
+                Versions::await_own_briefly(subscriber).await?;
+            }
+            for outcome in outcomes {
+                outcome.confirm(subscriber, &rule).await?;
             }
         }
         if !settled.is_empty() {
@@ -239,9 +251,30 @@ impl<'s, 'a> Pass<'_, '_, 's, 'a> {
         Ok(())
     }
 
+    async fn send_held(&mut self, change: &Held<'a>) -> Result<()> {
+        for command in change.before.into_iter().chain((!change.is_left_out).then_some(change.command)) {
+            self.send(change.id, Rc::clone(&change.table), command, change.manner).await?;
+        }
+        Ok(())
+    }
+
+    /// False, with nothing changed, where another row has one of the change's unique values.
+    async fn send_unless_taken(&mut self, change: &Held<'a>) -> Result<bool> {
+        let subscriber = self.batch.in_order().await?.as_agent().await?;
+        subscriber.run("SAVEPOINT keeping").await?;
+        self.send_held(change).await?;
+        match self.batch.in_order().await?.finish().await {
+            Err(error) if error.is(&SqlState::UNIQUE_VIOLATION) => {
+                subscriber.run("ROLLBACK TO keeping; RELEASE keeping").await?;
+                self.batch.in_order().await?.finish().await.map(|()| false)
+            }
+            sent => sent.and(subscriber.run("RELEASE keeping").await).map(|()| true),
+        }
+    }
+
     async fn send(&mut self, id: ArticleId, table: Rc<Prepared>, command: Command<'a>, manner: Manner) -> Result<()> {
         let Destination { has_key, operations, .. } = &table.destination;
-        if !has_key && operations.miss_rows() && !matches!(command, Command::Insert(_)) {
+        if !has_key && (operations.miss_rows() || manner == Manner::Keep) && !matches!(command, Command::Insert(_)) {
             if self.batch.in_order().await?.count_hits(&table, command).await? > 0 {
                 self.replica.own_rows.count(id, &command);
             }

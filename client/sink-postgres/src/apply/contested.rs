@@ -50,7 +50,7 @@ struct Contest<'c, 'a> {
 pub struct Outcome {
     relation: RelationId,
     pub conflicts: Vec<Conflict>,
-    /// For each key, if the rule needs versions.
+    /// For each key, on a node.
     digests: Vec<KeyDigest>,
     versions: Versions,
     /// By place, the last change that has won.
@@ -70,7 +70,7 @@ pub async fn settle<'a>(
         Versions::await_time(pipeline.as_agent().await?, time).await?;
     }
     let present = look_up(pipeline, table, &probes, merged).await?;
-    if rule.needs_versions() {
+    if rule.sender.is_some() {
         let digester = table.destination.digester();
         let digest = |probe: &Probe| digester.digest(|place| probe.row.values().nth(place).unwrap_or(Value::Null));
         outcome.digests = probes.iter().filter_map(digest).collect();
@@ -78,8 +78,12 @@ pub async fn settle<'a>(
             .iter()
             .zip(&present)
             .any(|(probe, found)| found.as_ref().map(|it| it.row) != probe.is_there.then_some(probe.row));
-        outcome.versions =
-            Versions::read(pipeline.as_agent().await?, outcome.relation, &outcome.digests, differs).await?;
+        let subscriber = pipeline.as_agent().await?;
+        if differs && rule.needs_all_versions() {
+            Versions::await_own_briefly(subscriber).await?;
+        }
+        outcome.versions = Versions::read(subscriber, outcome.relation, &outcome.digests).await?;
+        refuse_unmigrated((table, changes), (rule, subscription), &outcome.versions)?;
     }
 
     let is_locked = present.iter().map(Option::is_some).collect();
@@ -91,6 +95,39 @@ pub async fn settle<'a>(
         pipeline.as_agent().await?.run(&format!("LOCK {} IN SHARE ROW EXCLUSIVE MODE", table.destination.rows)).await?;
     }
     Ok(contest.outcome)
+}
+
+/// For a table that has none. Its rows cannot be told apart, so they have no versions, and no rule applies.
+pub async fn check_keyless<'a>(
+    pipeline: &mut Pipeline<'a>,
+    (table, changes): (&Rc<Prepared>, &[&mut Held<'a>]),
+    rule: (&Rule, &str),
+) -> Result<()> {
+    let versions = Versions::read(pipeline.as_agent().await?, RelationId(table.destination.oid), &[]).await?;
+    refuse_unmigrated((table, changes), rule, &versions)
+}
+
+fn refuse_unmigrated(
+    (table, changes): (&Prepared, &[&mut Held]),
+    (rule, subscription): (&Rule, &str),
+    versions: &Versions,
+) -> Result<()> {
+    let lacks_columns = table.adapter.is_some() || !table.destination.extra_names.is_empty();
+    let is_unmigrated = |change: &&mut Held| {
+        change.manner != Manner::Overwrite
+            && !matches!(change.command, Command::Delete(_))
+            && rule.misses_migration(&change.stamp, table.destination.source(), &versions.table, lacks_columns)
+    };
+    if !changes.iter().any(is_unmigrated) {
+        return Ok(());
+    }
+    let message = "conflict: a row was written without a migration that has given the table other values";
+    Err(Error::new(&SqlState::DATA_EXCEPTION, message).remedy(format!(
+        "Stop the other nodes' writes to the table until they have the migration. CALL cdc.resume_subscription({}, \
+         on_conflict => 'overwrite') takes this transaction's rows as they are, for you to correct on the node that \
+         migrated.",
+        literal(subscription)
+    )))
 }
 
 /// A change's effect on its row's key, and on a new key if it gives it one.
@@ -113,11 +150,8 @@ fn effects<'a>(
     let of_change = |change: &&mut Held<'a>| match (change.command, change.old_row) {
         (Command::Insert(new), _) => Ok((effect(new, None, Some(new)), None)),
         (Command::Delete(_), Some(old)) => Ok((effect(old, Some(old), None), None)),
-        (Command::Update(former, mut new), Some(old)) => {
-            if new.values().any(|value| value == Value::Unchanged) {
-                new =
-                    Row::encode(new.values().zip(old.values()).map(|(new, old)| new.or(old)), merged.alloc(Vec::new()));
-            }
+        (Command::Update(former, new), Some(old)) => {
+            let new = whole(new, old, merged);
             Ok(match former.is_none() || key_of(table, old) == key_of(table, new) {
                 true => (effect(old, Some(old), Some(new)), None),
                 false => (effect(old, Some(old), None), Some(effect(new, None, Some(new)))),
@@ -129,6 +163,30 @@ fn effects<'a>(
     Ok((effects, probes))
 }
 
+/// An update's `new` row, with the large values that it has left alone.
+fn whole<'a>(new: Row<'a>, old: Row<'a>, merged: &'a Merged) -> Row<'a> {
+    if new.values().all(|value| value != Value::Unchanged) {
+        return new;
+    }
+    Row::encode(new.values().zip(old.values()).map(|(new, old)| new.or(old)), merged.alloc(Vec::new()))
+}
+
+/// For a change that gives way to a row with another key, which has one of its unique values.
+pub fn displaced<'a>(change: &Held<'a>, table: &Prepared, merged: &'a Merged) -> Conflict {
+    let (Command::Insert(row) | Command::Update(_, row) | Command::Delete(row)) = change.command;
+    let (row, destination) =
+        (Present::from(change.old_row.map_or(row, |old| whole(row, old, merged))), &table.destination);
+    Conflict {
+        table_name: destination.shown(),
+        key: Some(row.key(destination)),
+        conflict: if change.old_row.is_some() { Kind::UpdateExists } else { Kind::InsertExists },
+        lsn: Some(change.stamp.transaction.lsn),
+        winner: Side::Subscriber,
+        losing_row: Some(row.values(destination)),
+        winning_row: None,
+    }
+}
+
 impl<'a> Contest<'_, 'a> {
     /// Leaves the change as it is unless it meets a conflict. Then it becomes whatever makes the winner the row.
     fn judge(&mut self, change: &mut Held<'a>, (first, second): Effects<'a>) -> Result<()> {
@@ -138,9 +196,6 @@ impl<'a> Contest<'_, 'a> {
         }
         let (first, second) =
             (self.decide(change, first)?, second.map(|effect| self.decide(change, effect)).transpose()?);
-        if matches!(change.manner, Manner::Overwrite | Manner::Keep) {
-            change.manner = Manner::Ordered;
-        }
         if first.1 || second.is_some_and(|(_, is_conflict)| is_conflict) {
             let (before, command) = match second {
                 Some((command, _)) => (first.0, command),
@@ -190,7 +245,7 @@ impl<'a> Contest<'_, 'a> {
             let (key, node, it) = (Uuid::from_bytes(digest), node.clone(), change.stamp.transaction);
             won.insert(place, RowVersion { key, node, lsn: it.lsn, xid: it.xid, time: it.commit_time });
         }
-        if new.is_none() && !self.is_locked[place] && digest.is_some() {
+        if new.is_none() && !self.is_locked[place] && self.rule.needs_all_versions() {
             // The row that an earlier change inserts locks its key, unless the two are merged away.
             self.needs_table |= found.is_none();
             (self.is_locked[place], change.manner) =
@@ -209,7 +264,9 @@ impl<'a> Contest<'_, 'a> {
 
 fn unsettled(kind: Kind, rule: &Rule, subscription: &str) -> Error {
     let (code, message) = match kind {
-        Kind::InsertExists => (SqlState::UNIQUE_VIOLATION, "the subscriber has a row with the key to insert"),
+        Kind::InsertExists | Kind::UpdateExists => {
+            (SqlState::UNIQUE_VIOLATION, "the subscriber has a row with the key to insert")
+        }
         Kind::UpdateDiffers => (SqlState::NO_DATA_FOUND, "the row to update has other values on the subscriber"),
         Kind::DeleteDiffers => (SqlState::NO_DATA_FOUND, "the row to delete has other values on the subscriber"),
         Kind::UpdateMissing => (SqlState::NO_DATA_FOUND, "the row to update is not on the subscriber"),
@@ -229,16 +286,15 @@ fn unsettled(kind: Kind, rule: &Rule, subscription: &str) -> Error {
 }
 
 impl Outcome {
-    /// Fails if the changes were judged without some of the versions, and records those of the winners. It `waits` for
-    /// the subscriber's log reader, unless that has been done since all changes were made.
-    pub async fn confirm(self, subscriber: &Session, rule: &Rule, waits: bool) -> Result<()> {
-        if self.digests.is_empty() {
-            return Ok(());
-        }
-        let now = Versions::read(subscriber, self.relation, &self.digests, waits).await?;
-        // Cleanup removes some meanwhile. The main node wins whatever has come.
+    /// Fails if the changes were judged without some of the versions, and records those of the winners.
+    pub async fn confirm(self, subscriber: &Session, rule: &Rule) -> Result<()> {
+        let now = match rule.needs_all_versions() && !rule.is_sender_main && !self.digests.is_empty() {
+            true => Versions::read(subscriber, self.relation, &self.digests).await?,
+            false => Versions::default(),
+        };
+        // Cleanup removes some meanwhile.
         let is_new = |version: &RowVersion| !self.versions.of_row(version.key.into_bytes()).contains(version);
-        if !rule.is_sender_main && now.rows.iter().any(is_new) {
+        if now.rows.iter().any(is_new) {
             return Err(Error::restart("the subscriber has changed a row at the same time"));
         }
         Versions::add(subscriber, self.relation, &Vec::from_iter(self.won.into_values()), rule.is_sender_main).await

@@ -17,7 +17,7 @@ use super::properties::{Facts, Properties};
 use crate::connections::Connections;
 use crate::destination::{Destination, missing_table};
 use crate::schema::Replica;
-use crate::two_way::Counterpart;
+use crate::two_way::{Counterpart, Versions};
 
 #[derive(Default)]
 pub struct Tables(HashMap<ArticleId, Known>);
@@ -132,6 +132,8 @@ async fn for_node<'r>(connections: &Connections, fits: Vec<Fit<'r>>) -> Result<V
     let Some(nodes) = &connections.nodes else { return Ok(fits) };
     let counterparts =
         Counterpart::of(connections, &fits.iter().map(|fit| fit.table.clone()).collect::<Vec<_>>()).await?;
+    // A migration of the subscriber's must be on record before a change is judged.
+    Versions::await_own_briefly(&connections.subscriber).await?;
     let mut found = Vec::new();
     for (fit, counterpart) in fits.into_iter().zip(counterparts) {
         match counterpart {

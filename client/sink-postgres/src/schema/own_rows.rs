@@ -124,6 +124,10 @@ impl OwnRows {
         self.counts.entry(id).or_default().has_removals = true;
     }
 
+    pub fn has_removals(&self, id: ArticleId) -> bool {
+        self.counts.get(&id).is_some_and(|count| count.has_removals)
+    }
+
     /// The table now holds just so many rows, all of them the publisher's.
     pub fn set_count(&mut self, id: ArticleId, rows: Option<u64>) {
         let count = self.counts.entry(id).or_default();
@@ -295,7 +299,7 @@ impl OwnRows {
         let subscriber = &connections.subscriber;
         for saved in std::mem::take(&mut self.saved) {
             // A removal can commit between our last look at the stream and the copy's snapshot.
-            let has_removals = self.counts.get(&saved.article).is_some_and(|count| count.has_removals);
+            let has_removals = self.has_removals(saved.article);
             if has_removals && saved.surplus == Some(0) && saved.columns.iter().all(|(_, number)| number.is_some()) {
                 continue;
             }

@@ -35,11 +35,10 @@ async fn last_changes<'a>(
     (connections, nodes): (&Connections, &Nodes),
     tables: &[(&'a Article, Table)],
 ) -> Result<Vec<(&'a Article, TableVersion)>> {
-    let waits = tables.iter().any(|(_, table)| table.is_tracked);
-    let read = tables
-        .iter()
-        .enumerate()
-        .map(|(place, (_, table))| Versions::read(&connections.subscriber, table.relation, &[], waits && place == 0));
+    if tables.iter().any(|(_, table)| table.is_tracked) {
+        Versions::await_own(&connections.subscriber).await?;
+    }
+    let read = tables.iter().map(|(_, table)| Versions::read(&connections.subscriber, table.relation, &[]));
     let (versions, own) = (try_join_all(read).await?, nodes.subscriber.borrow().id.clone());
     let changes = tables.iter().zip(versions).flat_map(|(&(article, ref table), versions)| {
         let is_sent =
@@ -98,8 +97,12 @@ pub async fn make_safe(ends: (&Connections, &Nodes), replica: &mut Replica, arti
     }
     if !is_forced {
         await_publisher(ends, &tables).await?;
-        let accounted = tables.iter().filter(|(_, table)| table.is_known && table.is_tracked);
-        accounted.for_each(|(article, _)| replica.own_rows.vouch_for(article.id));
+        // The publisher may have skipped a transaction, so rows that it did not remove wholesale should come back.
+        for &(&Article { id, .. }, _) in tables.iter().filter(|(_, table)| table.is_known && table.is_tracked) {
+            if replica.own_rows.has_removals(id) || replica.tables.definition(id).is_none() {
+                replica.own_rows.vouch_for(id);
+            }
+        }
     }
     Ok(())
 }

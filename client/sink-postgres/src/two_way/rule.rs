@@ -1,5 +1,7 @@
 //! Which of two changes to a row wins, where each was made without the other. No I/O.
 //!
+//! Under `error` it is for a person to say, even if the row has come to be as the change expects.
+//!
 //! Under `latest` it is the one with the later commit time. No node applies a change before its own clock has passed
 //! that time, so whatever it writes afterwards is later still.
 //!
@@ -25,6 +27,7 @@ pub enum Verdict {
 pub struct Rule {
     /// `None` where the subscriber is no node.
     pub sender: Option<NodeId>,
+    own: Option<NodeId>,
     main: Option<NodeId>,
     pub is_sender_main: bool,
     pub is_by_time: bool,
@@ -50,14 +53,25 @@ impl Rule {
         Self {
             sender: Some(sender.clone()),
             is_sender_main: main.as_ref() == Some(sender),
-            records_versions: (is_by_time || main.is_some()) && subscriber.has_third,
+            records_versions: subscriber.has_third,
+            own: subscriber.id.clone(),
             is_by_time,
             main,
         }
     }
 
-    pub fn needs_versions(&self) -> bool {
+    /// Whether it settles conflicts by the versions, which must then be complete.
+    pub fn needs_all_versions(&self) -> bool {
         self.is_by_time || self.main.is_some()
+    }
+
+    /// Whether a change was made without a migration that has given the `table` values which we cannot work out. The
+    /// default of a column that the change `lacks` is for the node that added it to evaluate.
+    pub fn misses_migration(&self, stamp: &Stamp, relation: RelationId, table: &[TableVersion], lacks: bool) -> bool {
+        table.iter().filter(|it| Some(&it.node) != self.sender.as_ref()).any(|it| {
+            let filled_lsn = it.wholesale_lsn.filter(|_| lacks && Some(&it.node) != self.own.as_ref());
+            it.converted_lsn.max(filled_lsn).is_some_and(|lsn| !stamp.seen.reaches(relation, &it.node, lsn))
+        })
     }
 
     /// For a change to a row of the publisher's table `relation`. The subscriber has these versions of that `row` and
@@ -80,12 +94,12 @@ impl Rule {
         };
         match manner {
             Manner::Overwrite => Verdict::Wins,
-            Manner::Keep if !is_as_expected => Verdict::Loses,
+            Manner::Keep if !is_as_expected || rivals.clone().next().is_some() => Verdict::Loses,
             _ if self.is_sender_main => Verdict::Wins,
             _ if rivals.clone().any(|it| Some(&it.node) == self.main.as_ref() || self.is_by_time && is_later(it)) => {
                 Verdict::Loses
             }
-            _ if is_as_expected => Verdict::Wins,
+            _ if is_as_expected && (self.is_by_time || rivals.clone().next().is_none()) => Verdict::Wins,
             // Where no change explains why the row differs, the other node may let ours win too.
             _ if self.is_by_time && (rivals.next().is_some() || table.iter().any(is_replaced)) => Verdict::Wins,
             _ => Verdict::Stops,

@@ -4,7 +4,7 @@ use pg_cdc_protocol::documents::{KeyDigest, NodeId};
 use pg_cdc_protocol::{Lsn, RelationId, Xid};
 use pgcdc_connection::Session;
 use pgcdc_distributor::Publisher;
-use pgcdc_error::{Result, Retry, SqlState};
+use pgcdc_error::{Error, Result, Retry, SqlState};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use uuid::Uuid;
@@ -18,6 +18,7 @@ pub struct TableVersion {
     pub node: NodeId,
     pub lsn: Lsn,
     pub wholesale_lsn: Option<Lsn>,
+    pub converted_lsn: Option<Lsn>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -38,21 +39,35 @@ pub struct Versions {
 }
 
 impl Versions {
-    /// Those of a table on the subscriber, and of its rows with these `keys`. Unless it `waits` for the subscriber's log
-    /// reader, its own last changes may be missing.
-    pub async fn read(subscriber: &Session, table: RelationId, keys: &[KeyDigest], waits: bool) -> Result<Self> {
-        let sql = call("versions", ", $1::bigint, $2::uuid[], $3::boolean");
+    /// Those of a table on the subscriber, and of its rows with these `keys`. Its own last changes may be missing.
+    pub async fn read(subscriber: &Session, table: RelationId, keys: &[KeyDigest]) -> Result<Self> {
         let keys: Vec<_> = keys.iter().map(|&key| Uuid::from_bytes(key).simple().to_string()).collect();
-        let arguments = [table.0.to_string(), format!("{{{}}}", keys.join(",")), waits.to_string()];
-        let versions = ask(subscriber, &sql, &arguments.each_ref().map(String::as_str)).await;
-        versions.map_err(|error| {
+        let (table, keys) = (table.0.to_string(), format!("{{{}}}", keys.join(",")));
+        ask(subscriber, &call("versions", ", $1::bigint, $2::uuid[]"), &[&table, &keys]).await
+    }
+
+    /// Returns once the subscriber's own changes all have their versions.
+    pub async fn await_own(subscriber: &Session) -> Result<()> {
+        ask(subscriber, &call("await_capture", ", NULL"), &[]).await.map_err(|error| {
             error.context("subscriber").retry_if(&SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, Retry::Later)
         })
     }
 
+    /// The same for a transaction whose locks may hold up the application. It is rolled back rather than wait long.
+    pub async fn await_own_briefly(subscriber: &Session) -> Result<()> {
+        match ask(subscriber, &call("await_capture", ", '1 s'"), &[]).await {
+            Err(error) if error.is(&SqlState::QUERY_CANCELED) => {
+                subscriber.roll_back().await?;
+                Self::await_own(subscriber).await?;
+                Err(Error::restart("the subscriber's log reader was behind"))
+            }
+            outcome => outcome.map_err(|error| error.context("subscriber").retry_as(Retry::Later)),
+        }
+    }
+
     /// Those of a table on the publisher, and perhaps of all its rows.
     pub async fn of_publisher(publisher: &Publisher, table: RelationId, with_rows: bool) -> Result<Self> {
-        let sql = call("versions", if with_rows { ", $1::bigint, NULL, false" } else { ", $1::bigint, '{}', false" });
+        let sql = call("versions", if with_rows { ", $1::bigint, NULL" } else { ", $1::bigint, '{}'" });
         publisher.fetch(&sql, &[&table.0.to_string()]).await
     }
 
@@ -74,6 +89,7 @@ impl Versions {
 
     /// Returns once the subscriber's clock has passed a change's time.
     pub async fn await_time(subscriber: &Session, time: i64) -> Result<()> {
-        ask(subscriber, "SELECT NULL::json FROM cdc_internal.node_await_time($1::bigint)", &[&time.to_string()]).await
+        let sql = "SELECT NULL::json FROM cdc_internal.node_await_time(cdc_internal.caller(), $1::bigint)";
+        ask(subscriber, sql, &[&time.to_string()]).await
     }
 }

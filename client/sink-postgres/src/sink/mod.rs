@@ -1,5 +1,8 @@
 //! What delivery calls.
 
+mod node;
+mod schema_change;
+
 use std::cell::RefCell;
 use std::convert::Infallible;
 use std::rc::{Rc, Weak};
@@ -10,8 +13,8 @@ use pg_cdc_protocol::{ArticleId, Lsn, Table, Transaction};
 use pgcdc_delivery::{Altered, Articles, Clocks, Loaded, Position, Run, Sink, Source, advise, overtaken};
 use pgcdc_distributor::{Publisher, Snapshot};
 use pgcdc_error::{Error, Result, SqlState};
-use tracing::warn;
 
+use self::schema_change::{follow, follow_if_possible};
 use crate::apply::Applier;
 use crate::connections::{Connections, Subscriber, watch};
 use crate::destination::Destination;
@@ -21,9 +24,7 @@ use crate::schema::{Purpose, Replica, refuse_loop};
 use crate::snapshot::{load, translated, wanted};
 use crate::staged::{lock_for_copying, take_turn};
 use crate::surroundings::Survey;
-use crate::two_way::{
-    Counterpart, OurTable, TableVersion, Unrecorded, add_aliases, adopt_columns, clocks, record_copies,
-};
+use crate::two_way::{Counterpart, Unrecorded, add_aliases, clocks, record_copies};
 use crate::whole::{LastLook, require_ready};
 
 /// So many of a distant subscriber's tables are prepared before they have a change.
@@ -134,32 +135,6 @@ impl PostgresSink {
         let outcome = work(connections, &mut self.replica).await?;
         let giving_way = if nodes.is_some() { GIVING_WAY } else { "" };
         subscriber.run(&format!("SET LOCAL enable_seqscan = off; {giving_way}")).await.map(|()| outcome)
-    }
-
-    /// For a node, just before the commit.
-    async fn record_for_node(&mut self, position: &Position) -> Result<()> {
-        let Some(nodes) = &self.connections.nodes else { return Ok(()) };
-        self.replica.own_rows.forget_counts();
-        let mut unrecorded = std::mem::take(&mut self.unrecorded);
-        let version = |(relation, lsn)| TableVersion { relation, node: nodes.sender.clone(), lsn, wholesale_lsn: None };
-        unrecorded.tables.extend(self.applier.changed.drain().map(version));
-        let has_moved = self.stored.as_ref().is_some_and(|stored| stored.position.applied_lsn != position.applied_lsn);
-        nodes.record(&self.connections, (position, has_moved), (&self.replica.tables, unrecorded)).await
-    }
-
-    /// For a subscriber that has been enabled since it got its snapshot.
-    async fn become_node(&mut self, position: &Position) -> Result<()> {
-        self.begin(None).await?;
-        self.unrecorded.fitted = self.replica.tables.live().map(|(id, _)| id).collect();
-        for &id in &self.unrecorded.fitted {
-            self.replica.tables.get_mut(id).into_iter().for_each(|copy| copy.definition.is_two_way = true);
-        }
-        self.commit(position).await
-    }
-
-    async fn counterpart(&mut self, table: Table) -> Result<Option<OurTable>> {
-        self.open().await?;
-        Ok(Counterpart::of(&self.connections, &[table]).await?.pop().and_then(Counterpart::found))
     }
 
     async fn load(
@@ -343,19 +318,7 @@ impl Sink for PostgresSink {
             if !is_optional {
                 return follow(connections, replica, id, change, is_stale).await;
             }
-            let (subscriber, before) = (&connections.subscriber, replica.clone());
-            subscriber.run("SAVEPOINT skipping").await?;
-            match follow(connections, replica, id, change, is_stale).await {
-                Ok(altered) => subscriber.run("RELEASE skipping").await.map(|()| altered),
-                Err(error) if error.is_transient() => Err(error),
-                Err(error) => {
-                    subscriber.run("ROLLBACK TO skipping; RELEASE skipping").await?;
-                    warn!("{error}");
-                    *replica = before;
-                    change.definition.iter().for_each(|new| replica.tables.record(id, change.version, new));
-                    Ok(Altered::LeftOut)
-                }
-            }
+            follow_if_possible(connections, replica, id, change, is_stale).await
         };
         self.aside_from_rows(alter).await.inspect(|_| Point::Altered.pass())
     }
@@ -424,6 +387,10 @@ impl Sink for PostgresSink {
 
     async fn clocks(&mut self) -> Result<Clocks> {
         clocks(&self.connections.subscriber).await
+    }
+
+    fn expect_emptied(&mut self, id: ArticleId) {
+        self.replica.own_rows.expect_removals(id);
     }
 
     async fn has_copy(&mut self, table: &Table, transaction: Transaction) -> Result<bool> {
@@ -498,40 +465,4 @@ async fn open(
     let (begun, marked, set) =
         tokio::join!(biased; stored.begin(subscriber), relay.mark(subscriber, first_time), give_way);
     begun.and_then(|()| relay.confirm(stored.is_republished)).and(marked).and(set)
-}
-
-/// Carries out an article's next definition.
-async fn follow(
-    connections: &Connections,
-    replica: &mut Replica,
-    id: ArticleId,
-    SchemaChange { version, definition, is_dropped, fills, .. }: &SchemaChange,
-    is_stale: bool,
-) -> Result<Altered> {
-    let old = replica.tables.definition(id).cloned();
-    let follow = async |replica: &mut Replica| {
-        let new = match definition {
-            // The cutover of a whole database makes a table anew that has only left, as by becoming unlogged.
-            None if *is_dropped || connections.subscription.is_whole => {
-                return replica.follow_drop(connections, id).await.map(|()| Altered::Done);
-            }
-            None => return replica.release(&connections.subscriber, id).await.map(|()| Altered::Done),
-            Some(new) if replica.has_absorbed(new) => return Ok(Altered::Done),
-            Some(new) => &replica.objects.translate(connections, new).await?,
-        };
-        if is_stale {
-            replica.keep_up(connections, id, new).await?;
-        } else if old.is_some() {
-            if let Some(copy) = replica.tables.get_mut(id).filter(|_| new.is_two_way) {
-                adopt_columns(connections, (&mut copy.definition, new), fills).await?;
-            }
-            return replica.alter(connections, (id, *version), new, fills).await;
-        } else {
-            let requests = CopyRequests::new();
-            let claims = replica.claim(connections, &[(id, *version, new)], Purpose::Resync, &requests).await?;
-            replica.finish(&connections.subscriber, &claims, &Default::default(), &requests).await?;
-        }
-        Ok(Altered::Done)
-    };
-    replica.attempt(connections, &old.iter().chain(definition).collect::<Vec<_>>(), follow).await
 }
