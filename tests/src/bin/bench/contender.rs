@@ -43,13 +43,18 @@ impl Contender {
         if !Self::Pglogical.is_installed() {
             return crate::servers();
         }
-        let from = tuned().set("shared_preload_libraries", "pg_cdc, pglogical").start()?;
-        let postgres = from.database("postgres");
+        Ok([Self::publishing_server()?, tuned().without_pg_cdc().set("shared_preload_libraries", "pglogical").start()?])
+    }
+
+    /// One that both we and pglogical can read.
+    pub fn publishing_server() -> Result<Server> {
+        let server = tuned().set("shared_preload_libraries", "pg_cdc, pglogical").start()?;
+        let postgres = server.database("postgres");
         if postgres.value("SELECT current_setting('output_plugin_libraries', true) IS NOT NULL")? == "t" {
             postgres.run("ALTER SYSTEM SET output_plugin_libraries = pgoutput, pglogical_output")?;
             postgres.run("SELECT pg_reload_conf()")?;
         }
-        Ok([from, tuned().without_pg_cdc().set("shared_preload_libraries", "pglogical").start()?])
+        Ok(server)
     }
 
     /// Starts a feed of all the publisher's tables to subscribers that have the same rows.

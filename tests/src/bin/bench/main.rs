@@ -22,6 +22,7 @@ mod sinks;
 mod slow_link;
 mod snapshot;
 mod trickle;
+mod two_way;
 mod validate;
 mod workload;
 
@@ -39,7 +40,7 @@ type Part = fn() -> Result<bool>;
 /// The first so many run by default.
 const MAIN_PARTS: usize = 6;
 
-const PARTS: [(&str, Part); 26] = [
+const PARTS: [(&str, Part); 27] = [
     ("small", || replication::run(&replication::SMALL)),
     ("insert", || replication::run(&replication::INSERT)),
     ("update", || replication::run(&replication::UPDATE)),
@@ -47,6 +48,7 @@ const PARTS: [(&str, Part); 26] = [
     ("large", latency::large),
     ("trickle", trickle::run),
     ("fan-out", || replication::run(&replication::FAN_OUT)),
+    ("two-way", two_way::run),
     ("remote", remote::run),
     ("capture", capture::rate),
     ("overhead", capture::overhead),
