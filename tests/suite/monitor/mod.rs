@@ -5,6 +5,7 @@ mod browser;
 mod history;
 mod pages;
 mod samples;
+mod shapes;
 
 tag_module!(NotOrdered, "the monitor applies nothing");
 

@@ -14,14 +14,14 @@ use pg_cdc_tests::{Database, Server};
 const ONCE: &[&str] = &["agent", "--once"];
 
 /// An enabled database that publishes its schema `public` as `p`.
-fn node<'s>(server: &'s Server, name: &str, schema: &str) -> Result<Database<'s>> {
+pub fn node<'s>(server: &'s Server, name: &str, schema: &str) -> Result<Database<'s>> {
     let db = server.create_database(name)?;
     db.run(schema).and_then(|()| db.enable())?;
     db.run("CALL cdc.create_publication('p', schemas => '{public}')").map(|()| db)
 }
 
 /// `options` are further arguments, each after a comma.
-fn subscribe(publisher: &Database, name: &str, subscriber: &Database, options: &str) -> Result<()> {
+pub fn subscribe(publisher: &Database, name: &str, subscriber: &Database, options: &str) -> Result<()> {
     let (address, mode) = (subscriber.conninfo(), pg_cdc_tests::apply_mode());
     publisher
         .run(&format!("CALL cdc.create_subscription('{name}', 'p', $${address}$$, apply_mode => '{mode}'{options})"))

@@ -1,0 +1,28 @@
+//! What lies around a subscriber.
+
+use anyhow::Result;
+use pg_cdc_tests::{Agent, Monitor};
+
+use super::browser::Browser;
+use crate::shapes::{node, subscribe};
+use crate::stage::{T, server};
+
+#[test]
+#[tag(NotRemote, "only the extension tells an agent what it feeds")]
+fn the_overview_draws_each_shape() -> Result<()> {
+    let (one, other) = (server()?, server()?);
+    let (north, south, west) = (node(&one, "north", T)?, node(&one, "south", T)?, node(&one, "west", "")?);
+    let (hub, tokyo) = (node(&other, "hub", "")?, other.create_database("tokyo")?);
+    for shop in [&south, &north] {
+        subscribe(shop, shop.name(), &hub, ", origin_column => 'shop'").and_then(|()| Agent::once(shop))?;
+    }
+    subscribe(&hub, "far", &tokyo, "").and_then(|()| Agent::once(&hub))?;
+    subscribe(&north, "west", &west, ", two_way => true, conflicts => 'latest'")?;
+
+    let (_agent, monitor) = (Agent::start(&north, &[])?, Monitor::start(&north, &[])?);
+    let browser = Browser::open(&monitor.address)?;
+    browser.see("#flow", &["its rows have shop = north", "also fed by south", "far", "from end to end"])?;
+    browser.see("#flow .both", &["west", "the latest change wins"])?;
+    assert_eq!(browser.errors()?, [0; 0]);
+    Ok(())
+}
