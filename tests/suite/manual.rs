@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use pg_cdc_tests::{Broker, Database, Program, pgcdc};
+use pg_cdc_tests::{Broker, Database, Program, Server, pgcdc};
 use regex::Regex;
 
 use crate::stage::{T, captured, publisher, server};
@@ -118,6 +118,14 @@ fn the_page_on_kafka() -> Result<()> {
         "docs/kafka.md",
         &[("kafka1:9092/shop", &address), ("kafka1:9092", &broker.address), ("shop.public", &topic)],
     )
+}
+
+#[test]
+fn the_page_on_shapes() -> Result<()> {
+    let server = Server::builder().set("max_worker_processes", "16").start()?;
+    follow(&server.database("postgres"), "docs/shapes.md", &[])?;
+    server.database("east").ensure_equal(&server.database("west"), &["prices"])?;
+    server.database("hub").ensure_equal(&server.database("tokyo"), &["orders"])
 }
 
 #[test]
