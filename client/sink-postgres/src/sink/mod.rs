@@ -292,7 +292,8 @@ impl Sink for PostgresSink {
     }
 
     async fn apply(&mut self, run: &mut Run<'_, '_>) -> Result<()> {
-        if !self.connections.subscriber.is_pinned() {
+        // What is asked of a node goes by whether the transaction is open.
+        if !self.connections.subscriber.is_pinned() || self.is_node() {
             self.open().await?;
         }
         let Self { connections, stored, beginning, applier, replica, .. } = self;
