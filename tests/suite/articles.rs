@@ -34,7 +34,7 @@ fn a_row_that_enters_or_leaves_the_filter_is_an_insert_or_a_delete() -> Result<(
     replica.deliver("ALTER TABLE customers RENAME region TO area; ALTER TABLE customers ADD more int; ALTER TABLE customers RENAME TO c; UPDATE c SET area = 'EU'")?;
     assert_eq!(
         replica.publisher.value("SELECT * FROM cdc.articles WHERE key_columns <> '{}'")?,
-        r#"p|c|eu."Clients"|{id,area,notes}|(area = 'EU'::text)|{id}"#
+        r#"p|c|eu."Clients"|{id,area,notes}|(area = 'EU'::text)|{id}|{insert,update,delete,truncate}"#
     );
     Ok(())
 }

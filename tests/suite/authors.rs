@@ -89,7 +89,7 @@ fn a_client_has_its_address_and_a_remote_publisher_tells_only_what_it_knows() ->
 
 #[test]
 #[tag(NotRemote, "its server logs no authors")]
-fn only_a_transaction_that_writes_a_captured_table_logs_one_and_no_other_decoder_sees_it() -> Result<()> {
+fn only_a_transaction_that_writes_a_table_of_ours_logs_one_and_no_other_decoder_sees_it() -> Result<()> {
     let server = server()?;
     let db =
         publisher(&server, &format!("{T} CREATE TABLE published (id int PRIMARY KEY); CREATE TABLE plain (id int)"))?;
@@ -98,7 +98,8 @@ fn only_a_transaction_that_writes_a_captured_table_logs_one_and_no_other_decoder
     )?;
     db.run("SELECT pg_create_logical_replication_slot('other', 'test_decoding')")?;
     for (transaction, records) in [
-        ("INSERT INTO plain VALUES (1); INSERT INTO published VALUES (1); SELECT FROM t", "0"),
+        ("INSERT INTO plain VALUES (1); SELECT FROM t, published", "0"),
+        ("INSERT INTO published VALUES (1)", "1"),
         ("BEGIN; INSERT INTO plain VALUES (2); SAVEPOINT s; INSERT INTO t VALUES (1); ROLLBACK TO s; COMMIT", "0"),
         ("INSERT INTO t VALUES (1); INSERT INTO t VALUES (2)", "1"),
     ] {

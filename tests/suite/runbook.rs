@@ -52,6 +52,7 @@ fn every_symptom_is_staged_here() {
     let tests = [
         include_str!("runbook.rs"),
         include_str!("overreach/sandbox.rs"),
+        include_str!("shapes/conflicts.rs"),
         include_str!("shapes/two_way.rs"),
         include_str!("validation/generated.rs"),
         include_str!("subscriptions/feeders.rs"),

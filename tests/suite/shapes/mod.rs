@@ -2,6 +2,7 @@
 
 mod archive;
 mod chain;
+mod conflicts;
 mod hub;
 mod random;
 mod reverse;

@@ -97,9 +97,10 @@ fn the_publishers_own_rows_are_not_set_aside() -> Result<()> {
 fn they_are_found_on_a_subscriber_of_the_first_release_too() -> Result<()> {
     let server = server()?;
     let replica = Replica::of_schema(&server, &format!("{T} INSERT INTO t VALUES (1, 'a')"))?;
-    replica
-        .subscriber
-        .run("DROP TABLE pgcdc.publishers, pgcdc.row_counts, pgcdc.objects, pgcdc.large_objects; INSERT INTO t VALUES (100, 'mine')")?;
+    replica.subscriber.run(
+        "DROP TABLE pgcdc.publishers, pgcdc.row_counts, pgcdc.objects, pgcdc.large_objects, pgcdc.conflicts;
+              INSERT INTO t VALUES (100, 'mine')",
+    )?;
     replica.publisher.run("INSERT INTO t VALUES (2, 'b')").and_then(|()| Agent::once(&replica.publisher))?;
     replica.deliver(REWRITE)?;
     assert_eq!(take_aside(&replica)?, ["100|mine"]);

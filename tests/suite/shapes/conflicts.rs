@@ -1,0 +1,161 @@
+//! Two nodes that change the same rows.
+
+use anyhow::Result;
+use pg_cdc_tests::{Agent, Database};
+
+use super::two_way::{CONFLICTS, ROWS, exchange, join, pair};
+use super::{ONCE, node};
+use crate::replica::command;
+use crate::stage::{BIG, T, assert_mentions, server};
+
+tag_module!(NotRemote, "a node needs the extension");
+
+/// Rows 1 to 4 each meet another kind of conflict. `b` writes later.
+fn quarrel([a, b]: &[Database; 2]) -> Result<()> {
+    a.run("UPDATE t SET v = 'a' WHERE id < 3; DELETE FROM t WHERE id = 3; INSERT INTO t VALUES (4, 'a')")?;
+    b.run("UPDATE t SET v = 'b' WHERE id <> 2; DELETE FROM t WHERE id = 2; INSERT INTO t VALUES (4, 'b')")
+}
+
+#[test]
+fn without_a_rule_a_conflict_stops_both_directions_until_a_person_decides() -> Result<()> {
+    let server = server()?;
+    let nodes @ [a, b] = &pair(&server, "error")?;
+    quarrel(nodes)?;
+    for db in nodes {
+        let words = ["conflict: the row to update has other values", "(id)=(1)", "'overwrite'", "'keep'"];
+        assert_mentions(&command(db, 1, ONCE)?, &words);
+    }
+    assert_eq!(b.rows(ROWS)?, ["1|b", "3|b", "4|b"]);
+    a.run("CALL cdc.resume_subscription('b', on_conflict => 'overwrite')")?;
+    b.run("CALL cdc.resume_subscription('a', on_conflict => 'keep')")?;
+    assert_eq!(exchange(nodes)?, ["1|a", "2|a", "4|a"]);
+    assert_eq!(b.rows("SELECT count(*) FROM pgcdc.conflicts WHERE winner = 'publisher'")?, ["4"]);
+    Ok(())
+}
+
+#[test]
+fn a_change_that_builds_on_a_losing_one_stops_though_its_row_is_as_it_expects() -> Result<()> {
+    let server = server()?;
+    let nodes @ [a, b] = &pair(&server, "error")?;
+    [a, b, b].into_iter().try_for_each(|db| db.run("UPDATE t SET v = v || '+' WHERE id = 1"))?;
+    b.run("SELECT cdc.wait_for_capture()")?;
+    for (db, name, choice) in [(b, "a", "keep"), (b, "a", "keep"), (a, "b", "overwrite")] {
+        assert_mentions(&command(db, 1, ONCE)?, &["conflict:"]);
+        db.run(&format!("CALL cdc.resume_subscription('{name}', on_conflict => '{choice}')"))?;
+    }
+    assert_eq!(exchange(nodes)?, ["1|old+", "2|old", "3|old"]);
+    Ok(())
+}
+
+#[test]
+fn rows_with_two_keys_and_one_unique_value_are_for_a_person_to_choose_between() -> Result<()> {
+    let server = server()?;
+    let nodes @ [a, b] =
+        &[node(&server, "a", "CREATE TABLE t (id int PRIMARY KEY, v text UNIQUE)")?, node(&server, "b", "")?];
+    join(nodes, "latest")?;
+    a.run("INSERT INTO t VALUES (1, 'x')").and_then(|()| b.run("INSERT INTO t VALUES (2, 'x'), (3, 'y')"))?;
+    for (db, name, choice) in [(a, "b", "overwrite"), (b, "a", "keep")] {
+        assert_mentions(&command(db, 1, ONCE)?, &["duplicate key value"]);
+        db.run(&format!("CALL cdc.resume_subscription('{name}', on_conflict => '{choice}')"))?;
+    }
+    assert_eq!(exchange(nodes)?, ["1|x", "3|y"]);
+    assert_eq!(a.rows(CONFLICTS)?, ["2|insert_exists|subscriber|x|NULL"]);
+    Ok(())
+}
+
+#[test]
+fn a_key_can_come_back_that_both_nodes_have_deleted() -> Result<()> {
+    let server = server()?;
+    let nodes @ [_, b] = &pair(&server, "publisher")?;
+    nodes.iter().try_for_each(|db| db.run("DELETE FROM t"))?;
+    exchange(nodes).and_then(|_| b.run("INSERT INTO t VALUES (1, 'b')"))?;
+    assert_eq!(exchange(nodes)?, ["1|b"]);
+    Ok(())
+}
+
+#[test]
+fn a_row_without_a_key_that_both_have_deleted_is_for_a_person_to_pass_over() -> Result<()> {
+    let server = server()?;
+    let schema = "CREATE TABLE t (id int); INSERT INTO t VALUES (1), (2)";
+    let nodes @ [a, b] = &[node(&server, "a", schema)?, node(&server, "b", "")?];
+    join(nodes, "latest").and_then(|()| nodes.iter().try_for_each(|db| db.run("DELETE FROM t WHERE id = 1")))?;
+    for (db, name) in [(a, "b"), (b, "a")] {
+        command(db, 1, ONCE)?;
+        db.run(&format!("CALL cdc.resume_subscription('{name}', on_conflict => 'keep')"))?;
+    }
+    assert_eq!(exchange(nodes)?, ["2"]);
+    Ok(())
+}
+
+#[test]
+fn the_latest_change_wins_on_both_nodes_and_each_keeps_the_loser() -> Result<()> {
+    let server = server()?;
+    let nodes @ [a, b] = &pair(&server, "latest")?;
+    quarrel(nodes)?;
+    assert_eq!(exchange(nodes)?, ["1|b", "3|b", "4|b"]);
+    let here = [
+        "1|update_differs|publisher|a|b",
+        "2|delete_differs|publisher|a|NULL",
+        "3|update_missing|publisher|NULL|b",
+        "4|insert_exists|publisher|a|b",
+    ];
+    let there = [
+        "1|update_differs|subscriber|a|b",
+        "2|update_missing|subscriber|a|NULL",
+        "3|delete_differs|subscriber|NULL|b",
+        "4|insert_exists|subscriber|a|b",
+    ];
+    assert_eq!(
+        (a.rows(CONFLICTS)?, b.rows(CONFLICTS)?),
+        (here.map(String::from).into(), there.map(String::from).into())
+    );
+    a.run("UPDATE t SET v = 'seen'").and_then(|()| exchange(nodes))?;
+    a.wait_until("SELECT NOT EXISTS (SELECT FROM cdc_internal.row_versions)")
+}
+
+#[test]
+fn a_change_that_is_undone_again_still_wins_if_it_is_the_latest() -> Result<()> {
+    let server = server()?;
+    let nodes @ [a, b] = &pair(&server, "latest")?;
+    a.run("UPDATE t SET v = 'a' WHERE id = 1; INSERT INTO t VALUES (4, 'a')")?;
+    b.run("UPDATE t SET v = 'b' WHERE id = 1; INSERT INTO t VALUES (4, 'b')")?;
+    b.run("UPDATE t SET v = 'old' WHERE id = 1; DELETE FROM t WHERE id = 4")?;
+    assert_eq!(exchange(nodes)?, ["1|old", "2|old", "3|old"]);
+    Ok(())
+}
+
+#[test]
+fn the_first_publisher_wins_however_late_the_other_is() -> Result<()> {
+    let server = server()?;
+    let nodes @ [_, b] = &pair(&server, "publisher")?;
+    quarrel(nodes)?;
+    assert_eq!(exchange(nodes)?, ["1|a", "2|a", "4|a"]);
+    b.run("UPDATE t SET v = 'b' WHERE id = 1")?;
+    assert_eq!(exchange(nodes)?, ["1|b", "2|a", "4|a"]);
+    Ok(())
+}
+
+#[test]
+fn a_node_whose_clock_is_behind_can_still_change_what_it_has_got() -> Result<()> {
+    let (fast, slow) = (server()?, server()?);
+    fast.set_clock(3)?;
+    let nodes @ [a, b] = &[node(&fast, "a", T)?, node(&slow, "b", "")?];
+    join(nodes, "latest")?;
+    a.run("INSERT INTO t VALUES (1, 'a')").and_then(|()| Agent::once(a))?;
+    b.run("UPDATE t SET v = 'b'")?;
+    assert_eq!(exchange(nodes)?, ["1|b"]);
+    Ok(())
+}
+
+#[test]
+fn a_large_value_that_the_winner_left_alone_is_its_own() -> Result<()> {
+    let server = server()?;
+    let schema =
+        format!("{BIG} CREATE TABLE t (id int PRIMARY KEY, v text, large text); INSERT INTO t VALUES (1, '', big())");
+    let nodes @ [a, b] = &[node(&server, "a", &schema)?, node(&server, "b", "")?];
+    join(nodes, "latest")?;
+    a.run("UPDATE t SET large = 'small'").and_then(|()| b.run("UPDATE t SET v = 'b'"))?;
+    exchange(nodes)?;
+    assert_eq!(a.value("SELECT v, large = big() FROM t")?, "b|t");
+    Ok(())
+}
