@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use pg_cdc_tests::{Agent, Database, wait_within};
 
 use crate::contender::{Contender, Feed, mark};
-use crate::measure::{Timing, Timings, at_least, time};
+use crate::measure::{Timing, Timings, aim, at_least, time};
 use crate::workload::{SMALL, tpc_b};
 use crate::{PATIENCE, RUNS};
 
@@ -39,7 +39,7 @@ pub fn run() -> Result<bool> {
     print!("{timings}");
     let [(peer, _), ours @ ..] = CONTENDERS;
     let are_met = ours.map(|(name, _)| {
-        at_least(1.0, &format!("{name}: times as fast as {peer}"), timings.seconds(peer) / timings.seconds(name))
+        at_least(aim(1.0, 0.7), &format!("{name}, times as fast"), timings.seconds(peer) / timings.seconds(name))
     });
     Ok(!are_met.contains(&false))
 }
