@@ -63,6 +63,7 @@ impl Survey {
         {
             warn!("the two nodes would take the same keys from their sequences. {statements}");
         }
-        if was.as_ref() == Some(&now) { Ok(()) } else { publisher.report_surroundings(Some(&now)).await }
+        // Even if it is no news, since the distributor gives up a report that would wait for a lock.
+        publisher.report_surroundings(Some(&now)).await
     }
 }
