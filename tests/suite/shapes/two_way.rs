@@ -113,6 +113,19 @@ fn a_copy_sets_aside_the_rows_that_the_publisher_has_skipped() -> Result<()> {
 }
 
 #[test]
+fn a_repair_stays_on_the_node_that_it_mends() -> Result<()> {
+    let server = server()?;
+    let nodes @ [a, b] = &pair(&server, "error")?;
+    b.run("UPDATE t SET v = 'lost' WHERE id = 1; CALL cdc.drop_subscription('a')")?;
+    subscribe(b, "a", a, ", two_way => true, snapshot => false").and_then(|()| Agent::once(b))?;
+    command(a, 1, &["validate", "--subscription", "b"])?;
+    command(a, 0, &["validate", "--subscription", "b", "--repair"])?;
+    assert_eq!(exchange(nodes)?, ["1|old", "2|old", "3|old"]);
+    assert_eq!(a.rows(CONFLICTS)?, [""; 0]);
+    Ok(())
+}
+
+#[test]
 fn a_table_that_goes_only_one_way_is_named() -> Result<()> {
     let server = server()?;
     let nodes @ [a, b] = &pair(&server, "error")?;
