@@ -84,6 +84,19 @@ fn a_row_without_a_key_that_both_have_deleted_is_for_a_person_to_pass_over() -> 
         db.run(&format!("CALL cdc.resume_subscription('{name}', on_conflict => 'keep')"))?;
     }
     assert_eq!(exchange(nodes)?, ["2"]);
+    assert_eq!(a.rows(CONFLICTS)?, ["1|delete_missing|subscriber|NULL|NULL"]);
+    Ok(())
+}
+
+#[test]
+fn an_update_that_finds_no_row_without_a_key_is_kept_among_the_conflicts() -> Result<()> {
+    let server = server()?;
+    let schema = "CREATE TABLE t (id int, v text); INSERT INTO t VALUES (1, 'old')";
+    let nodes @ [a, b] = &[node(&server, "a", schema)?, node(&server, "b", "")?];
+    join(nodes, "error").and_then(|()| a.run("DELETE FROM t")).and_then(|()| b.run("UPDATE t SET v = 'b'"))?;
+    command(b, 1, ONCE)?;
+    b.run("CALL cdc.resume_subscription('a', on_conflict => 'keep')").and_then(|()| Agent::once(b))?;
+    assert_eq!(a.rows(CONFLICTS)?, ["1|update_missing|subscriber|b|NULL"]);
     Ok(())
 }
 

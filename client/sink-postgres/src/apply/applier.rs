@@ -17,7 +17,7 @@ use super::recheck::Written;
 use super::sets::Batch;
 use super::tables::Tables;
 use super::{contested, kept};
-use crate::conflicts;
+use crate::conflicts::{self, Kind};
 use crate::connections::Connections;
 use crate::destination::{Destination, missing_table};
 use crate::schema::{Replica, is_referred_to, refuse_second_feeder};
@@ -229,8 +229,8 @@ impl<'s, 'a> Pass<'_, '_, 's, 'a> {
         for change in held {
             if change.manner != Manner::Keep || rule.is_none() {
                 self.send_held(&change).await?;
-            } else if !self.send_unless_taken(&change).await? {
-                settled.push(contested::displaced(&change, &change.table, self.merged));
+            } else if let Some(kind) = self.try_to_send(&change).await? {
+                settled.push(contested::refused(&change, &change.table, kind, self.merged));
             }
         }
         if let Some(rule) =
@@ -258,23 +258,28 @@ impl<'s, 'a> Pass<'_, '_, 's, 'a> {
         Ok(())
     }
 
-    /// False, with nothing changed, where another row has one of the change's unique values.
-    async fn send_unless_taken(&mut self, change: &Held<'a>) -> Result<bool> {
+    /// Changes nothing, and returns the conflict, if there is one that no look at the change's key could find.
+    async fn try_to_send(&mut self, change: &Held<'a>) -> Result<Option<Kind>> {
         let subscriber = self.batch.in_order().await?.as_agent().await?;
         subscriber.run("SAVEPOINT keeping").await?;
         self.send_held(change).await?;
-        match self.batch.in_order().await?.finish().await {
-            Err(error) if error.is(&SqlState::UNIQUE_VIOLATION) => {
-                subscriber.run("ROLLBACK TO keeping; RELEASE keeping").await?;
-                self.batch.in_order().await?.finish().await.map(|()| false)
-            }
-            sent => sent.and(subscriber.run("RELEASE keeping").await).map(|()| true),
-        }
+        let Err(error) = self.batch.in_order().await?.finish().await else {
+            return subscriber.run("RELEASE keeping").await.map(|()| None);
+        };
+        let kind = match change.command {
+            Command::Insert(_) if error.is(&SqlState::UNIQUE_VIOLATION) => Kind::InsertExists,
+            Command::Update(..) if error.is(&SqlState::UNIQUE_VIOLATION) => Kind::UpdateExists,
+            Command::Update(..) if error.is(&SqlState::NO_DATA_FOUND) => Kind::UpdateMissing,
+            Command::Delete(_) if error.is(&SqlState::NO_DATA_FOUND) => Kind::DeleteMissing,
+            _ => return Err(error),
+        };
+        subscriber.run("ROLLBACK TO keeping; RELEASE keeping").await?;
+        self.batch.in_order().await?.finish().await.map(|()| Some(kind))
     }
 
     async fn send(&mut self, id: ArticleId, table: Rc<Prepared>, command: Command<'a>, manner: Manner) -> Result<()> {
         let Destination { has_key, operations, .. } = &table.destination;
-        if !has_key && (operations.miss_rows() || manner == Manner::Keep) && !matches!(command, Command::Insert(_)) {
+        if !has_key && operations.miss_rows() && !matches!(command, Command::Insert(_)) {
             if self.batch.in_order().await?.count_hits(&table, command).await? > 0 {
                 self.replica.own_rows.count(id, &command);
             }

@@ -1,8 +1,8 @@
 //! The changes of a two-way subscription, whose rows the subscriber may have changed too.
 //!
 //! Their rows are locked and looked at, and the `Rule` says for each change whether it wins. The loser is kept in
-//! `pgcdc.conflicts`. The subscriber's own changes get their versions a moment after they commit. So those are read
-//! again once ours are made and hold their locks, and if there are more, all is done anew.
+//! `pgcdc.conflicts`. The subscriber's own changes get their versions a moment after they commit. So where they settle
+//! conflicts, they are read again once ours are made and hold their locks, and if there are more, all is done anew.
 
 use std::rc::Rc;
 
@@ -97,7 +97,7 @@ pub async fn settle<'a>(
     Ok(contest.outcome)
 }
 
-/// For a table that has none. Its rows cannot be told apart, so they have no versions, and no rule applies.
+/// For a table that has no key. Its rows cannot be told apart, so they have no versions, and no rule applies.
 pub async fn check_keyless<'a>(
     pipeline: &mut Pipeline<'a>,
     (table, changes): (&Rc<Prepared>, &[&mut Held<'a>]),
@@ -171,18 +171,18 @@ fn whole<'a>(new: Row<'a>, old: Row<'a>, merged: &'a Merged) -> Row<'a> {
     Row::encode(new.values().zip(old.values()).map(|(new, old)| new.or(old)), merged.alloc(Vec::new()))
 }
 
-/// For a change that gives way to a row with another key, which has one of its unique values.
-pub fn displaced<'a>(change: &Held<'a>, table: &Prepared, merged: &'a Merged) -> Conflict {
+/// For a change that has met another row's unique value, or that finds no row in a table without a key.
+pub fn refused<'a>(change: &Held<'a>, table: &Prepared, conflict: Kind, merged: &'a Merged) -> Conflict {
     let (Command::Insert(row) | Command::Update(_, row) | Command::Delete(row)) = change.command;
     let (row, destination) =
         (Present::from(change.old_row.map_or(row, |old| whole(row, old, merged))), &table.destination);
     Conflict {
         table_name: destination.shown(),
         key: Some(row.key(destination)),
-        conflict: if change.old_row.is_some() { Kind::UpdateExists } else { Kind::InsertExists },
+        conflict,
         lsn: Some(change.stamp.transaction.lsn),
         winner: Side::Subscriber,
-        losing_row: Some(row.values(destination)),
+        losing_row: (!matches!(change.command, Command::Delete(_))).then(|| row.values(destination)),
         winning_row: None,
     }
 }

@@ -4,8 +4,8 @@
 //! # Why the nodes end equal
 //!
 //! Every change is checked against the row that its node had, in `apply/contested.rs`. Without a rule, one that finds
-//! another row stops the subscription. If none does, each node has walked the same steps from the same row, in whatever
-//! order, and so has come to the same row.
+//! another row, or a version that its node had not seen, stops the subscription. If none does, each node has walked the
+//! same steps from the same row, in whatever order, and so has come to the same row.
 //!
 //! With one, the `rule` orders all changes to a row alike on every node, and never against the order in which a node
 //! has had them. Each keeps the last in that order, which its row `versions` tell it.
