@@ -21,6 +21,8 @@ impl MariaDb {
             let mut command = Command::new(program);
             command.args(["--no-defaults", "--innodb-log-file-size=8M", "--character-set-server=utf8mb4"]);
             command.arg(format!("--datadir={}/data", folder.path().display()));
+            // A server that starts removes the temporary tables that it finds, which may be another's.
+            command.arg(format!("--tmpdir={}", folder.path().display()));
             command.args(nix::unistd::geteuid().is_root().then_some("--user=root"));
             command
         };
