@@ -7,7 +7,7 @@ use crate::FormatError;
 use crate::wire::{Cursor, put_counted};
 
 /// One column of a row.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Value<'a> {
     /// SQL's NULL.
     Null,

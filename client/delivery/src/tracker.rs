@@ -37,6 +37,13 @@ pub enum Manner {
     Keep,
 }
 
+impl Manner {
+    /// Whether a person has said what to do at a conflict.
+    pub fn is_decided(self) -> bool {
+        matches!(self, Self::Overwrite | Self::Keep)
+    }
+}
+
 /// What one attempt at a delivery leaves to the next.
 #[derive(Default)]
 pub struct Memory {

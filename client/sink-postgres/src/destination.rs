@@ -27,8 +27,8 @@ const STAMP: &str = "hashtextextended(concat(c.relpersistence, ARRAY(
     FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 ORDER BY attnum
 ), ARRAY(
     SELECT (m.oid, relowner, relhasrules, relchecks, ARRAY(
-        SELECT (tgfoid, tgenabled) FROM pg_trigger
-        WHERE relhastriggers AND tgrelid = m.oid AND (tgenabled <> 'O' OR tgfoid = 'unique_key_recheck'::regproc
+        SELECT (tgfoid, tgenabled, tgconstraint) FROM pg_trigger
+        WHERE relhastriggers AND tgrelid = m.oid AND (tgenabled <> 'O' OR tgisinternal
                                                       OR current_setting('session_replication_role') <> 'replica')
         ORDER BY tgname))
     FROM pg_class m WHERE m.oid = ANY (c.oid || ARRAY(SELECT relid::oid FROM pg_partition_tree(c.oid)))

@@ -4,6 +4,7 @@ mod archive;
 mod chain;
 mod conflicts;
 mod hub;
+mod orphans;
 mod random;
 mod reverse;
 mod status;

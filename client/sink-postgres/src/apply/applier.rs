@@ -6,12 +6,12 @@ use std::rc::Rc;
 use foldhash::{HashMap, HashSet};
 use pg_cdc_protocol::segment::Command;
 use pg_cdc_protocol::{ArticleId, Lsn, RelationId, Row, Table, Transaction};
-use pgcdc_connection::Session;
 use pgcdc_delivery::{Articles, Change, Manner, Run, Stamp};
 use pgcdc_error::{Error, Result, SqlState};
 
 use super::net::Merged;
 use super::ordered::{Pipeline, check_fit};
+use super::orphans::{Suspects, Touched};
 use super::prepared::Prepared;
 use super::recheck::Written;
 use super::sets::Batch;
@@ -42,6 +42,7 @@ pub struct Applier {
     pinned: HashSet<ArticleId>,
     /// What it has written to the tables that have deferrable constraints.
     written: BTreeMap<ArticleId, Written>,
+    suspects: Suspects,
     /// Its updates and deletes that are expected to go one by one.
     singles: u64,
 }
@@ -58,12 +59,13 @@ struct Pass<'p, 'r, 's, 'a> {
     held: Vec<Held<'a>>,
     batch: Batch<'a>,
     merged: &'a Merged,
+    touched: Touched<'a>,
 }
 
 /// A change on its way to its table.
 pub struct Held<'a> {
     id: ArticleId,
-    table: Rc<Prepared>,
+    pub table: Rc<Prepared>,
     pub manner: Manner,
     pub stamp: Stamp,
     /// All of it, if the queue has that.
@@ -107,6 +109,7 @@ impl Applier {
             held: Vec::new(),
             batch,
             merged: &merged,
+            touched: Touched::default(),
         };
         while let Some(step) = pass.waiting.pop_front().map_or_else(|| pass.next_step(), |step| Ok(Some(step)))? {
             match step {
@@ -140,11 +143,13 @@ impl Applier {
                 Step::Other(_) => {}
             }
         }
-        pass.finish().await
+        pass.finish().await?;
+        pass.applier.suspects.add(pass.batch.in_order().await?, pass.touched).await
     }
 
-    /// Makes the checks that deferrable constraints have put off until the commit.
-    pub async fn end_transaction(&mut self, subscriber: &Session, tables: &Articles) -> Result<()> {
+    /// Makes the checks that have been put off until the commit.
+    pub async fn end_transaction(&mut self, connections: &Connections, tables: &Articles) -> Result<()> {
+        let subscriber = &connections.subscriber;
         self.pinned.clear();
         self.singles = 0;
         for (id, written) in std::mem::take(&mut self.written) {
@@ -157,7 +162,7 @@ impl Applier {
             };
             checked.map_err(|error| error.in_article(id))?;
         }
-        Ok(())
+        std::mem::take(&mut self.suspects).settle(connections, tables).await
     }
 }
 
@@ -187,10 +192,19 @@ impl<'s, 'a> Pass<'_, '_, 's, 'a> {
             return self.send(change.id, change.table, change.command, change.manner).await;
         }
         check_fit(&change.table, change.command)?;
-        let manner = change.manner;
+        let is_decided = change.manner.is_decided();
+        self.applier.suspects.last = Some(change.stamp.transaction);
+        if !change.table.destination.has_key {
+            contested::note_keyless(&change, (self.merged, &mut self.touched));
+        }
         self.held.push(change);
-        // What becomes of such a change decides what the later ones find.
-        if matches!(manner, Manner::Overwrite | Manner::Keep) { self.release_held().await } else { Ok(()) }
+        if !is_decided {
+            return Ok(());
+        }
+        // The decision covers no later transaction. And what becomes of the change decides what later ones find.
+        self.applier.suspects.is_decided = true;
+        self.run.commit_soon();
+        self.release_held().await
     }
 
     /// Looks at the rows that the held changes are for, and sends what follows from that.
@@ -214,8 +228,9 @@ impl<'s, 'a> Pass<'_, '_, 's, 'a> {
                 _ if !table.destination.has_key => {}
                 Some(rule) => {
                     let (pipeline, rule) = (self.batch.in_order().await?, (rule, subscription.name.as_str()));
+                    let run = (self.merged, &mut self.touched);
                     let mut outcome =
-                        contested::settle(pipeline, (&table, &mut changes), rule, self.merged).await.map_err(blame)?;
+                        contested::settle(pipeline, (&table, &mut changes), rule, run).await.map_err(blame)?;
                     settled.append(&mut outcome.conflicts);
                     outcomes.push(outcome);
                 }
@@ -330,9 +345,9 @@ impl<'s, 'a> Pass<'_, '_, 's, 'a> {
 
     /// Prepares this table, and those of the next changes in the same round trips.
     async fn prepare_with_next(&mut self, id: ArticleId, described: &Rc<Table>) -> Result<()> {
-        // What becomes of a change that overwrites decides which of the later ones are applied.
+        // What becomes of a change that a person has decided says how the later ones are applied.
         while self.waiting.len() < LOOKAHEAD
-            && self.run.manner() != Manner::Overwrite
+            && !self.run.manner().is_decided()
             && let Some(step) = self.next_step()?
         {
             self.waiting.push_back(step);

@@ -19,6 +19,7 @@ use super::applier::Held;
 use super::lookup::{Present, Probe, key_of, look_up};
 use super::net::Merged;
 use super::ordered::Pipeline;
+use super::orphans::Touched;
 use super::prepared::Prepared;
 use crate::conflicts::{Conflict, Kind, Side};
 use crate::two_way::{RowVersion, Rule, Verdict, Versions};
@@ -37,6 +38,7 @@ struct Contest<'c, 'a> {
     table: &'c Rc<Prepared>,
     rule: &'c Rule,
     subscription: &'c str,
+    touched: &'c mut Touched<'a>,
     /// For each key, the row that the changes so far have left, and whether the subscriber had one to lock.
     present: Vec<Option<Present<'a>>>,
     is_locked: Vec<bool>,
@@ -62,7 +64,7 @@ pub async fn settle<'a>(
     pipeline: &mut Pipeline<'a>,
     (table, changes): (&Rc<Prepared>, &mut [&mut Held<'a>]),
     (rule, subscription): (&Rule, &str),
-    merged: &'a Merged,
+    (merged, touched): (&'a Merged, &mut Touched<'a>),
 ) -> Result<Outcome> {
     let (effects, probes) = effects(table, changes, merged)?;
     let mut outcome = Outcome { relation: RelationId(table.destination.oid), ..Outcome::default() };
@@ -87,7 +89,7 @@ pub async fn settle<'a>(
     }
 
     let is_locked = present.iter().map(Option::is_some).collect();
-    let mut contest = Contest { table, rule, subscription, present, is_locked, outcome, needs_table: false };
+    let mut contest = Contest { table, rule, subscription, touched, present, is_locked, outcome, needs_table: false };
     for (change, effects) in changes.iter_mut().zip(effects) {
         contest.judge(change, effects)?;
     }
@@ -95,6 +97,16 @@ pub async fn settle<'a>(
         pipeline.as_agent().await?.run(&format!("LOCK {} IN SHARE ROW EXCLUSIVE MODE", table.destination.rows)).await?;
     }
     Ok(contest.outcome)
+}
+
+/// The same as `Touched::note` for a change to a table that has no key, whose old row is the subscriber's.
+pub fn note_keyless<'a>(change: &Held<'a>, (merged, touched): (&'a Merged, &mut Touched<'a>)) {
+    let (old, new) = match change.command {
+        Command::Insert(new) => (None, Some(new)),
+        Command::Update(old, new) => (old, Some(old.map_or(new, |old| whole(new, old, merged)))),
+        Command::Delete(old) => (Some(old), None),
+    };
+    touched.note(&change.table, old, new);
 }
 
 /// For a table that has no key. Its rows cannot be told apart, so they have no versions, and no rule applies.
@@ -251,6 +263,7 @@ impl<'a> Contest<'_, 'a> {
             (self.is_locked[place], change.manner) =
                 (true, if change.manner == Manner::Merged { Manner::Ordered } else { change.manner });
         }
+        self.touched.note(self.table, found.as_ref().map(|found| found.row), new);
         let extras = found.as_ref().map(|found| Rc::clone(&found.extras)).unwrap_or_default();
         self.present[place] = new.map(|row| Present { row, extras });
         let command = match (found, new) {

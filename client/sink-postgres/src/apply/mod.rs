@@ -4,15 +4,17 @@
 //! in a few statements. All else goes one by one, through the pipeline in `ordered`.
 //!
 //! Where a table may not have the rows that its changes expect, those are held back for a `lookup`, and `kept` or
-//! `contested` says what is to be sent in their place.
+//! `contested` says what is to be sent in their place. Where both ends write, `orphans` checks each `foreign_key`.
 
 mod adapter;
 mod applier;
 mod contested;
+mod foreign_key;
 mod kept;
 mod lookup;
 mod net;
 mod ordered;
+mod orphans;
 mod prepared;
 mod properties;
 mod recheck;

@@ -2,11 +2,13 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
+use std::rc::Rc;
 
 use pg_cdc_protocol::documents::Clock;
 use tokio_postgres::Statement;
 
 use super::adapter::Adapter;
+use super::foreign_key::Reference;
 use super::properties::Properties;
 use super::statements::Shape;
 use crate::destination::Destination;
@@ -18,6 +20,8 @@ pub struct Prepared {
     pub adapter: Option<Adapter>,
     /// What a copy has given a node's table of the publisher's changes.
     pub copied: Option<Clock>,
+    /// For a two-way subscription, the foreign keys from and to it.
+    pub references: Vec<Rc<Reference>>,
     /// Whether most of its last updates and deletes found no set.
     pub goes_singly: Cell<bool>,
     /// `None` for one that is being prepared.
@@ -47,6 +51,7 @@ impl Prepared {
         adapter: Option<Adapter>,
         copied: Option<Clock>,
     ) -> Self {
-        Self { destination, properties, adapter, copied, goes_singly: Cell::new(true), statements: RefCell::default() }
+        let (references, statements) = Default::default();
+        Self { destination, properties, adapter, copied, references, goes_singly: Cell::new(true), statements }
     }
 }

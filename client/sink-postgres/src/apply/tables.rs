@@ -12,6 +12,7 @@ use pgcdc_error::{Error, Result};
 use tracing::warn;
 
 use super::adapter::{Adapter, Source};
+use super::foreign_key::Reference;
 use super::prepared::Prepared;
 use super::properties::{Facts, Properties};
 use crate::connections::Connections;
@@ -89,9 +90,10 @@ impl Tables {
         self.0.extend(known);
         let reads_only_echoes =
             connections.nodes.as_ref().is_some_and(|nodes| !nodes.subscriber.borrow().has_other_readers);
-        for ((fit, destination), facts) in fits.into_iter().zip(found).zip(facts) {
+        for ((fit, (destination, references)), facts) in fits.into_iter().zip(found).zip(facts) {
             let properties = Properties::new(&destination, fit.definition, facts, reads_only_echoes);
-            let prepared = Rc::new(Prepared::new(destination, properties, fit.adapter, fit.copied));
+            let prepared =
+                Rc::new(Prepared { references, ..Prepared::new(destination, properties, fit.adapter, fit.copied) });
             self.0.entry(fit.id).and_modify(|known| known.prepared = Some(prepared));
         }
         Ok(())
@@ -113,7 +115,7 @@ impl Fit<'_> {
         self
     }
 
-    async fn find(&self, connections: &Connections, replica: &Replica) -> Result<Destination> {
+    async fn find(&self, connections: &Connections, replica: &Replica) -> Result<(Destination, Vec<Rc<Reference>>)> {
         // A node's table may have moved on from the definition.
         let checked = async {
             match connections.nodes {
@@ -123,7 +125,12 @@ impl Fit<'_> {
         };
         let found = Destination::find_as(&connections.subscriber, &self.table, Some(self.definition));
         let (checked, destination) = tokio::join!(biased; checked, found);
-        checked.and(destination)
+        let destination = checked.and(destination)?;
+        let references = match connections.subscription.conflicts {
+            Some(_) => Reference::all_of(&connections.subscriber, &destination).await?,
+            None => Vec::new(),
+        };
+        Ok((destination, references))
     }
 }
 

@@ -335,7 +335,7 @@ impl Sink for PostgresSink {
             Point::SnapshotLoaded.pass();
             return subscriber.commit().await.map(|()| staged.clear());
         };
-        self.applier.end_transaction(subscriber, &self.replica.tables).await?;
+        self.applier.end_transaction(connections, &self.replica.tables).await?;
         self.replica.settle(connections, stored.is_republished).await?;
         Point::Applied.pass();
         tokio::try_join!(biased; self.replica.own_rows.store_counts(connections), stored.commit(subscriber, position))?;
