@@ -131,7 +131,7 @@ pub struct FoundColumn {
     pub name: String,
     #[serde(rename = "type")]
     pub type_name: String,
-    base_type: String,
+    pub base_type: String,
     base_oid: u32,
     is_recast: bool,
     has_untrusted_type: bool,

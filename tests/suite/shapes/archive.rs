@@ -99,6 +99,17 @@ fn a_column_that_the_publisher_drops_keeps_its_values() -> Result<()> {
 }
 
 #[test]
+fn a_dropped_columns_domain_does_not_hold_for_later_rows() -> Result<()> {
+    let server = server()?;
+    let schema = "CREATE DOMAIN filled AS text DEFAULT 'none'; CREATE DOMAIN required AS int NOT NULL;
+                  CREATE TABLE t (id int PRIMARY KEY, v filled, n required); INSERT INTO t VALUES (1, 'one', 1)";
+    let replica = carrying(&server, schema, "{insert}")?;
+    let migration = "ALTER TABLE t DROP v, DROP n; INSERT INTO t VALUES (2)";
+    assert_eq!(after(&replica, migration)?, ["1|one|1", "2|NULL|NULL"]);
+    Ok(())
+}
+
+#[test]
 fn a_copy_fills_a_new_column_though_updates_are_not_carried() -> Result<()> {
     let server = server()?;
     let replica = carrying(&server, &format!("{T} INSERT INTO t VALUES (1, 'first')"), "{insert}")?;

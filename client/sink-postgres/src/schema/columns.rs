@@ -3,7 +3,7 @@
 //! Each step looks at what the subscriber has, since its table may be wider than the publisher's, and a person may
 //! have been there first.
 
-use pg_cdc_protocol::documents::{Column, Definition, Fills, NeedKind, UserType};
+use pg_cdc_protocol::documents::{Column, Definition, Fills, Form, NeedKind, UserType};
 use pg_cdc_protocol::name::{Quoted, list, numbered};
 use pg_cdc_protocol::type_name::holds;
 use pgcdc_connection::Session;
@@ -241,7 +241,7 @@ fn addition(column: &Column, fill: Option<&str>) -> Vec<String> {
 fn drops_and_renames(found: &mut Found, old: &Definition, new: &Definition) -> Vec<String> {
     let mut dropped: Vec<_> = old.columns.iter().filter(|was| new.column(was.number).is_none()).collect();
     dropped.sort_by_key(|was| was.generated.is_none());
-    let mut actions: Vec<_> = dropped.iter().flat_map(|was| removal(found, was, new)).collect();
+    let mut actions: Vec<_> = dropped.iter().flat_map(|was| removal(found, was, (old, new))).collect();
     found.columns.retain(|present| dropped.iter().all(|was| was.name != present.name));
 
     let (mut second_halves, taken) = (Vec::new(), Vec::from_iter(found.columns.iter().map(|it| it.name.clone())));
@@ -263,17 +263,18 @@ fn drops_and_renames(found: &mut Found, old: &Definition, new: &Definition) -> V
 }
 
 /// An archive has the only copy of its rows' values, so there the column stays, under another name.
-fn removal(found: &Found, was: &Column, table: &Definition) -> Vec<String> {
+fn removal(found: &Found, was: &Column, (old, new): (&Definition, &Definition)) -> Vec<String> {
     let (name, stem) = (Quoted::new(&was.name), format!("{}_dropped", was.name));
-    let is_kept = table.operations.keep_rows() && found.column(&was.name).is_some_and(|it| !it.is_generated);
-    match (1..=u32::MAX).map(|number| numbered(&stem, number)).find(|aside| found.column(aside).is_none()) {
-        Some(aside) if is_kept => ["DROP IDENTITY IF EXISTS", "DROP DEFAULT", "DROP NOT NULL"]
-            .map(|action| format!("ALTER {name} {action}"))
-            .into_iter()
-            .chain([format!("RENAME {name} TO {}", Quoted::new(&aside))])
-            .collect(),
-        _ => vec![format!("DROP IF EXISTS {name}")],
-    }
+    let kept = found.column(&was.name).filter(|it| new.operations.keep_rows() && !it.is_generated);
+    let aside = (1..=u32::MAX).map(|number| numbered(&stem, number)).find(|aside| found.column(aside).is_none());
+    let Some((kept, aside)) = kept.zip(aside) else { return vec![format!("DROP IF EXISTS {name}")] };
+    // A domain would refuse the NULLs of later rows, or give them its default.
+    let is_domain = old.types.iter().any(|it| it.id == was.type_id.0 && matches!(it.form, Form::Domain(_)));
+    let retyping = is_domain.then(|| format!("TYPE {}", kept.base_type));
+    let actions =
+        ["DROP IDENTITY IF EXISTS", "DROP DEFAULT", "DROP NOT NULL"].map(String::from).into_iter().chain(retyping);
+    let renaming = format!("RENAME {name} TO {}", Quoted::new(&aside));
+    actions.map(|action| format!("ALTER {name} {action}")).chain([renaming]).collect()
 }
 
 /// NOT NULL, the default and the identity. None of them touches a row.
