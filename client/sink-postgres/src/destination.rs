@@ -87,6 +87,8 @@ pub struct Column {
     /// Its type is a lesser role's enum, in a table without a sandbox. That role could give the name to a domain,
     /// or make a cast, so statements do without either.
     pub is_nameless: bool,
+    /// Its `base_type` belongs to a lesser role.
+    pub has_untrusted_base: bool,
 }
 
 impl Column {
@@ -135,6 +137,7 @@ pub struct FoundColumn {
     base_oid: u32,
     is_recast: bool,
     has_untrusted_type: bool,
+    has_untrusted_base: bool,
     pub is_generated: bool,
     pub is_identity: bool,
     is_identity_always: bool,
@@ -247,14 +250,28 @@ impl Destination {
     /// position vouches for them.
     pub async fn find_as(subscriber: &Session, table: &Table, definition: Option<&Definition>) -> Result<Self> {
         let name = Quoted::qualified(&table.schema, &table.name);
-        let mut found = Found::read(subscriber, &name).await?.ok_or_else(|| missing_table(table.shown()))?;
+        let found = Found::read(subscriber, &name).await?.ok_or_else(|| missing_table(table.shown()))?;
         if definition.is_some() {
             found.check_kind(&table.shown())?;
         }
-        let plain = Definition::default();
-        let definition = definition.unwrap_or(&plain);
         let ((), deferrables) =
             tokio::try_join!(biased; found.check_code(subscriber, table), Deferrable::read(subscriber, found.oid))?;
+        Ok(Self { deferrables, ..Self::new(name, found, table, definition.unwrap_or(&Definition::default()))? })
+    }
+
+    /// For a table of the subscriber's that is only read, by the columns of `table`.
+    pub async fn find_to_query(subscriber: &Session, table: &Table) -> Result<Self> {
+        let name = Quoted::qualified(&table.schema, &table.name);
+        let found = Found::read(subscriber, &name).await?.ok_or_else(altered)?;
+        if found.owner.is_trusted
+            && let Some(code) = UntrustedCode::of_table(subscriber, found.oid, None).await?
+        {
+            return Err(code.refusal(table.shown()));
+        }
+        Self::new(name, found, table, &Definition::default())
+    }
+
+    fn new(name: Quoted, mut found: Found, table: &Table, definition: &Definition) -> Result<Self> {
         found.columns.retain(|column| !column.is_generated);
         let is_trusted = found.owner.is_trusted;
         let has_known_types = found.columns.iter().all(|column| Type::from_oid(column.base_oid).is_some());
@@ -282,6 +299,7 @@ impl Destination {
                 identifies: table.key.is_empty() || table.key.contains(&column.number),
                 is_recast: found.is_recast,
                 is_nameless: is_trusted && found.has_untrusted_type,
+                has_untrusted_base: found.has_untrusted_base,
             });
         }
         let extra_columns = found.columns.iter().map(|column| Quoted::new(&column.name)).collect();
@@ -293,7 +311,7 @@ impl Destination {
             is_partitioned: found.is_partitioned,
             owner: found.owner,
             has_rules: found.has_rules,
-            deferrables,
+            deferrables: Vec::new(),
             columns,
             extra_columns,
             extra_names: found.columns.into_iter().map(|column| column.name).collect(),

@@ -20,6 +20,8 @@ SELECT json_build_object(
                                                        AND castmethod = 'f' AND oid >= 16384),
             'has_untrusted_type', (SELECT NOT pg_has_role(typowner, session_user, 'USAGE') AND typtype <> 'd'
                                    FROM pg_type WHERE oid = a.atttypid AND oid >= 16384) IS TRUE,
+            'has_untrusted_base', (SELECT NOT pg_has_role(typowner, session_user, 'USAGE')
+                                   FROM pg_type WHERE oid = base.oid AND oid >= 16384) IS TRUE,
             'is_generated', a.attgenerated <> '',
             'is_identity', a.attidentity <> '',
             'is_identity_always', a.attidentity = 'a',

@@ -96,6 +96,13 @@ impl VersionVector {
         self.of(relation).any(|clock| clock.node == *node && clock.lsn >= lsn)
     }
 
+    /// Whether a copy has given a table changes that the other tables have yet to get.
+    pub fn is_ahead(&self, relation: RelationId) -> bool {
+        let reached =
+            |node| self.0.iter().find(|it| it.node == node && it.relation.is_none()).map_or(Lsn(0), |it| it.lsn);
+        self.0.iter().any(|clock| clock.relation == Some(relation) && clock.last_lsn > reached(clock.node.clone()))
+    }
+
     /// One clock for each node, for the table that `relation` is copied into.
     pub fn for_copy(&self, relation: RelationId, copy: RelationId) -> Vec<Clock> {
         let mut clocks = Self::default();

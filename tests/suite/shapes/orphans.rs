@@ -93,6 +93,56 @@ fn what_one_node_has_held_to_its_foreign_keys_is_no_conflict() -> Result<()> {
 }
 
 #[test]
+fn in_a_mesh_a_child_may_come_after_the_copy_that_lacks_its_parent() -> Result<()> {
+    let server = server()?;
+    let nodes @ [a, b, c] = &[node(&server, "a", FAMILY)?, node(&server, "b", "")?, node(&server, "c", "")?];
+    let deliver = |from, status, to| command(from, status, &["agent", "--once", "--subscription", to]);
+    join(nodes, "error").and_then(|()| c.run("ALTER TABLE parents ALTER code TYPE text USING upper(code)"))?;
+    a.run("INSERT INTO t VALUES (1, 1)").and_then(|()| deliver(a, 0, "c"))?;
+    c.run("DELETE FROM parents WHERE id = 1")?;
+    assert_mentions(&deliver(c, 1, "b")?, &["may build on changes"]);
+    assert_eq!(b.rows("SELECT code FROM parents WHERE id < 3")?, ["TWO"]);
+    deliver(a, 0, "b")?;
+    assert!(exchange(nodes)?.is_empty());
+    Ok(())
+}
+
+#[test]
+fn it_takes_what_the_servers_own_check_takes() -> Result<()> {
+    let server = server()?;
+    let schema = "
+        CREATE FUNCTION filler() RETURNS text LANGUAGE sql RETURN '-';
+        CREATE TABLE parents (code char(4) PRIMARY KEY); INSERT INTO parents VALUES ('ab'), ('cd');
+        CREATE TABLE t (id int PRIMARY KEY, code text, v text DEFAULT filler()); INSERT INTO t VALUES (1, 'none');
+        ALTER TABLE t ADD FOREIGN KEY (code) REFERENCES parents NOT VALID";
+    let nodes @ [a, b] = &pair(&server, schema, "error")?;
+    a.run(
+        "CREATE ROLE clerk; ALTER FUNCTION filler OWNER TO clerk;
+         CREATE SCHEMA own; CREATE TABLE own.secrets (code text REFERENCES parents);
+         ALTER TABLE own.secrets OWNER TO clerk, ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY",
+    )?;
+    b.run("UPDATE t SET id = 2; INSERT INTO t VALUES (3, 'ab '); DELETE FROM parents WHERE code = 'cd'")?;
+    assert_mentions(&Agent::once(b)?, &["\"secrets_code_fkey\" is not checked"]);
+    assert_eq!(exchange(nodes)?, ["2|none|-", "3|ab |-"]);
+    Ok(())
+}
+
+#[test]
+fn a_lesser_roles_cast_does_not_run_with_the_agents_rights() -> Result<()> {
+    let server = server()?;
+    let schema = "CREATE TABLE parents (id int PRIMARY KEY); CREATE TYPE kind AS ENUM ('1'); CREATE TABLE t (id kind)";
+    let nodes @ [a, b] = &pair(&server, schema, "error")?;
+    a.run(
+        "CREATE ROLE clerk; ALTER TYPE kind OWNER TO clerk; ALTER TABLE t OWNER TO clerk;
+         CREATE FUNCTION trap(kind) RETURNS int LANGUAGE plpgsql AS $$ BEGIN RAISE 'sprung'; END $$;
+         CREATE CAST (kind AS int) WITH FUNCTION trap AS IMPLICIT; ALTER TABLE t ADD FOREIGN KEY (id) REFERENCES parents",
+    )?;
+    b.run("INSERT INTO parents VALUES (1); INSERT INTO t VALUES ('1')").and_then(|()| Agent::once(b))?;
+    assert_eq!(nodes[0].rows("TABLE t")?, ["1"]);
+    Ok(())
+}
+
+#[test]
 fn a_foreign_key_counts_as_soon_as_the_subscriber_has_added_it() -> Result<()> {
     let server = server()?;
     let nodes @ [a, b] = &pair(&server, FAMILY, "latest")?;

@@ -162,7 +162,7 @@ impl Applier {
             };
             checked.map_err(|error| error.in_article(id))?;
         }
-        std::mem::take(&mut self.suspects).settle(connections, tables).await
+        std::mem::take(&mut self.suspects).settle(connections).await
     }
 }
 
@@ -193,7 +193,6 @@ impl<'s, 'a> Pass<'_, '_, 's, 'a> {
         }
         check_fit(&change.table, change.command)?;
         let is_decided = change.manner.is_decided();
-        self.applier.suspects.last = Some(change.stamp.transaction);
         if !change.table.destination.has_key {
             contested::note_keyless(&change, (self.merged, &mut self.touched));
         }

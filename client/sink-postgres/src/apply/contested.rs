@@ -206,15 +206,22 @@ impl<'a> Contest<'_, 'a> {
             // A key that is only spelt otherwise now has found its own row.
             self.present[place].take_if(|found| key_of(self.table, found.row) == key_of(self.table, old));
         }
+        let (old, new) = (first.old, second.unwrap_or(first).new);
         let (first, second) =
             (self.decide(change, first)?, second.map(|effect| self.decide(change, effect)).transpose()?);
         if first.1 || second.is_some_and(|(_, is_conflict)| is_conflict) {
             let (before, command) = match second {
-                Some((command, _)) => (first.0, command),
+                Some((command, _)) => {
+                    self.touched.note(self.table, old, None);
+                    self.touched.note(self.table, None, new);
+                    (first.0, command)
+                }
                 None => (None, first.0),
             };
             (change.before, change.command, change.is_left_out) =
                 (before, command.unwrap_or(change.command), command.is_none());
+        } else {
+            self.touched.note(self.table, old, new);
         }
         Ok(())
     }
@@ -263,7 +270,9 @@ impl<'a> Contest<'_, 'a> {
             (self.is_locked[place], change.manner) =
                 (true, if change.manner == Manner::Merged { Manner::Ordered } else { change.manner });
         }
-        self.touched.note(self.table, found.as_ref().map(|found| found.row), new);
+        if is_conflict {
+            self.touched.note(self.table, found.as_ref().map(|found| found.row), new);
+        }
         let extras = found.as_ref().map(|found| Rc::clone(&found.extras)).unwrap_or_default();
         self.present[place] = new.map(|row| Present { row, extras });
         let command = match (found, new) {

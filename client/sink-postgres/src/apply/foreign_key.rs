@@ -5,11 +5,12 @@
 use std::cell::OnceCell;
 use std::rc::Rc;
 
-use pg_cdc_protocol::Table;
 use pg_cdc_protocol::documents::Definition;
+use pg_cdc_protocol::{RelationId, Table};
 use pgcdc_connection::Session;
 use pgcdc_error::Result;
 use serde::Deserialize;
+use tracing::warn;
 
 use super::prepared::Prepared;
 use super::properties::{Facts, Properties};
@@ -27,6 +28,8 @@ pub struct ForeignKey {
     pub name: String,
     pub child: End,
     pub parent: End,
+    /// For each column, what gives a child's value the type in which the server compares it.
+    casts: Vec<String>,
 }
 
 #[derive(Deserialize)]
@@ -35,6 +38,10 @@ pub struct End {
     pub table: Table,
     /// Of those columns, in the key's order.
     pub names: Vec<String>,
+    /// Its OID, or that of the table that it is a partition of.
+    pub root: RelationId,
+    /// The agent may become its owner, who sees all rows.
+    is_readable: bool,
     /// It has rows of the table that was asked about.
     is_here: bool,
     #[serde(skip)]
@@ -52,7 +59,8 @@ pub struct Reference {
 impl Reference {
     /// Those for which the table's rows have all values.
     pub async fn all_of(subscriber: &Session, table: &Destination) -> Result<Vec<Rc<Self>>> {
-        let keys = ForeignKey::all_of(subscriber, table.oid).await?.into_iter().map(Rc::new);
+        let keys = ForeignKey::all_of(subscriber, table.oid).await?;
+        let keys = keys.into_iter().filter(ForeignKey::can_be_checked).map(Rc::new);
         let sides = keys.flat_map(|key| [(Rc::clone(&key), Role::Child), (key, Role::Parent)]);
         let reference = |(key, role): (Rc<ForeignKey>, _)| {
             let places = Some(key.end(role)).filter(|end| end.is_here)?.places(table)?;
@@ -71,6 +79,13 @@ impl ForeignKey {
         if role == Role::Child { &self.child } else { &self.parent }
     }
 
+    fn can_be_checked(&self) -> bool {
+        let Some(end) = [&self.child, &self.parent].into_iter().find(|end| !end.is_readable) else { return true };
+        let (name, table) = (&self.name, end.table.shown());
+        warn!("foreign key {name:?} is not checked: the agent cannot read all rows of {table} as that table's owner");
+        false
+    }
+
     pub fn is_prepared(&self) -> bool {
         self.parent.prepared.get().is_some()
     }
@@ -78,7 +93,7 @@ impl ForeignKey {
     /// It needs the agent's own rights.
     pub async fn prepare(&self, subscriber: &Session) -> Result<()> {
         for end in [&self.child, &self.parent] {
-            let destination = Destination::find_as(subscriber, &end.table, None).await?;
+            let destination = Destination::find_to_query(subscriber, &end.table).await?;
             let facts = Facts::read(subscriber, [&destination.name].into_iter()).await?.pop().ok_or_else(altered)?;
             let properties = Properties::new(&destination, &Definition::default(), facts, false);
             end.prepared.get_or_init(|| Rc::new(Prepared::new(destination, properties, None, None)));
@@ -90,15 +105,19 @@ impl ForeignKey {
     /// A parent that is found stays until our commit.
     pub fn has_row(&self, role: Role, source: Role) -> Result<(&Rc<Prepared>, String)> {
         let table = self.end(role).prepared()?;
-        let columns = self.end(role).columns()?.zip(self.end(source).columns()?).zip(self.parent.columns()?);
-        let equal = |(((own, given), parent), number): (((&Column, &Column), &Column), usize)| {
-            if own.is_nameless || given.is_nameless {
-                return format!("concat(t.{}) = n.v{number}", own.name);
+        let (own, given, parent) = (self.end(role).columns()?, self.end(source).columns()?, self.parent.columns()?);
+        let equal = |at: usize| {
+            let (name, value) = (&own[at].name, format!("n.v{}", at + 1));
+            // To name a lesser role's type could run that role's cast.
+            if table.destination.owner.is_trusted && (own[at].has_untrusted_base || given[at].has_untrusted_base) {
+                return format!("concat(t.{name}) = {value}");
             }
-            let schema = parent.equality.as_ref().map_or("pg_catalog", |schema| schema.as_str());
-            format!("t.{}{} OPERATOR({schema}.=) {}", own.name, own.cast(), given.input(&format!("n.v{number}")))
+            let cast = |role| if role == Role::Child { self.casts[at].as_str() } else { "" };
+            let schema = parent[at].equality.as_ref().map_or("pg_catalog", |schema| schema.as_str());
+            let (left, right) = (own[at].cast(), given[at].input(&value));
+            format!("t.{name}{left}{} OPERATOR({schema}.=) {right}{}", cast(role), cast(source))
         };
-        let condition = columns.zip(1..).map(equal).collect::<Vec<_>>().join(" AND ");
+        let condition = (0..own.len()).map(equal).collect::<Vec<_>>().join(" AND ");
         let lock = if role == Role::Parent { " FOR KEY SHARE" } else { "" };
         Ok((table, format!("EXISTS (SELECT FROM {} t WHERE {condition}{lock})", table.destination.rows)))
     }
@@ -114,8 +133,8 @@ impl End {
         self.names.iter().map(|name| published.iter().position(|it| it == name)).collect()
     }
 
-    fn columns(&self) -> Result<impl Iterator<Item = &Column>> {
+    fn columns(&self) -> Result<Vec<&Column>> {
         let table = &self.prepared()?.destination;
-        Ok(self.places(table).ok_or_else(altered)?.into_iter().map(|place| &table.columns[place]))
+        Ok(self.places(table).ok_or_else(altered)?.into_iter().map(|place| &table.columns[place]).collect())
     }
 }

@@ -10,10 +10,9 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use foldhash::HashSet;
-use pg_cdc_protocol::documents::{Conflicts, Definition};
+use pg_cdc_protocol::documents::Conflicts;
 use pg_cdc_protocol::name::list;
-use pg_cdc_protocol::{Row, Transaction, Value};
-use pgcdc_delivery::Articles;
+use pg_cdc_protocol::{Row, Value};
 use pgcdc_error::{Error, Result, SqlState, literal};
 use postgres_protocol::escape::escape_literal;
 
@@ -24,7 +23,7 @@ use super::set_statements;
 use super::values::Array;
 use crate::conflicts;
 use crate::connections::Connections;
-use crate::two_way::Counterpart;
+use crate::two_way::clocks;
 
 /// A foreign key's OID, and the table that the values are from.
 type Source = (u32, Role);
@@ -38,8 +37,6 @@ pub struct Touched<'a>(BTreeMap<Source, (Rc<Reference>, HashSet<Vec<Value<'a>>>)
 pub struct Suspects {
     /// Those that have a temporary table, each with its child table's OID.
     sources: BTreeMap<Source, u32>,
-    /// The last source transaction that has had a change.
-    pub last: Option<Transaction>,
     /// A person has said that it is to be applied whatever it meets.
     pub is_decided: bool,
 }
@@ -100,7 +97,7 @@ impl Suspects {
     }
 
     /// Just before the commit: fails for an orphan, unless a rule or a person has said to go on. Then it is recorded.
-    pub async fn settle(self, connections: &Connections, articles: &Articles) -> Result<()> {
+    pub async fn settle(self, connections: &Connections) -> Result<()> {
         let Connections { subscriber, subscription, .. } = connections;
         for (&source @ (oid, role), &child) in &self.sources {
             subscriber.run("SET LOCAL ROLE NONE").await?;
@@ -108,7 +105,7 @@ impl Suspects {
             let key = ForeignKey::all_of(subscriber, child).await?.into_iter().find(|key| key.oid == oid);
             let name = temporary(source);
             if let Some(key) = key
-                && !self.is_overtaken(connections, articles, &key).await?
+                && !is_overtaken(connections, &key).await?
             {
                 key.prepare(subscriber).await?;
                 for (other, not) in [(Role::Parent, ""), (Role::Child, "NOT")] {
@@ -125,15 +122,15 @@ impl Suspects {
         }
         Ok(())
     }
+}
 
-    /// Whether a copy has taken one of the key's tables past the other. The publisher still checks what we send it.
-    async fn is_overtaken(&self, connections: &Connections, articles: &Articles, key: &ForeignKey) -> Result<bool> {
-        let Some((nodes, last)) = connections.nodes.as_ref().zip(self.last) else { return Ok(false) };
-        let names = [&key.child, &key.parent].map(|end| end.table.shown());
-        let ends = articles.live().map(|(_, table)| table).filter(|table| names.contains(&table.shown()));
-        let ours = Counterpart::of(connections, &ends.map(Definition::table).collect::<Vec<_>>()).await?;
-        Ok(ours.into_iter().filter_map(Counterpart::found).any(|table| table.has_copy(&nodes.sender, last)))
+/// Whether a copy has taken one of the key's tables past the other. What this node wrote is still checked on the others.
+async fn is_overtaken(connections: &Connections, key: &ForeignKey) -> Result<bool> {
+    if connections.nodes.is_none() {
+        return Ok(false);
     }
+    let vector = clocks(&connections.subscriber).await?.vector;
+    Ok([&key.child, &key.parent].iter().any(|end| vector.is_ahead(end.root)))
 }
 
 fn temporary((oid, role): Source) -> String {

@@ -336,6 +336,10 @@ impl Sink for PostgresSink {
             return subscriber.commit().await.map(|()| staged.clear());
         };
         self.applier.end_transaction(connections, &self.replica.tables).await?;
+        if self.replica.tables.have_changed() {
+            // Foreign keys may be about to come.
+            self.applier.tables.clear();
+        }
         self.replica.settle(connections, stored.is_republished).await?;
         Point::Applied.pass();
         tokio::try_join!(biased; self.replica.own_rows.store_counts(connections), stored.commit(subscriber, position))?;
