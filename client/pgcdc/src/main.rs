@@ -236,7 +236,7 @@ async fn main() -> ExitCode {
     let Arguments { dbname, command } = Arguments::try_parse().unwrap_or_else(|error| without_secrets(error).exit());
     // The other commands have a report to print, and their deliveries are not the news.
     let level = match command {
-        Command::Agent { .. } | Command::LogReader { .. } => "info",
+        Command::Agent { .. } | Command::LogReader { .. } => "warn,pgcdc=info",
         #[cfg(feature = "copy")]
         Command::Copy(_) => "off,pgcdc=info",
         _ => "warn",

@@ -122,6 +122,7 @@ fn a_table_holds_the_publishers_rows() -> Result<()> {
          DELETE FROM bag WHERE ctid = (SELECT min(ctid) FROM bag WHERE a = 1); UPDATE bag SET b = 'y' WHERE b IS NULL",
     )?;
     assert_omits(&log, "delivered", COPIED);
+    assert_omits(&log, "delivered", "path=");
     // The first file stays, with a deletion vector, and the position is in the same commit.
     let added = lake.actions("public.t", "add")?;
     assert_eq!((&added[0]["path"], &added[0]["deletionVector"]["cardinality"]), (&first[0].as_str().into(), &5.into()));
