@@ -137,6 +137,21 @@ impl DeltaSink {
         Ok(())
     }
 
+    /// The position of the last entry, and the work that gives that entry to the tables which lack it.
+    pub(crate) async fn read_journal(
+        &mut self,
+    ) -> Result<Option<(Position, impl Future<Output = Result<()>> + use<>)>> {
+        self.begin_snapshot().await?;
+        let Some(last) = self.last.clone().filter(|last| last.position.epoch == self.subscription().epoch) else {
+            return Ok(None);
+        };
+        let (requests, position) = (self.publisher.state(Lsn(0)).await?.requests, last.position.clone());
+        let requested: Vec<_> =
+            requests.keys().copied().filter(|&id| self.articles().awaits_copy(id, &requests)).collect();
+        let lake = Arc::clone(&self.lake);
+        Ok(Some((position, async move { lake.run(move |lake| lake.complete(&last, &requested)).await })))
+    }
+
     /// Takes an article as gone from the publication.
     pub(crate) fn release(&mut self, id: ArticleId) {
         self.contents.articles.get_mut(id).into_iter().for_each(|state| state.is_former = true);
@@ -232,14 +247,8 @@ impl Sink for DeltaSink {
 
     /// This is also when the tables get an entry that an agent has left half done.
     async fn position(&mut self) -> Result<Option<Position>> {
-        self.begin_snapshot().await?;
-        let Some(last) = self.last.clone().filter(|last| last.position.epoch == self.subscription().epoch) else {
-            return Ok(None);
-        };
-        let (requests, position) = (self.publisher.state(Lsn(0)).await?.requests, last.position.clone());
-        let requested: Vec<_> =
-            requests.keys().copied().filter(|&id| self.articles().awaits_copy(id, &requests)).collect();
-        self.lake.run(move |lake| lake.complete(&last, &requested)).await.map(|()| Some(position))
+        let Some((position, completion)) = self.read_journal().await? else { return Ok(None) };
+        completion.await.map(|()| Some(position))
     }
 
     fn articles(&self) -> &Articles {

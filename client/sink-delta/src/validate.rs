@@ -80,7 +80,8 @@ async fn attempt(delivery: &mut Delivery<DeltaSink>) -> Result<(Report, Vec<Arti
     let publisher = &*sink.publisher.clone();
     let subscription = publisher.subscription();
     let restart = |reason| if subscription.is_paused { paused() } else { Error::restart(reason) };
-    let position = sink.position().await?.ok_or_else(|| restart("the subscription was reinitialized"))?;
+    let (position, completion) =
+        sink.read_journal().await?.ok_or_else(|| restart("the subscription was reinitialized"))?;
     let paths: Vec<_> = sink.articles().live().map(|(id, definition)| (id, crate::layout::path(definition))).collect();
     let entry = sink.last.as_ref().map(|last| last.number);
     // All are opened before any is rewound, or the later ones would be ever further ahead.
@@ -88,24 +89,30 @@ async fn attempt(delivery: &mut Delivery<DeltaSink>) -> Result<(Report, Vec<Arti
         let latest = paths.iter().map(|(id, path)| Ok((*id, lake.table(path)?))).collect::<Result<Vec<_>>>()?;
         latest.into_iter().map(|(id, table)| Ok((id, Arc::new(table.rewind(entry)?)))).collect()
     };
-    let tables: BTreeMap<_, _> = sink.lake.run(open).await?;
+    let lake = Arc::clone(&sink.lake);
+    let opened = async {
+        completion.await?;
+        lake.run(open).await
+    };
 
-    let state = publisher.state(position.applied_lsn).await?;
+    let (state, lsn) = (publisher.state(position.applied_lsn).await?, position.applied_lsn);
     position.check_against(&state, subscription)?;
-    let snapshot = publisher.open_snapshot(None).await?.map_err(Blocker::into_error)?;
-    let (SnapshotInfo { meeting, articles }, lsn) = (snapshot.as_ref(), position.applied_lsn);
-    if !meeting.sees_up_to(lsn) {
-        return Err(restart("the subscriber has a commit that is not yet visible on the publisher"));
-    } else if articles
-        .iter()
-        .any(|it| sink.articles().version(it.id) != Some(it.version) || !tables.contains_key(&it.id))
-    {
-        return Err(restart("a table has been altered"));
-    }
     let mut stream = delivery.stream(publisher, &mut sink, position, state);
-    if stream.catch_up_to(meeting.visibility.clone()).await? > 0 && subscription.is_paused {
-        return Err(paused());
-    }
+    let caught_up = async {
+        let snapshot = publisher.open_snapshot(None).await?.map_err(Blocker::into_error)?;
+        let SnapshotInfo { meeting, articles } = snapshot.as_ref();
+        if !meeting.sees_up_to(lsn) {
+            return Err(restart("the subscriber has a commit that is not yet visible on the publisher"));
+        } else if articles.iter().any(|it| !is_current(stream.sink(), it)) {
+            return Err(restart("a table has been altered"));
+        } else if stream.catch_up_to(meeting.visibility.clone()).await? > 0 && subscription.is_paused {
+            return Err(paused());
+        }
+        Ok(snapshot)
+    };
+    // The queue does not wait for the tables to open, since it is cleaned up as an agent goes on.
+    let (snapshot, tables): (_, BTreeMap<_, _>) = tokio::try_join!(caught_up, opened)?;
+    let articles = &snapshot.as_ref().articles;
     stream.sink().spill().await?;
 
     let order: Vec<_> = articles.iter().map(|article| article.id).collect();
@@ -128,6 +135,10 @@ async fn attempt(delivery: &mut Delivery<DeltaSink>) -> Result<(Report, Vec<Arti
     let differing = articles.iter().zip(&report.tables).filter(|(_, table)| table.differences > 0);
     let differing = differing.map(|(article, _)| article.clone()).collect();
     Ok((report, differing))
+}
+
+fn is_current(sink: &DeltaSink, article: &Article) -> bool {
+    sink.articles().version(article.id) == Some(article.version) && sink.articles().definition(article.id).is_some()
 }
 
 async fn compare(

@@ -21,6 +21,8 @@ enum Fault {
 
 const FAULTS: [Fault; 3] = [Fault::AgentKilled, Fault::Overtaken, Fault::PublisherCrashed];
 
+const LOADS: &str = "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'pgbench'";
+
 /// Each with what leads to it.
 const POINTS: [(Point, &str); 7] = [
     (Point::Journaled, ""),
@@ -73,8 +75,12 @@ fn each_change_arrives_once_through_any_fault() -> Result<()> {
         db.run("UPDATE pairs SET n = n WHERE id = 9")?;
         db.run("SELECT cdc.wait_for_subscription('s', '80 s')").with_context(|| agent.log().unwrap_or_default())?;
         lake.validate(0, &[])?;
+        assert!(
+            db.value(LOADS)? != "0" || matches!(fault, Fault::PublisherCrashed),
+            "validation has outwaited the load"
+        );
     }
-    db.wait_until("SELECT count(*) = 0 FROM pg_stat_activity WHERE application_name = 'pgbench'")?;
+    db.wait_until(&format!("SELECT ({LOADS}) = 0"))?;
     command(&db, 0, &["agent", "--once"])?;
     assert_eq!(lake.ensure_equal()?, 5);
     assert_eq!(lake.peer("query_versions", "public.pairs", &["SELECT count(*), sum(n) FROM t"])?, "[(9, 0)]");
