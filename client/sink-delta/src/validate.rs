@@ -2,9 +2,9 @@
 //!
 //! # Why it finds no false difference
 //!
-//! It notes each table's version at one entry of the journal, and then takes a snapshot of the publisher. The queued
-//! transactions that this snapshot sees become updates, as for an entry that is never written. The files that each table
-//! would have after them are compared with the snapshot. An agent goes on meanwhile.
+//! It reads the journal's last entry, and then takes a snapshot of the publisher. The queued transactions that this
+//! snapshot sees become updates, as for an entry that is never written. Each table is opened as that last entry left it,
+//! and the files that it would have after the updates are compared with the snapshot. An agent goes on meanwhile.
 //!
 //! Each side's rows are summed into buckets by their identity. Only those of buckets that differ are read again, and named.
 
