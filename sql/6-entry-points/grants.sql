@@ -102,9 +102,10 @@ GRANT EXECUTE ON FUNCTION
     cdc_internal.subscription_details, cdc_internal.latest_events, cdc_internal.diagnose_tables,
     cdc_internal.cutover_forward, cdc_internal.relay, cdc_internal.relay_author, cdc_internal.node_state,
     cdc_internal.node_clocks, cdc_internal.node_seen, cdc_internal.node_head, cdc_internal.node_commit,
-    cdc_internal.node_sequences, cdc_internal.node_versions, cdc_internal.node_add_versions,
-    cdc_internal.node_await_time, cdc_internal.node_aliases, cdc_internal.node_add_aliases,
-    cdc_internal.node_counterpart, cdc_internal.onward, cdc_internal.agent_report_surroundings
+    cdc_internal.node_sequences, cdc_internal.node_versions, cdc_internal.node_decisions,
+    cdc_internal.node_add_versions, cdc_internal.node_await_time, cdc_internal.node_aliases,
+    cdc_internal.node_add_aliases, cdc_internal.node_counterpart, cdc_internal.onward,
+    cdc_internal.agent_report_surroundings
 TO PUBLIC;
 
 /* The event triggers come last, so that they do not fire for the commands above. */

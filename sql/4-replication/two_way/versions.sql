@@ -58,6 +58,28 @@ BEGIN
                       FROM unnest(versions)));
 END $$;
 
+/* By key, this node's changes to these rows that a person has decided on, in its subscription to node "peer". */
+CREATE FUNCTION cdc_internal.node_decisions(caller cdc_internal.caller, peer uuid, wanted bigint, keys uuid[])
+RETURNS json
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT cdc_internal.require_replicator(caller);
+
+    WITH decisions AS (
+        SELECT DISTINCT ON (e.lsn) e.lsn, event = 'overwrite' AS wins
+        FROM cdc_internal.subscriptions s
+        JOIN cdc_internal.deliveries ON subscription_id = s.id
+        JOIN cdc_internal.events e USING (subscription_id, epoch)
+        -- An agent may stop before it has said which node it feeds.
+        WHERE two_way AND ((surroundings->>'node')::uuid = peer) IS NOT FALSE AND event IN ('skip', 'overwrite', 'keep')
+        ORDER BY e.lsn, e.id DESC)
+    SELECT coalesce(json_object_agg(encode(key, 'hex')::uuid, changes), '{}')
+    FROM (SELECT key, json_agg(json_build_object('node', here.id, 'lsn', lsn, 'xid', xid::text::numeric, 'wins', wins))
+          FROM cdc_internal.row_versions v JOIN decisions USING (lsn), cdc_internal.node here
+          WHERE key = ANY (ARRAY(SELECT uuid_send(unnest(keys)))) AND relation = wanted
+            AND v.node = cdc_internal.stored_node(here.id)
+          GROUP BY key) decided(key, changes);
+$$;
+
 /* Records the versions of rows that an agent has brought.  Those that are "replacing" leave no other of their rows. */
 CREATE FUNCTION cdc_internal.node_add_versions(
     caller cdc_internal.caller, changed bigint, versions json, is_replacing boolean) RETURNS void

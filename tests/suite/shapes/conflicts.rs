@@ -16,6 +16,13 @@ fn quarrel([a, b]: &[Database; 2]) -> Result<()> {
     b.run("UPDATE t SET v = 'b' WHERE id <> 2; DELETE FROM t WHERE id = 2; INSERT INTO t VALUES (4, 'b')")
 }
 
+/// Lets a node's one subscription run into a conflict, and makes this choice there.
+fn decide(db: &Database, choice: &str) -> Result<()> {
+    let name = db.value("SELECT subscription FROM cdc.subscription_status")?;
+    command(db, 1, ONCE)?;
+    db.run(&format!("CALL cdc.resume_subscription('{name}', on_conflict => '{choice}')"))
+}
+
 #[test]
 fn without_a_rule_a_conflict_stops_both_directions_until_a_person_decides() -> Result<()> {
     let server = server()?;
@@ -30,6 +37,58 @@ fn without_a_rule_a_conflict_stops_both_directions_until_a_person_decides() -> R
     b.run("CALL cdc.resume_subscription('a', on_conflict => 'keep')")?;
     assert_eq!(exchange(nodes)?, ["1|a", "2|a", "4|a"]);
     assert_eq!(b.rows("SELECT count(*) FROM pgcdc.conflicts WHERE winner = 'publisher'")?, ["4"]);
+    Ok(())
+}
+
+#[test]
+fn the_same_choice_in_both_directions_is_refused() -> Result<()> {
+    for (choice, opposite, rows) in
+        [("overwrite", "keep", ["1|a", "2|a", "4|a"]), ("keep", "overwrite", ["1|b", "3|b", "4|b"])]
+    {
+        let server = server()?;
+        let nodes @ [a, b] = &pair(&server, "error")?;
+        quarrel(nodes).and_then(|()| decide(a, choice)).and_then(|()| Agent::once(a))?;
+        let before = a.rows(ROWS)?;
+        decide(b, choice)?;
+        let words = ["would leave the nodes different", "(id)=(1)", &format!("on_conflict => '{opposite}'")];
+        assert_mentions(&command(b, 1, ONCE)?, &words);
+        assert_eq!(a.rows(ROWS)?, before);
+        decide(b, opposite)?;
+        assert_eq!(exchange(nodes)?, rows);
+    }
+    Ok(())
+}
+
+#[test]
+fn of_two_equal_choices_that_are_made_at_once_one_must_be_changed() -> Result<()> {
+    let server = server()?;
+    let nodes @ [a, b] = &pair(&server, "error")?;
+    quarrel(nodes).and_then(|()| nodes.iter().try_for_each(|db| decide(db, "overwrite")))?;
+    for db in nodes {
+        assert_mentions(&command(db, 1, ONCE)?, &["would leave the nodes different"]);
+    }
+    decide(a, "keep").and_then(|()| b.run("CALL cdc.resume_subscription('a')"))?;
+    assert_eq!(exchange(nodes)?, ["1|b", "3|b", "4|b"]);
+    Ok(())
+}
+
+#[test]
+fn a_transaction_that_has_won_one_row_and_lost_another_is_skipped_and_repaired() -> Result<()> {
+    let server = server()?;
+    let nodes @ [a, b] = &pair(&server, "error")?;
+    b.run("UPDATE t SET v = 'b'")?;
+    for (id, choice) in [(1, "overwrite"), (2, "keep")] {
+        a.run(&format!("UPDATE t SET v = 'a' WHERE id = {id}")).and_then(|()| decide(a, choice))?;
+    }
+    Agent::once(a)?;
+    for choice in ["overwrite", "keep"] {
+        decide(b, choice)?;
+        assert_mentions(&command(b, 1, ONCE)?, &["would leave the nodes different", "--repair"]);
+    }
+    let lsn = b.value("SELECT error_lsn FROM cdc.subscription_status")?;
+    b.run(&format!("CALL cdc.skip_transaction('a', '{lsn}')"))?;
+    command(b, 0, &["validate", "--subscription", "a", "--repair"])?;
+    assert_eq!(exchange(nodes)?, ["1|a", "2|b", "3|b"]);
     Ok(())
 }
 

@@ -22,7 +22,7 @@ use super::ordered::Pipeline;
 use super::orphans::Touched;
 use super::prepared::Prepared;
 use crate::conflicts::{Conflict, Kind, Side};
-use crate::two_way::{RowVersion, Rule, Verdict, Versions};
+use crate::two_way::{Decisions, RowVersion, Rule, Verdict, Versions};
 
 /// What a change does to one key. One that changes a row's key is two of these.
 #[derive(Clone, Copy)]
@@ -55,6 +55,7 @@ pub struct Outcome {
     /// For each key, on a node.
     digests: Vec<KeyDigest>,
     versions: Versions,
+    decisions: Decisions,
     /// By place, the last change that has won.
     won: HashMap<usize, RowVersion>,
 }
@@ -72,7 +73,7 @@ pub async fn settle<'a>(
         Versions::await_time(pipeline.as_agent().await?, time).await?;
     }
     let present = look_up(pipeline, table, &probes, merged).await?;
-    if rule.sender.is_some() {
+    if let Some(sender) = &rule.sender {
         let digester = table.destination.digester();
         let digest = |probe: &Probe| digester.digest(|place| probe.row.values().nth(place).unwrap_or(Value::Null));
         outcome.digests = probes.iter().filter_map(digest).collect();
@@ -86,6 +87,9 @@ pub async fn settle<'a>(
         }
         outcome.versions = Versions::read(subscriber, outcome.relation, &outcome.digests).await?;
         refuse_unmigrated((table, changes), (rule, subscription), &outcome.versions)?;
+        if changes.iter().any(|change| change.manner.is_decided()) {
+            outcome.decisions = Decisions::read(subscriber, sender, outcome.relation, &outcome.digests).await?;
+        }
     }
 
     let is_locked = present.iter().map(Option::is_some).collect();
@@ -232,17 +236,22 @@ impl<'a> Contest<'_, 'a> {
         change: &mut Held<'a>,
         Effect { place, old, new }: Effect<'a>,
     ) -> Result<(Option<Command<'a>>, bool)> {
-        let (destination, Outcome { conflicts, digests, versions, won, .. }) =
+        let (destination, Outcome { conflicts, digests, versions, decisions, won, .. }) =
             (&self.table.destination, &mut self.outcome);
         let (found, digest) = (self.present[place].take(), digests.get(place).copied());
         let is_as_expected = found.as_ref().map(|found| found.row) == old;
         let known = (digest.map_or(&[][..], |digest| versions.of_row(digest)), &versions.table[..]);
-        let verdict = self.rule.judge((&change.stamp, change.manner), destination.source(), known, is_as_expected);
+        let (judged, source) = ((&change.stamp, change.manner), destination.source());
+        let verdict = self.rule.judge(judged, source, known, is_as_expected);
         let is_conflict = !is_as_expected || verdict != Verdict::Wins;
         if is_conflict {
             let kind = Kind::of(old.is_some(), new.is_some(), found.is_some());
             if verdict == Verdict::Stops {
                 return Err(destination.blame(unsettled(kind, self.rule, self.subscription), old.or(new)));
+            }
+            let choice_matters = found.as_ref().map(|found| found.row) != new;
+            if choice_matters && digest.is_some_and(|key| decisions.clash_with(judged, source, key)) {
+                return Err(destination.blame(clash(kind, change.manner, self.subscription), old.or(new)));
             }
             let ours = found.as_ref().map(|found| found.values(destination));
             let theirs = new.map(|new| Present::from(new).values(destination));
@@ -284,7 +293,7 @@ impl<'a> Contest<'_, 'a> {
     }
 }
 
-fn unsettled(kind: Kind, rule: &Rule, subscription: &str) -> Error {
+fn conflict(kind: Kind) -> Error {
     let (code, message) = match kind {
         Kind::InsertExists | Kind::UpdateExists => {
             (SqlState::UNIQUE_VIOLATION, "the subscriber has a row with the key to insert")
@@ -294,16 +303,33 @@ fn unsettled(kind: Kind, rule: &Rule, subscription: &str) -> Error {
         Kind::UpdateMissing => (SqlState::NO_DATA_FOUND, "the row to update is not on the subscriber"),
         Kind::DeleteMissing => (SqlState::NO_DATA_FOUND, "the row to delete is not on the subscriber"),
     };
+    Error::new(&code, format!("conflict: {message}"))
+}
+
+fn resume(subscription: &str, choice: &str) -> String {
+    format!("CALL cdc.resume_subscription({}, on_conflict => '{choice}')", literal(subscription))
+}
+
+fn unsettled(kind: Kind, rule: &Rule, subscription: &str) -> Error {
     let cause = match rule.is_by_time {
         true => "No change that is on record explains that, so the rule cannot settle it.",
         false => "Both ends have changed it, and they have no rule for that in common.",
     };
-    let resume = |choice| format!("CALL cdc.resume_subscription({}, on_conflict => '{choice}')", literal(subscription));
-    Error::new(&code, format!("conflict: {message}")).remedy(format!(
+    conflict(kind).remedy(format!(
         "{cause} {} lets the publisher's rows win in this transaction, and {} the subscriber's. If the subscription in \
          the other direction has stopped too, make the opposite choice there.",
-        resume("overwrite"),
-        resume("keep")
+        resume(subscription, "overwrite"),
+        resume(subscription, "keep")
+    ))
+}
+
+fn clash(kind: Kind, manner: Manner, subscription: &str) -> Error {
+    let (winner, opposite) =
+        if manner == Manner::Overwrite { ("subscriber", "keep") } else { ("publisher", "overwrite") };
+    conflict(kind).remedy(format!(
+        "In the other direction the {winner}'s row has been chosen, so this choice would leave the nodes different. {} \
+         agrees with that one. If both choices are refused, skip the transaction and run pgcdc validate --repair.",
+        resume(subscription, opposite)
     ))
 }
 

@@ -5,7 +5,8 @@
 //!
 //! Every change is checked against the row that its node had, in `apply/contested.rs`. Without a rule, one that finds
 //! another row, or a version that its node had not seen, stops the subscription. If none does, each node has walked the
-//! same steps from the same row, in whatever order, and so has come to the same row.
+//! same steps from the same row, in whatever order, and so has come to the same row. A person's `decisions` at such
+//! a stop must agree in the two directions.
 //!
 //! With one, the `rule` orders all changes to a row alike on every node, and never against the order in which a node
 //! has had them. Each keeps the last in that order, which its row `versions` tell it.
@@ -15,6 +16,7 @@
 
 mod copies;
 mod counterparts;
+mod decisions;
 mod rule;
 mod sequences;
 mod versions;
@@ -33,6 +35,7 @@ use serde_json::json;
 
 pub use self::copies::{make_safe, record_copies, unsent};
 pub use self::counterparts::{Counterpart, Table as OurTable, add_aliases, adopt_columns};
+pub use self::decisions::Decisions;
 pub use self::rule::{Rule, Verdict};
 pub use self::sequences::collisions;
 pub use self::versions::{RowVersion, TableVersion, Versions};

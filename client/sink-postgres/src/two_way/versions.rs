@@ -38,12 +38,16 @@ pub struct Versions {
     pub rows: Vec<RowVersion>,
 }
 
+/// The text of a `uuid[]`.
+pub fn key_array(keys: &[KeyDigest]) -> String {
+    let keys: Vec<_> = keys.iter().map(|&key| Uuid::from_bytes(key).simple().to_string()).collect();
+    format!("{{{}}}", keys.join(","))
+}
+
 impl Versions {
     /// Those of a table on the subscriber, and of its rows with these `keys`. Its own last changes may be missing.
     pub async fn read(subscriber: &Session, table: RelationId, keys: &[KeyDigest]) -> Result<Self> {
-        let keys: Vec<_> = keys.iter().map(|&key| Uuid::from_bytes(key).simple().to_string()).collect();
-        let (table, keys) = (table.0.to_string(), format!("{{{}}}", keys.join(",")));
-        ask(subscriber, &call("versions", ", $1::bigint, $2::uuid[]"), &[&table, &keys]).await
+        ask(subscriber, &call("versions", ", $1::bigint, $2::uuid[]"), &[&table.0.to_string(), &key_array(keys)]).await
     }
 
     /// Returns once the subscriber's own changes all have their versions.
