@@ -9,7 +9,8 @@ use serde_json::Value;
 use super::PAGES;
 use crate::stage::{Pair, T, assert_mentions, assert_omits, publisher, server};
 
-const ACTIONS: [&str; 8] = ["pause", "resume", "overwrite", "skip", "reinitialize", "validate", "trace", "undo"];
+const ACTIONS: [&str; 9] =
+    ["pause", "resume", "overwrite", "keep", "skip", "reinitialize", "validate", "trace", "undo"];
 
 /// A pair whose subscription has stopped at an insert, because `obstacle` has run on its subscriber.
 fn stopped_by<'s>(server: &'s Server, obstacle: &str) -> Result<Pair<'s>> {

@@ -4,6 +4,7 @@ use anyhow::Result;
 use pg_cdc_tests::{Agent, Monitor};
 
 use super::browser::Browser;
+use crate::shapes::two_way::{exchange, pair};
 use crate::shapes::{node, subscribe};
 use crate::stage::{T, server};
 
@@ -24,5 +25,26 @@ fn the_overview_draws_each_shape() -> Result<()> {
     browser.see("#flow", &["its rows have shop = north", "also fed by south", "far", "from end to end"])?;
     browser.see("#flow .both", &["west", "the latest change wins"])?;
     assert_eq!(browser.errors()?, [0; 0]);
+    Ok(())
+}
+
+#[test]
+#[tag(NotRemote, "a node needs the extension")]
+fn a_conflict_between_nodes_is_settled_from_both_sides() -> Result<()> {
+    let server = server()?;
+    let nodes @ [a, b] = &pair(&server, "error")?;
+    for db in nodes {
+        db.run(&format!("UPDATE t SET v = '{}' WHERE id = 1", db.name()))?;
+    }
+    for (db, page, offer, answer) in [(a, "b", "Overwrite…", "Overwrite"), (b, "a", "Keep…", "Keep them")] {
+        let (_agent, monitor) = (Agent::start(db, &[])?, Monitor::start(db, &[])?);
+        let browser = Browser::open(&monitor.address)?;
+        browser.click(&format!("subscription {page}"))?;
+        browser.click(offer)?;
+        browser.see("main", &["in this transaction only", "(id)=(1)"])?;
+        browser.click(answer)?;
+        browser.see("h1", &["streaming"])?;
+    }
+    assert_eq!(exchange(nodes)?, ["1|a", "2|old", "3|old"]);
     Ok(())
 }

@@ -8,7 +8,7 @@ mod orphans;
 mod random;
 mod reverse;
 mod status;
-mod two_way;
+pub mod two_way;
 
 use anyhow::Result;
 use pg_cdc_tests::{Database, Server};

@@ -21,7 +21,8 @@ use super::page::{json_response, parse};
 use super::parts::subscription_address;
 use super::{Monitor, failure};
 
-const ACTIONS: [&str; 8] = ["pause", "resume", "overwrite", "skip", "reinitialize", "validate", "trace", "undo"];
+const ACTIONS: [&str; 9] =
+    ["pause", "resume", "overwrite", "keep", "skip", "reinitialize", "validate", "trace", "undo"];
 
 /// An undo must not hold its tables' locks while it waits long for another.
 const LOCK_TIMEOUT: &str = "SET LOCAL lock_timeout = '10s'";
@@ -32,6 +33,7 @@ enum Action {
     Pause { name: String },
     Resume { name: String },
     Overwrite { name: String, lsn: Lsn },
+    Keep { name: String, lsn: Lsn },
     Skip { name: String, lsn: Lsn },
     Reinitialize { name: String, article: Option<String> },
     Validate { name: String },
@@ -81,6 +83,7 @@ async fn perform(monitor: &Monitor, action: Action) -> Result<(String, String)> 
         Action::Pause { name }
         | Action::Resume { name }
         | Action::Overwrite { name, .. }
+        | Action::Keep { name, .. }
         | Action::Skip { name, .. }
         | Action::Reinitialize { name, .. }
         | Action::Validate { name }
@@ -93,6 +96,18 @@ async fn carry_out(monitor: &Monitor, transaction: &Transaction<'_>, action: &Ac
     let call = async |sql: &str, first: &str, second: Option<String>| {
         Ok::<_, Error>(!transaction.query_typed(sql, &[(&first, Type::TEXT), (&second, Type::TEXT)]).await?.is_empty())
     };
+    let decide = async |name: &str, lsn: &Lsn, choice: &str| {
+        // That call takes whichever transaction it is stopped at by now, and the person has agreed to only one.
+        call("CALL cdc.resume_subscription($1, on_conflict => $2)", name, Some(choice.into())).await?;
+        let is_that_one = "SELECT FROM cdc.agent_history WHERE (subscription, lsn) = ($1, $2::pg_lsn)
+                           AND event IN ('overwrite', 'keep') AND event_time >= now()";
+        if call(is_that_one, name, Some(lsn.to_string())).await? {
+            return Ok(());
+        }
+        let message = format!("subscription {name:?} is no longer stopped at transaction {lsn}");
+        Err(Error::new(&SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
+            .hint("Nothing was changed. Its page shows where it is stopped now."))
+    };
     let unknown = |name| Error::new(&SqlState::UNDEFINED_OBJECT, format!("subscription {name:?} does not exist"));
     Ok(match action {
         Action::Pause { name } => {
@@ -104,16 +119,12 @@ async fn carry_out(monitor: &Monitor, transaction: &Transaction<'_>, action: &Ac
             format!("{name} is resumed.")
         }
         Action::Overwrite { name, lsn } => {
-            // That call takes whichever transaction it is stopped at by now, and the person has agreed to only one.
-            call("CALL cdc.resume_subscription($1, on_conflict => 'overwrite')", name, None).await?;
-            let is_that_one = "SELECT FROM cdc.agent_history
-                               WHERE (subscription, event, lsn) = ($1, 'overwrite', $2::pg_lsn) AND event_time >= now()";
-            if !call(is_that_one, name, Some(lsn.to_string())).await? {
-                let message = format!("subscription {name:?} is no longer stopped at transaction {lsn}");
-                return Err(Error::new(&SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
-                    .hint("Nothing was changed. Its page shows where it is stopped now."));
-            }
+            decide(name, lsn, "overwrite").await?;
             format!("Transaction {lsn} will be forced through.")
+        }
+        Action::Keep { name, lsn } => {
+            decide(name, lsn, "keep").await?;
+            format!("Transaction {lsn} will be applied where it meets no conflict.")
         }
         Action::Skip { name, lsn } => {
             call("CALL cdc.skip_transaction($1, $2::pg_lsn)", name, Some(lsn.to_string())).await?;

@@ -81,9 +81,8 @@ pub fn badge(state: &str) -> Markup {
     let tone = match state {
         "ok" | "running" | "streaming" | "equal" | "done" => "good",
         "new" | "snapshot" | "copying" | "starting" => "busy",
-        "paused" | "standby" | "behind" | "warning" | "retry" | "skip" | "overwrite" | "set aside" | "reload" => {
-            "warning"
-        }
+        "paused" | "standby" | "behind" | "warning" | "retry" | "skip" | "overwrite" | "keep" | "set aside"
+        | "reload" => "warning",
         "stopped" | "retrying" | "expired" | "blocked" | "no agent" | "failing" | "needs restart" => "error",
         "error" | "failed" | "stop" | "expire" | "differs" => "error",
         _ => "plain",

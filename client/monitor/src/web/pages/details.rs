@@ -31,6 +31,7 @@ pub struct Status {
     pub publication: String,
     pub subscriber: Option<String>,
     pub format: String,
+    pub conflicts: Option<String>,
     pub last_sync_time: Option<Time>,
     pub error_lsn: Option<Lsn>,
     pub error_sqlstate: Option<String>,

@@ -24,6 +24,7 @@ pub struct Query {
 #[serde(rename_all = "lowercase")]
 enum Means {
     Overwrite,
+    Keep,
     Skip,
     Reinitialize,
 }
@@ -42,6 +43,7 @@ impl Page for Repair {
     fn title(Query { name, by, article }: &Query) -> String {
         match (by, article) {
             (Means::Overwrite, _) => "Force this transaction through?".into(),
+            (Means::Keep, _) => "Keep the subscriber's rows?".into(),
             (Means::Skip, _) => "Skip this transaction?".into(),
             (Means::Reinitialize, None) => format!("Reinitialize {name}?"),
             (Means::Reinitialize, Some(article)) => format!("Copy {article} again?"),
@@ -81,12 +83,9 @@ impl Page for Repair {
         let (effects, question) = match by {
             Means::Skip => (SKIPPING, ask("skip", ("lsn", &lsn), "Skip it")),
             _ if !self.details.has_conflict() => {
-                return next_steps(
-                    "That would not help",
-                    "Overwriting mends only a row that is missing or in the way.",
-                    "",
-                );
+                return next_steps("That would not help", "It settles only a row that is missing or in the way.", "");
             }
+            Means::Keep => (KEEPING, ask("keep", ("lsn", &lsn), "Keep them")),
             _ => (OVERWRITING, ask("overwrite", ("lsn", &lsn), "Overwrite")),
         };
         html! {
@@ -101,6 +100,12 @@ const OVERWRITING: [&str; 3] = [
     "The publisher's rows win, in this transaction only. What the subscriber has in their place is lost.",
     "An insert replaces the row with its key, an update inserts a missing row, and a delete ignores one.",
     "If that is not enough, as when a row collides in another unique index, the table is copied again.",
+];
+
+const KEEPING: [&str; 3] = [
+    "The subscriber's rows win, in this transaction only. Its changes that meet no conflict are applied.",
+    "The publisher's rows that lose are kept in pgcdc.conflicts on the subscriber.",
+    "The nodes are equal again once you have overwritten in the other direction.",
 ];
 
 const SKIPPING: [&str; 3] = [

@@ -140,7 +140,13 @@ impl Subscription {
                     (stop.render(status))
                     (advice(&status.error_hint))
                     @if context.may_control() {
-                        div.buttons { @if self.details.has_conflict() { (offer("overwrite", "Overwrite…")) } (offer("skip", "Skip…")) }
+                        div.buttons {
+                            @if self.details.has_conflict() {
+                                (offer("overwrite", "Overwrite…"))
+                                @if status.conflicts.is_some() { (offer("keep", "Keep…")) }
+                            }
+                            (offer("skip", "Skip…"))
+                        }
                     }
                 }
             }
