@@ -12,7 +12,8 @@ LANGUAGE sql AS $$
 
     DELETE FROM cdc_internal.events WHERE ctid = ANY (ARRAY(
         SELECT ctid FROM cdc_internal.events
-        WHERE subscription_id = subscription AND event NOT IN ('skip', 'overwrite', 'repair', 'set aside', 'take over')
+        WHERE subscription_id = subscription
+          AND event NOT IN ('skip', 'overwrite', 'keep', 'repair', 'set aside', 'take over')
           AND id <= (SELECT id FROM cdc_internal.events
                      WHERE subscription_id = subscription ORDER BY id DESC OFFSET 1000 LIMIT 1)
         FOR UPDATE SKIP LOCKED));

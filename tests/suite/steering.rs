@@ -259,3 +259,17 @@ fn a_drop_waits_for_an_agents_report() -> Result<()> {
     assert_eq!(db.value("SELECT count(*) FROM cdc.subscription_status")?, "0");
     Ok(())
 }
+
+#[test]
+#[tag(NotRemote, "it plays the agent in the catalog")]
+fn a_persons_decisions_outlast_the_last_thousand_events() -> Result<()> {
+    let server = server()?;
+    let db = Replica::of_schema(&server, T)?.publisher;
+    db.run(
+        "SELECT cdc_internal.log_event(id, event, '') FROM cdc_internal.subscriptions,
+         unnest('{skip, overwrite, keep, pause}' || array_fill('progress'::text, '{1000}')) event",
+    )?;
+    let events = "SELECT event, count(*) FROM cdc.agent_history GROUP BY 1 ORDER BY 1";
+    assert_eq!(db.rows(events)?, ["keep|1", "overwrite|1", "progress|1000", "skip|1"]);
+    Ok(())
+}
