@@ -31,7 +31,7 @@ CREATE TABLE pgcdc.conflicts (
     table_name   text NOT NULL,
     key          jsonb NOT NULL,
     conflict     text NOT NULL,
-    lsn          pg_lsn,          -- the publisher's transaction; NULL for a copy
+    lsn          pg_lsn,          -- the publisher's transaction; NULL for a copy or an orphan
     winner       text NOT NULL,   -- 'publisher' or 'subscriber'
     losing_row   jsonb,           -- each value as text; NULL where a delete has lost
     winning_row  jsonb
