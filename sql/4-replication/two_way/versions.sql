@@ -73,7 +73,8 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
         WHERE two_way AND ((surroundings->>'node')::uuid = peer) IS NOT FALSE AND event IN ('skip', 'overwrite', 'keep')
         ORDER BY e.lsn, e.id DESC)
     SELECT coalesce(json_object_agg(encode(key, 'hex')::uuid, changes), '{}')
-    FROM (SELECT key, json_agg(json_build_object('node', here.id, 'lsn', lsn, 'xid', xid::text::numeric, 'wins', wins))
+    FROM (SELECT key, json_agg(json_build_object('node', here.id, 'lsn', lsn, 'xid', xid::text::numeric, 'wins', wins)
+                               ORDER BY lsn)
           FROM cdc_internal.row_versions v JOIN decisions USING (lsn), cdc_internal.node here
           WHERE key = ANY (ARRAY(SELECT uuid_send(unnest(keys)))) AND relation = wanted
             AND v.node = cdc_internal.stored_node(here.id)

@@ -50,7 +50,7 @@ fn the_same_choice_in_both_directions_is_refused() -> Result<()> {
         quarrel(nodes).and_then(|()| decide(a, choice)).and_then(|()| Agent::once(a))?;
         let before = a.rows(ROWS)?;
         decide(b, choice)?;
-        let words = ["would leave the nodes different", "(id)=(1)", &format!("on_conflict => '{opposite}'")];
+        let words = ["could leave the nodes different", "(id)=(1)", &format!("on_conflict => '{opposite}'")];
         assert_mentions(&command(b, 1, ONCE)?, &words);
         assert_eq!(a.rows(ROWS)?, before);
         decide(b, opposite)?;
@@ -65,7 +65,7 @@ fn of_two_equal_choices_that_are_made_at_once_one_must_be_changed() -> Result<()
     let nodes @ [a, b] = &pair(&server, "error")?;
     quarrel(nodes).and_then(|()| nodes.iter().try_for_each(|db| decide(db, "overwrite")))?;
     for db in nodes {
-        assert_mentions(&command(db, 1, ONCE)?, &["would leave the nodes different"]);
+        assert_mentions(&command(db, 1, ONCE)?, &["could leave the nodes different"]);
     }
     decide(a, "keep").and_then(|()| b.run("CALL cdc.resume_subscription('a')"))?;
     assert_eq!(exchange(nodes)?, ["1|b", "3|b", "4|b"]);
@@ -83,12 +83,38 @@ fn a_transaction_that_has_won_one_row_and_lost_another_is_skipped_and_repaired()
     Agent::once(a)?;
     for choice in ["overwrite", "keep"] {
         decide(b, choice)?;
-        assert_mentions(&command(b, 1, ONCE)?, &["would leave the nodes different", "--repair"]);
+        assert_mentions(&command(b, 1, ONCE)?, &["could leave the nodes different", "--repair"]);
     }
     let lsn = b.value("SELECT error_lsn FROM cdc.subscription_status")?;
     b.run(&format!("CALL cdc.skip_transaction('a', '{lsn}')"))?;
     command(b, 0, &["validate", "--subscription", "a", "--repair"])?;
     assert_eq!(exchange(nodes)?, ["1|a", "2|b", "3|b"]);
+    Ok(())
+}
+
+#[test]
+fn a_choice_is_checked_though_the_row_is_as_its_change_expects() -> Result<()> {
+    let server = server()?;
+    let nodes @ [a, b] = &pair(&server, "error")?;
+    a.run("UPDATE t SET v = v WHERE id = 1").and_then(|()| b.run("UPDATE t SET v = 'b' WHERE id = 1"))?;
+    decide(a, "overwrite").and_then(|()| Agent::once(a)).and_then(|_| decide(b, "overwrite"))?;
+    assert_mentions(&command(b, 1, ONCE)?, &["could leave the nodes different"]);
+    decide(b, "keep")?;
+    assert_eq!(exchange(nodes)?, ["1|old", "2|old", "3|old"]);
+    Ok(())
+}
+
+#[test]
+fn a_choice_leaves_to_the_rule_the_rows_that_it_can_settle() -> Result<()> {
+    let server = server()?;
+    let schema = format!("{T} INSERT INTO t VALUES (1, 'old'); CREATE TABLE keyless AS SELECT 1 n");
+    let nodes @ [a, b] = &[node(&server, "a", &schema)?, node(&server, "b", "")?];
+    join(nodes, "latest")?;
+    for db in nodes {
+        db.run(&format!("UPDATE t SET v = '{}'; DELETE FROM keyless", db.name()))?;
+    }
+    decide(a, "keep").and_then(|()| decide(b, "keep"))?;
+    assert_eq!(exchange(nodes)?, ["1|b"]);
     Ok(())
 }
 

@@ -241,17 +241,22 @@ impl<'a> Contest<'_, 'a> {
         let (found, digest) = (self.present[place].take(), digests.get(place).copied());
         let is_as_expected = found.as_ref().map(|found| found.row) == old;
         let known = (digest.map_or(&[][..], |digest| versions.of_row(digest)), &versions.table[..]);
-        let (judged, source) = ((&change.stamp, change.manner), destination.source());
-        let verdict = self.rule.judge(judged, source, known, is_as_expected);
+        let source = destination.source();
+        let mut verdict = self.rule.judge(&change.stamp, source, known, is_as_expected);
         let is_conflict = !is_as_expected || verdict != Verdict::Wins;
         if is_conflict {
             let kind = Kind::of(old.is_some(), new.is_some(), found.is_some());
+            // A person settles only what the rule leaves open, since the other direction goes by the rule.
             if verdict == Verdict::Stops {
-                return Err(destination.blame(unsettled(kind, self.rule, self.subscription), old.or(new)));
-            }
-            let choice_matters = found.as_ref().map(|found| found.row) != new;
-            if choice_matters && digest.is_some_and(|key| decisions.clash_with(judged, source, key)) {
-                return Err(destination.blame(clash(kind, change.manner, self.subscription), old.or(new)));
+                let stop = |error| Err(destination.blame(error, old.or(new)));
+                verdict = match change.manner {
+                    Manner::Overwrite => Verdict::Wins,
+                    Manner::Keep => Verdict::Loses,
+                    _ => return stop(unsettled(kind, self.rule, self.subscription)),
+                };
+                if digest.is_some_and(|key| decisions.clash_with(verdict, &change.stamp, source, key)) {
+                    return stop(clash(kind, verdict, self.subscription));
+                }
             }
             let ours = found.as_ref().map(|found| found.values(destination));
             let theirs = new.map(|new| Present::from(new).values(destination));
@@ -323,12 +328,12 @@ fn unsettled(kind: Kind, rule: &Rule, subscription: &str) -> Error {
     ))
 }
 
-fn clash(kind: Kind, manner: Manner, subscription: &str) -> Error {
-    let (winner, opposite) =
-        if manner == Manner::Overwrite { ("subscriber", "keep") } else { ("publisher", "overwrite") };
+fn clash(kind: Kind, verdict: Verdict, subscription: &str) -> Error {
+    let (winner, opposite) = if verdict == Verdict::Wins { ("subscriber", "keep") } else { ("publisher", "overwrite") };
     conflict(kind).remedy(format!(
-        "In the other direction the {winner}'s row has been chosen, so this choice would leave the nodes different. {} \
-         agrees with that one. If both choices are refused, skip the transaction and run pgcdc validate --repair.",
+        "In the other direction the {winner}'s row has won, so this choice could leave the nodes different. {} agrees \
+         with that. If the other direction has stopped with this message too, change only one, and resume the other. \
+         If both choices are refused here, skip the transaction, and run pgcdc validate --repair on this publisher.",
         resume(subscription, opposite)
     ))
 }

@@ -8,13 +8,13 @@ use std::collections::BTreeMap;
 use pg_cdc_protocol::documents::{KeyDigest, NodeId};
 use pg_cdc_protocol::{Lsn, RelationId, Xid};
 use pgcdc_connection::Session;
-use pgcdc_delivery::{Manner, Stamp};
+use pgcdc_delivery::Stamp;
 use pgcdc_error::Result;
 use serde::Deserialize;
 use uuid::Uuid;
 
 use super::versions::key_array;
-use super::{ask, call};
+use super::{Verdict, ask, call};
 
 /// A change that the subscriber has made to a row.
 #[derive(Deserialize)]
@@ -26,7 +26,7 @@ struct Decided {
     wins: bool,
 }
 
-/// By [`KeyDigest`].
+/// By [`KeyDigest`], the oldest first.
 #[derive(Default, Deserialize)]
 pub struct Decisions(BTreeMap<Uuid, Vec<Decided>>);
 
@@ -37,10 +37,16 @@ impl Decisions {
         ask(subscriber, &sql, &[&sender.0, &table.0.to_string(), &key_array(keys)]).await
     }
 
-    /// Whether a change to the publisher's table `relation` has been given the same choice as one of its rivals.
-    pub fn clash_with(&self, (stamp, manner): (&Stamp, Manner), relation: RelationId, key: KeyDigest) -> bool {
+    /// Whether this `verdict` on a change to the publisher's table `relation` would leave the nodes with two rows.
+    ///
+    /// A node ends with the last of the other's changes that has won, or else with its own last. So no two rivals may
+    /// both win, and for a change to lose, its last rival must win.
+    pub fn clash_with(&self, verdict: Verdict, stamp: &Stamp, relation: RelationId, key: KeyDigest) -> bool {
         let decided = self.0.get(&Uuid::from_bytes(key)).into_iter().flatten();
         let mut rivals = decided.filter(|it| !stamp.seen.has(relation, &it.node, it.lsn, it.xid));
-        manner.is_decided() && rivals.any(|rival| rival.wins == (manner == Manner::Overwrite))
+        match verdict {
+            Verdict::Wins => rivals.any(|rival| rival.wins),
+            _ => rivals.next_back().is_some_and(|last| !last.wins),
+        }
     }
 }

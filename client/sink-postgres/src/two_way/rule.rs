@@ -10,7 +10,7 @@
 
 use pg_cdc_protocol::RelationId;
 use pg_cdc_protocol::documents::{Conflicts, NodeId};
-use pgcdc_delivery::{Manner, Stamp};
+use pgcdc_delivery::Stamp;
 
 use super::Nodes;
 use super::versions::{RowVersion, TableVersion};
@@ -78,7 +78,7 @@ impl Rule {
     /// its `table`, and the row may be just `as_expected`.
     pub fn judge(
         &self,
-        (stamp, manner): (&Stamp, Manner),
+        stamp: &Stamp,
         relation: RelationId,
         (row, table): (&[RowVersion], &[TableVersion]),
         is_as_expected: bool,
@@ -92,16 +92,13 @@ impl Rule {
         let is_replaced = |it: &TableVersion| {
             is_other(&it.node) && it.wholesale_lsn.is_some_and(|lsn| !stamp.seen.reaches(relation, &it.node, lsn))
         };
-        match manner {
-            Manner::Overwrite => Verdict::Wins,
-            Manner::Keep if !is_as_expected || rivals.clone().next().is_some() => Verdict::Loses,
+        let beats = |rival: &RowVersion| Some(&rival.node) == self.main.as_ref() || self.is_by_time && is_later(rival);
+        match rivals.clone().next().is_some() {
             _ if self.is_sender_main => Verdict::Wins,
-            _ if rivals.clone().any(|it| Some(&it.node) == self.main.as_ref() || self.is_by_time && is_later(it)) => {
-                Verdict::Loses
-            }
-            _ if is_as_expected && (self.is_by_time || rivals.clone().next().is_none()) => Verdict::Wins,
-            // Where no change explains why the row differs, the other node may let ours win too.
-            _ if self.is_by_time && (rivals.next().is_some() || table.iter().any(is_replaced)) => Verdict::Wins,
+            true if rivals.any(beats) => Verdict::Loses,
+            true if self.is_by_time => Verdict::Wins,
+            false if is_as_expected || self.is_by_time && table.iter().any(is_replaced) => Verdict::Wins,
+            // Where no change explains why the row differs, the other node might let ours win too.
             _ => Verdict::Stops,
         }
     }
