@@ -21,7 +21,8 @@ const HERE: &[u8] = b"00000000-0000-0000-0000-000000000000";
 #[derive(Default)]
 pub struct Versions {
     tables: HashMap<RelationId, TableVersion>,
-    rows: HashMap<(RelationId, KeyDigest), Transaction>,
+    /// For each transaction, since a person may decide on any of them.
+    rows: HashMap<(RelationId, KeyDigest, Lsn), Transaction>,
 }
 
 /// As in `cdc_internal.table_versions`.
@@ -45,7 +46,9 @@ impl Versions {
         let value = |row: Option<Row<'a>>, place: usize| row.and_then(|row| row.values().nth(layout[place]));
         for row in [old, new].into_iter().filter(Option::is_some) {
             let sent = |place| value(row, place).unwrap_or(Value::Null).or(value(old, place).unwrap_or(Value::Null));
-            self.rows.extend(route.digester.digest(sent).map(|key| ((route.table.relation, key), current.dated())));
+            if let Some(key) = route.digester.digest(sent) {
+                self.rows.insert((route.table.relation, key, current.transaction.lsn), current.dated());
+            }
         }
     }
 
@@ -75,7 +78,7 @@ impl Versions {
             let row = |(relation, TableVersion { lsn, wholesale_lsn, converted_lsn })| json!({ "relation": relation, "lsn": lsn, "wholesale_lsn": wholesale_lsn, "converted_lsn": converted_lsn });
             store::note_changes(&self.tables.drain().map(row).collect());
         }
-        append(row_versions, self.rows.drain(), |table, ((relation, key), transaction)| {
+        append(row_versions, self.rows.drain(), |table, ((relation, key, _), transaction)| {
             table.push([
                 Field::Bigint(relation.0.into()),
                 Field::Bytes(&key),

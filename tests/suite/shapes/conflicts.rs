@@ -119,6 +119,19 @@ fn a_choice_leaves_to_the_rule_the_rows_that_it_can_settle() -> Result<()> {
 }
 
 #[test]
+fn a_choice_is_checked_against_each_of_the_changes_that_were_captured_together() -> Result<()> {
+    let server = server()?;
+    let nodes @ [a, b] = &pair(&server, "error")?;
+    a.run("CALL cdc.pause_capture()")?;
+    [a, a, b].into_iter().try_for_each(|db| db.run(&format!("UPDATE t SET v = v || '{}' WHERE id = 1", db.name())))?;
+    a.run("CALL cdc.resume_capture()").and_then(|()| decide(a, "overwrite")).and_then(|()| decide(b, "overwrite"))?;
+    assert_mentions(&command(b, 1, ONCE)?, &["could leave the nodes different"]);
+    decide(b, "keep").and_then(|()| decide(a, "overwrite"))?;
+    assert_eq!(exchange(nodes)?, ["1|oldaa", "2|old", "3|old"]);
+    Ok(())
+}
+
+#[test]
 fn a_change_that_builds_on_a_losing_one_stops_though_its_row_is_as_it_expects() -> Result<()> {
     let server = server()?;
     let nodes @ [a, b] = &pair(&server, "error")?;
