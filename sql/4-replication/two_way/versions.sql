@@ -58,26 +58,32 @@ BEGIN
                       FROM unnest(versions)));
 END $$;
 
-/* By key, this node's changes to these rows that a person has decided on, in its subscription to node "peer". */
+/*
+ * By key, this node's changes to these rows whose fate on node "peer" is known.  One that has been delivered without a
+ * person's choice has won.
+ */
 CREATE FUNCTION cdc_internal.node_decisions(caller cdc_internal.caller, peer uuid, wanted bigint, keys uuid[])
 RETURNS json
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT cdc_internal.require_replicator(caller);
 
-    WITH decisions AS (
-        SELECT DISTINCT ON (e.lsn) e.lsn, event = 'overwrite' AS wins
-        FROM cdc_internal.subscriptions s
-        JOIN cdc_internal.deliveries ON subscription_id = s.id
-        JOIN cdc_internal.events e USING (subscription_id, epoch)
+    WITH feeds AS (
+        SELECT subscription_id, epoch, CASE WHEN fed = peer THEN applied_lsn END AS delivered_lsn
+        FROM cdc_internal.subscriptions s JOIN cdc_internal.deliveries ON subscription_id = s.id,
+             CAST(surroundings->>'node' AS uuid) fed
         -- An agent may stop before it has said which node it feeds.
-        WHERE two_way AND ((surroundings->>'node')::uuid = peer) IS NOT FALSE AND event IN ('skip', 'overwrite', 'keep')
-        ORDER BY e.lsn, e.id DESC)
+        WHERE two_way AND (fed = peer) IS NOT FALSE ORDER BY fed FETCH FIRST ROW WITH TIES),
+    decisions AS (
+        SELECT DISTINCT ON (lsn) lsn, event = 'overwrite' AS wins
+        FROM feeds JOIN cdc_internal.events USING (subscription_id, epoch)
+        WHERE event IN ('skip', 'overwrite', 'keep') ORDER BY lsn, id DESC)
     SELECT coalesce(json_object_agg(encode(key, 'hex')::uuid, changes), '{}')
-    FROM (SELECT key, json_agg(json_build_object('node', here.id, 'lsn', lsn, 'xid', xid::text::numeric, 'wins', wins)
-                               ORDER BY lsn)
-          FROM cdc_internal.row_versions v JOIN decisions USING (lsn), cdc_internal.node here
+    FROM (SELECT key, json_agg(json_build_object('node', here.id, 'lsn', lsn, 'xid', xid::text::numeric,
+                                                 'wins', wins IS NOT FALSE) ORDER BY lsn)
+          FROM cdc_internal.row_versions v LEFT JOIN decisions USING (lsn), cdc_internal.node here
           WHERE key = ANY (ARRAY(SELECT uuid_send(unnest(keys)))) AND relation = wanted
             AND v.node = cdc_internal.stored_node(here.id)
+            AND (wins IS NOT NULL OR lsn <= (SELECT max(delivered_lsn) FROM feeds))
           GROUP BY key) decided(key, changes);
 $$;
 

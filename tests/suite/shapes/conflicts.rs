@@ -132,6 +132,19 @@ fn a_choice_is_checked_against_each_of_the_changes_that_were_captured_together()
 }
 
 #[test]
+fn a_change_cannot_overwrite_one_that_has_won_before_it_was_captured() -> Result<()> {
+    let server = server()?;
+    let nodes @ [a, b] = &pair(&server, "error")?;
+    a.run("CALL cdc.pause_capture()").and_then(|()| a.run("UPDATE t SET v = v WHERE id = 1"))?;
+    b.run("UPDATE t SET v = 'b' WHERE id = 1").and_then(|()| Agent::once(b))?;
+    a.run("CALL cdc.resume_capture()").and_then(|()| decide(a, "overwrite"))?;
+    assert_mentions(&command(a, 1, ONCE)?, &["could leave the nodes different"]);
+    decide(a, "keep")?;
+    assert_eq!(exchange(nodes)?, ["1|b", "2|old", "3|old"]);
+    Ok(())
+}
+
+#[test]
 fn a_change_that_builds_on_a_losing_one_stops_though_its_row_is_as_it_expects() -> Result<()> {
     let server = server()?;
     let nodes @ [a, b] = &pair(&server, "error")?;
