@@ -5,8 +5,8 @@ use pg_cdc_protocol::name::{Quoted, list};
 use pgcdc_error::{Error, literal};
 
 /// Completes an error's hint with the very call that gets the subscription going again.
-pub fn advise(error: Error, subscription: &str, articles: &[Article]) -> Error {
-    let name = literal(subscription);
+pub fn advise(error: Error, subscription: &Subscription, articles: &[Article]) -> Error {
+    let name = literal(&subscription.name);
     let article =
         articles.iter().find(|article| Some(article.definition.shown().as_str()) == error.report().table.as_deref());
     let source = article
@@ -25,6 +25,12 @@ pub fn advise(error: Error, subscription: &str, articles: &[Article]) -> Error {
         }
         _ if error.has_remedy() => return error,
         (Some(hint), _) => format!("{hint} Then {resume}."),
+        (None, _) if error.is_conflict() && subscription.conflicts.is_some() => format!(
+            "Both ends have written, and no rule can settle a second unique index or a table without a key. \
+             CALL cdc.resume_subscription({name}, on_conflict => 'overwrite') lets the publisher's rows win in this \
+             transaction, and 'keep' the subscriber's. If the subscription in the other direction has stopped too, \
+             make the opposite choice there."
+        ),
         (None, _) if error.is_conflict() => format!(
             "The subscriber's rows were changed by hand, or it has a unique index of its own. \
              pgcdc validate --repair gives it the publisher's rows wherever they differ, and gets it going. \

@@ -148,7 +148,7 @@ impl<K: Sink> Delivery<K> {
         let mut state = DeliveryStatus::Retrying;
         if !error.is_transient() {
             let articles = if let Ok(source) = &source { source.articles().await.ok() } else { None };
-            error = advise(error, &self.subscription.name, &articles.unwrap_or_default());
+            error = advise(error, &self.subscription, &articles.unwrap_or_default());
             state = DeliveryStatus::Stopped;
             self.flush_anew().await;
         }

@@ -145,6 +145,16 @@ fn a_change_cannot_overwrite_one_that_has_won_before_it_was_captured() -> Result
 }
 
 #[test]
+fn a_repair_leaves_a_conflict_to_a_person() -> Result<()> {
+    let server = server()?;
+    let nodes @ [a, b] = &pair(&server, "error")?;
+    quarrel(nodes)?;
+    assert_mentions(&command(a, 1, &["validate", "--subscription", "b", "--repair"])?, &["conflict:", "'keep'"]);
+    assert_eq!(b.rows(ROWS)?, ["1|b", "3|b", "4|b"]);
+    Ok(())
+}
+
+#[test]
 fn a_change_that_builds_on_a_losing_one_stops_though_its_row_is_as_it_expects() -> Result<()> {
     let server = server()?;
     let nodes @ [a, b] = &pair(&server, "error")?;
@@ -166,7 +176,7 @@ fn rows_with_two_keys_and_one_unique_value_are_for_a_person_to_choose_between() 
     join(nodes, "latest")?;
     a.run("INSERT INTO t VALUES (1, 'x')").and_then(|()| b.run("INSERT INTO t VALUES (2, 'x'), (3, 'y')"))?;
     for (db, name, choice) in [(a, "b", "overwrite"), (b, "a", "keep")] {
-        assert_mentions(&command(db, 1, ONCE)?, &["duplicate key value"]);
+        assert_mentions(&command(db, 1, ONCE)?, &["duplicate key value", "the opposite choice"]);
         db.run(&format!("CALL cdc.resume_subscription('{name}', on_conflict => '{choice}')"))?;
     }
     assert_eq!(exchange(nodes)?, ["1|x", "3|y"]);

@@ -92,7 +92,7 @@ impl PostgresSink {
         let (articles, requests) = (self.articles(), publisher.state(Lsn(0)).await?.requests);
         for (_, definition) in articles.live().filter(|&(id, _)| !articles.awaits_copy(id, &requests)) {
             if let Err(error) = Destination::find(subscriber, definition).await {
-                return Err(advise(error, &subscription.name, &publisher.articles().await?));
+                return Err(advise(error, subscription, &publisher.articles().await?));
             }
         }
         subscriber.commit().await

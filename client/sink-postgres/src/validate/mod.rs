@@ -35,8 +35,10 @@ use crate::two_way::{make_safe, unsent};
 
 /// Compares every article of a subscription, and with `repairs` makes the subscriber's equal.
 pub async fn run(mut delivery: Delivery<PostgresSink>, repairs: bool) -> Result<Report> {
-    (delivery.may_overwrite, delivery.uses_lulls) = (repairs, false);
     let mut sink = delivery.connect().await?;
+    // Between two writers it takes a choice that is on record, which the other direction's is checked against.
+    let is_one_way = sink.connections.subscription.conflicts.is_none();
+    (delivery.may_overwrite, delivery.uses_lulls) = (repairs && is_one_way, false);
     sink.require_snapshot().await?;
     sink.close().await;
     despite_races(async || {
