@@ -104,8 +104,10 @@ fn a_dropped_columns_domain_does_not_hold_for_later_rows() -> Result<()> {
     let schema = "CREATE DOMAIN filled AS text DEFAULT 'none'; CREATE DOMAIN required AS int NOT NULL;
                   CREATE TABLE t (id int PRIMARY KEY, v filled, n required); INSERT INTO t VALUES (1, 'one', 1)";
     let replica = carrying(&server, schema, "{insert}")?;
+    replica.subscriber.run("CREATE VIEW report AS SELECT id, v FROM t")?;
     let migration = "ALTER TABLE t DROP v, DROP n; INSERT INTO t VALUES (2)";
     assert_eq!(after(&replica, migration)?, ["1|one|1", "2|NULL|NULL"]);
+    assert_eq!(replica.subscriber.rows("SELECT v FROM report ORDER BY id")?, ["one", "NULL"]);
     Ok(())
 }
 

@@ -131,8 +131,13 @@ pub async fn reshape(
         Rows::Kept(fills) => (Some(fills), true),
     };
     let released = sequences::release(subscriber, old, Some(new)).await?;
-    alter(subscriber, new, drops_and_renames(&mut found, old, new)).await?;
     let (mut actions, mut kept, mut retyped) = (Vec::new(), Vec::new(), Vec::new());
+    let freed = kept_domains(&found, old, new);
+    for (name, base_type) in &freed {
+        actions.push(format!("ALTER {} TYPE {base_type}", Quoted::new(name)));
+        retyped.push(name.as_str());
+    }
+    alter(subscriber, new, drops_and_renames(&mut found, old, new)).await?;
     for column in in_order(&found, new) {
         let (name, was) = (Quoted::new(&column.name), old.column(column.number));
         let Some(present) = found.column(&column.name) else {
@@ -241,7 +246,7 @@ fn addition(column: &Column, fill: Option<&str>) -> Vec<String> {
 fn drops_and_renames(found: &mut Found, old: &Definition, new: &Definition) -> Vec<String> {
     let mut dropped: Vec<_> = old.columns.iter().filter(|was| new.column(was.number).is_none()).collect();
     dropped.sort_by_key(|was| was.generated.is_none());
-    let mut actions: Vec<_> = dropped.iter().flat_map(|was| removal(found, was, (old, new))).collect();
+    let mut actions: Vec<_> = dropped.iter().flat_map(|was| removal(found, was, new)).collect();
     found.columns.retain(|present| dropped.iter().all(|was| was.name != present.name));
 
     let (mut second_halves, taken) = (Vec::new(), Vec::from_iter(found.columns.iter().map(|it| it.name.clone())));
@@ -262,19 +267,31 @@ fn drops_and_renames(found: &mut Found, old: &Definition, new: &Definition) -> V
     actions.into_iter().chain(second_halves).collect()
 }
 
-/// An archive has the only copy of its rows' values, so there the column stays, under another name.
-fn removal(found: &Found, was: &Column, (old, new): (&Definition, &Definition)) -> Vec<String> {
-    let (name, stem) = (Quoted::new(&was.name), format!("{}_dropped", was.name));
-    let kept = found.column(&was.name).filter(|it| new.operations.keep_rows() && !it.is_generated);
-    let aside = (1..=u32::MAX).map(|number| numbered(&stem, number)).find(|aside| found.column(aside).is_none());
-    let Some((kept, aside)) = kept.zip(aside) else { return vec![format!("DROP IF EXISTS {name}")] };
-    // A domain would refuse the NULLs of later rows, or give them its default.
-    let is_domain = old.types.iter().any(|it| it.id == was.type_id.0 && matches!(it.form, Form::Domain(_)));
-    let retyping = is_domain.then(|| format!("TYPE {}", kept.base_type));
-    let actions =
-        ["DROP IDENTITY IF EXISTS", "DROP DEFAULT", "DROP NOT NULL"].map(String::from).into_iter().chain(retyping);
+/// An archive has the only copy of its rows' values, so there a dropped column stays, under this name.
+fn kept_name(found: &Found, was: &Column, new: &Definition) -> Option<String> {
+    found.column(&was.name).filter(|it| new.operations.keep_rows() && !it.is_generated)?;
+    let stem = format!("{}_dropped", was.name);
+    (1..=u32::MAX).map(|number| numbered(&stem, number)).find(|aside| found.column(aside).is_none())
+}
+
+fn removal(found: &Found, was: &Column, new: &Definition) -> Vec<String> {
+    let name = Quoted::new(&was.name);
+    let Some(aside) = kept_name(found, was, new) else { return vec![format!("DROP IF EXISTS {name}")] };
+    let actions = ["DROP IDENTITY IF EXISTS", "DROP DEFAULT", "DROP NOT NULL"];
     let renaming = format!("RENAME {name} TO {}", Quoted::new(&aside));
-    actions.map(|action| format!("ALTER {name} {action}")).chain([renaming]).collect()
+    actions.map(|action| format!("ALTER {name} {action}")).into_iter().chain([renaming]).collect()
+}
+
+/// The columns that stay, each with the base type of its domain, which would refuse the NULLs of later rows, or give them
+/// its default.
+fn kept_domains(found: &Found, old: &Definition, new: &Definition) -> Vec<(String, String)> {
+    let is_domain =
+        |was: &Column| old.types.iter().any(|it| it.id == was.type_id.0 && matches!(it.form, Form::Domain(_)));
+    let dropped = old.columns.iter().filter(|was| new.column(was.number).is_none() && is_domain(was));
+    let freed = |was: &Column| {
+        Some((kept_name(found, was, new)?, format!("{}{}", found.column(&was.name)?.base_type, was.collate)))
+    };
+    dropped.filter_map(freed).collect()
 }
 
 /// NOT NULL, the default and the identity. None of them touches a row.
