@@ -4,7 +4,7 @@ use anyhow::Result;
 use pg_cdc_tests::{Agent, Monitor};
 
 use super::browser::Browser;
-use crate::shapes::two_way::{exchange, pair};
+use crate::shapes::two_way::{exchange, join, pair};
 use crate::shapes::{node, subscribe};
 use crate::stage::{T, server};
 
@@ -46,5 +46,20 @@ fn a_conflict_between_nodes_is_settled_from_both_sides() -> Result<()> {
         browser.see("h1", &["streaming"])?;
     }
     assert_eq!(exchange(nodes)?, ["1|a", "2|old", "3|old"]);
+    Ok(())
+}
+
+#[test]
+#[tag(NotRemote, "a node needs the extension")]
+fn an_orphan_can_be_let_in() -> Result<()> {
+    let server = server()?;
+    let schema = "CREATE TABLE t (id int PRIMARY KEY, up int REFERENCES t); INSERT INTO t VALUES (1)";
+    let nodes @ [a, b] = &[node(&server, "a", schema)?, node(&server, "b", "")?];
+    join(nodes, "error").and_then(|()| a.run("INSERT INTO t VALUES (2, 1)")).and_then(|()| b.run("DELETE FROM t"))?;
+    let (_agent, monitor) = (Agent::start(a, &[])?, Monitor::start(a, &[])?);
+    let browser = Browser::open(&monitor.address)?;
+    ["subscription b", "Overwrite…", "Overwrite"].into_iter().try_for_each(|words| browser.click(words))?;
+    b.wait_until("SELECT EXISTS (SELECT FROM t WHERE id = 2)")?;
+    assert_eq!(b.rows("SELECT conflict FROM pgcdc.conflicts")?, ["parent_missing"]);
     Ok(())
 }

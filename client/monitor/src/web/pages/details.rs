@@ -69,10 +69,13 @@ impl Details {
         distributor.look(DETAILS, (name, PAGE_SIZE, article_page, event_page)).await
     }
 
-    /// Whether a row is missing or in the way, which is all that overwriting mends.
+    /// Whether overwriting would get it going: a row is missing or in the way. Between two writers it may also be an
+    /// orphan, or have missed a migration.
     pub fn has_conflict(&self) -> bool {
-        let error = self.status.error_sqlstate.as_ref().zip(self.status.error_key.clone());
-        error.is_some_and(|(code, key)| Error::new(&SqlState::from_code(code), "").in_row(key).is_conflict())
+        let Status { conflicts, error_sqlstate, error_key, .. } = &self.status;
+        let Some(code) = error_sqlstate.as_deref().map(SqlState::from_code) else { return false };
+        conflicts.is_some() && [SqlState::FOREIGN_KEY_VIOLATION, SqlState::DATA_EXCEPTION].contains(&code)
+            || error_key.clone().is_some_and(|key| Error::new(&code, "").in_row(key).is_conflict())
     }
 
     /// The transaction that can be forced or skipped.

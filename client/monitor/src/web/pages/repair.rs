@@ -86,6 +86,7 @@ impl Page for Repair {
                 return next_steps("That would not help", "It settles only a row that is missing or in the way.", "");
             }
             Means::Keep => (KEEPING, ask("keep", ("lsn", &lsn), "Keep them")),
+            _ if self.details.status.conflicts.is_some() => (PREVAILING, ask("overwrite", ("lsn", &lsn), "Overwrite")),
             _ => (OVERWRITING, ask("overwrite", ("lsn", &lsn), "Overwrite")),
         };
         html! {
@@ -100,6 +101,12 @@ const OVERWRITING: [&str; 3] = [
     "The publisher's rows win, in this transaction only. What the subscriber has in their place is lost.",
     "An insert replaces the row with its key, an update inserts a missing row, and a delete ignores one.",
     "If that is not enough, as when a row collides in another unique index, the table is copied again.",
+];
+
+const PREVAILING: [&str; 3] = [
+    "The publisher's rows win, in this transaction only. An orphan is let in.",
+    "The subscriber's rows that lose are kept in pgcdc.conflicts there.",
+    "If the other direction has stopped too, the nodes are equal again once you have chosen Keep there.",
 ];
 
 const KEEPING: [&str; 3] = [
