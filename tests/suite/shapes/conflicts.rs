@@ -135,12 +135,19 @@ fn a_choice_is_checked_against_each_of_the_changes_that_were_captured_together()
 fn a_change_cannot_overwrite_one_that_has_won_before_it_was_captured() -> Result<()> {
     let server = server()?;
     let nodes @ [a, b] = &pair(&server, "error")?;
-    a.run("CALL cdc.pause_capture()").and_then(|()| a.run("UPDATE t SET v = v WHERE id = 1"))?;
-    b.run("UPDATE t SET v = 'b' WHERE id = 1").and_then(|()| Agent::once(b))?;
+    let agent = Agent::start(b, &[])?;
+    let deliver = |id: i32| {
+        b.run(&format!("UPDATE t SET v = 'b' WHERE id = {id}"))?;
+        b.run("SELECT cdc.wait_for_subscription('a', '60 s')")
+    };
+    // An agent waits for the subscriber's capture before its first change to a table.
+    deliver(2).and_then(|()| a.run("CALL cdc.pause_capture()"))?;
+    a.run("UPDATE t SET v = v WHERE id = 1").and_then(|()| deliver(1))?;
+    drop(agent);
     a.run("CALL cdc.resume_capture()").and_then(|()| decide(a, "overwrite"))?;
     assert_mentions(&command(a, 1, ONCE)?, &["could leave the nodes different"]);
     decide(a, "keep")?;
-    assert_eq!(exchange(nodes)?, ["1|b", "2|old", "3|old"]);
+    assert_eq!(exchange(nodes)?, ["1|b", "2|b", "3|old"]);
     Ok(())
 }
 
