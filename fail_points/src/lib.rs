@@ -29,7 +29,9 @@ pub enum Point {
     QueuesCleaned,
     /// The same for history.
     HistoryCleaned,
-    /// The agent has loaded a snapshot, and not committed.
+    /// The agent has found that the subscriber lacks a snapshot, and not yet looked at its tables.
+    SnapshotBegun,
+    /// It has loaded a snapshot, and not committed.
     SnapshotLoaded,
     /// It has applied changes, and not committed.
     Applied,

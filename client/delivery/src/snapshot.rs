@@ -19,6 +19,7 @@
 
 use std::time::{Duration, Instant};
 
+use pg_cdc_fail_points::Point;
 use pg_cdc_protocol::documents::{
     Article, ArticleReport, ArticleStatus, Clock, CopyRequests, DeliveryReport, DeliveryStatus, Event, Note,
     SnapshotInfo, Tally, VersionVector,
@@ -51,6 +52,7 @@ pub async fn take<K: Sink>(source: &K::Source, sink: &mut K) -> Result<()> {
             return Err(unknown_subscriber(lsn, "has no record of it", hint));
         }
     }
+    Point::SnapshotBegun.pass();
     let (status, tally) = (DeliveryStatus::Snapshot, Tally::default());
     source.report(&DeliveryReport { epoch, state: status, error: None, applied_lsn: None, tally }).await?;
 

@@ -118,6 +118,8 @@ impl Topics {
             let is_claimed = self.kafka.state.claim_on(name).is_some();
             let has_others = start_anew && !is_claimed && self.has_messages(name, all[name]).await?;
             if has_others && self.subscription.if_not_empty != IfNotEmpty::Truncate {
+                // They may be from another agent of this subscription.
+                self.kafka.confirm_turn().await?;
                 let hint = "Delete it, or have a truncate event and the table's rows follow those: \
                             give this subscription if_not_empty => 'truncate'.";
                 return Err(refusal(format!("topic {name} has messages already"), hint));

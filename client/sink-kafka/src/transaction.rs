@@ -39,13 +39,15 @@ impl Turn {
 
     /// Shows other agents that a transaction is open, also while that has nothing to send.
     pub async fn beat(self: Rc<Self>, topic: String) -> Infallible {
-        let message =
-            Message { topic: &topic, partition: Some(0), key: Some(HEARTBEAT), value: Some(b"{}"), header: None };
         loop {
             tokio::time::sleep(HEARTBEAT_INTERVAL).await;
-            self.busy.borrow().iter().for_each(|producer| producer.offer(message));
+            self.busy.borrow().iter().for_each(|producer| producer.offer(heartbeat(&topic)));
         }
     }
+}
+
+fn heartbeat(topic: &str) -> Message<'_> {
+    Message { topic, partition: Some(0), key: Some(HEARTBEAT), value: Some(b"{}"), header: None }
 }
 
 pub struct Transactions {
@@ -126,6 +128,12 @@ impl Transactions {
     /// Returns once the brokers have taken all that was sent.
     pub async fn drain(&self) -> Result<()> {
         self.noting(self.producer()?.drain_to(0).await)
+    }
+
+    /// Fails if another agent has taken the turn, which a producer learns only by sending.
+    pub async fn confirm_turn(&self) -> Result<()> {
+        self.send(heartbeat(&self.settings.state_topic())).await?;
+        self.drain().await
     }
 
     /// Commits what has been sent, if the transaction has run long, and begins the next.

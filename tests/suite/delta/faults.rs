@@ -7,7 +7,7 @@ use pg_cdc_tests::{Agent, wait_for};
 use super::Lake;
 use crate::pgbench::{Load, bank};
 use crate::replica::{PUBLISH_SCHEMA, command};
-use crate::stage::{T, assert_never_stopped, is_thorough, server};
+use crate::stage::{T, assert_never_stopped, is_thorough, publisher, server};
 
 tag_module!(NotRemote, "they crash their publisher");
 
@@ -85,6 +85,24 @@ fn each_change_arrives_once_through_any_fault() -> Result<()> {
     assert_eq!(lake.ensure_equal()?, 5);
     assert_eq!(lake.peer("query_versions", "public.pairs", &["SELECT count(*), sum(n) FROM t"])?, "[(9, 0)]");
     assert_never_stopped(&db)
+}
+
+#[test]
+fn an_agent_takes_the_snapshot_of_one_that_has_overtaken_it() -> Result<()> {
+    let server = server()?;
+    let db = &publisher(&server, &format!("{T} INSERT INTO t VALUES (1)"))?;
+    db.run(PUBLISH_SCHEMA)?;
+    let (lake, reached) = (Lake::subscribe(db, "s", "")?, server.folder().join(REACHED));
+    std::fs::write(server.folder().join(Point::SnapshotBegun.name()), "")?;
+    let agent = Agent::start(db, &["--once"])?;
+    wait_for("the snapshot", || Ok(reached.exists()))?;
+    Agent::once(db).and_then(|_| db.run("INSERT INTO t VALUES (2)"))?;
+    std::fs::remove_file(reached)?;
+    let (status, log) = agent.finish()?;
+    assert!(status.success(), "{log}");
+    lake.deliver("")?;
+    assert_eq!(lake.ensure_equal()?, 1);
+    assert_never_stopped(db)
 }
 
 /// A folder that cannot be reached for a while, with an entry in its journal that its tables lack.

@@ -103,6 +103,23 @@ fn of_two_agents_one_stands_by() -> Result<()> {
     topics.ensure_equal().and_then(|_| assert_never_stopped(&topics.db))
 }
 
+#[test]
+fn an_agent_takes_the_snapshot_of_one_that_has_overtaken_it() -> Result<()> {
+    let (server, broker) = (server()?, Broker::start()?);
+    let topics = Topics::of_schema(&server, &broker, &format!("{T} INSERT INTO t VALUES (1)"))?;
+    let (db, reached) = (&topics.db, server.folder().join(REACHED));
+    std::fs::write(server.folder().join(Point::SnapshotBegun.name()), "")?;
+    let agent = Agent::start(db, &["--once"])?;
+    wait_for("the snapshot", || Ok(reached.exists()))?;
+    Agent::once(db).and_then(|_| db.run("INSERT INTO t VALUES (2)"))?;
+    std::fs::remove_file(reached)?;
+    let (status, log) = agent.finish()?;
+    assert!(status.success(), "{log}");
+    topics.deliver("")?;
+    assert_eq!(topics.operations("public.t")?, "rc");
+    assert_never_stopped(db)
+}
+
 /// The agent is held in the midst of its work until its transaction is overdue, and killed once it has committed that.
 #[test]
 fn what_outlasts_the_brokers_limit_is_committed_in_parts() -> Result<()> {
